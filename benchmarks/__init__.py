@@ -1,0 +1,1 @@
+"""Times jaxflash beside other attention kernels. Run `python -m benchmarks --help`."""

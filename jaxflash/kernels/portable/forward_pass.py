@@ -1,0 +1,62 @@
+"""The forward pass: each block of queries walks over its keys with an online softmax."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxflash import softmax
+from jaxflash.kernels.portable.products import pairwise, weighted_sum
+from jaxflash.kernels.portable.schedule import grid_over, in_order, this_program
+from jaxflash.kernels.portable.target import Block, Tensor, launch
+from jaxflash.kernels.portable.tiles import Tiles, choose_tiles
+from jaxflash.sequences import read_scale
+from jaxflash.spec import Extras, Spec
+
+type _State = tuple[jax.Array, jax.Array, jax.Array]
+
+
+def _kernel(
+    spec: Spec, tiles: Tiles, extras: Extras, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor
+) -> None:
+    program = this_program(spec, extras, tiles, q.shape[1], k.shape[1])
+    batch, queries, head = program.batch, program.held, program.head
+    kv_head = lax.div(head, jnp.int32(q.shape[2] // k.shape[2]))
+    scale = read_scale(spec, extras, batch)
+    q_tile = q.load(batch, queries, head)
+
+    def visit(keys: Block, state: _State) -> _State:
+        acc, peak, total = state
+        scores = pairwise(q_tile, k.load(batch, keys, kv_head)) * (scale * softmax.LOG2_E)
+        weights, peak, shrink = softmax.advance(program.hide(scores, head, keys), peak)
+        acc = acc * shrink[:, None] + weighted_sum(weights, v.load(batch, keys, kv_head))
+        return acc, peak, total * shrink + weights.sum(axis=1)
+
+    acc = jnp.zeros((queries.size, v.width), jnp.float32)
+    total = jnp.zeros(queries.size, jnp.float32)
+    acc, peak, total = program.walk(visit, (acc, jnp.full_like(total, -jnp.inf), total))
+    norm, lse_tile = softmax.conclude(peak, total)
+    out.store(batch, queries, head, tile=acc * norm[:, None])
+    lse.store(batch, queries, head, tile=lse_tile, padding=-jnp.inf)
+
+
+def forward(
+    spec: Spec, q: jax.Array, k: jax.Array, v: jax.Array, extras: Extras, *, interpret: bool
+) -> tuple[jax.Array, jax.Array]:
+    """The output and its lse. With `interpret`, as plain XLA operations, which a CPU can run."""
+    tiles = choose_tiles("forward", q, v, extras.sequences, interpret)
+    out, lse = launch(
+        functools.partial(_kernel, spec, tiles),
+        in_order(extras),
+        (q, k, v),
+        (
+            jax.ShapeDtypeStruct((*q.shape[:3], v.shape[3]), spec.out_dtype),
+            jax.ShapeDtypeStruct(q.shape[:3], jnp.float32),
+        ),
+        name="portable_forward",
+        grid=grid_over(q, extras, tiles),
+        tiles=tiles,
+        interpret=interpret,
+    )
+    return out, lse

@@ -1,0 +1,155 @@
+"""Which block a program holds, and which blocks of the other side it walks over."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+
+from jaxflash.kernels.portable.target import Block
+from jaxflash.kernels.portable.tiles import Tiles
+from jaxflash.sequences import Index, Sequence, owned_rows, read_sequence
+from jaxflash.spec import Extras, Spec
+
+
+def _floor(rows: Index, size: int) -> jax.Array:
+    """`rows // size`, or 0 if that is negative."""
+    return lax.div(jnp.maximum(rows, 0).astype(jnp.int32), jnp.int32(size))
+
+
+def _ceil(rows: Index, size: int) -> jax.Array:
+    return _floor(rows + size - 1, size)
+
+
+def in_order(extras: Extras) -> Extras:
+    """Makes offsets that fall stay level instead, so that every row has exactly one owner."""
+    if not extras.packed:
+        return extras
+    return extras._replace(
+        cu_seqlens_q=lax.cummax(extras.cu_seqlens_q, axis=1),
+        cu_seqlens_k=lax.cummax(extras.cu_seqlens_k, axis=1),
+    )
+
+
+def _slots(rows: int, extras: Extras, size: int) -> int:
+    """Enough for the blocks of any lengths: see `_locate`."""
+    return rows // size + extras.sequences + 2 if extras.packed else pl.cdiv(rows, size)
+
+
+def grid_over(held: jax.Array, extras: Extras, tiles: Tiles) -> tuple[int, int, int]:
+    """Heads, slots and batch entries. Pallas folds an axis that is too long for CUDA into the first."""
+    batch, rows, heads, _ = held.shape
+    return heads, _slots(rows, extras, tiles.held), batch
+
+
+def _locate(offsets: Any, batch: Index, slot: Index, rows: int, size: int) -> tuple[Index, Index]:
+    """The sequence that a slot serves, and which of its blocks.
+
+    Packed sequence `s`, from row `first`, gets the slots from `first // size + s + 1` on. That leaves
+    it enough and at most one to spare, and it needs no table: a binary search of the offsets inverts it.
+    """
+    if offsets is None:
+        return 0, slot
+
+    def first_slot(index: Index) -> jax.Array:
+        return _floor(owned_rows(offsets, batch, index, rows)[0], size) + index + 1
+
+    def halve(_: Index, bounds: tuple[Index, Index]) -> tuple[Index, Index]:
+        low, high = bounds
+        middle = (low + high + 1) >> 1
+        reached = first_slot(middle) <= slot
+        return jnp.where(reached, middle, low), jnp.where(reached, high, middle - 1)
+
+    last = offsets.shape[1] - 1
+    steps = jnp.int32((last + 1).bit_length())
+    index, _ = lax.fori_loop(jnp.int32(0), steps, halve, (jnp.int32(-1), jnp.int32(last)))
+    return index, slot - first_slot(index)
+
+
+@dataclasses.dataclass(frozen=True)
+class Program:
+    """One program's share of the work: a block of one head, of queries or else of keys.
+
+    Score tiles have the held block down their rows, so they are transposed when it holds keys.
+    """
+
+    batch: Index
+    head: Index
+    held: Block
+    holds_keys: bool
+    sequence: Sequence
+    step: int
+    single_step: bool  # One step covers the other side, so a second loop would only cost compile time.
+    mask: Any
+
+    def reach(self, position: Index) -> tuple[Index, Index]:
+        """The range of the other side that a held row attends with."""
+        return (self.sequence.queries_seeing if self.holds_keys else self.sequence.keys_seen)(position)
+
+    def walk[T](self, visit: Callable[[Block, T], T], state: T) -> T:
+        """Folds `visit` over the blocks of the other side that are within reach.
+
+        Those that every held row sees in full come first, as `whole` blocks in a loop with no masks.
+        A second loop takes the edges on either side of them.
+        """
+        rows = self.sequence.q if self.holds_keys else self.sequence.kv
+        top = jnp.maximum(self.held.begin, self.held.rows.start)
+        bottom = jnp.minimum(self.held.begin + self.held.size, self.held.rows.stop) - 1
+        (any_begin, all_end), (all_begin, any_end) = self.reach(top), self.reach(bottom)
+        first = _floor(any_begin, self.step)
+        end = jnp.where((top <= bottom) & (any_begin < any_end), _ceil(any_end, self.step), first)
+
+        def run(begin: Index, end: Index, number: Callable[[Index], Index], whole: bool, state: T) -> T:
+            def body(i: Index, state: T) -> T:
+                return visit(Block(rows, number(i) * self.step, self.step, whole), state)
+
+            return lax.fori_loop(begin, end, body, state)
+
+        if self.single_step:
+            return run(first, end, lambda i: i, False, state)
+        inner_first = jnp.minimum(_ceil(all_begin, self.step), end)
+        inner = jnp.clip(_floor(all_end, self.step), inner_first, end) - inner_first
+        state = run(inner_first, inner_first + inner, lambda i: i, True, state)
+        return run(first, end - inner, lambda i: jnp.where(i < inner_first, i, i + inner), False, state)
+
+    def hide(self, scores: jax.Array, head: Index, block: Block) -> jax.Array:
+        """Puts -inf where a query of `head` does not see a key, in the scores against `block`."""
+        if not block.whole:
+            begin, end = self.reach(self.held.positions[:, None])
+            positions = block.positions[None, :]
+            scores = jnp.where((positions >= begin) & (positions < end), scores, -jnp.inf)
+        if self.mask is not None:
+            scores = jnp.where(self._mask_tile(head, block), scores, -jnp.inf)
+        return scores
+
+    def _mask_tile(self, head: Index, block: Block) -> jax.Array:
+        queries, keys = (block, self.held) if self.holds_keys else (self.held, block)
+        parts = zip((self.batch, head, queries, keys), self.mask.shape, strict=True)
+        tile = self.mask.load(*(part if size > 1 else 0 for part, size in parts))
+        shared = [axis for axis, size in enumerate(self.mask.shape[2:]) if size == 1]
+        if self.holds_keys:
+            tile, shared = tile.T, [1 - axis for axis in shared]
+        return lax.expand_dims(tile != 0, shared)
+
+
+def this_program(
+    spec: Spec, extras: Extras, tiles: Tiles, q_rows: int, kv_rows: int, *, holds_keys: bool = False
+) -> Program:
+    """The running program of a grid from `grid_over`.
+
+    A GPU starts programs in order, and should start the longest first. Under a causal mask those hold
+    the first keys, or the last queries.
+    """
+    head, slot, batch = (pl.program_id(axis) for axis in range(3))
+    if holds_keys:
+        index, number = _locate(extras.cu_seqlens_k, batch, slot, kv_rows, tiles.held)
+    else:
+        slot = _slots(q_rows, extras, tiles.held) - 1 - slot  # pl.num_programs is wrong on a folded grid.
+        index, number = _locate(extras.cu_seqlens_q, batch, slot, q_rows, tiles.held)
+    sequence = read_sequence(spec, extras, batch, index, q_rows, kv_rows)
+    held = Block(sequence.kv if holds_keys else sequence.q, number * tiles.held, tiles.held)
+    single_step = (q_rows if holds_keys else kv_rows) <= tiles.step
+    return Program(batch, head, held, holds_keys, sequence, tiles.step, single_step, extras.mask)

@@ -1,0 +1,170 @@
+"""All that differs between a GPU and the interpreter: how to load, store and launch.
+
+Only this module touches the Triton lowering, and only on the way to a GPU. JAX 0.12.2 removed that
+lowering, and the CPU must work without it.
+"""
+
+import dataclasses
+import functools
+import importlib
+import importlib.util
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+
+from jaxflash.kernels.portable.tiles import SMALLEST, Tiles
+from jaxflash.sequences import Index, Rows
+from jaxflash.spec import Extras
+
+_TRITON = "jax.experimental.pallas.triton"
+
+
+def missing_lowering() -> str | None:
+    """Why the installed JAX cannot compile these kernels for a GPU, or None if it can."""
+    if importlib.util.find_spec(_TRITON) is not None:
+        return None
+    return (
+        f"JAX {jax.__version__} has no Triton lowering for Pallas, which the portable kernels need on "
+        "a GPU; JAX 0.12.1 is the last release with one"
+    )
+
+
+def _triton() -> Any:
+    if reason := missing_lowering():
+        raise NotImplementedError(reason)
+    return importlib.import_module(_TRITON)
+
+
+@dataclasses.dataclass(frozen=True)
+class Block:
+    """`size` consecutive queries or keys of a sequence, the first being its `begin`-th.
+
+    `whole` promises that all of them exist, which spares their loads a predicate.
+    """
+
+    rows: Rows
+    begin: Index
+    size: int
+    whole: bool = False
+
+    @property
+    def positions(self) -> jax.Array:
+        return self.begin + lax.iota(jnp.int32, self.size)
+
+    @property
+    def exists(self) -> jax.Array:
+        return (self.positions >= self.rows.start) & (self.positions < self.rows.stop)
+
+    @property
+    def owned(self) -> jax.Array:
+        """Which rows are this sequence's to write: those that exist, and its padding."""
+        return self.positions < self.rows.count
+
+
+def _along(axis: int, vector: jax.Array, rank: int) -> jax.Array:
+    return lax.expand_dims(vector, [other for other in range(rank) if other != axis])
+
+
+@dataclasses.dataclass(frozen=True)
+class Tensor:
+    """An array in memory, indexed by scalars and `Block`s. An axis left over is the head dim.
+
+    A tile has one axis for each block, then the head dim. For Triton, whose tiles have powers of two
+    for sides, that dim is filled up with zeros in registers.
+    """
+
+    ref: Any
+    interpret: bool
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.ref.shape
+
+    @property
+    def width(self) -> int:
+        """The head dim of a tile."""
+        dim = self.shape[-1]
+        return dim if self.interpret else max(SMALLEST, pl.next_power_of_2(dim))
+
+    def load(self, *index: Index | Block) -> jax.Array:
+        """Reads a tile. Rows that do not exist are not touched, and come as 0."""
+        where, mask = self._address(index, lambda block: None if block.whole else block.exists)
+        zero = jnp.zeros((), self.ref.dtype)
+        if not self.interpret:
+            return (
+                self.ref[where] if mask is None else _triton().load(self.ref.at[where], mask=mask, other=zero)
+            )
+        # Indexing the value gathers whole rows, where indexing the ref would gather single elements.
+        tile = self.ref[...].at[where].get(mode="clip", wrap_negative_indices=False)
+        return tile if mask is None else jnp.where(mask, tile, zero)
+
+    def store(self, *index: Index | Block, tile: jax.Array, padding: float = 0.0) -> None:
+        """Writes the rows that the sequence owns, with `padding` in those that do not exist."""
+        ((axis, block),) = [(i, part) for i, part in enumerate(index) if isinstance(part, Block)]
+        tile = jnp.where(_along(0, block.exists, tile.ndim), tile, padding).astype(self.ref.dtype)
+        where, mask = self._address(index, lambda block: block.owned)
+        if not self.interpret:
+            _triton().store(self.ref.at[where], tile, mask=mask)
+            return
+        rows = jnp.where(block.owned, where[axis], self.shape[axis])
+        where = (*where[:axis], rows, *where[axis + 1 :])
+        self.ref[...] = self.ref[...].at[where].set(tile, mode="drop", wrap_negative_indices=False)
+
+    def _address(
+        self, index: tuple[Index | Block, ...], allowed: Callable[[Block], jax.Array | None]
+    ) -> tuple[tuple[Index, ...], jax.Array | None]:
+        """Index arrays that broadcast to a tile, and the mask of what may be touched, if any."""
+        has_dim = len(index) < len(self.shape)
+        rank = sum(isinstance(part, Block) for part in index) + has_dim
+        index_rank = rank - (has_dim and self.interpret)
+        where, masks = [], []
+        axis = 0
+        for part in index:
+            if not isinstance(part, Block):
+                where.append(part)
+                continue
+            where.append(_along(axis, part.rows.first + part.positions, index_rank))
+            if (mask := allowed(part)) is not None:
+                masks.append(_along(axis, mask, rank))
+            axis += 1
+        if has_dim and not self.interpret:
+            columns = _along(axis, lax.iota(jnp.int32, self.width), rank)
+            where.append(columns)
+            if self.width > self.shape[-1]:
+                masks.append(columns < self.shape[-1])
+        return tuple(where), functools.reduce(operator.and_, masks) if masks else None
+
+
+def launch(
+    kernel: Callable[..., None],
+    extras: Extras,
+    inputs: tuple[Any, ...],
+    outputs: tuple[Any, ...],
+    *,
+    name: str,
+    grid: tuple[int, ...],
+    tiles: Tiles,
+    interpret: bool,
+) -> tuple[Any, ...]:
+    """Runs `kernel(extras, *inputs, *outputs)` on every point of the grid.
+
+    Inputs and outputs are pytrees, whose leaves reach the kernel as `Tensor`s, as does `extras.mask`.
+    """
+
+    def body(extras: Extras, inputs: Any, *outputs: Any) -> None:
+        mask, *tensors = jax.tree.map(lambda ref: Tensor(ref, interpret), (extras.mask, *inputs, *outputs))
+        kernel(extras._replace(mask=mask), *tensors)
+
+    params = None
+    if not interpret:
+        params = _triton().CompilerParams(num_warps=tiles.warps, num_stages=tiles.stages)
+        if extras.mask is not None and 2**31 < extras.mask.size <= 2**32:
+            # The lowering keeps signed 32-bit offsets up to 2^32 bytes, which one-byte elements overflow.
+            extras = extras._replace(mask=extras.mask.astype(jnp.int16))
+    call = pl.pallas_call(body, outputs, grid=grid, name=name, interpret=interpret, compiler_params=params)
+    return call(extras, inputs)

@@ -1,0 +1,53 @@
+"""Tile sizes, and nothing else: no value here changes what a kernel computes."""
+
+from typing import Literal, NamedTuple
+
+import jax
+from jax.experimental import pallas as pl
+
+type Kernel = Literal["forward", "dq", "dkv"]
+
+MAX_DIM = 256
+SMALLEST = 16  # Triton multiplies no tile with a shorter side.
+
+
+class Tiles(NamedTuple):
+    """A program holds `held` rows of one side, and walks over the other side `step` rows at a time.
+
+    It holds queries in the forward and dQ kernels, and keys in the dK and dV kernel.
+    """
+
+    held: int
+    step: int
+    warps: int = 4
+    stages: int = 2
+
+
+# By the bytes of an element and the widest head dim. Every entry fits the 99 KB of shared memory of
+# the smallest GPUs served (sm_86, sm_89). fp32 does not use tensor cores, and runs out of registers first.
+GPU: dict[tuple[int, int], dict[Kernel, Tiles]] = {
+    (2, 64): {"forward": Tiles(128, 64, 4, 3), "dq": Tiles(128, 64, 8, 3), "dkv": Tiles(64, 64, 4, 3)},
+    (2, 128): {"forward": Tiles(128, 64, 8, 3), "dq": Tiles(128, 32, 8, 3), "dkv": Tiles(128, 32, 8, 3)},
+    (2, 256): {"forward": Tiles(64, 32, 4, 2), "dq": Tiles(64, 16, 4, 2), "dkv": Tiles(32, 32, 8, 2)},
+    (4, 64): {"forward": Tiles(64, 32, 8, 2), "dq": Tiles(32, 32, 8, 2), "dkv": Tiles(32, 32, 8, 2)},
+    (4, 128): {"forward": Tiles(32, 32, 8, 2), "dq": Tiles(32, 16, 8, 2), "dkv": Tiles(32, 16, 8, 2)},
+    (4, 256): {"forward": Tiles(32, 16, 8, 2), "dq": Tiles(16, 16, 8, 1), "dkv": Tiles(16, 16, 8, 1)},
+}
+CPU = Tiles(512, 512)
+
+
+def choose_tiles(kernel: Kernel, q: jax.Array, v: jax.Array, sequences: int, interpret: bool) -> Tiles:
+    """The table's entry, cut down where the sequences are shorter than its tiles."""
+    if interpret:
+        tiles = CPU
+    else:
+        width = max(64, pl.next_power_of_2(max(q.shape[3], v.shape[3])))
+        tiles = GPU[q.dtype.itemsize, width][kernel]
+
+    def fit(size: int, rows: int) -> int:
+        # A CPU pays in full for the empty part of a tile, so it goes by the average sequence.
+        length = pl.cdiv(rows, sequences) if interpret else rows
+        return min(size, max(SMALLEST, pl.next_power_of_2(length)))
+
+    held, walked = (v, q) if kernel == "dkv" else (q, v)
+    return tiles._replace(held=fit(tiles.held, held.shape[1]), step=fit(tiles.step, walked.shape[1]))

@@ -1,1 +1,18 @@
 """Flash attention for JAX, written in Pallas."""
+
+from jaxflash.backends import FallbackWarning
+from jaxflash.ops.attention import attention
+from jaxflash.ops.backend_for import backend_for
+from jaxflash.ops.values import debug_checks
+from jaxflash.ops.varlen import varlen_attention
+from jaxflash.reference import reference, varlen_reference
+
+__all__ = [
+    "FallbackWarning",
+    "attention",
+    "backend_for",
+    "debug_checks",
+    "reference",
+    "varlen_attention",
+    "varlen_reference",
+]

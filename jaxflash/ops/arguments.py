@@ -1,0 +1,162 @@
+"""Checks of types and shapes, shared by the public functions.
+
+They run on the host and launch nothing. What the host knows becomes a NumPy array, and a JAX array
+stays as it is.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+
+from jaxflash.spec import Extras, Spec
+
+type Integers = ArrayLike | Sequence[Any]
+type Window = tuple[ArrayLike | None, ArrayLike | None]
+
+MAX_DIM = 256
+DTYPES = tuple(map(jnp.dtype, ("bfloat16", "float16", "float32")))
+
+
+def as_array(name: str, x: Any) -> Any:
+    if isinstance(x, jax.Array | np.ndarray | jax.ShapeDtypeStruct):
+        return x
+    try:
+        on_device = any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(x))
+        array = jnp.asarray(x) if on_device else np.asarray(x)
+    except (TypeError, ValueError) as error:
+        raise TypeError(f"{name} must be an array, but this {type(x).__name__} is none: {error}") from None
+    if array.dtype.kind in "OSU":
+        raise TypeError(f"{name} must be an array or a number, but got {type(x).__name__}.")
+    return array
+
+
+def check_broadcasts(name: str, x: Any, shape: tuple[int, ...], axes: str) -> None:
+    if x.ndim > len(shape) or any(n not in (1, m) for n, m in zip(x.shape[::-1], shape[::-1], strict=False)):
+        raise ValueError(f"{name} has shape {x.shape}, but must broadcast to {axes} = {shape}.")
+
+
+def integers(name: str, x: Any) -> Any:
+    x = as_array(name, x)
+    if isinstance(x, np.ndarray) and x.size == 0:
+        return x.astype(np.int32)  # NumPy takes an empty list for floats.
+    if not jnp.issubdtype(x.dtype, jnp.integer):
+        raise TypeError(f"{name} must hold integers, but has dtype {x.dtype}.")
+    return x
+
+
+def per_sequence(shape: tuple[int, ...], axes: str, **arguments: Any) -> dict[str, Any]:
+    """Checks optional arguments that hold one integer a sequence, and returns those that are given."""
+    given = {name: integers(name, x) for name, x in arguments.items() if x is not None}
+    for name, x in given.items():
+        check_broadcasts(name, x, shape, axes)
+    return given
+
+
+def flag(name: str, x: Any) -> bool:
+    if not isinstance(x, int | np.bool_) or x not in (0, 1):
+        raise TypeError(
+            f"{name} must be True or False, but got {type(x).__name__}. Under jit, make it a static argument."
+        )
+    return bool(x)
+
+
+def check_tensors(q: Any, k: Any, v: Any, *, packed: bool) -> tuple[Any, Any, Any]:
+    q, k, v = as_array("q", q), as_array("k", k), as_array("v", v)
+    layout = "[tokens, heads, dim]" if packed else "[*batch, seq, heads, dim]"
+    for name, x in (("q", q), ("k", k), ("v", v)):
+        if x.ndim < 3 or (packed and x.ndim > 3):
+            raise ValueError(f"{name} must be {layout}, but has shape {x.shape}.")
+        if dtype_of(x) not in DTYPES:
+            raise TypeError(f"{name} has dtype {x.dtype}. Cast it to bfloat16, float16 or float32.")
+        if x.shape[-1] > MAX_DIM:
+            raise ValueError(f"{name} has head dim {x.shape[-1]}, but at most {MAX_DIM} is supported.")
+    if not dtype_of(q) == dtype_of(k) == dtype_of(v):
+        raise TypeError(f"q, k and v must have one dtype, but have {q.dtype}, {k.dtype} and {v.dtype}.")
+
+    heads, kv_heads = q.shape[-2], k.shape[-2]
+    if k.shape[:-1] != v.shape[:-1]:
+        problem = "k and v may differ only in their last axis"
+    elif q.shape[:-3] != k.shape[:-3]:
+        problem = "q and k must have the same batch axes"
+    elif q.shape[-1] != k.shape[-1]:
+        problem = "q and k must have the same head dim"
+    elif heads % kv_heads if kv_heads else heads:
+        problem = f"The {heads} heads of q must be a multiple of the {kv_heads} heads of k and v"
+    else:
+        return q, k, v
+    raise ValueError(f"{problem}. As {layout}, q is {q.shape}, k is {k.shape} and v is {v.shape}.")
+
+
+def dtype_of(x: Any) -> np.dtype:
+    """The dtype that JAX will see: NumPy's float64 becomes float32 unless x64 is on."""
+    return jax.dtypes.canonicalize_dtype(x.dtype)
+
+
+def check_options(
+    q: Any,
+    *,
+    causal: Any = False,
+    window: Any = None,
+    scale: Any = None,
+    out_dtype: Any = None,
+    backend: Any = None,
+) -> tuple[Spec, Extras]:
+    """Sorts the options that dense and packed calls share into the static and the traced."""
+    if backend not in (None, "hopper", "portable"):
+        raise ValueError(f"backend must be None, 'hopper' or 'portable', but got {backend!r}.")
+    causal = flag("causal", causal)
+    left, right = _window(window)
+    values = {"scale": _scale(scale, q.shape[-1]), "window_left": left, "window_right": right}
+    static: dict[str, Any] = {name: x if isinstance(x, int | float) else None for name, x in values.items()}
+    spec = Spec(out_dtype=_out_dtype(out_dtype, dtype_of(q)), causal=causal, backend=backend, **static)
+    return spec, Extras(**{name: x for name, x in values.items() if static[name] is None})
+
+
+def _scale(scale: Any, dim: int) -> Any:
+    if scale is None:
+        return max(dim, 1) ** -0.5
+    scale = as_array("scale", scale)
+    if not (jnp.issubdtype(scale.dtype, jnp.floating) or jnp.issubdtype(scale.dtype, jnp.integer)):
+        raise TypeError(f"scale must be a real number, but has dtype {scale.dtype}.")
+    if scale.ndim:
+        raise ValueError(f"scale must be a scalar, but has shape {scale.shape}. Multiply q by it instead.")
+    if not isinstance(scale, np.ndarray):
+        return scale
+    if not math.isfinite(scale):
+        raise ValueError(f"scale must be finite, but is {scale}.")
+    return float(scale)
+
+
+def _window(window: Any) -> list[Any]:
+    if window is None:
+        return [None, None]
+    if not (len(window) == 2 if isinstance(window, tuple | list) else getattr(window, "shape", ()) == (2,)):
+        raise TypeError(f"window must be a pair (left, right), each a distance or None, but got {window!r}.")
+
+    def bound(name: str, x: Any) -> Any:
+        x = integers(name, x)
+        if x.ndim:
+            raise ValueError(f"{name} must be a scalar, but has shape {x.shape}.")
+        if not isinstance(x, np.ndarray):
+            return x
+        if x < 0:
+            raise ValueError(f"{name} is {x}, but a distance cannot be negative. None leaves that side open.")
+        return int(x)
+
+    return [None if x is None else bound(f"window[{side}]", x) for side, x in enumerate(window)]
+
+
+def _out_dtype(out_dtype: Any, dtype: np.dtype) -> np.dtype:
+    if out_dtype is None:
+        return dtype
+    try:
+        if jnp.dtype(out_dtype) in (dtype, jnp.float32):
+            return jnp.dtype(out_dtype)
+    except TypeError:
+        pass
+    raise TypeError(f"out_dtype must be float32 or the dtype of q ({dtype}), but got {out_dtype!r}.")

@@ -1,0 +1,29 @@
+"""Asks which kernel set a call would run on."""
+
+from typing import Any
+
+import jax
+
+from jaxflash import backends
+from jaxflash.call import arrange
+from jaxflash.dispatch import flatten_batch
+from jaxflash.ops.attention import dense_call
+from jaxflash.ops.varlen import packed_call
+from jaxflash.spec import Backend
+
+
+def backend_for(q: Any, k: Any, v: Any, *cu_seqlens: Any, **options: Any) -> Backend:
+    """The kernel set that `attention`, or with offsets `varlen_attention`, picks for these arguments.
+
+    Nothing is compiled or run, and a `jax.ShapeDtypeStruct` may stand for any array. The answer is
+    for the device that holds q, or else for the default device. It raises where the call would.
+    """
+    options.pop("return_lse", None)
+    check = packed_call if cu_seqlens or "cu_seqlens_q" in options else dense_call
+    spec, *operands = check(q, k, v, *cu_seqlens, **options)
+    shapes = jax.eval_shape(lambda *operands: flatten_batch(arrange(*operands)), *operands)
+    if isinstance(q, jax.Array) and not isinstance(q, jax.core.Tracer):
+        target = backends.target_of(next(iter(q.devices())))
+    else:
+        target = backends.current_target()
+    return backends.choose(target, spec, *shapes).backend

@@ -1,0 +1,71 @@
+"""Checks of lengths and offsets: always where the host knows them, and on request on the device."""
+
+import contextlib
+import functools
+import os
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxflash.call import to_int32
+from jaxflash.sequences import FAR
+from jaxflash.spec import Extras
+
+_debugging = jax.make_user_context(os.environ.get("JAXFLASH_DEBUG_CHECKS", "0") not in ("", "0"))
+
+
+def debug_checks(enabled: bool = True) -> contextlib.AbstractContextManager[Any]:
+    """A context in which bad lengths and offsets on the device raise, where otherwise they are clamped.
+
+    Each call then waits for a copy to the host. Under `jit` the error comes from the running
+    program, as a `jax.errors.JaxRuntimeError`. `JAXFLASH_DEBUG_CHECKS=1` in the environment turns
+    this on for a whole process.
+    """
+    return _debugging(enabled)
+
+
+def check_values(extras: Extras, q_rows: int, kv_rows: int) -> Extras:
+    """Checks the integers of a call, and returns `extras` with those on the host narrowed to int32."""
+    members = {
+        name: x for name, x in extras._asdict().items() if x is not None and name not in ("scale", "mask")
+    }
+    on_host = {name: x for name, x in members.items() if isinstance(x, np.ndarray)}
+    if on_host:
+        _check(q_rows, kv_rows, on_host)
+    if _debugging.value and len(on_host) < len(members):
+        if any(isinstance(x, jax.core.Tracer) for x in members.values()):
+            jax.debug.callback(functools.partial(_check, q_rows, kv_rows), members)
+        else:
+            _check(q_rows, kv_rows, members)
+    return extras._replace(**{name: to_int32(x) for name, x in on_host.items()})
+
+
+def _check(q_rows: int, kv_rows: int, members: dict[str, Any]) -> None:
+    known = {name: np.asarray(x) for name, x in members.items()}
+
+    def within(name: str, low: int, high: Any, meaning: str) -> None:
+        if name not in known:
+            return
+        x, high = np.broadcast_arrays(known[name], high)
+        if (bad := (x < low) | (x > high)).any():
+            raise ValueError(
+                f"{name} holds {x[bad][0]}, but must lie from {low} to {high[bad][0]}, {meaning}."
+            )
+
+    for name, rows, tensor in (("cu_seqlens_q", q_rows, "q"), ("cu_seqlens_k", kv_rows, "k")):
+        within(name, 0, rows, f"the number of tokens in {tensor}")
+        if name in known and (falls := np.flatnonzero(known[name][1:] < known[name][:-1])).size:
+            before, after = known[name][falls[0] : falls[0] + 2]
+            raise ValueError(
+                f"{name} falls from {before} to {after}. It must be the running sum of the lengths: "
+                "[0, 3, 8] for lengths 3 and 5."
+            )
+    keys = np.diff(known["cu_seqlens_k"]) if "cu_seqlens_k" in known else kv_rows
+    within("q_lengths", 0, q_rows, "the number of queries")
+    within("kv_lengths", 0, keys, "the number of keys")
+    within("kv_starts", 0, known.get("kv_lengths", keys), "where that sequence's keys end")
+    within("q_offset", -FAR, FAR, "the largest offset supported")
+    for side, name in enumerate(("window_left", "window_right")):
+        if name in known and known[name] < 0:
+            raise ValueError(f"window[{side}] is {known[name]}, but a distance cannot be negative.")

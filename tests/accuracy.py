@@ -1,0 +1,111 @@
+"""The one rule by which results are judged, which is FlashAttention's.
+
+Against the reference in a wider dtype, our largest error may be twice that of the same reference
+run in the inputs' dtype, plus a floor for rounding. No test sets a tolerance.
+"""
+
+import contextlib
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import jaxflash
+
+EPS32 = float(np.finfo(np.float32).eps)
+SMALL = 1 << 25  # Up to this many scores, the reference is quicker on the CPU than compiled for a GPU.
+
+
+def assert_within_rule(actual, exact, plain, *, floor=None, name="result"):
+    """Applies the rule to one array. The floor defaults to one rounding of its largest value."""
+    assert np.shape(actual) == np.shape(exact), f"{name} has shape {np.shape(actual)}, not {np.shape(exact)}"
+    if floor is None:
+        floor = float(jnp.finfo(actual.dtype).eps) * largest(exact)
+    actual, exact, plain = (np.asarray(x).astype(np.float64) for x in (actual, exact, plain))
+    assert not np.isnan(exact).any(), f"the reference's {name} holds NaN"
+    assert not np.isnan(actual).any(), f"{name} holds NaN, first at {np.argwhere(np.isnan(actual))[0]}"
+    with np.errstate(invalid="ignore"):
+        error = np.where(actual == exact, 0, np.abs(actual - exact))  # Equal infinities are no error.
+        plain_error = largest(plain - exact)
+    if error.max(initial=0) > 2 * plain_error + floor:
+        worst = tuple(map(int, np.unravel_index(error.argmax(), error.shape)))
+        raise AssertionError(
+            f"{name}{list(worst)} is {actual[worst]:.6g}, not {exact[worst]:.6g}. The error {error[worst]:.3g} "
+            f"exceeds twice the plain algorithm's {plain_error:.3g} plus the floor {floor:.3g}."
+        )
+
+
+def assert_accurate(results, q, k, v, d_out=None, d_lse=None, **options):
+    """Judges the results of attention on q, k and v.
+
+    Args:
+        results: a dict with any of "out", "lse", "dq", "dk" and "dv", as NumPy or JAX arrays.
+        d_out, d_lse: the cotangents that gave the gradients.
+        options: those of `attention`, or with `cu_seqlens_q` those of `varlen_attention`.
+    """
+    exact, plain = _references(q, k, v, d_out, d_lse, options)
+    # Even exact products are summed in fp32, and weights are recovered from an fp32 lse.
+    summing = EPS32 * math.sqrt(max(q.shape[-1], v.shape[-1]))
+    rounding = float(jnp.finfo(q.dtype).eps) + summing + EPS32 * largest(exact["lse"])
+    for name, actual in results.items():
+        if name == "lse":
+            floor = (EPS32 + summing) * max(1, largest(exact["lse"]))
+        else:
+            floor = rounding * max(largest(exact[name]), largest(exact.get(f"cancelled_{name}", 0)))
+        assert_within_rule(actual, exact[name], plain[name], floor=floor, name=name)
+
+
+def largest(x):
+    """The largest finite magnitude in an array."""
+    x = np.abs(np.asarray(x).astype(np.float64))
+    return float(x.max(initial=0, where=np.isfinite(x)))
+
+
+def differentiate(function, q, k, v, d_out=None, d_lse=None, **options):
+    """The results of an attention function by name, with the gradients if there is a `d_out`."""
+
+    def outputs(q, k, v):
+        out, lse = function(q, k, v, return_lse=True, **options)
+        return (out if d_lse is None else (out, lse)), {"out": out, "lse": lse}
+
+    if d_out is None:
+        return outputs(q, k, v)[1]
+    _, pullback, results = jax.vjp(outputs, q, k, v, has_aux=True)
+    d_out = d_out.astype(results["out"].dtype)
+    gradients = pullback(d_out if d_lse is None else (d_out, d_lse.astype(results["lse"].dtype)))
+    return results | dict(zip(("dq", "dk", "dv"), gradients, strict=True))
+
+
+def _references(q, k, v, d_out, d_lse, options):
+    """The reference's results in the wider dtype, and in the inputs' own."""
+    oracle = jaxflash.varlen_reference if "cu_seqlens_q" in options else jaxflash.reference
+    wide = np.float64 if q.dtype == np.float32 else np.float32
+    static = {name: options[name] for name in ("causal", "out_dtype") if name in options}
+    traced = {name: x for name, x in options.items() if name not in (*static, "backend", "return_lse")}
+
+    def both(inputs, d_out, d_lse, traced):
+        widened = [x.astype(wide) for x in inputs]
+        wide_options = traced | static | {"out_dtype": None}
+        exact = differentiate(oracle, *widened, d_out, d_lse, **wide_options)
+        if d_out is not None:
+            # dQ and dK are differences of two terms, and are rounded as coarsely as those are, however
+            # small the difference. The second term is the gradient of lse, weighted by d_out·out.
+            weight = jnp.linalg.norm(jnp.where(exact["out"] == 0, 0, d_out * exact["out"]), axis=-1)
+            _, pullback = jax.vjp(lambda *x: oracle(*x, return_lse=True, **wide_options)[1], *widened)
+            exact["cancelled_dq"], exact["cancelled_dk"], _ = pullback(weight)
+        return exact, differentiate(oracle, *inputs, d_out, d_lse, **traced, **static)
+
+    arguments = jax.device_get(((q, k, v), d_out, d_lse, traced))
+    small = math.prod(q.shape[:-1]) * k.shape[-3] <= SMALL
+    with jax.enable_x64(wide is np.float64), _on_cpu() if small else contextlib.nullcontext():
+        # Left to itself, XLA would skip some of the plain algorithm's roundings.
+        compiled = jax.jit(both, compiler_options={"xla_allow_excess_precision": False})
+        return jax.device_get(compiled(*arguments))
+
+
+def _on_cpu():
+    try:
+        return jax.default_device(jax.devices("cpu")[0])
+    except RuntimeError:  # JAX_PLATFORMS leaves the CPU out.
+        return contextlib.nullcontext()

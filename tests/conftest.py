@@ -1,0 +1,63 @@
+"""Runs each test that takes `backend` on both kernel sets.
+
+With a GPU they run for real. Without one, `portable` is interpreted, and `hopper` runs in the Mosaic
+interpreter. That is slow, so it takes only the cases that are marked `interpret`.
+"""
+
+import os
+
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # Workers share the GPU.
+os.environ.setdefault("JAX_NUM_CPU_DEVICES", "2")  # For the tests of shard_map.
+
+import jax
+import pytest
+
+from jaxflash.backends import current_target
+
+MARKERS = {
+    "gpu": "needs an NVIDIA GPU",
+    "interpret": "small enough to run on `hopper` in the Mosaic interpreter when there is no Hopper GPU",
+    "ragged": "has lengths that end within a tile, which makes it worth running under compute-sanitizer",
+}
+
+
+def pytest_configure(config):
+    for name, meaning in MARKERS.items():
+        config.addinivalue_line("markers", f"{name}: {meaning}")
+
+
+def pytest_collection_modifyitems(config, items):
+    """Without a Hopper GPU, leaves out the `hopper` cases that are too slow to interpret."""
+
+    def too_slow(item):
+        backend = item.callspec.params.get("backend") if hasattr(item, "callspec") else None
+        return backend == "hopper" and not any(map(item.get_closest_marker, ("interpret", "gpu")))
+
+    if not current_target().is_hopper:
+        config.hook.pytest_deselected(items=[item for item in items if too_slow(item)])
+        items[:] = [item for item in items if not too_slow(item)]
+
+
+def pytest_report_header():
+    hopper = "for real" if current_target().is_hopper else "interpreted, on the cases marked `interpret` only"
+    return f"jax {jax.__version__} on {jax.devices()[0].device_kind}; the hopper kernels run {hopper}"
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and current_target().platform != "cuda":
+        pytest.skip("needs an NVIDIA GPU")
+
+
+@pytest.fixture(params=["portable", "hopper"])
+def backend(request):
+    """The name of a kernel set, ready to run on this machine."""
+    target = current_target()
+    if request.param == "portable" or target.is_hopper:
+        yield request.param
+    elif target.platform == "cpu":
+        from tests.hopper_interpreter import checked_interpreter
+
+        with checked_interpreter():
+            yield request.param
+    else:
+        pytest.skip("needs a Hopper GPU, or JAX_PLATFORMS=cpu for the interpreter")

@@ -1,0 +1,101 @@
+"""Compiles JAX contenders ahead of time.
+
+Tracing a kernel takes seconds of pure Python, which neither threads nor JAX's compilation cache can save.
+So other processes compile jaxflash and send back its executables.
+"""
+
+import importlib
+import multiprocessing
+import warnings
+from collections.abc import Callable, Iterable
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.experimental import serialize_executable
+from jax.stages import Compiled
+
+from benchmarks.contenders import Contender
+from benchmarks.rows import Direction, Row
+
+
+class Job(NamedTuple):
+    contender: Contender
+    row: Row
+    direction: Direction
+
+
+def compile_job(job: Job) -> list[Compiled]:
+    """Compiles one direction of a row.
+
+    The forward is one program, `(q, k, v, cu_seqlens) -> (out,)`. The backward is two:
+    `(q, k, v, cu_seqlens) -> residuals`, then `(residuals, d_out) -> (dq, dk, dv)`.
+    """
+    attend = partial(job.contender.attend, job.row)
+    q, k, v, d_out = (jax.ShapeDtypeStruct(shape, jnp.bfloat16) for shape in job.row.shapes())
+    cu_seqlens = jax.ShapeDtypeStruct((len(job.row.lengths) + 1,), jnp.int32)
+    if job.direction == "forward":
+        return [_compile(lambda *operands: (attend(*operands),), q, k, v, cu_seqlens)]
+
+    # The pullback's tree holds a jaxpr, which cannot be pickled, so only its leaves pass between programs.
+    trees = []
+
+    def save(q: jax.Array, k: jax.Array, v: jax.Array, cu_seqlens: jax.Array) -> list[jax.Array]:
+        _, pullback = jax.vjp(lambda *qkv: attend(*qkv, cu_seqlens), q, k, v)
+        residuals, tree = jax.tree.flatten(pullback)
+        trees.append(tree)
+        return residuals
+
+    def pull(residuals: list[jax.Array], d_out: jax.Array) -> Any:
+        return jax.tree.unflatten(trees[-1], residuals)(d_out)
+
+    saving = _compile(save, q, k, v, cu_seqlens)
+    return [saving, _compile(pull, saving.out_info, d_out)]
+
+
+def _compile(function: Callable[..., Any], *shapes: Any) -> Compiled:
+    return jax.jit(function).lower(*shapes).compile()
+
+
+def _compile_to_bytes(job: Job) -> list[Any] | Exception:
+    """Returns the contender's own failure, so that anything raised is a failure to hand the result over."""
+    try:
+        programs = compile_job(job)
+    except Exception as error:
+        return RuntimeError(f"compiling raised {type(error).__name__}: {error}")
+    return [serialize_executable.serialize(program) for program in programs]
+
+
+class Compiler:
+    """Starts on `jobs` in the background. Any other job is compiled here, when first asked for."""
+
+    def __init__(self, jobs: Iterable[Job], processes: int) -> None:
+        self._pool = ProcessPoolExecutor(max(processes, 1), multiprocessing.get_context("spawn"))
+        longest_first = sorted(jobs, key=lambda job: job.direction == "forward") if processes else []
+        self._futures = {job: self._pool.submit(_compile_to_bytes, job) for job in longest_first}
+        self._programs: dict[Job, list[Compiled]] = {}
+
+    def wait(self) -> None:
+        """Returns once the other processes have finished and left the GPU."""
+        self._pool.shutdown()
+
+    def programs(self, job: Job) -> list[Compiled]:
+        if job not in self._programs:
+            self._programs[job] = self._receive(job) or compile_job(job)
+        return self._programs[job]
+
+    def _receive(self, job: Job) -> list[Compiled] | None:
+        if job not in self._futures:
+            return None
+        try:
+            result = self._futures[job].result()
+            if not isinstance(result, Exception):
+                importlib.import_module("jax.experimental.pallas.mosaic_gpu")  # Loads the kernels' runtime.
+                load = partial(serialize_executable.deserialize_and_load, execution_devices=jax.devices()[:1])
+                return [load(*program) for program in result]
+        except Exception as error:
+            warnings.warn(f"Compiling in the main process, since a worker failed: {error!r}", stacklevel=1)
+            return None
+        raise result

@@ -1,0 +1,89 @@
+"""What a run found, and its JSON form."""
+
+import dataclasses
+import json
+import statistics
+from pathlib import Path
+from typing import Literal, Self
+
+from benchmarks.rows import Direction
+
+
+@dataclasses.dataclass
+class Outcome:
+    """One contender on one direction of one row. A "wrong" one is timed, but never ranked."""
+
+    status: Literal["ok", "wrong", "error", "skipped"]
+    reason: str | None = None
+    errors: dict[str, float] = dataclasses.field(default_factory=dict)  # Shares of the allowed error.
+    seconds: float | None = None
+    rounds: list[float] = dataclasses.field(default_factory=list)
+    kernels: dict[str, float] = dataclasses.field(default_factory=dict)
+
+    @property
+    def ranked_seconds(self) -> float | None:
+        return self.seconds if self.status == "ok" else None
+
+    @property
+    def failed(self) -> bool:
+        return self.status in ("wrong", "error")
+
+
+@dataclasses.dataclass
+class Race:
+    """Every contender on one direction of one row."""
+
+    row: str
+    direction: Direction
+    flops: int
+    outcomes: dict[str, Outcome]
+
+
+@dataclasses.dataclass
+class Results:
+    device: str
+    versions: dict[str, str]
+    command: str
+    backends: list[str]
+    peers: list[str]
+    races: list[Race] = dataclasses.field(default_factory=list)
+
+    def save(self, path: Path) -> None:
+        path.write_text(json.dumps(dataclasses.asdict(self), indent=1) + "\n")
+
+    @classmethod
+    def load(cls, path: Path) -> Self:
+        fields = json.loads(path.read_text())
+        for race in fields["races"]:
+            race["outcomes"] = {name: Outcome(**outcome) for name, outcome in race["outcomes"].items()}
+        return cls(**fields | {"races": [Race(**race) for race in fields["races"]]})
+
+    def races_in(self, direction: Direction) -> list[Race]:
+        return [race for race in self.races if race.direction == direction]
+
+    def best_peer(self, race: Race) -> str | None:
+        times = {name: seconds for name in self.peers if (seconds := race.outcomes[name].ranked_seconds)}
+        return min(times, key=times.__getitem__, default=None)
+
+    def ratio(self, race: Race, backend: str) -> float | None:
+        """The backend's speed over the best peer's. Above 1, jaxflash leads."""
+        peer = self.best_peer(race)
+        theirs = race.outcomes[peer].ranked_seconds if peer else None
+        ours = race.outcomes[backend].ranked_seconds
+        return theirs / ours if theirs and ours else None
+
+    def ratios(self, direction: Direction, backend: str) -> list[float]:
+        return [ratio for race in self.races_in(direction) if (ratio := self.ratio(race, backend))]
+
+    def geometric_mean(self, direction: Direction, backend: str) -> float | None:
+        ratios = self.ratios(direction, backend)
+        return statistics.geometric_mean(ratios) if ratios else None
+
+    def failures(self) -> list[str]:
+        """One line for each time that jaxflash raised or gave a wrong result."""
+        return [
+            f"{backend} on {race.row}, {race.direction}: {race.outcomes[backend].reason}"
+            for race in self.races
+            for backend in self.backends
+            if race.outcomes[backend].failed
+        ]

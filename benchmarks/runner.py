@@ -1,0 +1,109 @@
+"""Runs the rows: compile, check, then time."""
+
+import contextlib
+import importlib.metadata
+import sys
+import traceback
+from collections.abc import Callable, Iterator, Mapping, Sequence
+
+import torch
+
+from benchmarks.accuracy import Reference
+from benchmarks.calls import Bound, Inputs, bind, make_inputs, synchronize, tensors_from
+from benchmarks.compiling import Compiler, Job
+from benchmarks.contenders import Contender
+from benchmarks.results import Outcome, Race
+from benchmarks.rows import Direction, Row
+from benchmarks.timing import Timing
+
+Measure = Callable[[Mapping[str, Bound]], dict[str, Timing]]
+
+
+def versions() -> dict[str, str]:
+    found = {"cuda": str(torch.version.cuda), "cudnn": str(torch.backends.cudnn.version())}
+    for package in ("jaxflash", "jax", "torch", "fa3-fwd", "flash-attn3-jax"):
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+            found[package] = importlib.metadata.version(package)
+    return found
+
+
+def run(
+    rows: Sequence[Row],
+    directions: Sequence[Direction],
+    contenders: Sequence[Contender],
+    compiler: Compiler,
+    measure: Measure,
+    device: str = "cuda",
+) -> Iterator[Race]:
+    """Yields each race as it ends. A contender's exception is recorded; a faulted GPU ends the run."""
+    for row in rows:
+        peers = [
+            Job(each, row, direction) for each in contenders if not each.ours for direction in directions
+        ]
+        # Other inputs than the check's: right answers left in freed memory could hide an unwritten result.
+        _warm_up(peers, make_inputs(row, device, seed=1), compiler)
+    compiler.wait()
+    for row in rows:
+        inputs = make_inputs(row, device)
+        reference = Reference(row, inputs)
+        for direction in directions:
+            jobs = [Job(contender, row, direction) for contender in contenders]
+            outcomes = _race(jobs, inputs, reference, compiler, measure)
+            yield Race(row.name, direction, row.flops(direction), outcomes)
+
+
+def _warm_up(jobs: Sequence[Job], inputs: Inputs, compiler: Compiler) -> None:
+    """Lets the peers compile and plan while jaxflash compiles. A failure recurs, and is recorded, later."""
+    for job in jobs:
+        if not job.contender.refusal(job.row, job.direction):
+            with contextlib.suppress(Exception):
+                tensors_from(bind(job, inputs, compiler))
+            _require_working_device(job, inputs)
+
+
+def _race(
+    jobs: Sequence[Job], inputs: Inputs, reference: Reference, compiler: Compiler, measure: Measure
+) -> dict[str, Outcome]:
+    outcomes, calls = {}, {}
+    for job in jobs:
+        name = job.contender.name
+        if reason := job.contender.refusal(job.row, job.direction):
+            outcomes[name] = Outcome("skipped", reason)
+            continue
+        try:
+            call = bind(job, inputs, compiler)
+            outcomes[name] = _judge(reference.errors(job.direction, tensors_from(call)))
+            calls[name] = call
+        except Exception as error:
+            outcomes[name] = _crash(error)
+        if outcomes[name].failed:
+            where = f"{name} on {job.row.name}, {job.direction}"
+            print(f"FAILED: {where}: {outcomes[name].reason}", file=sys.stderr, flush=True)
+        _require_working_device(job, inputs)
+    try:
+        timings = measure(calls)
+    except Exception as error:
+        traceback.print_exc()
+        return outcomes | {name: _crash(error) for name in calls}
+    for name, timing in timings.items():
+        outcome = outcomes[name]
+        outcome.seconds, outcome.rounds, outcome.kernels = timing.seconds, timing.rounds, timing.kernels
+    return outcomes
+
+
+def _judge(errors: dict[str, float]) -> Outcome:
+    wrong = [f"{name} has {share:.3g} times the allowed error" for name, share in errors.items() if share > 1]
+    return Outcome("wrong" if wrong else "ok", ", ".join(wrong) or None, errors)
+
+
+def _crash(error: Exception) -> Outcome:
+    return Outcome("error", " ".join(f"{type(error).__name__}: {error}".split())[:500])
+
+
+def _require_working_device(job: Job, inputs: Inputs) -> None:
+    try:
+        synchronize(inputs.q.device.type)
+    except RuntimeError as error:
+        raise RuntimeError(
+            f"{job.contender.name} faulted on {job.row.name}, {job.direction}. This process has lost the GPU."
+        ) from error

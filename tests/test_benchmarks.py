@@ -1,0 +1,156 @@
+"""The benchmark harness, in all that needs no GPU."""
+
+import dataclasses
+import math
+
+import jax
+import pytest
+import torch
+
+from benchmarks import rows, runner, table, timing
+from benchmarks.__main__ import main
+from benchmarks.accuracy import Reference, plain_attention
+from benchmarks.calls import bind, make_inputs, tensors_from
+from benchmarks.compiling import Compiler, Job
+from benchmarks.contenders import BACKENDS, PEERS, Contender
+from benchmarks.results import Outcome, Race, Results
+from benchmarks.rows import DIRECTIONS, Row
+
+DEVICE = "cuda" if jax.default_backend() == "gpu" else "cpu"
+SMALL = Row("small", "dense", (96,), heads=4, kv_heads=2, d=32, dv=32, causal=True)
+
+
+@pytest.mark.parametrize("causal", [False, True])
+@pytest.mark.parametrize("window_left", [None, 0, 3, 8, 100])
+def test_flops_count_the_visible_pairs(causal, window_left):
+    row = Row("row", "varlen", (1, 9, 20), 6, 2, 24, 16, causal, window_left)
+    pairs = sum(
+        not (causal and key > query) and (window_left is None or query - key <= window_left)
+        for length in row.lengths
+        for query in range(length)
+        for key in range(length)
+    )
+    assert row.flops("forward") == 2 * (24 + 16) * 6 * pairs
+    assert row.flops("backward") == 2.5 * row.flops("forward")
+
+
+def test_rows_are_chosen_by_name_pattern_or_group():
+    def names(*patterns):
+        return [row.name for row in rows.select(patterns)]
+
+    assert len(names()) == 25
+    assert names("varlen") == ["packed-long", "packed-short"]
+    assert names("vit-577", "d64-s1k-*", "vit*") == ["d64-s1k-full", "d64-s1k-causal", "vit-577"]
+
+
+@pytest.mark.parametrize(
+    "arguments", [["softcap-4k"], ["decode"], ["--peers", "fa9"], ["--report", "absent"]]
+)
+def test_bad_arguments_are_named(arguments, capsys):
+    with pytest.raises(SystemExit):
+        main(arguments)
+    assert arguments[-1] in capsys.readouterr().err
+
+
+def test_rounds_rotate_and_the_median_round_counts():
+    schedule = timing.rotate({"a": 2, "b": 1}, rounds=3)
+    assert "".join(turn.name for turn in schedule) == "abbaab"
+    marker = (f"at::cuda::{timing.MARKER}(long)", 5)
+    launches = [("set-up", 999), marker]
+    for (_, calls), duration in zip(schedule, [10, 70, 90, 40, 20, 80], strict=True):
+        launches += [("memset", 1), ("main", duration)] * calls + [marker]
+    events = [timing.Event(1000 * i, duration, name) for i, (name, duration) in enumerate(launches)]
+    timings = timing.summarise(schedule, timing.split_at_markers(reversed(events)))
+    assert timings["a"].kernels == pytest.approx({"memset": 1e-9, "main": 20e-9})
+    assert timings["a"].seconds == pytest.approx(21e-9)
+    assert timings["b"].rounds == pytest.approx([71e-9, 91e-9, 81e-9])
+
+
+@pytest.mark.parametrize("spoil", [0.0, math.nan])
+def test_one_bad_token_of_one_head_fails_the_check(spoil):
+    inputs = make_inputs(SMALL, "cpu")
+    reference = Reference(SMALL, inputs)
+    out = plain_attention(SMALL, inputs, torch.float32)["out"].bfloat16()
+    assert reference.errors("forward", [out])["out"] < 1
+    out[90, 3] = spoil
+    assert reference.errors("forward", [out])["out"] > 1
+
+
+def plain_jax(row, q, k, v, cu_seqlens):
+    return jax.nn.dot_product_attention(q, k, v, is_causal=row.causal)
+
+
+def unmasked(row, *operands):
+    return PEERS["fa2"].attend(dataclasses.replace(row, causal=False), *operands)
+
+
+def broken(*operands):
+    raise RuntimeError("no kernel")
+
+
+def test_every_contender_gets_an_outcome():
+    contenders = [
+        Contender("broken", "torch", "torch", broken),
+        Contender("absent", "torch", "no_such_peer", broken),
+        Contender("unmasked", "torch", "torch", unmasked),
+        Contender("plain", "jax", "jax", plain_jax),
+        PEERS["fa2"],
+    ]
+
+    def measure(calls):
+        return {name: timing.Timing(1.0, {"kernel": 1.0}, [1.0]) for name in calls}
+
+    races = list(runner.run([SMALL], DIRECTIONS, contenders, Compiler([], 0), measure, DEVICE))
+    assert [race.direction for race in races] == list(DIRECTIONS)
+    for race in races:
+        assert [each.status for each in race.outcomes.values()] == ["error", "skipped", "wrong", "ok", "ok"]
+        assert "no kernel" in race.outcomes["broken"].reason
+        assert "no_such_peer" in race.outcomes["absent"].reason
+        assert race.outcomes["plain"].seconds == 1.0
+
+
+@pytest.mark.filterwarnings("error:Compiling in the main process")
+def test_jaxflash_compiled_in_another_process_passes_the_check():
+    row = dataclasses.replace(SMALL, group="varlen", lengths=(70, 26), window_left=40)
+    jobs = [Job(BACKENDS["portable"], row, direction) for direction in DIRECTIONS]
+    compiler = Compiler(jobs, processes=1)
+    compiler.wait()
+    inputs = make_inputs(row, DEVICE)
+    reference = Reference(row, inputs)
+    for job in jobs:
+        assert max(reference.errors(job.direction, tensors_from(bind(job, inputs, compiler))).values()) < 1
+
+
+@pytest.fixture
+def results():
+    def ok(seconds):
+        return Outcome("ok", seconds=seconds)
+
+    wrong = Outcome("wrong", "out has 9 times the allowed error", seconds=0.001)
+    skipped = Outcome("skipped", "built without windows")
+    races = [
+        Race("wins", "forward", 10**14, {"hopper": ok(0.25), "fa3": ok(2.0), "fa2": ok(4.0)}),
+        Race("loses", "forward", 10**14, {"hopper": ok(2.0), "fa3": wrong, "fa2": ok(1.0)}),
+        Race("wins", "backward", 10**14, {"hopper": ok(1.0), "fa3": skipped, "fa2": ok(1.25)}),
+        Race("loses", "backward", 10**14, {"hopper": wrong, "fa3": skipped, "fa2": ok(1.0)}),
+    ]
+    return Results("H100", {"jax": "0.11.2"}, "python -m benchmarks", ["hopper"], ["fa3", "fa2"], races)
+
+
+def test_ratios_are_to_the_best_correct_peer(results):
+    assert results.ratios("forward", "hopper") == [8.0, 0.5]
+    assert results.geometric_mean("forward", "hopper") == pytest.approx(2.0)
+    text = table.markdown(results)
+    assert "| wins | 400 | 50 | 25 | fa3 | 8.00 |" in text
+    assert "| loses | 50 | WRONG | 100 | fa2 | 0.50 |" in text
+    assert "**1.25** (1 of 2 rows)" in text
+    assert "built without windows" in text
+
+
+def test_the_report_is_rebuilt_from_json_and_our_failure_is_loud(results, tmp_path):
+    results.save(tmp_path / "results.json")
+    assert Results.load(tmp_path / "results.json") == results
+    assert main(["--report", str(tmp_path / "results.json")]) == 1
+    assert "**FAILED**: hopper on loses, backward" in (tmp_path / "table.md").read_text()
+    chart = (tmp_path / "hopper.svg").read_text()
+    assert all(text in chart for text in ("loses", ">0.50<", "geometric mean 2.00", ">failed<"))

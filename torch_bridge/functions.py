@@ -1,0 +1,124 @@
+"""The public functions: jaxflash's, on tensors."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from jaxflash.call import Call
+from jaxflash.ops.arguments import flag
+from jaxflash.ops.attention import dense_call
+from jaxflash.ops.varlen import packed_call
+from jaxflash.spec import Backend
+from torch_bridge.arguments import checked_call
+from torch_bridge.autograd import FlashAttention
+
+type Integers = torch.Tensor | int | Sequence[Any]
+type Window = tuple[torch.Tensor | int | None, torch.Tensor | int | None]
+
+
+def flash_attn(
+    q: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor,
+    *,
+    q_lengths: Integers | None = None,
+    kv_lengths: Integers | None = None,
+    kv_starts: Integers | None = None,
+    q_offset: Integers | None = None,
+    causal: bool = False,
+    window: Window | None = None,
+    scale: torch.Tensor | float | None = None,
+    mask: torch.Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+    return_lse: bool = False,
+    backend: Backend | None = None,
+) -> Any:
+    """`jaxflash.attention` on tensors, which describes the options.
+
+    The call is ordered on the current stream, and the tensors may have any strides.
+
+    Args:
+        q: `[*batch, queries, heads, dim]` in bfloat16, float16 or float32, on a CPU or a CUDA device.
+        k: `[*batch, keys, kv_heads, dim]`, where `kv_heads` divides `heads`.
+        v: `[*batch, keys, kv_heads, v_dim]`.
+
+    Returns:
+        The output, `[*batch, queries, heads, v_dim]`. With `return_lse`, a pair of that and the
+        log-sum-exp, `[*batch, queries, heads]` in float32. Both are differentiable in q, k, v and a
+        tensor `scale`.
+    """
+    return _attend(
+        dense_call,
+        q,
+        k,
+        v,
+        q_lengths=q_lengths,
+        kv_lengths=kv_lengths,
+        kv_starts=kv_starts,
+        q_offset=q_offset,
+        causal=causal,
+        window=window,
+        scale=scale,
+        mask=mask,
+        out_dtype=out_dtype,
+        return_lse=return_lse,
+        backend=backend,
+    )
+
+
+def varlen_attention(
+    q: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor,
+    cu_seqlens_q: Integers,
+    cu_seqlens_k: Integers | None = None,
+    *,
+    kv_lengths: Integers | None = None,
+    kv_starts: Integers | None = None,
+    causal: bool = False,
+    window: Window | None = None,
+    scale: torch.Tensor | float | None = None,
+    out_dtype: torch.dtype | None = None,
+    return_lse: bool = False,
+    backend: Backend | None = None,
+) -> Any:
+    """`jaxflash.varlen_attention` on tensors, which describes the options.
+
+    The call is ordered on the current stream, and the tensors may have any strides.
+
+    Args:
+        q: `[q_tokens, heads, dim]` in bfloat16, float16 or float32, on a CPU or a CUDA device.
+        k: `[kv_tokens, kv_heads, dim]`, where `kv_heads` divides `heads`.
+        v: `[kv_tokens, kv_heads, v_dim]`.
+        cu_seqlens_q: `[sequences + 1]`, where each sequence's queries start, and where the last one's end.
+        cu_seqlens_k: the same for the keys. By default it is `cu_seqlens_q`.
+
+    Returns:
+        The output, `[q_tokens, heads, v_dim]`. With `return_lse`, a pair of that and the log-sum-exp,
+        `[q_tokens, heads]` in float32. Both are differentiable in q, k, v and a tensor `scale`.
+    """
+    return _attend(
+        packed_call,
+        q,
+        k,
+        v,
+        cu_seqlens_q=cu_seqlens_q,
+        cu_seqlens_k=cu_seqlens_k,
+        kv_lengths=kv_lengths,
+        kv_starts=kv_starts,
+        causal=causal,
+        window=window,
+        scale=scale,
+        out_dtype=out_dtype,
+        return_lse=return_lse,
+        backend=backend,
+    )
+
+
+@torch.compiler.disable(reason="torch_bridge calls JAX, which Dynamo cannot trace.")
+def _attend(check: Callable[..., Call], *tensors: torch.Tensor, return_lse: bool, **options: Any) -> Any:
+    return_lse = flag("return_lse", return_lse)
+    spec, q, k, v, extras = checked_call(check, *tensors, **options)
+    out, lse = FlashAttention.apply(spec, q, k, v, *extras)
+    return (out, lse) if return_lse else out

@@ -1,0 +1,38 @@
+# Each target installs what it needs. `make PYTHON=/path/to/python3.12 ...` chooses the interpreter.
+PYTHON ?= $(shell for python in python3.12 python3.13 python3; do \
+	$$python -c 'import sys; sys.exit(sys.version_info < (3, 12))' 2>/dev/null && echo $$python && break; done)
+WORKERS ?= 2
+BIN := .venv/bin
+
+# Without a GPU, JAX's CUDA plugin would print a traceback before it settles for the CPU.
+ifeq ($(shell nvidia-smi -L 2>/dev/null | grep GPU),)
+export JAX_PLATFORMS ?= cpu
+endif
+
+.PHONY: demo test test-newest lint install
+
+demo: install
+	$(BIN)/python -m examples.demo
+
+test: install
+	$(BIN)/python -m pytest -n $(WORKERS)
+
+test-newest: $(BIN)/uv
+	$(BIN)/uv venv --quiet --allow-existing --python $(BIN)/python .venv-newest
+	$(BIN)/uv pip install --python .venv-newest --upgrade --group newest
+	.venv-newest/bin/python -m pytest -n $(WORKERS) -m newest
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+install: .venv/.installed
+
+.venv/.installed: pyproject.toml | $(BIN)/uv
+	$(BIN)/uv pip install --python .venv --group dev --editable .
+	touch $@
+
+$(BIN)/uv:
+	$(or $(PYTHON),$(error Python 3.12 or later was not found. Name one with PYTHON=...)) -m venv .venv
+	$(BIN)/python -m pip install --quiet uv==0.13.15

@@ -19,15 +19,17 @@ def finite(peak: jax.Array) -> jax.Array:
     return jnp.where(peak == -jnp.inf, 0.0, peak)
 
 
-def advance(scores: jax.Array, peak: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
+def advance(scores: jax.Array, peak: jax.Array, factor: float = 1.0) -> tuple[jax.Array, jax.Array, jax.Array]:
     """Takes in a tile of scores, with -inf for hidden keys, given each row's maximum so far.
+
+    A positive `factor` on the scores is best given here, where it costs no instruction.
 
     Returns the unnormalised weights, the new maximum, and the factor by which everything that was
     accumulated under the old maximum shrinks.
     """
-    new_peak = jnp.maximum(peak, scores.max(axis=1))
+    new_peak = jnp.maximum(peak, scores.max(axis=1) * factor)
     shift = finite(new_peak)
-    return jnp.exp2(scores - across(shift, scores)), new_peak, jnp.exp2(peak - shift)
+    return jnp.exp2(scores * factor - across(shift, scores)), new_peak, jnp.exp2(peak - shift)
 
 
 def conclude(peak: jax.Array, total: jax.Array) -> tuple[jax.Array, jax.Array]:

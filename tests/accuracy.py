@@ -5,6 +5,7 @@ run in the inputs' dtype, plus a floor for rounding. No test sets a tolerance.
 """
 
 import contextlib
+import functools
 import math
 
 import jax
@@ -14,7 +15,8 @@ import numpy as np
 import jaxflash
 
 EPS32 = float(np.finfo(np.float32).eps)
-SMALL = 1 << 25  # Up to this many scores, the reference is quicker on the CPU than compiled for a GPU.
+# Left to itself, XLA would skip some of the plain algorithm's roundings.
+AS_WRITTEN = {"xla_allow_excess_precision": False}
 
 
 def assert_within_rule(actual, exact, plain, *, floor=None, name="result"):
@@ -31,8 +33,8 @@ def assert_within_rule(actual, exact, plain, *, floor=None, name="result"):
     if error.max(initial=0) > 2 * plain_error + floor:
         worst = tuple(map(int, np.unravel_index(error.argmax(), error.shape)))
         raise AssertionError(
-            f"{name}{list(worst)} is {actual[worst]:.6g}, not {exact[worst]:.6g}. The error {error[worst]:.3g} "
-            f"exceeds twice the plain algorithm's {plain_error:.3g} plus the floor {floor:.3g}."
+            f"{name}{list(worst)} is {actual[worst]:.6g}, not {exact[worst]:.6g}. The error "
+            f"{error[worst]:.3g} exceeds twice the plain algorithm's {plain_error:.3g} plus {floor:.3g}."
         )
 
 
@@ -78,33 +80,30 @@ def differentiate(function, q, k, v, d_out=None, d_lse=None, **options):
 
 
 def _references(q, k, v, d_out, d_lse, options):
+    options = {name: x for name, x in options.items() if name not in ("backend", "return_lse")}
+    static = options.pop("causal", False), options.pop("out_dtype", None)
+    with jax.enable_x64(q.dtype == np.float32), on_cpu():
+        return jax.device_get(_wide_and_plain(*static, *jax.device_get(((q, k, v), d_out, d_lse, options))))
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1), compiler_options=AS_WRITTEN)
+def _wide_and_plain(causal, out_dtype, inputs, d_out, d_lse, options):
     """The reference's results in the wider dtype, and in the inputs' own."""
-    oracle = jaxflash.varlen_reference if "cu_seqlens_q" in options else jaxflash.reference
-    wide = np.float64 if q.dtype == np.float32 else np.float32
-    static = {name: options[name] for name in ("causal", "out_dtype") if name in options}
-    traced = {name: x for name, x in options.items() if name not in (*static, "backend", "return_lse")}
-
-    def both(inputs, d_out, d_lse, traced):
-        widened = [x.astype(wide) for x in inputs]
-        wide_options = traced | static | {"out_dtype": None}
-        exact = differentiate(oracle, *widened, d_out, d_lse, **wide_options)
-        if d_out is not None:
-            # dQ and dK are differences of two terms, and are rounded as coarsely as those are, however
-            # small the difference. The second term is the gradient of lse, weighted by d_out·out.
-            weight = jnp.linalg.norm(jnp.where(exact["out"] == 0, 0, d_out * exact["out"]), axis=-1)
-            _, pullback = jax.vjp(lambda *x: oracle(*x, return_lse=True, **wide_options)[1], *widened)
-            exact["cancelled_dq"], exact["cancelled_dk"], _ = pullback(weight)
-        return exact, differentiate(oracle, *inputs, d_out, d_lse, **traced, **static)
-
-    arguments = jax.device_get(((q, k, v), d_out, d_lse, traced))
-    small = math.prod(q.shape[:-1]) * k.shape[-3] <= SMALL
-    with jax.enable_x64(wide is np.float64), _on_cpu() if small else contextlib.nullcontext():
-        # Left to itself, XLA would skip some of the plain algorithm's roundings.
-        compiled = jax.jit(both, compiler_options={"xla_allow_excess_precision": False})
-        return jax.device_get(compiled(*arguments))
+    reference = jaxflash.varlen_reference if "cu_seqlens_q" in options else jaxflash.reference
+    oracle = functools.partial(reference, causal=causal, **options)
+    widened = [x.astype(np.float64 if x.dtype == np.float32 else np.float32) for x in inputs]
+    exact = differentiate(oracle, *widened, d_out, d_lse)
+    if d_out is not None:
+        # dQ and dK are differences of two terms, and are rounded as coarsely as those are, however
+        # small the difference. The second term is the gradient of lse, weighted by d_out·out.
+        weight = jnp.linalg.norm(jnp.where(exact["out"] == 0, 0, d_out * exact["out"]), axis=-1)
+        _, pullback = jax.vjp(lambda *x: oracle(*x, return_lse=True)[1], *widened)
+        exact["cancelled_dq"], exact["cancelled_dk"], _ = pullback(weight)
+    return exact, differentiate(oracle, *inputs, d_out, d_lse, out_dtype=out_dtype)
 
 
-def _on_cpu():
+def on_cpu():
+    """A context for the reference, which at these sizes compiles far sooner for a CPU than for a GPU."""
     try:
         return jax.default_device(jax.devices("cpu")[0])
     except RuntimeError:  # JAX_PLATFORMS leaves the CPU out.

@@ -97,8 +97,9 @@ def dense_call(
     uses_positions = spec.causal or any(bound is not None for bound in bounds)
     if uses_positions and kv_lengths is not None and q_offset is None and queries != keys:
         raise ValueError(
-            f"With {queries} queries, {keys} keys and kv_lengths, causal and window need a q_offset. Pass "
-            f"q_offset=kv_lengths - {queries} if the queries are each sequence's last tokens, or 0 if its first."
+            f"With {queries} queries, {keys} keys and kv_lengths, causal and window need a q_offset. "
+            f"Pass q_offset=kv_lengths - {queries} if the queries are each sequence's last tokens, "
+            "or q_offset=0 if they are its first."
         )
 
     if mask is not None:

@@ -131,7 +131,7 @@ def backward(
     batch, rows, heads, _ = q.shape
     term = jax.ShapeDtypeStruct((batch, heads, rows), jnp.float32)
 
-    tiles = choose_tiles("dq", q, v, extras.sequences, interpret)
+    tiles = choose_tiles("dq", q, v, extras, interpret)
     dq, terms = launch(
         functools.partial(_dq_kernel, spec, tiles),
         extras,
@@ -142,7 +142,7 @@ def backward(
         tiles=tiles,
         interpret=interpret,
     )
-    tiles = choose_tiles("dkv", q, v, extras.sequences, interpret)
+    tiles = choose_tiles("dkv", q, v, extras, interpret)
     dk, dv = launch(
         functools.partial(_dkv_kernel, spec, tiles),
         extras,

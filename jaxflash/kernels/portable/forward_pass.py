@@ -45,7 +45,7 @@ def forward(
     spec: Spec, q: jax.Array, k: jax.Array, v: jax.Array, extras: Extras, *, interpret: bool
 ) -> tuple[jax.Array, jax.Array]:
     """The output and its lse. With `interpret`, as plain XLA operations, which a CPU can run."""
-    tiles = choose_tiles("forward", q, v, extras.sequences, interpret)
+    tiles = choose_tiles("forward", q, v, extras, interpret)
     out, lse = launch(
         functools.partial(_kernel, spec, tiles),
         in_order(extras),

@@ -5,6 +5,8 @@ from typing import Literal, NamedTuple
 import jax
 from jax.experimental import pallas as pl
 
+from jaxflash.spec import Extras
+
 type Kernel = Literal["forward", "dq", "dkv"]
 
 MAX_DIM = 256
@@ -27,27 +29,28 @@ class Tiles(NamedTuple):
 # the smallest GPUs served (sm_86, sm_89). fp32 does not use tensor cores, and runs out of registers first.
 GPU: dict[tuple[int, int], dict[Kernel, Tiles]] = {
     (2, 64): {"forward": Tiles(128, 64, 4, 3), "dq": Tiles(128, 64, 8, 3), "dkv": Tiles(64, 64, 4, 3)},
-    (2, 128): {"forward": Tiles(128, 64, 8, 3), "dq": Tiles(128, 32, 8, 3), "dkv": Tiles(128, 32, 8, 3)},
+    (2, 128): {"forward": Tiles(128, 64, 8, 3), "dq": Tiles(128, 64, 8, 2), "dkv": Tiles(128, 32, 8, 3)},
     (2, 256): {"forward": Tiles(64, 32, 4, 2), "dq": Tiles(64, 16, 4, 2), "dkv": Tiles(32, 32, 8, 2)},
     (4, 64): {"forward": Tiles(64, 32, 8, 2), "dq": Tiles(32, 32, 8, 2), "dkv": Tiles(32, 32, 8, 2)},
     (4, 128): {"forward": Tiles(32, 32, 8, 2), "dq": Tiles(32, 16, 8, 2), "dkv": Tiles(32, 16, 8, 2)},
     (4, 256): {"forward": Tiles(32, 16, 8, 2), "dq": Tiles(16, 16, 8, 1), "dkv": Tiles(16, 16, 8, 1)},
 }
-CPU = Tiles(512, 512)
+CPU = Tiles(512, 1024)
 
 
-def choose_tiles(kernel: Kernel, q: jax.Array, v: jax.Array, sequences: int, interpret: bool) -> Tiles:
-    """The table's entry, cut down where the sequences are shorter than its tiles."""
-    if interpret:
-        tiles = CPU
-    else:
-        width = max(64, pl.next_power_of_2(max(q.shape[3], v.shape[3])))
-        tiles = GPU[q.dtype.itemsize, width][kernel]
+def choose_tiles(kernel: Kernel, q: jax.Array, v: jax.Array, extras: Extras, interpret: bool) -> Tiles:
+    """The table's entry, cut down where the sequences would leave much of a tile empty."""
+    width = max(64, pl.next_power_of_2(max(q.shape[3], v.shape[3])))
+    tiles = CPU if interpret else GPU[q.dtype.itemsize, width][kernel]
+    if extras.mask is not None and not interpret:  # Makes room for its tiles in shared memory.
+        tiles = tiles._replace(step=max(SMALLEST, tiles.step // 2))
 
     def fit(size: int, rows: int) -> int:
-        # A CPU pays in full for the empty part of a tile, so it goes by the average sequence.
-        length = pl.cdiv(rows, sequences) if interpret else rows
-        return min(size, max(SMALLEST, pl.next_power_of_2(length)))
+        if not interpret:
+            return min(size, max(SMALLEST, pl.next_power_of_2(rows)))
+        # A CPU takes tiles of any size, so it cuts the average sequence into equal ones.
+        length = pl.cdiv(rows, extras.sequences)
+        return SMALLEST * pl.cdiv(length, SMALLEST * pl.cdiv(length, size))
 
     held, walked = (v, q) if kernel == "dkv" else (q, v)
     return tiles._replace(held=fit(tiles.held, held.shape[1]), step=fit(tiles.step, walked.shape[1]))

@@ -1,0 +1,68 @@
+"""The Hopper instructions that Pallas does not expose, or not as freely as attention needs them.
+
+All inline PTX is in this package. Each helper has a twin in plain Pallas, which states its meaning and
+takes its place in the Mosaic interpreter. A tile is an array of 64 rows held by one warpgroup in the
+layout of a wgmma accumulator; a column is an array with one value for each of those rows.
+"""
+
+from jaxflash.kernels.hopper.ptx.inline import interpreted, is_interpreted
+from jaxflash.kernels.hopper.ptx.matmul import Pending, matmul
+from jaxflash.kernels.hopper.ptx.memory import (
+    CHUNK,
+    add_chunks,
+    load_chunks,
+    load_column,
+    load_rows,
+    store_column,
+    store_rows,
+    zero_chunks,
+)
+from jaxflash.kernels.hopper.ptx.registers import hide_outside, row_index, settle, zeros
+from jaxflash.kernels.hopper.ptx.shared import PANEL, Matrix, commit_writes, read_across, read_spilled, spill
+from jaxflash.kernels.hopper.ptx.sync import (
+    Barrier,
+    Turns,
+    any_above,
+    barrier_storage,
+    claim,
+    first_warp,
+    init_barriers,
+    uniform,
+)
+from jaxflash.kernels.hopper.ptx.transfer import fetch_rows, fetch_vector, prefetch_rows
+
+__all__ = [
+    "CHUNK",
+    "PANEL",
+    "Barrier",
+    "Matrix",
+    "Pending",
+    "Turns",
+    "add_chunks",
+    "any_above",
+    "barrier_storage",
+    "claim",
+    "commit_writes",
+    "fetch_rows",
+    "fetch_vector",
+    "first_warp",
+    "hide_outside",
+    "init_barriers",
+    "interpreted",
+    "is_interpreted",
+    "load_chunks",
+    "load_column",
+    "load_rows",
+    "matmul",
+    "prefetch_rows",
+    "read_across",
+    "read_spilled",
+    "row_index",
+    "settle",
+    "spill",
+    "store_column",
+    "store_rows",
+    "uniform",
+    "zero_chunks",
+    "zeros",
+]

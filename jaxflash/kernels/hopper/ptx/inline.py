@@ -1,0 +1,187 @@
+"""Inlines PTX text into a Pallas kernel, and switches to the plain twins for the interpreter."""
+
+import contextlib
+import dataclasses
+import functools
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.experimental.mosaic import gpu as mgpu
+from jax.experimental.mosaic.gpu import utils
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxlib.mlir import ir
+from jaxlib.mlir.dialects import llvm
+
+SCALAR = plgpu.Layout.WG_SPLAT  # One register. PTX may give each thread a value of its own.
+TILE = plgpu.Layout.WGMMA  # Of every 8 columns, a thread holds a pair in each of two rows 8 apart.
+COLUMN = TILE.reduce(1)  # A thread holds the values of its two rows.
+LAYOUTS = (SCALAR, COLUMN, TILE)  # By rank.
+
+_interpreting = jax.make_user_context(default_value=False)
+
+
+@contextlib.contextmanager
+def interpreted() -> Iterator[None]:
+    """Runs the Hopper kernels on the CPU, in the Mosaic interpreter with race detection."""
+    with _interpreting(True), plgpu.force_gpu_interpret_mode(plgpu.InterpretGPUParams(detect_races=True)):
+        yield
+
+
+def is_interpreted() -> bool:
+    return _interpreting.value
+
+
+def twin[F: Callable[..., Any]](plain: Callable[..., Any]) -> Callable[[F], F]:
+    """Has `plain` stand in for the decorated helper in the interpreter."""
+
+    def decorate(real: Any) -> Any:
+        @functools.wraps(real)
+        def either(*args: Any, **kwargs: Any) -> Any:
+            return (plain if is_interpreted() else real)(*args, **kwargs)
+
+        return either
+
+    return decorate
+
+
+@dataclasses.dataclass(frozen=True)
+class Pointer:
+    """A ref as a template sees it: the register with its address, and its strides in bytes."""
+
+    register: str
+    strides: tuple[int, ...]
+
+    def __str__(self) -> str:
+        return self.register
+
+
+def like(shape: tuple[int, ...], dtype: Any) -> Any:
+    """The type of a scalar, a column or a tile that `asm` returns."""
+    return plgpu.ShapeDtypeStruct(shape, jnp.dtype(dtype), LAYOUTS[len(shape)])
+
+
+INT = like((), jnp.int32)
+
+
+def group(registers: Iterable[str]) -> str:
+    return "{" + ", ".join(registers) + "}"
+
+
+def asm(
+    template: Callable[..., str | Iterable[str]], *inputs: Any, updates: Any = None, returns: Any = None
+) -> Any:
+    """Emits the lines of `template(result, *inputs)`, or of `template(*inputs)` if there is no result.
+
+    The result is a new value of the type `returns`, or the array `updates` changed in place. The
+    template sees a scalar as the name of a register, a column or a tile as a list of the thread's
+    32-bit registers, a ref as a `Pointer`, and a Python int as itself.
+    """
+    if updates is not None:
+        returns, inputs = like(updates.shape, updates.dtype), (updates, *inputs)
+    operands = [x for x in inputs if not isinstance(x, int)]
+    types = [LAYOUTS[x.ndim] if isinstance(x, jax.Array) and not _is_ref(x) else plgpu.RefType() for x in operands]
+    operands = [plgpu.layout_cast(x, t) if t in (COLUMN, TILE) else x for x, t in zip(operands, types, strict=True)]
+
+    @plgpu.inline_mgpu(arg_types=types, return_type=returns)
+    def emit(_: Any, *lowered: Any) -> Any:
+        numbers = itertools.count()
+
+        def name(registers: Sequence[Any], scalar: bool) -> Any:
+            names = [f"${next(numbers)}" for _ in registers]
+            return names[0] if scalar else names
+
+        outputs = [] if returns is None else _register_types(returns)
+        arguments = [] if returns is None else [name(outputs, not returns.shape)]
+        values, remaining = [], iter(lowered)
+        for x in inputs:
+            if isinstance(x, int):
+                arguments.append(x)
+            elif isinstance(x := next(remaining), mgpu.FragmentedArray):
+                values += (registers := _unpack(x))
+                arguments.append(name(registers, not x.shape))
+            else:
+                values.append(address(x))
+                arguments.append(Pointer(name([x], True), _byte_strides(x)))
+
+        constraints = [_CONSTRAINTS[str(value.type)] for value in values]
+        if updates is not None:
+            constraints[: len(outputs)] = map(str, range(len(outputs)))
+            del arguments[1]
+        text = template(*arguments)
+        result = llvm.inline_asm(
+            _result_type(outputs),
+            values,
+            "{\n" + (text if isinstance(text, str) else "\n".join(text)) + "\n}",
+            ",".join([*("=" + _CONSTRAINTS[str(t)] for t in outputs), *constraints, "~{memory}"]),
+            has_side_effects=True,
+        )
+        if len(outputs) > 1:
+            return _pack([llvm.extractvalue(t, result, [i]) for i, t in enumerate(outputs)], returns)
+        return _pack([result], returns) if outputs else None
+
+    return emit(*operands)
+
+
+def address(memref: ir.Value) -> ir.Value:
+    """32 bits for shared memory, 64 for global memory."""
+    bits = 32 if utils.is_smem_ref(memref) else 64
+    return llvm.ptrtoint(ir.IntegerType.get_signless(bits), utils.memref_ptr(memref))
+
+
+_CONSTRAINTS = {"i1": "b", "i32": "r", "i64": "l", "f32": "f"}
+
+
+def _is_ref(x: Any) -> bool:
+    return isinstance(jax.typeof(x), jax.ref.AbstractRef)
+
+
+def _byte_strides(memref: ir.Value) -> tuple[int, ...]:
+    kind = ir.MemRefType(memref.type)
+    return tuple(stride * mgpu.bytewidth(kind.element_type) for stride in kind.get_strides_and_offset()[0])
+
+
+def _result_type(outputs: Sequence[ir.Type]) -> ir.Type:
+    if len(outputs) > 1:
+        return llvm.StructType.get_literal(outputs)
+    return outputs[0] if outputs else ir.Type.parse("!llvm.void")
+
+
+def _register_types(kind: Any) -> list[ir.Type]:
+    per_thread = (1, 2, kind.shape[-1] // 2 if kind.shape else 0)[len(kind.shape)]
+    if kind.dtype.itemsize == 2:
+        return [ir.IntegerType.get_signless(32)] * (per_thread // 2)
+    return [utils.dtype_to_ir_type(kind.dtype)] * per_thread
+
+
+def _unpack(array: Any) -> list[ir.Value]:
+    """The thread's part of an array, as 32-bit registers."""
+    i32, registers = ir.IntegerType.get_signless(32), list(array.registers.flat)
+    if not isinstance(registers[0].type, ir.VectorType):
+        return registers
+    if mgpu.bitwidth(array.mlir_dtype) == 16:
+        return [llvm.bitcast(i32, pair) for pair in registers]
+    lanes = [mgpu.c(i, i32) for i in range(registers[0].type.shape[0])]
+    return [llvm.extractelement(vector, lane) for vector in registers for lane in lanes]
+
+
+def _pack(registers: Sequence[ir.Value], kind: Any) -> Any:
+    signed = utils.is_signed(kind.dtype)
+    if not kind.shape:
+        return mgpu.FragmentedArray.splat(registers[0], (), is_signed=signed)
+    layout = kind.layout.to_mgpu()
+    vector = layout.registers_element_type(utils.dtype_to_ir_type(kind.dtype))
+    if kind.dtype.itemsize == 2:
+        vectors = [llvm.bitcast(vector, pair) for pair in registers]
+    else:
+        empty, vectors = llvm.mlir_undef(vector), []
+        lanes = [mgpu.c(i, ir.IntegerType.get_signless(32)) for i in range(vector.shape[0])]
+        for values in itertools.batched(registers, len(lanes)):
+            vectors.append(empty)
+            for value, lane in zip(values, lanes, strict=True):
+                vectors[-1] = llvm.insertelement(vectors[-1], value, lane)
+    held = np.array(vectors, dtype=object).reshape(layout.registers_shape(kind.shape))
+    return mgpu.FragmentedArray(_registers=held, _layout=layout, _is_signed=signed)

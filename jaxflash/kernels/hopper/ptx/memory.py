@@ -1,0 +1,196 @@
+"""Moves between registers and global memory, at any row and for any number of rows.
+
+Results leave this way rather than by TMA, which would need shared memory to stage them. Each helper
+takes a ref whose rows it addresses, the tile's first row, and how many of the 64 rows to touch.
+"""
+
+import functools
+import itertools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+
+from jaxflash.kernels.hopper.ptx.inline import Pointer, asm, group, like, twin
+from jaxflash.kernels.hopper.ptx.registers import PLACE, zeros
+from jaxflash.sequences import Index
+
+CHUNK = 16
+
+
+def _locate(base: Pointer, count: str, row_stride: int, thread_bytes: int) -> str:
+    """Declares `at0` and `at1`, the thread's addresses in its two rows, and whether each row counts."""
+    return f"""{PLACE}
+        .reg .b64 at<2>; .reg .pred counts<2>, go;
+        mad.wide.u32 at0, place, {thread_bytes}, {base};
+        mad.wide.u32 at0, row, {row_stride}, at0;
+        add.s64 at1, at0, {8 * row_stride};
+        sub.s32 scratch, {count}, row;
+        setp.gt.s32 counts0, scratch, 0;
+        setp.gt.s32 counts1, scratch, 8;"""
+
+
+def _in_pieces(count: Index, visit: Callable[[Index, int], None]) -> None:
+    """For the twins, whose slices have static sizes: one visit for each set bit of the row count."""
+    count = jnp.clip(count, 0, 64)
+    for size in (64, 32, 16, 8, 4, 2, 1):
+        pl.when((count & size) != 0)(lambda size=size: visit(count & -(2 * size), size))
+
+
+def _store(ref: Any, first: Index, count: Index, value: jax.Array) -> None:
+    def visit(top: Index, size: int) -> None:
+        ref[pl.ds(first + top, size)] = lax.dynamic_slice_in_dim(value, top, size)
+
+    _in_pieces(count, visit)
+
+
+def _load(ref: Any, first: Index, count: Index) -> jax.Array:
+    rows = jnp.arange(64)
+    return jnp.take(ref[...], jnp.where(rows < count, first + rows, ref.shape[0]), 0, mode="fill", fill_value=0)
+
+
+@twin(_store)
+def store_column(ref: Any, first: Index, count: Index, column: jax.Array) -> None:
+    def store(base: Pointer, count: str, column: list[str]) -> Iterator[str]:
+        yield _locate(base, count, base.strides[0], 0)
+        for half, value in enumerate(column):
+            yield f"setp.eq.and.s32 go, place, 0, counts{half}; @go st.global.f32 [at{half}], {value};"
+
+    asm(store, ref.at[pl.ds(first, 1)], count, column)
+
+
+@twin(_load)
+def load_column(ref: Any, first: Index, count: Index) -> jax.Array:
+    """Rows from `count` on are 0."""
+
+    def load(column: list[str], base: Pointer, count: str) -> Iterator[str]:
+        yield _locate(base, count, base.strides[0], 0)
+        for half, value in enumerate(column):
+            yield f"@counts{half} ld.global.nc.f32 {value}, [at{half}];"
+
+    return asm(load, ref.at[pl.ds(first, 1)], count, updates=zeros(64))
+
+
+# A thread's two adjacent 16-bit values are only 4 bytes. Transposing four such pairs within the quad
+# gives each thread 16 adjacent bytes, and doing it again undoes that.
+_QUAD_STATE = """
+    .reg .b32 w<4>, traded; .reg .pred bit<3>;
+    and.b32 scratch, place, 1; setp.ne.s32 bit1, scratch, 0; setp.gt.s32 bit2, place, 1;"""
+_TRANSPOSE_IN_QUAD = "".join(
+    f"""
+    selp.b32 traded, w{low}, w{low + bit}, bit{bit};
+    shfl.sync.bfly.b32 traded, traded, {bit}, 31, 0xffffffff;
+    selp.b32 w{low}, traded, w{low}, bit{bit};
+    selp.b32 w{low + bit}, w{low + bit}, traded, bit{bit};"""
+    for bit, low in ((1, 0), (1, 2), (2, 0), (2, 1))
+)
+
+
+def _quad_runs(tile: list[str]) -> Iterator[tuple[str, str, list[str]]]:
+    """For each row and 32 columns of a 16-bit tile: a line that sets `go`, the address, the pairs."""
+    for i, half in itertools.product(range(0, len(tile), 8), range(2)):
+        pairs = tile[i + half : i + 8 : 2]
+        yield f"setp.lt.and.u32 go, place, {len(pairs)}, counts{half};", f"[at{half} + {8 * i}]", pairs
+
+
+@twin(_store)
+def store_rows(ref: Any, first: Index, count: Index, tile: jax.Array) -> None:
+    def store_fp32(base: Pointer, count: str, tile: list[str]) -> Iterator[str]:
+        yield _locate(base, count, base.strides[0], 8)
+        for i, pair in enumerate(itertools.batched(tile, 2)):
+            yield f"@counts{i % 2} st.global.v2.f32 [at{i % 2} + {i // 2 * 32}], {group(pair)};"
+
+    def store_16_bit(base: Pointer, count: str, tile: list[str]) -> Iterator[str]:
+        yield _locate(base, count, base.strides[0], 16) + _QUAD_STATE
+        for guard, address, pairs in _quad_runs(tile):
+            yield from (f"mov.b32 w{i}, {pairs[i % len(pairs)]};" for i in range(4))
+            yield _TRANSPOSE_IN_QUAD + guard + f"@go st.global.v4.b32 {address}, {{w0, w1, w2, w3}};"
+
+    asm(store_fp32 if ref.dtype == jnp.float32 else store_16_bit, ref.at[pl.ds(first, 1)], count, tile)
+
+
+@twin(_load)
+def load_rows(ref: Any, first: Index, count: Index) -> jax.Array:
+    """Rows from `count` on are 0."""
+
+    def load_fp32(tile: list[str], base: Pointer, count: str) -> Iterator[str]:
+        yield _locate(base, count, base.strides[0], 8)
+        for i, pair in enumerate(itertools.batched(tile, 2)):
+            yield from (f"mov.b32 {value}, 0;" for value in pair)
+            yield f"@counts{i % 2} ld.global.nc.v2.f32 {group(pair)}, [at{i % 2} + {i // 2 * 32}];"
+
+    def load_16_bit(tile: list[str], base: Pointer, count: str) -> Iterator[str]:
+        yield _locate(base, count, base.strides[0], 16) + _QUAD_STATE
+        for guard, address, pairs in _quad_runs(tile):
+            yield from (f"mov.b32 w{i}, 0;" for i in range(4))
+            yield guard + f"@go ld.global.nc.v4.b32 {{w0, w1, w2, w3}}, {address};" + _TRANSPOSE_IN_QUAD
+            yield from (f"mov.b32 {pair}, w{i};" for i, pair in enumerate(pairs))
+
+    load = load_fp32 if ref.dtype == jnp.float32 else load_16_bit
+    return asm(load, ref.at[pl.ds(first, 1)], count, returns=like((64, ref.shape[1]), ref.dtype))
+
+
+# A chunked array is fp32 `[columns / 16, rows, 16]`, with each 16 values in the order in which a quad
+# holds them. A warp's access is then 512 adjacent bytes with no shuffle, and rows need no padding.
+
+
+def _chunk_accesses(instruction: str, base: Pointer, count: str, chunks: Any, tile: list[str]) -> Iterator[str]:
+    yield _locate(base, count, 4 * CHUNK, 16)
+    for half in range(2):
+        yield f"@!counts{half} bra done{half};"
+        for chunk, values in enumerate(itertools.batched(tile, 8)):
+            yield f"setp.le.s32 go, {chunks}, {chunk}; @go bra done{half};"
+            yield instruction.format(address=f"[at{half}]", values=group(values[i + 2 * half] for i in (0, 1, 4, 5)))
+            yield f"add.s64 at{half}, at{half}, {base.strides[0]};"
+        yield f"done{half}:"
+
+
+def _add_chunks(ref: Any, first: Index, count: Index, first_chunk: Index, tile: jax.Array) -> None:
+    def visit(top: Index, size: int) -> None:
+        rows = lax.dynamic_slice_in_dim(tile, top, size)
+
+        @pl.loop(first_chunk, jnp.minimum(first_chunk + tile.shape[1] // CHUNK, ref.shape[0]))
+        def _(chunk: Index) -> None:
+            values = lax.dynamic_slice_in_dim(rows, (chunk - first_chunk) * CHUNK, CHUNK, 1)
+            ref[chunk, pl.ds(first + top, size)] += values
+
+    _in_pieces(count, visit)
+
+
+@twin(_add_chunks)
+def add_chunks(ref: Any, first: Index, count: Index, first_chunk: Index, tile: jax.Array) -> None:
+    """Adds a tile to a chunked array, atomically. Columns past the array's are dropped."""
+    fits = ref.shape[0] % (tile.shape[1] // CHUNK) == 0
+    add = functools.partial(_chunk_accesses, "red.global.add.v4.f32 {address}, {values};")
+    chunks = ref.shape[0] if fits else ref.shape[0] - first_chunk
+    asm(add, ref.at[pl.ds(first_chunk, 1), pl.ds(first, 1)], count, chunks, tile)
+
+
+def _zero_chunks(ref: Any, first: Index, count: Index) -> None:
+    def visit(top: Index, size: int) -> None:
+        ref[:, pl.ds(first + top, size)] = jnp.zeros((ref.shape[0], size, CHUNK), jnp.float32)
+
+    _in_pieces(count, visit)
+
+
+@twin(_zero_chunks)
+def zero_chunks(ref: Any, first: Index, count: Index) -> None:
+    store = functools.partial(_chunk_accesses, "st.global.v4.f32 {address}, {values};")
+    asm(store, ref.at[:, pl.ds(first, 1)], count, ref.shape[0], zeros(64, ref.shape[0] * CHUNK))
+
+
+def _load_chunks(ref: Any, first: Index, count: Index) -> jax.Array:
+    return jnp.concatenate([_load(ref.at[chunk], first, count) for chunk in range(ref.shape[0])], axis=1)
+
+
+@twin(_load_chunks)
+def load_chunks(ref: Any, first: Index, count: Index) -> jax.Array:
+    """Rows from `count` on are 0."""
+
+    def load(tile: list[str], base: Pointer, count: str) -> Iterator[str]:
+        return _chunk_accesses("ld.global.nc.v4.f32 {values}, {address};", base, count, ref.shape[0], tile)
+
+    return asm(load, ref.at[:, pl.ds(first, 1)], count, updates=zeros(64, ref.shape[0] * CHUNK))

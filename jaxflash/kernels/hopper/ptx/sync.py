@@ -1,0 +1,159 @@
+"""How the warps of a block wait for each other, and how blocks share a queue.
+
+Pallas's own barriers cannot be handed to inline code, which the ragged loads need, so on the GPU a
+barrier is eight bytes of ordinary shared memory.
+"""
+
+import dataclasses
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from jaxflash.kernels.hopper.ptx.inline import INT, asm, is_interpreted, like, twin
+from jaxflash.sequences import Index
+
+ELECT = ".reg .pred leader; elect.sync _|leader, 0xffffffff;"
+
+# Named barriers. 0 is the whole block's, and Mosaic keeps the next few for its warpgroups.
+_FIRST_VOTE, _FIRST_TURN = 8, 12
+
+
+@dataclasses.dataclass(frozen=True)
+class Barrier:
+    """Entry `index` of an array of barriers. It ends a phase each time all its warps have arrived."""
+
+    storage: Any
+    index: Index
+
+    def __getitem__(self, offset: Index) -> "Barrier":
+        return Barrier(self.storage, self.index + offset)
+
+    @property
+    def ref(self) -> Any:
+        return self.storage.at[self.index]
+
+    @twin(lambda self, when=None: pl.when(when is None or when)(lambda: plgpu.barrier_arrive(self.ref)))
+    def arrive(self, when: Any = None) -> None:
+        def arrive(at: Any, *conditions: str) -> str:
+            guard = "".join(f"and.pred leader, leader, {condition};" for condition in conditions)
+            return ELECT + guard + f"@leader mbarrier.arrive.shared.b64 _, [{at}];"
+
+        asm(arrive, self.ref, *([] if when is None else [when]))
+
+    @twin(lambda self, phase: pl.when(phase >= 0)(lambda: plgpu.barrier_wait(self.ref)))
+    def wait(self, phase: Index) -> None:
+        """Waits for the end of `phase`, counted from 0. Phase -1 has always ended."""
+        asm(
+            lambda at, parity: f"""
+            .reg .pred ended;
+            again: mbarrier.try_wait.parity.shared.b64 ended, [{at}], {parity}, 10000000;
+            @!ended bra.uni again;""",
+            self.ref,
+            phase & 1,
+        )
+
+
+def _pallas_barriers(arrays: Sequence[tuple[int, int]]) -> Any:
+    return [plgpu.Barrier(num_barriers=count, num_arrivals=pl.cdiv(warps, 4)) for count, warps in arrays]
+
+
+@twin(_pallas_barriers)
+def barrier_storage(arrays: Sequence[tuple[int, int]]) -> Any:
+    """The scratch for several arrays of barriers, each given as (length, arriving warps)."""
+    return plgpu.SMEM((sum(count for count, _ in arrays), 2), jnp.int32)
+
+
+@twin(lambda storage, arrays: [Barrier(barriers, 0) for barriers in storage])
+def init_barriers(storage: Any, arrays: Sequence[tuple[int, int]]) -> list[Barrier]:
+    """Returns the first barrier of each array. Every thread of the block calls it."""
+
+    def init(at: Any) -> Iterator[str]:
+        yield ".reg .pred first; .reg .b32 thread; mov.b32 thread, %tid.x; setp.eq.s32 first, thread, 0;"
+        yield "@!first bra done;"
+        for i, warps in enumerate(warps for count, warps in arrays for _ in range(count)):
+            yield f"mbarrier.init.shared.b64 [{at} + {8 * i}], {warps};"
+        yield "fence.mbarrier_init.release.cluster; done: bar.sync 0;"
+
+    asm(init, storage)
+    starts = itertools.accumulate((count for count, _ in arrays[:-1]), initial=0)
+    return [Barrier(storage, start) for start in starts]
+
+
+@dataclasses.dataclass(frozen=True)
+class Turns:
+    """Has warpgroups issue their matmuls in rotation, so that each one's softmax hides behind another's.
+
+    Turns only set the pace and guard no memory, so the interpreter does without them.
+    """
+
+    warpgroup: Index
+    warpgroups: int
+    enabled: bool = True
+
+    def start(self) -> None:
+        pl.when(self.warpgroup == self.warpgroups - 1)(self.pass_on)
+
+    def take(self) -> None:
+        self._named("sync", self.warpgroup)
+
+    def pass_on(self) -> None:
+        self._named("arrive", jnp.where(self.warpgroup == self.warpgroups - 1, 0, self.warpgroup + 1))
+
+    def _named(self, action: str, warpgroup: Index) -> None:
+        if self.enabled and not is_interpreted():
+            asm(lambda name: f"bar.{action} {name}, 256;", _FIRST_TURN + warpgroup)
+
+
+@twin(lambda tile, limit, warpgroup: jnp.any(tile > limit))
+def any_above(tile: jax.Array, limit: float, warpgroup: Index) -> jax.Array:
+    """Whether any entry exceeds `limit`. All threads of the warpgroup get the same answer."""
+
+    def vote(result: str, values: list[str], name: str) -> Iterator[str]:
+        yield f".reg .pred above; setp.gt.f32 above, {values[0]}, {limit:e};"
+        for value in values[1:]:
+            yield f"setp.gt.or.f32 above, {value}, {limit:e}, above;"
+        yield f"bar.red.or.pred above, {name}, 128, above;"
+        yield f"vote.sync.any.pred {result}, above, 0xffffffff;"  # Only to show ptxas that no warp diverges.
+
+    return asm(vote, tile, _FIRST_VOTE + warpgroup, returns=like((), jnp.bool_))
+
+
+@twin(lambda x: x)
+def uniform(x: Index) -> jax.Array:
+    """The warp's first lane's `x`. ptxas can then keep it, and what follows from it, out of vector registers."""
+    return asm(lambda y, x: f"shfl.sync.idx.b32 {y}, {x}, 0, 31, 0xffffffff;", x, returns=INT)
+
+
+@twin(lambda: True)
+def first_warp() -> jax.Array:
+    """Whether this warp is the first of its warpgroup."""
+    return uniform(asm(lambda thread: f"mov.b32 {thread}, %tid.x;", returns=INT) & 96) == 0
+
+
+def _claim(counter: Any, ticket: jax.Array, now: Any) -> jax.Array:
+    taken = counter[0]
+    counter[0] = taken + jnp.where(now, 1, 0).astype(jnp.int32)
+    return jnp.where(now, taken, ticket)
+
+
+@twin(_claim)
+def claim(counter: Any, ticket: jax.Array, now: Any) -> jax.Array:
+    """If `now`, replaces `ticket` with the counter's value and counts up.
+
+    The warp runs on while the answer is on its way. Only its first lane gets it: see `uniform`.
+    """
+    return asm(
+        lambda ticket, at, now: f"""
+        .reg .pred go; .reg .b32 lane;
+        mov.b32 lane, %laneid;
+        setp.eq.and.s32 go, lane, 0, {now};
+        @go atom.relaxed.gpu.global.inc.u32 {ticket}, [{at}], 0x7fffffff;""",
+        counter,
+        now,
+        updates=ticket,
+    )

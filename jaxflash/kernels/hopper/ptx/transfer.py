@@ -1,0 +1,154 @@
+"""Asynchronous loads from global into shared memory, issued by a single warp."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jax.experimental import pallas as pl
+from jax.experimental.mosaic import gpu as mgpu
+from jax.experimental.mosaic.gpu import utils
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxlib.mlir import ir
+from jaxlib.mlir.dialects import arith
+
+from jaxflash.kernels.hopper.ptx.inline import SCALAR, asm, twin
+from jaxflash.kernels.hopper.ptx.shared import PANEL, ROW_BYTES, Matrix
+from jaxflash.kernels.hopper.ptx.sync import ELECT, Barrier
+from jaxflash.sequences import Index
+
+type Place = tuple[Index, Index, Index]  # The batch, the first row and the head.
+
+
+def _leading(array: jax.Array, first: Index, count: Index, size: int) -> jax.Array:
+    """`count` rows of an array from row `first`, and zeros up to `size` rows."""
+    rows = jnp.arange(size)
+    return jnp.take(array, jnp.where(rows < count, first + rows, len(array)), 0, mode="fill", fill_value=0)
+
+
+def _fetch_rows(source: Any, place: Place, count: Index | None, target: Matrix, barrier: Barrier) -> None:
+    batch, first, head = place
+    rows = _leading(source[batch, :, head], first, target.height if count is None else count, target.height)
+    target.buffer[target.slot] = jnp.pad(rows, ((0, 0), (0, target.buffer.shape[2] - rows.shape[1])))
+    barrier.arrive()
+
+
+@twin(_fetch_rows)
+def fetch_rows(source: Any, place: Place, count: Index | None, target: Matrix, barrier: Barrier) -> None:
+    """Fills a whole slot from `[batch, rows, heads, dim]`, and arrives at `barrier` when it has landed.
+
+    Rows and columns past the array's end become 0. So do the rows from `count` on, if it is given:
+    they may hold NaN, which even a weight of 0 would let through.
+    """
+    height, panels = target.height, target.buffer.shape[2] // PANEL
+
+    def expect(rows: Index) -> None:
+        text = ELECT + "@leader mbarrier.arrive.expect_tx.shared.b64 _, [{}], {};"
+        asm(text.format, barrier.ref, rows * (panels * ROW_BYTES))
+
+    def whole() -> None:
+        expect(height)
+        _copy(source, place, 0, height, target, barrier)
+
+    def ragged() -> None:
+        """TMA's box has a fixed height, so cover the rows with small boxes. The last may overlap."""
+        rows = jnp.maximum(count, 0)
+        _zero_from(rows, target)
+        tall = jnp.where(rows < 16, 0, (rows + 15) >> 4)
+        flat = jnp.where(rows < 16, rows, 0)
+        expect(16 * tall + flat)
+        pl.loop(0, tall)(lambda i: _copy(source, place, jnp.minimum(16 * i, rows - 16), 16, target, barrier))
+        pl.loop(0, flat)(lambda i: _copy(source, place, i, 1, target, barrier))
+
+    if count is None:
+        whole()
+    else:
+        pl.when(count >= height)(whole)
+        pl.when(count < height)(ragged)
+
+
+def _copy(source: Any, place: Place, top: Index, height: int, target: Matrix, barrier: Barrier) -> None:
+    """One TMA copy a panel, of `height` rows from row `top` of the tile."""
+    slots, rows, columns = target.buffer.shape
+
+    @plgpu.inline_mgpu(arg_types=[plgpu.RefType()] * 3 + [SCALAR] * 4)
+    def emit(context: Any, source: Any, buffer: Any, barrier: Any, *scalars: Any) -> None:
+        batch, first, head, line = (x.registers.item() for x in scalars)
+        lines = mgpu.memref_reshape(buffer, (slots * rows * columns // PANEL, PANEL))
+        signal = mgpu.BarrierRef(utils.memref_ptr(barrier), mgpu.c(0, line.type), None, 1)
+        for panel in range(columns // PANEL):
+            at = (scalars[3] + panel * rows).registers.item()
+            context.async_copy(
+                src_ref=source,
+                gmem_slice=(_index(batch), mgpu.ds(_index(first), height), _index(head), mgpu.ds(panel * PANEL, PANEL)),
+                dst_ref=mgpu.memref_slice(lines, mgpu.ds(_index(at), height)),
+                barrier=signal,
+                swizzle=ROW_BYTES,
+                arrive=False,
+                predicate=mgpu.single_thread_predicate(mgpu.ThreadSubset.WARP),
+            )
+
+    batch, first, head = place
+    line = target.slot * (rows * columns // PANEL) + top
+    emit(source, target.buffer, barrier.ref, *map(jnp.int32, (batch, first + top, head, line)))
+
+
+def _index(x: Any) -> Any:
+    return arith.index_cast(ir.IndexType.get(), x)
+
+
+def _zero_from(top: Index, target: Matrix) -> None:
+    def zero(base: Any, offset: str, top: str) -> Iterator[str]:
+        yield f"""
+            .reg .b32 piece, at; .reg .pred inside;
+            mov.b32 piece, %laneid;
+            mad.lo.s32 piece, {top}, 8, piece;
+            again: setp.lt.s32 inside, piece, {8 * target.height};
+            mad.lo.s32 at, piece, 16, {offset};
+            add.s32 at, at, {base};"""
+        for panel in range(target.buffer.shape[2] // PANEL):
+            yield f"@inside st.shared.v4.b32 [at + {panel * target.panel_bytes}], {{0, 0, 0, 0}};"
+        yield """
+            add.s32 piece, piece, 32;
+            vote.sync.all.pred inside, inside, 0xffffffff;
+            @inside bra.uni again;
+            fence.proxy.async.shared::cta;"""
+
+    asm(zero, target.buffer, target.offset, top)
+
+
+@twin(lambda source, place, height: None)
+def prefetch_rows(source: Any, place: Place, height: int) -> None:
+    """Draws rows into the L2 cache. Only the first warp of a warpgroup may call it."""
+    batch, first, head = place
+    plgpu.async_prefetch(source.at[batch, pl.ds(first, height), head])
+
+
+def _fetch_vector(source: Any, first: Index, count: Index, target: Any, barrier: Barrier) -> None:
+    target[...] = _leading(source[...], first, count, target.shape[0])
+
+
+@twin(_fetch_vector)
+def fetch_vector(source: Any, first: Index, count: Index, target: Any, barrier: Barrier) -> None:
+    """Fills an fp32 vector with `count` values from index `first`, and with zeros behind them.
+
+    The barrier's phase lasts until they have landed, but this does not count as an arrival.
+    """
+
+    def copy(source: Any, count: str, target: Any, barrier: Any) -> Iterator[str]:
+        yield f"""
+            .reg .b32 lane, to, bytes; .reg .b64 from; .reg .pred exists;
+            mov.b32 lane, %laneid;
+            mad.lo.s32 to, lane, 4, {target};
+            mad.wide.u32 from, lane, 4, {source};
+            sub.s32 lane, {count}, lane;"""
+        for i in range(0, size, 32):
+            yield f"""
+                setp.gt.s32 exists, lane, {i};
+                @exists cp.async.ca.shared.global [to + {4 * i}], [from + {4 * i}], 4;
+                @!exists st.shared.b32 [to + {4 * i}], 0;"""
+        yield f"cp.async.mbarrier.arrive.shared.b64 [{barrier}];"
+
+    size = target.shape[0]
+    asm(copy, source.at[pl.ds(first, 1)], count, target, barrier.ref)

@@ -1,0 +1,68 @@
+"""The softmax of one block of scores, with and without a fresh row maximum.
+
+An online softmax subtracts the maximum only to keep the weights in range, and any nearby number
+does that as well. So interior blocks reuse the maximum of the blocks before them, which saves finding
+a new one and rescaling the output: two fifths of the loop's instructions. The block's sums, which are
+needed anyway, show when a score has outgrown that maximum, and only then is the block repaired.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxflash import softmax
+from jaxflash.kernels.hopper import ptx
+from jaxflash.sequences import Index
+
+# A key that outweighs the others by more than this decides its row to bf16's last bit, and its weight
+# must then be exactly 1, as in an ordinary softmax. The limit also keeps weights within fp16's range.
+_LIMIT = 2.0**8
+_OVERFLOW = 2.0**120
+
+
+def scaled(scores: jax.Array, scale: Any) -> tuple[jax.Array, float]:
+    """The scores, and a positive factor that is still to be applied to them."""
+    return (scores, scale) if isinstance(scale, float) and scale > 0 else (scores * scale, 1.0)
+
+
+class Weights(NamedTuple):
+    """`values = 2 ** (scores - peak)`, and their `sums` over each row in 8 parts, two a thread."""
+
+    values: jax.Array
+    sums: jax.Array
+    peak: jax.Array
+
+    @staticmethod
+    def _of(values: jax.Array, peak: jax.Array) -> "Weights":
+        parts = [values[:, i : i + 8] for i in range(0, values.shape[1], 8)]
+        return Weights(values, functools.reduce(jnp.add, parts), peak)
+
+    @staticmethod
+    def online(scores: jax.Array, factor: float, peak: jax.Array) -> tuple["Weights", jax.Array]:
+        """Under the rows' new maximum. Also returns the factor by which all before must shrink."""
+        values, peak, shrink = softmax.advance(scores, peak, factor)
+        return Weights._of(values, peak), shrink
+
+    @staticmethod
+    def under(scores: jax.Array, scale: Any, peak: jax.Array) -> "Weights":
+        """Under the old maximum. They hold only if they have not `outgrown` it."""
+        return Weights._of(jnp.exp2(scores * scale - softmax.across(peak, scores)), peak)
+
+    def outgrown(self, consumer: Index) -> jax.Array:
+        return ptx.any_above(self.sums, _LIMIT, consumer)
+
+    def repaired(self, consumer: Index, rescore: Callable[[], tuple[jax.Array, float]]) -> tuple["Weights", jax.Array]:
+        """What `online` would have returned. It needs the scores again only if a weight overflowed."""
+
+        def renormalise() -> tuple[Weights, jax.Array]:
+            largest = jnp.maximum(self.values.max(axis=1), 1.0)
+            shrink = 1 / largest
+            values, sums = (x * softmax.across(shrink, x) for x in (self.values, self.sums))
+            return Weights(values, sums, self.peak + jnp.log2(largest)), shrink
+
+        overflowed = ptx.any_above(self.sums, _OVERFLOW, consumer)
+        return lax.cond(overflowed, lambda: Weights.online(*rescore(), self.peak), renormalise)

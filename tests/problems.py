@@ -1,0 +1,144 @@
+"""Builds attention problems, runs them forward and backward on a backend, and judges the results."""
+
+import dataclasses
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import jaxflash
+from tests.accuracy import assert_accurate, differentiate
+
+
+@dataclasses.dataclass
+class Problem:
+    """Inputs and cotangents as NumPy arrays, which a test may edit, and the call's options.
+
+    Python numbers in `scale` and `window` reach the call as they are. Every other number is traced.
+    """
+
+    q: np.ndarray
+    k: np.ndarray
+    v: np.ndarray
+    d_out: np.ndarray
+    d_lse: np.ndarray | None
+    options: dict
+
+    @property
+    def arrays(self):
+        return self.q, self.k, self.v, self.d_out, self.d_lse
+
+    def with_options(self, **options):
+        return dataclasses.replace(self, options=self.options | options)
+
+
+def dense(queries, keys=None, *, batch=(1,), **rest):
+    return _draw((*batch, queries), (*batch, queries if keys is None else keys), **rest)
+
+
+def packed(cu_seqlens_q, cu_seqlens_k=None, *, tokens=None, **rest):
+    """`tokens` gives the rows of q and of k, where the last sequence does not end them."""
+    q_tokens, kv_tokens = tokens or (cu_seqlens_q[-1], (cu_seqlens_k or cu_seqlens_q)[-1])
+    return _draw((q_tokens,), (kv_tokens,), cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=cu_seqlens_k, **rest)
+
+
+def _draw(q_rows, kv_rows, *, heads=(1, 1), dims=(64, 64), dtype=jnp.bfloat16, lse_gradient=False, **options):
+    """Standard normal arrays. `heads` is for q and for k, and `dims` for q and for v."""
+    random = np.random.default_rng(0)
+
+    def normal(*shape):
+        return random.standard_normal(shape, np.float32)
+
+    q, k = normal(*q_rows, heads[0], dims[0]), normal(*kv_rows, heads[1], dims[0])
+    d_out, v = normal(*q_rows, heads[0], dims[1]), normal(*kv_rows, heads[1], dims[1])
+    d_lse = normal(*q_rows, heads[0]) if lse_gradient else None
+    options = {name: x for name, x in options.items() if x is not None}
+    return Problem(*(x.astype(dtype) for x in (q, k, v, d_out)), d_lse, options)
+
+
+def check(problem, backend):
+    """Runs a problem with NaN in all its padding, judges the results, and returns them."""
+    results = run(poisoned(problem), backend)
+    judge(problem, results)
+    return results
+
+
+def judge(problem, results):
+    """Asserts that results are accurate and of the right dtypes, and exactly 0 where they must be."""
+    assert results["out"].dtype == problem.options.get("out_dtype", problem.q.dtype)
+    assert results["lse"].dtype == np.float32
+    assert all(results[name].dtype == problem.q.dtype for name in ("dq", "dk", "dv"))
+    assert_accurate(results, *problem.arrays, **_as_arrays(problem.options))
+    no_key, (_, kv_padding) = results["lse"] == -np.inf, padding(problem)
+    for name, rows in (("out", no_key), ("dq", no_key), ("dk", kv_padding), ("dv", kv_padding)):
+        assert (results[name][rows] == 0).all(), f"{name} is not exactly 0 in a row that takes no part"
+
+
+def run(problem, backend):
+    """The results "out", "lse", "dq", "dk" and "dv", as NumPy arrays."""
+    program, arguments = compile_problem(problem, backend)
+    arguments = jax.block_until_ready(jax.device_put(arguments))
+    _dirty_free_memory(program)
+    return jax.device_get(program(*arguments))
+
+
+def compile_problem(problem, backend):
+    """The compiled forward and backward, and its arguments."""
+
+    def is_static(name, x):
+        plain = all(type(leaf) in (int, float) for leaf in jax.tree.leaves(x))
+        return name in ("causal", "out_dtype") or (name in ("scale", "window") and plain)
+
+    static = tuple((name, x) for name, x in problem.options.items() if is_static(name, x))
+    traced = _as_arrays({name: x for name, x in problem.options.items() if not is_static(name, x)})
+    arguments = (problem.arrays, traced)
+    return _forward_and_backward.lower((*static, ("backend", backend)), *arguments).compile(), arguments
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _forward_and_backward(static, arrays, traced):
+    function = jaxflash.varlen_attention if "cu_seqlens_q" in traced else jaxflash.attention
+    return differentiate(function, *arrays, **dict(static), **traced)
+
+
+def _as_arrays(options):
+    return {name: np.asarray(x, np.int32) if isinstance(x, list) else x for name, x in options.items()}
+
+
+def _dirty_free_memory(program):
+    """Fills with NaN, and frees, the blocks that the allocator is likely to hand to the program next."""
+    sizes = [x.size * x.dtype.itemsize for x in jax.tree.leaves(program.out_info)]
+    sizes.append(program.memory_analysis().temp_size_in_bytes)
+    for block in jax.block_until_ready([jax.device_put(np.full(size, 0xFF, np.uint8)) for size in sizes]):
+        block.delete()
+
+
+def padding(problem):
+    """Which rows of q, and which of k, take no part."""
+
+    def outside(rows, offsets, starts, lengths):
+        starts, lengths = problem.options.get(starts, 0), problem.options.get(lengths, rows[-1])
+        index = np.arange(rows[-1])
+        if offsets is None:
+            exists = (np.expand_dims(starts, -1) <= index) & (index < np.expand_dims(lengths, -1))
+            return np.broadcast_to(~exists, rows)
+        within = index[:, None] - np.asarray(offsets[:-1], int)
+        return ~((np.maximum(starts, 0) <= within) & (within < np.minimum(lengths, np.diff(offsets)))).any(1)
+
+    cu_q = problem.options.get("cu_seqlens_q")
+    cu_k = problem.options.get("cu_seqlens_k", cu_q)
+    return (
+        outside(problem.q.shape[:-2], cu_q, None, "q_lengths"),
+        outside(problem.k.shape[:-2], cu_k, "kv_starts", "kv_lengths"),
+    )
+
+
+def poisoned(problem, rows=None):
+    """A copy with NaN in the given rows of the query side and of the key side, by default the padding."""
+    q_rows, kv_rows = rows or padding(problem)
+    arrays = [None if x is None else x.copy() for x in problem.arrays]
+    for x, side in zip(arrays, (q_rows, kv_rows, kv_rows, q_rows, q_rows), strict=True):
+        if x is not None:
+            x[side] = np.nan
+    return Problem(*arrays, problem.options)

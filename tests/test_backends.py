@@ -1,0 +1,134 @@
+"""Which kernel set a call gets, and what XLA puts around it. Programs are lowered here, not run."""
+
+import functools
+import re
+import warnings
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.sharding import AbstractDevice, AbstractMesh
+
+import jaxflash
+from jaxflash import backends
+from jaxflash.kernels import portable
+from tests.accuracy import differentiate, on_cpu
+from tests.problems import dense, packed
+
+pytestmark = pytest.mark.newest
+needs_triton = pytest.mark.skipif(bool(portable.missing_lowering()), reason="this JAX has no Triton lowering")
+H100, A100 = "NVIDIA H100 80GB HBM3", "NVIDIA A100-SXM4-80GB"
+HALF, FLOAT = dense(128).arrays[:3], dense(128, dtype=np.float32).arrays[:3]
+
+
+def aimed_at(kind, platform="gpu"):
+    device = AbstractDevice(device_kind=kind, num_cores=132, platform=platform)
+    return jax.sharding.use_abstract_mesh(AbstractMesh((), (), abstract_device=device))
+
+
+def lower(kind, function, *arguments, **options):
+    with aimed_at(kind):
+        traced = jax.jit(functools.partial(function, **options)).trace(*arguments)
+        return traced.lower(lowering_platforms=("cuda",)).as_text()
+
+
+@pytest.mark.parametrize("kind", [H100, "NVIDIA H200", "NVIDIA H800 PCIe", "NVIDIA H20", "NVIDIA GH200 480GB"])
+def test_hopper_gpus_get_the_hopper_kernels(kind):
+    with aimed_at(kind):
+        assert jaxflash.backend_for(*HALF, causal=True, return_lse=True) == "hopper"
+        assert jaxflash.backend_for(*(x[0] for x in HALF), [0, 5, 128]) == "hopper"
+
+
+def test_hopper_is_also_known_by_its_compute_capability():
+    assert backends.Target("cuda", "NVIDIA Graphics Device", "9.0").is_hopper
+    assert not backends.Target("cuda", "NVIDIA B200", "10.0").is_hopper
+
+
+@needs_triton
+def test_other_calls_get_the_portable_kernels():
+    shapes = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in HALF]
+    with aimed_at(A100):
+        assert jaxflash.backend_for(*shapes) == "portable"
+    with aimed_at(H100):
+        assert jaxflash.backend_for(*FLOAT) == "portable"
+        assert jaxflash.backend_for(*shapes, mask=np.ones(128, bool)) == "portable"
+        assert jaxflash.backend_for(*shapes, backend="portable") == "portable"
+
+
+def test_arrays_on_the_cpu_run_there_whatever_the_default_device():
+    with on_cpu():
+        arrays = [jnp.asarray(x) for x in HALF]
+    arrays = [jax.device_put(x, x.device) for x in arrays]
+    if arrays[0].device.platform != "cpu":
+        pytest.skip("JAX_PLATFORMS leaves the CPU out")
+    assert jaxflash.backend_for(*arrays) == "portable"
+    assert jaxflash.attention(*arrays).device.platform == "cpu"
+    with pytest.raises(ValueError, match=r"needs a Hopper GPU.*CPU"):
+        jaxflash.attention(*arrays, backend="hopper")
+
+
+@pytest.mark.parametrize(
+    ("kind", "arrays", "options", "reason"),
+    [(A100, HALF, {}, "A100"), (H100, FLOAT, {}, "float32"), (H100, HALF, {"mask": np.ones(128, bool)}, "mask")],
+    ids=["device", "dtype", "mask"],
+)
+def test_a_named_backend_never_falls_back(kind, arrays, options, reason):
+    with pytest.raises(ValueError, match=f"backend='hopper' cannot serve this call.*{reason}"):
+        lower(kind, jaxflash.attention, *arrays, backend="hopper", **options)
+
+
+def test_other_platforms_are_an_error():
+    with pytest.raises(ValueError, match=r"NVIDIA GPUs and on CPUs.*tpu"):
+        jax.export.export(jax.jit(jaxflash.attention), platforms=["tpu"])(*HALF)
+
+
+def test_a_jax_without_triton_is_explained(monkeypatch):
+    monkeypatch.setattr(portable, "missing_lowering", lambda: "no Triton lowering")
+    with aimed_at(H100), pytest.raises(ValueError, match=r"no Triton lowering.*float32"):
+        jaxflash.backend_for(*FLOAT)
+
+
+@needs_triton
+def test_dropping_to_portable_on_hopper_warns_once():
+    backends.warn_once.cache_clear()
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        lower(H100, jaxflash.attention, *FLOAT, backend="portable")
+        assert not any(w.category is jaxflash.FallbackWarning for w in caught)
+        for causal in (False, True):
+            assert "triton" in lower(H100, jaxflash.attention, *FLOAT, causal=causal)
+    (warning,) = (w for w in caught if w.category is jaxflash.FallbackWarning)
+    assert "float32" in str(warning.message)
+
+
+@pytest.mark.parametrize("layout", ["dense", "packed"])
+def test_nothing_moves_data_around_the_hopper_kernels(layout):
+    if layout == "dense":
+        function, problem = jaxflash.attention, dense(200, batch=(2, 3), heads=(4, 2), dims=(72, 72))
+        traced = {"kv_lengths": np.zeros((2, 3), np.int32), "q_offset": np.int32(0), "scale": np.float32(1)}
+    else:
+        function, problem = jaxflash.varlen_attention, packed([0, 200], heads=(4, 2), lse_gradient=True)
+        traced = {"cu_seqlens_q": np.zeros(4, np.int32), "kv_starts": np.zeros(3, np.int32)}
+
+    text = lower(H100, lambda arrays, traced: differentiate(function, *arrays, **traced), problem.arrays, traced)
+    assert "mosaic_gpu" in text and "triton" not in text
+    assert set(re.findall(r"stablehlo\.(\w+)", text)) <= {"custom_call", "reshape", "constant"}
+
+
+@pytest.mark.parametrize(("use_lse", "learn_scale"), [(False, False), (True, True)])
+def test_the_backward_is_asked_for_no_more_than_is_needed(monkeypatch, use_lse, learn_scale):
+    asked = []
+
+    def backward(spec, q, k, v, extras, out, lse, d_out, d_lse, interpret):
+        asked.append((d_lse is not None, spec.raw_dq))
+        return q, k, v
+
+    def loss(q, scale):
+        out, lse = jaxflash.attention(q, *FLOAT[1:], scale=scale, return_lse=True, backend="portable")
+        return out.sum() + (lse.sum() if use_lse else 0)
+
+    monkeypatch.setattr(portable, "backward", backward)
+    with on_cpu():
+        jax.jit(jax.grad(loss, (0, 1) if learn_scale else 0)).lower(FLOAT[0], 0.5)
+    assert asked == [(use_lse, learn_scale)]

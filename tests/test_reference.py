@@ -1,0 +1,101 @@
+"""The oracle against other implementations, and the accuracy rule against wrong results."""
+
+import functools
+import itertools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxflash
+from tests.accuracy import assert_accurate, differentiate, on_cpu
+from tests.problems import dense, packed, poisoned
+
+SMALL = {"heads": (4, 2), "dims": (16, 16), "dtype": np.float32}
+
+
+@pytest.fixture(autouse=True)
+def _on_cpu():
+    with on_cpu(), jax.default_matmul_precision("highest"):
+        yield
+
+
+def evaluate(function, problem):
+    return jax.device_get(jax.jit(functools.partial(differentiate, function, **problem.options))(*problem.arrays))
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs"),
+    [
+        ({"scale": 0.4}, {"scale": 0.4}),
+        ({"causal": True, "q_offset": 0}, {"is_causal": True}),
+        ({"window": (3, 2), "q_offset": 0}, {"local_window_size": (3, 2)}),
+        ({"kv_lengths": np.int32([5, 17])}, {"key_value_seq_lengths": np.int32([5, 17])}),
+    ],
+    ids=["scale", "causal", "window", "lengths"],
+)
+def test_agrees_with_jax_nn(ours, theirs):
+    def stock(q, k, v, return_lse):
+        return jax.nn.dot_product_attention(q, k, v, return_residual=return_lse, **theirs)
+
+    problem = dense(12, 17, batch=(2,), **SMALL)
+    assert_accurate(evaluate(stock, problem), *problem.arrays, **ours)
+
+
+@pytest.mark.parametrize("variant", ["bottom-right", "mask"])
+def test_agrees_with_pytorch(variant):
+    torch = pytest.importorskip("torch")
+    problem = dense(12, 17, batch=(2,), **SMALL | {"dims": (16, 24)})
+    if variant == "mask":
+        mask = np.random.default_rng(0).random((2, 4, 12, 17)) < 0.5
+        options = {"mask": mask}
+    else:
+        mask, options = np.tri(12, 17, 5, bool), {"causal": True}
+
+    q, k, v, d_out = (torch.tensor(x).double().transpose(1, 2).requires_grad_() for x in problem.arrays[:4])
+    out = torch.nn.functional.scaled_dot_product_attention(q, k, v, torch.tensor(mask), enable_gqa=True)
+    results = zip(("out", "dq", "dk", "dv"), (out, *torch.autograd.grad(out, (q, k, v), d_out)), strict=True)
+    assert_accurate({name: x.detach().transpose(1, 2).numpy() for name, x in results}, *problem.arrays, **options)
+
+
+def test_packed_form_agrees_with_each_sequence_alone():
+    cu_q, cu_k, starts, lengths = [1, 6, 15], [0, 12, 19], [2, 0], [10, 7]
+    options = {"window": (4, 1)}
+    problem = packed(cu_q, cu_k, tokens=(17, 20), kv_starts=starts, kv_lengths=lengths, **SMALL, **options)
+    results = evaluate(jaxflash.varlen_reference, poisoned(problem))
+    spans = [[slice(*pair) for pair in itertools.pairwise(offsets)] for offsets in (cu_q, cu_k)]
+    for queries, keys, start, length in zip(*spans, starts, lengths, strict=True):
+        own = {name: x[keys if name in ("dk", "dv") else queries] for name, x in results.items()}
+        q, k, v, d_out = problem.q[queries], problem.k[keys], problem.v[keys], problem.d_out[queries]
+        assert_accurate(own, q, k, v, d_out, kv_starts=start, kv_lengths=length, q_offset=length - len(q), **options)
+    assert (results["out"][[0, 15, 16]] == 0).all() and (results["lse"][[0, 15, 16]] == -np.inf).all()
+
+
+def test_padding_full_of_nan_is_as_if_cut_off():
+    problem = dense(12, 17, q_lengths=9, kv_starts=2, kv_lengths=13, lse_gradient=True, **SMALL)
+    results = evaluate(jaxflash.reference, poisoned(problem))
+    assert not any(np.isnan(x).any() for x in results.values())
+    q, k, v, d_out, d_lse = problem.arrays
+    cut = {name: x[:, 2:13] if name in ("dk", "dv") else x[:, :9] for name, x in results.items()}
+    assert_accurate(cut, q[:, :9], k[:, 2:13], v[:, 2:13], d_out[:, :9], d_lse[:, :9])
+
+
+@pytest.mark.parametrize("name", ["out", "lse", "dq", "dk", "dv"])
+def test_the_rule_catches_one_missing_key(name):
+    problem = dense(200)
+    wrong = missing_one_key()
+    with pytest.raises(AssertionError, match=name):
+        assert_accurate({name: wrong[name]}, *problem.arrays)
+
+
+@functools.cache
+def missing_one_key():
+    return evaluate(jaxflash.reference, dense(200, kv_lengths=199))
+
+
+def test_the_rule_catches_float32_that_went_through_float16():
+    problem = dense(200, dtype=np.float32)
+    rounded = [x.astype(jnp.float16).astype(np.float32) for x in problem.arrays[:3]]
+    with pytest.raises(AssertionError, match="exceeds twice"):
+        assert_accurate({"out": jax.jit(jaxflash.reference)(*rounded)}, *problem.arrays[:3])

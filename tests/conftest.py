@@ -8,6 +8,7 @@ import os
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # Workers share the GPU.
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "2")  # For the tests of shard_map.
+os.environ.setdefault("PJRT_NPROC", "8")  # The Mosaic interpreter hangs unless each of its threads has one.
 
 import jax
 import pytest

@@ -11,6 +11,7 @@ from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
+from jax._src.config import _check_vma
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
 from jax.sharding import AbstractMesh, PartitionSpec
@@ -95,7 +96,8 @@ def _lower(platform: str, ctx: Any, *values: Any, step: Step, spec: Spec, tree: 
         return _launch(target, step, spec, tree.unflatten(leaves))
 
     device = jax.sharding.get_abstract_mesh().abstract_device
-    with jax.sharding.use_abstract_mesh(AbstractMesh((), (), abstract_device=device)):
+    # Within `shard_map`, Pallas would otherwise ask over which mesh axes each result varies.
+    with jax.sharding.use_abstract_mesh(AbstractMesh((), (), abstract_device=device)), _check_vma(False):
         plain = [jax.core.ShapedArray(x.shape, x.dtype) for x in ctx.avals_in]
         return mlir.lower_fun(launch)(ctx.replace(avals_in=plain), *values)
 

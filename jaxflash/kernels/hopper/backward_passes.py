@@ -1,6 +1,6 @@
-"""The two passes around the backward kernel. Both run at the speed of memory."""
+"""The steps of the backward that treat each row by itself. They run at the speed of memory."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,9 +10,19 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxflash import softmax
 from jaxflash.kernels.hopper import ptx
-from jaxflash.kernels.hopper.pipeline import COMPILER_PARAMS, divide
+from jaxflash.kernels.hopper.kernel import COMPILER_PARAMS
+from jaxflash.kernels.hopper.rings import divide
 from jaxflash.sequences import Index, read_scale
 from jaxflash.spec import Extras, Spec
+
+
+class Saved(NamedTuple):
+    """The forward's results and their gradients, with the batch and the rows merged into one axis."""
+
+    out: Any
+    lse: Any
+    d_out: Any
+    d_lse: Any
 
 
 def _over_tiles(name: str, body: Any, batch: int, rows: int, heads: int, outputs: Any) -> Any:
@@ -27,41 +37,47 @@ def _over_tiles(name: str, body: Any, batch: int, rows: int, heads: int, outputs
     return plgpu.kernel(kernel, out_type=outputs, grid=grid, grid_names=("tile",), kernel_name=name, compiler_params=COMPILER_PARAMS)
 
 
-def prepare(q: jax.Array, out: jax.Array, lse: jax.Array, d_out: jax.Array, d_lse: jax.Array | None, first_ticket: int) -> tuple[jax.Array, ...]:
-    """Returns what the backward kernel starts from.
+def row_terms(saved: Saved, head: Index, token: Index, count: Index, dtype: Any, stats: Any) -> tuple[jax.Array, jax.Array]:
+    """The two numbers that the backward adds to a row's scores and to its `dO·V`, for 64 rows of a head.
 
-    Those are: the statistics `[heads, 2, tokens]`, which hold the negatives of each row's shift and its
-    `delta = dO·O - d_lse`; dQ's sum, zeroed and chunked; the ticket counter; and dO in the dtype of `q`.
+    They are the negatives of the row's shift and of `dO·O - d_lse`, and are also stored in `stats`,
+    which is `[heads, 2, tokens]`. dO is rounded to `dtype` as it is for the matmuls, or they would not cancel.
     """
+    out, lse, d_out, d_lse = (None if x is None else x.at[:, head] for x in saved)
+    shift = softmax.backward_shift(ptx.load_column(lse, token, count))
+    gradient, result = (ptx.load_rows(x, token, count) for x in (d_out, out))
+    delta = (gradient.astype(dtype).astype(jnp.float32) * result.astype(jnp.float32)).sum(axis=1)
+    if d_lse is not None:
+        delta -= ptx.load_column(d_lse, token, count)
+    ptx.store_column(stats.at[head, 0], token, count, -shift)
+    ptx.store_column(stats.at[head, 1], token, count, -delta)
+    return -shift, -delta
+
+
+def prepare(q: jax.Array, saved: Saved) -> tuple[jax.Array, jax.Array]:
+    """The `row_terms` of every row, and dQ's sum, chunked and zeroed."""
     batch, rows, heads, dim = q.shape
-    tokens, narrow = batch * rows, d_out.dtype != q.dtype
 
-    def body(_: Index, token: Index, count: Index, head: Index, inputs: Any, stats: Any, dq_sum: Any, counter: Any, *narrowed: Any) -> None:
-        out, lse, d_out, d_lse = (None if x is None else x.at[:, head] for x in inputs)
-        shift = softmax.backward_shift(ptx.load_column(lse, token, count))
-        gradient = ptx.load_rows(d_out, token, count).astype(q.dtype)
-        delta = (gradient.astype(jnp.float32) * ptx.load_rows(out, token, count).astype(jnp.float32)).sum(axis=1)
-        if d_lse is not None:
-            delta -= ptx.load_column(d_lse, token, count)
-        ptx.store_column(stats.at[head, 0], token, count, -shift)
-        ptx.store_column(stats.at[head, 1], token, count, -delta)
+    def body(_: Index, token: Index, count: Index, head: Index, saved: Saved, stats: Any, dq_sum: Any) -> None:
+        row_terms(saved, head, token, count, q.dtype, stats)
         ptx.zero_chunks(dq_sum.at[head], token, count)
-        if narrow:
-            ptx.store_rows(narrowed[0].at[:, head], token, count, gradient)
-
-        @pl.when(lax.axis_index("tile") == 0)
-        def _() -> None:
-            counter[0] = jnp.int32(first_ticket)
 
     outputs = [
-        jax.ShapeDtypeStruct((heads, 2, tokens), jnp.float32),
-        jax.ShapeDtypeStruct((heads, pl.cdiv(dim, ptx.CHUNK), tokens, ptx.CHUNK), jnp.float32),
-        jax.ShapeDtypeStruct((1,), jnp.int32),
-        *[jax.ShapeDtypeStruct((tokens, *d_out.shape[2:]), q.dtype)] * narrow,
+        jax.ShapeDtypeStruct((heads, 2, batch * rows), jnp.float32),
+        jax.ShapeDtypeStruct((heads, pl.cdiv(dim, ptx.CHUNK), batch * rows, ptx.CHUNK), jnp.float32),
     ]
-    inputs = jax.tree.map(lambda x: x.reshape(tokens, *x.shape[2:]), (out, lse, d_out, d_lse))
-    stats, dq_sum, counter, *narrowed = _over_tiles("jaxflash_prepare", body, batch, rows, heads, outputs)(inputs)
-    return stats, dq_sum, counter, narrowed[0].reshape(d_out.shape) if narrow else d_out
+    return _over_tiles("jaxflash_prepare", body, batch, rows, heads, outputs)(saved)
+
+
+def narrow(d_out: jax.Array, dtype: Any) -> jax.Array:
+    """Rounds an fp32 dO for the tensor cores."""
+    batch, rows, heads, dim = d_out.shape
+
+    def body(_: Index, token: Index, count: Index, head: Index, wide: Any, rounded: Any) -> None:
+        ptx.store_rows(rounded.at[:, head], token, count, ptx.load_rows(wide.at[:, head], token, count).astype(dtype))
+
+    output = jax.ShapeDtypeStruct((batch * rows, heads, dim), dtype)
+    return _over_tiles("jaxflash_narrow", body, batch, rows, heads, output)(d_out.reshape(output.shape)).reshape(d_out.shape)
 
 
 def finish(spec: Spec, q: jax.Array, extras: Extras, dq_sum: jax.Array) -> jax.Array:

@@ -16,119 +16,74 @@ from jax.experimental import pallas as pl
 
 from jaxflash import softmax
 from jaxflash.kernels.hopper import ptx, tuning
-from jaxflash.kernels.hopper.pipeline import WARPGROUP, Ring, Slots, divide, mutating, warp_specialised
-from jaxflash.kernels.hopper.schedule import Schedule, Tile, new_counter
+from jaxflash.kernels.hopper.query_tiles import QueryKernel, query_schedule
+from jaxflash.kernels.hopper.rings import WARPGROUP, Slots
+from jaxflash.kernels.hopper.schedule import Claim, Tile
 from jaxflash.kernels.hopper.weights import Weights, scaled
-from jaxflash.sequences import Index, read_scale
+from jaxflash.sequences import Index
 from jaxflash.spec import Extras, Spec
 
 
 def forward(spec: Spec, q: jax.Array, k: jax.Array, v: jax.Array, extras: Extras) -> tuple[jax.Array, jax.Array]:
-    batch, q_rows, heads, dim = q.shape
-    _, kv_rows, kv_heads, v_dim = v.shape
-    sizes, group = tuning.forward_tiles(dim, v_dim), heads // kv_heads
-    # Heads that share their keys share a tile if they can. It is then shorter, so less of it is masked.
-    stacked = sizes.consumers if group % sizes.consumers == 0 and sizes.pack else 1
-    schedule = Schedule(
-        spec, extras, batch, q_rows, kv_rows, side="q", tile_rows=64 * sizes.consumers // stacked,
-        block_rows=sizes.keys, lanes=heads // stacked, siblings=group // stacked, least_blocks=1, force_dynamic=sizes.dynamic
-    )
+    (batch, rows, heads, dim), v_dim = q.shape, v.shape[-1]
+    sizes = tuning.forward_tiles(dim, v_dim, tuning.is_short(spec, k, extras))
     everyone = WARPGROUP * sizes.consumers
-
-    def roles(inputs: Any, outputs: Any, rings: dict[str, Ring]) -> Any:
-        q, k, v, extras, counter = inputs
-        kernel = _Kernel(dataclasses.replace(schedule, extras=extras), sizes, stacked, q, k, v, *outputs, **rings)
-        return functools.partial(kernel.produce, counter), lambda number: _Consumer(kernel, number).run()
-
-    launch = warp_specialised(
-        "jaxflash_forward",
-        roles,
+    results = _Forward.launch(
+        query_schedule(spec, q, k, extras, sizes),
+        sizes,
         rings={
             "queries": Slots.of_matrices(sizes.q_slots * sizes.consumers, 64, dim, q.dtype, WARPGROUP),
             "keys": Slots.of_matrices(sizes.k_slots, sizes.keys, dim, k.dtype, everyone),
             "values": Slots.of_matrices(sizes.v_slots, sizes.keys, v_dim, v.dtype, everyone),
-            "tiles": schedule.slots(everyone),
         },
-        consumers=sizes.consumers,
-        blocks=schedule.grid,
-        outputs=(
-            jax.ShapeDtypeStruct((batch * q_rows, heads, v_dim), spec.out_dtype),
-            jax.ShapeDtypeStruct((batch * q_rows, heads), jnp.float32),
-        ),
+        reads={"q_gmem": q, "k_gmem": k, "v_gmem": v},
+        writes={
+            "out_gmem": jax.ShapeDtypeStruct((batch * rows, heads, v_dim), spec.out_dtype),
+            "lse_gmem": jax.ShapeDtypeStruct((batch * rows, heads), jnp.float32),
+        },
     )
-    counter = new_counter(schedule, q) if schedule.uneven else None
-    (out, lse), _ = mutating(lambda counter: launch((q, k, v, extras, counter)), counter)
-    return out.reshape(batch, q_rows, heads, v_dim), lse.reshape(batch, q_rows, heads)
+    return results["out_gmem"].reshape(batch, rows, heads, v_dim), results["lse_gmem"].reshape(batch, rows, heads)
 
 
 @dataclasses.dataclass(frozen=True)
-class _Kernel:
-    """What the producer and the consumers share.
+class _Forward(QueryKernel):
+    """The rings of tiles and of values each open with a blank, which the very first step takes for the
+    tile and the block before it. So `keys[step]` and `values[step]` are used in the same step."""
 
-    The rings of tiles and of values each open with a blank, which the very first step takes for the
-    tile and the block before it. So `keys[step]` and `values[step]` are used in the same step.
-    """
-
-    schedule: Schedule
-    sizes: tuning.ForwardTiles
-    stacked: int
-    q_gmem: Any
-    k_gmem: Any
-    v_gmem: Any
+    name = "jaxflash_forward"
     out_gmem: Any
     lse_gmem: Any
-    queries: Ring
-    keys: Ring
-    values: Ring
-    tiles: Ring
-
-    def share(self, tile: Tile, consumer: Index) -> tuple[Index, Index]:
-        """A consumer's head, and how far into the tile its rows begin."""
-        return (tile.lane, 64 * consumer) if self.stacked == 1 else (tile.lane * self.stacked + consumer, 0)
 
     def produce(self, counter: Any) -> None:
-        schedule, sizes = self.schedule, self.sizes
-
-        def fetch_queries(number: Index, tile: Tile, prefetch: bool = False) -> None:
-            @pl.loop(0, sizes.consumers)
-            def _(consumer: Index) -> None:
-                head, skip = self.share(tile, consumer)
-                place = tile.batch, tile.sequence.q.first + tile.top + skip, head
-                if prefetch:
-                    return ptx.prefetch_rows(self.q_gmem, place, 64)
-                slot = self.queries[(number - 1) * sizes.consumers + consumer].acquire()
-                slot.fetch(self.q_gmem, place, tile.existing - skip if schedule.ragged("q") else None)
+        sizes = self.sizes
 
         def fetch_values(step: Index, owed: tuple[Index, ...]) -> None:
             *place, count = owed
-            self.values[step].acquire().fetch(self.v_gmem, tuple(place), count if schedule.ragged("kv") else None)
+            self.values[step].acquire().fetch(self.v_gmem, tuple(place), count if self.schedule.ragged("kv") else None)
 
-        def visit(tile: Tile, claim: Any, ticket: Index, state: Any) -> Any:
-            number, step, owed = state
-            self.tiles[number].send(tile)
+        def fetch(number: Index, tile: Tile, claim: Claim, state: Any) -> Any:
+            step, owed = state
+            fetch_queries = functools.partial(self.fetch_queries, number - 1, tile, (self.queries, self.q_gmem))
             # With one slot, Q must wait for the tile before to end, and must not hold up its last V.
-            fetch_queries(number, tile, prefetch=sizes.q_slots == 1)
-            kv, kv_head = tile.sequence.kv, divide(tile.lane, schedule.siblings)[0]
+            fetch_queries() if sizes.q_slots > 1 else self.prefetch(tile, self.q_gmem)
 
-            def block(visit: Index, carry: Any) -> Any:
-                ticket, owed = carry
-                ticket = claim(ticket, visit == tile.span.blocks - 1)
-                key = tile.span.first_row(visit, sizes.keys)
-                place = tile.batch, kv.first + key, kv_head
+            def block(visit: Index, owed: Any) -> Any:
+                place, count = self.keys_from(tile, tile.span.edges_first(visit, sizes.keys))
                 self.keys[step + visit].acquire().fetch(self.k_gmem, place, None)
                 fetch_values(step + visit, owed)
                 if sizes.q_slots == 1:
-                    pl.when(visit == 0)(lambda: fetch_queries(number, tile))
-                return ticket, (*place, kv.stop - key)
+                    pl.when(visit == 0)(fetch_queries)
+                return *place, count
 
-            ticket, owed = lax.fori_loop(0, tile.span.blocks, block, (ticket, owed))
-            return ticket, (number + 1, step + tile.span.blocks, owed)
+            ticket, owed = claim.during(tile.span.blocks, block, owed)
+            return ticket, (step + tile.span.blocks, owed)
 
-        self.tiles[0].send(schedule.blank)
+        self.tiles[0].send(self.schedule.blank)
         zero = jnp.int32(0)
-        number, step, owed = schedule.each_tile(counter, visit, (zero + 1, zero, (zero, zero, zero, zero + sizes.keys)))
-        self.tiles[number].send(schedule.blank._replace(owned=-1))
-        fetch_values(step, owed)
+        fetch_values(*self.announce(counter, fetch, (zero, (zero, zero, zero, zero + sizes.keys)), first=1))
+
+    def consume(self, consumer: Index) -> None:
+        _Consumer(self, consumer).run()
 
 
 class _State(NamedTuple):
@@ -142,41 +97,33 @@ class _State(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class _Consumer:
-    kernel: _Kernel
+    kernel: _Forward
     number: Index
 
     @property
     def turns(self) -> ptx.Turns:
-        return ptx.Turns(self.number, self.kernel.sizes.consumers, self.kernel.sizes.turns)
-
-    def tile(self, number: Index) -> Tile:
-        """Read anew at each use, so that no field holds a register for long."""
-        return self.kernel.tiles[number].get(self.kernel.schedule.blank)
+        return ptx.Turns(self.number, self.kernel.sizes.consumers)
 
     def run(self) -> None:
         kernel = self.kernel
-
-        def more(carry: tuple[Index, Index, _State]) -> jax.Array:
-            kernel.tiles[carry[0]].wait()
-            return ptx.uniform(self.tile(carry[0]).owned) >= 0
-
         self.turns.start()
         kernel.tiles[0].wait()
         owed = ptx.zeros(64, kernel.sizes.keys, dtype=kernel.v_gmem.dtype)
         state = _State(ptx.zeros(64, kernel.v_gmem.shape[-1]), owed, ptx.zeros(64), ptx.zeros(64, 8))
-        number, step, state = lax.while_loop(more, lambda c: self.attend(*c), (jnp.int32(1), jnp.int32(0), state))
+        number, (step, state) = kernel.follow(lambda number, c: self.attend(number, *c), (jnp.int32(0), state), first=1)
         self.write(number - 1, state._replace(out=self.weigh_values(step, state).result()))
 
-    def attend(self, number: Index, first: Index, before: _State) -> tuple[Index, Index, _State]:
+    def attend(self, number: Index, first: Index, before: _State) -> tuple[Index, _State]:
         """Goes through the blocks of one tile, from step `first`, and completes the tile before."""
-        kernel, tile = self.kernel, self.tile(number)
-        blocks, edges = ptx.uniform(tile.span.blocks), ptx.uniform(tile.span.edges)
-        scale = read_scale(kernel.schedule.spec, kernel.schedule.extras, tile.batch) * softmax.LOG2_E
+        kernel, span = self.kernel, self.kernel.tile(number).span
+        blocks, edges = ptx.uniform(span.blocks), ptx.uniform(span.edges)
+        scale = kernel.scale(number) * softmax.LOG2_E
         q_slot = kernel.queries[(number - 1) * kernel.sizes.consumers + self.number].wait()
+        held = q_slot.factor(kernel.q_gmem.shape[-1]).hold(kernel.sizes.held)
 
         def score(step: Index) -> ptx.Pending:
-            dim = pl.cdiv(kernel.q_gmem.shape[-1], 16) * 16
-            return ptx.matmul(q_slot.matrix(dim), kernel.keys[step].matrix(dim).T)
+            dim = kernel.q_gmem.shape[-1]
+            return ptx.matmul(q_slot.factor(dim), kernel.keys[step].factor(dim).T, held=held)
 
         def start(step: Index, state: _State) -> tuple[jax.Array, ptx.Pending]:
             kernel.keys[step].wait()
@@ -212,19 +159,16 @@ class _Consumer:
             self.write(number - 1, before._replace(out=out))
             return _State(ptx.zeros(*out.shape), owed, weights.peak, weights.sums)
 
-        def edge_step(step: Index, state: _State, masked: bool = True) -> _State:
+        def edge_step(step: Index, state: _State) -> _State:
             scores, out = start(step, state)
             release_keys(step)
             scores, factor = scaled(scores, scale)
-            weights, shrink = Weights.online(self.mask(scores, number, step - first) if masked else scores, factor, state.peak)
+            weights, shrink = Weights.online(self.mask(scores, number, step - first), factor, state.peak)
             return fold(state, *end(step, out, weights), shrink)
 
         def interior_step(step: Index, state: _State) -> _State:
             scores, out = start(step, state)
             weights = Weights.under(scores, scale, state.peak)
-            if kernel.sizes.guard == "none":
-                release_keys(step)
-                return fold(state, *end(step, out, weights), None)
             outgrown = weights.outgrown(self.number)
             out = out.result()
             kernel.values[step].release()
@@ -238,25 +182,21 @@ class _Consumer:
 
         state = first_step()
         state = lax.fori_loop(first + 1, first + edges, edge_step, state)
-        interior = functools.partial(edge_step, masked=False) if kernel.sizes.guard == "online" else interior_step
-        state = lax.fori_loop(first + jnp.maximum(edges, 1), first + blocks, interior, state)
-        return number + 1, first + blocks, state
+        state = lax.fori_loop(first + jnp.maximum(edges, 1), first + blocks, interior_step, state)
+        return first + blocks, state
 
     def weigh_values(self, step: Index, state: _State) -> ptx.Pending:
         values = self.kernel.values[step].wait().matrix(state.out.shape[1])
         return ptx.matmul(state.owed, values, onto=state.out)
 
     def mask(self, scores: jax.Array, number: Index, visit: Index) -> jax.Array:
-        tile = self.tile(number)
-        _, skip = self.kernel.share(tile, self.number)
-        key = tile.span.first_row(visit, scores.shape[1])
-        begin, end = tile.sequence.keys_seen(tile.top + skip + ptx.row_index())
-        return ptx.hide_outside(scores, None if tile.sequence.low is None else begin - key, end - key)
+        tile = self.kernel.tile(number)
+        return self.kernel.mask(scores, tile, self.number, tile.span.edges_first(visit, scores.shape[1]))
 
     def write(self, number: Index, state: _State) -> None:
-        kernel, tile = self.kernel, self.tile(number)
+        kernel, tile = self.kernel, self.kernel.tile(number)
         head, skip = kernel.share(tile, self.number)
-        token = tile.batch * kernel.schedule.q_rows + tile.sequence.q.first + tile.top + skip
+        token = kernel.schedule.token(tile, "q", tile.top + skip)
         total = jnp.where(ptx.row_index() < tile.existing - skip, state.total.sum(axis=1), 0.0)
         factor, lse = softmax.conclude(state.peak, total)
         out = (state.out * softmax.across(factor, state.out)).astype(kernel.out_gmem.dtype)

@@ -13,19 +13,17 @@ import jax.extend
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
-from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxflash.kernels.hopper import ptx
-from jaxflash.kernels.hopper.pipeline import COMPILER_PARAMS, PRODUCER, Slots, ceil_divide, divide
+from jaxflash.kernels.hopper.rings import ceil_divide, divide
 from jaxflash.sequences import Index, Rows, Sequence, owned_rows, read_sequence
 from jaxflash.spec import Extras, Spec
 
 
 class Span(NamedTuple):
-    """The blocks of the other side that a tile meets, in the order of their visits.
+    """The blocks of the other side that a tile meets, from row `origin` on. There is always at least one.
 
-    Edge blocks, which need a mask, come first: the `trailing` ones backwards from the last, then
-    those at the start. The interior follows.
+    `edges` of them need a mask: the `trailing` ones at the end, and the rest at the start.
     """
 
     origin: Index
@@ -33,7 +31,8 @@ class Span(NamedTuple):
     edges: Index
     trailing: Index
 
-    def first_row(self, visit: Index, size: int) -> Index:
+    def edges_first(self, visit: Index, size: int) -> Index:
+        """The first row of a block, in an order that leaves the unmasked blocks for last."""
         block = jnp.where(visit < self.trailing, self.blocks - 1 - visit, visit - self.trailing)
         return self.origin + block * size
 
@@ -48,6 +47,42 @@ class Tile(NamedTuple):
     existing: Index
     sequence: Sequence
     span: Span
+
+
+class Part(NamedTuple):
+    """Of a span's blocks, counted from its origin, those that some rows of the tile meet.
+
+    They are `begin <= i < end`, and `clear_begin <= i < clear_end` need no mask.
+    """
+
+    begin: Index
+    end: Index
+    clear_begin: Index
+    clear_end: Index
+
+    def masks(self, block: Index) -> jax.Array:
+        return (block < self.clear_begin) | (block >= self.clear_end)
+
+
+class Claim(NamedTuple):
+    """The way to a block's next ticket: from the counter if there is one, and else `stride` itself."""
+
+    counter: Any
+    stride: Index
+
+    def during[T](self, steps: Index, body: Callable[[Index, T], T], state: T) -> tuple[Index, T]:
+        """Runs a tile's loop of at least one step, and claims the ticket as the last step begins.
+
+        That is late, so that the next tile goes to the block that is free first, yet early enough to
+        hide the wait for the answer.
+        """
+        if self.counter is None:
+            return self.stride, lax.fori_loop(0, steps, body, state)
+
+        def step(i: Index, carry: tuple[Index, T]) -> tuple[Index, T]:
+            return ptx.claim(self.counter, carry[0], i == steps - 1), body(i, carry[1])
+
+        return lax.fori_loop(0, steps, step, (self.stride, state))
 
 
 class _Cursor(NamedTuple):
@@ -67,7 +102,6 @@ class Schedule:
         side: whether tiles are made of queries or of keys.
         tile_rows, block_rows: the height of a tile, and of a block of the other side.
         siblings: how many adjacent lanes read the same blocks, and so should run together.
-        least_blocks: how many blocks a tile visits even if it meets none.
     """
 
     spec: Spec
@@ -80,8 +114,6 @@ class Schedule:
     block_rows: int
     lanes: int
     siblings: int
-    least_blocks: int
-    force_dynamic: bool = False
 
     @property
     def blank(self) -> Tile:
@@ -92,20 +124,20 @@ class Schedule:
         nothing = Rows(0, 0, 0, 0)
         return Tile(0, 0, 0, 0, 0, Sequence(nothing, nothing, 0 if low else None, 0 if high else None), Span(0, 0, 0, 0))
 
-    def slots(self, readers: int) -> Slots:
-        """The ring in which the producer announces tiles. One that owns -1 rows means stop."""
-        return Slots(4, (len(jax.tree.leaves(self.blank)),), jnp.int32, readers, PRODUCER)
-
     def ragged(self, side: str) -> bool:
         """Whether a sequence's rows may end before the array's do."""
         return self.extras.packed or getattr(self.extras, f"{side}_lengths") is not None
+
+    def token(self, tile: Tile, side: Literal["q", "kv"], row: Index) -> Index:
+        """Where a row of the tile's sequence lies, in an array whose batch and rows are one axis."""
+        return tile.batch * getattr(self, f"{side}_rows") + getattr(tile.sequence, side).first + row
 
     @property
     def uneven(self) -> bool:
         """Whether tiles differ in cost. Blocks then take tickets from a counter, and else in strides."""
         band = self.blank.sequence
         limits = band.low, band.high, self.extras.kv_starts
-        return self.force_dynamic or self.ragged("q") or self.ragged("kv") or any(x is not None for x in limits)
+        return self.ragged("q") or self.ragged("kv") or any(x is not None for x in limits)
 
     @property
     def grid(self) -> int:
@@ -114,19 +146,16 @@ class Schedule:
         most = self.batch * self.lanes * (self._tiles_in(rows) + (self.extras.sequences + 1) * self.extras.packed)
         return min(most, _multiprocessors())
 
-    def each_tile[T](self, counter: Any, visit: Callable[[Tile, Callable[..., Any], Any, T], tuple[Any, T]], state: T) -> T:
-        """Runs `ticket, state = visit(tile, claim, ticket, state)` for each tile that falls to this block.
+    def each_tile[T](self, counter: Any, visit: Callable[[Tile, Claim, T], tuple[Index, T]], state: T) -> T:
+        """Runs `ticket, state = visit(tile, claim, state)` for each tile that falls to this block.
 
-        `visit` calls `ticket = claim(ticket, now)` with `now` true exactly once: late, so that the next
-        tile goes to the block that is free first, yet early enough to hide the wait for the answer.
+        `visit` returns the next ticket, which it has from `claim`.
         """
-
-        def claim(ticket: Index, now: Any) -> Index:
-            return ptx.claim(counter, ticket, now) if self.uneven else jnp.where(now, ticket + self.grid, ticket)
 
         def step(carry: tuple[Index, _Cursor, T]) -> tuple[Index, _Cursor, T]:
             ticket, cursor, state = carry
-            ticket, state = visit(self._tile(ticket, cursor), claim, ticket, state)
+            claim = Claim(counter if self.uneven else None, ticket + self.grid)
+            ticket, state = visit(self._tile(ticket, cursor), claim, state)
             ticket = ptx.uniform(ticket)
             return ticket, self._seek(ticket, cursor), state
 
@@ -194,17 +223,31 @@ class Schedule:
         return Tile(batch, lane, top, jnp.maximum(end - top, 0), existing, sequence, self._span(sequence, top, existing))
 
     def _span(self, sequence: Sequence, top: Index, existing: Index) -> Span:
-        meets = sequence.keys_seen if self.side == "q" else sequence.queries_seeing
-        (origin, all_end), (all_begin, end) = meets(top), meets(top + existing - 1)
-        size = self.block_rows
-        blocks = jnp.where(existing > 0, ceil_divide(jnp.maximum(end - origin, 0), size), 0)
-        interior_begin = ceil_divide(jnp.maximum(all_begin - origin, 0), size)
-        interior_end = divide(jnp.maximum(all_end - origin, 0), size)[0]
+        origin = self._meets(sequence, top)[0]
+        part = self._part(sequence, origin, top, existing, self.tile_rows)
+        interior, blocks = jnp.maximum(part.clear_end - part.clear_begin, 0), jnp.maximum(part.end, 1)
+        return Span(origin, blocks, blocks - interior, jnp.where(interior > 0, blocks - part.clear_end, blocks))
+
+    def part(self, tile: Tile, skip: Index) -> Part:
+        """What a consumer has to do, whose 64 rows begin `skip` rows into the tile."""
+        existing = jnp.clip(tile.existing - skip, 0, 64)
+        return Part(*map(ptx.uniform, self._part(tile.sequence, tile.span.origin, tile.top + skip, existing, 64)))
+
+    def _part(self, sequence: Sequence, origin: Index, top: Index, existing: Index, height: int) -> Part:
+        (begin, all_end), (all_begin, end) = (self._meets(sequence, row) for row in (top, top + existing - 1))
+        some = (existing > 0) & (begin < end)
         # A padded key must be masked in every block. A padded query only spoils its own row.
-        unmasked = existing > 0 if self.side == "q" else existing == self.tile_rows
-        interior = jnp.where(unmasked, jnp.maximum(interior_end - interior_begin, 0), 0)
-        blocks = jnp.maximum(blocks, self.least_blocks)
-        return Span(origin, blocks, blocks - interior, jnp.where(interior > 0, blocks - interior_end, blocks))
+        clear = some if self.side == "q" else existing == height
+
+        def block(row: Index, rounding: int = 0) -> Index:
+            return divide(jnp.maximum(row - origin, 0) + rounding, self.block_rows)[0]
+
+        up = self.block_rows - 1
+        begin, end = jnp.where(some, block(begin), 0), jnp.where(some, block(end, up), 0)
+        return Part(begin, end, block(all_begin, up), jnp.where(clear, block(all_end), 0))
+
+    def _meets(self, sequence: Sequence, row: Index) -> tuple[Index, Index]:
+        return sequence.keys_seen(row) if self.side == "q" else sequence.queries_seeing(row)
 
 
 def _multiprocessors() -> int:
@@ -212,16 +255,3 @@ def _multiprocessors() -> int:
         return 1  # The interpreter runs blocks one after another, and has no atomics.
     device = jax.sharding.get_abstract_mesh().abstract_device
     return (device and device.num_cores) or getattr(jax.extend.backend.get_default_device(), "core_count", 132)
-
-
-def new_counter(schedule: Schedule, operand: jax.Array) -> jax.Array:
-    """The first ticket that no block starts with.
-
-    It takes an operand that it does not read, or XLA would make one counter for many calls and copy it.
-    """
-
-    def body(_: Any, counter: Any) -> None:
-        counter[0] = jnp.int32(schedule.grid)
-
-    out_type = jax.ShapeDtypeStruct((1,), jnp.int32)
-    return plgpu.kernel(body, out_type=out_type, kernel_name="jaxflash_counter", compiler_params=COMPILER_PARAMS)(operand)

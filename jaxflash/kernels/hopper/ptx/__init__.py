@@ -10,6 +10,8 @@ from jaxflash.kernels.hopper.ptx.matmul import Pending, matmul
 from jaxflash.kernels.hopper.ptx.memory import (
     CHUNK,
     add_chunks,
+    add_chunks_async,
+    await_additions,
     load_chunks,
     load_column,
     load_rows,
@@ -23,13 +25,13 @@ from jaxflash.kernels.hopper.ptx.sync import (
     Barrier,
     Turns,
     any_above,
-    barrier_storage,
+    barrier_scratch,
     claim,
     first_warp,
     init_barriers,
     uniform,
 )
-from jaxflash.kernels.hopper.ptx.transfer import fetch_rows, fetch_vector, prefetch_rows
+from jaxflash.kernels.hopper.ptx.transfer import Place, fetch_rows, fetch_vector, prefetch_rows
 
 __all__ = [
     "CHUNK",

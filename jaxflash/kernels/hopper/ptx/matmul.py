@@ -5,6 +5,7 @@ only buffers whose rows come in aligned groups of 8.
 """
 
 import dataclasses
+import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -25,9 +26,10 @@ class Pending:
     result: Callable[..., jax.Array]
 
 
-def _matmul(a: Matrix | jax.Array, b: Matrix, onto: jax.Array | None = None) -> Pending:
+def _matmul(a: Matrix | jax.Array, b: Matrix, onto: jax.Array | None = None, held: jax.Array | None = None) -> Pending:
     def product() -> jax.Array:
-        return jnp.dot(a.read() if isinstance(a, Matrix) else a, b.read(), preferred_element_type=jnp.float32)
+        left = a if not isinstance(a, Matrix) else held if held is not None and held.shape == a.shape else a.read()
+        return jnp.dot(left, b.read(), preferred_element_type=jnp.float32)
 
     def result(later: int = 0) -> jax.Array:
         return product() if onto is None else onto + product()
@@ -37,30 +39,35 @@ def _matmul(a: Matrix | jax.Array, b: Matrix, onto: jax.Array | None = None) -> 
 
 
 @twin(_matmul)
-def matmul(a: Matrix | jax.Array, b: Matrix, onto: jax.Array | None = None) -> Pending:
-    """Starts `onto + a @ b` in fp32. `a` has 64 rows, and is a tile or lies in shared memory."""
+def matmul(a: Matrix | jax.Array, b: Matrix, onto: jax.Array | None = None, held: jax.Array | None = None) -> Pending:
+    """Starts `onto + a @ b` in fp32. `a` has 64 rows, and is a tile or lies in shared memory.
+
+    `held` is a tile with the first columns of `a`, which then need not be read from shared memory.
+    """
     depth, width = b.shape
     kind = {"bfloat16": "bf16", "float16": "f16"}[b.dtype.name]
-    shared_a = isinstance(a, Matrix)
+    shared, held = (a, held) if isinstance(a, Matrix) else (None, a)
 
     def issue(acc: list[str], b_base: Any, b_offset: str, *a_operands: Any) -> Iterator[str]:
+        fragments = [] if held is None else list(itertools.batched(a_operands[-1], 4))
         yield _declare("b", b, b_base, b_offset)
-        if shared_a:
-            yield _declare("a", a, *a_operands)
+        if shared:
+            yield _declare("a", shared, *a_operands[:2])
         yield "wgmma.fence.sync.aligned;"
         for step in range(depth // _STEP):
             yield _describe("b", b, step, along_rows=not b.transposed)
-            if shared_a:
-                yield _describe("a", a, step, along_rows=a.transposed)
+            if shared and step >= len(fragments):
+                yield _describe("a", shared, step, along_rows=shared.transposed)
+                left, transposes = "a", f"{int(shared.transposed)}, {int(not b.transposed)}"
+            else:
+                left, transposes = group(fragments[step]), str(int(not b.transposed))
             yield (
-                f"wgmma.mma_async.sync.aligned.m64n{width}k16.f32.{kind}.{kind} {group(acc)},"
-                f" {'a' if shared_a else group(a_operands[0][4 * step : 4 * step + 4])}, b,"
-                f" {int(step > 0 or onto is not None)}, 1, 1,"
-                f" {f'{int(a.transposed)},' if shared_a else ''} {int(not b.transposed)};"
+                f"wgmma.mma_async.sync.aligned.m64n{width}k16.f32.{kind}.{kind} {group(acc)}, {left}, b,"
+                f" {int(step > 0 or onto is not None)}, 1, 1, {transposes};"
             )
         yield "wgmma.commit_group.sync.aligned;"
 
-    operands = (b.buffer, b.offset, *((a.buffer, a.offset) if shared_a else (a,)))
+    operands = [b.buffer, b.offset, *((shared.buffer, shared.offset) if shared else ()), *(() if held is None else (held,))]
     acc = asm(issue, *operands, updates=onto, returns=like((64, width), jnp.float32))
     return Pending(lambda later=0: asm(lambda _: f"wgmma.wait_group.sync.aligned {later};", updates=acc))
 

@@ -16,6 +16,7 @@ from jax.experimental import pallas as pl
 
 from jaxflash.kernels.hopper.ptx.inline import Pointer, asm, group, like, twin
 from jaxflash.kernels.hopper.ptx.registers import PLACE, zeros
+from jaxflash.kernels.hopper.ptx.sync import ELECT, warp_index
 from jaxflash.sequences import Index
 
 CHUNK = 16
@@ -75,7 +76,7 @@ def load_column(ref: Any, first: Index, count: Index) -> jax.Array:
 
 
 # A thread's two adjacent 16-bit values are only 4 bytes. Transposing four such pairs within the quad
-# gives each thread 16 adjacent bytes, and doing it again undoes that.
+# gives each thread 16 adjacent bytes.
 _QUAD_STATE = """
     .reg .b32 w<4>, traded; .reg .pred bit<3>;
     and.b32 scratch, place, 1; setp.ne.s32 bit1, scratch, 0; setp.gt.s32 bit2, place, 1;"""
@@ -89,11 +90,11 @@ _TRANSPOSE_IN_QUAD = "".join(
 )
 
 
-def _quad_runs(tile: list[str]) -> Iterator[tuple[str, str, list[str]]]:
+def _quad_runs(tile: list[str], width: int) -> Iterator[tuple[str, str, list[str]]]:
     """For each row and 32 columns of a 16-bit tile: a line that sets `go`, the address, the pairs."""
     for i, half in itertools.product(range(0, len(tile), 8), range(2)):
         pairs = tile[i + half : i + 8 : 2]
-        yield f"setp.lt.and.u32 go, place, {len(pairs)}, counts{half};", f"[at{half} + {8 * i}]", pairs
+        yield f"setp.lt.and.u32 go, place, {width // 8 - i // 2}, counts{half};", f"[at{half} + {8 * i}]", pairs
 
 
 @twin(_store)
@@ -105,7 +106,7 @@ def store_rows(ref: Any, first: Index, count: Index, tile: jax.Array) -> None:
 
     def store_16_bit(base: Pointer, count: str, tile: list[str]) -> Iterator[str]:
         yield _locate(base, count, base.strides[0], 16) + _QUAD_STATE
-        for guard, address, pairs in _quad_runs(tile):
+        for guard, address, pairs in _quad_runs(tile, ref.shape[1]):
             yield from (f"mov.b32 w{i}, {pairs[i % len(pairs)]};" for i in range(4))
             yield _TRANSPOSE_IN_QUAD + guard + f"@go st.global.v4.b32 {address}, {{w0, w1, w2, w3}};"
 
@@ -114,7 +115,7 @@ def store_rows(ref: Any, first: Index, count: Index, tile: jax.Array) -> None:
 
 @twin(_load)
 def load_rows(ref: Any, first: Index, count: Index) -> jax.Array:
-    """Rows from `count` on are 0."""
+    """Rows from `count` on are 0. 16-bit rows come permuted and padded with zeros, all in the same way."""
 
     def load_fp32(tile: list[str], base: Pointer, count: str) -> Iterator[str]:
         yield _locate(base, count, base.strides[0], 8)
@@ -123,18 +124,22 @@ def load_rows(ref: Any, first: Index, count: Index) -> jax.Array:
             yield f"@counts{i % 2} ld.global.nc.v2.f32 {group(pair)}, [at{i % 2} + {i // 2 * 32}];"
 
     def load_16_bit(tile: list[str], base: Pointer, count: str) -> Iterator[str]:
-        yield _locate(base, count, base.strides[0], 16) + _QUAD_STATE
-        for guard, address, pairs in _quad_runs(tile):
-            yield from (f"mov.b32 w{i}, 0;" for i in range(4))
-            yield guard + f"@go ld.global.nc.v4.b32 {{w0, w1, w2, w3}}, {address};" + _TRANSPOSE_IN_QUAD
-            yield from (f"mov.b32 {pair}, w{i};" for i, pair in enumerate(pairs))
+        yield _locate(base, count, base.strides[0], 16)
+        for guard, address, pairs in _quad_runs(tile, width):
+            yield from (f"mov.b32 {pair}, 0;" for pair in pairs)
+            yield guard + f"@go ld.global.nc.v4.b32 {group(pairs)}, {address};"
 
-    load = load_fp32 if ref.dtype == jnp.float32 else load_16_bit
-    return asm(load, ref.at[pl.ds(first, 1)], count, returns=like((64, ref.shape[1]), ref.dtype))
+    width = ref.shape[1]
+    load, columns = (load_fp32, width) if ref.dtype == jnp.float32 else (load_16_bit, pl.cdiv(width, 32) * 32)
+    return asm(load, ref.at[pl.ds(first, 1)], count, returns=like((64, columns), ref.dtype))
 
 
 # A chunked array is fp32 `[columns / 16, rows, 16]`, with each 16 values in the order in which a quad
 # holds them. A warp's access is then 512 adjacent bytes with no shuffle, and rows need no padding.
+
+
+def _of_row(chunk: tuple[str, ...], half: int) -> str:
+    return group(chunk[i + 2 * half] for i in (0, 1, 4, 5))
 
 
 def _chunk_accesses(instruction: str, base: Pointer, count: str, chunks: Any, tile: list[str]) -> Iterator[str]:
@@ -143,7 +148,7 @@ def _chunk_accesses(instruction: str, base: Pointer, count: str, chunks: Any, ti
         yield f"@!counts{half} bra done{half};"
         for chunk, values in enumerate(itertools.batched(tile, 8)):
             yield f"setp.le.s32 go, {chunks}, {chunk}; @go bra done{half};"
-            yield instruction.format(address=f"[at{half}]", values=group(values[i + 2 * half] for i in (0, 1, 4, 5)))
+            yield instruction.format(address=f"[at{half}]", values=_of_row(values, half))
             yield f"add.s64 at{half}, at{half}, {base.strides[0]};"
         yield f"done{half}:"
 
@@ -167,6 +172,47 @@ def add_chunks(ref: Any, first: Index, count: Index, first_chunk: Index, tile: j
     add = functools.partial(_chunk_accesses, "red.global.add.v4.f32 {address}, {values};")
     chunks = ref.shape[0] if fits else ref.shape[0] - first_chunk
     asm(add, ref.at[pl.ds(first_chunk, 1), pl.ds(first, 1)], count, chunks, tile)
+
+
+@twin(lambda ref, first, count, first_chunk, tile, staging: _add_chunks(ref, first, count, first_chunk, tile))
+def add_chunks_async(ref: Any, first: Index, count: Index, first_chunk: Index, tile: jax.Array, staging: Any) -> None:
+    """Adds a tile to a chunked array, atomically. Columns past the array's are dropped.
+
+    Each warp lays its 16 rows into its quarter of `staging`, and TMA adds them from there.
+    """
+
+    def add(base: Pointer, count: str, chunks: Any, warp: str, tile: list[str], staging: Any) -> Iterator[str]:
+        yield f"""
+            .reg .b32 quarter, at, bytes; .reg .b64 to; .reg .pred go;
+            mad.lo.s32 quarter, {warp}, {128 * len(tile)}, {staging};
+            mov.b32 at, %laneid;
+            mad.lo.s32 at, at, 16, quarter;
+            mad.wide.u32 to, {warp}, 1024, {base};
+            mad.lo.s32 bytes, {warp}, -16, {count};
+            min.s32 bytes, bytes, 16;
+            shl.b32 bytes, bytes, 6;
+            cp.async.bulk.wait_group.read 0;
+            bar.warp.sync 0xffffffff;"""
+        for (chunk, values), half in itertools.product(enumerate(itertools.batched(tile, 8)), range(2)):
+            yield f"st.shared.v4.f32 [at + {1024 * chunk + 512 * half}], {_of_row(values, half)};"
+        yield f"fence.proxy.async.shared::cta; bar.warp.sync 0xffffffff; {ELECT}"
+        yield "setp.gt.and.s32 go, bytes, 0, leader; @!go bra done;"
+        for chunk in range(len(tile) // 8):
+            yield f"""
+                setp.gt.s32 go, {chunks}, {chunk};
+                @go cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [to], [quarter + {1024 * chunk}], bytes;
+                add.s64 to, to, {base.strides[0]};"""
+        yield "done: cp.async.bulk.commit_group;"
+
+    fits = ref.shape[0] % (tile.shape[1] // CHUNK) == 0
+    chunks = ref.shape[0] if fits else ref.shape[0] - first_chunk
+    asm(add, ref.at[pl.ds(first_chunk, 1), pl.ds(first, 1)], count, chunks, warp_index(), tile, staging)
+
+
+@twin(lambda: None)
+def await_additions() -> None:
+    """A warp must call this before it ends, since its shared memory goes with it."""
+    asm(lambda: "cp.async.bulk.wait_group.read 0;")
 
 
 def _zero_chunks(ref: Any, first: Index, count: Index) -> None:

@@ -17,6 +17,7 @@ from jax.experimental import pallas as pl
 
 from jaxflash.kernels.hopper.ptx.inline import asm, group, like, twin
 from jaxflash.kernels.hopper.ptx.registers import PLACE
+from jaxflash.kernels.hopper.ptx.sync import uniform
 from jaxflash.sequences import Index
 
 PANEL = 64
@@ -44,6 +45,10 @@ class Matrix:
 
     def columns(self, left: Index, width: int) -> "Matrix":
         return dataclasses.replace(self, left=left, width=width)
+
+    def afresh(self) -> "Matrix":
+        """The same matrix, for use in a loop. ptxas would otherwise hoist its descriptors and spill them."""
+        return dataclasses.replace(self, slot=uniform(self.slot))
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -76,6 +81,10 @@ class Matrix:
         """Loads 64 rows as a tile."""
         load = functools.partial(self._move, "ldmatrix.sync.aligned.m8n8.x4.shared.b16 {tile}, {address};")
         return asm(load, self.buffer, self.offset, returns=like((64, self.width), self.dtype))
+
+    def hold(self, columns: int) -> jax.Array | None:
+        """Loads up to that many of the first columns, as `matmul` takes them for `held`."""
+        return self.columns(self.left, min(columns, self.width)).read() if columns else None
 
     def _write(self, tile: jax.Array) -> None:
         self.plain[...] = tile

@@ -35,27 +35,27 @@ class Barrier:
 
     @property
     def ref(self) -> Any:
+        """For the twins."""
         return self.storage.at[self.index]
+
+    def run(self, text: str, *operands: Any) -> None:
+        """Emits PTX in which `barrier` is the address, and `{0}`, `{1}`, ... are the operands."""
+        locate = ".reg .b32 barrier; mad.lo.s32 barrier, {}, 8, {};"
+        asm(lambda index, base, *rest: locate.format(index, base) + text.format(*rest), self.index, self.storage, *operands)
 
     @twin(lambda self, when=None: pl.when(when is None or when)(lambda: plgpu.barrier_arrive(self.ref)))
     def arrive(self, when: Any = None) -> None:
-        def arrive(at: Any, *conditions: str) -> str:
-            guard = "".join(f"and.pred leader, leader, {condition};" for condition in conditions)
-            return ELECT + guard + f"@leader mbarrier.arrive.shared.b64 _, [{at}];"
-
-        asm(arrive, self.ref, *([] if when is None else [when]))
+        guard, operands = ("", ()) if when is None else ("and.pred leader, leader, {0};", (when,))
+        self.run(ELECT + guard + "@leader mbarrier.arrive.shared.b64 _, [barrier];", *operands)
 
     @twin(lambda self, phase: pl.when(phase >= 0)(lambda: plgpu.barrier_wait(self.ref)))
     def wait(self, phase: Index) -> None:
         """Waits for the end of `phase`, counted from 0. Phase -1 has always ended."""
-        asm(
-            lambda at, parity: f"""
+        wait = """
             .reg .pred ended;
-            again: mbarrier.try_wait.parity.shared.b64 ended, [{at}], {parity}, 10000000;
-            @!ended bra.uni again;""",
-            self.ref,
-            phase & 1,
-        )
+            again: mbarrier.try_wait.parity.shared.b64 ended, [barrier], {0}, 10000000;
+            @!ended bra.uni again;"""
+        self.run(wait, phase & 1)
 
 
 def _pallas_barriers(arrays: Sequence[tuple[int, int]]) -> Any:
@@ -63,14 +63,14 @@ def _pallas_barriers(arrays: Sequence[tuple[int, int]]) -> Any:
 
 
 @twin(_pallas_barriers)
-def barrier_storage(arrays: Sequence[tuple[int, int]]) -> Any:
-    """The scratch for several arrays of barriers, each given as (length, arriving warps)."""
-    return plgpu.SMEM((sum(count for count, _ in arrays), 2), jnp.int32)
+def barrier_scratch(arrays: Sequence[tuple[int, int]]) -> Any:
+    """What the twins need for several arrays of barriers, each given as (length, arriving warps)."""
+    return []
 
 
-@twin(lambda storage, arrays: [Barrier(barriers, 0) for barriers in storage])
-def init_barriers(storage: Any, arrays: Sequence[tuple[int, int]]) -> list[Barrier]:
-    """Returns the first barrier of each array. Every thread of the block calls it."""
+@twin(lambda storage, scratch, arrays: [Barrier(barriers, 0) for barriers in scratch])
+def init_barriers(storage: Any, scratch: Any, arrays: Sequence[tuple[int, int]]) -> list[Barrier]:
+    """Lays the barriers into `storage`, and returns the first of each array. Every thread of the block calls it."""
 
     def init(at: Any) -> Iterator[str]:
         yield ".reg .pred first; .reg .b32 thread; mov.b32 thread, %tid.x; setp.eq.s32 first, thread, 0;"
@@ -129,10 +129,14 @@ def uniform(x: Index) -> jax.Array:
     return asm(lambda y, x: f"shfl.sync.idx.b32 {y}, {x}, 0, 31, 0xffffffff;", x, returns=INT)
 
 
+def warp_index() -> jax.Array:
+    """This warp's place in its warpgroup."""
+    return uniform(asm(lambda warp: f".reg .b32 t; mov.b32 t, %tid.x; bfe.u32 {warp}, t, 5, 2;", returns=INT))
+
+
 @twin(lambda: True)
 def first_warp() -> jax.Array:
-    """Whether this warp is the first of its warpgroup."""
-    return uniform(asm(lambda thread: f"mov.b32 {thread}, %tid.x;", returns=INT) & 96) == 0
+    return warp_index() == 0
 
 
 def _claim(counter: Any, ticket: jax.Array, now: Any) -> jax.Array:

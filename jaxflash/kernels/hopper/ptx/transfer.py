@@ -44,8 +44,7 @@ def fetch_rows(source: Any, place: Place, count: Index | None, target: Matrix, b
     height, panels = target.height, target.buffer.shape[2] // PANEL
 
     def expect(rows: Index) -> None:
-        text = ELECT + "@leader mbarrier.arrive.expect_tx.shared.b64 _, [{}], {};"
-        asm(text.format, barrier.ref, rows * (panels * ROW_BYTES))
+        barrier.run(ELECT + "@leader mbarrier.arrive.expect_tx.shared.b64 _, [barrier], {0};", rows * (panels * ROW_BYTES))
 
     def whole() -> None:
         expect(height)
@@ -72,11 +71,11 @@ def _copy(source: Any, place: Place, top: Index, height: int, target: Matrix, ba
     """One TMA copy a panel, of `height` rows from row `top` of the tile."""
     slots, rows, columns = target.buffer.shape
 
-    @plgpu.inline_mgpu(arg_types=[plgpu.RefType()] * 3 + [SCALAR] * 4)
+    @plgpu.inline_mgpu(arg_types=[plgpu.RefType()] * 3 + [SCALAR] * 5)
     def emit(context: Any, source: Any, buffer: Any, barrier: Any, *scalars: Any) -> None:
-        batch, first, head, line = (x.registers.item() for x in scalars)
+        batch, first, head, _, index = (x.registers.item() for x in scalars)
         lines = mgpu.memref_reshape(buffer, (slots * rows * columns // PANEL, PANEL))
-        signal = mgpu.BarrierRef(utils.memref_ptr(barrier), mgpu.c(0, line.type), None, 1)
+        signal = mgpu.BarrierRef(utils.memref_ptr(barrier), index, None, 1)
         for panel in range(columns // PANEL):
             at = (scalars[3] + panel * rows).registers.item()
             context.async_copy(
@@ -91,7 +90,7 @@ def _copy(source: Any, place: Place, top: Index, height: int, target: Matrix, ba
 
     batch, first, head = place
     line = target.slot * (rows * columns // PANEL) + top
-    emit(source, target.buffer, barrier.ref, *map(jnp.int32, (batch, first + top, head, line)))
+    emit(source, target.buffer, barrier.storage, *map(jnp.int32, (batch, first + top, head, line, barrier.index)))
 
 
 def _index(x: Any) -> Any:
@@ -119,10 +118,10 @@ def _zero_from(top: Index, target: Matrix) -> None:
 
 
 @twin(lambda source, place, height: None)
-def prefetch_rows(source: Any, place: Place, height: int) -> None:
+def prefetch_rows(source: Any, place: tuple[Index, ...], height: int) -> None:
     """Draws rows into the L2 cache. Only the first warp of a warpgroup may call it."""
-    batch, first, head = place
-    plgpu.async_prefetch(source.at[batch, pl.ds(first, height), head])
+    *batch, first, head = place
+    plgpu.async_prefetch(source.at[*batch, pl.ds(first, height), head])
 
 
 def _fetch_vector(source: Any, first: Index, count: Index, target: Any, barrier: Barrier) -> None:
@@ -136,7 +135,7 @@ def fetch_vector(source: Any, first: Index, count: Index, target: Any, barrier: 
     The barrier's phase lasts until they have landed, but this does not count as an arrival.
     """
 
-    def copy(source: Any, count: str, target: Any, barrier: Any) -> Iterator[str]:
+    def copy(source: Any, count: str, target: Any) -> Iterator[str]:
         yield f"""
             .reg .b32 lane, to, bytes; .reg .b64 from; .reg .pred exists;
             mov.b32 lane, %laneid;
@@ -148,7 +147,7 @@ def fetch_vector(source: Any, first: Index, count: Index, target: Any, barrier: 
                 setp.gt.s32 exists, lane, {i};
                 @exists cp.async.ca.shared.global [to + {4 * i}], [from + {4 * i}], 4;
                 @!exists st.shared.b32 [to + {4 * i}], 0;"""
-        yield f"cp.async.mbarrier.arrive.shared.b64 [{barrier}];"
 
     size = target.shape[0]
-    asm(copy, source.at[pl.ds(first, 1)], count, target, barrier.ref)
+    asm(copy, source.at[pl.ds(first, 1)], count, target)
+    barrier.run("cp.async.mbarrier.arrive.shared.b64 [barrier];")

@@ -1,30 +1,17 @@
-"""The frame of a persistent, warp-specialised kernel: one producer warp, consumer warpgroups, and the
-rings of shared memory through which they hand each other tiles."""
+"""The rings of shared memory through which a kernel's warps hand each other data."""
 
 import dataclasses
-from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
-from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxflash.kernels.hopper import ptx
 from jaxflash.sequences import Index
 
 PRODUCER, WARPGROUP = 1, 4  # In warps.
-
-# Registers a thread for the producer and for a consumer, by the number of consumers. A block has 65,536.
-_REGISTERS = {1: (56, 256), 2: (24, 240), 3: (32, 160), 4: (32, 112)}
-
-COMPILER_PARAMS = plgpu.CompilerParams(
-    approx_math=True,
-    unsafe_no_auto_barriers=True,
-    reduction_scratch_bytes=0,
-    lowering_semantics=plgpu.LoweringSemantics.Lane,
-)
 
 
 def divide(x: Index, y: Index) -> tuple[jax.Array, jax.Array]:
@@ -85,6 +72,10 @@ class Slot:
         _, rows, columns = self.buffer.shape
         return ptx.Matrix(self.buffer, self.index, rows, width or columns)
 
+    def factor(self, dim: int) -> ptx.Matrix:
+        """The columns that a product over the head dim contracts, 16 at a time. Those past `dim` are 0."""
+        return self.matrix(pl.cdiv(dim, 16) * 16)
+
     def fetch(self, source: Any, place: tuple[Index, Index, Index], count: Index | None) -> None:
         """Starts to fill the slot from global memory. It is published when the rows have landed."""
         ptx.fetch_rows(source, place, count, self.matrix(), self.full)
@@ -115,56 +106,10 @@ class Ring:
         return Slot(self.buffer, index, lap, self.full[index], self.free[index])
 
 
-def mutating[T](launch: Callable[[T], Any], arrays: T) -> tuple[Any, T]:
-    """Calls a kernel that changes `arrays` in place, through refs. Returns its results, and the arrays."""
-    refs = jax.tree.map(jax.new_ref, arrays)
-    return launch(refs), jax.tree.map(jax.freeze, refs)
+def pass_over(first: Index, end: Index, *rings: Ring) -> None:
+    """Lets the steps `first <= step < end` go by, for a reader that has no use for them."""
 
-
-def warp_specialised(
-    name: str,
-    roles: Callable[[Any, Any, dict[str, Ring]], tuple[Callable[[], None], Callable[[jax.Array], None]]],
-    *,
-    rings: Mapping[str, Slots],
-    consumers: int,
-    blocks: int,
-    outputs: Any,
-) -> Callable[[Any], Any]:
-    """A kernel from a pytree of arrays and refs to a tuple of `outputs`.
-
-    `roles(inputs, outputs, rings)` returns the producer, and the consumer as a function of its number.
-    """
-    barriers = [(s.count, warps) for s in rings.values() for warps in (s.writers, s.readers)]
-    producer_registers, consumer_registers = _REGISTERS[consumers]
-
-    def body(inputs: Any, *refs: Any) -> None:
-        *results, buffers, storage = refs
-        ready = iter(ptx.init_barriers(storage, barriers))
-        bound = {key: Ring(buffer, next(ready), next(ready)) for key, buffer in zip(rings, buffers, strict=True)}
-        produce, consume = roles(inputs, results, bound)
-        warpgroup = lax.axis_index("warpgroup")
-
-        @pl.when(warpgroup == consumers)
-        def _() -> None:
-            plgpu.set_max_registers(producer_registers, action="decrease")
-            pl.when(ptx.first_warp())(produce)
-
-        @pl.when(warpgroup < consumers)
-        def _() -> None:
-            plgpu.set_max_registers(consumer_registers, action="increase")
-            consume(warpgroup)
-
-    return plgpu.kernel(
-        body,
-        out_type=outputs,
-        scratch_types=[
-            [plgpu.SMEM((s.count, *s.shape), s.dtype) for s in rings.values()],
-            ptx.barrier_storage(barriers),
-        ],
-        grid=(blocks,),
-        grid_names=("block",),
-        num_threads=consumers + 1,
-        thread_name="warpgroup",
-        kernel_name=name,
-        compiler_params=COMPILER_PARAMS,
-    )
+    @pl.loop(first, end)
+    def _(step: Index) -> None:
+        for ring in rings:
+            ring[step].wait().release()

@@ -1,0 +1,144 @@
+"""What every tiled kernel is: one block on each multiprocessor, in which a producer warp fetches and
+some consumer warpgroups compute, tile after tile."""
+
+import abc
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from jaxflash.kernels.hopper import ptx
+from jaxflash.kernels.hopper.rings import WARPGROUP, Ring, Slots
+from jaxflash.kernels.hopper.schedule import Claim, Schedule, Tile
+from jaxflash.sequences import Index, read_scale
+
+# Registers a thread for the producer and for a consumer, by the number of consumers. A block has 65,536.
+_REGISTERS = {2: (24, 240), 3: (32, 160), 4: (32, 112)}
+
+COMPILER_PARAMS = plgpu.CompilerParams(
+    approx_math=True,
+    unsafe_no_auto_barriers=True,
+    reduction_scratch_bytes=0,
+    lowering_semantics=plgpu.LoweringSemantics.Lane,
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class Kernel(abc.ABC):
+    """A subclass adds a field for each array and ring, and says what the two roles do."""
+
+    name: ClassVar[str]
+    schedule: Schedule
+    sizes: Any
+    tiles: Ring  # The producer announces each tile here. One that owns -1 rows means stop.
+
+    @abc.abstractmethod
+    def produce(self, counter: Any) -> None: ...
+
+    @abc.abstractmethod
+    def consume(self, consumer: Index) -> None: ...
+
+    def announce[T](
+        self, counter: Any, fetch: Callable[[Index, Tile, Claim, T], tuple[Index, T]], state: T, first: int = 0
+    ) -> T:
+        """The producer's loop, which numbers the tiles from `first`. See `Schedule.each_tile`."""
+
+        def visit(tile: Tile, claim: Claim, carry: tuple[Index, T]) -> tuple[Index, tuple[Index, T]]:
+            number, state = carry
+            self.tiles[number].send(tile)
+            ticket, state = fetch(number, tile, claim, state)
+            return ticket, (number + 1, state)
+
+        number, state = self.schedule.each_tile(counter, visit, (jnp.int32(first), state))
+        self.tiles[number].send(self.schedule.blank._replace(owned=-1))
+        return state
+
+    def follow[T](self, work: Callable[[Index, T], T], state: T, first: int = 0) -> tuple[Index, T]:
+        """A consumer's loop: `state = work(number, state)` for each tile. Also returns the stop's number."""
+
+        def more(carry: tuple[Index, T]) -> jax.Array:
+            self.tiles[carry[0]].wait()
+            return ptx.uniform(self.tile(carry[0]).owned) >= 0
+
+        return lax.while_loop(more, lambda c: (c[0] + 1, work(*c)), (jnp.int32(first), state))
+
+    def tile(self, number: Index) -> Tile:
+        """Consumers read a tile anew at each use, so that none of its fields holds a register for long."""
+        return self.tiles[number].get(self.schedule.blank)
+
+    def scale(self, number: Index) -> Any:
+        return read_scale(self.schedule.spec, self.schedule.extras, self.tile(number).batch)
+
+    @classmethod
+    def launch(
+        cls,
+        schedule: Schedule,
+        sizes: Any,
+        *,
+        rings: Mapping[str, Slots],
+        reads: Mapping[str, Any],
+        writes: Mapping[str, jax.ShapeDtypeStruct],
+        updates: Mapping[str, jax.Array] = {},
+    ) -> dict[str, jax.Array]:
+        """Runs the kernel. The keys name its fields. Returns what it wrote, and what it updated in place."""
+        consumers = sizes.consumers
+        tiles = Slots(4, (32,), jnp.int32, WARPGROUP * consumers)
+        barriers = [(s.count, warps) for s in (*rings.values(), tiles) for warps in (s.writers, s.readers)]
+        # Each buffer takes whole kilobytes, and there is none to spare. So the barriers lie behind the tiles.
+        control = plgpu.SMEM((8, 32), jnp.int32)
+        assert sum(count for count, _ in barriers) <= 64
+
+        def body(inputs: Any, *refs: Any) -> None:
+            (arrays, extras, counter), (*results, buffers, control, scratch) = inputs, refs
+            ready = iter(ptx.init_barriers(control.at[tiles.count :], scratch, barriers))
+            bound = {key: Ring(x, next(ready), next(ready)) for key, x in zip(rings, buffers, strict=True)}
+            bound["tiles"] = Ring(control.at[: tiles.count], next(ready), next(ready))
+            bound |= arrays | dict(zip(writes, results, strict=True))
+            kernel = cls(dataclasses.replace(schedule, extras=extras), sizes, **bound)
+            warpgroup = lax.axis_index("warpgroup")
+
+            @pl.when(warpgroup == consumers)
+            def _() -> None:
+                plgpu.set_max_registers(_REGISTERS[consumers][0], action="decrease")
+                pl.when(ptx.first_warp())(lambda: kernel.produce(counter))
+
+            @pl.when(warpgroup < consumers)
+            def _() -> None:
+                plgpu.set_max_registers(_REGISTERS[consumers][1], action="increase")
+                kernel.consume(warpgroup)
+
+        call = plgpu.kernel(
+            body,
+            out_type=list(writes.values()),
+            scratch_types=[
+                [plgpu.SMEM((s.count, *s.shape), s.dtype) for s in rings.values()],
+                control,
+                ptx.barrier_scratch(barriers),
+            ],
+            grid=(schedule.grid,),
+            grid_names=("block",),
+            num_threads=consumers + 1,
+            thread_name="warpgroup",
+            kernel_name=cls.name,
+            compiler_params=COMPILER_PARAMS,
+        )
+        counter = jax.new_ref(_first_free_ticket(schedule, reads)) if schedule.uneven else None
+        refs = {key: jax.new_ref(x) for key, x in updates.items()}
+        results = call(({**reads, **refs}, schedule.extras, counter))
+        return dict(zip(writes, results, strict=True)) | {key: jax.freeze(x) for key, x in refs.items()}
+
+
+def _first_free_ticket(schedule: Schedule, operands: Any) -> jax.Array:
+    """It takes operands that it does not read, or XLA would make one counter for many calls and copy it."""
+
+    def body(_: Any, counter: Any) -> None:
+        counter[0] = jnp.int32(schedule.grid)
+
+    out_type = jax.ShapeDtypeStruct((1,), jnp.int32)
+    call = plgpu.kernel(body, out_type=out_type, kernel_name="jaxflash_counter", compiler_params=COMPILER_PARAMS)
+    return call(dict(operands))

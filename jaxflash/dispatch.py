@@ -96,8 +96,11 @@ def _lower(platform: str, ctx: Any, *values: Any, step: Step, spec: Spec, tree: 
         return _launch(target, step, spec, tree.unflatten(leaves))
 
     device = jax.sharding.get_abstract_mesh().abstract_device
-    # Within `shard_map`, Pallas would otherwise ask over which mesh axes each result varies.
-    with jax.sharding.use_abstract_mesh(AbstractMesh((), (), abstract_device=device)), _check_vma(False):
+    with (
+        jax.sharding.use_abstract_mesh(AbstractMesh((), (), abstract_device=device)),
+        _check_vma(False),  # Within `shard_map`, Pallas would ask over which mesh axes each result varies.
+        jax.enable_x64(False),  # The kernels count in 32 bits, whatever the program around them does.
+    ):
         plain = [jax.core.ShapedArray(x.shape, x.dtype) for x in ctx.avals_in]
         return mlir.lower_fun(launch)(ctx.replace(avals_in=plain), *values)
 

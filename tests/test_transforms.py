@@ -11,7 +11,7 @@ from jax.sharding import PartitionSpec as P
 
 import jaxflash
 from tests.accuracy import AS_WRITTEN, assert_accurate, assert_within_rule, differentiate, on_cpu
-from tests.problems import check, dense, packed, poisoned
+from tests.problems import check, dense, judge, packed, poisoned, run
 
 interpret, newest = pytest.mark.interpret, pytest.mark.newest
 
@@ -30,13 +30,13 @@ def compare(program, arguments, backend, *, varlen=False, ours=None):
     with on_cpu():
         exact, plain = jax.device_get(jax.jit(references, compiler_options=AS_WRITTEN)(*arguments))
 
-    def judge(path, actual, exact, plain):
+    def judge_leaf(path, actual, exact, plain):
         # Even a float32 result has passed through bfloat16 products.
         finite = np.abs(exact[np.isfinite(exact)])
         floor = float(jnp.finfo(jnp.bfloat16).eps) * finite.max(initial=0)
         assert_within_rule(actual, exact, plain, floor=floor, name=jax.tree_util.keystr(path))
 
-    jax.tree.map_with_path(judge, actual, exact, plain)
+    jax.tree.map_with_path(judge_leaf, actual, exact, plain)
 
 
 def gradients(attend, q, k, v, d_out, **options):
@@ -163,7 +163,9 @@ def test_shard_map(backend, q_spec, kv_spec):
 @pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit], ids=str)
 def test_sharded_inputs(backend, axis_type):
     arrays, mesh = dense(50, batch=(2,), heads=(4, 1)).arrays[:4], two_devices(axis_type)
-    program = functools.partial(differentiate, jaxflash.attention, causal=True, kv_lengths=45, backend=backend)
+    program = functools.partial(
+        differentiate, jaxflash.attention, causal=True, kv_lengths=45, backend=backend
+    )
     with jax.set_mesh(mesh):
         results = jax.device_get(jax.jit(program)(*jax.device_put(arrays, NamedSharding(mesh, P("x")))))
     assert_accurate(results, *arrays, causal=True, kv_lengths=45)
@@ -187,11 +189,11 @@ def test_without_jit():
 
 
 @newest
-@interpret
 def test_x64_changes_nothing(backend):
-    options = {"kv_lengths": np.array([2**40]), "q_offset": np.array([3]), "scale": np.array(0.1)}
+    options = {"window": (np.int64(9), None), "q_offset": np.array([3]), "scale": np.array(0.1)}
+    problem = dense(30, 40, causal=True, **options)
     with jax.enable_x64(True):
-        check(dense(30, 40, window=(np.int64(9), None), causal=True, **options), backend)
+        judge(problem, run(problem.with_options(kv_lengths=np.array([2**40])), backend))
 
 
 def test_x64_changes_nothing_when_packed(backend):

@@ -36,6 +36,7 @@ class Choice(NamedTuple):
 
 
 def kernel_set(backend: Backend) -> Any:
+    """Imported on first use, since Pallas and Mosaic take seconds to load."""
     return importlib.import_module(f"jaxflash.kernels.{backend}")
 
 
@@ -72,13 +73,13 @@ def choose(target: Target, spec: Spec, q: Any, k: Any, v: Any, extras: Extras) -
         ValueError: if none does, or if `spec.backend` names one that does not.
     """
 
-    def objection(backend: Backend) -> str | None:
-        return kernel_set(backend).unsupported(spec, q, k, v, extras)
+    def objection() -> str | None:
+        return kernel_set("hopper").unsupported(spec, q, k, v, extras)
 
     if target.platform not in ("cpu", "cuda"):
         raise ValueError(f"jaxflash runs on NVIDIA GPUs and on CPUs, but this call is for {target.platform}.")
     if spec.backend == "hopper":
-        reason = objection("hopper")
+        reason = objection()
         unknown_gpu = target == Target("cuda")
         if reason is None and not (target.is_hopper or unknown_gpu or hopper_is_interpreted(spec)):
             reason = f"it needs a Hopper GPU such as an H100, and the device is {target.kind or 'a CPU'}"
@@ -89,12 +90,9 @@ def choose(target: Target, spec: Spec, q: Any, k: Any, v: Any, extras: Extras) -
         return Choice("hopper")
 
     fallback = None
-    if spec.backend is None and target.is_hopper and (fallback := objection("hopper")) is None:
+    if spec.backend is None and target.is_hopper and (fallback := objection()) is None:
         return Choice("hopper")
-    reason = objection("portable")
-    if reason is None and target.platform == "cuda":
-        reason = kernel_set("portable").missing_lowering()
-    if reason is not None:
+    if target.platform == "cuda" and (reason := kernel_set("portable").missing_lowering()):
         nor = "" if fallback is None else f" Nor can the hopper kernels: {fallback}."
         raise ValueError(f"The portable kernels cannot serve this call: {reason}.{nor}")
     return Choice("portable", fallback)

@@ -34,7 +34,15 @@ def test_lengths_in_any_form():
     expected = attend(np.array([7, 7], np.int32))
     assert_accurate({"out": expected}, Q, K, V, kv_lengths=7)
     seven = jnp.int32(7)
-    for lengths in ([7, 7], (7, 7), np.array([7, 7]), np.uint8([7, 7]), 7, [seven, 7], seven.astype(jnp.uint32)):
+    for lengths in (
+        [7, 7],
+        (7, 7),
+        np.array([7, 7]),
+        np.uint8([7, 7]),
+        7,
+        [seven, 7],
+        seven.astype(jnp.uint32),
+    ):
         np.testing.assert_array_equal(attend(lengths), expected)
 
 
@@ -65,6 +73,7 @@ def test_new_lengths_and_offsets_compile_nothing(backend):
         ({"q": zeros(2, 6, 4, 16)}, ValueError, "same head dim"),
         ({"v": zeros(2, 9, 2, 8)}, ValueError, "k and v may differ only"),
         ({"v": zeros(2, 10, 2, 264)}, ValueError, "v has head dim 264.*256"),
+        ({"q": np.broadcast_to(Q[:, :1], (2, 2**30, 4, 8))}, ValueError, "q has 1073741824 tokens"),
         ({"k": K.astype(np.float16)}, TypeError, "one dtype.*float16"),
         ({"q": zeros(2, 6, 4, 8, dtype=np.int32)}, TypeError, "q has dtype int32.*bfloat16"),
         ({"q_lengths": [6, 7]}, ValueError, "q_lengths holds 7.*0 to 6"),

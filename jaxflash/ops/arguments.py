@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
+from jaxflash.sequences import FAR
 from jaxflash.spec import Extras, Spec
 
 type Integers = ArrayLike | Sequence[Any]
@@ -75,6 +76,8 @@ def check_tensors(q: Any, k: Any, v: Any, *, packed: bool) -> tuple[Any, Any, An
             raise TypeError(f"{name} has dtype {x.dtype}. Cast it to bfloat16, float16 or float32.")
         if x.shape[-1] > MAX_DIM:
             raise ValueError(f"{name} has head dim {x.shape[-1]}, but at most {MAX_DIM} is supported.")
+        if x.shape[-3] > FAR:
+            raise ValueError(f"{name} has {x.shape[-3]} tokens on one axis, but at most {FAR} are supported.")
     if not dtype_of(q) == dtype_of(k) == dtype_of(v):
         raise TypeError(f"q, k and v must have one dtype, but have {q.dtype}, {k.dtype} and {v.dtype}.")
 

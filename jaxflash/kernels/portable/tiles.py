@@ -9,7 +9,6 @@ from jaxflash.spec import Extras
 
 type Kernel = Literal["forward", "dq", "dkv"]
 
-MAX_DIM = 256
 SMALLEST = 16  # Triton multiplies no tile with a shorter side.
 
 
@@ -35,7 +34,7 @@ GPU: dict[tuple[int, int], dict[Kernel, Tiles]] = {
     (4, 128): {"forward": Tiles(32, 32, 8, 2), "dq": Tiles(32, 16, 8, 2), "dkv": Tiles(32, 16, 8, 2)},
     (4, 256): {"forward": Tiles(32, 16, 8, 2), "dq": Tiles(16, 16, 8, 1), "dkv": Tiles(16, 16, 8, 1)},
 }
-CPU = Tiles(512, 1024)
+CPU = Tiles(512, 512)
 
 
 def choose_tiles(kernel: Kernel, q: jax.Array, v: jax.Array, extras: Extras, interpret: bool) -> Tiles:

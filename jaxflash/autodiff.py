@@ -32,7 +32,8 @@ def _forward(spec: Spec, q: Any, k: Any, v: Any, extras: Extras) -> tuple[Any, R
     return (out, lse), Residuals(inputs, out, lse, learned_scale)
 
 
-def _backward(spec: Spec, residuals: Residuals, cotangents: tuple[Any, Any]) -> tuple[Any, ...]:
+def pull_back(spec: Spec, residuals: Residuals, cotangents: tuple[Any, Any]) -> tuple[Any, ...]:
+    """The gradients of q, k, v and the extras, from those of `(out, lse)`, either of which may be None."""
     inputs, out, lse, scale = residuals
     d_out, d_lse = (None if isinstance(x, SymbolicZero) else x for x in cotangents)
     if d_out is None:
@@ -48,4 +49,4 @@ def _backward(spec: Spec, residuals: Residuals, cotangents: tuple[Any, Any]) -> 
     return (dq * scale.reshape(())).astype(q.dtype), dk, dv, Extras(scale=d_scale.reshape(scale.shape))
 
 
-attend.defvjp(_forward, _backward, symbolic_zeros=True)
+attend.defvjp(_forward, pull_back, symbolic_zeros=True)

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from jaxflash.call import Call
-from jaxflash.ops import values
+from jaxflash.ops.values import debugging
 
 
 def checked_call(check: Callable[..., Call], q: Any, k: Any, v: Any, **options: Any) -> Call:
@@ -34,7 +34,7 @@ def checked_call(check: Callable[..., Call], q: Any, k: Any, v: Any, **options: 
         if x.dtype == torch.float64:
             raise TypeError(f"{name} has dtype float64. Cast it to bfloat16, float16 or float32.")
         dtype = _jax_dtype(x.dtype)
-        if dtype.kind in "iu" and name != "scale" and (x.is_cpu or values._debugging.value):
+        if dtype.kind in "iu" and name != "scale" and (x.is_cpu or debugging.value):
             return x.cpu().numpy()  # Its values can be checked too.
         stand_in = jax.ShapeDtypeStruct(tuple(x.shape), dtype)
         tensors[id(stand_in)] = x

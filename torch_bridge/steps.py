@@ -3,7 +3,7 @@
 import jax
 import jax.numpy as jnp
 
-from jaxflash.autodiff import Residuals, attend
+from jaxflash.autodiff import Residuals, pull_back
 from jaxflash.call import arrange, flash_attention
 from jaxflash.spec import Extras, Spec
 
@@ -29,7 +29,6 @@ def backward(
     padding = [(0, 0)] * (v.ndim - 1) + [(0, inputs[2].shape[-1] - v.shape[-1])]
     out, d_out = jax.tree.map(lambda x: jnp.pad(x, padding), (out, d_out))
     residuals = Residuals(inputs, out, lse, inputs[3].scale if spec.raw_dq else None)
-    assert attend.bwd is not None
-    dq, dk, dv, d_extras = attend.bwd(spec, residuals, (d_out, d_lse))
+    dq, dk, dv, d_extras = pull_back(spec, residuals, (d_out, d_lse))
     gradients = dq[..., : q.shape[-1]], dk[..., : k.shape[-1]], dv[..., : v.shape[-1]]
     return (*gradients, d_extras.scale.reshape(())) if spec.raw_dq else gradients

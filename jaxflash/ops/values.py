@@ -12,7 +12,7 @@ from jaxflash.call import to_int32
 from jaxflash.sequences import FAR
 from jaxflash.spec import Extras
 
-_debugging = jax.make_user_context(os.environ.get("JAXFLASH_DEBUG_CHECKS", "0") not in ("", "0"))
+debugging = jax.make_user_context(os.environ.get("JAXFLASH_DEBUG_CHECKS", "0") not in ("", "0"))
 
 
 def debug_checks(enabled: bool = True) -> contextlib.AbstractContextManager[Any]:
@@ -22,7 +22,7 @@ def debug_checks(enabled: bool = True) -> contextlib.AbstractContextManager[Any]
     program, as a `jax.errors.JaxRuntimeError`. `JAXFLASH_DEBUG_CHECKS=1` in the environment turns
     this on for a whole process.
     """
-    return _debugging(enabled)
+    return debugging(enabled)
 
 
 def check_values(extras: Extras, q_rows: int, kv_rows: int) -> Extras:
@@ -33,7 +33,7 @@ def check_values(extras: Extras, q_rows: int, kv_rows: int) -> Extras:
     on_host = {name: x for name, x in members.items() if isinstance(x, np.ndarray)}
     if on_host:
         _check(q_rows, kv_rows, on_host)
-    if _debugging.value and len(on_host) < len(members):
+    if debugging.value and len(on_host) < len(members):
         if any(isinstance(x, jax.core.Tracer) for x in members.values()):
             jax.debug.callback(functools.partial(_check, q_rows, kv_rows), members)
         else:

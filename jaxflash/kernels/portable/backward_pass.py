@@ -6,6 +6,8 @@ With the weights `P = exp(S - lse)` and `delta = rowsum(dO * O) - d_lse`:
 
 Both kernels rebuild P and dS. That costs seven products where five would do, but each gradient is
 summed in one program's registers: no atomics, no fp32 copy of dQ, and the same bits on every run.
+
+The interpreter runs one program at a time, so there the dQ kernel adds up dK and dV as it goes.
 """
 
 import functools
@@ -35,6 +37,11 @@ class _Operands[T](NamedTuple):
     d_out: T
 
 
+class _KeyGradients[T](NamedTuple):
+    dk: T
+    dv: T
+
+
 class _RowTerms[T](NamedTuple):
     """What the dQ kernel works out for each query and leaves for the other, `[batch, heads, rows]`."""
 
@@ -50,8 +57,8 @@ def _dq_kernel(
     out: Tensor,
     lse: Tensor,
     d_lse: Tensor | None,
+    for_keys: _RowTerms[Tensor] | _KeyGradients[Tensor],
     dq: Tensor,
-    terms: _RowTerms[Tensor],
 ) -> None:
     q, k, v, d_out = operands
     program = this_program(spec, extras, tiles, q.shape[1], k.shape[1])
@@ -65,14 +72,18 @@ def _dq_kernel(
     if d_lse is not None:
         # Differentiating through an lse of -inf easily gives NaN, which a weight of 0 would not stop.
         delta -= jnp.where(lse_tile == -jnp.inf, 0.0, d_lse.load(*here))
-    terms.shift.store(batch, head, queries, tile=shift)
-    terms.delta.store(batch, head, queries, tile=delta)
+    if isinstance(for_keys, _RowTerms):
+        for_keys.shift.store(batch, head, queries, tile=shift)
+        for_keys.delta.store(batch, head, queries, tile=delta)
 
     def visit(keys: Block, acc: jax.Array) -> jax.Array:
         k_tile, v_tile = k.load(batch, keys, kv_head), v.load(batch, keys, kv_head)
         scores = pairwise(q_tile, k_tile) * (scale * softmax.LOG2_E)
         weights = jnp.exp2(program.hide(scores, head, keys) - shift[:, None])
         d_scores = weights * (pairwise(d_out_tile, v_tile) - delta[:, None])
+        if isinstance(for_keys, _KeyGradients):
+            for_keys.dk.add(batch, keys, kv_head, tile=weighted_sum(d_scores.T, q_tile) * scale)
+            for_keys.dv.add(batch, keys, kv_head, tile=weighted_sum(weights.T, d_out_tile))
         return acc + weighted_sum(d_scores, k_tile)
 
     acc = program.walk(visit, jnp.zeros(q_tile.shape, jnp.float32))
@@ -130,24 +141,30 @@ def backward(
     operands = _Operands(q, k, v, d_out.astype(q.dtype))
     batch, rows, heads, _ = q.shape
     term = jax.ShapeDtypeStruct((batch, heads, rows), jnp.float32)
+    gradients = _KeyGradients(*(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in (k, v)))
+    dq_type = jax.ShapeDtypeStruct(q.shape, jnp.float32 if spec.raw_dq else q.dtype)
 
     tiles = choose_tiles("dq", q, v, extras, interpret)
-    dq, terms = launch(
+    for_keys, dq = launch(
         functools.partial(_dq_kernel, spec, tiles),
         extras,
         (operands, out, lse, d_lse),
-        (jax.ShapeDtypeStruct(q.shape, jnp.float32 if spec.raw_dq else q.dtype), _RowTerms(term, term)),
+        (gradients if interpret else _RowTerms(term, term), dq_type),
         name="portable_dq",
         grid=grid_over(q, extras, tiles),
         tiles=tiles,
         interpret=interpret,
+        sums=len(gradients),
     )
+    if interpret:
+        return dq, *for_keys
+
     tiles = choose_tiles("dkv", q, v, extras, interpret)
     dk, dv = launch(
         functools.partial(_dkv_kernel, spec, tiles),
         extras,
-        (operands, terms),
-        (jax.ShapeDtypeStruct(k.shape, k.dtype), jax.ShapeDtypeStruct(v.shape, v.dtype)),
+        (operands, for_keys),
+        tuple(gradients),
         name="portable_dkv",
         grid=grid_over(k, extras, tiles),
         tiles=tiles,

@@ -113,6 +113,11 @@ class Tensor:
         where = (*where[:axis], rows, *where[axis + 1 :])
         self.ref[...] = self.ref[...].at[where].set(tile, mode="drop", wrap_negative_indices=False)
 
+    def add(self, batch: Index, block: Block, head: Index, *, tile: jax.Array) -> None:
+        """Adds to the rows that exist. Only the interpreter, which runs one program at a time, can."""
+        rows = jnp.where(block.exists, block.rows.first + block.positions, self.shape[1])
+        self.ref[...] = self.ref[...].at[batch, rows, head].add(tile, mode="drop")
+
     def _address(
         self, index: tuple[Index | Block, ...], allowed: Callable[[Block], jax.Array | None]
     ) -> tuple[tuple[Index, ...], jax.Array | None]:
@@ -148,13 +153,15 @@ def launch(
     grid: tuple[int, ...],
     tiles: Tiles,
     interpret: bool,
+    sums: int = 0,
 ) -> tuple[Any, ...]:
     """Runs `kernel(extras, *inputs, *outputs)` on every point of the grid.
 
     Inputs and outputs are pytrees, whose leaves reach the kernel as `Tensor`s, as does `extras.mask`.
+    In the interpreter the first `sums` of the outputs' leaves start as zeros.
     """
 
-    def body(extras: Extras, inputs: Any, *outputs: Any) -> None:
+    def body(_zeros: Any, extras: Extras, inputs: Any, *outputs: Any) -> None:
         mask, *tensors = jax.tree.map(lambda ref: Tensor(ref, interpret), (extras.mask, *inputs, *outputs))
         kernel(extras._replace(mask=mask), *tensors)
 
@@ -162,11 +169,14 @@ def launch(
         # A CPU computes in fp32 anyway, and converts faster once than at every tile.
         inputs = jax.tree.map(lambda x: x.astype(jnp.float32), inputs)
         wide = jax.tree.map(lambda x: x.update(dtype=jnp.float32), outputs)
-        results = pl.pallas_call(body, wide, grid=grid, name=name, interpret=True)(extras, inputs)
+        zeros = [jnp.zeros_like(x) for x in jax.tree.leaves(wide)[:sums]]
+        aliases = {i: i for i in range(sums)}
+        call = pl.pallas_call(body, wide, grid=grid, name=name, interpret=True, input_output_aliases=aliases)
+        results = call(zeros, extras, inputs)
         return jax.tree.map(lambda x, output: x.astype(output.dtype), results, outputs)
 
     if extras.mask is not None and 2**31 < extras.mask.size <= 2**32:
         # The lowering keeps signed 32-bit offsets up to 2^32 bytes, which one-byte elements overflow.
         extras = extras._replace(mask=extras.mask.astype(jnp.int16))
     params = _triton().CompilerParams(num_warps=tiles.warps, num_stages=tiles.stages)
-    return pl.pallas_call(body, outputs, grid=grid, name=name, compiler_params=params)(extras, inputs)
+    return pl.pallas_call(body, outputs, grid=grid, name=name, compiler_params=params)([], extras, inputs)

@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 from jax._src.config import _check_vma
 from jax.extend.core import Primitive
-from jax.interpreters import mlir
+from jax.interpreters import ad, mlir
 from jax.sharding import AbstractMesh, PartitionSpec
 
 from jaxflash import backends
@@ -86,6 +86,13 @@ def _run_eagerly(*leaves: jax.Array, **params: Any) -> list[jax.Array]:
     """Reached only under `jax.disable_jit`. The kernels have to be compiled all the same."""
     with jax.disable_jit(False):
         return jax.jit(functools.partial(kernels_p.bind, **params))(*leaves)
+
+
+def _refuse_derivative(*_: Any, **__: Any) -> Any:
+    raise NotImplementedError("jaxflash has no second derivative. jaxflash.reference has all of them.")
+
+
+ad.primitive_jvps[kernels_p] = _refuse_derivative
 
 
 def _lower(platform: str, ctx: Any, *values: Any, step: Step, spec: Spec, tree: Any) -> Any:

@@ -31,6 +31,7 @@ def dot_product_attention(
     module: object | None = None,
     *,
     is_causal: bool = False,
+    input_positions: ArrayLike | None = None,
     force_fp32_for_softmax: bool = False,
     qk_attn_weights_einsum: Callable[..., jax.Array] | None = None,
     attn_weights_value_einsum: Callable[..., jax.Array] | None = None,
@@ -54,6 +55,7 @@ def dot_product_attention(
         precision: a level of `jax.lax.Precision`. The kernels meet the highest, and so all of them.
         module: must be None, since there are no attention weights to sow.
         is_causal: query `i` sees keys 0 to `i`, as in Flax, also when the lengths differ.
+        input_positions: must be None.
         force_fp32_for_softmax: the softmax is in fp32 either way.
         qk_attn_weights_einsum: must be None.
         attn_weights_value_einsum: must be None.
@@ -81,6 +83,11 @@ def dot_product_attention(
         raise NotImplementedError(
             "qk_attn_weights_einsum and attn_weights_value_einsum must be None: "
             "both products happen inside the kernel."
+        )
+    if input_positions is not None:
+        raise NotImplementedError(
+            "input_positions is not supported. For RoPE, write an attention_fn that rotates q and k "
+            "and then calls this one."
         )
     _check_precision(precision)
 

@@ -2,12 +2,14 @@
 
 import jax
 import numpy as np
+import pytest
 import torch
 
 from tests.accuracy import assert_accurate
 
 DEVICE = "cuda" if jax.default_backend() == "gpu" else "cpu"
 BATCH, ROWS, HEADS, KV_HEADS, DIM = 2, 72, 4, 2, 64
+one_worker = pytest.mark.xdist_group("torch")  # Each further worker would compile those shapes again.
 
 
 def inputs(rows=(BATCH, ROWS), *, dim=DIM, v_dim=DIM, dtype=torch.bfloat16, device=DEVICE, seed=0):

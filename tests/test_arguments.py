@@ -92,6 +92,7 @@ def test_new_lengths_and_offsets_compile_nothing(backend):
         ({"window": (0, [1, 2])}, ValueError, r"window\[1\] must be a scalar"),
         ({"scale": np.ones(4)}, ValueError, "scale must be a scalar"),
         ({"scale": float("nan")}, ValueError, "scale must be finite"),
+        ({"scale": 1e39}, ValueError, "scale must be finite in float32"),
         ({"scale": 1j}, TypeError, "scale must be a real number"),
         ({"causal": "yes"}, TypeError, "causal must be True or False"),
         ({"mask": np.zeros((6, 10), np.float32)}, TypeError, "mask must be boolean"),
@@ -129,6 +130,12 @@ def test_bad_packed_argument(change, error, message):
 def test_traced_flag_is_an_error():
     with pytest.raises(TypeError, match="static argument"):
         jax.jit(jaxflash.attention)(Q, K, V, causal=True)
+
+
+def test_a_second_derivative_is_an_error():
+    first = jax.grad(lambda q: jaxflash.attention(q, K, V).sum())
+    with pytest.raises(NotImplementedError, match="no second derivative"):
+        jax.grad(lambda q: first(q).sum())(Q)
 
 
 def test_float64_is_an_error_under_x64():

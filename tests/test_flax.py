@@ -64,9 +64,7 @@ PADDING = (np.arange(ROWS) < np.array([[ROWS], [9]])).astype(np.float32)[:, None
 @pytest.mark.parametrize(
     ("inputs", "options", "call"),
     [
-        pytest.param(
-            [normal(2, ROWS, WIDTH)], {}, {"is_causal": True}, id="causal", marks=pytest.mark.newest
-        ),
+        pytest.param([normal(2, ROWS, WIDTH)], {}, {"is_causal": True}, id="causal"),
         pytest.param(
             [normal(2, 1, 10, WIDTH), normal(2, 1, ROWS, WIDTH, seed=1)],
             {"num_kv_heads": 1, "normalize_qk": True},
@@ -163,7 +161,7 @@ def test_other_unsupported_options_raise():
     )
     with pytest.raises(NotImplementedError, match="qk_attn_weights_einsum"):
         trace_linen(einsums, {})
-    with pytest.raises(TypeError, match="input_positions"):
+    with pytest.raises(NotImplementedError, match="input_positions"):
         trace_nnx({}, {"input_positions": np.arange(ROWS)})
     with pytest.raises(TypeError, match="attention_fn"):
         trace_nnx({"attention_fn": nnx.dot_product_attention}, {})

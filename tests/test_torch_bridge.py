@@ -18,9 +18,12 @@ from tests.tensors import (
     assert_tensors_accurate,
     differentiate,
     inputs,
+    one_worker,
     to_numpy,
 )
 from torch_bridge import flash_attn, varlen_attention
+
+pytestmark = one_worker
 
 
 def integers(values, dtype=torch.int64):
@@ -173,6 +176,7 @@ def test_second_derivatives_raise():
         (lambda q, k: {"out_dtype": torch.float64}, TypeError, "out_dtype must be"),
         (lambda q, k: {"q": q.float()}, TypeError, "one dtype"),
         (lambda q, k: {"k": to_numpy(k)}, TypeError, "k must be a torch.Tensor"),
+        (lambda q, k: {"k": k.float().to_sparse()}, TypeError, "k must be a dense tensor"),
         (lambda q, k: {"k": k.to("meta")}, ValueError, "one device"),
         (lambda q, k: dict.fromkeys("qkv", q.to("meta")), ValueError, "a CPU or a CUDA device"),
         (lambda q, k: {"q": q[:, :, :3]}, ValueError, "3 heads of q .* 2 heads"),
@@ -187,6 +191,11 @@ def test_bad_arguments(change, error, message):
     q, k, v, _ = inputs()
     with pytest.raises(error, match=message):
         flash_attn(**{"q": q, "k": k, "v": v} | change(q, k))
+
+
+def test_the_jax_functions_point_tensors_to_the_bridge():
+    with pytest.raises(TypeError, match=r"q is a PyTorch tensor.*torch_bridge"):
+        jaxflash.attention(*inputs()[:3])
 
 
 @pytest.mark.usefixtures("offsets_on_the_device")

@@ -10,8 +10,10 @@ from pathlib import Path
 import pytest
 import torch
 
-from tests.tensors import DEVICE, assert_same, assert_tensors_accurate, differentiate, inputs
+from tests.tensors import DEVICE, assert_same, assert_tensors_accurate, differentiate, inputs, one_worker
 from torch_bridge import flash_attn
+
+pytestmark = one_worker
 
 
 def attend(*tensors):
@@ -28,12 +30,13 @@ LAYOUTS = {
     "strided_dim": lambda x: torch.stack([x, -x], dim=-1)[..., 0],
     "expanded": lambda x: x[:1, :, :1].expand(x.shape),
     "misaligned": misaligned,
+    "negated_lazily": lambda x: torch._neg_view(-x),
     "second_half": lambda x: torch.cat([-x, x])[len(x) :],
 }
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
-def test_any_strides(layout):
+def test_hard_case_18_any_strides(layout):
     views = [LAYOUTS[layout](x) for x in inputs()]
     assert_same(attend(*views), attend(*(x.clone(memory_format=torch.contiguous_format) for x in views)))
 
@@ -84,7 +87,7 @@ def stall():
 
 @pytest.mark.parametrize("stream", [contextlib.nullcontext, side_stream])
 @pytest.mark.parametrize("fate", ["overwritten", "freed"])
-def test_inputs_may_come_late_and_go_at_once(fate, stream):
+def test_hard_case_19_inputs_may_come_late_and_go_at_once(fate, stream):
     q, k, v, d_out = inputs()
     expected = attend(q, k, v, d_out)
     with stream():

@@ -31,6 +31,8 @@ def checked_call(check: Callable[..., Call], q: Any, k: Any, v: Any, **options: 
             raise TypeError(f"{name} must be a torch.Tensor or a value on the host, but got a JAX array.")
         if not isinstance(x, torch.Tensor):
             return x
+        if x.layout != torch.strided or x.is_nested:
+            raise TypeError(f"{name} must be a dense tensor, but is {'nested' if x.is_nested else x.layout}.")
         if x.dtype == torch.float64:
             raise TypeError(f"{name} has dtype float64. Cast it to bfloat16, float16 or float32.")
         dtype = _jax_dtype(x.dtype)

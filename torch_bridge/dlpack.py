@@ -48,7 +48,7 @@ def run(step: Step, spec: Spec, *operands: Any) -> list[torch.Tensor]:
 
 def _plain(tensor: torch.Tensor) -> torch.Tensor:
     """The tensor as XLA takes it: row-major, aligned, and with integers that saturate to 32 bits."""
-    tensor = tensor.detach()
+    tensor = tensor.detach().resolve_neg()  # DLPack would drop a lazy negation.
     if tensor.dtype == torch.int64:
         tensor = tensor.clamp(INT32.min, INT32.max).int()
     aligned = tensor.data_ptr() % ALIGNMENT[tensor.device.type] == 0

@@ -4,7 +4,6 @@ They run on the host and launch nothing. What the host knows becomes a NumPy arr
 stays as it is.
 """
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -26,11 +25,13 @@ DTYPES = tuple(map(jnp.dtype, ("bfloat16", "float16", "float32")))
 def as_array(name: str, x: Any) -> Any:
     if isinstance(x, jax.Array | np.ndarray | jax.ShapeDtypeStruct):
         return x
+    if type(x).__module__.startswith("torch"):
+        raise TypeError(f"{name} is a PyTorch tensor. Call the functions of torch_bridge on those.")
     try:
         on_device = any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(x))
         array = jnp.asarray(x) if on_device else np.asarray(x)
     except (TypeError, ValueError) as error:
-        raise TypeError(f"{name} must be an array, but this {type(x).__name__} is none: {error}") from None
+        raise TypeError(f"{name} must be an array, but got a {type(x).__name__}: {error}") from None
     if array.dtype.kind in "OSU":
         raise TypeError(f"{name} must be an array or a number, but got {type(x).__name__}.")
     return array
@@ -130,8 +131,8 @@ def _scale(scale: Any, dim: int) -> Any:
         raise ValueError(f"scale must be a scalar, but has shape {scale.shape}. Multiply q by it instead.")
     if not isinstance(scale, np.ndarray):
         return scale
-    if not math.isfinite(scale):
-        raise ValueError(f"scale must be finite, but is {scale}.")
+    if not abs(float(scale)) <= float(np.finfo(np.float32).max):
+        raise ValueError(f"scale must be finite in float32, but is {scale}.")
     return float(scale)
 
 

@@ -12,6 +12,7 @@ from tests.accuracy import assert_accurate
 from tests.problems import Problem, compile_problem, dense, judge, packed, poisoned
 
 pytestmark = pytest.mark.gpu
+# A worker never gives GPU memory back, so one worker takes all the tests that need tens of gigabytes.
 gigabytes = pytest.mark.xdist_group("gigabytes")
 
 

@@ -15,8 +15,8 @@ import numpy as np
 import jaxflash
 
 EPS32 = float(np.finfo(np.float32).eps)
-# Left to itself, XLA would skip some of the plain algorithm's roundings.
-AS_WRITTEN = {"xla_allow_excess_precision": False}
+# Left to itself, XLA would skip some of the plain algorithm's roundings, and take longer to compile.
+AS_WRITTEN = {"xla_allow_excess_precision": False, "xla_backend_optimization_level": 0}
 
 
 def assert_within_rule(actual, exact, plain, *, floor=None, name="result"):

@@ -85,6 +85,12 @@ def run(problem, backend):
 
 def compile_problem(problem, backend):
     """The compiled forward and backward, and its arguments."""
+    static, arguments = split_arguments(problem, backend)
+    return forward_and_backward.lower(static, *arguments).compile(), arguments
+
+
+def split_arguments(problem, backend):
+    """The static argument of `forward_and_backward`, and the others."""
 
     def is_static(name, x):
         plain = all(type(leaf) in (int, float) for leaf in jax.tree.leaves(x))
@@ -92,12 +98,11 @@ def compile_problem(problem, backend):
 
     static = tuple((name, x) for name, x in problem.options.items() if is_static(name, x))
     traced = _as_arrays({name: x for name, x in problem.options.items() if not is_static(name, x)})
-    arguments = (problem.arrays, traced)
-    return _forward_and_backward.lower((*static, ("backend", backend)), *arguments).compile(), arguments
+    return (*static, ("backend", backend)), (problem.arrays, traced)
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _forward_and_backward(static, arrays, traced):
+def forward_and_backward(static, arrays, traced):
     function = jaxflash.varlen_attention if "cu_seqlens_q" in traced else jaxflash.attention
     return differentiate(function, *arrays, **dict(static), **traced)
 

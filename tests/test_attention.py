@@ -60,7 +60,11 @@ def test_padding_full_of_nan_and_the_gradient_of_lse(backend):
 
 @ragged
 def test_causal_with_padding_on_both_sides(backend):
-    lengths = {"q_lengths": [600, 1, 257, 600], "kv_starts": [0, 0, 131, 300], "kv_lengths": [600, 1, 257, 300]}
+    lengths = {
+        "q_lengths": [600, 1, 257, 600],
+        "kv_starts": [0, 0, 131, 300],
+        "kv_lengths": [600, 1, 257, 300],
+    }
     check(dense(600, batch=(4,), heads=(2, 1), dims=(128, 128), causal=True, **lengths), backend)
 
 
@@ -74,7 +78,10 @@ def test_lengths_and_offsets_on_the_device_are_clamped(backend):
         q_offset=[INT_MAX, 0, INT_MIN, 0],
     )
     tame = problem.with_options(
-        q_lengths=[100, 0, 100, 100], kv_lengths=[140, 140, 140, 0], kv_starts=[0] * 4, q_offset=[140, 0, -100, 0]
+        q_lengths=[100, 0, 100, 100],
+        kv_lengths=[140, 140, 140, 0],
+        kv_starts=[0] * 4,
+        q_offset=[140, 0, -100, 0],
     )
     judge(tame, run(poisoned(tame).with_options(**wild.options), backend))
 

@@ -33,7 +33,9 @@ def lower(kind, function, *arguments, **options):
         return traced.lower(lowering_platforms=("cuda",)).as_text()
 
 
-@pytest.mark.parametrize("kind", [H100, "NVIDIA H200", "NVIDIA H800 PCIe", "NVIDIA H20", "NVIDIA GH200 480GB"])
+@pytest.mark.parametrize(
+    "kind", [H100, "NVIDIA H200", "NVIDIA H800 PCIe", "NVIDIA H20", "NVIDIA GH200 480GB"]
+)
 def test_hopper_gpus_get_the_hopper_kernels(kind):
     with aimed_at(kind):
         assert jaxflash.backend_for(*HALF, causal=True, return_lse=True) == "hopper"
@@ -70,7 +72,11 @@ def test_arrays_on_the_cpu_run_there_whatever_the_default_device():
 
 @pytest.mark.parametrize(
     ("kind", "arrays", "options", "reason"),
-    [(A100, HALF, {}, "A100"), (H100, FLOAT, {}, "float32"), (H100, HALF, {"mask": np.ones(128, bool)}, "mask")],
+    [
+        (A100, HALF, {}, "A100"),
+        (H100, FLOAT, {}, "float32"),
+        (H100, HALF, {"mask": np.ones(128, bool)}, "mask"),
+    ],
     ids=["device", "dtype", "mask"],
 )
 def test_a_named_backend_never_falls_back(kind, arrays, options, reason):
@@ -111,9 +117,11 @@ def test_nothing_moves_data_around_the_hopper_kernels(layout):
         function, problem = jaxflash.varlen_attention, packed([0, 200], heads=(4, 2), lse_gradient=True)
         traced = {"cu_seqlens_q": np.zeros(4, np.int32), "kv_starts": np.zeros(3, np.int32)}
 
-    text = lower(H100, lambda arrays, traced: differentiate(function, *arrays, **traced), problem.arrays, traced)
+    text = lower(
+        H100, lambda arrays, traced: differentiate(function, *arrays, **traced), problem.arrays, traced
+    )
     assert "mosaic_gpu" in text and "triton" not in text
-    assert set(re.findall(r"stablehlo\.(\w+)", text)) <= {"custom_call", "reshape", "constant"}
+    assert set(re.findall(r"= \"?stablehlo\.(\w+)", text)) <= {"custom_call", "reshape", "constant"}
 
 
 @pytest.mark.parametrize(("use_lse", "learn_scale"), [(False, False), (True, True)])

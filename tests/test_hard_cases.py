@@ -1,6 +1,7 @@
 """Inputs that broke other attention libraries. `pytest -k hard_case` runs them all.
 
-Those that need a GPU are in test_large.py, and those about transformations in test_transforms.py.
+Those that need a GPU are in test_large.py, those about transformations in test_transforms.py, and those
+about PyTorch in test_torch_memory.py.
 """
 
 import jax.numpy as jnp

@@ -22,7 +22,9 @@ def _on_cpu():
 
 
 def evaluate(function, problem):
-    return jax.device_get(jax.jit(functools.partial(differentiate, function, **problem.options))(*problem.arrays))
+    return jax.device_get(
+        jax.jit(functools.partial(differentiate, function, **problem.options))(*problem.arrays)
+    )
 
 
 @pytest.mark.parametrize(
@@ -56,7 +58,9 @@ def test_agrees_with_pytorch(variant):
     q, k, v, d_out = (torch.tensor(x).double().transpose(1, 2).requires_grad_() for x in problem.arrays[:4])
     out = torch.nn.functional.scaled_dot_product_attention(q, k, v, torch.tensor(mask), enable_gqa=True)
     results = zip(("out", "dq", "dk", "dv"), (out, *torch.autograd.grad(out, (q, k, v), d_out)), strict=True)
-    assert_accurate({name: x.detach().transpose(1, 2).numpy() for name, x in results}, *problem.arrays, **options)
+    assert_accurate(
+        {name: x.detach().transpose(1, 2).numpy() for name, x in results}, *problem.arrays, **options
+    )
 
 
 def test_packed_form_agrees_with_each_sequence_alone():
@@ -68,7 +72,9 @@ def test_packed_form_agrees_with_each_sequence_alone():
     for queries, keys, start, length in zip(*spans, starts, lengths, strict=True):
         own = {name: x[keys if name in ("dk", "dv") else queries] for name, x in results.items()}
         q, k, v, d_out = problem.q[queries], problem.k[keys], problem.v[keys], problem.d_out[queries]
-        assert_accurate(own, q, k, v, d_out, kv_starts=start, kv_lengths=length, q_offset=length - len(q), **options)
+        assert_accurate(
+            own, q, k, v, d_out, kv_starts=start, kv_lengths=length, q_offset=length - len(q), **options
+        )
     assert (results["out"][[0, 15, 16]] == 0).all() and (results["lse"][[0, 15, 16]] == -np.inf).all()
 
 

@@ -67,7 +67,9 @@ def test_scrambled_offsets_neither_hang_nor_harm_the_next_call(backend):
     problem = packed([0, 100, 250, 251, 400, 600], [0, 200, 210, 300, 500, 600], heads=(2, 1), causal=True)
     random = np.random.default_rng(0)
     scrambled = [[600, 400, 300, 200, 100, 0], [0, 600] * 3, [INT_MAX, INT_MIN] * 3]
-    scrambled += random.integers(-200, 800, (5, 6)).tolist() + random.integers(INT_MIN, INT_MAX, (2, 6)).tolist()
+    scrambled += (
+        random.integers(-200, 800, (5, 6)).tolist() + random.integers(INT_MIN, INT_MAX, (2, 6)).tolist()
+    )
     for cu_q, cu_k in zip(scrambled * 2, scrambled + scrambled[::-1], strict=True):
         run(problem.with_options(cu_seqlens_q=cu_q, cu_seqlens_k=cu_k), backend)
     check(problem, backend)
@@ -79,4 +81,6 @@ def test_hundreds_of_short_sequences(backend):
 
 
 def test_float32():
-    check(packed([0, 70, 71, 200], [0, 10, 150, 180], heads=(4, 2), dtype=np.float32, causal=True), "portable")
+    check(
+        packed([0, 70, 71, 200], [0, 10, 150, 180], heads=(4, 2), dtype=np.float32, causal=True), "portable"
+    )

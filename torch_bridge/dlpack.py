@@ -42,7 +42,8 @@ def run(step: Step, spec: Spec, *operands: Any) -> list[torch.Tensor]:
         arrays = [jax.dlpack.from_dlpack(_plain(tensor)) for tensor in tensors]
         types = _result_types(step, spec, tree, tuple((x.shape, x.dtype) for x in arrays))
         buffers = [torch.empty(shape, dtype=dtype, device=device) for shape, dtype in types]
-        results = _write_into(step, spec, tree.unflatten(arrays), list(map(jax.dlpack.from_dlpack, buffers)))
+        donated = [jax.dlpack.from_dlpack(buffer) for buffer in buffers]
+        results = _write_into(step, spec, jax.tree.unflatten(tree, arrays), donated)
         return [_collect(result, buffer) for result, buffer in zip(results, buffers, strict=True)]
 
 

@@ -108,6 +108,4 @@ def read_sequence(
         offset = kv.stop - q.stop if extras.packed else kv_rows - q_rows
     left = reach(spec.window_left, extras.window_left)
     right = 0 if spec.causal else reach(spec.window_right, extras.window_right)
-    return Sequence(
-        q, kv, None if left is None else offset - left, None if right is None else offset + right
-    )
+    return Sequence(q, kv, None if left is None else offset - left, None if right is None else offset + right)

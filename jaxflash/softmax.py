@@ -19,7 +19,9 @@ def finite(peak: jax.Array) -> jax.Array:
     return jnp.where(peak == -jnp.inf, 0.0, peak)
 
 
-def advance(scores: jax.Array, peak: jax.Array, factor: float = 1.0) -> tuple[jax.Array, jax.Array, jax.Array]:
+def advance(
+    scores: jax.Array, peak: jax.Array, factor: float = 1.0
+) -> tuple[jax.Array, jax.Array, jax.Array]:
     """Takes in a tile of scores, with -inf for hidden keys, given each row's maximum so far.
 
     A positive `factor` on the scores is best given here, where it costs no instruction.

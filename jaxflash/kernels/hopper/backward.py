@@ -1,6 +1,6 @@
 """The backward, in one pass or in two.
 
-One pass over tiles of keys takes five matmuls a block, but must sum dQ in fp32 in global memory,
+A single pass over tiles of keys takes five matmuls a block, but must sum dQ in fp32 in global memory,
 with a kernel before it and one after. A pass for dQ and then one for dK and dV take seven matmuls
 and nothing else. That is faster when queries see few keys, and at head dims above 128.
 """
@@ -8,9 +8,10 @@ and nothing else. That is faster when queries see few keys, and at head dims abo
 import jax
 
 from jaxflash.kernels.hopper import tuning
-from jaxflash.kernels.hopper.backward_passes import Saved, finish, narrow, prepare
-from jaxflash.kernels.hopper.key_gradients import key_gradients
-from jaxflash.kernels.hopper.query_gradient import query_gradient
+from jaxflash.kernels.hopper.key_pass import key_pass
+from jaxflash.kernels.hopper.query_pass import query_pass
+from jaxflash.kernels.hopper.rowwise import Saved, finish, prepare, rounded
+from jaxflash.kernels.hopper.single_pass import single_pass
 from jaxflash.spec import Extras, Spec
 
 
@@ -26,13 +27,21 @@ def backward(
     d_lse: jax.Array | None,
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
     saved = jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), Saved(out, lse, d_out, d_lse))
-    if d_out.dtype != q.dtype:
-        d_out = narrow(d_out, q.dtype)
-    dq_sizes, sizes = tuning.backward_tiles(q.shape[-1], v.shape[-1], tuning.is_short(spec, k, extras))
-    if dq_sizes is None:
-        stats, dq_sum = prepare(q, saved)
-        dk, dv, dq_sum = key_gradients(spec, q, k, v, extras, d_out, stats, dq_sum, sizes)
-        return finish(spec, q, extras, dq_sum), dk, dv
-    dq, stats = query_gradient(spec, q, k, v, extras, d_out, saved, dq_sizes)
-    dk, dv, _ = key_gradients(spec, q, k, v, extras, d_out, stats, None, sizes)
-    return dq, dk, dv
+    call = spec, q, k, v, extras, rounded(d_out, q)
+    sizes = tuning.look_up(tuning.SINGLE_PASS, spec, k, v, extras)
+    if sizes is not None and _sum_stays_in_cache(spec, extras, q.shape[2] // k.shape[2]):
+        dq_sum, dk, dv = single_pass(*call, *prepare(q, saved), sizes)
+        dq = finish(spec, q, extras, dq_sum)
+    else:
+        dq, terms = query_pass(*call, saved)
+        dk, dv = key_pass(*call, terms)
+    return dq, rounded(dk, k), rounded(dv, v)
+
+
+def _sum_stays_in_cache(spec: Spec, extras: Extras, group: int) -> bool:
+    """Whether neighbouring tiles add to a block of dQ soon enough after each other to meet in the L2 cache.
+
+    Each head of a group puts more steps between them. So does a window, where no two start together.
+    """
+    windowed = spec.window_left is not None or extras.window_left is not None
+    return group <= (1 if windowed else 4)

@@ -16,33 +16,24 @@ from jax.experimental import pallas as pl
 
 from jaxflash import softmax
 from jaxflash.kernels.hopper import ptx, tuning
-from jaxflash.kernels.hopper.query_tiles import QueryKernel, query_schedule
-from jaxflash.kernels.hopper.rings import WARPGROUP, Slots
+from jaxflash.kernels.hopper.query_tiles import QueryKernel
 from jaxflash.kernels.hopper.schedule import Claim, Tile
 from jaxflash.kernels.hopper.weights import Weights, scaled
 from jaxflash.sequences import Index
 from jaxflash.spec import Extras, Spec
 
 
-def forward(spec: Spec, q: jax.Array, k: jax.Array, v: jax.Array, extras: Extras) -> tuple[jax.Array, jax.Array]:
-    (batch, rows, heads, dim), v_dim = q.shape, v.shape[-1]
-    sizes = tuning.forward_tiles(dim, v_dim, tuning.is_short(spec, k, extras))
-    everyone = WARPGROUP * sizes.consumers
-    results = _Forward.launch(
-        query_schedule(spec, q, k, extras, sizes),
-        sizes,
-        rings={
-            "queries": Slots.of_matrices(sizes.q_slots * sizes.consumers, 64, dim, q.dtype, WARPGROUP),
-            "keys": Slots.of_matrices(sizes.k_slots, sizes.keys, dim, k.dtype, everyone),
-            "values": Slots.of_matrices(sizes.v_slots, sizes.keys, v_dim, v.dtype, everyone),
-        },
-        reads={"q_gmem": q, "k_gmem": k, "v_gmem": v},
-        writes={
-            "out_gmem": jax.ShapeDtypeStruct((batch * rows, heads, v_dim), spec.out_dtype),
-            "lse_gmem": jax.ShapeDtypeStruct((batch * rows, heads), jnp.float32),
-        },
-    )
-    return results["out_gmem"].reshape(batch, rows, heads, v_dim), results["lse_gmem"].reshape(batch, rows, heads)
+def forward(
+    spec: Spec, q: jax.Array, k: jax.Array, v: jax.Array, extras: Extras
+) -> tuple[jax.Array, jax.Array]:
+    (batch, rows, heads, _), v_dim = q.shape, v.shape[-1]
+    sizes = tuning.look_up(tuning.FORWARD, spec, k, v, extras)
+    writes = {
+        "out_gmem": jax.ShapeDtypeStruct((batch * rows, heads, v_dim), spec.out_dtype),
+        "lse_gmem": jax.ShapeDtypeStruct((batch * rows, heads), jnp.float32),
+    }
+    out, lse = _Forward.run(spec, q, k, v, extras, sizes, writes)
+    return out.reshape(batch, rows, heads, v_dim), lse.reshape(batch, rows, heads)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,19 +50,23 @@ class _Forward(QueryKernel):
 
         def fetch_values(step: Index, owed: tuple[Index, ...]) -> None:
             *place, count = owed
-            self.values[step].acquire().fetch(self.v_gmem, tuple(place), count if self.schedule.ragged("kv") else None)
+            self.values[step].acquire().fetch(
+                self.v_gmem, tuple(place), count if self.schedule.ragged("kv") else None
+            )
 
         def fetch(number: Index, tile: Tile, claim: Claim, state: Any) -> Any:
             step, owed = state
-            fetch_queries = functools.partial(self.fetch_queries, number - 1, tile, (self.queries, self.q_gmem))
+            fetch_queries = functools.partial(
+                self.fetch_queries, number - 1, tile, (self.queries, self.q_gmem)
+            )
             # With one slot, Q must wait for the tile before to end, and must not hold up its last V.
-            fetch_queries() if sizes.q_slots > 1 else self.prefetch(tile, self.q_gmem)
+            fetch_queries() if sizes.slots[0] > 1 else self.prefetch(tile, self.q_gmem)
 
             def block(visit: Index, owed: Any) -> Any:
                 place, count = self.keys_from(tile, tile.span.edges_first(visit, sizes.keys))
                 self.keys[step + visit].acquire().fetch(self.k_gmem, place, None)
                 fetch_values(step + visit, owed)
-                if sizes.q_slots == 1:
+                if sizes.slots[0] == 1:
                     pl.when(visit == 0)(fetch_queries)
                 return *place, count
 
@@ -110,7 +105,9 @@ class _Consumer:
         kernel.tiles[0].wait()
         owed = ptx.zeros(64, kernel.sizes.keys, dtype=kernel.v_gmem.dtype)
         state = _State(ptx.zeros(64, kernel.v_gmem.shape[-1]), owed, ptx.zeros(64), ptx.zeros(64, 8))
-        number, (step, state) = kernel.follow(lambda number, c: self.attend(number, *c), (jnp.int32(0), state), first=1)
+        number, (step, state) = kernel.follow(
+            lambda number, c: self.attend(number, *c), (jnp.int32(0), state), first=1
+        )
         self.write(number - 1, state._replace(out=self.weigh_values(step, state).result()))
 
     def attend(self, number: Index, first: Index, before: _State) -> tuple[Index, _State]:
@@ -119,11 +116,11 @@ class _Consumer:
         blocks, edges = ptx.uniform(span.blocks), ptx.uniform(span.edges)
         scale = kernel.scale(number) * softmax.LOG2_E
         q_slot = kernel.queries[(number - 1) * kernel.sizes.consumers + self.number].wait()
-        held = q_slot.factor(kernel.q_gmem.shape[-1]).hold(kernel.sizes.held)
 
         def score(step: Index) -> ptx.Pending:
             dim = kernel.q_gmem.shape[-1]
-            return ptx.matmul(q_slot.factor(dim), kernel.keys[step].factor(dim).T, held=held)
+            q = q_slot.factor(dim).afresh() if dim > 128 else q_slot.factor(dim)
+            return ptx.matmul(q, kernel.keys[step].factor(dim).T)
 
         def start(step: Index, state: _State) -> tuple[jax.Array, ptx.Pending]:
             kernel.keys[step].wait()
@@ -174,7 +171,9 @@ class _Consumer:
             kernel.values[step].release()
             state = lax.cond(
                 outgrown,
-                lambda: fold(state, out, *weights.repaired(self.number, lambda: scaled(score(step).result(), scale))),
+                lambda: fold(
+                    state, out, *weights.repaired(self.number, lambda: scaled(score(step).result(), scale))
+                ),
                 lambda: fold(state, out, weights, None),
             )
             release_keys(step)

@@ -17,8 +17,7 @@ from jaxflash.kernels.hopper.rings import WARPGROUP, Ring, Slots
 from jaxflash.kernels.hopper.schedule import Claim, Schedule, Tile
 from jaxflash.sequences import Index, read_scale
 
-# Registers a thread for the producer and for a consumer, by the number of consumers. A block has 65,536.
-_REGISTERS = {2: (24, 240), 3: (32, 160), 4: (32, 112)}
+_SHARED_KILOBYTES = 226  # Mosaic accepts 227, but takes one byte for itself, and the launch then fails.
 
 COMPILER_PARAMS = plgpu.CompilerParams(
     approx_math=True,
@@ -33,6 +32,8 @@ class Kernel(abc.ABC):
     """A subclass adds a field for each array and ring, and says what the two roles do."""
 
     name: ClassVar[str]
+    # For a thread of the producer and of a consumer, by the number of consumers. A block has 65,536.
+    registers: ClassVar[Mapping[int, tuple[int, int]]]
     schedule: Schedule
     sizes: Any
     tiles: Ring  # The producer announces each tile here. One that owns -1 rows means stop.
@@ -44,7 +45,11 @@ class Kernel(abc.ABC):
     def consume(self, consumer: Index) -> None: ...
 
     def announce[T](
-        self, counter: Any, fetch: Callable[[Index, Tile, Claim, T], tuple[Index, T]], state: T, first: int = 0
+        self,
+        counter: Any,
+        fetch: Callable[[Index, Tile, Claim, T], tuple[Index, T]],
+        state: T,
+        first: int = 0,
     ) -> T:
         """The producer's loop, which numbers the tiles from `first`. See `Schedule.each_tile`."""
 
@@ -79,19 +84,20 @@ class Kernel(abc.ABC):
         cls,
         schedule: Schedule,
         sizes: Any,
-        *,
         rings: Mapping[str, Slots],
         reads: Mapping[str, Any],
         writes: Mapping[str, jax.ShapeDtypeStruct],
         updates: Mapping[str, jax.Array] = {},
-    ) -> dict[str, jax.Array]:
-        """Runs the kernel. The keys name its fields. Returns what it wrote, and what it updated in place."""
+    ) -> tuple[jax.Array, ...]:
+        """Runs the kernel. The keys name its fields. Returns what it updated in place, then what it wrote."""
         consumers = sizes.consumers
+        registers = cls.registers[consumers]
         tiles = Slots(4, (32,), jnp.int32, WARPGROUP * consumers)
         barriers = [(s.count, warps) for s in (*rings.values(), tiles) for warps in (s.writers, s.readers)]
         # Each buffer takes whole kilobytes, and there is none to spare. So the barriers lie behind the tiles.
         control = plgpu.SMEM((8, 32), jnp.int32)
         assert sum(count for count, _ in barriers) <= 64
+        assert 1 + sum(s.kilobytes for s in rings.values()) <= _SHARED_KILOBYTES, f"{sizes} do not fit"
 
         def body(inputs: Any, *refs: Any) -> None:
             (arrays, extras, counter), (*results, buffers, control, scratch) = inputs, refs
@@ -104,12 +110,12 @@ class Kernel(abc.ABC):
 
             @pl.when(warpgroup == consumers)
             def _() -> None:
-                plgpu.set_max_registers(_REGISTERS[consumers][0], action="decrease")
+                plgpu.set_max_registers(registers[0], action="decrease")
                 pl.when(ptx.first_warp())(lambda: kernel.produce(counter))
 
             @pl.when(warpgroup < consumers)
             def _() -> None:
-                plgpu.set_max_registers(_REGISTERS[consumers][1], action="increase")
+                plgpu.set_max_registers(registers[1], action="increase")
                 kernel.consume(warpgroup)
 
         call = plgpu.kernel(
@@ -130,7 +136,7 @@ class Kernel(abc.ABC):
         counter = jax.new_ref(_first_free_ticket(schedule, reads)) if schedule.uneven else None
         refs = {key: jax.new_ref(x) for key, x in updates.items()}
         results = call(({**reads, **refs}, schedule.extras, counter))
-        return dict(zip(writes, results, strict=True)) | {key: jax.freeze(x) for key, x in refs.items()}
+        return *map(jax.freeze, refs.values()), *results
 
 
 def _first_free_ticket(schedule: Schedule, operands: Any) -> jax.Array:
@@ -140,5 +146,7 @@ def _first_free_ticket(schedule: Schedule, operands: Any) -> jax.Array:
         counter[0] = jnp.int32(schedule.grid)
 
     out_type = jax.ShapeDtypeStruct((1,), jnp.int32)
-    call = plgpu.kernel(body, out_type=out_type, kernel_name="jaxflash_counter", compiler_params=COMPILER_PARAMS)
+    call = plgpu.kernel(
+        body, out_type=out_type, kernel_name="jaxflash_counter", compiler_params=COMPILER_PARAMS
+    )
     return call(dict(operands))

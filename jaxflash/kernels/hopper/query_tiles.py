@@ -1,43 +1,26 @@
 """What the two kernels share that hold a tile of queries while blocks of keys and values stream by."""
 
 import dataclasses
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, ClassVar
 
 import jax
 from jax.experimental import pallas as pl
 
 from jaxflash.kernels.hopper import ptx
 from jaxflash.kernels.hopper.kernel import Kernel
-from jaxflash.kernels.hopper.rings import Ring, divide
+from jaxflash.kernels.hopper.rings import WARPGROUP, Ring, Slots, divide
 from jaxflash.kernels.hopper.schedule import Schedule, Tile
 from jaxflash.kernels.hopper.tuning import QueryTiles
 from jaxflash.sequences import Index
 from jaxflash.spec import Extras, Spec
 
 
-def query_schedule(spec: Spec, q: jax.Array, k: jax.Array, extras: Extras, sizes: QueryTiles) -> Schedule:
-    """Heads that share their keys share a tile if they can. It is then shorter, so less of it is masked."""
-    (batch, q_rows, heads, _), (_, kv_rows, kv_heads, _) = q.shape, k.shape
-    group = heads // kv_heads
-    stacked = sizes.consumers if group % sizes.consumers == 0 else 1
-    return Schedule(
-        spec,
-        extras,
-        batch,
-        q_rows,
-        kv_rows,
-        side="q",
-        tile_rows=64 * sizes.consumers // stacked,
-        block_rows=sizes.keys,
-        lanes=heads // stacked,
-        siblings=group // stacked,
-    )
-
-
 @dataclasses.dataclass(frozen=True)
 class QueryKernel(Kernel):
     """Each consumer has 64 queries of one head, in a slot of its own."""
 
+    registers: ClassVar = {2: (40, 232), 3: (32, 160), 4: (32, 112)}
     sizes: QueryTiles
     q_gmem: Any
     k_gmem: Any
@@ -45,6 +28,41 @@ class QueryKernel(Kernel):
     queries: Ring
     keys: Ring
     values: Ring
+
+    @classmethod
+    def run(
+        cls,
+        spec: Spec,
+        q: jax.Array,
+        k: jax.Array,
+        v: jax.Array,
+        extras: Extras,
+        sizes: QueryTiles,
+        writes: Mapping[str, jax.ShapeDtypeStruct],
+        reads: Mapping[str, Any] = {},
+        rings: Mapping[str, Slots] = {},
+    ) -> tuple[jax.Array, ...]:
+        """Launches the kernel, with what a subclass adds to the fields above."""
+        (batch, q_rows, heads, dim), (_, kv_rows, kv_heads, v_dim) = q.shape, v.shape
+        group, everyone = heads // kv_heads, WARPGROUP * sizes.consumers
+        # Heads that share their keys share a tile if they can. It is then shorter, so less of it is masked.
+        stacked = sizes.consumers if group % sizes.consumers == 0 else 1
+        schedule = Schedule(
+            *(spec, extras, batch, q_rows, kv_rows),
+            side="q",
+            tile_rows=64 * sizes.consumers // stacked,
+            block_rows=sizes.keys,
+            lanes=heads // stacked,
+            siblings=group // stacked,
+        )
+        q_slots, k_slots, v_slots = sizes.slots
+        rings = {
+            "queries": Slots.of_matrices(q_slots * sizes.consumers, 64, dim, q.dtype, WARPGROUP),
+            "keys": Slots.of_matrices(k_slots, sizes.keys, dim, k.dtype, everyone),
+            "values": Slots.of_matrices(v_slots, sizes.keys, v_dim, v.dtype, everyone),
+            **rings,
+        }
+        return cls.launch(schedule, sizes, rings, {"q_gmem": q, "k_gmem": k, "v_gmem": v, **reads}, writes)
 
     def share(self, tile: Tile, consumer: Index) -> tuple[Index, Index]:
         """A consumer's head, and how far into the tile its rows begin."""

@@ -1,6 +1,7 @@
 """The rings of shared memory through which a kernel's warps hand each other data."""
 
 import dataclasses
+import math
 from typing import Any
 
 import jax
@@ -34,8 +35,14 @@ class Slots:
     readers: int
     writers: int = PRODUCER
 
+    @property
+    def kilobytes(self) -> int:
+        return pl.cdiv(self.count * math.prod(self.shape) * jnp.dtype(self.dtype).itemsize, 1024)
+
     @staticmethod
-    def of_matrices(count: int, rows: int, dim: int, dtype: Any, readers: int, writers: int = PRODUCER) -> "Slots":
+    def of_matrices(
+        count: int, rows: int, dim: int, dtype: Any, readers: int, writers: int = PRODUCER
+    ) -> "Slots":
         return Slots(count, (rows, pl.cdiv(dim, ptx.PANEL) * ptx.PANEL), dtype, readers, writers)
 
 
@@ -56,11 +63,11 @@ class Slot:
     def publish(self) -> None:
         self.full.arrive()
 
-    def wait(self) -> "Slot":
-        self.full.wait(self.lap)
+    def wait(self, when: Any = True) -> "Slot":
+        pl.when(when)(lambda: self.full.wait(self.lap))
         return self
 
-    def release(self, when: Any = None) -> None:
+    def release(self, when: Any = True) -> None:
         self.free.arrive(when)
 
     @property
@@ -89,8 +96,8 @@ class Slot:
 
     def get[T](self, template: T) -> T:
         """Loads what was sent. Only the fields that are then used cost an instruction."""
-        tree = jax.tree.structure(template)
-        return tree.unflatten([self.buffer[self.index, i] for i in range(tree.num_leaves)])
+        leaves, tree = jax.tree.flatten(template)
+        return jax.tree.unflatten(tree, [self.buffer[self.index, i] for i in range(len(leaves))])
 
 
 @dataclasses.dataclass(frozen=True)

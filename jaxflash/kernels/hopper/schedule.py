@@ -122,7 +122,15 @@ class Schedule:
         low = spec.window_left is not None or extras.window_left is not None
         high = spec.causal or spec.window_right is not None or extras.window_right is not None
         nothing = Rows(0, 0, 0, 0)
-        return Tile(0, 0, 0, 0, 0, Sequence(nothing, nothing, 0 if low else None, 0 if high else None), Span(0, 0, 0, 0))
+        return Tile(
+            0,
+            0,
+            0,
+            0,
+            0,
+            Sequence(nothing, nothing, 0 if low else None, 0 if high else None),
+            Span(0, 0, 0, 0),
+        )
 
     def ragged(self, side: str) -> bool:
         """Whether a sequence's rows may end before the array's do."""
@@ -143,8 +151,12 @@ class Schedule:
     def grid(self) -> int:
         """One block for each multiprocessor, or for each tile if those are fewer."""
         rows = self.q_rows if self.side == "q" else self.kv_rows
-        most = self.batch * self.lanes * (self._tiles_in(rows) + (self.extras.sequences + 1) * self.extras.packed)
-        return min(most, _multiprocessors())
+        most = (
+            self.batch
+            * self.lanes
+            * (self._tiles_in(rows) + (self.extras.sequences + 1) * self.extras.packed)
+        )
+        return min(most, multiprocessors())
 
     def each_tile[T](self, counter: Any, visit: Callable[[Tile, Claim, T], tuple[Index, T]], state: T) -> T:
         """Runs `ticket, state = visit(tile, claim, state)` for each tile that falls to this block.
@@ -160,7 +172,9 @@ class Schedule:
             return ticket, self._seek(ticket, cursor), state
 
         ticket = lax.axis_index("block")
-        dense_end = self.batch * self.lanes * self._tiles_in(self.q_rows if self.side == "q" else self.kv_rows)
+        dense_end = (
+            self.batch * self.lanes * self._tiles_in(self.q_rows if self.side == "q" else self.kv_rows)
+        )
         start = _Cursor(*map(jnp.int32, (0, -2, 0, 0 if self.extras.packed else dense_end)))
         return lax.while_loop(lambda c: c[0] < c[1].end, step, (ticket, self._seek(ticket, start), state))[2]
 
@@ -174,7 +188,11 @@ class Schedule:
         if not self.extras.packed:
             return cursor
         spare = self.extras.sequences
-        offsets, rows = (self.extras.cu_seqlens_q, self.q_rows) if self.side == "q" else (self.extras.cu_seqlens_k, self.kv_rows)
+        offsets, rows = (
+            (self.extras.cu_seqlens_q, self.q_rows)
+            if self.side == "q"
+            else (self.extras.cu_seqlens_k, self.kv_rows)
+        )
 
         def behind(c: _Cursor) -> jax.Array:
             return (ticket >= c.end) & ((c.index < spare) | (c.batch < self.batch - 1))
@@ -191,19 +209,21 @@ class Schedule:
         """The lane, and the tile's rank within it.
 
         Lanes go one after another, so that blocks which read the same rows meet them in the L2 cache.
-        The last two waves' worth of lanes go rank by rank instead, which leaves the cheap tiles for
-        the end.
+        The last two waves' worth of lanes go side by side instead, a band of ranks at a time, which
+        leaves the cheap tiles for the end.
         """
-        families = lanes // self.siblings
-        late = jnp.minimum(ceil_divide(2 * self.grid, tiles * self.siblings), families) if self.uneven else 0
-        early_lanes = (families - late) * self.siblings
-        is_late = ticket >= early_lanes * tiles
-        family, within = divide(ticket, tiles * self.siblings)
-        rank, lane = divide(
-            jnp.where(is_late, ticket - early_lanes * tiles, within),
-            jnp.where(is_late, late * self.siblings, self.siblings),
-        )
-        return lane + jnp.where(is_late, early_lanes, family * self.siblings), rank
+        families, (ticket, sibling) = lanes // self.siblings, divide(ticket, self.siblings)
+        family, rank = divide(ticket, tiles)
+        if self.uneven:
+            late = jnp.minimum(ceil_divide(2 * self.grid, tiles * self.siblings), families)
+            early, band = families - late, jnp.minimum(ceil_divide(tiles, 8), 8)
+            bands, within = divide(ticket - early * tiles, late * band)
+            side, row = divide(within, jnp.minimum(band, tiles - bands * band))
+            family, rank = (
+                jnp.where(family < early, family, early + side),
+                jnp.where(family < early, rank, bands * band + row),
+            )
+        return family * self.siblings + sibling, rank
 
     def _tile(self, ticket: Index, cursor: _Cursor) -> Tile:
         if self.extras.packed:
@@ -220,18 +240,30 @@ class Schedule:
         top = rows.start + place * self.tile_rows
         top, end = jnp.maximum(top, 0), jnp.minimum(top + self.tile_rows, rows.count)
         existing = jnp.where(top < rows.start, 0, jnp.clip(rows.stop - top, 0, self.tile_rows))
-        return Tile(batch, lane, top, jnp.maximum(end - top, 0), existing, sequence, self._span(sequence, top, existing))
+        return Tile(
+            batch,
+            lane,
+            top,
+            jnp.maximum(end - top, 0),
+            existing,
+            sequence,
+            self._span(sequence, top, existing),
+        )
 
     def _span(self, sequence: Sequence, top: Index, existing: Index) -> Span:
         origin = self._meets(sequence, top)[0]
         part = self._part(sequence, origin, top, existing, self.tile_rows)
         interior, blocks = jnp.maximum(part.clear_end - part.clear_begin, 0), jnp.maximum(part.end, 1)
-        return Span(origin, blocks, blocks - interior, jnp.where(interior > 0, blocks - part.clear_end, blocks))
+        return Span(
+            origin, blocks, blocks - interior, jnp.where(interior > 0, blocks - part.clear_end, blocks)
+        )
 
     def part(self, tile: Tile, skip: Index) -> Part:
         """What a consumer has to do, whose 64 rows begin `skip` rows into the tile."""
         existing = jnp.clip(tile.existing - skip, 0, 64)
-        return Part(*map(ptx.uniform, self._part(tile.sequence, tile.span.origin, tile.top + skip, existing, 64)))
+        return Part(
+            *map(ptx.uniform, self._part(tile.sequence, tile.span.origin, tile.top + skip, existing, 64))
+        )
 
     def _part(self, sequence: Sequence, origin: Index, top: Index, existing: Index, height: int) -> Part:
         (begin, all_end), (all_begin, end) = (self._meets(sequence, row) for row in (top, top + existing - 1))
@@ -250,8 +282,10 @@ class Schedule:
         return sequence.keys_seen(row) if self.side == "q" else sequence.queries_seeing(row)
 
 
-def _multiprocessors() -> int:
+def multiprocessors() -> int:
     if ptx.is_interpreted():
         return 1  # The interpreter runs blocks one after another, and has no atomics.
     device = jax.sharding.get_abstract_mesh().abstract_device
-    return (device and device.num_cores) or getattr(jax.extend.backend.get_default_device(), "core_count", 132)
+    return (device and device.num_cores) or getattr(
+        jax.extend.backend.get_default_device(), "core_count", 132
+    )

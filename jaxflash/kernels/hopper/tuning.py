@@ -1,64 +1,81 @@
-"""Tile sizes and pipeline depths, by head dim. They are the only tuning in the Hopper kernels."""
+"""Tile sizes and pipeline depths. This is the only tuning in the Hopper kernels.
+
+A call takes the first row that fits it. A row may use 226 KB of shared memory, and its tiles must leave
+26 of a consumer's `registers` free.
+"""
 
 import dataclasses
-from typing import Any
+import math
+from typing import Any, NamedTuple
 
 from jaxflash.spec import Extras, Spec
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class QueryTiles:
+    """For a kernel that holds 64 queries in each consumer, and takes `keys` keys a step."""
+
     consumers: int
     keys: int
-    q_slots: int
-    k_slots: int
-    v_slots: int
-    held: int = 0
+    slots: tuple[int, int, int]  # For each consumer's Q, for K and for V.
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class KeyTiles:
-    consumers: int
+    """For a kernel that holds keys, and takes `queries` queries a step."""
+
     queries: int
-    k_slots: int
-    v_slots: int
-    q_slots: int
-    held_k: int = 0
-    held_v: int = 0
-    order: str = "SPleVdKvk"
-    split: bool = False
-    direct: bool = False
+    slots: tuple[int, int, int]  # For Q and dO, for K and for V.
+    tight: bool = False  # Registers are short, so nothing is loaded or started before it is needed.
+    split: bool = False  # The two consumers hold the same keys, and one gradient each.
+    consumers: int = 2
 
 
-def is_short(spec: Spec, k: Any, extras: Extras) -> bool:
-    keys = k.shape[1] / extras.sequences
-    if spec.causal:
-        keys /= 2
-    right = 0 if spec.causal else spec.window_right
-    if spec.window_left is not None and right is not None:
-        keys = min(keys, spec.window_left + right)
-    return keys < 1500
+class Row[T](NamedTuple):
+    """Serves head dims up to `dim` and `v_dim`, when a query sees at least `keys` keys."""
+
+    dim: int
+    v_dim: int
+    keys: int
+    tiles: T
 
 
-def forward_tiles(dim: int, v_dim: int, short: bool) -> QueryTiles:
-    if max(dim, v_dim) <= 64:
-        return QueryTiles(2, 128, 2, 4, 4) if short else QueryTiles(4, 64, 2, 4, 4)
-    if max(dim, v_dim) <= 128:
-        return QueryTiles(2, 128, 2, 3, 2)
-    if dim <= 192 and v_dim <= 128:
-        return QueryTiles(2, 128, 1, 2, 2)
-    return QueryTiles(2, 64, 1, 3, 2)
+FORWARD = [
+    Row(64, 64, 768, QueryTiles(consumers=4, keys=64, slots=(2, 4, 4))),
+    Row(64, 64, 0, QueryTiles(consumers=2, keys=128, slots=(2, 4, 4))),
+    Row(96, 96, 1536, QueryTiles(consumers=3, keys=96, slots=(1, 3, 3))),
+    Row(128, 128, 3072, QueryTiles(consumers=3, keys=64, slots=(2, 3, 3))),
+    Row(128, 128, 0, QueryTiles(consumers=2, keys=128, slots=(2, 3, 2))),
+    Row(192, 128, 0, QueryTiles(consumers=2, keys=128, slots=(1, 2, 2))),
+    Row(256, 256, 0, QueryTiles(consumers=2, keys=64, slots=(1, 3, 2))),
+]
+SINGLE_PASS: list[Row[KeyTiles | None]] = [
+    Row(64, 64, 768, KeyTiles(queries=128, slots=(3, 2, 1), tight=True)),
+    Row(64, 128, 0, None),  # dQ would be too narrow to share out.
+    Row(128, 128, 1536, KeyTiles(queries=64, slots=(2, 2, 1))),
+    Row(256, 256, 0, None),
+]
+QUERY_PASS = [
+    Row(64, 64, 0, QueryTiles(consumers=3, keys=64, slots=(2, 4, 4))),
+    Row(128, 128, 768, QueryTiles(consumers=2, keys=128, slots=(1, 3, 2))),
+    Row(128, 128, 0, QueryTiles(consumers=2, keys=64, slots=(2, 3, 3))),
+    Row(192, 128, 0, QueryTiles(consumers=2, keys=64, slots=(1, 3, 3))),
+    Row(256, 256, 0, QueryTiles(consumers=2, keys=64, slots=(1, 2, 1))),
+]
+KEY_PASS = [
+    Row(64, 64, 0, KeyTiles(queries=64, slots=(4, 2, 2))),
+    Row(128, 128, 0, KeyTiles(queries=64, slots=(3, 2, 1))),
+    Row(192, 128, 0, KeyTiles(queries=64, slots=(3, 1, 1), tight=True)),
+    Row(256, 256, 0, KeyTiles(queries=64, slots=(2, 1, 1), split=True)),
+]
 
 
-def backward_tiles(dim: int, v_dim: int, short: bool) -> tuple[QueryTiles | None, KeyTiles]:
-    if max(dim, v_dim) <= 64:
-        if not short:
-            return None, KeyTiles(2, 128, 2, 1, 2, order="SPe-dsVfqKvgok")
-        return QueryTiles(3, 64, 1, 6, 6, 64), KeyTiles(2, 64, 1, 1, 6, 64, 64)
-    if max(dim, v_dim) <= 128:
-        if not short and dim > 64:
-            return None, KeyTiles(2, 64, 2, 1, 2, order="SPle-dsVfqKvgok")
-        return QueryTiles(2, 64, 1, 5, 5, 128), KeyTiles(2, 64, 2, 2, 3)
-    if dim <= 192 and v_dim <= 128:
-        return QueryTiles(2, 64, 1, 3, 3, 64), KeyTiles(2, 64, 1, 1, 4, 192, 128, split=True)
-    return QueryTiles(2, 64, 1, 2, 1), KeyTiles(2, 64, 1, 1, 2, 128, 128, split=True)
+def look_up[T](table: list[Row[T]], spec: Spec, k: Any, v: Any, extras: Extras) -> T:
+    keys = _keys_seen(spec, k.shape[1] / extras.sequences)
+    return next(r.tiles for r in table if k.shape[-1] <= r.dim and v.shape[-1] <= r.v_dim and keys >= r.keys)
+
+
+def _keys_seen(spec: Spec, length: float) -> float:
+    """A guess at how many keys a query sees, from what is known without reading the lengths."""
+    left, right = (math.inf if x is None else x for x in (spec.window_left, spec.window_right))
+    return min(length / 2, left) if spec.causal else min(length, left + right)

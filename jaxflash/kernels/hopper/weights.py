@@ -18,9 +18,9 @@ from jaxflash import softmax
 from jaxflash.kernels.hopper import ptx
 from jaxflash.sequences import Index
 
-# A key that outweighs the others by more than this decides its row to bf16's last bit, and its weight
-# must then be exactly 1, as in an ordinary softmax. The limit also keeps weights within fp16's range.
-_LIMIT = 2.0**8
+# A key that outweighs the others by more than this decides its row to the last bit, in fp16 too, and its
+# weight must then be exactly 1, as in an ordinary softmax. The limit also keeps weights in fp16's range.
+_LIMIT = 2.0**12
 _OVERFLOW = 2.0**120
 
 
@@ -55,7 +55,9 @@ class Weights(NamedTuple):
     def outgrown(self, consumer: Index) -> jax.Array:
         return ptx.any_above(self.sums, _LIMIT, consumer)
 
-    def repaired(self, consumer: Index, rescore: Callable[[], tuple[jax.Array, float]]) -> tuple["Weights", jax.Array]:
+    def repaired(
+        self, consumer: Index, rescore: Callable[[], tuple[jax.Array, float]]
+    ) -> tuple["Weights", jax.Array]:
         """What `online` would have returned. It needs the scores again only if a weight overflowed."""
 
         def renormalise() -> tuple[Weights, jax.Array]:

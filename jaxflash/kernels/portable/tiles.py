@@ -28,7 +28,7 @@ class Tiles(NamedTuple):
 # the smallest GPUs served (sm_86, sm_89). fp32 does not use tensor cores, and runs out of registers first.
 GPU: dict[tuple[int, int], dict[Kernel, Tiles]] = {
     (2, 64): {"forward": Tiles(128, 64, 4, 3), "dq": Tiles(128, 64, 8, 3), "dkv": Tiles(64, 64, 4, 3)},
-    (2, 128): {"forward": Tiles(128, 64, 8, 3), "dq": Tiles(128, 64, 8, 2), "dkv": Tiles(128, 32, 8, 3)},
+    (2, 128): {"forward": Tiles(128, 64, 4, 2), "dq": Tiles(64, 64, 4, 2), "dkv": Tiles(64, 64, 4, 2)},
     (2, 256): {"forward": Tiles(64, 32, 4, 2), "dq": Tiles(64, 16, 4, 2), "dkv": Tiles(32, 32, 8, 2)},
     (4, 64): {"forward": Tiles(64, 32, 8, 2), "dq": Tiles(32, 32, 8, 2), "dkv": Tiles(32, 32, 8, 2)},
     (4, 128): {"forward": Tiles(32, 32, 8, 2), "dq": Tiles(32, 16, 8, 2), "dkv": Tiles(32, 16, 8, 2)},

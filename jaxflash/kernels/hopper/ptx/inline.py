@@ -21,6 +21,9 @@ TILE = plgpu.Layout.WGMMA  # Of every 8 columns, a thread holds a pair in each o
 COLUMN = TILE.reduce(1)  # A thread holds the values of its two rows.
 LAYOUTS = (SCALAR, COLUMN, TILE)  # By rank.
 
+# From 0.12 on, JAX takes inline code to write every ref, unless it is told otherwise.
+READ_ONLY = plgpu.RefType(**({"write": False} if jax.__version_info__ >= (0, 12) else {}))
+
 _interpreting = jax.make_user_context(default_value=False)
 
 
@@ -72,19 +75,27 @@ def group(registers: Iterable[str]) -> str:
 
 
 def asm(
-    template: Callable[..., str | Iterable[str]], *inputs: Any, updates: Any = None, returns: Any = None
+    template: Callable[..., str | Iterable[str]],
+    *inputs: Any,
+    updates: Any = None,
+    returns: Any = None,
+    read_only: bool = False,
 ) -> Any:
     """Emits the lines of `template(result, *inputs)`, or of `template(*inputs)` if there is no result.
 
     The result is a new value of the type `returns`, or the array `updates` changed in place. The
     template sees a scalar as the name of a register, a column or a tile as a list of the thread's
-    32-bit registers, a ref as a `Pointer`, and a Python int as itself.
+    32-bit registers, a ref as a `Pointer`, and a Python int as itself. Refs that are inputs of the
+    kernel must be declared `read_only`.
     """
     if updates is not None:
         returns, inputs = like(updates.shape, updates.dtype), (updates, *inputs)
     operands = [x for x in inputs if not isinstance(x, int)]
-    types = [LAYOUTS[x.ndim] if isinstance(x, jax.Array) and not _is_ref(x) else plgpu.RefType() for x in operands]
-    operands = [plgpu.layout_cast(x, t) if t in (COLUMN, TILE) else x for x, t in zip(operands, types, strict=True)]
+    ref_type = READ_ONLY if read_only else plgpu.RefType()
+    types = [LAYOUTS[x.ndim] if isinstance(x, jax.Array) and not _is_ref(x) else ref_type for x in operands]
+    operands = [
+        plgpu.layout_cast(x, t) if t in (COLUMN, TILE) else x for x, t in zip(operands, types, strict=True)
+    ]
 
     @plgpu.inline_mgpu(arg_types=types, return_type=returns)
     def emit(_: Any, *lowered: Any) -> Any:

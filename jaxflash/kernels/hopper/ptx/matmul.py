@@ -5,12 +5,12 @@ only buffers whose rows come in aligned groups of 8.
 """
 
 import dataclasses
-import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
 from jaxflash.kernels.hopper.ptx.inline import asm, group, like, twin
 from jaxflash.kernels.hopper.ptx.shared import ROW_BYTES, Matrix
@@ -26,10 +26,14 @@ class Pending:
     result: Callable[..., jax.Array]
 
 
-def _matmul(a: Matrix | jax.Array, b: Matrix, onto: jax.Array | None = None, held: jax.Array | None = None) -> Pending:
+def _matmul(a: Matrix | jax.Array, b: Matrix, onto: jax.Array | None = None, needed: Any = True) -> Pending:
+    def multiply() -> jax.Array:
+        return jnp.dot(a.read() if isinstance(a, Matrix) else a, b.read(), preferred_element_type=jnp.float32)
+
     def product() -> jax.Array:
-        left = a if not isinstance(a, Matrix) else held if held is not None and held.shape == a.shape else a.read()
-        return jnp.dot(left, b.read(), preferred_element_type=jnp.float32)
+        if needed is True:
+            return multiply()
+        return lax.cond(needed, multiply, lambda: jnp.full((64, b.shape[1]), jnp.nan, jnp.float32))
 
     def result(later: int = 0) -> jax.Array:
         return product() if onto is None else onto + product()
@@ -39,35 +43,35 @@ def _matmul(a: Matrix | jax.Array, b: Matrix, onto: jax.Array | None = None, hel
 
 
 @twin(_matmul)
-def matmul(a: Matrix | jax.Array, b: Matrix, onto: jax.Array | None = None, held: jax.Array | None = None) -> Pending:
+def matmul(a: Matrix | jax.Array, b: Matrix, onto: jax.Array | None = None, needed: Any = True) -> Pending:
     """Starts `onto + a @ b` in fp32. `a` has 64 rows, and is a tile or lies in shared memory.
 
-    `held` is a tile with the first columns of `a`, which then need not be read from shared memory.
+    A tile must not serve as `a` in more than one step of a loop: ptxas 13.0 overwrites its registers.
+    The result is undefined unless it is `needed`. The matmul runs all the same, since ptxas would
+    serialise every matmul if one stood in a branch.
     """
     depth, width = b.shape
     kind = {"bfloat16": "bf16", "float16": "f16"}[b.dtype.name]
-    shared, held = (a, held) if isinstance(a, Matrix) else (None, a)
 
     def issue(acc: list[str], b_base: Any, b_offset: str, *a_operands: Any) -> Iterator[str]:
-        fragments = [] if held is None else list(itertools.batched(a_operands[-1], 4))
         yield _declare("b", b, b_base, b_offset)
-        if shared:
-            yield _declare("a", shared, *a_operands[:2])
+        if isinstance(a, Matrix):
+            yield _declare("a", a, *a_operands)
         yield "wgmma.fence.sync.aligned;"
         for step in range(depth // _STEP):
             yield _describe("b", b, step, along_rows=not b.transposed)
-            if shared and step >= len(fragments):
-                yield _describe("a", shared, step, along_rows=shared.transposed)
-                left, transposes = "a", f"{int(shared.transposed)}, {int(not b.transposed)}"
+            if isinstance(a, Matrix):
+                yield _describe("a", a, step, along_rows=a.transposed)
+                left, transposes = "a", f"{int(a.transposed)}, {int(not b.transposed)}"
             else:
-                left, transposes = group(fragments[step]), str(int(not b.transposed))
+                left, transposes = group(a_operands[0][4 * step : 4 * step + 4]), f"{int(not b.transposed)}"
             yield (
                 f"wgmma.mma_async.sync.aligned.m64n{width}k16.f32.{kind}.{kind} {group(acc)}, {left}, b,"
                 f" {int(step > 0 or onto is not None)}, 1, 1, {transposes};"
             )
         yield "wgmma.commit_group.sync.aligned;"
 
-    operands = [b.buffer, b.offset, *((shared.buffer, shared.offset) if shared else ()), *(() if held is None else (held,))]
+    operands = (b.buffer, b.offset, *((a.buffer, a.offset) if isinstance(a, Matrix) else (a,)))
     acc = asm(issue, *operands, updates=onto, returns=like((64, width), jnp.float32))
     return Pending(lambda later=0: asm(lambda _: f"wgmma.wait_group.sync.aligned {later};", updates=acc))
 
@@ -84,4 +88,6 @@ def _declare(name: str, matrix: Matrix, base: Any, offset: str) -> str:
 def _describe(name: str, matrix: Matrix, step: int, along_rows: bool) -> str:
     """The descriptor for one step of a contraction that runs down the stored rows, or along them."""
     offset = step * _STEP * ROW_BYTES if along_rows else step // 4 * matrix.panel_bytes + step % 4 * 32
-    return f"add.s32 {name}_low, {name}_origin, {offset // 16}; mov.b64 {name}, {{{name}_low, {_DESCRIPTOR_HIGH}}};"
+    return f"""
+        add.s32 {name}_low, {name}_origin, {offset // 16};
+        mov.b64 {name}, {{{name}_low, {_DESCRIPTOR_HIGH}}};"""

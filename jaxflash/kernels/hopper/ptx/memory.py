@@ -16,7 +16,6 @@ from jax.experimental import pallas as pl
 
 from jaxflash.kernels.hopper.ptx.inline import Pointer, asm, group, like, twin
 from jaxflash.kernels.hopper.ptx.registers import PLACE, zeros
-from jaxflash.kernels.hopper.ptx.sync import ELECT, warp_index
 from jaxflash.sequences import Index
 
 CHUNK = 16
@@ -38,7 +37,7 @@ def _in_pieces(count: Index, visit: Callable[[Index, int], None]) -> None:
     """For the twins, whose slices have static sizes: one visit for each set bit of the row count."""
     count = jnp.clip(count, 0, 64)
     for size in (64, 32, 16, 8, 4, 2, 1):
-        pl.when((count & size) != 0)(lambda size=size: visit(count & -(2 * size), size))
+        pl.when((count & size) != 0)(functools.partial(visit, count & -(2 * size), size))
 
 
 def _store(ref: Any, first: Index, count: Index, value: jax.Array) -> None:
@@ -50,7 +49,9 @@ def _store(ref: Any, first: Index, count: Index, value: jax.Array) -> None:
 
 def _load(ref: Any, first: Index, count: Index) -> jax.Array:
     rows = jnp.arange(64)
-    return jnp.take(ref[...], jnp.where(rows < count, first + rows, ref.shape[0]), 0, mode="fill", fill_value=0)
+    return jnp.take(
+        ref[...], jnp.where(rows < count, first + rows, ref.shape[0]), 0, mode="fill", fill_value=0
+    )
 
 
 @twin(_store)
@@ -72,7 +73,7 @@ def load_column(ref: Any, first: Index, count: Index) -> jax.Array:
         for half, value in enumerate(column):
             yield f"@counts{half} ld.global.nc.f32 {value}, [at{half}];"
 
-    return asm(load, ref.at[pl.ds(first, 1)], count, updates=zeros(64))
+    return asm(load, ref.at[pl.ds(first, 1)], count, updates=zeros(64), read_only=True)
 
 
 # A thread's two adjacent 16-bit values are only 4 bytes. Transposing four such pairs within the quad
@@ -94,7 +95,11 @@ def _quad_runs(tile: list[str], width: int) -> Iterator[tuple[str, str, list[str
     """For each row and 32 columns of a 16-bit tile: a line that sets `go`, the address, the pairs."""
     for i, half in itertools.product(range(0, len(tile), 8), range(2)):
         pairs = tile[i + half : i + 8 : 2]
-        yield f"setp.lt.and.u32 go, place, {width // 8 - i // 2}, counts{half};", f"[at{half} + {8 * i}]", pairs
+        yield (
+            f"setp.lt.and.u32 go, place, {width // 8 - i // 2}, counts{half};",
+            f"[at{half} + {8 * i}]",
+            pairs,
+        )
 
 
 @twin(_store)
@@ -131,7 +136,7 @@ def load_rows(ref: Any, first: Index, count: Index) -> jax.Array:
 
     width = ref.shape[1]
     load, columns = (load_fp32, width) if ref.dtype == jnp.float32 else (load_16_bit, pl.cdiv(width, 32) * 32)
-    return asm(load, ref.at[pl.ds(first, 1)], count, returns=like((64, columns), ref.dtype))
+    return asm(load, ref.at[pl.ds(first, 1)], count, returns=like((64, columns), ref.dtype), read_only=True)
 
 
 # A chunked array is fp32 `[columns / 16, rows, 16]`, with each 16 values in the order in which a quad
@@ -142,7 +147,9 @@ def _of_row(chunk: tuple[str, ...], half: int) -> str:
     return group(chunk[i + 2 * half] for i in (0, 1, 4, 5))
 
 
-def _chunk_accesses(instruction: str, base: Pointer, count: str, chunks: Any, tile: list[str]) -> Iterator[str]:
+def _chunk_accesses(
+    instruction: str, base: Pointer, count: str, chunks: Any, tile: list[str]
+) -> Iterator[str]:
     yield _locate(base, count, 4 * CHUNK, 16)
     for half in range(2):
         yield f"@!counts{half} bra done{half};"
@@ -153,7 +160,9 @@ def _chunk_accesses(instruction: str, base: Pointer, count: str, chunks: Any, ti
         yield f"done{half}:"
 
 
-def _add_chunks(ref: Any, first: Index, count: Index, first_chunk: Index, tile: jax.Array) -> None:
+def _add_chunks(ref: Any, first: Index, count: Index, left: Index, tile: jax.Array) -> None:
+    first_chunk = left // CHUNK
+
     def visit(top: Index, size: int) -> None:
         rows = lax.dynamic_slice_in_dim(tile, top, size)
 
@@ -166,53 +175,13 @@ def _add_chunks(ref: Any, first: Index, count: Index, first_chunk: Index, tile: 
 
 
 @twin(_add_chunks)
-def add_chunks(ref: Any, first: Index, count: Index, first_chunk: Index, tile: jax.Array) -> None:
-    """Adds a tile to a chunked array, atomically. Columns past the array's are dropped."""
+def add_chunks(ref: Any, first: Index, count: Index, left: Index, tile: jax.Array) -> None:
+    """Adds a tile to a chunked array from column `left`, atomically. Columns past the array's are dropped."""
+    first_chunk = left >> 4
     fits = ref.shape[0] % (tile.shape[1] // CHUNK) == 0
     add = functools.partial(_chunk_accesses, "red.global.add.v4.f32 {address}, {values};")
     chunks = ref.shape[0] if fits else ref.shape[0] - first_chunk
     asm(add, ref.at[pl.ds(first_chunk, 1), pl.ds(first, 1)], count, chunks, tile)
-
-
-@twin(lambda ref, first, count, first_chunk, tile, staging: _add_chunks(ref, first, count, first_chunk, tile))
-def add_chunks_async(ref: Any, first: Index, count: Index, first_chunk: Index, tile: jax.Array, staging: Any) -> None:
-    """Adds a tile to a chunked array, atomically. Columns past the array's are dropped.
-
-    Each warp lays its 16 rows into its quarter of `staging`, and TMA adds them from there.
-    """
-
-    def add(base: Pointer, count: str, chunks: Any, warp: str, tile: list[str], staging: Any) -> Iterator[str]:
-        yield f"""
-            .reg .b32 quarter, at, bytes; .reg .b64 to; .reg .pred go;
-            mad.lo.s32 quarter, {warp}, {128 * len(tile)}, {staging};
-            mov.b32 at, %laneid;
-            mad.lo.s32 at, at, 16, quarter;
-            mad.wide.u32 to, {warp}, 1024, {base};
-            mad.lo.s32 bytes, {warp}, -16, {count};
-            min.s32 bytes, bytes, 16;
-            shl.b32 bytes, bytes, 6;
-            cp.async.bulk.wait_group.read 0;
-            bar.warp.sync 0xffffffff;"""
-        for (chunk, values), half in itertools.product(enumerate(itertools.batched(tile, 8)), range(2)):
-            yield f"st.shared.v4.f32 [at + {1024 * chunk + 512 * half}], {_of_row(values, half)};"
-        yield f"fence.proxy.async.shared::cta; bar.warp.sync 0xffffffff; {ELECT}"
-        yield "setp.gt.and.s32 go, bytes, 0, leader; @!go bra done;"
-        for chunk in range(len(tile) // 8):
-            yield f"""
-                setp.gt.s32 go, {chunks}, {chunk};
-                @go cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [to], [quarter + {1024 * chunk}], bytes;
-                add.s64 to, to, {base.strides[0]};"""
-        yield "done: cp.async.bulk.commit_group;"
-
-    fits = ref.shape[0] % (tile.shape[1] // CHUNK) == 0
-    chunks = ref.shape[0] if fits else ref.shape[0] - first_chunk
-    asm(add, ref.at[pl.ds(first_chunk, 1), pl.ds(first, 1)], count, chunks, warp_index(), tile, staging)
-
-
-@twin(lambda: None)
-def await_additions() -> None:
-    """A warp must call this before it ends, since its shared memory goes with it."""
-    asm(lambda: "cp.async.bulk.wait_group.read 0;")
 
 
 def _zero_chunks(ref: Any, first: Index, count: Index) -> None:
@@ -239,4 +208,6 @@ def load_chunks(ref: Any, first: Index, count: Index) -> jax.Array:
     def load(tile: list[str], base: Pointer, count: str) -> Iterator[str]:
         return _chunk_accesses("ld.global.nc.v4.f32 {values}, {address};", base, count, ref.shape[0], tile)
 
-    return asm(load, ref.at[:, pl.ds(first, 1)], count, updates=zeros(64, ref.shape[0] * CHUNK))
+    return asm(
+        load, ref.at[:, pl.ds(first, 1)], count, updates=zeros(64, ref.shape[0] * CHUNK), read_only=True
+    )

@@ -40,7 +40,10 @@ def settle[T](arrays: T) -> T:
     It would then no longer overlap that matmul. LLVM is held by the barrier, and ptxas by the branch.
     """
     arrays = lax.optimization_barrier(arrays)
-    asm(lambda: ".reg .pred never; .reg .b32 id; again: mov.b32 id, %smid; setp.lt.s32 never, id, 0; @never bra.uni again;")
+    branch = """
+        .reg .pred never; .reg .b32 id;
+        again: mov.b32 id, %smid; setp.lt.s32 never, id, 0; @never bra.uni again;"""
+    asm(lambda: branch)
     return arrays
 
 

@@ -6,7 +6,6 @@ other. A panel's row is 128 bytes, whose eight 16-byte pieces are permuted by th
 """
 
 import dataclasses
-import functools
 import itertools
 from collections.abc import Iterator
 from typing import Any
@@ -73,18 +72,9 @@ class Matrix:
         """The rectangle as a Pallas ref, for the twins."""
         return self.buffer.at[self.slot, pl.ds(self.top, self.height), pl.ds(self.left, self.width)]
 
-    def _read(self) -> jax.Array:
-        return self.plain[...].T if self.transposed else self.plain[...]
-
-    @twin(_read)
     def read(self) -> jax.Array:
-        """Loads 64 rows as a tile."""
-        load = functools.partial(self._move, "ldmatrix.sync.aligned.m8n8.x4.shared.b16 {tile}, {address};")
-        return asm(load, self.buffer, self.offset, returns=like((64, self.width), self.dtype))
-
-    def hold(self, columns: int) -> jax.Array | None:
-        """Loads up to that many of the first columns, as `matmul` takes them for `held`."""
-        return self.columns(self.left, min(columns, self.width)).read() if columns else None
+        """For the twins."""
+        return self.plain[...].T if self.transposed else self.plain[...]
 
     def _write(self, tile: jax.Array) -> None:
         self.plain[...] = tile
@@ -92,26 +82,27 @@ class Matrix:
     @twin(_write)
     def write(self, tile: jax.Array) -> None:
         """Stores a tile, so that wgmma may read it after `commit_writes` and a barrier."""
-        store = functools.partial(self._move, "stmatrix.sync.aligned.m8n8.x4.shared.b16 {address}, {tile};")
-        asm(store, tile, self.buffer, self.offset)
 
-    def _move(self, instruction: str, tile: list[str], base: Any, offset: str) -> Iterator[str]:
-        """Each 16 columns take one instruction, in which a lane names one 16-byte piece."""
-        yield f"""{PLACE}
-            .reg .b32 origin, at;
-            and.b32 row, row, 48;
-            and.b32 scratch, thread, 15;
-            add.s32 row, row, scratch;
-            bfe.u32 origin, thread, 4, 1;
-            and.b32 scratch, thread, 7;
-            xor.b32 origin, origin, scratch;
-            shl.b32 origin, origin, 4;
-            mad.lo.s32 origin, row, {ROW_BYTES}, origin;
-            add.s32 origin, origin, {base};
-            add.s32 origin, origin, {offset};"""
-        for i, registers in enumerate(itertools.batched(tile, 4)):
-            yield f"xor.b32 at, origin, {i % 4 * 32};"
-            yield instruction.format(tile=group(registers), address=f"[at + {i // 4 * self.panel_bytes}]")
+        def store(tile: list[str], base: Any, offset: str) -> Iterator[str]:
+            """Each 16 columns take one instruction, in which a lane names one 16-byte piece."""
+            yield f"""{PLACE}
+                .reg .b32 origin, at;
+                and.b32 row, row, 48;
+                and.b32 scratch, thread, 15;
+                add.s32 row, row, scratch;
+                bfe.u32 origin, thread, 4, 1;
+                and.b32 scratch, thread, 7;
+                xor.b32 origin, origin, scratch;
+                shl.b32 origin, origin, 4;
+                mad.lo.s32 origin, row, {ROW_BYTES}, origin;
+                add.s32 origin, origin, {base};
+                add.s32 origin, origin, {offset};"""
+            for i, registers in enumerate(itertools.batched(tile, 4)):
+                address = f"[at + {i // 4 * self.panel_bytes}]"
+                yield f"xor.b32 at, origin, {i % 4 * 32};"
+                yield f"stmatrix.sync.aligned.m8n8.x4.shared.b16 {address}, {group(registers)};"
+
+        asm(store, tile, self.buffer, self.offset)
 
 
 @twin(lambda: None)

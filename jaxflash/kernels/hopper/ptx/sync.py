@@ -41,11 +41,16 @@ class Barrier:
     def run(self, text: str, *operands: Any) -> None:
         """Emits PTX in which `barrier` is the address, and `{0}`, `{1}`, ... are the operands."""
         locate = ".reg .b32 barrier; mad.lo.s32 barrier, {}, 8, {};"
-        asm(lambda index, base, *rest: locate.format(index, base) + text.format(*rest), self.index, self.storage, *operands)
+        asm(
+            lambda index, base, *rest: locate.format(index, base) + text.format(*rest),
+            self.index,
+            self.storage,
+            *operands,
+        )
 
-    @twin(lambda self, when=None: pl.when(when is None or when)(lambda: plgpu.barrier_arrive(self.ref)))
-    def arrive(self, when: Any = None) -> None:
-        guard, operands = ("", ()) if when is None else ("and.pred leader, leader, {0};", (when,))
+    @twin(lambda self, when=True: pl.when(when)(lambda: plgpu.barrier_arrive(self.ref)))
+    def arrive(self, when: Any = True) -> None:
+        guard, operands = ("", ()) if when is True else ("and.pred leader, leader, {0};", (when,))
         self.run(ELECT + guard + "@leader mbarrier.arrive.shared.b64 _, [barrier];", *operands)
 
     @twin(lambda self, phase: pl.when(phase >= 0)(lambda: plgpu.barrier_wait(self.ref)))
@@ -70,7 +75,7 @@ def barrier_scratch(arrays: Sequence[tuple[int, int]]) -> Any:
 
 @twin(lambda storage, scratch, arrays: [Barrier(barriers, 0) for barriers in scratch])
 def init_barriers(storage: Any, scratch: Any, arrays: Sequence[tuple[int, int]]) -> list[Barrier]:
-    """Lays the barriers into `storage`, and returns the first of each array. Every thread of the block calls it."""
+    """Lays the barriers into `storage`, and returns the first of each array. All threads call it."""
 
     def init(at: Any) -> Iterator[str]:
         yield ".reg .pred first; .reg .b32 thread; mov.b32 thread, %tid.x; setp.eq.s32 first, thread, 0;"
@@ -93,7 +98,6 @@ class Turns:
 
     warpgroup: Index
     warpgroups: int
-    enabled: bool = True
 
     def start(self) -> None:
         pl.when(self.warpgroup == self.warpgroups - 1)(self.pass_on)
@@ -105,7 +109,7 @@ class Turns:
         self._named("arrive", jnp.where(self.warpgroup == self.warpgroups - 1, 0, self.warpgroup + 1))
 
     def _named(self, action: str, warpgroup: Index) -> None:
-        if self.enabled and not is_interpreted():
+        if not is_interpreted():
             asm(lambda name: f"bar.{action} {name}, 256;", _FIRST_TURN + warpgroup)
 
 
@@ -125,18 +129,14 @@ def any_above(tile: jax.Array, limit: float, warpgroup: Index) -> jax.Array:
 
 @twin(lambda x: x)
 def uniform(x: Index) -> jax.Array:
-    """The warp's first lane's `x`. ptxas can then keep it, and what follows from it, out of vector registers."""
+    """The warp's first lane's `x`. ptxas then keeps it, and what follows from it, in uniform registers."""
     return asm(lambda y, x: f"shfl.sync.idx.b32 {y}, {x}, 0, 31, 0xffffffff;", x, returns=INT)
-
-
-def warp_index() -> jax.Array:
-    """This warp's place in its warpgroup."""
-    return uniform(asm(lambda warp: f".reg .b32 t; mov.b32 t, %tid.x; bfe.u32 {warp}, t, 5, 2;", returns=INT))
 
 
 @twin(lambda: True)
 def first_warp() -> jax.Array:
-    return warp_index() == 0
+    """Whether this warp is the first of its warpgroup."""
+    return uniform(asm(lambda thread: f"mov.b32 {thread}, %tid.x;", returns=INT) & 96) == 0
 
 
 def _claim(counter: Any, ticket: jax.Array, now: Any) -> jax.Array:
@@ -152,11 +152,13 @@ def claim(counter: Any, ticket: jax.Array, now: Any) -> jax.Array:
     The warp runs on while the answer is on its way. Only its first lane gets it: see `uniform`.
     """
     return asm(
-        lambda ticket, at, now: f"""
+        lambda ticket, at, now: (
+            f"""
         .reg .pred go; .reg .b32 lane;
         mov.b32 lane, %laneid;
         setp.eq.and.s32 go, lane, 0, {now};
-        @go atom.relaxed.gpu.global.inc.u32 {ticket}, [{at}], 0x7fffffff;""",
+        @go atom.relaxed.gpu.global.inc.u32 {ticket}, [{at}], 0x7fffffff;"""
+        ),
         counter,
         now,
         updates=ticket,

@@ -5,7 +5,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-
 from jax.experimental import pallas as pl
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.mosaic.gpu import utils
@@ -13,7 +12,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import arith
 
-from jaxflash.kernels.hopper.ptx.inline import SCALAR, asm, twin
+from jaxflash.kernels.hopper.ptx.inline import READ_ONLY, SCALAR, asm, twin
 from jaxflash.kernels.hopper.ptx.shared import PANEL, ROW_BYTES, Matrix
 from jaxflash.kernels.hopper.ptx.sync import ELECT, Barrier
 from jaxflash.sequences import Index
@@ -44,13 +43,16 @@ def fetch_rows(source: Any, place: Place, count: Index | None, target: Matrix, b
     height, panels = target.height, target.buffer.shape[2] // PANEL
 
     def expect(rows: Index) -> None:
-        barrier.run(ELECT + "@leader mbarrier.arrive.expect_tx.shared.b64 _, [barrier], {0};", rows * (panels * ROW_BYTES))
+        barrier.run(
+            ELECT + "@leader mbarrier.arrive.expect_tx.shared.b64 _, [barrier], {0};",
+            rows * (panels * ROW_BYTES),
+        )
 
     def whole() -> None:
         expect(height)
         _copy(source, place, 0, height, target, barrier)
 
-    def ragged() -> None:
+    def ragged(count: Index) -> None:
         """TMA's box has a fixed height, so cover the rows with small boxes. The last may overlap."""
         rows = jnp.maximum(count, 0)
         _zero_from(rows, target)
@@ -64,23 +66,28 @@ def fetch_rows(source: Any, place: Place, count: Index | None, target: Matrix, b
         whole()
     else:
         pl.when(count >= height)(whole)
-        pl.when(count < height)(ragged)
+        pl.when(count < height)(lambda: ragged(count))
 
 
 def _copy(source: Any, place: Place, top: Index, height: int, target: Matrix, barrier: Barrier) -> None:
     """One TMA copy a panel, of `height` rows from row `top` of the tile."""
     slots, rows, columns = target.buffer.shape
 
-    @plgpu.inline_mgpu(arg_types=[plgpu.RefType()] * 3 + [SCALAR] * 5)
+    @plgpu.inline_mgpu(arg_types=[READ_ONLY] + [plgpu.RefType()] * 2 + [SCALAR] * 5)
     def emit(context: Any, source: Any, buffer: Any, barrier: Any, *scalars: Any) -> None:
         batch, first, head, _, index = (x.registers.item() for x in scalars)
         lines = mgpu.memref_reshape(buffer, (slots * rows * columns // PANEL, PANEL))
-        signal = mgpu.BarrierRef(utils.memref_ptr(barrier), index, None, 1)
+        signal = mgpu.BarrierRef(utils.memref_ptr(barrier), index, index, 1)  # Its phases are not used.
         for panel in range(columns // PANEL):
             at = (scalars[3] + panel * rows).registers.item()
             context.async_copy(
                 src_ref=source,
-                gmem_slice=(_index(batch), mgpu.ds(_index(first), height), _index(head), mgpu.ds(panel * PANEL, PANEL)),
+                gmem_slice=(
+                    _index(batch),
+                    mgpu.ds(_index(first), height),
+                    _index(head),
+                    mgpu.ds(panel * PANEL, PANEL),
+                ),
                 dst_ref=mgpu.memref_slice(lines, mgpu.ds(_index(at), height)),
                 barrier=signal,
                 swizzle=ROW_BYTES,
@@ -90,7 +97,12 @@ def _copy(source: Any, place: Place, top: Index, height: int, target: Matrix, ba
 
     batch, first, head = place
     line = target.slot * (rows * columns // PANEL) + top
-    emit(source, target.buffer, barrier.storage, *map(jnp.int32, (batch, first + top, head, line, barrier.index)))
+    emit(
+        source,
+        target.buffer,
+        barrier.storage,
+        *map(jnp.int32, (batch, first + top, head, line, barrier.index)),
+    )
 
 
 def _index(x: Any) -> Any:
@@ -149,5 +161,5 @@ def fetch_vector(source: Any, first: Index, count: Index, target: Any, barrier: 
                 @!exists st.shared.b32 [to + {4 * i}], 0;"""
 
     size = target.shape[0]
-    asm(copy, source.at[pl.ds(first, 1)], count, target)
+    asm(copy, source.at[pl.ds(first, 1)], count, target, read_only=True)
     barrier.run("cp.async.mbarrier.arrive.shared.b64 [barrier];")

@@ -34,14 +34,23 @@ def _over_tiles(name: str, body: Any, batch: int, rows: int, heads: int, outputs
         body(entry, entry * rows + 64 * tile, rows - 64 * tile, head, *refs)
 
     grid = (batch * pl.cdiv(rows, 64) * heads,)
-    return plgpu.kernel(kernel, out_type=outputs, grid=grid, grid_names=("tile",), kernel_name=name, compiler_params=COMPILER_PARAMS)
+    return plgpu.kernel(
+        kernel,
+        out_type=outputs,
+        grid=grid,
+        grid_names=("tile",),
+        kernel_name=name,
+        compiler_params=COMPILER_PARAMS,
+    )
 
 
-def row_terms(saved: Saved, head: Index, token: Index, count: Index, dtype: Any, stats: Any) -> tuple[jax.Array, jax.Array]:
+def row_terms(
+    saved: Saved, head: Index, token: Index, count: Index, dtype: Any, terms: Any
+) -> tuple[jax.Array, jax.Array]:
     """The two numbers that the backward adds to a row's scores and to its `dO·V`, for 64 rows of a head.
 
-    They are the negatives of the row's shift and of `dO·O - d_lse`, and are also stored in `stats`,
-    which is `[heads, 2, tokens]`. dO is rounded to `dtype` as it is for the matmuls, or they would not cancel.
+    They are the negatives of the row's shift and of `dO·O - d_lse`, and are also stored in `terms`,
+    which is `[heads, 2, tokens]`. dO is rounded to `dtype` as for the matmul, or the two would not cancel.
     """
     out, lse, d_out, d_lse = (None if x is None else x.at[:, head] for x in saved)
     shift = softmax.backward_shift(ptx.load_column(lse, token, count))
@@ -49,8 +58,8 @@ def row_terms(saved: Saved, head: Index, token: Index, count: Index, dtype: Any,
     delta = (gradient.astype(dtype).astype(jnp.float32) * result.astype(jnp.float32)).sum(axis=1)
     if d_lse is not None:
         delta -= ptx.load_column(d_lse, token, count)
-    ptx.store_column(stats.at[head, 0], token, count, -shift)
-    ptx.store_column(stats.at[head, 1], token, count, -delta)
+    ptx.store_column(terms.at[head, 0], token, count, -shift)
+    ptx.store_column(terms.at[head, 1], token, count, -delta)
     return -shift, -delta
 
 
@@ -58,8 +67,10 @@ def prepare(q: jax.Array, saved: Saved) -> tuple[jax.Array, jax.Array]:
     """The `row_terms` of every row, and dQ's sum, chunked and zeroed."""
     batch, rows, heads, dim = q.shape
 
-    def body(_: Index, token: Index, count: Index, head: Index, saved: Saved, stats: Any, dq_sum: Any) -> None:
-        row_terms(saved, head, token, count, q.dtype, stats)
+    def body(
+        _: Index, token: Index, count: Index, head: Index, saved: Saved, terms: Any, dq_sum: Any
+    ) -> None:
+        row_terms(saved, head, token, count, q.dtype, terms)
         ptx.zero_chunks(dq_sum.at[head], token, count)
 
     outputs = [
@@ -69,25 +80,36 @@ def prepare(q: jax.Array, saved: Saved) -> tuple[jax.Array, jax.Array]:
     return _over_tiles("jaxflash_prepare", body, batch, rows, heads, outputs)(saved)
 
 
-def narrow(d_out: jax.Array, dtype: Any) -> jax.Array:
-    """Rounds an fp32 dO for the tensor cores."""
-    batch, rows, heads, dim = d_out.shape
+def rounded(x: jax.Array, like: jax.Array) -> jax.Array:
+    """An array in the dtype of `like`. An fp32 one with more heads has each run of them summed first."""
+    if x.dtype == like.dtype:
+        return x
+    (batch, rows, parts, dim), heads = x.shape, like.shape[2]
 
-    def body(_: Index, token: Index, count: Index, head: Index, wide: Any, rounded: Any) -> None:
-        ptx.store_rows(rounded.at[:, head], token, count, ptx.load_rows(wide.at[:, head], token, count).astype(dtype))
+    def body(_: Index, token: Index, count: Index, head: Index, wide: Any, narrow: Any) -> None:
+        def add(part: Index, total: jax.Array) -> jax.Array:
+            return total + ptx.load_rows(wide.at[:, head * (parts // heads) + part], token, count)
 
-    output = jax.ShapeDtypeStruct((batch * rows, heads, dim), dtype)
-    return _over_tiles("jaxflash_narrow", body, batch, rows, heads, output)(d_out.reshape(output.shape)).reshape(d_out.shape)
+        total = lax.fori_loop(0, parts // heads, add, ptx.zeros(64, dim))
+        ptx.store_rows(narrow.at[:, head], token, count, total.astype(narrow.dtype))
+
+    output = jax.ShapeDtypeStruct((batch * rows, heads, dim), like.dtype)
+    kernel = _over_tiles("jaxflash_round", body, batch, rows, heads, output)
+    return kernel(x.reshape(-1, parts, dim)).reshape(batch, rows, heads, dim)
 
 
 def finish(spec: Spec, q: jax.Array, extras: Extras, dq_sum: jax.Array) -> jax.Array:
     """Scales and rounds dQ's sum, and lays it out like `q`."""
     batch, rows, heads, dim = q.shape
 
-    def body(entry: Index, token: Index, count: Index, head: Index, extras: Extras, dq_sum: Any, dq: Any) -> None:
+    def body(
+        entry: Index, token: Index, count: Index, head: Index, extras: Extras, dq_sum: Any, dq: Any
+    ) -> None:
         scale = 1.0 if spec.raw_dq else read_scale(spec, extras, entry)
         tile = ptx.load_chunks(dq_sum.at[head], token, count)[:, :dim]
         ptx.store_rows(dq.at[:, head], token, count, (tile * scale).astype(dq.dtype))
 
     output = jax.ShapeDtypeStruct((batch * rows, heads, dim), jnp.float32 if spec.raw_dq else q.dtype)
-    return _over_tiles("jaxflash_finish", body, batch, rows, heads, output)(Extras(scale=extras.scale), dq_sum).reshape(q.shape)
+    return _over_tiles("jaxflash_finish", body, batch, rows, heads, output)(
+        Extras(scale=extras.scale), dq_sum
+    ).reshape(q.shape)

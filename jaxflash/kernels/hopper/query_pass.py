@@ -9,47 +9,37 @@ from jax import lax
 from jax.experimental import pallas as pl
 
 from jaxflash import softmax
-from jaxflash.kernels.hopper import ptx
-from jaxflash.kernels.hopper.backward_passes import Saved, row_terms
-from jaxflash.kernels.hopper.query_tiles import QueryKernel, query_schedule
+from jaxflash.kernels.hopper import ptx, tuning
+from jaxflash.kernels.hopper.query_tiles import QueryKernel
 from jaxflash.kernels.hopper.rings import WARPGROUP, Ring, Slots, pass_over
+from jaxflash.kernels.hopper.rowwise import Saved, row_terms
 from jaxflash.kernels.hopper.schedule import Claim, Tile
-from jaxflash.kernels.hopper.tuning import QueryTiles
 from jaxflash.sequences import Index
 from jaxflash.spec import Extras, Spec
 
 
-def query_gradient(
-    spec: Spec, q: jax.Array, k: jax.Array, v: jax.Array, extras: Extras, d_out: jax.Array, saved: Saved, sizes: QueryTiles
+def query_pass(
+    spec: Spec, q: jax.Array, k: jax.Array, v: jax.Array, extras: Extras, d_out: jax.Array, saved: Saved
 ) -> tuple[jax.Array, jax.Array]:
     """dQ, and the `row_terms` of every query that is no padding."""
-    (batch, rows, heads, dim), v_dim = q.shape, v.shape[-1]
-    own, everyone = sizes.q_slots * sizes.consumers, WARPGROUP * sizes.consumers
-    results = _QueryGradient.launch(
-        query_schedule(spec, q, k, extras, sizes),
-        sizes,
-        rings={
-            "queries": Slots.of_matrices(own, 64, dim, q.dtype, WARPGROUP),
-            "d_outs": Slots.of_matrices(own, 64, v_dim, q.dtype, WARPGROUP),
-            "keys": Slots.of_matrices(sizes.k_slots, sizes.keys, dim, k.dtype, everyone),
-            "values": Slots.of_matrices(sizes.v_slots, sizes.keys, v_dim, v.dtype, everyone),
-        },
-        reads={"q_gmem": q, "k_gmem": k, "v_gmem": v, "d_out_gmem": d_out, "saved_gmem": saved},
-        writes={
-            "dq_gmem": jax.ShapeDtypeStruct((batch * rows, heads, dim), jnp.float32 if spec.raw_dq else q.dtype),
-            "stats_gmem": jax.ShapeDtypeStruct((heads, 2, batch * rows), jnp.float32),
-        },
-    )
-    return results["dq_gmem"].reshape(q.shape), results["stats_gmem"]
+    (batch, rows, heads, dim), sizes = q.shape, tuning.look_up(tuning.QUERY_PASS, spec, k, v, extras)
+    writes = {
+        "dq_gmem": jax.ShapeDtypeStruct((batch * rows, heads, dim), jnp.float32 if spec.raw_dq else q.dtype),
+        "terms_gmem": jax.ShapeDtypeStruct((heads, 2, batch * rows), jnp.float32),
+    }
+    reads = {"d_out_gmem": d_out, "saved_gmem": saved}
+    d_outs = Slots.of_matrices(sizes.slots[0] * sizes.consumers, 64, v.shape[-1], q.dtype, WARPGROUP)
+    dq, terms = _QueryPass.run(spec, q, k, v, extras, sizes, writes, reads, {"d_outs": d_outs})
+    return dq.reshape(q.shape), terms
 
 
 @dataclasses.dataclass(frozen=True)
-class _QueryGradient(QueryKernel):
+class _QueryPass(QueryKernel):
     name = "jaxflash_backward_queries"
     d_out_gmem: Any
     saved_gmem: Saved
     dq_gmem: Any
-    stats_gmem: Any
+    terms_gmem: Any
     d_outs: Ring
 
     def produce(self, counter: Any) -> None:
@@ -83,17 +73,13 @@ class _QueryGradient(QueryKernel):
         tile, scale = self.tile(number), self.scale(number)
         head, skip = self.share(tile, consumer)
         token = self.schedule.token(tile, "q", tile.top + skip)
-        shift, delta = row_terms(self.saved_gmem, head, token, tile.existing - skip, dtype, self.stats_gmem)
+        shift, delta = row_terms(self.saved_gmem, head, token, tile.existing - skip, dtype, self.terms_gmem)
         part, end = self.schedule.part(tile, skip), first + ptx.uniform(tile.span.blocks)
 
-        slots = [ring[number * self.sizes.consumers + consumer].wait() for ring in (self.queries, self.d_outs)]
+        slots = [
+            ring[number * self.sizes.consumers + consumer].wait() for ring in (self.queries, self.d_outs)
+        ]
         q, d_out = slots[0].factor(dim), slots[1].factor(v_dim)
-        held_q, held_d_out = q.hold(self.sizes.held), d_out.hold(self.sizes.held)
-        all_held = self.sizes.held >= max(q.width, d_out.width)
-
-        def release_queries() -> None:
-            for slot in slots:
-                slot.release()
 
         def mask(scores: jax.Array, block: Index) -> jax.Array:
             tile = self.tile(number)
@@ -101,9 +87,8 @@ class _QueryGradient(QueryKernel):
 
         def step(block: Index, dq: jax.Array) -> jax.Array:
             k_slot, v_slot = self.keys[first + block].wait(), self.values[first + block]
-            fresh = (lambda x: x) if all_held else ptx.Matrix.afresh
-            scores = ptx.matmul(fresh(q), k_slot.factor(dim).T, held=held_q)
-            d_weights = ptx.matmul(fresh(d_out), v_slot.wait().factor(v_dim).T, held=held_d_out)
+            scores = ptx.matmul(q.afresh(), k_slot.factor(dim).T)
+            d_weights = ptx.matmul(d_out.afresh(), v_slot.wait().factor(v_dim).T)
             scores = scores.result(later=1)
             scores = scores * (scale * softmax.LOG2_E) + softmax.across(shift, scores)
             weights = ptx.settle(jnp.exp2(lax.cond(part.masks(block), mask, lambda x, _: x, scores, block)))
@@ -114,17 +99,17 @@ class _QueryGradient(QueryKernel):
             k_slot.release()
             return dq
 
-        if all_held:
-            release_queries()
         pass_over(first, first + part.begin, self.keys, self.values)
         dq = lax.fori_loop(part.begin, part.end, step, ptx.zeros(64, dim))
-        if not all_held:
-            release_queries()
+        for slot in slots:
+            slot.release()
         pass_over(first + part.end, end, self.keys, self.values)
 
         tile = self.tile(number)
         head, skip = self.share(tile, consumer)
         dq = dq if self.schedule.spec.raw_dq else (dq * scale).astype(dtype)
-        ptx.store_rows(self.dq_gmem.at[:, head], self.schedule.token(tile, "q", tile.top + skip), tile.owned - skip, dq)
+        ptx.store_rows(
+            self.dq_gmem.at[:, head], self.schedule.token(tile, "q", tile.top + skip), tile.owned - skip, dq
+        )
         self.tiles[number].release()
         return end

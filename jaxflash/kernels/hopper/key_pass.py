@@ -1,0 +1,133 @@
+"""The second of two passes: dK and dV, with four matmuls a block."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+
+from jaxflash.kernels.hopper import ptx, tuning
+from jaxflash.kernels.hopper.key_tiles import DELTA, SHIFT, KeyKernel
+from jaxflash.kernels.hopper.rings import WARPGROUP, Ring, Slots, pass_over
+from jaxflash.sequences import Index
+from jaxflash.spec import Extras, Spec
+
+
+def key_pass(
+    spec: Spec, q: jax.Array, k: jax.Array, v: jax.Array, extras: Extras, d_out: jax.Array, terms: jax.Array
+) -> tuple[Any, ...]:
+    """dK and dV, which may still have to be `rounded`."""
+    sizes = tuning.look_up(tuning.KEY_PASS, spec, k, v, extras)
+    if not sizes.split:
+        return _BothGradients.run(spec, q, k, v, extras, d_out, terms, sizes)
+    weights = Slots(1, (64, sizes.queries), jnp.float32, WARPGROUP, WARPGROUP)
+    return _OneGradientEach.run(spec, q, k, v, extras, d_out, terms, sizes, rings={"weights": weights})
+
+
+@dataclasses.dataclass(frozen=True)
+class _BothGradients(KeyKernel):
+    """Each consumer has 64 keys of its own, and lets the blocks that do not see them go by."""
+
+    name = "jaxflash_backward_keys"
+
+    def consume(self, consumer: Index) -> None:
+        self.each_tile(lambda number, first, end: self.differentiate(64 * consumer, number, first, end))
+
+    def differentiate(self, skip: Index, number: Index, first: Index, end: Index) -> None:
+        (dim, v_dim), dtype = self.dims, self.q_gmem.dtype
+        part, scale = self.schedule.part(self.tile(number), skip), self.scale(number)
+        k_slot, v_slot = self.keys[number].wait(), self.values[number].wait()
+        k, v = k_slot.factor(dim).rows(skip, 64), v_slot.factor(v_dim).rows(skip, 64)
+
+        def block(step: Index, sums: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+            q_slot, do_slot = self.queries[step].wait(), self.d_outs[step]
+
+            def start_d_weights() -> ptx.Pending:
+                return ptx.matmul(v.afresh(), do_slot.wait().factor(v_dim).T)
+
+            shift = self.term(step, SHIFT)
+            scores = ptx.matmul(k.afresh(), q_slot.factor(dim).T)
+            d_weights = None if self.sizes.tight else start_d_weights()
+            scores = scores.result(later=int(d_weights is not None))
+            exponents = self.exponents(scores, scale, shift(), number, skip, part, end - 1 - step)
+            delta = self.term(step, DELTA)
+            weights = jnp.exp2(exponents)
+            if d_weights is None:  # Only once P is rounded is there room for dP.
+                weights = lax.optimization_barrier(weights.astype(dtype))
+                d_weights = start_d_weights()
+            dv = ptx.matmul(weights.astype(dtype), do_slot.matrix(v_dim), onto=sums[1])
+            d_scores = weights * (d_weights.result(later=1) + delta())
+            dk = ptx.matmul(d_scores.astype(dtype), q_slot.matrix(dim), onto=sums[0])
+            dv = dv.result(later=1)
+            do_slot.release()
+            dk = dk.result()
+            q_slot.release()
+            return dk, dv
+
+        begin, stop = end - part.end * self.heads, end - part.begin * self.heads
+        pass_over(first, begin, self.queries, self.d_outs)
+        dk, dv = lax.fori_loop(begin, stop, block, (ptx.zeros(64, dim), ptx.zeros(64, v_dim)))
+        k_slot.release()
+        v_slot.release()
+        pass_over(stop, end, self.queries, self.d_outs)
+        self.write(self.dv_gmem, number, skip, dv)
+        self.write(self.dk_gmem, number, skip, dk * scale)
+
+
+@dataclasses.dataclass(frozen=True)
+class _OneGradientEach(KeyKernel):
+    """Wide heads leave a consumer room for one gradient only. One makes P and dV, the other dS and dK."""
+
+    name = "jaxflash_backward_wide_keys"
+    weights: Ring
+
+    def consume(self, consumer: Index) -> None:
+        pl.when(consumer == 0)(lambda: self.each_tile(self.value_gradient))
+        pl.when(consumer == 1)(lambda: self.each_tile(self.key_gradient))
+
+    def value_gradient(self, number: Index, first: Index, end: Index) -> None:
+        dim, v_dim = self.dims
+        part, scale = self.schedule.part(self.tile(number), 0), self.scale(number)
+        k_slot = self.keys[number].wait()
+
+        def block(step: Index, dv: jax.Array) -> jax.Array:
+            q_slot, do_slot = self.queries[step].wait(), self.d_outs[step]
+            scores = ptx.matmul(k_slot.factor(dim).afresh(), q_slot.factor(dim).T)
+            shift = self.term(step, SHIFT)
+            weights = jnp.exp2(
+                self.exponents(scores.result(), scale, shift(), number, 0, part, end - 1 - step)
+            )
+            q_slot.release()
+            k_slot.release(when=step == end - 1)
+            shared = self.weights[step].acquire()
+            ptx.spill(shared.ref, weights)
+            shared.publish()
+            dv = ptx.matmul(weights.astype(self.q_gmem.dtype), do_slot.wait().matrix(v_dim), onto=dv).result()
+            do_slot.release()
+            return dv
+
+        self.write(self.dv_gmem, number, 0, lax.fori_loop(first, end, block, ptx.zeros(64, v_dim)))
+
+    def key_gradient(self, number: Index, first: Index, end: Index) -> None:
+        dim, v_dim = self.dims
+        v_slot = self.values[number].wait()
+
+        def block(step: Index, dk: jax.Array) -> jax.Array:
+            do_slot = self.d_outs[step].wait()
+            product = ptx.matmul(v_slot.factor(v_dim).afresh(), do_slot.factor(v_dim).T)
+            q_slot, delta = self.queries[step].wait(), self.term(step, DELTA)
+            d_weights = product.result() + delta()
+            do_slot.release()
+            v_slot.release(when=step == end - 1)
+            shared = self.weights[step].wait()
+            d_scores = ptx.read_spilled(shared.ref) * d_weights
+            product = ptx.matmul(d_scores.astype(self.q_gmem.dtype), q_slot.matrix(dim), onto=dk)
+            shared.release()
+            dk = product.result()
+            q_slot.release()
+            return dk
+
+        dk = lax.fori_loop(first, end, block, ptx.zeros(64, dim))
+        self.write(self.dk_gmem, number, 0, dk * self.scale(number))

@@ -1,0 +1,105 @@
+"""The backward in a single pass, with five matmuls a block.
+
+Each consumer has 64 keys and their dK and dV. Both lay their dS into shared memory, and each makes half
+of the block's dQ from the whole of it. They do so one step late, so that neither waits for the other,
+and one's softmax runs during the other's matmuls.
+"""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxflash.kernels.hopper import ptx
+from jaxflash.kernels.hopper.key_tiles import DELTA, SHIFT, KeyKernel
+from jaxflash.kernels.hopper.rings import WARPGROUP, Ring, Slots
+from jaxflash.kernels.hopper.tuning import KeyTiles
+from jaxflash.sequences import Index
+from jaxflash.spec import Extras, Spec
+
+
+def single_pass(
+    spec: Spec,
+    q: jax.Array,
+    k: jax.Array,
+    v: jax.Array,
+    extras: Extras,
+    d_out: jax.Array,
+    terms: jax.Array,
+    dq_sum: jax.Array,
+    sizes: KeyTiles,
+) -> tuple[Any, ...]:
+    """Adds to `dq_sum`. Returns it, and dK and dV, which may still have to be `rounded`."""
+    both = 2 * WARPGROUP
+    rings = {"d_scores": Slots.of_matrices(2, 128, sizes.queries, q.dtype, both, both)}
+    return _SinglePass.run(spec, q, k, v, extras, d_out, terms, sizes, rings, updates={"dq_gmem": dq_sum})
+
+
+@dataclasses.dataclass(frozen=True)
+class _SinglePass(KeyKernel):
+    name = "jaxflash_backward"
+    dq_gmem: Any
+    d_scores: Ring
+
+    def consume(self, consumer: Index) -> None:
+        self.each_tile(lambda number, first, end: self.differentiate(consumer, number, first, end))
+
+    def differentiate(self, consumer: Index, number: Index, first: Index, end: Index) -> None:
+        (dim, v_dim), dtype, skip = self.dims, self.q_gmem.dtype, 64 * consumer
+        tile, scale = self.tile(number), self.scale(number)
+        part = self.schedule.part(tile, skip)
+        # A block's dQ is two squares of 64, above each other or side by side.
+        top, left = (skip, 0) if dim <= 64 else (0, skip)
+        origin = tile.span.origin + top
+        place = tile.lane * self.heads, self.schedule.token(tile, "q", origin), tile.sequence.q.stop - origin
+        head, token, count = map(ptx.uniform, place)
+        k_slot, v_slot = self.keys[number].wait(), self.values[number].wait()
+        k, v = k_slot.factor(dim).rows(skip, 64), v_slot.factor(v_dim).rows(skip, 64)
+
+        def start_dq(step: Index, due: Any) -> ptx.Pending:
+            d_scores = self.d_scores[step].wait(when=due).matrix().columns(top, 64)
+            return ptx.matmul(d_scores.T, k_slot.matrix().columns(left, 64).afresh(), needed=due)
+
+        def add_dq(step: Index, dq: jax.Array, due: Any) -> None:
+            self.d_scores[step].release(when=due)
+            block, member = self.block(end - 1 - step)
+            row = block * self.sizes.queries
+            ptx.add_chunks(
+                self.dq_gmem.at[head + member], token + row, jnp.where(due, count - row, 0), left, dq
+            )
+
+        def block(step: Index, sums: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+            q_slot, do_slot = self.queries[step].wait(), self.d_outs[step]
+            shift = self.term(step, SHIFT)
+            scores = ptx.matmul(k.afresh(), q_slot.factor(dim).T)
+            d_weights = ptx.matmul(v.afresh(), do_slot.wait().factor(v_dim).T)
+            exponents = self.exponents(
+                scores.result(later=1), scale, shift(), number, skip, part, end - 1 - step
+            )
+            delta = self.term(step, DELTA)
+            weights = ptx.settle(jnp.exp2(exponents))
+            d_scores = (weights * (d_weights.result() + delta())).astype(dtype)
+            v_slot.release(when=step == end - 1)
+            shared = self.d_scores[step].acquire()
+            shared.matrix().rows(skip, 64).write(d_scores)
+
+            owed, due = jnp.maximum(step - 1, first), step > first
+            dq = start_dq(owed, due)
+            dv = ptx.matmul(weights.astype(dtype), do_slot.matrix(v_dim), onto=sums[1])
+            dk = ptx.matmul(d_scores, q_slot.matrix(dim), onto=sums[0])
+            ptx.commit_writes()
+            shared.publish()
+            add_dq(owed, dq.result(later=2), due)
+            dv = dv.result(later=1)
+            do_slot.release()
+            dk = dk.result()
+            q_slot.release()
+            return dk, dv
+
+        dk, dv = lax.fori_loop(first, end, block, (ptx.zeros(64, dim), ptx.zeros(64, v_dim)))
+        add_dq(end - 1, start_dq(end - 1, True).result(), True)
+        k_slot.release()
+        self.write(self.dv_gmem, number, skip, dv)
+        self.write(self.dk_gmem, number, skip, dk * scale)

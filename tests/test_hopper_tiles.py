@@ -1,0 +1,75 @@
+"""Every row of the Hopper kernels' tuning tables, on problems that are small enough for the reference.
+
+Left alone, such problems would all take the rows for short sequences, and no block would meet a second tile.
+"""
+
+import jax
+import numpy as np
+import pytest
+
+from jaxflash.kernels.hopper import key_tiles, schedule, tuning
+from tests.problems import check, dense, packed
+
+pytestmark = [pytest.mark.parametrize("backend", ["hopper"], indirect=True), pytest.mark.ragged]
+interpret, newest = pytest.mark.interpret, pytest.mark.newest
+SHORT, MEDIUM, LONG = 0, 1000, 10_000
+
+
+@pytest.fixture(autouse=True)
+def pretend(monkeypatch, keys):
+    """Queries see `keys` keys, and the GPU has few multiprocessors."""
+    real = schedule.multiprocessors
+    monkeypatch.setattr(tuning, "_keys_seen", lambda *_: keys)
+    for module in (schedule, key_tiles):
+        monkeypatch.setattr(module, "multiprocessors", lambda: min(real(), 2))
+    jax.clear_caches()
+    yield
+    jax.clear_caches()
+
+
+def case(dim, v_dim, keys, marks=()):
+    return pytest.param((dim, v_dim), keys, marks=marks, id=f"{dim}-{v_dim}-{keys}")
+
+
+@pytest.mark.parametrize(
+    ("dims", "keys"),
+    [
+        case(64, 64, SHORT),
+        case(40, 56, LONG, interpret),
+        case(64, 128, LONG),
+        case(88, 96, LONG),
+        case(128, 128, SHORT),
+        case(128, 128, MEDIUM),
+        case(128, 72, LONG),
+        case(192, 128, LONG),
+        case(256, 256, LONG),
+    ],
+)
+def test_window_over_padded_sequences(backend, dims, keys):
+    lengths = {"q_lengths": [330, 37], "kv_starts": [0, 131], "kv_lengths": [201, 330]}
+    check(dense(330, batch=(2,), dims=dims, window=(200, 70), lse_gradient=True, **lengths), backend)
+
+
+@pytest.mark.parametrize(
+    ("dims", "keys"),
+    [
+        case(64, 64, LONG),
+        case(96, 96, LONG),
+        case(128, 128, MEDIUM),
+        case(128, 128, LONG, [interpret, newest]),
+        case(160, 128, LONG),
+        case(224, 256, LONG),
+    ],
+)
+def test_packed_groups(backend, dims, keys):
+    cu_q, cu_k = [3, 8, 8, 270, 271], [0, 70, 99, 390, 390]
+    heads = (3, 1) if jax.default_backend() == "cpu" else (12, 3 if dims[0] == 64 else 4)
+    check(packed(cu_q, cu_k, tokens=(275, 391), heads=heads, dims=dims, causal=True), backend)
+
+
+@pytest.mark.parametrize(("dims", "keys"), [case(64, 64, LONG), case(96, 96, LONG), case(128, 128, LONG)])
+def test_climbing_scores_in_float16_with_a_learned_scale(backend, dims, keys):
+    problem = dense(300, 700, dims=dims, dtype=np.float16, scale=np.float32(0.125), out_dtype=np.float32)
+    problem.k[0, :, 0, 0] = np.linspace(0, 64, 700)
+    problem.q[0, :, 0, 0] = np.repeat([0, 12, 1, -80, 80], 60)
+    check(problem, backend)

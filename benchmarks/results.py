@@ -11,7 +11,7 @@ from benchmarks.rows import Direction
 
 @dataclasses.dataclass
 class Outcome:
-    """One contender on one direction of one row. A "wrong" one is timed, but never ranked."""
+    """One contender on one direction of one row. A "wrong" one is still timed."""
 
     status: Literal["ok", "wrong", "error", "skipped"]
     reason: str | None = None
@@ -19,10 +19,6 @@ class Outcome:
     seconds: float | None = None
     rounds: list[float] = dataclasses.field(default_factory=list)
     kernels: dict[str, float] = dataclasses.field(default_factory=dict)
-
-    @property
-    def ranked_seconds(self) -> float | None:
-        return self.seconds if self.status == "ok" else None
 
     @property
     def failed(self) -> bool:
@@ -62,14 +58,15 @@ class Results:
         return [race for race in self.races if race.direction == direction]
 
     def best_peer(self, race: Race) -> str | None:
-        times = {name: seconds for name in self.peers if (seconds := race.outcomes[name].ranked_seconds)}
+        """The fastest, even if its results are wrong: a fault in a peer's build must not lower the bar."""
+        times = {name: seconds for name in self.peers if (seconds := race.outcomes[name].seconds)}
         return min(times, key=times.__getitem__, default=None)
 
     def ratio(self, race: Race, backend: str) -> float | None:
         """The backend's speed over the best peer's. Above 1, jaxflash leads."""
         peer = self.best_peer(race)
-        theirs = race.outcomes[peer].ranked_seconds if peer else None
-        ours = race.outcomes[backend].ranked_seconds
+        theirs = race.outcomes[peer].seconds if peer else None
+        ours = None if race.outcomes[backend].failed else race.outcomes[backend].seconds
         return theirs / ours if theirs and ours else None
 
     def ratios(self, direction: Direction, backend: str) -> list[float]:

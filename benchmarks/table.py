@@ -53,9 +53,9 @@ def _mean(results: Results, direction: Direction, backend: str) -> str:
 
 def _speed(race: Race, name: str) -> str:
     outcome = race.outcomes[name]
-    if outcome.failed:
-        return outcome.status.upper()
-    return f"{race.flops / outcome.seconds / 1e12:.0f}" if outcome.seconds else "-"
+    if not outcome.seconds:
+        return "ERROR" if outcome.failed else "-"
+    return f"{race.flops / outcome.seconds / 1e12:.0f}" + " (wrong)" * outcome.failed
 
 
 def _number(ratio: float | None) -> str:
@@ -66,7 +66,7 @@ def _absences(results: Results) -> str:
     rows: dict[tuple[str, str], set[str]] = defaultdict(set)
     for name in results.peers:
         for race in results.races:
-            if reason := race.outcomes[name].reason:
+            if race.outcomes[name].status != "wrong" and (reason := race.outcomes[name].reason):
                 rows[name, reason].add(race.row)
     lines = [
         f"- {name}, on {', '.join(sorted(names)) if len(names) < 4 else f'{len(names)} rows'}: {reason}"

@@ -126,23 +126,23 @@ def results():
     def ok(seconds):
         return Outcome("ok", seconds=seconds)
 
-    wrong = Outcome("wrong", "out has 9 times the allowed error", seconds=0.001)
+    wrong = Outcome("wrong", "out has 9 times the allowed error", seconds=1.0)
     skipped = Outcome("skipped", "built without windows")
     races = [
         Race("wins", "forward", 10**14, {"hopper": ok(0.25), "fa3": ok(2.0), "fa2": ok(4.0)}),
-        Race("loses", "forward", 10**14, {"hopper": ok(2.0), "fa3": wrong, "fa2": ok(1.0)}),
+        Race("loses", "forward", 10**14, {"hopper": ok(2.0), "fa3": wrong, "fa2": ok(4.0)}),
         Race("wins", "backward", 10**14, {"hopper": ok(1.0), "fa3": skipped, "fa2": ok(1.25)}),
         Race("loses", "backward", 10**14, {"hopper": wrong, "fa3": skipped, "fa2": ok(1.0)}),
     ]
     return Results("H100", {"jax": "0.11.2"}, "python -m benchmarks", ["hopper"], ["fa3", "fa2"], races)
 
 
-def test_ratios_are_to_the_best_correct_peer(results):
+def test_ratios_are_to_the_fastest_peer_even_if_it_is_wrong(results):
     assert results.ratios("forward", "hopper") == [8.0, 0.5]
     assert results.geometric_mean("forward", "hopper") == pytest.approx(2.0)
     text = table.markdown(results)
     assert "| wins | 400 | 50 | 25 | fa3 | 8.00 |" in text
-    assert "| loses | 50 | WRONG | 100 | fa2 | 0.50 |" in text
+    assert "| loses | 50 | 100 (wrong) | 25 | fa3 | 0.50 |" in text
     assert "**1.25** (1 of 2 rows)" in text
     assert "built without windows" in text
 

@@ -82,12 +82,16 @@ class _Forward(QueryKernel):
 
 
 class _State(NamedTuple):
-    """A tile under way. `out` still lacks the last block, whose weights are `owed`."""
+    """A tile under way. `out` still lacks the last block, whose weights are `owed`.
+
+    While that block is the tile's first, `out` has not `begun`, and holds what the tile before left.
+    """
 
     out: jax.Array
     owed: jax.Array
     peak: jax.Array
     total: jax.Array
+    begun: jax.Array
 
 
 @dataclasses.dataclass(frozen=True)
@@ -104,7 +108,9 @@ class _Consumer:
         self.turns.start()
         kernel.tiles[0].wait()
         owed = ptx.zeros(64, kernel.sizes.keys, dtype=kernel.v_gmem.dtype)
-        state = _State(ptx.zeros(64, kernel.v_gmem.shape[-1]), owed, ptx.zeros(64), ptx.zeros(64, 8))
+        state = _State(
+            ptx.zeros(64, kernel.v_gmem.shape[-1]), owed, ptx.zeros(64), ptx.zeros(64, 8), jnp.bool_(False)
+        )
         number, (step, state) = kernel.follow(
             lambda number, c: self.attend(number, *c), (jnp.int32(0), state), first=1
         )
@@ -117,15 +123,14 @@ class _Consumer:
         scale = kernel.scale(number) * softmax.LOG2_E
         q_slot = kernel.queries[(number - 1) * kernel.sizes.consumers + self.number].wait()
 
-        def score(step: Index) -> ptx.Pending:
+        def factors(step: Index) -> tuple[ptx.Matrix, ptx.Matrix]:
             dim = kernel.q_gmem.shape[-1]
-            q = q_slot.factor(dim).afresh() if dim > 128 else q_slot.factor(dim)
-            return ptx.matmul(q, kernel.keys[step].factor(dim).T)
+            return q_slot.factor(dim), kernel.keys[step].factor(dim).T
 
         def start(step: Index, state: _State) -> tuple[jax.Array, ptx.Pending]:
             kernel.keys[step].wait()
             self.turns.take()
-            scores, out = score(step), self.weigh_values(step, state)
+            scores, out = ptx.matmul(*factors(step)), self.weigh_values(step, state)
             self.turns.pass_on()
             return scores.result(later=1), out
 
@@ -143,7 +148,13 @@ class _Consumer:
             total = state.total
             if shrink is not None:
                 out, total = out * softmax.across(shrink, out), total * softmax.across(shrink, total)
-            return _State(out, weights.values.astype(state.owed.dtype), weights.peak, total + weights.sums)
+            return _State(
+                out,
+                weights.values.astype(state.owed.dtype),
+                weights.peak,
+                total + weights.sums,
+                jnp.bool_(True),
+            )
 
         def first_step() -> _State:
             scores, out = start(first, before)
@@ -154,7 +165,7 @@ class _Consumer:
             out, weights = end(first, out, weights)
             owed = weights.values.astype(before.owed.dtype)
             self.write(number - 1, before._replace(out=out))
-            return _State(ptx.zeros(*out.shape), owed, weights.peak, weights.sums)
+            return _State(out, owed, weights.peak, weights.sums, jnp.bool_(False))
 
         def edge_step(step: Index, state: _State) -> _State:
             scores, out = start(step, state)
@@ -164,6 +175,10 @@ class _Consumer:
             return fold(state, *end(step, out, weights), shrink)
 
         def interior_step(step: Index, state: _State) -> _State:
+            def rescore() -> tuple[jax.Array, float]:
+                q, k = factors(step)
+                return scaled(ptx.matmul(q.afresh(), k.afresh()).result(), scale)
+
             scores, out = start(step, state)
             weights = Weights.under(scores, scale, state.peak)
             outgrown = weights.outgrown(self.number)
@@ -171,9 +186,7 @@ class _Consumer:
             kernel.values[step].release()
             state = lax.cond(
                 outgrown,
-                lambda: fold(
-                    state, out, *weights.repaired(self.number, lambda: scaled(score(step).result(), scale))
-                ),
+                lambda: fold(state, out, *weights.repaired(self.number, rescore)),
                 lambda: fold(state, out, weights, None),
             )
             release_keys(step)
@@ -186,7 +199,7 @@ class _Consumer:
 
     def weigh_values(self, step: Index, state: _State) -> ptx.Pending:
         values = self.kernel.values[step].wait().matrix(state.out.shape[1])
-        return ptx.matmul(state.owed, values, onto=state.out)
+        return ptx.matmul(state.owed, values, onto=state.out, adds=state.begun)
 
     def mask(self, scores: jax.Array, number: Index, visit: Index) -> jax.Array:
         tile = self.kernel.tile(number)

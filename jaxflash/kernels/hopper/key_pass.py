@@ -45,10 +45,10 @@ class _BothGradients(KeyKernel):
             q_slot, do_slot = self.queries[step].wait(), self.d_outs[step]
 
             def start_d_weights() -> ptx.Pending:
-                return ptx.matmul(v.afresh(), do_slot.wait().factor(v_dim).T)
+                return ptx.matmul(v, do_slot.wait().factor(v_dim).T)
 
             shift = self.term(step, SHIFT)
-            scores = ptx.matmul(k.afresh(), q_slot.factor(dim).T)
+            scores = ptx.matmul(k, q_slot.factor(dim).T)
             d_weights = None if self.sizes.tight else start_d_weights()
             scores = scores.result(later=int(d_weights is not None))
             exponents = self.exponents(scores, scale, shift(), number, skip, part, end - 1 - step)
@@ -94,7 +94,7 @@ class _OneGradientEach(KeyKernel):
 
         def block(step: Index, dv: jax.Array) -> jax.Array:
             q_slot, do_slot = self.queries[step].wait(), self.d_outs[step]
-            scores = ptx.matmul(k_slot.factor(dim).afresh(), q_slot.factor(dim).T)
+            scores = ptx.matmul(k_slot.factor(dim), q_slot.factor(dim).T)
             shift = self.term(step, SHIFT)
             weights = jnp.exp2(
                 self.exponents(scores.result(), scale, shift(), number, 0, part, end - 1 - step)
@@ -116,7 +116,7 @@ class _OneGradientEach(KeyKernel):
 
         def block(step: Index, dk: jax.Array) -> jax.Array:
             do_slot = self.d_outs[step].wait()
-            product = ptx.matmul(v_slot.factor(v_dim).afresh(), do_slot.factor(v_dim).T)
+            product = ptx.matmul(v_slot.factor(v_dim), do_slot.factor(v_dim).T)
             q_slot, delta = self.queries[step].wait(), self.term(step, DELTA)
             d_weights = product.result() + delta()
             do_slot.release()

@@ -87,8 +87,8 @@ class _QueryPass(QueryKernel):
 
         def step(block: Index, dq: jax.Array) -> jax.Array:
             k_slot, v_slot = self.keys[first + block].wait(), self.values[first + block]
-            scores = ptx.matmul(q.afresh(), k_slot.factor(dim).T)
-            d_weights = ptx.matmul(d_out.afresh(), v_slot.wait().factor(v_dim).T)
+            scores = ptx.matmul(q, k_slot.factor(dim).T)
+            d_weights = ptx.matmul(d_out, v_slot.wait().factor(v_dim).T)
             scores = scores.result(later=1)
             scores = scores * (scale * softmax.LOG2_E) + softmax.across(shift, scores)
             weights = ptx.settle(jnp.exp2(lax.cond(part.masks(block), mask, lambda x, _: x, scores, block)))

@@ -23,7 +23,8 @@ from jaxflash.spec import Extras, Spec
 class Span(NamedTuple):
     """The blocks of the other side that a tile meets, from row `origin` on. There is always at least one.
 
-    `edges` of them need a mask: the `trailing` ones at the end, and the rest at the start.
+    `edges` of them get a mask: the `trailing` ones at the end, and the rest at the start. If there are
+    any, every row that meets the span meets one of them, and so has a maximum once they are done.
     """
 
     origin: Index
@@ -251,12 +252,15 @@ class Schedule:
         )
 
     def _span(self, sequence: Sequence, top: Index, existing: Index) -> Span:
-        origin = self._meets(sequence, top)[0]
+        (origin, all_end), (all_begin, _) = (self._meets(sequence, row) for row in (top, top + existing - 1))
         part = self._part(sequence, origin, top, existing, self.tile_rows)
         interior, blocks = jnp.maximum(part.clear_end - part.clear_begin, 0), jnp.maximum(part.end, 1)
-        return Span(
-            origin, blocks, blocks - interior, jnp.where(interior > 0, blocks - part.clear_end, blocks)
-        )
+        trailing = jnp.where(interior > 0, blocks - part.clear_end, blocks)
+        # The first or the last row may meet the interior and nothing else.
+        first = (part.clear_begin == 0) & (origin + part.clear_end * self.block_rows == all_end)
+        last = (trailing == 0) & (origin + part.clear_begin * self.block_rows == all_begin)
+        unmet = (interior > 0) & (interior < blocks) & (first | last)
+        return Span(origin, blocks, blocks - interior + unmet.astype(jnp.int32), trailing)
 
     def part(self, tile: Tile, skip: Index) -> Part:
         """What a consumer has to do, whose 64 rows begin `skip` rows into the tile."""

@@ -60,7 +60,7 @@ class _SinglePass(KeyKernel):
 
         def start_dq(step: Index, due: Any) -> ptx.Pending:
             d_scores = self.d_scores[step].wait(when=due).matrix().columns(top, 64)
-            return ptx.matmul(d_scores.T, k_slot.matrix().columns(left, 64).afresh(), needed=due)
+            return ptx.matmul(d_scores.T, k_slot.matrix().columns(left, 64), needed=due)
 
         def add_dq(step: Index, dq: jax.Array, due: Any) -> None:
             self.d_scores[step].release(when=due)
@@ -73,8 +73,8 @@ class _SinglePass(KeyKernel):
         def block(step: Index, sums: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
             q_slot, do_slot = self.queries[step].wait(), self.d_outs[step]
             shift = self.term(step, SHIFT)
-            scores = ptx.matmul(k.afresh(), q_slot.factor(dim).T)
-            d_weights = ptx.matmul(v.afresh(), do_slot.wait().factor(v_dim).T)
+            scores = ptx.matmul(k, q_slot.factor(dim).T)
+            d_weights = ptx.matmul(v, do_slot.wait().factor(v_dim).T)
             exponents = self.exponents(
                 scores.result(later=1), scale, shift(), number, skip, part, end - 1 - step
             )

@@ -22,7 +22,8 @@ COLUMN = TILE.reduce(1)  # A thread holds the values of its two rows.
 LAYOUTS = (SCALAR, COLUMN, TILE)  # By rank.
 
 # From 0.12 on, JAX takes inline code to write every ref, unless it is told otherwise.
-READ_ONLY = plgpu.RefType(**({"write": False} if jax.__version_info__ >= (0, 12) else {}))
+_NOT_WRITTEN: dict[str, Any] = {"write": False} if jax.__version_info__ >= (0, 12) else {}
+READ_ONLY = plgpu.RefType(**_NOT_WRITTEN)
 
 _interpreting = jax.make_user_context(default_value=False)
 

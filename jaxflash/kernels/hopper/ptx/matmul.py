@@ -26,7 +26,9 @@ class Pending:
     result: Callable[..., jax.Array]
 
 
-def _matmul(a: Matrix | jax.Array, b: Matrix, onto: jax.Array | None = None, needed: Any = True) -> Pending:
+def _matmul(
+    a: Matrix | jax.Array, b: Matrix, onto: jax.Array | None = None, adds: Any = True, needed: Any = True
+) -> Pending:
     def multiply() -> jax.Array:
         return jnp.dot(a.read() if isinstance(a, Matrix) else a, b.read(), preferred_element_type=jnp.float32)
 
@@ -36,16 +38,19 @@ def _matmul(a: Matrix | jax.Array, b: Matrix, onto: jax.Array | None = None, nee
         return lax.cond(needed, multiply, lambda: jnp.full((64, b.shape[1]), jnp.nan, jnp.float32))
 
     def result(later: int = 0) -> jax.Array:
-        return product() if onto is None else onto + product()
+        return product() if onto is None else jnp.where(adds, onto, 0) + product()
 
     product()  # The race detector is to see reads both when a matmul starts and when it ends.
     return Pending(result)
 
 
 @twin(_matmul)
-def matmul(a: Matrix | jax.Array, b: Matrix, onto: jax.Array | None = None, needed: Any = True) -> Pending:
+def matmul(
+    a: Matrix | jax.Array, b: Matrix, onto: jax.Array | None = None, adds: Any = True, needed: Any = True
+) -> Pending:
     """Starts `onto + a @ b` in fp32. `a` has 64 rows, and is a tile or lies in shared memory.
 
+    Unless it `adds`, it only takes the registers of `onto`, which saves zeroing them.
     A tile must not serve as `a` in more than one step of a loop: ptxas 13.0 overwrites its registers.
     The result is undefined unless it is `needed`. The matmul runs all the same, since ptxas would
     serialise every matmul if one stood in a branch.
@@ -53,7 +58,7 @@ def matmul(a: Matrix | jax.Array, b: Matrix, onto: jax.Array | None = None, need
     depth, width = b.shape
     kind = {"bfloat16": "bf16", "float16": "f16"}[b.dtype.name]
 
-    def issue(acc: list[str], b_base: Any, b_offset: str, *a_operands: Any) -> Iterator[str]:
+    def issue(acc: list[str], adds: Any, b_base: Any, b_offset: str, *a_operands: Any) -> Iterator[str]:
         yield _declare("b", b, b_base, b_offset)
         if isinstance(a, Matrix):
             yield _declare("a", a, *a_operands)
@@ -67,12 +72,13 @@ def matmul(a: Matrix | jax.Array, b: Matrix, onto: jax.Array | None = None, need
                 left, transposes = group(a_operands[0][4 * step : 4 * step + 4]), f"{int(not b.transposed)}"
             yield (
                 f"wgmma.mma_async.sync.aligned.m64n{width}k16.f32.{kind}.{kind} {group(acc)}, {left}, b,"
-                f" {int(step > 0 or onto is not None)}, 1, 1, {transposes};"
+                f" {1 if step else adds}, 1, 1, {transposes};"
             )
         yield "wgmma.commit_group.sync.aligned;"
 
     operands = (b.buffer, b.offset, *((a.buffer, a.offset) if isinstance(a, Matrix) else (a,)))
-    acc = asm(issue, *operands, updates=onto, returns=like((64, width), jnp.float32))
+    adds = int(onto is not None) if adds is True else adds
+    acc = asm(issue, adds, *operands, updates=onto, returns=like((64, width), jnp.float32))
     return Pending(lambda later=0: asm(lambda _: f"wgmma.wait_group.sync.aligned {later};", updates=acc))
 
 

@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
 
-from jaxflash.kernels.hopper.ptx.inline import asm, group, like, twin
+from jaxflash.kernels.hopper.ptx.inline import INT, asm, group, like, twin
 from jaxflash.kernels.hopper.ptx.registers import PLACE
 from jaxflash.kernels.hopper.ptx.sync import uniform
 from jaxflash.sequences import Index
@@ -45,9 +45,11 @@ class Matrix:
     def columns(self, left: Index, width: int) -> "Matrix":
         return dataclasses.replace(self, left=left, width=width)
 
+    @twin(lambda self: self)
     def afresh(self) -> "Matrix":
-        """The same matrix, for use in a loop. ptxas would otherwise hoist its descriptors and spill them."""
-        return dataclasses.replace(self, slot=uniform(self.slot))
+        """The same matrix, unknown to ptxas, which would else hold an earlier matmul's descriptors for it."""
+        zero = asm(lambda x: f"mov.b32 {x}, %smid; shr.u32 {x}, {x}, 31;", returns=INT)
+        return dataclasses.replace(self, slot=self.slot + uniform(zero))
 
     @property
     def shape(self) -> tuple[int, int]:

@@ -150,14 +150,15 @@ class Schedule:
 
     @property
     def grid(self) -> int:
-        """One block for each multiprocessor, or for each tile if those are fewer."""
+        """At most one block a multiprocessor. Equal tiles take no more blocks than fill every wave."""
         rows = self.q_rows if self.side == "q" else self.kv_rows
         most = (
             self.batch
             * self.lanes
             * (self._tiles_in(rows) + (self.extras.sequences + 1) * self.extras.packed)
         )
-        return min(most, multiprocessors())
+        waves = pl.cdiv(most, multiprocessors())
+        return min(most, multiprocessors()) if self.uneven else pl.cdiv(most, waves)
 
     def each_tile[T](self, counter: Any, visit: Callable[[Tile, Claim, T], tuple[Index, T]], state: T) -> T:
         """Runs `ticket, state = visit(tile, claim, state)` for each tile that falls to this block.

@@ -82,11 +82,11 @@ class _SinglePass(KeyKernel):
             weights = ptx.settle(jnp.exp2(exponents))
             d_scores = (weights * (d_weights.result() + delta())).astype(dtype)
             v_slot.release(when=step == end - 1)
-            shared = self.d_scores[step].acquire()
-            shared.matrix().rows(skip, 64).write(d_scores)
 
-            owed, due = jnp.maximum(step - 1, first), step > first
-            dq = start_dq(owed, due)
+            shared, owed, due = self.d_scores[step], jnp.maximum(step - 1, first), step > first
+            early = None if self.sizes.tight else start_dq(owed, due)
+            shared.acquire().matrix().rows(skip, 64).write(d_scores)
+            dq = early or start_dq(owed, due)
             dv = ptx.matmul(weights.astype(dtype), do_slot.matrix(v_dim), onto=sums[1])
             dk = ptx.matmul(d_scores, q_slot.matrix(dim), onto=sums[0])
             ptx.commit_writes()

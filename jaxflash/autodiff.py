@@ -43,7 +43,7 @@ def pull_back(spec: Spec, residuals: Residuals, cotangents: tuple[Any, Any]) -> 
     if scale is None:
         return dq, dk, dv, None
 
-    # The scores are linear in both `scale` and q. A row that sees no key may hold NaN in q.
+    # The scores are linear in both `scale` and q. A padded row may hold NaN in q.
     q = inputs[0]
     d_scale = jnp.where(lse == -jnp.inf, 0, (q.astype(dq.dtype) * dq).sum(-1)).sum()
     return (dq * scale.reshape(())).astype(q.dtype), dk, dv, Extras(scale=d_scale.reshape(scale.shape))

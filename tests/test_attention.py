@@ -58,6 +58,15 @@ def test_padding_full_of_nan_and_the_gradient_of_lse(backend):
     check(dense(140, batch=(3,), lse_gradient=True, **lengths), backend)
 
 
+@interpret
+def test_the_gradient_of_an_empty_rows_lse_may_be_nan(backend):
+    """A masked z-loss, `where(valid, lse**2, 0)`, has that gradient."""
+    problem = dense(100, window=(5, 0), kv_lengths=[50], lse_gradient=True)
+    given = poisoned(problem)
+    given.d_lse[:, 55:] = np.nan
+    judge(problem, run(given, backend))
+
+
 @ragged
 def test_causal_with_padding_on_both_sides(backend):
     lengths = {

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from jaxflash.kernels.hopper import key_tiles, schedule, tuning
-from tests.problems import check, dense, packed
+from tests.problems import check, dense, judge, packed, poisoned, run
 
 pytestmark = [pytest.mark.parametrize("backend", ["hopper"], indirect=True), pytest.mark.ragged]
 interpret, newest = pytest.mark.interpret, pytest.mark.newest
@@ -73,3 +73,11 @@ def test_climbing_scores_in_float16_with_a_learned_scale(backend, dims, keys):
     problem.k[0, :, 0, 0] = np.linspace(0, 64, 700)
     problem.q[0, :, 0, 0] = np.repeat([0, 12, 1, -80, 80], 60)
     check(problem, backend)
+
+
+@pytest.mark.parametrize(("dims", "keys"), [case(64, 64, LONG), case(256, 256, LONG, interpret)])
+def test_a_tile_of_left_padding_reads_no_query(backend, dims, keys):
+    problem = dense(100, dims=dims, causal=True, kv_starts=[30])
+    given = poisoned(problem)
+    given.q[:, :30] = np.nan
+    judge(problem, run(given, backend))

@@ -2,7 +2,7 @@
 
 A single pass over tiles of keys takes five matmuls a block, but must sum dQ in fp32 in global memory,
 with a kernel before it and one after. A pass for dQ and then one for dK and dV take seven matmuls
-and nothing else. That is faster when queries see few keys, and at head dims above 128.
+and no such sum. That is faster when queries see few keys, and at head dims above 128.
 """
 
 import jax
@@ -44,4 +44,4 @@ def _sum_stays_in_cache(spec: Spec, extras: Extras, group: int) -> bool:
     Each head of a group puts more steps between them. So does a window, where no two start together.
     """
     windowed = spec.window_left is not None or extras.window_left is not None
-    return group <= (1 if windowed else 4)
+    return group <= (1 if windowed else tuning.SINGLE_PASS_GROUP)

@@ -102,7 +102,7 @@ class _OneGradientEach(KeyKernel):
             q_slot.release()
             k_slot.release(when=step == end - 1)
             shared = self.weights[step].acquire()
-            ptx.spill(shared.ref, weights)
+            ptx.hand_over(shared.ref, weights)
             shared.publish()
             dv = ptx.matmul(weights.astype(self.q_gmem.dtype), do_slot.wait().matrix(v_dim), onto=dv).result()
             do_slot.release()
@@ -122,7 +122,7 @@ class _OneGradientEach(KeyKernel):
             do_slot.release()
             v_slot.release(when=step == end - 1)
             shared = self.weights[step].wait()
-            d_scores = ptx.read_spilled(shared.ref) * d_weights
+            d_scores = ptx.receive(shared.ref) * d_weights
             product = ptx.matmul(d_scores.astype(self.q_gmem.dtype), q_slot.matrix(dim), onto=dk)
             shared.release()
             dk = product.result()

@@ -15,7 +15,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 
 from jaxflash import softmax
-from jaxflash.kernels.hopper import ptx
+from jaxflash.kernels.hopper import ptx, tuning
 from jaxflash.kernels.hopper.kernel import Kernel
 from jaxflash.kernels.hopper.rings import WARPGROUP, Ring, Slots, divide
 from jaxflash.kernels.hopper.schedule import Claim, Part, Schedule, Tile, multiprocessors
@@ -65,9 +65,7 @@ class KeyKernel(Kernel):
         (batch, q_rows, heads, dim), (_, kv_rows, kv_heads, v_dim) = q.shape, v.shape
         both = 2 * WARPGROUP
         keys, holders = (64, WARPGROUP) if sizes.split else (128, both)
-        enough = (
-            1.8 * multiprocessors() / (batch * pl.cdiv(kv_rows, keys))
-        )  # Causal tiles average half the longest.
+        enough = tuning.LEAST_WAVES * multiprocessors() / (batch * pl.cdiv(kv_rows, keys))
         choices = [n for n in range(kv_heads, heads + 1, kv_heads) if heads % n == 0]
         lanes = next((n for n in choices if n >= enough), heads)
         schedule = Schedule(

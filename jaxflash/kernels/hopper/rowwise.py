@@ -58,6 +58,7 @@ def row_terms(
     delta = (gradient.astype(dtype).astype(jnp.float32) * result.astype(jnp.float32)).sum(axis=1)
     if d_lse is not None:
         delta -= ptx.load_column(d_lse, token, count)
+    delta = jnp.where(shift == jnp.inf, 0.0, delta)  # An lse of -inf may well have a gradient of NaN.
     ptx.store_column(terms.at[head, 0], token, count, -shift)
     ptx.store_column(terms.at[head, 1], token, count, -delta)
     return -shift, -delta
@@ -84,6 +85,7 @@ def rounded(x: jax.Array, like: jax.Array) -> jax.Array:
     """An array in the dtype of `like`. An fp32 one with more heads has each run of them summed first."""
     if x.dtype == like.dtype:
         return x
+    assert x.dtype == jnp.float32
     (batch, rows, parts, dim), heads = x.shape, like.shape[2]
 
     def body(_: Index, token: Index, count: Index, head: Index, wide: Any, narrow: Any) -> None:

@@ -14,15 +14,16 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 
-from jaxflash.kernels.hopper import ptx
+from jaxflash.kernels.hopper import ptx, tuning
 from jaxflash.kernels.hopper.rings import ceil_divide, divide
 from jaxflash.sequences import Index, Rows, Sequence, owned_rows, read_sequence
 from jaxflash.spec import Extras, Spec
 
 
 class Span(NamedTuple):
-    """The blocks of the other side that a tile meets, from row `origin` on. There is always at least one.
+    """The blocks of the other side that a tile meets, from row `origin` on.
 
+    A tile that meets none still visits one, which lies past the sequence's end and so reads as zeros.
     `edges` of them get a mask: the `trailing` ones at the end, and the rest at the start. If there are
     any, every row that meets the span meets one of them, and so has a maximum once they are done.
     """
@@ -66,10 +67,10 @@ class Part(NamedTuple):
 
 
 class Claim(NamedTuple):
-    """The way to a block's next ticket: from the counter if there is one, and else `stride` itself."""
+    """The way to a block's next ticket: from the counter if there is one, and else `following`."""
 
     counter: Any
-    stride: Index
+    following: Index
 
     def during[T](self, steps: Index, body: Callable[[Index, T], T], state: T) -> tuple[Index, T]:
         """Runs a tile's loop of at least one step, and claims the ticket as the last step begins.
@@ -78,12 +79,12 @@ class Claim(NamedTuple):
         hide the wait for the answer.
         """
         if self.counter is None:
-            return self.stride, lax.fori_loop(0, steps, body, state)
+            return self.following, lax.fori_loop(0, steps, body, state)
 
         def step(i: Index, carry: tuple[Index, T]) -> tuple[Index, T]:
             return ptx.claim(self.counter, carry[0], i == steps - 1), body(i, carry[1])
 
-        return lax.fori_loop(0, steps, step, (self.stride, state))
+        return lax.fori_loop(0, steps, step, (self.following, state))
 
 
 class _Cursor(NamedTuple):
@@ -168,7 +169,7 @@ class Schedule:
 
         def step(carry: tuple[Index, _Cursor, T]) -> tuple[Index, _Cursor, T]:
             ticket, cursor, state = carry
-            claim = Claim(counter if self.uneven else None, ticket + self.grid)
+            claim = Claim(counter, ticket + self.grid)
             ticket, state = visit(self._tile(ticket, cursor), claim, state)
             ticket = ptx.uniform(ticket)
             return ticket, self._seek(ticket, cursor), state
@@ -211,14 +212,14 @@ class Schedule:
         """The lane, and the tile's rank within it.
 
         Lanes go one after another, so that blocks which read the same rows meet them in the L2 cache.
-        The last two waves' worth of lanes go side by side instead, a band of ranks at a time, which
+        The last waves' worth of lanes go side by side instead, a band of ranks at a time, which
         leaves the cheap tiles for the end.
         """
         families, (ticket, sibling) = lanes // self.siblings, divide(ticket, self.siblings)
         family, rank = divide(ticket, tiles)
         if self.uneven:
-            late = jnp.minimum(ceil_divide(2 * self.grid, tiles * self.siblings), families)
-            early, band = families - late, jnp.minimum(ceil_divide(tiles, 8), 8)
+            late = jnp.minimum(ceil_divide(tuning.LATE_WAVES * self.grid, tiles * self.siblings), families)
+            early, band = families - late, jnp.minimum(ceil_divide(tiles, tuning.BAND), tuning.BAND)
             bands, within = divide(ticket - early * tiles, late * band)
             side, row = divide(within, jnp.minimum(band, tiles - bands * band))
             family, rank = (
@@ -261,6 +262,7 @@ class Schedule:
         first = (part.clear_begin == 0) & (origin + part.clear_end * self.block_rows == all_end)
         last = (trailing == 0) & (origin + part.clear_begin * self.block_rows == all_begin)
         unmet = (interior > 0) & (interior < blocks) & (first | last)
+        origin = jnp.where(part.end > 0, origin, (sequence.kv if self.side == "q" else sequence.q).stop)
         return Span(origin, blocks, blocks - interior + unmet.astype(jnp.int32), trailing)
 
     def part(self, tile: Tile, skip: Index) -> Part:

@@ -1,4 +1,4 @@
-"""Tile sizes and pipeline depths. This is the only tuning in the Hopper kernels.
+"""Tile sizes, ring depths and thresholds. This is the only tuning in the Hopper kernels.
 
 A call takes the first row that fits it. A row may use 226 KB of shared memory, and its tiles must leave
 26 of a consumer's `registers` free.
@@ -6,7 +6,7 @@ A call takes the first row that fits it. A row may use 226 KB of shared memory, 
 
 import dataclasses
 import math
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 from jaxflash.spec import Extras, Spec
 
@@ -28,7 +28,7 @@ class KeyTiles:
     slots: tuple[int, int, int]  # For Q and dO, for K and for V.
     tight: bool = False  # Registers are short, so nothing is loaded or started before it is needed.
     split: bool = False  # The two consumers hold the same keys, and one gradient each.
-    consumers: int = 2
+    consumers: ClassVar[int] = 2
 
 
 class Row[T](NamedTuple):
@@ -68,6 +68,11 @@ KEY_PASS = [
     Row(192, 128, 0, KeyTiles(queries=64, slots=(3, 1, 1), tight=True)),
     Row(256, 256, 0, KeyTiles(queries=64, slots=(2, 1, 1), split=True)),
 ]
+
+SINGLE_PASS_GROUP = 4  # The largest group of heads whose sum of dQ stays in the L2 cache.
+LEAST_WAVES = 1.8  # Of key tiles, below which a group is split. A causal tile costs up to twice the mean.
+LATE_WAVES = 2  # Of tiles, that are reordered so that a call ends on cheap ones.
+BAND = 8  # Those go in bands of an eighth of a sequence's tiles, and of at most eight.
 
 
 def look_up[T](table: list[Row[T]], spec: Spec, k: Any, v: Any, extras: Extras) -> T:

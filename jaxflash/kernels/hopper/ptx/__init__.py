@@ -18,7 +18,7 @@ from jaxflash.kernels.hopper.ptx.memory import (
     zero_chunks,
 )
 from jaxflash.kernels.hopper.ptx.registers import hide_outside, row_index, settle, zeros
-from jaxflash.kernels.hopper.ptx.shared import PANEL, Matrix, commit_writes, read_across, read_spilled, spill
+from jaxflash.kernels.hopper.ptx.shared import PANEL, Matrix, commit_writes, hand_over, read_across, receive
 from jaxflash.kernels.hopper.ptx.sync import (
     Barrier,
     Turns,
@@ -47,6 +47,7 @@ __all__ = [
     "fetch_rows",
     "fetch_vector",
     "first_warp",
+    "hand_over",
     "hide_outside",
     "init_barriers",
     "interpreted",
@@ -57,10 +58,9 @@ __all__ = [
     "matmul",
     "prefetch_rows",
     "read_across",
-    "read_spilled",
+    "receive",
     "row_index",
     "settle",
-    "spill",
     "store_column",
     "store_rows",
     "uniform",

@@ -126,13 +126,13 @@ def read_across(vector: Any) -> jax.Array:
     return asm(load, vector, returns=like((64, vector.shape[0]), jnp.float32))
 
 
-def _spill(ref: Any, tile: jax.Array) -> None:
+def _hand_over(ref: Any, tile: jax.Array) -> None:
     ref[...] = tile
 
 
-@twin(_spill)
-def spill(ref: Any, tile: jax.Array) -> None:
-    """Stores an fp32 tile in register order, for another warpgroup's `read_spilled`."""
+@twin(_hand_over)
+def hand_over(ref: Any, tile: jax.Array) -> None:
+    """Stores an fp32 tile in register order, for another warpgroup's `receive`."""
 
     def store(base: Any, tile: list[str]) -> Iterator[str]:
         yield PLACE + f"mad.lo.s32 scratch, thread, 16, {base};"
@@ -143,7 +143,7 @@ def spill(ref: Any, tile: jax.Array) -> None:
 
 
 @twin(lambda ref: ref[...])
-def read_spilled(ref: Any) -> jax.Array:
+def receive(ref: Any) -> jax.Array:
     def load(tile: list[str], base: Any) -> Iterator[str]:
         yield PLACE + f"mad.lo.s32 scratch, thread, 16, {base};"
         for i in range(0, len(tile), 4):

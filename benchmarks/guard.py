@@ -1,7 +1,7 @@
 """Times the Hopper forward on inputs that test its reuse of the row maximum, beside random ones.
 
-python -m benchmarks.guard capture build/gpt2.npy    # needs transformers, and downloads GPT-2
-python -m benchmarks.guard time build/gpt2.npy       # needs a Hopper GPU
+python -m benchmarks.guard capture gpt2.npy    # needs transformers, and downloads GPT-2
+python -m benchmarks.guard time gpt2.npy       # needs a Hopper GPU
 """
 
 import argparse

@@ -1,5 +1,6 @@
 """Flash attention for JAX, written in Pallas."""
 
+from jaxflash.autodiff import RESIDUAL_NAMES
 from jaxflash.backends import FallbackWarning
 from jaxflash.ops.attention import attention
 from jaxflash.ops.backend_for import backend_for
@@ -8,6 +9,7 @@ from jaxflash.ops.varlen import varlen_attention
 from jaxflash.reference import reference, varlen_reference
 
 __all__ = [
+    "RESIDUAL_NAMES",
     "FallbackWarning",
     "attention",
     "backend_for",

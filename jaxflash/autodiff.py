@@ -6,10 +6,14 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.ad_checkpoint import checkpoint_name
 from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 
 from jaxflash.batching import run_step
 from jaxflash.spec import Extras, Spec
+
+# For `jax.checkpoint_policies.save_only_these_names`. With both saved, remat runs no second forward.
+RESIDUAL_NAMES = ("jaxflash_out", "jaxflash_lse")
 
 
 class Residuals(NamedTuple):
@@ -28,7 +32,7 @@ def attend(spec: Spec, q: jax.Array, k: jax.Array, v: jax.Array, extras: Extras)
 def _forward(spec: Spec, q: Any, k: Any, v: Any, extras: Extras) -> tuple[Any, Residuals]:
     learned_scale = extras.scale.value if extras.scale is not None and extras.scale.perturbed else None
     inputs = custom_vjp_primal_tree_values((q, k, v, extras))
-    out, lse = run_step("forward", spec, inputs)
+    out, lse = map(checkpoint_name, run_step("forward", spec, inputs), RESIDUAL_NAMES)
     return (out, lse), Residuals(inputs, out, lse, learned_scale)
 
 

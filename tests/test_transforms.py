@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.extend.core import jaxprs_in_params
 from jax.sharding import AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
@@ -123,6 +124,25 @@ def test_gradient_of_lse_alone(backend):
         return jax.grad(lambda *x: attend(*x, causal=True, return_lse=True)[1].sum(), (0, 1, 2))(q, k, v)
 
     compare(program, dense(50).arrays[:3], backend)
+
+
+@newest
+@pytest.mark.parametrize(("saved", "forwards"), [((), 2), (jaxflash.RESIDUAL_NAMES, 1)])
+def test_a_remat_policy_can_spare_the_second_forward(saved, forwards):
+    def program(attend, *arrays):
+        policy = jax.checkpoint_policies.save_only_these_names(*saved)
+        return gradients(jax.checkpoint(functools.partial(attend, causal=True), policy=policy), *arrays)
+
+    def steps(jaxpr):
+        for equation in jaxpr.eqns:
+            yield equation.params.get("step")
+            for inner in jaxprs_in_params(equation.params):
+                yield from steps(inner)
+
+    arrays = dense(40).arrays[:4]
+    traced = jax.make_jaxpr(functools.partial(program, jaxflash.attention))(*arrays)
+    assert list(steps(traced.jaxpr)).count("forward") == forwards
+    compare(program, arrays, None)
 
 
 @newest

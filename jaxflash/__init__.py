@@ -4,6 +4,7 @@ from jaxflash.autodiff import RESIDUAL_NAMES
 from jaxflash.backends import FallbackWarning
 from jaxflash.ops.attention import attention
 from jaxflash.ops.backend_for import backend_for
+from jaxflash.ops.dropout_mask import dropout_mask
 from jaxflash.ops.values import debug_checks
 from jaxflash.ops.varlen import varlen_attention
 from jaxflash.reference import reference, varlen_reference
@@ -14,6 +15,7 @@ __all__ = [
     "attention",
     "backend_for",
     "debug_checks",
+    "dropout_mask",
     "reference",
     "varlen_attention",
     "varlen_reference",

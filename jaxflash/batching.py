@@ -25,7 +25,9 @@ def run_step(step: Step, spec: Spec, operands: Operands) -> tuple[jax.Array, ...
         q, k, v, extras, *saved = jax.tree.map(lambda x, m: x if m else x[None], operands, mapped[0])
         # Extras may be shared by a batch, but the tensors may not.
         q, k, v, *saved = jax.tree.map(lambda x: jnp.broadcast_to(x, (size, *x.shape[1:])), (q, k, v, *saved))
+        if "bias" in spec.learned:  # Each entry of the batch wants a gradient of its own.
+            extras = extras._replace(bias=jnp.broadcast_to(extras.bias, (size, *extras.bias.shape[1:])))
         results = run_step(step, spec, (q, k, v, extras, *saved))
-        return results, (True,) * len(results)
+        return results, jax.tree.map(lambda _: True, results)
 
     return call(operands)

@@ -1,21 +1,19 @@
 """A checked call, and the one `jit` that takes it from the caller's shapes to the kernels' and back."""
 
 import functools
+import math
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxflash import dropout
 from jaxflash.autodiff import attend
-from jaxflash.spec import Extras, Spec
+from jaxflash.spec import AXES, REAL, Extras, Spec
 
 DIM_MULTIPLE = 8
 INT32 = np.iinfo(np.int32)
-
-PER_SEQUENCE = ("q_lengths", "kv_lengths", "kv_starts")
-# How many axes follow the batch's in a member of `Extras`, where any do.
-OWN_AXES = dict.fromkeys(("cu_seqlens_q", "cu_seqlens_k", *PER_SEQUENCE), 1) | {"mask": 3}
 
 
 class Call(NamedTuple):
@@ -33,28 +31,41 @@ def flash_attention(spec: Spec, q: Any, k: Any, v: Any, extras: Extras, return_l
     """Runs the members of a `Call`."""
     out, lse = attend(spec, *_vary_together(arrange(q, k, v, extras)))
     out = out[..., : v.shape[-1]]
+    if extras.sinks is not None and extras.q_segment_ids is not None:
+        lse = jnp.where(extras.q_segment_ids[..., None] < 0, -jnp.inf, lse)  # Padding has no sink.
     return (out, lse) if return_lse else out
 
 
 def arrange(q: Any, k: Any, v: Any, extras: Extras) -> tuple[Any, Any, Any, Extras]:
     """Pads odd head dims, and gives each extra its dtype, its own axes and as many batch axes as q."""
-    batch_axes = q.ndim - 3
+    batch, heads = q.shape[:-3], q.shape[-2]
+    members = {name: x for name, x in extras._asdict().items() if x is not None}
+    if extras.dropout_key is not None:
+        sequences = (extras.cu_seqlens_q.size - 1,) if extras.packed else batch
+        # As arrays, the indices are sharded along with what they count.
+        members.setdefault("batch_ids", np.arange(math.prod(sequences), dtype=np.int32).reshape(sequences))
+        members.setdefault("head_ids", np.arange(heads, dtype=np.int32))
 
-    def member(name: str, x: jax.Array) -> jax.Array:
-        if name == "scale":
-            x = x.astype(jnp.float32)
-        elif name != "mask":
-            x = to_int32(x)
-        if name in PER_SEQUENCE:
-            x = (
-                jnp.broadcast_to(x, (extras.cu_seqlens_q.size - 1,))
-                if extras.packed
-                else x.reshape(*x.shape, 1)
-            )
-        return x.reshape((1,) * (batch_axes + OWN_AXES.get(name, 0) - x.ndim) + x.shape)
+    def member(name: str, x: Any) -> jax.Array:
+        x, axes = _in_kernel_dtype(name, x), AXES[name]
+        if name == "q_segment_ids":
+            x = jnp.maximum(x, -1)[..., None, :, None]
+        elif name == "kv_segment_ids":
+            x = jnp.where(x < 0, -2, x)[..., None, None, :]
+        elif "sequences" in axes and not extras.packed and x.ndim >= len(axes):
+            x = jnp.expand_dims(x, -len(axes))
+        return jnp.reshape(x, (1,) * (len(batch) + len(axes) - x.ndim) + x.shape)
 
-    members = {name: member(name, x) for name, x in extras._asdict().items() if x is not None}
-    return _pad_dim(q), _pad_dim(k), _pad_dim(v), Extras(**members)
+    extras = Extras(**{name: member(name, x) for name, x in members.items()})
+    return _pad_dim(q), _pad_dim(k), _pad_dim(v), extras
+
+
+def _in_kernel_dtype(name: str, x: Any) -> Any:
+    if name == "dropout_key":
+        return dropout.key_words(x)
+    if name == "mask" or (name == "bias" and x.dtype in (jnp.bfloat16, jnp.float16)):
+        return x
+    return x.astype(jnp.float32) if name in REAL else to_int32(x)
 
 
 def to_int32(x: Any) -> Any:

@@ -17,7 +17,8 @@ from jax.interpreters import ad, mlir
 from jax.sharding import AbstractMesh, PartitionSpec
 
 from jaxflash import backends
-from jaxflash.spec import Extras, Spec
+from jaxflash.spec import TABLES, Extras, Gradients, Spec
+from jaxflash.tables import Table
 
 type Step = Literal["forward", "backward"]
 type Operands = tuple[Any, ...]  # (q, k, v, extras), and backward also (out, lse, d_out, d_lse).
@@ -27,17 +28,19 @@ kernels_p.multiple_results = True
 
 
 def dispatch(step: Step, spec: Spec, operands: Operands) -> tuple[jax.Array, ...]:
-    """Runs a step, giving `(out, lse)` or `(dq, dk, dv)`."""
+    """Runs a step, giving `(out, lse)` or `Gradients`."""
     if backends.hopper_is_interpreted(spec):
         # The interpreter's callbacks are ordered effects, which JAX must see while it traces.
         return _launch(backends.current_target(), step, spec, operands)
     leaves, tree = jax.tree.flatten(operands)
-    return tuple(kernels_p.bind(*leaves, step=step, spec=spec, tree=tree))
+    results = jax.tree.structure(_result_types(step, spec, *jax.tree.map(jax.typeof, operands[:4])))
+    return results.unflatten(kernels_p.bind(*leaves, step=step, spec=spec, tree=tree))
 
 
 def flatten_batch(operands: Operands) -> Operands:
     """Leaves one batch axis. An operand that the whole batch shares keeps size 1 there."""
-    batch = operands[0].shape[:-3]
+    q, k, v, extras, *saved = operands
+    batch = q.shape[:-3]
 
     def flatten(x: jax.Array) -> jax.Array:
         own, rest = x.shape[: len(batch)], x.shape[len(batch) :]
@@ -45,16 +48,26 @@ def flatten_batch(operands: Operands) -> Operands:
             return x.reshape(1, *rest)
         return jnp.broadcast_to(x, batch + rest).reshape(math.prod(batch), *rest)
 
-    return jax.tree.map(flatten, operands)
+    tables = {
+        name: Table(x.reshape(math.prod(x.shape[:-3]), *x.shape[-3:]), batch, x.shape[:-3])
+        for name in TABLES
+        if (x := getattr(extras, name)) is not None
+    }
+    extras = jax.tree.map(flatten, extras._replace(**dict.fromkeys(TABLES)))._replace(**tables)
+    return *map(flatten, (q, k, v)), extras, *jax.tree.map(flatten, saved)
 
 
-def _result_types(step: Step, spec: Spec, q: Any, k: Any, v: Any) -> list[Any]:
+def _result_types(step: Step, spec: Spec, q: Any, k: Any, v: Any, extras: Extras) -> tuple[Any, ...]:
     """The results' abstract values, which are sharded and vary over a mesh as the operands do."""
-    if step == "backward":
-        return [q.update(dtype=jnp.dtype("float32")) if spec.raw_dq else q, k, v]
-    rows = q.sharding.update(spec=PartitionSpec(*q.sharding.spec[:-1]))
-    out = q.update(shape=(*q.shape[:-1], v.shape[-1]), dtype=spec.out_dtype, weak_type=False)
-    return [out, out.update(shape=q.shape[:-1], dtype=jnp.dtype("float32"), sharding=rows)]
+    wide = q.update(dtype=jnp.dtype("float32"), weak_type=False)
+    rows = wide.update(
+        shape=q.shape[:-1], sharding=q.sharding.update(spec=PartitionSpec(*q.sharding.spec[:-1]))
+    )
+    if step == "forward":
+        return wide.update(shape=(*q.shape[:-1], v.shape[-1]), dtype=spec.out_dtype), rows
+    optional = {"sinks": rows, "alibi_slopes": rows, "bias": extras.bias}
+    asked = (x if name in spec.learned else None for name, x in optional.items())
+    return Gradients(wide if spec.raw_dq else q, k, v, *asked)
 
 
 def _is_empty(q: jax.Array, k: jax.Array, extras: Extras) -> bool:
@@ -62,23 +75,41 @@ def _is_empty(q: jax.Array, k: jax.Array, extras: Extras) -> bool:
 
 
 def _launch(target: backends.Target, step: Step, spec: Spec, operands: Operands) -> tuple[jax.Array, ...]:
-    types = _result_types(step, spec, *map(jax.typeof, operands[:3]))
+    types = _result_types(step, spec, *jax.tree.map(jax.typeof, operands[:4]))
     q, k, v, extras, *saved = flatten_batch(operands)
     if _is_empty(q, k, extras):
-        fills = (0, -jnp.inf) if step == "forward" else (0, 0, 0)
-        return tuple(jnp.full(t.shape, fill, t.dtype) for t, fill in zip(types, fills, strict=True))
+        results = jax.tree.map(lambda t: jnp.zeros(t.shape, t.dtype), types)
+        if step == "backward":
+            d_lse = operands[-1]
+            return (
+                results._replace(delta=-d_lse) if "sinks" in spec.learned and d_lse is not None else results
+            )
+        return results[0], _lse_without_keys(q, extras).reshape(types[1].shape)
 
     backend, fallback = backends.choose(target, spec, q, k, v, extras)
     if fallback is not None:
         backends.warn_once(fallback)
     mode = {"interpret": target.platform == "cpu"} if backend == "portable" else {}
     results = getattr(backends.kernel_set(backend), step)(spec, q, k, v, extras, *saved, **mode)
-    return tuple(x.reshape(t.shape) for x, t in zip(results, types, strict=True))
+    return jax.tree.map(lambda t, x: x.reshape(t.shape), types, results)
+
+
+def _lse_without_keys(q: jax.Array, extras: Extras) -> jax.Array:
+    """The sink, in the rows that are no padding."""
+    lse = jnp.full(q.shape[:3], -jnp.inf, jnp.float32)
+    if extras.sinks is None or q.size == 0 or extras.sequences == 0:
+        return lse
+    row = jnp.arange(q.shape[1])
+    if extras.packed:
+        exists = (extras.cu_seqlens_q[:, :1] <= row) & (row < extras.cu_seqlens_q[:, -1:])
+    else:
+        exists = row < (q.shape[1] if extras.q_lengths is None else extras.q_lengths)
+    return jnp.where(exists[..., None], extras.sinks[:, None], lse)
 
 
 @kernels_p.def_abstract_eval
-def _abstract_eval(q: Any, k: Any, v: Any, *_: Any, step: Step, spec: Spec, tree: Any) -> list[Any]:
-    return _result_types(step, spec, q, k, v)
+def _abstract_eval(*types: Any, step: Step, spec: Spec, tree: Any) -> list[Any]:
+    return jax.tree.leaves(_result_types(step, spec, *tree.unflatten(types)[:4]))
 
 
 @kernels_p.def_impl
@@ -99,8 +130,8 @@ def _lower(platform: str, ctx: Any, *values: Any, step: Step, spec: Spec, tree: 
     """Traces the kernels on plain shapes: they work on one shard, and know nothing of a mesh."""
     target = backends.current_target(platform)
 
-    def launch(*leaves: jax.Array) -> tuple[jax.Array, ...]:
-        return _launch(target, step, spec, tree.unflatten(leaves))
+    def launch(*leaves: jax.Array) -> list[jax.Array]:
+        return jax.tree.leaves(_launch(target, step, spec, tree.unflatten(leaves)))
 
     device = jax.sharding.get_abstract_mesh().abstract_device
     with (

@@ -1,14 +1,30 @@
 """The oracle: attention by its definition, with the whole score matrix in memory.
 
-It shares no code with the kernels or with the argument checks. Both matrix products are rounded to
-the dtype of the inputs, so pass float32 or float64 inputs to get a ground truth.
+It shares nothing with the kernels or the argument checks but the dropout bits. Both matrix products
+are rounded to the dtype of the inputs, so pass float32 or float64 inputs to get a ground truth.
+`deterministic`, `precision` and `backend` have no effect.
 """
 
-from typing import Any
+import math
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike, DTypeLike
+
+from jaxflash import dropout
+
+
+class _Scores(NamedTuple):
+    """What becomes of `q·k`. The arrays broadcast to `[*batch, heads, queries, keys]`."""
+
+    scale: Any
+    softcap: float | None
+    added: list[Any]
+    visible: jax.Array
+    sinks: Any
+    kept: jax.Array | None
+    dropout_rate: float
 
 
 def reference(
@@ -20,15 +36,26 @@ def reference(
     kv_lengths: Any = None,
     kv_starts: Any = None,
     q_offset: Any = None,
+    segment_ids: Any = None,
+    bias: ArrayLike | None = None,
     causal: bool = False,
     window: Any = None,
     scale: ArrayLike | None = None,
+    softcap: float | None = None,
+    alibi_slopes: ArrayLike | None = None,
+    sinks: ArrayLike | None = None,
     mask: ArrayLike | None = None,
+    dropout_rate: float = 0.0,
+    dropout_key: Any = None,
+    batch_ids: Any = None,
+    head_ids: Any = None,
+    deterministic: bool = False,
+    precision: Any = None,
     out_dtype: DTypeLike | None = None,
     return_lse: bool = False,
     backend: str | None = None,
 ) -> Any:
-    """What `attention` computes, in plain `jax.numpy` and quadratic memory. `backend` has no effect."""
+    """What `attention` computes, in plain `jax.numpy` and quadratic memory."""
     q, k, v = jnp.asarray(q), jnp.asarray(k), jnp.asarray(v)
     queries, keys = q.shape[-3], k.shape[-3]
     i, j = jnp.arange(queries), jnp.arange(keys)
@@ -38,11 +65,27 @@ def reference(
 
     q_exists = i < per_sequence(q_lengths, queries)
     kv_exists = (per_sequence(kv_starts, 0) <= j) & (j < per_sequence(kv_lengths, keys))
-    position = i + per_sequence(q_offset, keys - queries)
-    visible = _in_reach(j - position[..., None], causal, window)[..., None, :, :]
+    position = (i + per_sequence(q_offset, keys - queries))[..., None, :, None]
+    visible = _in_reach(j - position, causal, window)
+    if segment_ids is not None:
+        paired = isinstance(segment_ids, tuple) and jnp.ndim(jnp.asarray(segment_ids[0])) > 0
+        q_ids, kv_ids = map(jnp.asarray, segment_ids if paired else (segment_ids, segment_ids))
+        q_exists &= q_ids >= 0
+        visible &= q_ids[..., None, :, None] == kv_ids[..., None, None, :]
     if mask is not None:
         visible &= jnp.asarray(mask)
-    out, lse = _attend(q, k, v, q_exists, kv_exists, visible, scale, out_dtype)
+
+    added, kept = [] if bias is None else [jnp.asarray(bias)], None
+    if alibi_slopes is not None:
+        added.append(-_wide(alibi_slopes, q)[..., None, None] * abs(j - position))
+    if dropout_rate:
+        batch = q.shape[:-3]
+        ids = jnp.arange(math.prod(batch)).reshape(batch) if batch_ids is None else jnp.asarray(batch_ids)
+        kept = dropout.mask(
+            dropout_key, dropout_rate, ids[..., None, None, None], _heads(head_ids, q), position, j
+        )
+    scores = _Scores(scale, softcap, added, visible, sinks, kept, dropout_rate)
+    out, lse = _attend(q, k, v, q_exists, kv_exists, scores, out_dtype)
     return (out, lse) if return_lse else out
 
 
@@ -58,11 +101,20 @@ def varlen_reference(
     causal: bool = False,
     window: Any = None,
     scale: ArrayLike | None = None,
+    softcap: float | None = None,
+    alibi_slopes: ArrayLike | None = None,
+    sinks: ArrayLike | None = None,
+    dropout_rate: float = 0.0,
+    dropout_key: Any = None,
+    batch_ids: Any = None,
+    head_ids: Any = None,
+    deterministic: bool = False,
+    precision: Any = None,
     out_dtype: DTypeLike | None = None,
     return_lse: bool = False,
     backend: str | None = None,
 ) -> Any:
-    """What `varlen_attention` computes, as one score matrix over all tokens. `backend` has no effect.
+    """What `varlen_attention` computes, as one score matrix over all tokens.
 
     Padding may hold NaN, but unlike in the kernels a NaN within one sequence spreads to the others.
     """
@@ -86,8 +138,28 @@ def varlen_reference(
     position = i + of_own_sequence(q_member, key_end - cu_q[1:])  # As a row of k.
     visible = of_own_sequence(q_member, ids) == of_own_sequence(kv_member, ids).T
     visible &= _in_reach(j.T - position, causal, window)
-    out, lse = _attend(q, k, v, q_member.any(axis=1), kv_member.any(axis=1), visible, scale, out_dtype)
+
+    added, kept = [], None
+    if alibi_slopes is not None:
+        slopes = jnp.broadcast_to(_wide(alibi_slopes, q), (len(ids), q.shape[1]))
+        added.append(-jnp.where(q_member, slopes.T[:, None], 0).sum(-1, keepdims=True) * abs(j.T - position))
+    if dropout_rate:
+        sequence = of_own_sequence(q_member, ids if batch_ids is None else jnp.asarray(batch_ids))
+        first = of_own_sequence(q_member, cu_k[:-1])
+        kept = dropout.mask(
+            dropout_key, dropout_rate, sequence, _heads(head_ids, q), position - first, j.T - first
+        )
+    scores = _Scores(scale, softcap, added, visible, sinks, kept, dropout_rate)
+    out, lse = _attend(q, k, v, q_member.any(axis=1), kv_member.any(axis=1), scores, out_dtype)
     return (out, lse) if return_lse else out
+
+
+def _wide(x: Any, q: jax.Array) -> jax.Array:
+    return jnp.asarray(x, jnp.promote_types(q.dtype, jnp.float32))
+
+
+def _heads(head_ids: Any, q: jax.Array) -> jax.Array:
+    return (jnp.arange(q.shape[-2]) if head_ids is None else jnp.asarray(head_ids))[..., None, None]
 
 
 def _in_reach(ahead: jax.Array, causal: bool, window: Any) -> jax.Array:
@@ -107,26 +179,36 @@ def _attend(
     v: jax.Array,
     q_exists: jax.Array,  # [*batch, queries]
     kv_exists: jax.Array,  # [*batch, keys]
-    visible: jax.Array,  # [*batch, heads, queries, keys]
-    scale: Any,
+    how: _Scores,
     out_dtype: DTypeLike | None,
 ) -> tuple[jax.Array, jax.Array]:
     wide = jnp.promote_types(q.dtype, jnp.float32)
     group = q.shape[-2] // max(k.shape[-2], 1)
-    scale = max(q.shape[-1], 1) ** -0.5 if scale is None else scale
+    scale = max(q.shape[-1], 1) ** -0.5 if how.scale is None else how.scale
     q = jnp.where(q_exists[..., None, None], q, 0)
     k, v = (jnp.where(kv_exists[..., None, None], x, 0).repeat(group, axis=-2) for x in (k, v))
-    visible = visible & q_exists[..., None, :, None] & kv_exists[..., None, None, :]
+    q_exists = q_exists[..., None, :, None]
 
-    scores = jnp.einsum("...qhd,...khd->...hqk", q, k, precision="highest")
-    scores = jnp.where(visible, scores.astype(wide) * jnp.asarray(scale, wide), -jnp.inf)
-    peak = jax.lax.stop_gradient(scores.max(axis=-1, keepdims=True, initial=-jnp.inf))
+    scores = jnp.einsum("...qhd,...khd->...hqk", q, k, precision="highest").astype(wide) * _wide(scale, q)
+    if how.softcap is not None:
+        scores = how.softcap * jnp.tanh(scores / how.softcap)
+    scores = sum((x.astype(wide) for x in how.added), scores)
+    scores = jnp.where(how.visible & q_exists & kv_exists[..., None, None, :], scores, -jnp.inf)
+    sink = (
+        -jnp.inf if how.sinks is None else jnp.where(q_exists, _wide(how.sinks, q)[..., None, None], -jnp.inf)
+    )
+
+    best = scores.max(axis=-1, keepdims=True, initial=-jnp.inf)
+    peak = jax.lax.stop_gradient(jnp.maximum(best, sink))
     empty = peak == -jnp.inf
-    weights = jnp.exp(scores - jnp.where(empty, 0, peak))
-    total = jnp.where(empty, 1, weights.sum(axis=-1, keepdims=True))
-    weights = (weights / total).astype(v.dtype)
+    weights, sink = (jnp.exp(x - jnp.where(empty, 0, peak)) for x in (scores, sink))
+    total = jnp.where(empty, 1, weights.sum(axis=-1, keepdims=True) + sink)
+    weights /= total
+    if how.kept is not None:
+        weights = jnp.where(how.kept, weights / ((1 - how.dropout_rate) or 1), 0)
 
+    weights = weights.astype(v.dtype)
     out = jnp.einsum("...hqk,...khd->...qhd", weights, v, precision="highest", preferred_element_type=wide)
-    out = jnp.where(empty.swapaxes(-2, -3), 0, out).astype(v.dtype if out_dtype is None else out_dtype)
+    out = jnp.where((best == -jnp.inf).swapaxes(-2, -3), 0, out)
     lse = jnp.where(empty, -jnp.inf, peak + jnp.log(total))
-    return out, lse[..., 0].swapaxes(-1, -2)
+    return out.astype(v.dtype if out_dtype is None else out_dtype), lse[..., 0].swapaxes(-1, -2)

@@ -9,9 +9,8 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from jaxflash.indices import Index
 from jaxflash.spec import Extras, Spec
-
-type Index = Any  # An int, a traced int32 scalar, or a tile of int32.
 
 FAR = 1 << 29  # Offsets and windows are clamped to this, so that sums of them fit an int32.
 
@@ -32,19 +31,28 @@ class Rows(NamedTuple):
 class Sequence(NamedTuple):
     """One attention problem. Query `i` sees the existing keys `i + low <= j <= i + high`.
 
-    `low` or `high` is None when that side is open, and then costs nothing.
+    `low` or `high` is None when that side is open, and then costs nothing. Query `i` stands at key
+    position `i + offset`, and the sequence has this `number` in its batch entry.
     """
 
     q: Rows
     kv: Rows
     low: Index | None
     high: Index | None
+    offset: Index = 0
+    number: Index = 0
 
     def keys_seen(self, query: Index) -> tuple[Index, Index]:
         """The keys `begin <= j < end` that a query sees. Neither bound falls as `query` rises."""
         begin = self.kv.start if self.low is None else jnp.maximum(query + self.low, self.kv.start)
         end = self.kv.stop if self.high is None else jnp.minimum(query + self.high + 1, self.kv.stop)
         return begin, end
+
+    def sees_some(self, top: Index, bottom: Index, left: Index, right: Index) -> jax.Array:
+        """Whether any of the queries `top <= i < bottom` sees any of the keys `left <= j < right`."""
+        bottom = jnp.minimum(bottom, self.q.stop)
+        begin, end = self.keys_seen(top)[0], self.keys_seen(bottom - 1)[1]
+        return (top < bottom) & (jnp.maximum(begin, left) < jnp.minimum(end, right))
 
     def queries_seeing(self, key: Index) -> tuple[Index, Index]:
         """The queries `begin <= i < end` that see an existing key: `keys_seen`, transposed."""
@@ -53,9 +61,9 @@ class Sequence(NamedTuple):
         return begin, end
 
 
-def entry(ref: Any, batch: Index, *index: Index) -> jax.Array:
-    """Reads from a member of `Extras`, whose first axis may be shared by the whole batch."""
-    return ref[(batch if ref.shape[0] > 1 else 0, *index)]
+def entry(ref: Any, *index: Index) -> jax.Array:
+    """Reads from an array such as a member of `Extras`, where an axis of size 1 serves every index."""
+    return ref[tuple(i if size > 1 else 0 for i, size in zip(index, ref.shape, strict=False))]
 
 
 def read_scale(spec: Spec, extras: Extras, batch: Index) -> Any:
@@ -108,4 +116,5 @@ def read_sequence(
         offset = kv.stop - q.stop if extras.packed else kv_rows - q_rows
     left = reach(spec.window_left, extras.window_left)
     right = 0 if spec.causal else reach(spec.window_right, extras.window_right)
-    return Sequence(q, kv, None if left is None else offset - left, None if right is None else offset + right)
+    low, high = None if left is None else offset - left, None if right is None else offset + right
+    return Sequence(q, kv, low, high, offset, column)

@@ -18,8 +18,11 @@ class Spec:
         causal: whether keys after a query's position are hidden.
         window_left: how far back a query sees, or None when that is open or in `Extras`.
         window_right: the same, looking ahead.
-        raw_dq: the backward returns dQ in fp32 and without the factor `scale`, from which the
-            gradient of a traced scale follows.
+        softcap: the bound that a tanh puts on the scaled scores, if any.
+        dropout_rate: the share of the weights that are dropped.
+        deterministic: whether the gradients must have the same bits on every run.
+        tf32: whether fp32 inputs may be multiplied in TF32.
+        learned: the members of `Extras` whose gradients the backward is to serve.
         backend: the kernel set that the caller named, if any.
     """
 
@@ -28,28 +31,45 @@ class Spec:
     causal: bool = False
     window_left: int | None = None
     window_right: int | None = None
-    raw_dq: bool = False
+    softcap: float | None = None
+    dropout_rate: float = 0.0
+    deterministic: bool = False
+    tf32: bool = False
+    learned: frozenset[str] = frozenset()
     backend: Backend | None = None
+
+    @property
+    def raw_dq(self) -> bool:
+        """Whether dQ comes in fp32 and without the factor `scale`, whose own gradient follows from that."""
+        return "scale" in self.learned
 
 
 class Extras(NamedTuple):
     """The optional arrays of a call, or inside a kernel their refs. None means absent.
 
-    The first axis of each is the batch, or has size 1 and serves the whole batch. A packed call has
-    `cu_seqlens_q` and `cu_seqlens_k`, and each entry of its batch holds `sequences` sequences. In a
-    dense call `sequences` is 1. Integers are int32, and their values are not trusted.
+    Each has the batch's axes and then its `AXES`, and one of size 1 serves the whole axis. A packed
+    call has `cu_seqlens_q` and `cu_seqlens_k`, and each entry of its batch holds `sequences` sequences.
+    In a dense call `sequences` is 1. Integers are int32, and their values are not trusted.
     """
 
-    cu_seqlens_q: Any = None  # [batch, sequences + 1]
-    cu_seqlens_k: Any = None  # [batch, sequences + 1]
-    q_lengths: Any = None  # [batch, sequences]
-    kv_lengths: Any = None  # [batch, sequences]
-    kv_starts: Any = None  # [batch, sequences]
-    q_offset: Any = None  # [batch]
-    window_left: Any = None  # [batch]
-    window_right: Any = None  # [batch]
-    scale: Any = None  # [batch], fp32
-    mask: Any = None  # [batch, heads, q, kv], bool; any axis may have size 1
+    cu_seqlens_q: Any = None
+    cu_seqlens_k: Any = None
+    q_lengths: Any = None
+    kv_lengths: Any = None
+    kv_starts: Any = None
+    q_offset: Any = None
+    window_left: Any = None
+    window_right: Any = None
+    scale: Any = None  # fp32
+    alibi_slopes: Any = None  # fp32
+    sinks: Any = None  # fp32
+    dropout_key: Any = None
+    batch_ids: Any = None  # With `head_ids`, what dropout knows a sequence and a head by.
+    head_ids: Any = None
+    bias: Any = None  # bf16, fp16 or fp32
+    mask: Any = None  # bool
+    q_segment_ids: Any = None  # Padding is -1 here,
+    kv_segment_ids: Any = None  # and -2 here, so that it equals nothing.
 
     @property
     def packed(self) -> bool:
@@ -59,3 +79,40 @@ class Extras(NamedTuple):
     def sequences(self) -> int:
         """How many sequences each entry of the batch holds."""
         return self.cu_seqlens_q.shape[1] - 1 if self.packed else 1
+
+    @property
+    def sparse(self) -> bool:
+        """Whether data hides keys, so that the blocks to visit must be listed."""
+        return self.mask is not None or self.q_segment_ids is not None
+
+
+# These are floats, and differentiable.
+REAL = ("scale", "alibi_slopes", "sinks", "bias")
+# These have a value for each score, and reach a kernel set as a `Table`. Packed calls have none.
+TABLES = ("bias", "mask", "q_segment_ids", "kv_segment_ids")
+AXES: dict[str, tuple[str, ...]] = {
+    **dict.fromkeys(("cu_seqlens_q", "cu_seqlens_k"), ("offsets",)),
+    **dict.fromkeys(("q_lengths", "kv_lengths", "kv_starts", "batch_ids"), ("sequences",)),
+    **dict.fromkeys(("q_offset", "window_left", "window_right", "scale"), ()),
+    **dict.fromkeys(("sinks", "head_ids"), ("heads",)),
+    "alibi_slopes": ("sequences", "heads"),
+    "dropout_key": ("words",),
+    **dict.fromkeys(TABLES, ("heads", "q", "kv")),
+}
+
+
+class Gradients(NamedTuple):
+    """What a backward step gives. The last three are None unless `Spec.learned` asks for them.
+
+    Attributes:
+        delta: for "sinks". Each row's `dO·O - d_lse`, shaped like the lse and undefined where that is -inf.
+        d_slopes: for "alibi_slopes". Each row's part of its slope's gradient, shaped likewise.
+        d_bias: for "bias", in its shape and dtype.
+    """
+
+    dq: Any
+    dk: Any
+    dv: Any
+    delta: Any = None
+    d_slopes: Any = None
+    d_bias: Any = None

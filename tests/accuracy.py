@@ -15,6 +15,8 @@ import numpy as np
 import jaxflash
 
 EPS32 = float(np.finfo(np.float32).eps)
+# The options that are never traced. `learn` names the options whose gradients are wanted too.
+STATIC = ("causal", "out_dtype", "softcap", "dropout_rate", "deterministic", "precision", "learn")
 # Left to itself, XLA would skip some of the plain algorithm's roundings, and take longer to compile.
 AS_WRITTEN = {"xla_allow_excess_precision": False, "xla_backend_optimization_level": 0}
 
@@ -42,7 +44,7 @@ def assert_accurate(results, q, k, v, d_out=None, d_lse=None, **options):
     """Judges the results of attention on q, k and v.
 
     Args:
-        results: a dict with any of "out", "lse", "dq", "dk" and "dv", as NumPy or JAX arrays.
+        results: a dict with any of "out", "lse", "dq", "dk", "dv" and "d_" before a learned option.
         d_out, d_lse: the cotangents that gave the gradients.
         options: those of `attention`, or with `cu_seqlens_q` those of `varlen_attention`.
     """
@@ -64,42 +66,61 @@ def largest(x):
     return float(x.max(initial=0, where=np.isfinite(x)))
 
 
-def differentiate(function, q, k, v, d_out=None, d_lse=None, **options):
+def differentiate(function, q, k, v, d_out=None, d_lse=None, learn=(), **options):
     """The results of an attention function by name, with the gradients if there is a `d_out`."""
+    inputs = q, k, v, *(options.pop(name) for name in learn)
 
-    def outputs(q, k, v):
-        out, lse = function(q, k, v, return_lse=True, **options)
+    def outputs(q, k, v, *learned):
+        out, lse = function(q, k, v, return_lse=True, **options, **dict(zip(learn, learned, strict=True)))
         return (out if d_lse is None else (out, lse)), {"out": out, "lse": lse}
 
     if d_out is None:
-        return outputs(q, k, v)[1]
-    _, pullback, results = jax.vjp(outputs, q, k, v, has_aux=True)
+        return outputs(*inputs)[1]
+    _, pullback, results = jax.vjp(outputs, *inputs, has_aux=True)
     d_out = d_out.astype(results["out"].dtype)
     gradients = pullback(d_out if d_lse is None else (d_out, d_lse.astype(results["lse"].dtype)))
-    return results | dict(zip(("dq", "dk", "dv"), gradients, strict=True))
+    return results | dict(zip(("dq", "dk", "dv", *(f"d_{name}" for name in learn)), gradients, strict=True))
 
 
 def _references(q, k, v, d_out, d_lse, options):
     options = {name: x for name, x in options.items() if name not in ("backend", "return_lse")}
-    static = options.pop("causal", False), options.pop("out_dtype", None)
+    static = tuple((name, options.pop(name)) for name in STATIC if name in options)
+    if jnp.issubdtype(getattr(options.get("dropout_key"), "dtype", int), jax.dtypes.prng_key):
+        options["dropout_key"] = jax.random.key_data(options["dropout_key"])
     with jax.enable_x64(q.dtype == np.float32), on_cpu():
-        return jax.device_get(_wide_and_plain(*static, *jax.device_get(((q, k, v), d_out, d_lse, options))))
+        return jax.device_get(_wide_and_plain(static, *jax.device_get(((q, k, v), d_out, d_lse, options))))
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1), compiler_options=AS_WRITTEN)
-def _wide_and_plain(causal, out_dtype, inputs, d_out, d_lse, options):
+@functools.partial(jax.jit, static_argnums=0, compiler_options=AS_WRITTEN)
+def _wide_and_plain(static, inputs, d_out, d_lse, options):
     """The reference's results in the wider dtype, and in the inputs' own."""
     reference = jaxflash.varlen_reference if "cu_seqlens_q" in options else jaxflash.reference
-    oracle = functools.partial(reference, causal=causal, **options)
-    widened = [x.astype(np.float64 if x.dtype == np.float32 else np.float32) for x in inputs]
-    exact = differentiate(oracle, *widened, d_out, d_lse)
-    if d_out is not None:
-        # dQ and dK are differences of two terms, and are rounded as coarsely as those are, however
-        # small the difference. The second term is the gradient of lse, weighted by d_out·out.
-        weight = jnp.linalg.norm(jnp.where(exact["out"] == 0, 0, d_out * exact["out"]), axis=-1)
-        _, pullback = jax.vjp(lambda *x: oracle(*x, return_lse=True)[1], *widened)
-        exact["cancelled_dq"], exact["cancelled_dk"], _ = pullback(weight)
-    return exact, differentiate(oracle, *inputs, d_out, d_lse, out_dtype=out_dtype)
+    options, wide = dict(static) | options, np.float64 if inputs[0].dtype == np.float32 else np.float32
+    plain = differentiate(reference, *inputs, d_out, d_lse, **options)
+
+    learn = options.get("learn", ())
+    options |= {"out_dtype": None} | {name: options[name].astype(wide) for name in learn}
+    inputs = [x.astype(wide) for x in inputs]
+    exact = differentiate(reference, *inputs, d_out, d_lse, **options)
+    if d_out is None:
+        return exact, plain
+
+    def through_lse(weight):
+        return differentiate(reference, *inputs, jnp.zeros_like(exact["out"]), weight, **options)
+
+    # dQ and dK are differences of two terms, and are rounded as coarsely as those are, however
+    # small the difference. The second term is the gradient of lse, weighted by d_out·out.
+    weight = jnp.linalg.norm(jnp.where(exact["out"] == 0, 0, d_out * exact["out"]), axis=-1)
+    terms = through_lse(weight)
+    exact |= {"cancelled_dq": terms["dq"], "cancelled_dk": terms["dk"]}
+    if learn:
+        # An option's gradient sums such differences over many rows, whose errors add as squares. A
+        # row's term is its weight times a probability, and for a slope times a distance.
+        squares, farthest = through_lse(weight**2), inputs[0].shape[-3] + inputs[1].shape[-3]
+        for name in learn:
+            factor = {"alibi_slopes": farthest, "scale": inputs[0].shape[-1] ** 0.5}.get(name, 1)
+            exact[f"cancelled_d_{name}"] = jnp.sqrt(factor * abs(squares[f"d_{name}"]))
+    return exact, plain
 
 
 def on_cpu():

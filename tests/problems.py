@@ -8,14 +8,15 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxflash
-from tests.accuracy import assert_accurate, differentiate
+from tests.accuracy import STATIC, assert_accurate, differentiate
 
 
 @dataclasses.dataclass
 class Problem:
     """Inputs and cotangents as NumPy arrays, which a test may edit, and the call's options.
 
-    Python numbers in `scale` and `window` reach the call as they are. Every other number is traced.
+    Python numbers in `scale` and `window` reach the call as they are. Every other number is traced, but for the
+    `STATIC` options.
     """
 
     q: np.ndarray
@@ -35,6 +36,33 @@ class Problem:
 
 def dense(queries, keys=None, *, batch=(1,), **rest):
     return _draw((*batch, queries), (*batch, queries if keys is None else keys), **rest)
+
+
+def normal(*shape, dtype=np.float32):
+    """For a bias or for sinks."""
+    return np.random.default_rng(shape).standard_normal(shape, np.float32).astype(dtype)
+
+
+def slopes(*shape):
+    """ALiBi slopes from 1/2 down to 1/256."""
+    return (2 ** -np.random.default_rng(shape).uniform(1, 8, shape)).astype(np.float32)
+
+
+def patchy_mask(*shape):
+    """A mask of patches, 150 on a side, which are in turn empty, full and random."""
+    random = np.random.default_rng(shape)
+    patches = random.integers(0, 3, (*shape[:-2], *(-(-n // 150) for n in shape[-2:])))
+    patches = patches.repeat(150, -2).repeat(150, -1)[..., : shape[-2], : shape[-1]]
+    return np.where(patches == 2, random.random(shape) < 0.5, patches == 1)
+
+
+def documents(*rows):
+    """Segment ids `[len(rows), tokens]`, from a list of (id, length) for each row."""
+    return np.stack([np.repeat(*zip(*row, strict=True)) for row in rows]).astype(np.int32)
+
+
+def dropout(rate, seed=0):
+    return {"dropout_rate": rate, "dropout_key": np.array([0, seed], np.uint32)}
 
 
 def packed(cu_seqlens_q, cu_seqlens_k=None, *, tokens=None, **rest):
@@ -70,6 +98,8 @@ def judge(problem, results):
     assert results["lse"].dtype == np.float32
     assert all(results[name].dtype == problem.q.dtype for name in ("dq", "dk", "dv"))
     assert_accurate(results, *problem.arrays, **_as_arrays(problem.options))
+    for name in problem.options.get("learn", ()):
+        assert results[f"d_{name}"].dtype == problem.options[name].dtype
     no_key, (_, kv_padding) = results["lse"] == -np.inf, padding(problem)
     for name, rows in (("out", no_key), ("dq", no_key), ("dk", kv_padding), ("dv", kv_padding)):
         assert (results[name][rows] == 0).all(), f"{name} is not exactly 0 in a row that takes no part"
@@ -94,7 +124,7 @@ def split_arguments(problem, backend):
 
     def is_static(name, x):
         plain = all(type(leaf) in (int, float) for leaf in jax.tree.leaves(x))
-        return name in ("causal", "out_dtype") or (name in ("scale", "window") and plain)
+        return name in STATIC or (name in ("scale", "window") and plain)
 
     static = tuple((name, x) for name, x in problem.options.items() if is_static(name, x))
     traced = _as_arrays({name: x for name, x in problem.options.items() if not is_static(name, x)})
@@ -146,4 +176,11 @@ def poisoned(problem, rows=None):
     for x, side in zip(arrays, (q_rows, kv_rows, kv_rows, q_rows, q_rows), strict=True):
         if x is not None:
             x[side] = np.nan
-    return Problem(*arrays, problem.options)
+    options = dict(problem.options)
+    if "bias" in options:
+        hidden = q_rows[..., None, :, None] | kv_rows[..., None, None, :]
+        shape = (1,) * (hidden.ndim - options["bias"].ndim) + options["bias"].shape
+        unused = hidden.all(tuple(axis for axis, size in enumerate(shape) if size == 1), keepdims=True)
+        options["bias"] = options["bias"].copy()
+        options["bias"].reshape(shape)[np.broadcast_to(unused, shape)] = np.nan
+    return Problem(*arrays, options)

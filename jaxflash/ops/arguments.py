@@ -1,4 +1,4 @@
-"""Checks of types and shapes, shared by the public functions.
+"""Checks of the types and shapes of arrays, shared by the public functions.
 
 They run on the host and launch nothing. What the host knows becomes a NumPy array, and a JAX array
 stays as it is.
@@ -13,12 +13,11 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from jaxflash.sequences import FAR
-from jaxflash.spec import Extras, Spec
 
 type Integers = ArrayLike | Sequence[Any]
 type Window = tuple[ArrayLike | None, ArrayLike | None]
 
-MAX_DIM = 256
+MAX_DIM = 512
 DTYPES = tuple(map(jnp.dtype, ("bfloat16", "float16", "float32")))
 
 
@@ -48,6 +47,14 @@ def integers(name: str, x: Any) -> Any:
         return x.astype(np.int32)  # NumPy takes an empty list for floats.
     if not jnp.issubdtype(x.dtype, jnp.integer):
         raise TypeError(f"{name} must hold integers, but has dtype {x.dtype}.")
+    return x
+
+
+def reals(name: str, x: Any, shape: tuple[int, ...], axes: str) -> Any:
+    x = as_array(name, x)
+    if not (jnp.issubdtype(x.dtype, jnp.floating) or jnp.issubdtype(x.dtype, jnp.integer)):
+        raise TypeError(f"{name} must hold real numbers, but has dtype {x.dtype}.")
+    check_broadcasts(name, x, shape, axes)
     return x
 
 
@@ -99,68 +106,3 @@ def check_tensors(q: Any, k: Any, v: Any, *, packed: bool) -> tuple[Any, Any, An
 def dtype_of(x: Any) -> np.dtype:
     """The dtype that JAX will see: NumPy's float64 becomes float32 unless x64 is on."""
     return jax.dtypes.canonicalize_dtype(x.dtype)
-
-
-def check_options(
-    q: Any,
-    *,
-    causal: Any = False,
-    window: Any = None,
-    scale: Any = None,
-    out_dtype: Any = None,
-    backend: Any = None,
-) -> tuple[Spec, Extras]:
-    """Sorts the options that dense and packed calls share into the static and the traced."""
-    if backend not in (None, "hopper", "portable"):
-        raise ValueError(f"backend must be None, 'hopper' or 'portable', but got {backend!r}.")
-    causal = flag("causal", causal)
-    left, right = _window(window)
-    values = {"scale": _scale(scale, q.shape[-1]), "window_left": left, "window_right": right}
-    static: dict[str, Any] = {name: x if isinstance(x, int | float) else None for name, x in values.items()}
-    spec = Spec(out_dtype=_out_dtype(out_dtype, dtype_of(q)), causal=causal, backend=backend, **static)
-    return spec, Extras(**{name: x for name, x in values.items() if static[name] is None})
-
-
-def _scale(scale: Any, dim: int) -> Any:
-    if scale is None:
-        return max(dim, 1) ** -0.5
-    scale = as_array("scale", scale)
-    if not (jnp.issubdtype(scale.dtype, jnp.floating) or jnp.issubdtype(scale.dtype, jnp.integer)):
-        raise TypeError(f"scale must be a real number, but has dtype {scale.dtype}.")
-    if scale.ndim:
-        raise ValueError(f"scale must be a scalar, but has shape {scale.shape}. Multiply q by it instead.")
-    if not isinstance(scale, np.ndarray):
-        return scale
-    if not abs(float(scale)) <= float(np.finfo(np.float32).max):
-        raise ValueError(f"scale must be finite in float32, but is {scale}.")
-    return float(scale)
-
-
-def _window(window: Any) -> list[Any]:
-    if window is None:
-        return [None, None]
-    if not (len(window) == 2 if isinstance(window, tuple | list) else getattr(window, "shape", ()) == (2,)):
-        raise TypeError(f"window must be a pair (left, right), each a distance or None, but got {window!r}.")
-
-    def bound(name: str, x: Any) -> Any:
-        x = integers(name, x)
-        if x.ndim:
-            raise ValueError(f"{name} must be a scalar, but has shape {x.shape}.")
-        if not isinstance(x, np.ndarray):
-            return x
-        if x < 0:
-            raise ValueError(f"{name} is {x}, but a distance cannot be negative. None leaves that side open.")
-        return int(x)
-
-    return [None if x is None else bound(f"window[{side}]", x) for side, x in enumerate(window)]
-
-
-def _out_dtype(out_dtype: Any, dtype: np.dtype) -> np.dtype:
-    if out_dtype is None:
-        return dtype
-    try:
-        if jnp.dtype(out_dtype) in (dtype, jnp.float32):
-            return jnp.dtype(out_dtype)
-    except TypeError:
-        pass
-    raise TypeError(f"out_dtype must be float32 or the dtype of q ({dtype}), but got {out_dtype!r}.")

@@ -2,11 +2,14 @@
 
 from typing import Any
 
+import numpy as np
+from jax.lax import PrecisionLike
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxflash.call import Call, flash_attention
 from jaxflash.ops import arguments
 from jaxflash.ops.arguments import Integers, Window
+from jaxflash.ops.options import check_options
 from jaxflash.ops.values import check_values
 from jaxflash.spec import Backend
 
@@ -20,10 +23,21 @@ def attention(
     kv_lengths: Integers | None = None,
     kv_starts: Integers | None = None,
     q_offset: Integers | None = None,
+    segment_ids: Integers | tuple[Integers, Integers] | None = None,
+    bias: ArrayLike | None = None,
     causal: bool = False,
     window: Window | None = None,
     scale: ArrayLike | None = None,
+    softcap: float | None = None,
+    alibi_slopes: ArrayLike | None = None,
+    sinks: ArrayLike | None = None,
     mask: ArrayLike | None = None,
+    dropout_rate: float = 0.0,
+    dropout_key: ArrayLike | None = None,
+    batch_ids: Integers | None = None,
+    head_ids: Integers | None = None,
+    deterministic: bool = False,
+    precision: PrecisionLike = None,
     out_dtype: DTypeLike | None = None,
     return_lse: bool = False,
     backend: Backend | None = None,
@@ -34,26 +48,39 @@ def attention(
     output 0, lse `-inf` and gradient 0. Padding never reaches a result, even if it holds NaN.
 
     Args:
-        q: `[*batch, queries, heads, dim]` in bfloat16, float16 or float32, with `dim <= 256`.
+        q: `[*batch, queries, heads, dim]` in bfloat16, float16 or float32, with `dim <= 512`.
         k: `[*batch, keys, kv_heads, dim]`, where `kv_heads` divides `heads`.
-        v: `[*batch, keys, kv_heads, v_dim]`, with `v_dim <= 256`.
+        v: `[*batch, keys, kv_heads, v_dim]`, with `v_dim <= 512`.
         q_lengths: `[*batch]`. Queries from this index on are padding.
         kv_lengths: `[*batch]`. Keys from this index on are padding.
         kv_starts: `[*batch]`. Keys before this index are padding.
         q_offset: an int or `[*batch]`. The default, `keys - queries`, aligns the last query with the
             last key. 0 aligns the first with the first, as `jax.nn.dot_product_attention` does.
+        segment_ids: `[*batch, queries]`, or a tuple of that and `[*batch, keys]`. A query sees the keys
+            with its own id. A negative id is padding.
+        bias: added to the scores, after the softcap. It broadcasts to `[*batch, heads, queries, keys]`.
         causal: whether to hide the keys after a query's position.
         window: `(left, right)`, how far a query sees from its position, inclusive. None leaves a
             side open. The bounds may be traced.
-        scale: a scalar, by default `dim ** -0.5`. It may be traced, and is then differentiable.
+        scale: a scalar, by default `dim ** -0.5`. It may be traced.
+        softcap: bounds the scaled scores, as `softcap * tanh(score / softcap)`.
+        alibi_slopes: `[heads]` or `[*batch, heads]`. Adds `-slope * abs(position - key)` to the scores.
+        sinks: `[heads]`. A logit that joins each row's softmax and has no value.
         mask: booleans that broadcast to `[*batch, heads, queries, keys]`. False hides a key.
+        dropout_rate: the share of the weights to drop. The others are divided by `1 - dropout_rate`.
+        dropout_key: a key of `jax.random`. `dropout_mask` tells which weights it keeps.
+        batch_ids: `[*batch]`. The number by which dropout knows each sequence, by default its index.
+        head_ids: `[heads]`. The same for heads. Equal ids drop the same weights.
+        deterministic: whether the gradients must have the same bits on every run.
+        precision: as in `jax.lax.dot`. A level below the highest lets float32 be multiplied in TF32.
         out_dtype: the dtype of q (the default), or float32.
         return_lse: whether to return the log-sum-exp of each row's scores too.
         backend: "hopper" or "portable". None picks the fastest that supports the call.
 
     Returns:
         The output, `[*batch, queries, heads, v_dim]`. With `return_lse`, a pair of that and the
-        natural log-sum-exp, `[*batch, queries, heads]` in float32. Both are differentiable.
+        natural log-sum-exp, `[*batch, queries, heads]` in float32. Both are differentiable in every
+        array of floats.
     """
     call = dense_call(
         q,
@@ -63,10 +90,21 @@ def attention(
         kv_lengths=kv_lengths,
         kv_starts=kv_starts,
         q_offset=q_offset,
+        segment_ids=segment_ids,
+        bias=bias,
         mask=mask,
         causal=causal,
         window=window,
         scale=scale,
+        softcap=softcap,
+        alibi_slopes=alibi_slopes,
+        sinks=sinks,
+        dropout_rate=dropout_rate,
+        dropout_key=dropout_key,
+        batch_ids=batch_ids,
+        head_ids=head_ids,
+        deterministic=deterministic,
+        precision=precision,
         out_dtype=out_dtype,
         backend=backend,
     )
@@ -82,29 +120,54 @@ def dense_call(
     kv_lengths: Any = None,
     kv_starts: Any = None,
     q_offset: Any = None,
+    segment_ids: Any = None,
+    bias: Any = None,
     mask: Any = None,
     **options: Any,
 ) -> Call:
     """Checks the arguments of `attention`."""
     q, k, v = arguments.check_tensors(q, k, v, packed=False)
-    spec, extras = arguments.check_options(q, **options)
     batch, (queries, heads), keys = q.shape[:-3], q.shape[-3:-1], k.shape[-3]
+    spec, extras = check_options(q, batch, "*batch", **options)
     members = arguments.per_sequence(
         batch, "[*batch]", q_lengths=q_lengths, kv_lengths=kv_lengths, kv_starts=kv_starts, q_offset=q_offset
     )
 
     bounds = (spec.window_left, spec.window_right, extras.window_left, extras.window_right)
-    uses_positions = spec.causal or any(bound is not None for bound in bounds)
+    uses_positions = spec.causal or any(x is not None for x in (*bounds, extras.alibi_slopes))
     if uses_positions and kv_lengths is not None and q_offset is None and queries != keys:
         raise ValueError(
-            f"With {queries} queries, {keys} keys and kv_lengths, causal and window need a q_offset. "
+            f"With {queries} queries, {keys} keys and kv_lengths, causal, window and ALiBi need a q_offset. "
             f"Pass q_offset=kv_lengths - {queries} if the queries are each sequence's last tokens, "
             "or q_offset=0 if they are its first."
         )
 
+    scores = (*batch, heads, queries, keys), "[*batch, heads, q, kv]"
+    if segment_ids is not None:
+        members |= _segment_ids(segment_ids, batch, queries, keys)
+    if bias is not None:
+        if (bias := arguments.as_array("bias", bias)).dtype == bool:
+            raise TypeError("bias must hold real numbers, but is boolean. Pass it as mask.")
+        members["bias"] = arguments.reals("bias", bias, *scores)
     if mask is not None:
         members["mask"] = mask = arguments.as_array("mask", mask)
         if mask.dtype != bool:
             raise TypeError(f"mask must be boolean, True where a key is seen, but has dtype {mask.dtype}.")
-        arguments.check_broadcasts("mask", mask, (*batch, heads, queries, keys), "[*batch, heads, q, kv]")
+        arguments.check_broadcasts("mask", mask, *scores)
     return Call(spec, q, k, v, check_values(extras._replace(**members), queries, keys))
+
+
+def _segment_ids(ids: Any, batch: tuple[int, ...], queries: int, keys: int) -> dict[str, Any]:
+    paired = isinstance(ids, tuple) and len(ids) == 2 and not any(map(np.isscalar, ids))
+    if not paired and queries != keys:
+        raise ValueError(
+            f"With {queries} queries and {keys} keys, segment_ids must be a tuple (query ids, key ids)."
+        )
+    members = {}
+    for side, (member, rows, axis) in enumerate((("q", queries, "queries"), ("kv", keys, "keys"))):
+        name = f"segment_ids[{side}]" if paired else "segment_ids"
+        members[f"{member}_segment_ids"] = x = arguments.integers(name, ids[side] if paired else ids)
+        if x.shape[-1:] != (rows,):
+            raise ValueError(f"{name} has shape {x.shape}, but needs an id for each of the {rows} {axis}.")
+        arguments.check_broadcasts(name, x, (*batch, rows), f"[*batch, {axis}]")
+    return members

@@ -8,9 +8,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxflash.call import to_int32
+from jaxflash.call import INT32, to_int32
 from jaxflash.sequences import FAR
-from jaxflash.spec import Extras
+from jaxflash.spec import REAL, Extras
 
 debugging = jax.make_user_context(os.environ.get("JAXFLASH_DEBUG_CHECKS", "0") not in ("", "0"))
 
@@ -27,9 +27,8 @@ def debug_checks(enabled: bool = True) -> contextlib.AbstractContextManager[Any]
 
 def check_values(extras: Extras, q_rows: int, kv_rows: int) -> Extras:
     """Checks the integers of a call, and returns `extras` with those on the host narrowed to int32."""
-    members = {
-        name: x for name, x in extras._asdict().items() if x is not None and name not in ("scale", "mask")
-    }
+    unchecked = (*REAL, "mask", "dropout_key")
+    members = {name: x for name, x in extras._asdict().items() if x is not None and name not in unchecked}
     on_host = {name: x for name, x in members.items() if isinstance(x, np.ndarray)}
     if on_host:
         _check(q_rows, kv_rows, on_host)
@@ -66,6 +65,8 @@ def _check(q_rows: int, kv_rows: int, members: dict[str, Any]) -> None:
     within("kv_lengths", 0, keys, "the number of keys")
     within("kv_starts", 0, known.get("kv_lengths", keys), "where that sequence's keys end")
     within("q_offset", -FAR, FAR, "the largest offset supported")
+    for name in ("q_segment_ids", "kv_segment_ids", "batch_ids", "head_ids"):
+        within(name, INT32.min, INT32.max, "the range of int32")
     for side, name in enumerate(("window_left", "window_right")):
         if name in known and known[name] < 0:
             raise ValueError(f"window[{side}] is {known[name]}, but a distance cannot be negative.")

@@ -2,11 +2,13 @@
 
 from typing import Any
 
+from jax.lax import PrecisionLike
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxflash.call import Call, flash_attention
 from jaxflash.ops import arguments
 from jaxflash.ops.arguments import Integers, Window
+from jaxflash.ops.options import check_options
 from jaxflash.ops.values import check_values
 from jaxflash.spec import Backend
 
@@ -23,6 +25,15 @@ def varlen_attention(
     causal: bool = False,
     window: Window | None = None,
     scale: ArrayLike | None = None,
+    softcap: float | None = None,
+    alibi_slopes: ArrayLike | None = None,
+    sinks: ArrayLike | None = None,
+    dropout_rate: float = 0.0,
+    dropout_key: ArrayLike | None = None,
+    batch_ids: Integers | None = None,
+    head_ids: Integers | None = None,
+    deterministic: bool = False,
+    precision: PrecisionLike = None,
     out_dtype: DTypeLike | None = None,
     return_lse: bool = False,
     backend: Backend | None = None,
@@ -34,9 +45,9 @@ def varlen_attention(
     if it holds NaN.
 
     Args:
-        q: `[q_tokens, heads, dim]` in bfloat16, float16 or float32, with `dim <= 256`.
+        q: `[q_tokens, heads, dim]` in bfloat16, float16 or float32, with `dim <= 512`.
         k: `[kv_tokens, kv_heads, dim]`, where `kv_heads` divides `heads`.
-        v: `[kv_tokens, kv_heads, v_dim]`, with `v_dim <= 256`.
+        v: `[kv_tokens, kv_heads, v_dim]`, with `v_dim <= 512`.
         cu_seqlens_q: `[sequences + 1]`. Sequence `s` has the queries from `cu_seqlens_q[s]` up to
             `cu_seqlens_q[s + 1]`.
         cu_seqlens_k: the same for the keys. By default it is `cu_seqlens_q`.
@@ -45,14 +56,24 @@ def varlen_attention(
         causal: whether to hide the keys after a query's position.
         window: `(left, right)`, how far a query sees from its position, inclusive. None leaves a
             side open. The bounds may be traced.
-        scale: a scalar, by default `dim ** -0.5`. It may be traced, and is then differentiable.
+        scale: a scalar, by default `dim ** -0.5`. It may be traced.
+        softcap: bounds the scaled scores, as `softcap * tanh(score / softcap)`.
+        alibi_slopes: `[heads]` or `[sequences, heads]`. Adds `-slope * abs(position - key)` to the scores.
+        sinks: `[heads]`. A logit that joins each row's softmax and has no value.
+        dropout_rate: the share of the weights to drop. The others are divided by `1 - dropout_rate`.
+        dropout_key: a key of `jax.random`. `dropout_mask` tells which weights it keeps.
+        batch_ids: `[sequences]`. The number by which dropout knows each sequence, by default its index.
+        head_ids: `[heads]`. The same for heads. Equal ids drop the same weights.
+        deterministic: whether the gradients must have the same bits on every run.
+        precision: as in `jax.lax.dot`. A level below the highest lets float32 be multiplied in TF32.
         out_dtype: the dtype of q (the default), or float32.
         return_lse: whether to return the log-sum-exp of each row's scores too.
         backend: "hopper" or "portable". None picks the fastest that supports the call.
 
     Returns:
         The output, `[q_tokens, heads, v_dim]`. With `return_lse`, a pair of that and the natural
-        log-sum-exp, `[q_tokens, heads]` in float32. Both are differentiable.
+        log-sum-exp, `[q_tokens, heads]` in float32. Both are differentiable in every
+        array of floats.
     """
     call = packed_call(
         q,
@@ -65,6 +86,15 @@ def varlen_attention(
         causal=causal,
         window=window,
         scale=scale,
+        softcap=softcap,
+        alibi_slopes=alibi_slopes,
+        sinks=sinks,
+        dropout_rate=dropout_rate,
+        dropout_key=dropout_key,
+        batch_ids=batch_ids,
+        head_ids=head_ids,
+        deterministic=deterministic,
+        precision=precision,
         out_dtype=out_dtype,
         backend=backend,
     )
@@ -84,7 +114,6 @@ def packed_call(
 ) -> Call:
     """Checks the arguments of `varlen_attention`."""
     q, k, v = arguments.check_tensors(q, k, v, packed=True)
-    spec, extras = arguments.check_options(q, **options)
     q_tokens, kv_tokens = q.shape[0], k.shape[0]
     if cu_seqlens_k is None and q_tokens != kv_tokens:
         raise ValueError(f"cu_seqlens_k is needed, because q has {q_tokens} tokens and k has {kv_tokens}.")
@@ -96,6 +125,7 @@ def packed_call(
             f"{cu_seqlens_q.shape} and {cu_seqlens_k.shape}."
         )
     sequences = cu_seqlens_q.shape[0] - 1
+    spec, extras = check_options(q, (sequences,), "sequences", **options)
     members = arguments.per_sequence((sequences,), "[sequences]", kv_lengths=kv_lengths, kv_starts=kv_starts)
     extras = extras._replace(cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=cu_seqlens_k, **members)
     return Call(spec, q, k, v, check_values(extras, q_tokens, kv_tokens))

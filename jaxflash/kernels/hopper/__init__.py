@@ -11,10 +11,12 @@ from jaxflash.spec import Extras, Spec
 
 __all__ = ["backward", "forward", "interpreted", "is_interpreted", "unsupported"]
 
+MAX_DIM = 256
+
 
 def unsupported(spec: Spec, q: Any, k: Any, v: Any, extras: Extras) -> str | None:
     if q.dtype not in (jnp.bfloat16, jnp.float16):
         return f"the inputs are {q.dtype}, and the Hopper kernels take bfloat16 or float16"
-    if extras.mask is not None:
-        return "the Hopper kernels take no `mask` array"
+    if (dim := max(q.shape[-1], v.shape[-1])) > MAX_DIM:
+        return f"the head dim is {dim}, and the Hopper kernels go up to {MAX_DIM}"
     return None

@@ -2,17 +2,20 @@
 
 A single pass over tiles of keys takes five matmuls a block, but must sum dQ in fp32 in global memory,
 with a kernel before it and one after. A pass for dQ and then one for dK and dV take seven matmuls
-and no such sum. That is faster when queries see few keys, and at head dims above 128.
+and no such sum. That is faster when queries see few keys, and at head dims above 128, and it
+gives the same bits on every run.
 """
 
 import jax
 
+from jaxflash import softmax
 from jaxflash.kernels.hopper import tuning
+from jaxflash.kernels.hopper.bias_pass import bias_pass
 from jaxflash.kernels.hopper.key_pass import key_pass
 from jaxflash.kernels.hopper.query_pass import query_pass
-from jaxflash.kernels.hopper.rowwise import Saved, finish, prepare, rounded
-from jaxflash.kernels.hopper.single_pass import single_pass
-from jaxflash.spec import Extras, Spec
+from jaxflash.kernels.hopper.rowwise import DELTA, Saved, finish, prepare, rounded
+from jaxflash.kernels.hopper.single_pass import SinglePass
+from jaxflash.spec import Extras, Gradients, Spec
 
 
 def backward(
@@ -25,17 +28,21 @@ def backward(
     lse: jax.Array,
     d_out: jax.Array,
     d_lse: jax.Array | None,
-) -> tuple[jax.Array, jax.Array, jax.Array]:
+) -> Gradients:
     saved = jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), Saved(out, lse, d_out, d_lse))
     call = spec, q, k, v, extras, rounded(d_out, q)
-    sizes = tuning.look_up(tuning.SINGLE_PASS, spec, k, v, extras)
+    needs_query_pass = spec.deterministic or "alibi_slopes" in spec.learned or extras.sparse
+    sizes = None if needs_query_pass else SinglePass.choose(tuning.SINGLE_PASS, spec, k, v, extras)
     if sizes is not None and _sum_stays_in_cache(spec, extras, q.shape[2] // k.shape[2]):
-        dq_sum, dk, dv = single_pass(*call, *prepare(q, saved), sizes)
-        dq = finish(spec, q, extras, dq_sum)
+        terms, dq_sum = prepare(softmax.base_for(extras), q, saved)
+        dq_sum, dk, dv = SinglePass.run(*call, terms, sizes, updates={"dq_gmem": dq_sum})
+        dq, d_slopes = finish(spec, q, extras, dq_sum), None
     else:
-        dq, terms = query_pass(*call, saved)
+        dq, terms, d_slopes = query_pass(*call, saved)
         dk, dv = key_pass(*call, terms)
-    return dq, rounded(dk, k), rounded(dv, v)
+    delta = -terms[:, DELTA].T.reshape(lse.shape) if "sinks" in spec.learned else None
+    d_bias = bias_pass(*call, terms) if "bias" in spec.learned else None
+    return Gradients(dq, rounded(dk, k), rounded(dv, v), delta, d_slopes, d_bias)
 
 
 def _sum_stays_in_cache(spec: Spec, extras: Extras, group: int) -> bool:

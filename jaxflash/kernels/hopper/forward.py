@@ -15,11 +15,13 @@ from jax import lax
 from jax.experimental import pallas as pl
 
 from jaxflash import softmax
+from jaxflash.indices import Index
 from jaxflash.kernels.hopper import ptx, tuning
 from jaxflash.kernels.hopper.query_tiles import QueryKernel
 from jaxflash.kernels.hopper.schedule import Claim, Tile
-from jaxflash.kernels.hopper.weights import Weights, scaled
-from jaxflash.sequences import Index
+from jaxflash.kernels.hopper.scoring import Patch
+from jaxflash.kernels.hopper.weights import Weights, may_reuse_peak
+from jaxflash.scores import Scorer, Scores, read_sink
 from jaxflash.spec import Extras, Spec
 
 
@@ -27,12 +29,11 @@ def forward(
     spec: Spec, q: jax.Array, k: jax.Array, v: jax.Array, extras: Extras
 ) -> tuple[jax.Array, jax.Array]:
     (batch, rows, heads, _), v_dim = q.shape, v.shape[-1]
-    sizes = tuning.look_up(tuning.FORWARD, spec, k, v, extras)
     writes = {
         "out_gmem": jax.ShapeDtypeStruct((batch * rows, heads, v_dim), spec.out_dtype),
         "lse_gmem": jax.ShapeDtypeStruct((batch * rows, heads), jnp.float32),
     }
-    out, lse = _Forward.run(spec, q, k, v, extras, sizes, writes)
+    out, lse = _Forward.run(spec, q, k, v, extras, tuning.FORWARD, writes)
     return out.reshape(batch, rows, heads, v_dim), lse.reshape(batch, rows, heads)
 
 
@@ -63,8 +64,9 @@ class _Forward(QueryKernel):
             fetch_queries() if sizes.slots[0] > 1 else self.prefetch(tile, self.q_gmem)
 
             def block(visit: Index, owed: Any) -> Any:
-                place, count = self.keys_from(tile, tile.span.edges_first(visit, sizes.keys))
-                self.keys[step + visit].acquire().fetch(self.k_gmem, place, None)
+                key = self.schedule.block_row(tile, tile.span.edges_first(visit))
+                place, count = self.keys_from(tile, key)
+                self.fetch_keys(step + visit, tile, key, visit < tile.span.edges, None)
                 fetch_values(step + visit, owed)
                 if sizes.slots[0] == 1:
                     pl.when(visit == 0)(fetch_queries)
@@ -118,9 +120,9 @@ class _Consumer:
 
     def attend(self, number: Index, first: Index, before: _State) -> tuple[Index, _State]:
         """Goes through the blocks of one tile, from step `first`, and completes the tile before."""
-        kernel, span = self.kernel, self.kernel.tile(number).span
-        blocks, edges = ptx.uniform(span.blocks), ptx.uniform(span.edges)
-        scale = kernel.scale(number) * softmax.LOG2_E
+        kernel, tile = self.kernel, self.kernel.tile(number)
+        blocks, edges = ptx.uniform(tile.span.blocks), ptx.uniform(tile.span.edges)
+        scorer = kernel.scoring.scorer(tile, kernel.share(tile, self.number)[0])
         q_slot = kernel.queries[(number - 1) * kernel.sizes.consumers + self.number].wait()
 
         def factors(step: Index) -> tuple[ptx.Matrix, ptx.Matrix]:
@@ -134,66 +136,72 @@ class _Consumer:
             self.turns.pass_on()
             return scores.result(later=1), out
 
-        def end(step: Index, out: ptx.Pending, weights: Weights) -> tuple[jax.Array, Weights]:
-            weights = ptx.settle(weights)
-            result = out.result()
-            kernel.values[step].release()
-            return result, weights
+        def patch(step: Index) -> Patch:
+            tile = kernel.tile(number)
+            key = kernel.schedule.block_row(tile, tile.span.edges_first(step - first))
+            return kernel.patch(tile, self.number, step, key)
+
+        def score(products: jax.Array, step: Index, masked: Any) -> tuple[Scorer, Scores]:
+            return kernel.scoring.score(scorer, products, lambda: patch(step), masked)
 
         def release_keys(step: Index) -> None:
             kernel.keys[step].release()
             q_slot.release(when=step == first + blocks - 1)
 
+        def online(step: Index, state: _State, peak: jax.Array, masked: Any) -> tuple[Any, Weights, Any]:
+            """The ordinary softmax. Returns `out` with the block before, the weights, and the shrinkage."""
+            products, out = start(step, state)
+            holds_tables = bool(kernel.scoring.buffers)
+            if not holds_tables:
+                release_keys(step)
+            here, scores = score(products, step, masked)
+            weights, shrink = Weights.online(scores, peak)
+            weights = ptx.settle(weights.dropped(here))
+            if holds_tables:
+                release_keys(step)
+            out = out.result()
+            kernel.values[step].release()
+            return out, weights, shrink
+
         def fold(state: _State, out: jax.Array, weights: Weights, shrink: jax.Array | None) -> _State:
             total = state.total
             if shrink is not None:
                 out, total = out * softmax.across(shrink, out), total * softmax.across(shrink, total)
-            return _State(
-                out,
-                weights.values.astype(state.owed.dtype),
-                weights.peak,
-                total + weights.sums,
-                jnp.bool_(True),
-            )
+            owed = weights.values.astype(state.owed.dtype)
+            return _State(out, owed, weights.peak, total + weights.sums, jnp.bool_(True))
 
         def first_step() -> _State:
-            scores, out = start(first, before)
-            release_keys(first)
-            scores, factor = scaled(scores, scale)
-            scores = lax.cond(edges > 0, lambda s: self.mask(s, number, 0), lambda s: s, scores)
-            weights, _ = Weights.online(scores, factor, ptx.zeros(64) - jnp.inf)
-            out, weights = end(first, out, weights)
+            out, weights, _ = online(first, before, ptx.zeros(64) - jnp.inf, edges > 0)
             owed = weights.values.astype(before.owed.dtype)
             self.write(number - 1, before._replace(out=out))
             return _State(out, owed, weights.peak, weights.sums, jnp.bool_(False))
 
-        def edge_step(step: Index, state: _State) -> _State:
-            scores, out = start(step, state)
-            release_keys(step)
-            scores, factor = scaled(scores, scale)
-            weights, shrink = Weights.online(self.mask(scores, number, step - first), factor, state.peak)
-            return fold(state, *end(step, out, weights), shrink)
+        def online_step(masked: Any, step: Index, state: _State) -> _State:
+            return fold(state, *online(step, state, state.peak, masked))
 
-        def interior_step(step: Index, state: _State) -> _State:
-            def rescore() -> tuple[jax.Array, float]:
+        def reusing_step(step: Index, state: _State) -> _State:
+            def rescore() -> Scores:
                 q, k = factors(step)
-                return scaled(ptx.matmul(q.afresh(), k.afresh()).result(), scale)
+                return score(ptx.matmul(q.afresh(), k.afresh()).result(), step, False)[1]
 
-            scores, out = start(step, state)
-            weights = Weights.under(scores, scale, state.peak)
+            def repaired() -> _State:
+                mended, shrink = weights.repaired(self.number, rescore)
+                return fold(state, out, mended.dropped(here), shrink)
+
+            products, out = start(step, state)
+            here, scores = score(products, step, False)
+            weights = Weights.under(scores, state.peak)
             outgrown = weights.outgrown(self.number)
             out = out.result()
             kernel.values[step].release()
-            state = lax.cond(
-                outgrown,
-                lambda: fold(state, out, *weights.repaired(self.number, rescore)),
-                lambda: fold(state, out, weights, None),
-            )
+            state = lax.cond(outgrown, repaired, lambda: fold(state, out, weights.dropped(here), None))
             release_keys(step)
             return state
 
+        reuses = may_reuse_peak(kernel.schedule.spec, kernel.schedule.extras)
+        interior_step = reusing_step if reuses else functools.partial(online_step, False)
         state = first_step()
-        state = lax.fori_loop(first + 1, first + edges, edge_step, state)
+        state = lax.fori_loop(first + 1, first + edges, functools.partial(online_step, True), state)
         state = lax.fori_loop(first + jnp.maximum(edges, 1), first + blocks, interior_step, state)
         return first + blocks, state
 
@@ -201,16 +209,14 @@ class _Consumer:
         values = self.kernel.values[step].wait().matrix(state.out.shape[1])
         return ptx.matmul(state.owed, values, onto=state.out, adds=state.begun)
 
-    def mask(self, scores: jax.Array, number: Index, visit: Index) -> jax.Array:
-        tile = self.kernel.tile(number)
-        return self.kernel.mask(scores, tile, self.number, tile.span.edges_first(visit, scores.shape[1]))
-
     def write(self, number: Index, state: _State) -> None:
         kernel, tile = self.kernel, self.kernel.tile(number)
-        head, skip = kernel.share(tile, self.number)
-        token = kernel.schedule.token(tile, "q", tile.top + skip)
-        total = jnp.where(ptx.row_index() < tile.existing - skip, state.total.sum(axis=1), 0.0)
-        factor, lse = softmax.conclude(state.peak, total)
+        head, token, skip = kernel.first_token(tile, self.number)
+        scorer, exists = kernel.scoring.scorer(tile, head), ptx.row_index() < tile.existing - skip
+        if (sink := read_sink(kernel.schedule.extras, tile.batch, head)) is not None:
+            sink = jnp.where(exists, sink, -jnp.inf)
+        factor, lse = scorer.base.conclude(state.peak, jnp.where(exists, state.total.sum(axis=1), 0.0), sink)
+        factor = scorer.gain(factor)
         out = (state.out * softmax.across(factor, state.out)).astype(kernel.out_gmem.dtype)
         ptx.store_rows(kernel.out_gmem.at[:, head], token, tile.owned - skip, out)
         ptx.store_column(kernel.lse_gmem.at[:, head], token, tile.owned - skip, lse)

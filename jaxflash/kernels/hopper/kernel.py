@@ -12,10 +12,12 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jaxflash.kernels.hopper import ptx
+from jaxflash.indices import Index
+from jaxflash.kernels.hopper import ptx, tuning
 from jaxflash.kernels.hopper.rings import WARPGROUP, Ring, Slots
 from jaxflash.kernels.hopper.schedule import Claim, Schedule, Tile
-from jaxflash.sequences import Index, read_scale
+from jaxflash.kernels.hopper.scoring import Scoring
+from jaxflash.spec import Extras, Spec
 
 _SHARED_KILOBYTES = 226  # Mosaic accepts 227, but takes one byte for itself, and the launch then fails.
 
@@ -36,7 +38,17 @@ class Kernel(abc.ABC):
     registers: ClassVar[Mapping[int, tuple[int, int]]]
     schedule: Schedule
     sizes: Any
+    scoring: Scoring
     tiles: Ring  # The producer announces each tile here. One that owns -1 rows means stop.
+
+    @classmethod
+    @abc.abstractmethod
+    def rings(cls, sizes: Any, k: Any, v: Any) -> dict[str, Slots]:
+        """By the names of their fields."""
+
+    @classmethod
+    @abc.abstractmethod
+    def table_buffers(cls, sizes: Any, extras: Extras) -> dict[str, jax.ShapeDtypeStruct]: ...
 
     @abc.abstractmethod
     def produce(self, counter: Any) -> None: ...
@@ -76,36 +88,46 @@ class Kernel(abc.ABC):
         """Consumers read a tile anew at each use, so that none of its fields holds a register for long."""
         return self.tiles[number].get(self.schedule.blank)
 
-    def scale(self, number: Index) -> Any:
-        return read_scale(self.schedule.spec, self.schedule.extras, self.tile(number).batch)
+    @classmethod
+    def choose[T](cls, table: list[tuning.Row[T]], spec: Spec, k: Any, v: Any, extras: Extras) -> T:
+        """The first sizes that serve a call and fit shared memory. Each buffer takes whole kilobytes."""
+
+        def fits(sizes: T) -> bool:
+            rings = [slots.buffer for slots in cls.rings(sizes, k, v).values()]
+            buffers = *rings, *cls.table_buffers(sizes, extras).values()
+            return 1 + sum(pl.cdiv(x.size * x.dtype.itemsize, 1024) for x in buffers) <= _SHARED_KILOBYTES
+
+        return next(
+            sizes for sizes in tuning.look_up(table, spec, k, v, extras) if sizes is None or fits(sizes)
+        )
 
     @classmethod
     def launch(
         cls,
         schedule: Schedule,
         sizes: Any,
-        rings: Mapping[str, Slots],
         reads: Mapping[str, Any],
         writes: Mapping[str, jax.ShapeDtypeStruct],
         updates: Mapping[str, jax.Array] = {},
     ) -> tuple[jax.Array, ...]:
         """Runs the kernel. The keys name its fields. Returns what it updated in place, then what it wrote."""
-        consumers = sizes.consumers
+        consumers, rings = sizes.consumers, cls.rings(sizes, reads["k_gmem"], reads["v_gmem"])
         registers = cls.registers[consumers]
         tiles = Slots(4, (32,), jnp.int32, WARPGROUP * consumers)
         barriers = [(s.count, warps) for s in (*rings.values(), tiles) for warps in (s.writers, s.readers)]
-        # Each buffer takes whole kilobytes, and there is none to spare. So the barriers lie behind the tiles.
+        # There is no kilobyte to spare, so the barriers lie behind the tiles.
         control = plgpu.SMEM((8, 32), jnp.int32)
         assert sum(count for count, _ in barriers) <= 64
-        assert 1 + sum(s.kilobytes for s in rings.values()) <= _SHARED_KILOBYTES, f"{sizes} do not fit"
+        buffers = [slots.buffer for slots in rings.values()], cls.table_buffers(sizes, schedule.extras)
 
         def body(inputs: Any, *refs: Any) -> None:
-            (arrays, extras, counter), (*results, buffers, control, scratch) = inputs, refs
+            (arrays, extras, lists, counter), (*results, (buffers, tables), control, scratch) = inputs, refs
             ready = iter(ptx.init_barriers(control.at[tiles.count :], scratch, barriers))
             bound = {key: Ring(x, next(ready), next(ready)) for key, x in zip(rings, buffers, strict=True)}
             bound["tiles"] = Ring(control.at[: tiles.count], next(ready), next(ready))
             bound |= arrays | dict(zip(writes, results, strict=True))
-            kernel = cls(dataclasses.replace(schedule, extras=extras), sizes, **bound)
+            on_refs = dataclasses.replace(schedule, extras=extras, lists=lists)
+            kernel = cls(on_refs, sizes, Scoring(on_refs, tables), **bound)
             warpgroup = lax.axis_index("warpgroup")
 
             @pl.when(warpgroup == consumers)
@@ -122,7 +144,7 @@ class Kernel(abc.ABC):
             body,
             out_type=list(writes.values()),
             scratch_types=[
-                [plgpu.SMEM((s.count, *s.shape), s.dtype) for s in rings.values()],
+                jax.tree.map(lambda x: plgpu.SMEM(x.shape, x.dtype), buffers),
                 control,
                 ptx.barrier_scratch(barriers),
             ],
@@ -135,7 +157,7 @@ class Kernel(abc.ABC):
         )
         counter = jax.new_ref(_first_free_ticket(schedule, reads)) if schedule.uneven else None
         refs = {key: jax.new_ref(x) for key, x in updates.items()}
-        results = call(({**reads, **refs}, schedule.extras, counter))
+        results = call(({**reads, **refs}, schedule.extras, schedule.lists, counter))
         return *map(jax.freeze, refs.values()), *results
 
 

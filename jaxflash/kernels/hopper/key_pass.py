@@ -8,10 +8,12 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 
+from jaxflash.indices import Index
 from jaxflash.kernels.hopper import ptx, tuning
-from jaxflash.kernels.hopper.key_tiles import DELTA, SHIFT, KeyKernel
+from jaxflash.kernels.hopper.key_tiles import KeyKernel
 from jaxflash.kernels.hopper.rings import WARPGROUP, Ring, Slots, pass_over
-from jaxflash.sequences import Index
+from jaxflash.kernels.hopper.rowwise import DELTA, SHIFT
+from jaxflash.kernels.hopper.tuning import KeyTiles
 from jaxflash.spec import Extras, Spec
 
 
@@ -19,11 +21,10 @@ def key_pass(
     spec: Spec, q: jax.Array, k: jax.Array, v: jax.Array, extras: Extras, d_out: jax.Array, terms: jax.Array
 ) -> tuple[Any, ...]:
     """dK and dV, which may still have to be `rounded`."""
-    sizes = tuning.look_up(tuning.KEY_PASS, spec, k, v, extras)
-    if not sizes.split:
-        return _BothGradients.run(spec, q, k, v, extras, d_out, terms, sizes)
-    weights = Slots(1, (64, sizes.queries), jnp.float32, WARPGROUP, WARPGROUP)
-    return _OneGradientEach.run(spec, q, k, v, extras, d_out, terms, sizes, rings={"weights": weights})
+    sizes = _OneGradientEach.choose(tuning.KEY_PASS, spec, k, v, extras)
+    return (_OneGradientEach if sizes.split else _BothGradients).run(
+        spec, q, k, v, extras, d_out, terms, sizes
+    )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,11 +34,12 @@ class _BothGradients(KeyKernel):
     name = "jaxflash_backward_keys"
 
     def consume(self, consumer: Index) -> None:
-        self.each_tile(lambda number, first, end: self.differentiate(64 * consumer, number, first, end))
+        self.each_tile(lambda number, first, end: self.differentiate(consumer, number, first, end))
 
-    def differentiate(self, skip: Index, number: Index, first: Index, end: Index) -> None:
-        (dim, v_dim), dtype = self.dims, self.q_gmem.dtype
-        part, scale = self.schedule.part(self.tile(number), skip), self.scale(number)
+    def differentiate(self, consumer: Index, number: Index, first: Index, end: Index) -> None:
+        (dim, v_dim), dtype, skip = self.dims, self.q_gmem.dtype, 64 * consumer
+        part = self.schedule.part(self.tile(number), skip)
+        score = self.score_steps(number, consumer, part, end)
         k_slot, v_slot = self.keys[number].wait(), self.values[number].wait()
         k, v = k_slot.factor(dim).rows(skip, 64), v_slot.factor(v_dim).rows(skip, 64)
 
@@ -48,17 +50,17 @@ class _BothGradients(KeyKernel):
                 return ptx.matmul(v, do_slot.wait().factor(v_dim).T)
 
             shift = self.term(step, SHIFT)
-            scores = ptx.matmul(k, q_slot.factor(dim).T)
+            products = ptx.matmul(k, q_slot.factor(dim).T)
             d_weights = None if self.sizes.tight else start_d_weights()
-            scores = scores.result(later=int(d_weights is not None))
-            exponents = self.exponents(scores, scale, shift(), number, skip, part, end - 1 - step)
+            here, scores = score(step, products.result(later=int(d_weights is not None)))
+            weights = scores.weights(shift())
             delta = self.term(step, DELTA)
-            weights = jnp.exp2(exponents)
+            kept, weights = here.dropped(weights).astype(dtype), scores.through_softcap(weights)
             if d_weights is None:  # Only once P is rounded is there room for dP.
-                weights = lax.optimization_barrier(weights.astype(dtype))
+                kept, weights = lax.optimization_barrier((kept, weights.astype(dtype)))
                 d_weights = start_d_weights()
-            dv = ptx.matmul(weights.astype(dtype), do_slot.matrix(v_dim), onto=sums[1])
-            d_scores = weights * (d_weights.result(later=1) + delta())
+            dv = ptx.matmul(kept, do_slot.matrix(v_dim), onto=sums[1])
+            d_scores = here.d_scores(weights, d_weights.result(later=1), delta())
             dk = ptx.matmul(d_scores.astype(dtype), q_slot.matrix(dim), onto=sums[0])
             dv = dv.result(later=1)
             do_slot.release()
@@ -72,8 +74,8 @@ class _BothGradients(KeyKernel):
         k_slot.release()
         v_slot.release()
         pass_over(stop, end, self.queries, self.d_outs)
-        self.write(self.dv_gmem, number, skip, dv)
-        self.write(self.dk_gmem, number, skip, dk * scale)
+        self.write_dv(number, skip, dv)
+        self.write_dk(number, skip, dk)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -83,32 +85,38 @@ class _OneGradientEach(KeyKernel):
     name = "jaxflash_backward_wide_keys"
     weights: Ring
 
+    @classmethod
+    def rings(cls, sizes: KeyTiles, k: Any, v: Any) -> dict[str, Slots]:
+        weights = Slots(1, (64, sizes.queries), jnp.float32, WARPGROUP, WARPGROUP)
+        return super().rings(sizes, k, v) | ({"weights": weights} if sizes.split else {})
+
     def consume(self, consumer: Index) -> None:
         pl.when(consumer == 0)(lambda: self.each_tile(self.value_gradient))
         pl.when(consumer == 1)(lambda: self.each_tile(self.key_gradient))
 
     def value_gradient(self, number: Index, first: Index, end: Index) -> None:
         dim, v_dim = self.dims
-        part, scale = self.schedule.part(self.tile(number), 0), self.scale(number)
+        score = self.score_steps(number, 0, self.schedule.part(self.tile(number), 0), end)
         k_slot = self.keys[number].wait()
 
         def block(step: Index, dv: jax.Array) -> jax.Array:
             q_slot, do_slot = self.queries[step].wait(), self.d_outs[step]
-            scores = ptx.matmul(k_slot.factor(dim), q_slot.factor(dim).T)
+            products = ptx.matmul(k_slot.factor(dim), q_slot.factor(dim).T)
             shift = self.term(step, SHIFT)
-            weights = jnp.exp2(
-                self.exponents(scores.result(), scale, shift(), number, 0, part, end - 1 - step)
-            )
+            here, scores = score(step, products.result())
+            weights = scores.weights(shift())
+            weights = ptx.settle(weights) if self.scoring.buffers else weights
             q_slot.release()
             k_slot.release(when=step == end - 1)
             shared = self.weights[step].acquire()
-            ptx.hand_over(shared.ref, weights)
+            ptx.hand_over(shared.ref, scores.through_softcap(weights))
             shared.publish()
-            dv = ptx.matmul(weights.astype(self.q_gmem.dtype), do_slot.wait().matrix(v_dim), onto=dv).result()
+            kept = here.dropped(weights).astype(self.q_gmem.dtype)
+            dv = ptx.matmul(kept, do_slot.wait().matrix(v_dim), onto=dv).result()
             do_slot.release()
             return dv
 
-        self.write(self.dv_gmem, number, 0, lax.fori_loop(first, end, block, ptx.zeros(64, v_dim)))
+        self.write_dv(number, 0, lax.fori_loop(first, end, block, ptx.zeros(64, v_dim)))
 
     def key_gradient(self, number: Index, first: Index, end: Index) -> None:
         dim, v_dim = self.dims
@@ -118,7 +126,9 @@ class _OneGradientEach(KeyKernel):
             do_slot = self.d_outs[step].wait()
             product = ptx.matmul(v_slot.factor(v_dim), do_slot.factor(v_dim).T)
             q_slot, delta = self.queries[step].wait(), self.term(step, DELTA)
-            d_weights = product.result() + delta()
+            patch = self.patch(self.tile(number), 0, step, end - 1 - step)
+            here = self.scoring.place(self.scoring.scorer(patch.tile, patch.head), patch)
+            d_weights = here.d_weights(product.result(), delta())
             do_slot.release()
             v_slot.release(when=step == end - 1)
             shared = self.weights[step].wait()
@@ -130,4 +140,4 @@ class _OneGradientEach(KeyKernel):
             return dk
 
         dk = lax.fori_loop(first, end, block, ptx.zeros(64, dim))
-        self.write(self.dk_gmem, number, 0, dk * self.scale(number))
+        self.write_dk(number, 0, dk)

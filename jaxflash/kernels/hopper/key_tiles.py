@@ -6,24 +6,24 @@ transposed here, with a row for each key, so that P and dS feed the next matmuls
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable, Mapping
 from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 from jax.experimental import pallas as pl
 
-from jaxflash import softmax
+from jaxflash.indices import Index, divide
 from jaxflash.kernels.hopper import ptx, tuning
 from jaxflash.kernels.hopper.kernel import Kernel
-from jaxflash.kernels.hopper.rings import WARPGROUP, Ring, Slots, divide
+from jaxflash.kernels.hopper.rings import WARPGROUP, Ring, Slots
+from jaxflash.kernels.hopper.rowwise import DELTA, SHIFT
 from jaxflash.kernels.hopper.schedule import Claim, Part, Schedule, Tile, multiprocessors
+from jaxflash.kernels.hopper.scoring import Patch, table_buffers
 from jaxflash.kernels.hopper.tuning import KeyTiles
-from jaxflash.sequences import Index
+from jaxflash.scores import Scorer, Scores
 from jaxflash.spec import Extras, Spec
-
-SHIFT, DELTA = 0, 1  # A query's `row_terms`.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,6 +44,22 @@ class KeyKernel(Kernel):
     terms: Ring  # Travels with `queries`, and under its barriers.
 
     @classmethod
+    def rings(cls, sizes: KeyTiles, k: Any, v: Any) -> dict[str, Slots]:
+        (q_slots, k_slots, v_slots), dim, v_dim = sizes.slots, k.shape[-1], v.shape[-1]
+        keys, holders, both = 64 * sizes.holders, WARPGROUP * sizes.holders, 2 * WARPGROUP
+        return {
+            "keys": Slots.of_matrices(k_slots, keys, dim, k.dtype, holders),
+            "values": Slots.of_matrices(v_slots, keys, v_dim, v.dtype, holders),
+            "queries": Slots.of_matrices(q_slots, sizes.queries, dim, k.dtype, both),
+            "d_outs": Slots.of_matrices(q_slots, sizes.queries, v_dim, v.dtype, both),
+            "terms": Slots(q_slots, (2, sizes.queries), jnp.float32, both),
+        }
+
+    @classmethod
+    def table_buffers(cls, sizes: KeyTiles, extras: Extras) -> dict[str, jax.ShapeDtypeStruct]:
+        return table_buffers(extras, sizes.slots[0], sizes.holders, (sizes.queries, 64))
+
+    @classmethod
     def run(
         cls,
         spec: Spec,
@@ -54,7 +70,6 @@ class KeyKernel(Kernel):
         d_out: jax.Array,
         terms: jax.Array,
         sizes: KeyTiles,
-        rings: Mapping[str, Slots] = {},
         updates: Mapping[str, jax.Array] = {},
     ) -> tuple[jax.Array, ...]:
         """Launches the kernel, with what a subclass adds to the fields above.
@@ -63,8 +78,7 @@ class KeyKernel(Kernel):
         and dK and dV come back as one fp32 part for each lane.
         """
         (batch, q_rows, heads, dim), (_, kv_rows, kv_heads, v_dim) = q.shape, v.shape
-        both = 2 * WARPGROUP
-        keys, holders = (64, WARPGROUP) if sizes.split else (128, both)
+        keys = 64 * sizes.holders
         enough = tuning.LEAST_WAVES * multiprocessors() / (batch * pl.cdiv(kv_rows, keys))
         choices = [n for n in range(kv_heads, heads + 1, kv_heads) if heads % n == 0]
         lanes = next((n for n in choices if n >= enough), heads)
@@ -76,22 +90,13 @@ class KeyKernel(Kernel):
             lanes=lanes,
             siblings=1,
         )
-        q_slots, k_slots, v_slots = sizes.slots
-        rings = {
-            "keys": Slots.of_matrices(k_slots, keys, dim, k.dtype, holders),
-            "values": Slots.of_matrices(v_slots, keys, v_dim, v.dtype, holders),
-            "queries": Slots.of_matrices(q_slots, sizes.queries, dim, q.dtype, both),
-            "d_outs": Slots.of_matrices(q_slots, sizes.queries, v_dim, q.dtype, both),
-            "terms": Slots(q_slots, (2, sizes.queries), jnp.float32, both),
-            **rings,
-        }
         reads = {"q_gmem": q, "k_gmem": k, "v_gmem": v, "d_out_gmem": d_out, "terms_gmem": terms}
         dtype = k.dtype if lanes == kv_heads else jnp.float32
         writes = {
             "dk_gmem": jax.ShapeDtypeStruct((batch * kv_rows, lanes, dim), dtype),
             "dv_gmem": jax.ShapeDtypeStruct((batch * kv_rows, lanes, v_dim), dtype),
         }
-        *updated, dk, dv = cls.launch(schedule, sizes, rings, reads, writes, updates)
+        *updated, dk, dv = cls.launch(schedule.listed(), sizes, reads, writes, updates)
         return *updated, dk.reshape(batch, kv_rows, lanes, dim), dv.reshape(batch, kv_rows, lanes, v_dim)
 
     @property
@@ -111,17 +116,26 @@ class KeyKernel(Kernel):
         """
         return divide(left, self.heads)
 
+    def patch(self, tile: Tile, holder: Index, step: Index, left: Index) -> Patch:
+        block, member = self.block(left)
+        head, query = tile.lane * self.heads + member, self.schedule.block_row(tile, block)
+        return Patch(tile, head, 64 * holder, query, self.queries[step], holder)
+
     def produce(self, counter: Any) -> None:
         schedule = self.schedule
 
         def fetch_block(step: Index, tile: Tile, left: Index) -> None:
-            block, member = self.block(left)
-            head, query = tile.lane * self.heads + member, tile.span.origin + block * self.sizes.queries
+            patch = self.patch(tile, 0, step, left)
+            head, query = patch.head, patch.block
             place, count = (tile.batch, tile.sequence.q.first + query, head), tile.sequence.q.stop - query
             slot = self.queries[step].acquire()
-            for i in (SHIFT, DELTA):
+            for i, fill in ((SHIFT, -math.inf), (DELTA, 0.0)):
                 source, target = self.terms_gmem.at[head, i], self.terms[step].ref.at[i]
-                ptx.fetch_vector(source, schedule.token(tile, "q", query), count, target, slot.full)
+                ptx.fetch_vector(source, schedule.token(tile, "q", query), count, target, fill)
+            self.scoring.fetch(
+                lambda i: self.patch(tile, i, step, left), self.block(left)[0] < tile.span.edges
+            )
+            slot.full.await_copies()
             count = count if schedule.ragged("q") else None
             slot.fetch(self.q_gmem, place, count)
             self.d_outs[step].acquire().fetch(self.d_out_gmem, place, count)
@@ -159,28 +173,23 @@ class KeyKernel(Kernel):
 
         self.follow(one, jnp.int32(0))
 
-    def exponents(
-        self,
-        scores: jax.Array,
-        scale: Any,
-        shift: jax.Array,
-        number: Index,
-        skip: Index,
-        part: Part,
-        left: Index,
-    ) -> jax.Array:
-        """The base-2 logarithms of P, for the 64 keys that begin `skip` rows into the tile."""
-        block = self.block(left)[0]
+    def scorer(self, number: Index) -> Scorer:
+        """That of the lane's first head."""
+        tile = self.tile(number)
+        return self.scoring.scorer(tile, tile.lane * self.heads)
 
-        def mask(scores: jax.Array) -> jax.Array:
-            tile, key = self.tile(number), skip + ptx.row_index()
-            query = tile.span.origin + block * self.sizes.queries
-            begin, end = tile.sequence.queries_seeing(tile.top + key)
-            begin = jnp.where(key < tile.existing, begin - query, scores.shape[1])
-            return ptx.hide_outside(scores, begin, None if tile.sequence.low is None else end - query)
+    def score_steps(self, number: Index, holder: Index, part: Part, end: Index) -> Callable[..., Any]:
+        """A function from a step's `K Q^T` to its scorer and scores, for a tile whose steps stop at `end`."""
+        only = self.scorer(number) if self.heads == 1 else None
 
-        scores = scores * (scale * softmax.LOG2_E) + shift
-        return lax.cond(part.masks(block), mask, lambda x: x, scores)
+        def score(step: Index, products: jax.Array) -> tuple[Scorer, Scores]:
+            def patch() -> Patch:
+                return self.patch(self.tile(number), holder, step, end - 1 - step)
+
+            scorer = only or self.scoring.scorer(self.tile(number), patch().head)
+            return self.scoring.score(scorer, products, patch, part.masks(self.block(end - 1 - step)[0]))
+
+        return score
 
     def term(self, step: Index, which: int) -> Callable[[], jax.Array]:
         """A block's term, repeated down a tile. Matmuls keep shared memory busy, so it is asked for early."""
@@ -190,7 +199,13 @@ class KeyKernel(Kernel):
         loaded = load()
         return lambda: loaded
 
-    def write(self, target: Any, number: Index, skip: Index, gradient: jax.Array) -> None:
+    def write_dk(self, number: Index, skip: Index, dk: jax.Array) -> None:
+        self._write(self.dk_gmem, number, skip, dk * self.scorer(number).scale)
+
+    def write_dv(self, number: Index, skip: Index, dv: jax.Array) -> None:
+        self._write(self.dv_gmem, number, skip, self.scorer(number).gain(dv))
+
+    def _write(self, target: Any, number: Index, skip: Index, gradient: jax.Array) -> None:
         tile = self.tile(number)
         token = self.schedule.token(tile, "kv", tile.top + skip)
         ptx.store_rows(target.at[:, tile.lane], token, tile.owned - skip, gradient.astype(target.dtype))

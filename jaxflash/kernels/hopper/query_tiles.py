@@ -1,4 +1,4 @@
-"""What the two kernels share that hold a tile of queries while blocks of keys and values stream by."""
+"""What the kernels share that hold a tile of queries while blocks of keys and values stream by."""
 
 import dataclasses
 from collections.abc import Mapping
@@ -7,12 +7,13 @@ from typing import Any, ClassVar
 import jax
 from jax.experimental import pallas as pl
 
+from jaxflash.indices import Index, divide
 from jaxflash.kernels.hopper import ptx
 from jaxflash.kernels.hopper.kernel import Kernel
-from jaxflash.kernels.hopper.rings import WARPGROUP, Ring, Slots, divide
+from jaxflash.kernels.hopper.rings import WARPGROUP, Ring, Slots
 from jaxflash.kernels.hopper.schedule import Schedule, Tile
-from jaxflash.kernels.hopper.tuning import QueryTiles
-from jaxflash.sequences import Index
+from jaxflash.kernels.hopper.scoring import Patch, table_buffers
+from jaxflash.kernels.hopper.tuning import QueryTiles, Row
 from jaxflash.spec import Extras, Spec
 
 
@@ -30,6 +31,19 @@ class QueryKernel(Kernel):
     values: Ring
 
     @classmethod
+    def rings(cls, sizes: QueryTiles, k: Any, v: Any) -> dict[str, Slots]:
+        (q_slots, k_slots, v_slots), everyone = sizes.slots, WARPGROUP * sizes.consumers
+        return {
+            "queries": Slots.of_matrices(q_slots * sizes.consumers, 64, k.shape[-1], k.dtype, WARPGROUP),
+            "keys": Slots.of_matrices(k_slots, sizes.keys, k.shape[-1], k.dtype, everyone),
+            "values": Slots.of_matrices(v_slots, sizes.keys, v.shape[-1], v.dtype, everyone),
+        }
+
+    @classmethod
+    def table_buffers(cls, sizes: QueryTiles, extras: Extras) -> dict[str, jax.ShapeDtypeStruct]:
+        return table_buffers(extras, sizes.slots[1], sizes.consumers, (64, sizes.keys))
+
+    @classmethod
     def run(
         cls,
         spec: Spec,
@@ -37,14 +51,13 @@ class QueryKernel(Kernel):
         k: jax.Array,
         v: jax.Array,
         extras: Extras,
-        sizes: QueryTiles,
-        writes: Mapping[str, jax.ShapeDtypeStruct],
+        table: list[Row[QueryTiles]],
+        writes: Mapping[str, Any],
         reads: Mapping[str, Any] = {},
-        rings: Mapping[str, Slots] = {},
     ) -> tuple[jax.Array, ...]:
         """Launches the kernel, with what a subclass adds to the fields above."""
-        (batch, q_rows, heads, dim), (_, kv_rows, kv_heads, v_dim) = q.shape, v.shape
-        group, everyone = heads // kv_heads, WARPGROUP * sizes.consumers
+        (batch, q_rows, heads, _), (_, kv_rows, kv_heads, _) = q.shape, v.shape
+        group, sizes = heads // kv_heads, cls.choose(table, spec, k, v, extras)
         # Heads that share their keys share a tile if they can. It is then shorter, so less of it is masked.
         stacked = sizes.consumers if group % sizes.consumers == 0 else 1
         schedule = Schedule(
@@ -55,19 +68,20 @@ class QueryKernel(Kernel):
             lanes=heads // stacked,
             siblings=group // stacked,
         )
-        q_slots, k_slots, v_slots = sizes.slots
-        rings = {
-            "queries": Slots.of_matrices(q_slots * sizes.consumers, 64, dim, q.dtype, WARPGROUP),
-            "keys": Slots.of_matrices(k_slots, sizes.keys, dim, k.dtype, everyone),
-            "values": Slots.of_matrices(v_slots, sizes.keys, v_dim, v.dtype, everyone),
-            **rings,
-        }
-        return cls.launch(schedule, sizes, rings, {"q_gmem": q, "k_gmem": k, "v_gmem": v, **reads}, writes)
+        return cls.launch(schedule.listed(), sizes, {"q_gmem": q, "k_gmem": k, "v_gmem": v, **reads}, writes)
 
     def share(self, tile: Tile, consumer: Index) -> tuple[Index, Index]:
         """A consumer's head, and how far into the tile its rows begin."""
         stacked = self.schedule.tile_rows == 64
         return (tile.lane * self.sizes.consumers + consumer, 0) if stacked else (tile.lane, 64 * consumer)
+
+    def first_token(self, tile: Tile, consumer: Index) -> tuple[Index, Index, Index]:
+        """A consumer's head, the `Schedule.token` of its first row, and how far into the tile that is."""
+        head, skip = self.share(tile, consumer)
+        return head, self.schedule.token(tile, "q", tile.top + skip), skip
+
+    def patch(self, tile: Tile, consumer: Index, step: Index, key: Index) -> Patch:
+        return Patch(tile, *self.share(tile, consumer), key, self.keys[step], consumer)
 
     def queries_of(self, tile: Tile, consumer: Index) -> tuple[ptx.Place, Index]:
         """Where a consumer's queries begin, and how many exist from there on."""
@@ -78,6 +92,14 @@ class QueryKernel(Kernel):
         """Where one of the tile's keys lies, and how many exist from there on."""
         kv = tile.sequence.kv
         return (tile.batch, kv.first + key, divide(tile.lane, self.schedule.siblings)[0]), kv.stop - key
+
+    def fetch_keys(self, step: Index, tile: Tile, key: Index, masked: Any, count: Index | None) -> None:
+        """Fills a step's slot with the block that begins at `key`, and with its tables."""
+        slot = self.keys[step].acquire()
+        self.scoring.fetch(lambda consumer: self.patch(tile, consumer, step, key), masked)
+        if self.scoring.buffers:
+            slot.full.await_copies()
+        slot.fetch(self.k_gmem, self.keys_from(tile, key)[0], count)
 
     def fetch_queries(self, number: Index, tile: Tile, *streams: tuple[Ring, Any]) -> None:
         """Fills every consumer's slot, in each ring from its array."""
@@ -97,7 +119,16 @@ class QueryKernel(Kernel):
             for source in sources:
                 ptx.prefetch_rows(source, self.queries_of(tile, consumer)[0], 64)
 
-    def mask(self, scores: jax.Array, tile: Tile, consumer: Index, key: Index) -> jax.Array:
-        """Hides what a consumer's queries do not see of the block that begins at `key`."""
-        begin, end = tile.sequence.keys_seen(tile.top + self.share(tile, consumer)[1] + ptx.row_index())
-        return ptx.hide_outside(scores, None if tile.sequence.low is None else begin - key, end - key)
+
+@dataclasses.dataclass(frozen=True)
+class GradientKernel(QueryKernel):
+    """It holds the queries' dO too."""
+
+    d_out_gmem: Any
+    terms_gmem: Any
+    d_outs: Ring
+
+    @classmethod
+    def rings(cls, sizes: QueryTiles, k: Any, v: Any) -> dict[str, Slots]:
+        d_outs = Slots.of_matrices(sizes.slots[0] * sizes.consumers, 64, v.shape[-1], v.dtype, WARPGROUP)
+        return super().rings(sizes, k, v) | {"d_outs": d_outs}

@@ -1,28 +1,16 @@
 """The rings of shared memory through which a kernel's warps hand each other data."""
 
 import dataclasses
-import math
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 from jax.experimental import pallas as pl
 
+from jaxflash.indices import Index, divide
 from jaxflash.kernels.hopper import ptx
-from jaxflash.sequences import Index
 
 PRODUCER, WARPGROUP = 1, 4  # In warps.
-
-
-def divide(x: Index, y: Index) -> tuple[jax.Array, jax.Array]:
-    """`divmod` for numbers that are not negative, without the instructions that signs would cost."""
-    x, y = jnp.asarray(x).astype(jnp.uint32), jnp.asarray(y).astype(jnp.uint32)
-    return lax.div(x, y).astype(jnp.int32), lax.rem(x, y).astype(jnp.int32)
-
-
-def ceil_divide(x: Index, y: Index) -> jax.Array:
-    return divide(x + (y - 1), y)[0]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,8 +24,8 @@ class Slots:
     writers: int = PRODUCER
 
     @property
-    def kilobytes(self) -> int:
-        return pl.cdiv(self.count * math.prod(self.shape) * jnp.dtype(self.dtype).itemsize, 1024)
+    def buffer(self) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct((self.count, *self.shape), self.dtype)
 
     @staticmethod
     def of_matrices(

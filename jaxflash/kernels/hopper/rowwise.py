@@ -9,11 +9,13 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxflash import softmax
+from jaxflash.indices import Index, divide
 from jaxflash.kernels.hopper import ptx
 from jaxflash.kernels.hopper.kernel import COMPILER_PARAMS
-from jaxflash.kernels.hopper.rings import divide
-from jaxflash.sequences import Index, read_scale
+from jaxflash.sequences import read_scale
 from jaxflash.spec import Extras, Spec
+
+SHIFT, DELTA = 0, 1  # A query's `row_terms`.
 
 
 class Saved(NamedTuple):
@@ -45,33 +47,35 @@ def _over_tiles(name: str, body: Any, batch: int, rows: int, heads: int, outputs
 
 
 def row_terms(
-    saved: Saved, head: Index, token: Index, count: Index, dtype: Any, terms: Any
+    base: softmax.Base, saved: Saved, head: Index, token: Index, count: Index, dtype: Any, terms: Any
 ) -> tuple[jax.Array, jax.Array]:
     """The two numbers that the backward adds to a row's scores and to its `dO·V`, for 64 rows of a head.
 
-    They are the negatives of the row's shift and of `dO·O - d_lse`, and are also stored in `terms`,
+    They are the row's `backward_shift` and `d_lse - dO·O`, and are also stored in `terms`,
     which is `[heads, 2, tokens]`. dO is rounded to `dtype` as for the matmul, or the two would not cancel.
     """
     out, lse, d_out, d_lse = (None if x is None else x.at[:, head] for x in saved)
-    shift = softmax.backward_shift(ptx.load_column(lse, token, count))
+    shift = base.backward_shift(
+        jnp.where(ptx.row_index() < count, ptx.load_column(lse, token, count), -jnp.inf)
+    )
     gradient, result = (ptx.load_rows(x, token, count) for x in (d_out, out))
     delta = (gradient.astype(dtype).astype(jnp.float32) * result.astype(jnp.float32)).sum(axis=1)
     if d_lse is not None:
         delta -= ptx.load_column(d_lse, token, count)
-    delta = jnp.where(shift == jnp.inf, 0.0, delta)  # An lse of -inf may well have a gradient of NaN.
-    ptx.store_column(terms.at[head, 0], token, count, -shift)
-    ptx.store_column(terms.at[head, 1], token, count, -delta)
-    return -shift, -delta
+    delta = jnp.where(shift == -jnp.inf, 0.0, -delta)  # An lse of -inf may well have a gradient of NaN.
+    ptx.store_column(terms.at[head, SHIFT], token, count, shift)
+    ptx.store_column(terms.at[head, DELTA], token, count, delta)
+    return shift, delta
 
 
-def prepare(q: jax.Array, saved: Saved) -> tuple[jax.Array, jax.Array]:
+def prepare(base: softmax.Base, q: jax.Array, saved: Saved) -> tuple[jax.Array, jax.Array]:
     """The `row_terms` of every row, and dQ's sum, chunked and zeroed."""
     batch, rows, heads, dim = q.shape
 
     def body(
         _: Index, token: Index, count: Index, head: Index, saved: Saved, terms: Any, dq_sum: Any
     ) -> None:
-        row_terms(saved, head, token, count, q.dtype, terms)
+        row_terms(base, saved, head, token, count, q.dtype, terms)
         ptx.zero_chunks(dq_sum.at[head], token, count)
 
     outputs = [

@@ -6,7 +6,7 @@ are numbered by tickets, and the producer warp turns a ticket into a tile by ari
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, Literal, NamedTuple
+from typing import Any, ClassVar, Literal, NamedTuple
 
 import jax
 import jax.extend
@@ -14,9 +14,10 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 
+from jaxflash.block_lists import BlockLists, list_blocks
+from jaxflash.indices import Index, ceil_divide, divide
 from jaxflash.kernels.hopper import ptx, tuning
-from jaxflash.kernels.hopper.rings import ceil_divide, divide
-from jaxflash.sequences import Index, Rows, Sequence, owned_rows, read_sequence
+from jaxflash.sequences import Rows, Sequence, owned_rows, read_sequence
 from jaxflash.spec import Extras, Spec
 
 
@@ -26,6 +27,8 @@ class Span(NamedTuple):
     A tile that meets none still visits one, which lies past the sequence's end and so reads as zeros.
     `edges` of them get a mask: the `trailing` ones at the end, and the rest at the start. If there are
     any, every row that meets the span meets one of them, and so has a maximum once they are done.
+
+    With block lists, `origin` is the tile's number in those, and that last promise does not hold.
     """
 
     origin: Index
@@ -33,10 +36,9 @@ class Span(NamedTuple):
     edges: Index
     trailing: Index
 
-    def edges_first(self, visit: Index, size: int) -> Index:
-        """The first row of a block, in an order that leaves the unmasked blocks for last."""
-        block = jnp.where(visit < self.trailing, self.blocks - 1 - visit, visit - self.trailing)
-        return self.origin + block * size
+    def edges_first(self, visit: Index) -> Index:
+        """A block's number, in an order that leaves the unmasked blocks for last."""
+        return jnp.where(visit < self.trailing, self.blocks - 1 - visit, visit - self.trailing)
 
 
 class Tile(NamedTuple):
@@ -104,8 +106,10 @@ class Schedule:
         side: whether tiles are made of queries or of keys.
         tile_rows, block_rows: the height of a tile, and of a block of the other side.
         siblings: how many adjacent lanes read the same blocks, and so should run together.
+        lists: with a mask or segment ids, the blocks that each tile meets.
     """
 
+    meets_padding: ClassVar[bool] = False  # Whether a block of keys may begin before `kv_starts`.
     spec: Spec
     extras: Extras
     batch: int
@@ -116,6 +120,16 @@ class Schedule:
     block_rows: int
     lanes: int
     siblings: int
+    lists: BlockLists | None = None
+
+    def listed(self) -> "Schedule":
+        """With its lists, if it needs any."""
+        if not self.extras.sparse:
+            return self
+        rows, sizes = (self.q_rows, self.kv_rows), (self.tile_rows, self.block_rows)
+        sizes = sizes if self.side == "q" else (self.block_rows, self.tile_rows)
+        lists = list_blocks(self.spec, self.extras, rows, sizes, self.side, self.lanes, from_kv_start=True)
+        return dataclasses.replace(self, lists=lists)
 
     @property
     def blank(self) -> Tile:
@@ -142,11 +156,23 @@ class Schedule:
         """Where a row of the tile's sequence lies, in an array whose batch and rows are one axis."""
         return tile.batch * getattr(self, f"{side}_rows") + getattr(tile.sequence, side).first + row
 
+    def block_row(self, tile: Tile, block: Index) -> Index:
+        """The first row of one of the blocks that a tile meets."""
+        if self.lists is None:
+            return tile.span.origin + block * self.block_rows
+        return self.lists.row(tile.batch, tile.lane, tile.span.origin, block)
+
+    @property
+    def keys_aligned(self) -> bool:
+        """Whether keys are cut at multiples of the tile's or the block's size."""
+        from_window = self.side == "q" and self.blank.sequence.low is not None and not self.extras.sparse
+        return self.extras.kv_starts is None and not from_window
+
     @property
     def uneven(self) -> bool:
         """Whether tiles differ in cost. Blocks then take tickets from a counter, and else in strides."""
         band = self.blank.sequence
-        limits = band.low, band.high, self.extras.kv_starts
+        limits = band.low, band.high, self.extras.kv_starts, self.lists
         return self.ragged("q") or self.ragged("kv") or any(x is not None for x in limits)
 
     @property
@@ -243,15 +269,13 @@ class Schedule:
         top = rows.start + place * self.tile_rows
         top, end = jnp.maximum(top, 0), jnp.minimum(top + self.tile_rows, rows.count)
         existing = jnp.where(top < rows.start, 0, jnp.clip(rows.stop - top, 0, self.tile_rows))
-        return Tile(
-            batch,
-            lane,
-            top,
-            jnp.maximum(end - top, 0),
-            existing,
-            sequence,
-            self._span(sequence, top, existing),
-        )
+        if self.lists is None:
+            span = self._span(sequence, top, existing)
+        else:
+            number = place if self.side == "q" else rank
+            blocks, masked = self.lists.count(batch, lane, number)
+            span = Span(number, jnp.maximum(blocks, 1), jnp.where(blocks > 0, masked, 1), 0)
+        return Tile(batch, lane, top, jnp.maximum(end - top, 0), existing, sequence, span)
 
     def _span(self, sequence: Sequence, top: Index, existing: Index) -> Span:
         (origin, all_end), (all_begin, _) = (self._meets(sequence, row) for row in (top, top + existing - 1))
@@ -267,6 +291,9 @@ class Schedule:
 
     def part(self, tile: Tile, skip: Index) -> Part:
         """What a consumer has to do, whose 64 rows begin `skip` rows into the tile."""
+        if self.lists is not None:
+            blocks = ptx.uniform(tile.span.blocks)
+            return Part(jnp.int32(0), blocks, ptx.uniform(tile.span.edges), blocks)
         existing = jnp.clip(tile.existing - skip, 0, 64)
         return Part(
             *map(ptx.uniform, self._part(tile.sequence, tile.span.origin, tile.top + skip, existing, 64))

@@ -12,44 +12,37 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxflash.indices import Index
 from jaxflash.kernels.hopper import ptx
-from jaxflash.kernels.hopper.key_tiles import DELTA, SHIFT, KeyKernel
+from jaxflash.kernels.hopper.key_tiles import KeyKernel
 from jaxflash.kernels.hopper.rings import WARPGROUP, Ring, Slots
+from jaxflash.kernels.hopper.rowwise import DELTA, SHIFT
 from jaxflash.kernels.hopper.tuning import KeyTiles
-from jaxflash.sequences import Index
-from jaxflash.spec import Extras, Spec
-
-
-def single_pass(
-    spec: Spec,
-    q: jax.Array,
-    k: jax.Array,
-    v: jax.Array,
-    extras: Extras,
-    d_out: jax.Array,
-    terms: jax.Array,
-    dq_sum: jax.Array,
-    sizes: KeyTiles,
-) -> tuple[Any, ...]:
-    """Adds to `dq_sum`. Returns it, and dK and dV, which may still have to be `rounded`."""
-    both = 2 * WARPGROUP
-    rings = {"d_scores": Slots.of_matrices(2, 128, sizes.queries, q.dtype, both, both)}
-    return _SinglePass.run(spec, q, k, v, extras, d_out, terms, sizes, rings, updates={"dq_gmem": dq_sum})
 
 
 @dataclasses.dataclass(frozen=True)
-class _SinglePass(KeyKernel):
+class SinglePass(KeyKernel):
+    """Adds to `dq_gmem`, a chunked sum."""
+
     name = "jaxflash_backward"
     dq_gmem: Any
     d_scores: Ring
+
+    @classmethod
+    def rings(cls, sizes: KeyTiles, k: Any, v: Any) -> dict[str, Slots]:
+        both = 2 * WARPGROUP
+        return super().rings(sizes, k, v) | {
+            "d_scores": Slots.of_matrices(2, 128, sizes.queries, k.dtype, both, both)
+        }
 
     def consume(self, consumer: Index) -> None:
         self.each_tile(lambda number, first, end: self.differentiate(consumer, number, first, end))
 
     def differentiate(self, consumer: Index, number: Index, first: Index, end: Index) -> None:
         (dim, v_dim), dtype, skip = self.dims, self.q_gmem.dtype, 64 * consumer
-        tile, scale = self.tile(number), self.scale(number)
-        part = self.schedule.part(tile, skip)
+        assert self.schedule.lists is None, "dQ's rows are found by arithmetic"
+        tile = self.tile(number)
+        score = self.score_steps(number, consumer, self.schedule.part(tile, skip), end)
         # A block's dQ is two squares of 64, above each other or side by side.
         top, left = (skip, 0) if dim <= 64 else (0, skip)
         origin = tile.span.origin + top
@@ -73,21 +66,26 @@ class _SinglePass(KeyKernel):
         def block(step: Index, sums: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
             q_slot, do_slot = self.queries[step].wait(), self.d_outs[step]
             shift = self.term(step, SHIFT)
-            scores = ptx.matmul(k, q_slot.factor(dim).T)
+            products = ptx.matmul(k, q_slot.factor(dim).T)
             d_weights = ptx.matmul(v, do_slot.wait().factor(v_dim).T)
-            exponents = self.exponents(
-                scores.result(later=1), scale, shift(), number, skip, part, end - 1 - step
-            )
+            here, scores = score(step, products.result(later=1))
+            weights = scores.weights(shift())
             delta = self.term(step, DELTA)
-            weights = ptx.settle(jnp.exp2(exponents))
-            d_scores = (weights * (d_weights.result() + delta())).astype(dtype)
+            if scores.tanh is None:
+                weights = ptx.settle(weights)
+                kept = here.dropped(weights)
+            else:
+                kept, weights = ptx.settle(
+                    (here.dropped(weights).astype(dtype), scores.through_softcap(weights))
+                )
+            d_scores = here.d_scores(weights, d_weights.result(), delta()).astype(dtype)
             v_slot.release(when=step == end - 1)
 
             shared, owed, due = self.d_scores[step], jnp.maximum(step - 1, first), step > first
             early = None if self.sizes.tight else start_dq(owed, due)
             shared.acquire().matrix().rows(skip, 64).write(d_scores)
             dq = early or start_dq(owed, due)
-            dv = ptx.matmul(weights.astype(dtype), do_slot.matrix(v_dim), onto=sums[1])
+            dv = ptx.matmul(kept.astype(dtype), do_slot.matrix(v_dim), onto=sums[1])
             dk = ptx.matmul(d_scores, q_slot.matrix(dim), onto=sums[0])
             ptx.commit_writes()
             shared.publish()
@@ -101,5 +99,5 @@ class _SinglePass(KeyKernel):
         dk, dv = lax.fori_loop(first, end, block, (ptx.zeros(64, dim), ptx.zeros(64, v_dim)))
         add_dq(end - 1, start_dq(end - 1, True).result(), True)
         k_slot.release()
-        self.write(self.dv_gmem, number, skip, dv)
-        self.write(self.dk_gmem, number, skip, dk * scale)
+        self.write_dv(number, skip, dv)
+        self.write_dk(number, skip, dk)

@@ -1,7 +1,7 @@
 """Tile sizes, ring depths and thresholds. This is the only tuning in the Hopper kernels.
 
-A call takes the first row that fits it. A row may use 226 KB of shared memory, and its tiles must leave
-26 of a consumer's `registers` free.
+A call takes the first row that serves it and fits 226 KB of shared memory. Rows that follow one for the
+same dims leave more room for a bias or a mask. Tiles must leave 26 of a consumer's `registers` free.
 """
 
 import dataclasses
@@ -30,6 +30,11 @@ class KeyTiles:
     split: bool = False  # The two consumers hold the same keys, and one gradient each.
     consumers: ClassVar[int] = 2
 
+    @property
+    def holders(self) -> int:
+        """How many runs of 64 keys a tile has."""
+        return 1 if self.split else 2
+
 
 class Row[T](NamedTuple):
     """Serves head dims up to `dim` and `v_dim`, when a query sees at least `keys` keys."""
@@ -45,39 +50,55 @@ FORWARD = [
     Row(64, 64, 0, QueryTiles(consumers=2, keys=128, slots=(2, 4, 4))),
     Row(96, 96, 1536, QueryTiles(consumers=3, keys=96, slots=(1, 3, 3))),
     Row(128, 128, 3072, QueryTiles(consumers=3, keys=64, slots=(2, 3, 3))),
+    Row(128, 128, 3072, QueryTiles(consumers=3, keys=64, slots=(1, 3, 3))),
     Row(128, 128, 0, QueryTiles(consumers=2, keys=128, slots=(2, 3, 2))),
     Row(192, 128, 0, QueryTiles(consumers=2, keys=128, slots=(1, 2, 2))),
     Row(256, 256, 0, QueryTiles(consumers=2, keys=64, slots=(1, 3, 2))),
+    Row(256, 256, 0, QueryTiles(consumers=2, keys=64, slots=(1, 2, 2))),
+    Row(256, 256, 0, QueryTiles(consumers=2, keys=32, slots=(1, 2, 2))),
 ]
 SINGLE_PASS: list[Row[KeyTiles | None]] = [
     Row(64, 64, 768, KeyTiles(queries=128, slots=(3, 2, 1), tight=True)),
     Row(64, 128, 0, None),  # dQ would be too narrow to share out.
     Row(128, 128, 1536, KeyTiles(queries=64, slots=(2, 2, 1))),
+    Row(128, 128, 1536, KeyTiles(queries=64, slots=(2, 1, 1))),
     Row(256, 256, 0, None),
 ]
 QUERY_PASS = [
     Row(64, 64, 0, QueryTiles(consumers=3, keys=64, slots=(2, 4, 4))),
     Row(128, 128, 768, QueryTiles(consumers=2, keys=128, slots=(1, 3, 2))),
+    Row(128, 128, 768, QueryTiles(consumers=2, keys=128, slots=(1, 2, 2))),
     Row(128, 128, 0, QueryTiles(consumers=2, keys=64, slots=(2, 3, 3))),
     Row(192, 128, 0, QueryTiles(consumers=2, keys=64, slots=(1, 3, 3))),
     Row(256, 256, 0, QueryTiles(consumers=2, keys=64, slots=(1, 2, 1))),
+    Row(256, 256, 0, QueryTiles(consumers=2, keys=32, slots=(1, 2, 1))),
+    Row(256, 256, 0, QueryTiles(consumers=2, keys=32, slots=(1, 1, 1))),
 ]
 KEY_PASS = [
     Row(64, 64, 0, KeyTiles(queries=64, slots=(4, 2, 2))),
     Row(128, 128, 0, KeyTiles(queries=64, slots=(3, 2, 1))),
     Row(192, 128, 0, KeyTiles(queries=64, slots=(3, 1, 1), tight=True)),
     Row(256, 256, 0, KeyTiles(queries=64, slots=(2, 1, 1), split=True)),
+    Row(256, 256, 0, KeyTiles(queries=32, slots=(2, 1, 1), split=True)),
+]
+BIAS_PASS = [
+    Row(128, 128, 0, QueryTiles(consumers=2, keys=64, slots=(2, 2, 1))),
+    Row(256, 256, 0, QueryTiles(consumers=2, keys=64, slots=(1, 1, 1))),
+    Row(256, 256, 0, QueryTiles(consumers=2, keys=32, slots=(1, 1, 1))),
 ]
 
 SINGLE_PASS_GROUP = 4  # The largest group of heads whose sum of dQ stays in the L2 cache.
+SPARSE_KEYS = 1024  # A guess at how many keys a mask or a document leaves a query.
+BIAS_WAVES = 4  # Of cells, below which their sums are split.
 LEAST_WAVES = 1.8  # Of key tiles, below which a group is split. A causal tile costs up to twice the mean.
 LATE_WAVES = 2  # Of tiles, that are reordered so that a call ends on cheap ones.
 BAND = 8  # Those go in bands of an eighth of a sequence's tiles, and of at most eight.
 
 
-def look_up[T](table: list[Row[T]], spec: Spec, k: Any, v: Any, extras: Extras) -> T:
-    keys = _keys_seen(spec, k.shape[1] / extras.sequences)
-    return next(r.tiles for r in table if k.shape[-1] <= r.dim and v.shape[-1] <= r.v_dim and keys >= r.keys)
+def look_up[T](table: list[Row[T]], spec: Spec, k: Any, v: Any, extras: Extras) -> list[T]:
+    """The tiles of the rows that serve a call, best first."""
+    keys = min(_keys_seen(spec, k.shape[1] / extras.sequences), SPARSE_KEYS if extras.sparse else math.inf)
+    return [r.tiles for r in table if k.shape[-1] <= r.dim and v.shape[-1] <= r.v_dim and keys >= r.keys]
 
 
 def _keys_seen(spec: Spec, length: float) -> float:

@@ -8,15 +8,17 @@ needed anyway, show when a score has outgrown that maximum, and only then is the
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
 from jaxflash import softmax
+from jaxflash.indices import Index
 from jaxflash.kernels.hopper import ptx
-from jaxflash.sequences import Index
+from jaxflash.scores import Scorer, Scores
+from jaxflash.spec import Extras, Spec
 
 # A key that outweighs the others by more than this decides its row to the last bit, in fp16 too, and its
 # weight must then be exactly 1, as in an ordinary softmax. The limit also keeps weights in fp16's range.
@@ -24,13 +26,13 @@ _LIMIT = 2.0**12
 _OVERFLOW = 2.0**120
 
 
-def scaled(scores: jax.Array, scale: Any) -> tuple[jax.Array, float]:
-    """The scores, and a positive factor that is still to be applied to them."""
-    return (scores, scale) if isinstance(scale, float) and scale > 0 else (scores * scale, 1.0)
+def may_reuse_peak(spec: Spec, extras: Extras) -> bool:
+    """Not where scores are expected to outgrow it: with a bias, or as ALiBi nears the query's position."""
+    return extras.bias is None and (extras.alibi_slopes is None or spec.causal)
 
 
 class Weights(NamedTuple):
-    """`values = 2 ** (scores - peak)`, and their `sums` over each row in 8 parts, two a thread."""
+    """`values = exp(scores - peak)`, and their `sums` over each row in 8 parts, two a thread."""
 
     values: jax.Array
     sums: jax.Array
@@ -42,22 +44,24 @@ class Weights(NamedTuple):
         return Weights(values, functools.reduce(jnp.add, parts), peak)
 
     @staticmethod
-    def online(scores: jax.Array, factor: float, peak: jax.Array) -> tuple["Weights", jax.Array]:
+    def online(scores: Scores, peak: jax.Array) -> tuple["Weights", jax.Array]:
         """Under the rows' new maximum. Also returns the factor by which all before must shrink."""
-        values, peak, shrink = softmax.advance(scores, peak, factor)
+        values, peak, shrink = scores.base.advance(scores.values, peak, scores.factor)
         return Weights._of(values, peak), shrink
 
     @staticmethod
-    def under(scores: jax.Array, scale: Any, peak: jax.Array) -> "Weights":
+    def under(scores: Scores, peak: jax.Array) -> "Weights":
         """Under the old maximum. They hold only if they have not `outgrown` it."""
-        return Weights._of(jnp.exp2(scores * scale - softmax.across(peak, scores)), peak)
+        return Weights._of(scores.weights(softmax.across(-peak, scores.values)), peak)
+
+    def dropped(self, scorer: Scorer) -> "Weights":
+        """The sums stay as they are."""
+        return self._replace(values=scorer.dropped(self.values))
 
     def outgrown(self, consumer: Index) -> jax.Array:
         return ptx.any_above(self.sums, _LIMIT, consumer)
 
-    def repaired(
-        self, consumer: Index, rescore: Callable[[], tuple[jax.Array, float]]
-    ) -> tuple["Weights", jax.Array]:
+    def repaired(self, consumer: Index, rescore: Callable[[], Scores]) -> tuple["Weights", jax.Array]:
         """What `online` would have returned. It needs the scores again only if a weight overflowed."""
 
         def renormalise() -> tuple[Weights, jax.Array]:
@@ -67,4 +71,4 @@ class Weights(NamedTuple):
             return Weights(values, sums, self.peak + jnp.log2(largest)), shrink
 
         overflowed = ptx.any_above(self.sums, _OVERFLOW, consumer)
-        return lax.cond(overflowed, lambda: Weights.online(*rescore(), self.peak), renormalise)
+        return lax.cond(overflowed, lambda: Weights.online(rescore(), self.peak), renormalise)

@@ -17,24 +17,17 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxflash import softmax
+from jaxflash.block_lists import BlockLists
+from jaxflash.indices import Index
+from jaxflash.kernels.portable.bias_pass import bias_pass
+from jaxflash.kernels.portable.operands import Operands, RowTerms
 from jaxflash.kernels.portable.products import pairwise, weighted_sum
-from jaxflash.kernels.portable.schedule import grid_over, in_order, this_program
+from jaxflash.kernels.portable.schedule import grid_over, in_order, lists_for, this_program
 from jaxflash.kernels.portable.target import Block, Tensor, launch
 from jaxflash.kernels.portable.tiles import Tiles, choose_tiles
-from jaxflash.sequences import Index, read_scale
-from jaxflash.spec import Extras, Spec
+from jaxflash.spec import Extras, Gradients, Spec
 
 type _Pair = tuple[jax.Array, jax.Array]
-
-
-class _Operands[T](NamedTuple):
-    """What both kernels multiply."""
-
-    q: T
-    k: T
-    v: T
-    d_out: T
 
 
 class _KeyGradients[T](NamedTuple):
@@ -42,85 +35,94 @@ class _KeyGradients[T](NamedTuple):
     dv: T
 
 
-class _RowTerms[T](NamedTuple):
-    """What the dQ kernel works out for each query and leaves for the other, `[batch, heads, rows]`."""
-
-    shift: T
-    delta: T
-
-
 def _dq_kernel(
     spec: Spec,
     tiles: Tiles,
     extras: Extras,
-    operands: _Operands[Tensor],
+    lists: BlockLists | None,
+    operands: Operands[Tensor],
     out: Tensor,
     lse: Tensor,
     d_lse: Tensor | None,
-    for_keys: _RowTerms[Tensor] | _KeyGradients[Tensor],
+    sums: _KeyGradients[Tensor] | None,
+    terms: RowTerms[Tensor],
     dq: Tensor,
+    d_slopes: Tensor | None,
 ) -> None:
     q, k, v, d_out = operands
-    program = this_program(spec, extras, tiles, q.shape[1], k.shape[1])
+    program = this_program(spec, extras, lists, tiles, q.shape[1], k.shape[1])
     batch, queries, head = here = program.batch, program.held, program.head
     kv_head = lax.div(head, jnp.int32(q.shape[2] // k.shape[2]))
-    scale = read_scale(spec, extras, batch)
+    scorer = program.scorer(head)
     q_tile, d_out_tile, lse_tile = q.load(*here), d_out.load(*here), lse.load(*here)
 
-    shift = softmax.backward_shift(lse_tile)
-    delta = (d_out_tile.astype(jnp.float32) * out.load(*here).astype(jnp.float32)).sum(axis=1)
+    shift = scorer.base.backward_shift(jnp.where(queries.exists, lse_tile, -jnp.inf))
+    minus_delta = -(d_out_tile.astype(jnp.float32) * out.load(*here).astype(jnp.float32)).sum(axis=1)
     if d_lse is not None:
         # Differentiating through an lse of -inf easily gives NaN, which a weight of 0 would not stop.
-        delta -= jnp.where(lse_tile == -jnp.inf, 0.0, d_lse.load(*here))
-    if isinstance(for_keys, _RowTerms):
-        for_keys.shift.store(batch, head, queries, tile=shift)
-        for_keys.delta.store(batch, head, queries, tile=delta)
+        minus_delta += jnp.where(lse_tile == -jnp.inf, 0.0, d_lse.load(*here))
+    terms.shift.store(batch, head, queries, tile=shift)
+    terms.minus_delta.store(batch, head, queries, tile=minus_delta)
 
-    def visit(keys: Block, acc: jax.Array) -> jax.Array:
+    def visit(keys: Block, acc: _Pair) -> _Pair:
         k_tile, v_tile = k.load(batch, keys, kv_head), v.load(batch, keys, kv_head)
-        scores = pairwise(q_tile, k_tile) * (scale * softmax.LOG2_E)
-        weights = jnp.exp2(program.hide(scores, head, keys) - shift[:, None])
-        d_scores = weights * (pairwise(d_out_tile, v_tile) - delta[:, None])
-        if isinstance(for_keys, _KeyGradients):
-            for_keys.dk.add(batch, keys, kv_head, tile=weighted_sum(d_scores.T, q_tile) * scale)
-            for_keys.dv.add(batch, keys, kv_head, tile=weighted_sum(weights.T, d_out_tile))
-        return acc + weighted_sum(d_scores, k_tile)
+        tile, scores = program.score(scorer, head, keys, pairwise(spec, q_tile, k_tile))
+        weights = scores.weights(shift[:, None])
+        d_scores = tile.d_scores(weights, pairwise(spec, d_out_tile, v_tile), minus_delta[:, None])
+        d_products = scores.through_softcap(d_scores)
+        if sums is not None:
+            sums.dk.add(batch, keys, kv_head, tile=weighted_sum(spec, d_products.T, q_tile) * scorer.scale)
+            sums.dv.add(
+                batch, keys, kv_head, tile=tile.gain(weighted_sum(spec, tile.dropped(weights).T, d_out_tile))
+            )
+        d_slope = acc[1] if d_slopes is None else acc[1] + tile.d_slope(d_scores)
+        return acc[0] + weighted_sum(spec, d_products, k_tile), d_slope
 
-    acc = program.walk(visit, jnp.zeros(q_tile.shape, jnp.float32))
-    dq.store(*here, tile=acc if spec.raw_dq else acc * scale)
+    dq_tile, d_slope = program.walk(visit, (jnp.zeros(q_tile.shape, jnp.float32), jnp.zeros_like(shift)))
+    dq.store(*here, tile=dq_tile if spec.raw_dq else dq_tile * scorer.scale)
+    if d_slopes is not None:
+        d_slopes.store(*here, tile=d_slope)
 
 
 def _dkv_kernel(
     spec: Spec,
     tiles: Tiles,
     extras: Extras,
-    operands: _Operands[Tensor],
-    terms: _RowTerms[Tensor],
+    lists: BlockLists | None,
+    operands: Operands[Tensor],
+    terms: RowTerms[Tensor],
     dk: Tensor,
     dv: Tensor,
 ) -> None:
     q, k, v, d_out = operands
-    program = this_program(spec, extras, tiles, q.shape[1], k.shape[1], holds_keys=True)
+    program = this_program(spec, extras, lists, tiles, q.shape[1], k.shape[1], holds_keys=True)
     batch, _, kv_head = here = program.batch, program.held, program.head
     group = q.shape[2] // k.shape[2]
-    scale = read_scale(spec, extras, batch)
     k_tile, v_tile = k.load(*here), v.load(*here)
 
-    def visit(head: Index, queries: Block, acc: _Pair) -> _Pair:
-        q_tile, d_out_tile = q.load(batch, queries, head), d_out.load(batch, queries, head)
-        shift, delta = (term.load(batch, head, queries) for term in terms)
-        scores = pairwise(k_tile, q_tile) * (scale * softmax.LOG2_E)
-        weights = jnp.exp2(program.hide(scores, head, queries) - shift[None, :])
-        d_scores = weights * (pairwise(v_tile, d_out_tile) - delta[None, :])
-        return acc[0] + weighted_sum(d_scores, q_tile), acc[1] + weighted_sum(weights, d_out_tile)
+    def add_head(head: Index, acc: _Pair) -> _Pair:
+        scorer = program.scorer(head)
 
-    def add_head(member: Index, acc: _Pair) -> _Pair:
-        return program.walk(functools.partial(visit, kv_head * group + member), acc)
+        def visit(queries: Block, acc: _Pair) -> _Pair:
+            q_tile, d_out_tile = q.load(batch, queries, head), d_out.load(batch, queries, head)
+            shift, minus_delta = (term.load(batch, head, queries)[None, :] for term in terms)
+            tile, scores = program.score(scorer, head, queries, pairwise(spec, k_tile, q_tile))
+            weights = scores.weights(shift)
+            d_scores = tile.d_scores(weights, pairwise(spec, v_tile, d_out_tile), minus_delta)
+            return (
+                acc[0] + weighted_sum(spec, scores.through_softcap(d_scores), q_tile),
+                acc[1] + weighted_sum(spec, tile.dropped(weights), d_out_tile),
+            )
+
+        return program.walk(visit, acc)
 
     zeros = jnp.zeros(k_tile.shape, jnp.float32), jnp.zeros(v_tile.shape, jnp.float32)
-    dk_tile, dv_tile = lax.fori_loop(jnp.int32(0), jnp.int32(group), add_head, zeros)
-    dk.store(*here, tile=dk_tile * scale)
-    dv.store(*here, tile=dv_tile)
+    dk_tile, dv_tile = lax.fori_loop(
+        jnp.int32(0), jnp.int32(group), lambda member, acc: add_head(kv_head * group + member, acc), zeros
+    )
+    scorer = program.scorer(kv_head * group)
+    dk.store(*here, tile=dk_tile * scorer.scale)
+    dv.store(*here, tile=scorer.gain(dv_tile))
 
 
 def backward(
@@ -135,39 +137,41 @@ def backward(
     d_lse: jax.Array | None,
     *,
     interpret: bool,
-) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """dQ, dK and dV. With `interpret`, as plain XLA operations, which a CPU can run."""
+) -> Gradients:
+    """With `interpret`, as plain XLA operations, which a CPU can run."""
     extras = in_order(extras)
-    operands = _Operands(q, k, v, d_out.astype(q.dtype))
+    operands = Operands(q, k, v, d_out.astype(q.dtype))
     batch, rows, heads, _ = q.shape
     term = jax.ShapeDtypeStruct((batch, heads, rows), jnp.float32)
-    gradients = _KeyGradients(*(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in (k, v)))
-    dq_type = jax.ShapeDtypeStruct(q.shape, jnp.float32 if spec.raw_dq else q.dtype)
+    of_keys = _KeyGradients(*(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in (k, v)))
+    dq = jax.ShapeDtypeStruct(q.shape, jnp.float32 if spec.raw_dq else q.dtype)
+    d_slopes = jax.ShapeDtypeStruct(lse.shape, jnp.float32) if "alibi_slopes" in spec.learned else None
 
     tiles = choose_tiles("dq", q, v, extras, interpret)
-    for_keys, dq = launch(
+    sums, terms, dq, d_slopes = launch(
         functools.partial(_dq_kernel, spec, tiles),
         extras,
+        lists_for(spec, extras, q, k, tiles),
         (operands, out, lse, d_lse),
-        (gradients if interpret else _RowTerms(term, term), dq_type),
+        (of_keys if interpret else None, RowTerms(term, term), dq, d_slopes),
         name="portable_dq",
         grid=grid_over(q, extras, tiles),
         tiles=tiles,
         interpret=interpret,
-        sums=len(gradients),
+        sums=len(of_keys),
     )
-    if interpret:
-        return dq, *for_keys
-
     tiles = choose_tiles("dkv", q, v, extras, interpret)
-    dk, dv = launch(
+    dk, dv = sums or launch(
         functools.partial(_dkv_kernel, spec, tiles),
         extras,
-        (operands, for_keys),
-        tuple(gradients),
+        lists_for(spec, extras, q, k, tiles, holds_keys=True),
+        (operands, terms),
+        tuple(of_keys),
         name="portable_dkv",
         grid=grid_over(k, extras, tiles),
         tiles=tiles,
         interpret=interpret,
     )
-    return dq, dk, dv
+    delta = -terms.minus_delta.swapaxes(1, 2) if "sinks" in spec.learned else None
+    d_bias = bias_pass(spec, extras, operands, terms, interpret) if "bias" in spec.learned else None
+    return Gradients(dq, dk, dv, delta, d_slopes, d_bias)

@@ -6,38 +6,45 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxflash import softmax
+from jaxflash.block_lists import BlockLists
 from jaxflash.kernels.portable.products import pairwise, weighted_sum
-from jaxflash.kernels.portable.schedule import grid_over, in_order, this_program
+from jaxflash.kernels.portable.schedule import grid_over, in_order, lists_for, this_program
 from jaxflash.kernels.portable.target import Block, Tensor, launch
 from jaxflash.kernels.portable.tiles import Tiles, choose_tiles
-from jaxflash.sequences import read_scale
+from jaxflash.scores import read_sink
 from jaxflash.spec import Extras, Spec
 
 type _State = tuple[jax.Array, jax.Array, jax.Array]
 
 
 def _kernel(
-    spec: Spec, tiles: Tiles, extras: Extras, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor
+    spec: Spec,
+    tiles: Tiles,
+    extras: Extras,
+    lists: BlockLists | None,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    out: Tensor,
+    lse: Tensor,
 ) -> None:
-    program = this_program(spec, extras, tiles, q.shape[1], k.shape[1])
+    program = this_program(spec, extras, lists, tiles, q.shape[1], k.shape[1])
     batch, queries, head = program.batch, program.held, program.head
     kv_head = lax.div(head, jnp.int32(q.shape[2] // k.shape[2]))
-    scale = read_scale(spec, extras, batch)
-    q_tile = q.load(batch, queries, head)
+    scorer, q_tile = program.scorer(head), q.load(batch, queries, head)
 
     def visit(keys: Block, state: _State) -> _State:
         acc, peak, total = state
-        scores = pairwise(q_tile, k.load(batch, keys, kv_head)) * (scale * softmax.LOG2_E)
-        weights, peak, shrink = softmax.advance(program.hide(scores, head, keys), peak)
-        acc = acc * shrink[:, None] + weighted_sum(weights, v.load(batch, keys, kv_head))
+        tile, scores = program.score(scorer, head, keys, pairwise(spec, q_tile, k.load(batch, keys, kv_head)))
+        weights, peak, shrink = scorer.base.advance(scores.values, peak, scores.factor)
+        acc = acc * shrink[:, None] + weighted_sum(spec, tile.dropped(weights), v.load(batch, keys, kv_head))
         return acc, peak, total * shrink + weights.sum(axis=1)
 
     acc = jnp.zeros((queries.size, v.width), jnp.float32)
     total = jnp.zeros(queries.size, jnp.float32)
     acc, peak, total = program.walk(visit, (acc, jnp.full_like(total, -jnp.inf), total))
-    norm, lse_tile = softmax.conclude(peak, total)
-    out.store(batch, queries, head, tile=acc * norm[:, None])
+    norm, lse_tile = scorer.base.conclude(peak, total, read_sink(extras, batch, head))
+    out.store(batch, queries, head, tile=acc * scorer.gain(norm)[:, None])
     lse.store(batch, queries, head, tile=lse_tile, padding=-jnp.inf)
 
 
@@ -49,6 +56,7 @@ def forward(
     out, lse = launch(
         functools.partial(_kernel, spec, tiles),
         in_order(extras),
+        lists_for(spec, extras, q, k, tiles),
         (q, k, v),
         (
             jax.ShapeDtypeStruct((*q.shape[:3], v.shape[3]), spec.out_dtype),

@@ -1,6 +1,7 @@
 """Which block a program holds, and which blocks of the other side it walks over."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -9,10 +10,16 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 
+from jaxflash.block_lists import BlockLists, list_blocks
+from jaxflash.indices import Index
 from jaxflash.kernels.portable.target import Block
 from jaxflash.kernels.portable.tiles import Tiles
-from jaxflash.sequences import Index, Sequence, owned_rows, read_sequence
+from jaxflash.scores import Scorer, Scores
+from jaxflash.sequences import Sequence, owned_rows, read_sequence
 from jaxflash.spec import Extras, Spec
+from jaxflash.tables import allowed
+
+type _Loop = tuple[Index, Index, Callable[[Index], Index], bool]  # Its range, each block's row, and `whole`.
 
 
 def _floor(rows: Index, size: int) -> jax.Array:
@@ -69,6 +76,17 @@ def _locate(offsets: Any, batch: Index, slot: Index, rows: int, size: int) -> tu
     return index, slot - first_slot(index)
 
 
+def lists_for(
+    spec: Spec, extras: Extras, q: jax.Array, k: jax.Array, tiles: Tiles, *, holds_keys: bool = False
+) -> BlockLists | None:
+    if not extras.sparse:
+        return None
+    rows = q.shape[1], k.shape[1]
+    if holds_keys:
+        return list_blocks(spec, extras, rows, (tiles.step, tiles.held), "kv", k.shape[2])
+    return list_blocks(spec, extras, rows, (tiles.held, tiles.step), "q", q.shape[2])
+
+
 @dataclasses.dataclass(frozen=True)
 class Program:
     """One program's share of the work: a block of one head, of queries or else of keys.
@@ -76,14 +94,18 @@ class Program:
     Score tiles have the held block down their rows, so they are transposed when it holds keys.
     """
 
+    spec: Spec
+    extras: Extras
     batch: Index
     head: Index
     held: Block
-    holds_keys: bool
     sequence: Sequence
     step: int
-    single_step: bool  # One step covers the other side, so a second loop would only cost compile time.
-    mask: Any
+    holds_keys: bool = False
+    single_step: bool = (
+        False  # One step covers the other side, so a second loop would only cost compile time.
+    )
+    lists: BlockLists | None = None
 
     def reach(self, position: Index) -> tuple[Index, Index]:
         """The range of the other side that a held row attends with."""
@@ -93,50 +115,80 @@ class Program:
         """Folds `visit` over the blocks of the other side that are within reach.
 
         Those that every held row sees in full come first, as `whole` blocks in a loop with no masks.
-        A second loop takes the edges on either side of them.
+        A second loop takes the others.
         """
         rows = self.sequence.q if self.holds_keys else self.sequence.kv
+
+        def run(begin: Index, end: Index, row: Callable[[Index], Index], whole: bool, state: T) -> T:
+            return lax.fori_loop(
+                begin, end, lambda i, x: visit(Block(rows, row(i), self.step, whole), x), state
+            )
+
+        for begin, end, row, whole in self._listed() if self.lists else self._in_band():
+            state = run(begin, end, row, whole, state)
+        return state
+
+    def _in_band(self) -> list[_Loop]:
         top = jnp.maximum(self.held.begin, self.held.rows.start)
         bottom = jnp.minimum(self.held.begin + self.held.size, self.held.rows.stop) - 1
         (any_begin, all_end), (all_begin, any_end) = self.reach(top), self.reach(bottom)
         first = _floor(any_begin, self.step)
         end = jnp.where((top <= bottom) & (any_begin < any_end), _ceil(any_end, self.step), first)
-
-        def run(begin: Index, end: Index, number: Callable[[Index], Index], whole: bool, state: T) -> T:
-            def body(i: Index, state: T) -> T:
-                return visit(Block(rows, number(i) * self.step, self.step, whole), state)
-
-            return lax.fori_loop(begin, end, body, state)
-
         if self.single_step:
-            return run(first, end, lambda i: i, False, state)
+            return [(first, end, lambda i: i * self.step, False)]
         inner_first = jnp.minimum(_ceil(all_begin, self.step), end)
         inner = jnp.clip(_floor(all_end, self.step), inner_first, end) - inner_first
-        state = run(inner_first, inner_first + inner, lambda i: i, True, state)
-        return run(first, end - inner, lambda i: jnp.where(i < inner_first, i, i + inner), False, state)
+        return [
+            (inner_first, inner_first + inner, lambda i: i * self.step, True),
+            (first, end - inner, lambda i: jnp.where(i < inner_first, i, i + inner) * self.step, False),
+        ]
 
-    def hide(self, scores: jax.Array, head: Index, block: Block) -> jax.Array:
-        """Puts -inf where a query of `head` does not see a key, in the scores against `block`."""
-        if not block.whole:
-            begin, end = self.reach(self.held.positions[:, None])
-            positions = block.positions[None, :]
-            scores = jnp.where((positions >= begin) & (positions < end), scores, -jnp.inf)
-        if self.mask is not None:
-            scores = jnp.where(self._mask_tile(head, block), scores, -jnp.inf)
-        return scores
+    def _listed(self) -> list[_Loop]:
+        assert self.lists is not None
+        tile = self.batch, self.head, _floor(self.held.begin, self.held.size)
+        (blocks, masked), row = self.lists.count(*tile), functools.partial(self.lists.row, *tile)
+        if self.single_step:
+            return [(jnp.int32(0), blocks, row, False)]
+        return [(masked, blocks, row, True), (jnp.int32(0), masked, row, False)]
 
-    def _mask_tile(self, head: Index, block: Block) -> jax.Array:
+    def scorer(self, head: Index) -> Scorer:
+        return Scorer.read(self.spec, self.extras, self.batch, self.sequence, head)
+
+    def score(self, scorer: Scorer, head: Index, block: Block, products: jax.Array) -> tuple[Scorer, Scores]:
+        """The scores of the held block against `block`, and the scorer of that tile."""
         queries, keys = (block, self.held) if self.holds_keys else (self.held, block)
-        parts = zip((self.batch, head, queries, keys), self.mask.shape, strict=True)
-        tile = self.mask.load(*(part if size > 1 else 0 for part, size in parts))
-        shared = [axis for axis, size in enumerate(self.mask.shape[2:]) if size == 1]
-        if self.holds_keys:
-            tile, shared = tile.T, [1 - axis for axis in shared]
-        return lax.expand_dims(tile != 0, shared)
+
+        def tile_of(name: str) -> jax.Array:
+            table = getattr(self.extras, name)
+            own = [size > 1 for size in table.data.shape[2:]]
+            where = (part if has else 0 for part, has in zip((queries, keys), own, strict=True))
+            tile = table.data.load(*table.plane(self.batch, head), *where)
+            if self.holds_keys:
+                tile, own = tile.T, own[::-1]
+            return lax.expand_dims(tile, [axis for axis in range(2) if not own[axis]])
+
+        def hide(scores: jax.Array) -> jax.Array:
+            if block.whole:
+                return scores
+            begin, end = self.reach(self.held.positions[:, None])
+            seen = (block.positions[None, :] >= begin) & (block.positions[None, :] < end)
+            return jnp.where(
+                seen & allowed(self.extras, tile_of) if self.extras.sparse else seen, scores, -jnp.inf
+            )
+
+        scorer = scorer.at(queries.positions, keys.positions, self.holds_keys)
+        return scorer, scorer.scores(products, None if self.extras.bias is None else tile_of("bias"), hide)
 
 
 def this_program(
-    spec: Spec, extras: Extras, tiles: Tiles, q_rows: int, kv_rows: int, *, holds_keys: bool = False
+    spec: Spec,
+    extras: Extras,
+    lists: BlockLists | None,
+    tiles: Tiles,
+    q_rows: int,
+    kv_rows: int,
+    *,
+    holds_keys: bool = False,
 ) -> Program:
     """The running program of a grid from `grid_over`.
 
@@ -152,4 +204,4 @@ def this_program(
     sequence = read_sequence(spec, extras, batch, index, q_rows, kv_rows)
     held = Block(sequence.kv if holds_keys else sequence.q, number * tiles.held, tiles.held)
     single_step = (q_rows if holds_keys else kv_rows) <= tiles.step
-    return Program(batch, head, held, holds_keys, sequence, tiles.step, single_step, extras.mask)
+    return Program(spec, extras, batch, head, held, sequence, tiles.step, holds_keys, single_step, lists)

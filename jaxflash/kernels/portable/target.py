@@ -17,9 +17,11 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 
+from jaxflash.block_lists import BlockLists
+from jaxflash.indices import Index
 from jaxflash.kernels.portable.tiles import SMALLEST, Tiles
-from jaxflash.sequences import Index, Rows
-from jaxflash.spec import Extras
+from jaxflash.sequences import Rows
+from jaxflash.spec import TABLES, Extras
 
 _TRITON = "jax.experimental.pallas.triton"
 
@@ -113,6 +115,17 @@ class Tensor:
         where = (*where[:axis], rows, *where[axis + 1 :])
         self.ref[...] = self.ref[...].at[where].set(tile, mode="drop", wrap_negative_indices=False)
 
+    def overwrite(self, plane: Index, top: Index, left: Index, *, tile: jax.Array) -> None:
+        """Writes a tile into `[planes, rows, columns]`, less its rows past the end."""
+        rows, columns = (
+            first + lax.iota(jnp.int32, n) for first, n in zip((top, left), tile.shape, strict=True)
+        )
+        where, tile = (plane, rows[:, None], columns[None, :]), tile.astype(self.ref.dtype)
+        if self.interpret:
+            self.ref[...] = self.ref[...].at[where].set(tile, mode="drop")
+        else:
+            _triton().store(self.ref.at[where], tile, mask=where[1] < self.shape[1])
+
     def add(self, batch: Index, block: Block, head: Index, *, tile: jax.Array) -> None:
         """Adds to the rows that exist. Only the interpreter, which runs one program at a time, can."""
         rows = jnp.where(block.exists, block.rows.first + block.positions, self.shape[1])
@@ -146,6 +159,7 @@ class Tensor:
 def launch(
     kernel: Callable[..., None],
     extras: Extras,
+    lists: BlockLists | None,
     inputs: tuple[Any, ...],
     outputs: tuple[Any, ...],
     *,
@@ -155,15 +169,16 @@ def launch(
     interpret: bool,
     sums: int = 0,
 ) -> tuple[Any, ...]:
-    """Runs `kernel(extras, *inputs, *outputs)` on every point of the grid.
+    """Runs `kernel(extras, lists, *inputs, *outputs)` on every point of the grid.
 
-    Inputs and outputs are pytrees, whose leaves reach the kernel as `Tensor`s, as does `extras.mask`.
+    Inputs and outputs are pytrees, whose leaves reach the kernel as `Tensor`s, as do the tables' data.
     In the interpreter the first `sums` of the outputs' leaves start as zeros.
     """
 
-    def body(_zeros: Any, extras: Extras, inputs: Any, *outputs: Any) -> None:
-        mask, *tensors = jax.tree.map(lambda ref: Tensor(ref, interpret), (extras.mask, *inputs, *outputs))
-        kernel(extras._replace(mask=mask), *tensors)
+    def body(_zeros: Any, extras: Extras, lists: Any, inputs: Any, *outputs: Any) -> None:
+        tables = {name: getattr(extras, name) for name in TABLES}
+        tables, *tensors = jax.tree.map(lambda ref: Tensor(ref, interpret), (tables, *inputs, *outputs))
+        kernel(extras._replace(**tables), lists, *tensors)
 
     if interpret:
         # A CPU computes in fp32 anyway, and converts faster once than at every tile.
@@ -172,11 +187,13 @@ def launch(
         zeros = [jnp.zeros_like(x) for x in jax.tree.leaves(wide)[:sums]]
         aliases = {i: i for i in range(sums)}
         call = pl.pallas_call(body, wide, grid=grid, name=name, interpret=True, input_output_aliases=aliases)
-        results = call(zeros, extras, inputs)
+        results = call(zeros, extras, lists, inputs)
         return jax.tree.map(lambda x, output: x.astype(output.dtype), results, outputs)
 
-    if extras.mask is not None and 2**31 < extras.mask.size <= 2**32:
+    if extras.mask is not None and 2**31 < extras.mask.data.size <= 2**32:
         # The lowering keeps signed 32-bit offsets up to 2^32 bytes, which one-byte elements overflow.
-        extras = extras._replace(mask=extras.mask.astype(jnp.int16))
+        extras = extras._replace(mask=jax.tree.map(jnp.int16, extras.mask))
     params = _triton().CompilerParams(num_warps=tiles.warps, num_stages=tiles.stages)
-    return pl.pallas_call(body, outputs, grid=grid, name=name, compiler_params=params)([], extras, inputs)
+    return pl.pallas_call(body, outputs, grid=grid, name=name, compiler_params=params)(
+        [], extras, lists, inputs
+    )

@@ -30,18 +30,21 @@ GPU: dict[tuple[int, int], dict[Kernel, Tiles]] = {
     (2, 64): {"forward": Tiles(128, 64, 4, 3), "dq": Tiles(128, 64, 8, 3), "dkv": Tiles(64, 64, 4, 3)},
     (2, 128): {"forward": Tiles(128, 64, 4, 2), "dq": Tiles(64, 64, 4, 2), "dkv": Tiles(64, 64, 4, 2)},
     (2, 256): {"forward": Tiles(64, 32, 4, 2), "dq": Tiles(64, 16, 4, 2), "dkv": Tiles(32, 32, 8, 2)},
+    (2, 512): {"forward": Tiles(32, 16, 8, 2), "dq": Tiles(16, 16, 8, 1), "dkv": Tiles(16, 16, 8, 1)},
     (4, 64): {"forward": Tiles(64, 32, 8, 2), "dq": Tiles(32, 32, 8, 2), "dkv": Tiles(32, 32, 8, 2)},
     (4, 128): {"forward": Tiles(32, 32, 8, 2), "dq": Tiles(32, 16, 8, 2), "dkv": Tiles(32, 16, 8, 2)},
     (4, 256): {"forward": Tiles(32, 16, 8, 2), "dq": Tiles(16, 16, 8, 1), "dkv": Tiles(16, 16, 8, 1)},
+    (4, 512): {"forward": Tiles(16, 16, 8, 1), "dq": Tiles(16, 16, 8, 1), "dkv": Tiles(16, 16, 8, 1)},
 }
 CPU = Tiles(512, 512)
+BIAS_CELLS = 512  # How many keep a GPU busy.
 
 
 def choose_tiles(kernel: Kernel, q: jax.Array, v: jax.Array, extras: Extras, interpret: bool) -> Tiles:
     """The table's entry, cut down where the sequences would leave much of a tile empty."""
     width = max(64, pl.next_power_of_2(max(q.shape[3], v.shape[3])))
     tiles = CPU if interpret else GPU[q.dtype.itemsize, width][kernel]
-    if extras.mask is not None and not interpret:  # Makes room for its tiles in shared memory.
+    if (extras.mask or extras.bias) and not interpret:  # Makes room for their tiles in shared memory.
         tiles = tiles._replace(step=max(SMALLEST, tiles.step // 2))
 
     def fit(size: int, rows: int) -> int:

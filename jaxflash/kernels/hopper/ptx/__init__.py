@@ -17,7 +17,7 @@ from jaxflash.kernels.hopper.ptx.memory import (
     store_rows,
     zero_chunks,
 )
-from jaxflash.kernels.hopper.ptx.registers import hide_outside, row_index, settle, zeros
+from jaxflash.kernels.hopper.ptx.registers import column_index, hide_outside, row_index, settle, zeros
 from jaxflash.kernels.hopper.ptx.shared import PANEL, Matrix, commit_writes, hand_over, read_across, receive
 from jaxflash.kernels.hopper.ptx.sync import (
     Barrier,
@@ -30,6 +30,7 @@ from jaxflash.kernels.hopper.ptx.sync import (
     uniform,
 )
 from jaxflash.kernels.hopper.ptx.transfer import Place, fetch_rows, fetch_vector, prefetch_rows
+from jaxflash.kernels.hopper.ptx.windows import Window
 
 __all__ = [
     "CHUNK",
@@ -39,10 +40,12 @@ __all__ = [
     "Pending",
     "Place",
     "Turns",
+    "Window",
     "add_chunks",
     "any_above",
     "barrier_scratch",
     "claim",
+    "column_index",
     "commit_writes",
     "fetch_rows",
     "fetch_vector",

@@ -21,6 +21,8 @@ TILE = plgpu.Layout.WGMMA  # Of every 8 columns, a thread holds a pair in each o
 COLUMN = TILE.reduce(1)  # A thread holds the values of its two rows.
 LAYOUTS = (SCALAR, COLUMN, TILE)  # By rank.
 
+HALVES = {"bfloat16": "bf16", "float16": "f16"}  # As PTX names them.
+
 # From 0.12 on, JAX takes inline code to write every ref, unless it is told otherwise.
 _NOT_WRITTEN: dict[str, Any] = {"write": False} if jax.__version_info__ >= (0, 12) else {}
 READ_ONLY = plgpu.RefType(**_NOT_WRITTEN)
@@ -153,7 +155,8 @@ def _is_ref(x: Any) -> bool:
 
 def _byte_strides(memref: ir.Value) -> tuple[int, ...]:
     kind = ir.MemRefType(memref.type)
-    return tuple(stride * mgpu.bytewidth(kind.element_type) for stride in kind.get_strides_and_offset()[0])
+    size = max(mgpu.bitwidth(kind.element_type) // 8, 1)
+    return tuple(stride * size for stride in kind.get_strides_and_offset()[0])
 
 
 def _result_type(outputs: Sequence[ir.Type]) -> ir.Type:

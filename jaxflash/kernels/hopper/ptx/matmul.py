@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxflash.kernels.hopper.ptx.inline import asm, group, like, twin
+from jaxflash.kernels.hopper.ptx.inline import HALVES, asm, group, like, twin
 from jaxflash.kernels.hopper.ptx.shared import ROW_BYTES, Matrix
 
 _STEP = 16  # One instruction contracts this many elements.
@@ -56,7 +56,7 @@ def matmul(
     serialise every matmul if one stood in a branch.
     """
     depth, width = b.shape
-    kind = {"bfloat16": "bf16", "float16": "f16"}[b.dtype.name]
+    kind = HALVES[b.dtype.name]
 
     def issue(acc: list[str], adds: Any, b_base: Any, b_offset: str, *a_operands: Any) -> Iterator[str]:
         yield _declare("b", b, b_base, b_offset)

@@ -14,9 +14,9 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 
+from jaxflash.indices import Index
 from jaxflash.kernels.hopper.ptx.inline import Pointer, asm, group, like, twin
 from jaxflash.kernels.hopper.ptx.registers import PLACE, zeros
-from jaxflash.sequences import Index
 
 CHUNK = 16
 

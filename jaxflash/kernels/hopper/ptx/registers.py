@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jaxflash.kernels.hopper.ptx.inline import COLUMN, LAYOUTS, asm, twin
+from jaxflash.kernels.hopper.ptx.inline import COLUMN, LAYOUTS, TILE, asm, twin
 
 # Declares, for the running thread: its index in the warpgroup, the upper of its two rows in a tile,
 # and its place in the quad, the four threads that share those rows.
@@ -31,6 +31,11 @@ def zeros(*shape: int, dtype: Any = jnp.float32) -> jax.Array:
 def row_index() -> jax.Array:
     """The column 0, 1, ..., 63."""
     return plgpu.broadcasted_iota(jnp.int32, (64,), 0, layout=COLUMN)
+
+
+def column_index(width: int) -> jax.Array:
+    """0, 1, ..., for the columns of a tile."""
+    return plgpu.broadcasted_iota(jnp.int32, (width,), 0, layout=TILE.reduce(0))
 
 
 @twin(lambda arrays: arrays)

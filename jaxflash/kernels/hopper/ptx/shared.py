@@ -14,10 +14,10 @@ import jax
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
 
+from jaxflash.indices import Index
 from jaxflash.kernels.hopper.ptx.inline import INT, asm, group, like, twin
 from jaxflash.kernels.hopper.ptx.registers import PLACE
 from jaxflash.kernels.hopper.ptx.sync import uniform
-from jaxflash.sequences import Index
 
 PANEL = 64
 ROW_BYTES = 128

@@ -14,8 +14,8 @@ import jax.numpy as jnp
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from jaxflash.indices import Index
 from jaxflash.kernels.hopper.ptx.inline import INT, asm, is_interpreted, like, twin
-from jaxflash.sequences import Index
 
 ELECT = ".reg .pred leader; elect.sync _|leader, 0xffffffff;"
 
@@ -52,6 +52,11 @@ class Barrier:
     def arrive(self, when: Any = True) -> None:
         guard, operands = ("", ()) if when is True else ("and.pred leader, leader, {0};", (when,))
         self.run(ELECT + guard + "@leader mbarrier.arrive.shared.b64 _, [barrier];", *operands)
+
+    @twin(lambda self: None)
+    def await_copies(self) -> None:
+        """Has the phase last until this warp's `cp.async` copies have landed. It is no arrival."""
+        self.run("cp.async.mbarrier.arrive.shared.b64 [barrier];")
 
     @twin(lambda self, phase: pl.when(phase >= 0)(lambda: plgpu.barrier_wait(self.ref)))
     def wait(self, phase: Index) -> None:

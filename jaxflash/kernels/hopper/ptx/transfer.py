@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.experimental import pallas as pl
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.mosaic.gpu import utils
@@ -12,10 +13,10 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import arith
 
+from jaxflash.indices import Index
 from jaxflash.kernels.hopper.ptx.inline import READ_ONLY, SCALAR, asm, twin
 from jaxflash.kernels.hopper.ptx.shared import PANEL, ROW_BYTES, Matrix
 from jaxflash.kernels.hopper.ptx.sync import ELECT, Barrier
-from jaxflash.sequences import Index
 
 type Place = tuple[Index, Index, Index]  # The batch, the first row and the head.
 
@@ -136,16 +137,14 @@ def prefetch_rows(source: Any, place: tuple[Index, ...], height: int) -> None:
     plgpu.async_prefetch(source.at[*batch, pl.ds(first, height), head])
 
 
-def _fetch_vector(source: Any, first: Index, count: Index, target: Any, barrier: Barrier) -> None:
-    target[...] = _leading(source[...], first, count, target.shape[0])
+def _fetch_vector(source: Any, first: Index, count: Index, target: Any, fill: float) -> None:
+    size = target.shape[0]
+    target[...] = jnp.where(jnp.arange(size) < count, _leading(source[...], first, count, size), fill)
 
 
 @twin(_fetch_vector)
-def fetch_vector(source: Any, first: Index, count: Index, target: Any, barrier: Barrier) -> None:
-    """Fills an fp32 vector with `count` values from index `first`, and with zeros behind them.
-
-    The barrier's phase lasts until they have landed, but this does not count as an arrival.
-    """
+def fetch_vector(source: Any, first: Index, count: Index, target: Any, fill: float) -> None:
+    """Starts to copy `count` fp32 values from `first`, for `Barrier.await_copies`. `fill` follows them."""
 
     def copy(source: Any, count: str, target: Any) -> Iterator[str]:
         yield f"""
@@ -158,8 +157,7 @@ def fetch_vector(source: Any, first: Index, count: Index, target: Any, barrier: 
             yield f"""
                 setp.gt.s32 exists, lane, {i};
                 @exists cp.async.ca.shared.global [to + {4 * i}], [from + {4 * i}], 4;
-                @!exists st.shared.b32 [to + {4 * i}], 0;"""
+                @!exists st.shared.b32 [to + {4 * i}], {np.float32(fill).view(np.uint32)};"""
 
     size = target.shape[0]
     asm(copy, source.at[pl.ds(first, 1)], count, target, read_only=True)
-    barrier.run("cp.async.mbarrier.arrive.shared.b64 [barrier];")

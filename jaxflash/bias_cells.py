@@ -1,0 +1,98 @@
+"""How the gradient of a bias is shared out, in both kernel sets.
+
+That gradient is dS, summed over every axis along which the bias is broadcast. A cell is one block of
+it. One program goes through the blocks of dS that fall on its cell, its members, and sums them in
+registers. So dS is never stored, nothing is added atomically, and every run gives the same bits.
+"""
+
+import dataclasses
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.experimental import pallas as pl
+
+from jaxflash.indices import Index, divide, ravel, unravel
+from jaxflash.tables import Table
+
+
+@dataclasses.dataclass(frozen=True)
+class Cells:
+    """The cells of a bias, for scores of shape `[batch, heads, q_rows, kv_rows]`.
+
+    Attributes:
+        height, width: the queries and the keys of a block.
+        enough: how many cells keep the device busy. A bias with fewer is summed in several parts.
+    """
+
+    bias: Table
+    heads: int
+    q_rows: int
+    kv_rows: int
+    height: int
+    width: int
+    enough: int
+
+    @property
+    def count(self) -> int:
+        return self._parts * math.prod(self._own)
+
+    @property
+    def partial_sums(self) -> jax.ShapeDtypeStruct:
+        """What the kernel writes, `[planes, rows, columns]`. It has whole blocks of columns."""
+        *planes, q_blocks, kv_blocks = self._own
+        shape = (
+            self._parts * math.prod(planes),
+            min(q_blocks * self.height, self.q_rows),
+            kv_blocks * self.width,
+        )
+        complete = self._parts == 1 and self.bias.data.shape[2:] == (self.q_rows, self.kv_rows)
+        return jax.ShapeDtypeStruct(shape, self.bias.data.dtype if complete else jnp.float32)
+
+    def place(self, cell: Index) -> tuple[Index, Index, Index]:
+        """A cell's plane, first row and first column in `partial_sums`."""
+        plane, q_block, kv_block = unravel(cell, (self.partial_sums.shape[0], *self._own[-2:]))
+        return plane, q_block * self.height, kv_block * self.width
+
+    def members(self, cell: Index) -> tuple[Index, Index]:
+        """The range of a cell's members."""
+        members = math.prod(self._shared)
+        each = pl.cdiv(members, self._parts)
+        first = divide(cell, math.prod(self._own))[0] * each
+        return first, jnp.minimum(first + each, members)
+
+    def block(self, cell: Index, member: Index) -> tuple[Index, Index, Index, Index]:
+        """A member's batch entry, head, first query and first key."""
+        *batch, head, q_block, kv_block = (
+            i + j for i, j in zip(unravel(cell, self._own), unravel(member, self._shared), strict=True)
+        )
+        return ravel(batch, self.bias.batch), head, q_block * self.height, kv_block * self.width
+
+    def gradient(self, partial_sums: jax.Array) -> jax.Array:
+        """Sums what is left to sum, which for a large bias is nothing."""
+        bias = self.bias.data
+        x: Any = partial_sums.reshape(self._parts, *bias.shape[:2], *partial_sums.shape[1:])[
+            ..., : self.kv_rows
+        ]
+        axes = [0, *(axis + 1 for axis in (2, 3) if bias.shape[axis] == 1)]
+        return x.sum(axes).reshape(bias.shape).astype(bias.dtype)
+
+    @property
+    def _blocks(self) -> tuple[int, ...]:
+        blocks = pl.cdiv(self.q_rows, self.height), pl.cdiv(self.kv_rows, self.width)
+        return *self.bias.batch, self.heads, *blocks
+
+    @property
+    def _own(self) -> tuple[int, ...]:
+        """The blocks on each axis that the bias has, and 1 on the others."""
+        sizes = (*self.bias.own, *self.bias.data.shape[1:])
+        return tuple(blocks if size > 1 else 1 for blocks, size in zip(self._blocks, sizes, strict=True))
+
+    @property
+    def _shared(self) -> tuple[int, ...]:
+        return tuple(blocks // own for blocks, own in zip(self._blocks, self._own, strict=True))
+
+    @property
+    def _parts(self) -> int:
+        return min(math.prod(self._shared), pl.cdiv(self.enough, math.prod(self._own)))

@@ -1,0 +1,125 @@
+"""The gradient of a bias, with two matmuls a block. A block of threads sums one cell after another."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+
+from jaxflash import softmax
+from jaxflash.bias_cells import Cells
+from jaxflash.indices import Index
+from jaxflash.kernels.hopper import ptx, tuning
+from jaxflash.kernels.hopper.query_tiles import GradientKernel
+from jaxflash.kernels.hopper.rowwise import DELTA, SHIFT
+from jaxflash.kernels.hopper.schedule import Schedule, Span, Tile, multiprocessors
+from jaxflash.sequences import read_sequence
+from jaxflash.spec import Extras, Spec
+
+
+def bias_pass(
+    spec: Spec, q: jax.Array, k: jax.Array, v: jax.Array, extras: Extras, d_out: jax.Array, terms: jax.Array
+) -> jax.Array:
+    (batch, q_rows, heads, _), (_, kv_rows, kv_heads, _) = q.shape, k.shape
+    sizes = _BiasPass.choose(tuning.BIAS_PASS, spec, k, v, extras)
+    block = 64 * sizes.consumers, sizes.keys
+    cells = Cells(extras.bias, heads, q_rows, kv_rows, *block, tuning.BIAS_WAVES * multiprocessors())
+    schedule = _CellSchedule(
+        spec, extras, batch, q_rows, kv_rows, "q", *block, heads, heads // kv_heads, cells=cells
+    )
+    reads = {"q_gmem": q, "k_gmem": k, "v_gmem": v, "d_out_gmem": d_out, "terms_gmem": terms}
+    (sums,) = _BiasPass.launch(schedule, sizes, reads, {"sums_gmem": cells.partial_sums})
+    return cells.gradient(sums)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class _CellSchedule(Schedule):
+    """Each member of a cell is a tile that meets one block. Both roles work those out for themselves."""
+
+    cells: Cells
+    meets_padding: ClassVar[bool] = True
+
+    @property
+    def uneven(self) -> bool:
+        return False
+
+    @property
+    def keys_aligned(self) -> bool:
+        return True
+
+    @property
+    def grid(self) -> int:
+        return min(self.cells.count, multiprocessors())
+
+    def each_cell(self, work: Callable[[Index, Index], Index]) -> None:
+        """Runs `step = work(cell, step)` for each cell that falls to this block."""
+        first = jnp.int32(lax.axis_index("block")), jnp.int32(0)
+        lax.while_loop(lambda c: c[0] < self.cells.count, lambda c: (c[0] + self.grid, work(*c)), first)
+
+    def each_member[T](self, cell: Index, work: Callable[[Tile, Index, T], T], step: Index, state: T) -> Any:
+        """Runs `state = work(tile, step, state)` and counts a step, for each member that is within reach."""
+
+        def visit(member: Index, carry: tuple[Index, T]) -> tuple[Index, T]:
+            batch, head, top, key = self.cells.block(cell, member)
+            sequence = read_sequence(self.spec, self.extras, batch, 0, self.q_rows, self.kv_rows)
+            tile = Tile(batch, head, top, 0, sequence.q.stop - top, sequence, Span(key, 1, 1, 0))
+            seen = sequence.sees_some(top, top + self.tile_rows, key, key + self.block_rows)
+            seen = ptx.uniform(seen.astype(jnp.int32)) > 0
+            return lax.cond(seen, lambda: (carry[0] + 1, work(tile, *carry)), lambda: carry)
+
+        return lax.fori_loop(*self.cells.members(cell), visit, (step, state))
+
+
+@dataclasses.dataclass(frozen=True)
+class _BiasPass(GradientKernel):
+    name = "jaxflash_backward_bias"
+    schedule: _CellSchedule
+    sums_gmem: Any
+
+    def produce(self, counter: Any) -> None:
+        def fetch(tile: Tile, step: Index, _: None) -> None:
+            self.fetch_keys(step, tile, tile.span.origin, True, None)
+            self.fetch_queries(step, tile, (self.queries, self.q_gmem), (self.d_outs, self.d_out_gmem))
+            self.values[step].acquire().fetch(self.v_gmem, self.keys_from(tile, tile.span.origin)[0], None)
+
+        self.schedule.each_cell(lambda cell, step: self.schedule.each_member(cell, fetch, step, None)[0])
+
+    def consume(self, consumer: Index) -> None:
+        dim, v_dim = self.q_gmem.shape[-1], self.v_gmem.shape[-1]
+
+        def add(tile: Tile, step: Index, total: jax.Array) -> jax.Array:
+            head, token, skip = self.first_token(tile, consumer)
+            shift, delta = (
+                ptx.load_column(self.terms_gmem.at[head, i], token, tile.existing - skip)
+                for i in (SHIFT, DELTA)
+            )
+            own = step * self.sizes.consumers + consumer
+            slots = self.queries[own], self.keys[step], self.d_outs[own], self.values[step]
+            q, k, d_out, v = (
+                slot.wait().factor(n) for slot, n in zip(slots, (dim, dim, v_dim, v_dim), strict=True)
+            )
+            products, d_weights = ptx.matmul(q, k.T), ptx.matmul(d_out, v.T)
+            patch = self.patch(tile, consumer, step, tile.span.origin)
+            scorer, scores = self.scoring.score(
+                self.scoring.scorer(tile, head), products.result(later=1), lambda: patch, True
+            )
+            weights = scores.weights(softmax.across(shift, total))
+            d_scores = scorer.d_scores(weights, d_weights.result(), softmax.across(delta, total))
+            # Padding comes as it is, and may be NaN.
+            exists = softmax.across(ptx.row_index(), total) < tile.existing - skip
+            total = ptx.settle(total + jnp.where(exists & (weights != 0), d_scores, 0.0))
+            for slot in slots:
+                slot.release()
+            return total
+
+        def one(cell: Index, step: Index) -> Index:
+            step, total = self.schedule.each_member(cell, add, step, ptx.zeros(64, self.sizes.keys))
+            plane, top, left = self.schedule.cells.place(cell)
+            sums, top = self.sums_gmem.at[plane, :, pl.ds(left, self.sizes.keys)], top + 64 * consumer
+            ptx.store_rows(sums, top, sums.shape[0] - top, total.astype(sums.dtype))
+            return step
+
+        self.schedule.each_cell(one)

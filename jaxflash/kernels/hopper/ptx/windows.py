@@ -1,0 +1,180 @@
+"""Rectangles of a bias, a mask or segment ids, on their way through shared memory into a tile.
+
+TMA wants every row to start at a multiple of 16 bytes, which a bias of 577 keys does not. So a warp
+copies the aligned 16-byte pieces that cover each row, and readers skip the bytes before its start. The
+spare piece that this takes also spreads the rows over the banks.
+"""
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.experimental import pallas as pl
+
+from jaxflash.indices import Index
+from jaxflash.kernels.hopper.ptx.inline import HALVES, Pointer, asm, group, like, twin
+from jaxflash.kernels.hopper.ptx.registers import PLACE
+
+_PIECE = 16
+
+
+@dataclasses.dataclass(frozen=True)
+class Window:
+    """`shape` values of `source[entry, head]` from `[top, left]`, and the `buffer` that holds them.
+
+    The source's rows or columns may be broadcast. `aligned` promises that `left` is a multiple of 16.
+    """
+
+    source: Any
+    plane: tuple[Index, Index]
+    top: Index
+    left: Index
+    shape: tuple[int, int]
+    aligned: bool
+    buffer: Any
+
+    @staticmethod
+    def buffer_type(source: Any, shape: tuple[int, int]) -> jax.ShapeDtypeStruct:
+        rows, columns = (n if size > 1 else 0 for n, size in zip(shape, source.shape[2:], strict=True))
+        dtype = jnp.int8 if source.dtype == bool else source.dtype
+        return jax.ShapeDtypeStruct((max(rows, 1), columns + _PIECE // source.dtype.itemsize), dtype)
+
+    @property
+    def _corner(self) -> tuple[Index, ...]:
+        return tuple(
+            i if n > 1 else 0 for i, n in zip((self.top, self.left), self.source.shape[2:], strict=True)
+        )
+
+    @property
+    def _stored(self) -> tuple[int, ...]:
+        return tuple(n if size > 1 else 1 for n, size in zip(self.shape, self.source.shape[2:], strict=True))
+
+    @property
+    def _pitch(self) -> int:
+        """The bytes of a row of the source."""
+        return self.source.shape[3] * self.source.dtype.itemsize
+
+    @property
+    def _flush(self) -> bool:
+        """Whether every row starts at the start of a piece."""
+        return self.aligned and self._pitch % _PIECE == 0
+
+    def _fetch(self, count: Index) -> None:
+        rows, columns = (first + jnp.arange(n) for first, n in zip(self._corner, self._stored, strict=True))
+        values = self.source[self.plane].at[rows[:, None], columns].get(mode="fill", fill_value=0)
+        exists = jnp.arange(len(rows))[:, None] < count
+        self.buffer[:, : len(columns)] = jnp.where(exists, values.astype(self.buffer.dtype), 0)
+
+    @twin(_fetch)
+    def fetch(self, count: Index) -> None:
+        """Starts the copy, for `Barrier.await_copies`. Rows from `count` on become 0.
+
+        Columns past the source's last are undefined.
+        """
+        size, width = self.source.dtype.itemsize, self._stored[1]
+        pieces = width * size // _PIECE
+
+        def copy(source: Pointer, buffer: Pointer, count: str, length: str, *corner: Any) -> Iterator[str]:
+            yield f"""
+                .reg .b32 lane, row, piece, to, rows_left, skip, size; .reg .b64 corner, at;
+                .reg .pred go, exists, absent; mov.b32 lane, %laneid; mov.b64 corner, {source};"""
+            # Mosaic would find the corner as if a boolean took one bit, but XLA gives it a byte.
+            for index, stride in zip(corner, source.strides, strict=True):
+                yield f"mov.b32 row, {index}; cvt.u64.u32 at, row; mad.lo.u64 corner, at, {stride}, corner;"
+            if pieces:
+                yield from self._sweep(buffer, count, length, 0, pieces)
+            if not self._flush:
+                yield from self._sweep(buffer, count, length, pieces, 1)
+
+        length = jnp.minimum(self.source.shape[3] - self._corner[1], width) * size
+        asm(copy, self.source, self.buffer, count, length, *self.plane, *self._corner, read_only=True)
+
+    def _sweep(self, buffer: Pointer, count: str, length: str, first: int, pieces: int) -> Iterator[str]:
+        """Copies some pieces of each row, one a lane. Rows that lie alike share their arithmetic."""
+        height, pitch = self._stored[0], self._pitch
+        together = min(32 // pieces, height)
+        period = together * _PIECE // math.gcd(_PIECE, pitch * together)
+        yield f"""
+            div.u32 row, lane, {pieces}; rem.u32 piece, lane, {pieces};
+            mad.lo.s32 piece, piece, 16, {16 * first};
+            mad.lo.s32 to, row, {buffer.strides[0]}, {buffer}; add.s32 to, to, piece;
+            sub.s32 rows_left, {count}, row;"""
+        for phase in range(0, min(period, height), together):
+            yield f"""
+                add.s32 size, row, {phase}; mad.wide.u32 at, size, {pitch}, corner;
+                cvt.u32.u64 skip, at; and.b32 skip, skip, 15; sub.s32 skip, piece, skip;
+                mad.wide.s32 at, skip, 1, at;
+                sub.s32 size, {length}, skip; min.s32 size, size, 16; max.s32 size, size, 0;"""
+            for top in range(phase, height, period):
+                to = f"[to + {top * buffer.strides[0]}]"
+                yield f"""
+                    setp.lt.u32 go, lane, {pieces * min(together, height - top)};
+                    setp.gt.and.s32 exists|absent, rows_left, {top}, go;
+                    @exists cp.async.cg.shared.global {to}, [at], 16, size;
+                    @absent st.shared.v4.b32 {to}, {{0, 0, 0, 0}};
+                    add.s64 at, at, {period * pitch};"""
+
+    def _read(self, transposed: bool) -> jax.Array:
+        values = jnp.broadcast_to(self.buffer[:, : self._stored[1]], self.shape)
+        return values.T if transposed else values
+
+    @twin(_read)
+    def read(self, transposed: bool) -> jax.Array:
+        """The values as a tile, in their own dtype or a wider one."""
+        shape, dtype = self.shape[::-1] if transposed else self.shape, self.source.dtype
+        if dtype.itemsize == 2 and self._flush and self._stored == self.shape:
+            return asm(lambda *x: _by_matrices(*x, transposed), self.buffer, returns=like(shape, dtype))
+        skip = 0
+        if not self._flush:  # Only its low bits count, so this may wrap.
+            for index, size in zip((*self.plane, *self._corner), self.source.shape, strict=True):
+                skip = skip * (size % _PIECE) + index
+        wide = jnp.float32 if jnp.issubdtype(dtype, jnp.floating) else jnp.int32
+        return asm(
+            lambda *x: self._by_values(*x, transposed),
+            self.buffer,
+            skip * dtype.itemsize,
+            returns=like(shape, wide),
+        )
+
+    def _by_values(self, tile: list[str], buffer: Pointer, skip: Any, transposed: bool) -> Iterator[str]:
+        dtype, order = self.source.dtype, -1 if transposed else 1
+        row_bytes, column_bytes = (
+            n * (size > 1) for n, size in zip(buffer.strides, self._stored, strict=True)
+        )
+        drift = self._pitch % _PIECE * (self._stored[0] > 1)
+        row, column = ("row", "place")[::order]
+        yield f"""{PLACE}
+            .reg .b32 origin, at<16>; .reg .b16 half; shl.b32 place, place, 1;
+            mad.lo.s32 origin, {row}, {row_bytes}, {buffer};
+            mad.lo.s32 origin, {column}, {column_bytes}, origin;
+            mad.lo.s32 scratch, {row}, {drift}, {skip};"""
+        for i in range(_PIECE):
+            yield f"add.s32 at{i}, scratch, {i}; and.b32 at{i}, at{i}, 15; add.s32 at{i}, at{i}, origin;"
+        loaded: dict[str, str] = {}
+        for i, value in enumerate(tile):
+            r, c = (i // 2 % 2 * 8, i // 4 * 8 + i % 2)[::order]
+            address = f"[at{r * drift % _PIECE} + {r * row_bytes + c * column_bytes}]"
+            if loaded.setdefault(address, value) != value:
+                yield f"mov.b32 {value}, {loaded[address]};"
+            elif dtype.itemsize == 2:
+                yield f"ld.shared.b16 half, {address}; cvt.f32.{HALVES[dtype.name]} {value}, half;"
+            else:
+                yield f"ld.shared.{'u8' if dtype.itemsize == 1 else 'b32'} {value}, {address};"
+
+
+def _by_matrices(tile: list[str], buffer: Pointer, transposed: bool) -> Iterator[str]:
+    """Each 16 columns take one instruction, in which a lane names a row of one of four 8 by 8 squares."""
+    down, along = buffer.strides[:: -1 if transposed else 1]
+    yield f"""{PLACE}
+        .reg .b32 at;
+        and.b32 scratch, thread, 7; mad.lo.s32 at, scratch, {buffer.strides[0]}, {buffer};
+        and.b32 row, row, 48; and.b32 scratch, thread, 8; add.s32 row, row, scratch;
+        mad.lo.s32 at, row, {down}, at;
+        bfe.u32 scratch, thread, 4, 1; mad.lo.s32 at, scratch, {8 * along}, at;"""
+    for i, registers in enumerate(itertools.batched(tile, 4)):
+        mode = ".trans" if transposed else ""
+        yield f"ldmatrix.sync.aligned.m8n8.x4{mode}.shared.b16 {group(registers)}, [at + {16 * i * along}];"

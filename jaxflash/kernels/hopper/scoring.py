@@ -1,0 +1,115 @@
+"""From a consumer's `Q K^T` to its scores: where they lie, their mask, and the tables that go with them."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+
+from jaxflash.indices import Index
+from jaxflash.kernels.hopper import ptx
+from jaxflash.kernels.hopper.rings import Slot
+from jaxflash.kernels.hopper.schedule import Schedule, Tile
+from jaxflash.scores import Scorer, Scores
+from jaxflash.spec import TABLES, Extras
+from jaxflash.tables import allowed
+
+
+class Patch(NamedTuple):
+    """The scores that a consumer has in one step: its 64 rows of a tile against a block of the other side.
+
+    Attributes:
+        skip: how far into the tile its rows begin.
+        block: the block's first row.
+        slot, consumer: the slot whose barriers guard the patch's tables, and whose part of them it is.
+    """
+
+    tile: Tile
+    head: Index
+    skip: Index
+    block: Index
+    slot: Slot
+    consumer: Index
+
+
+def table_buffers(extras: Extras, slots: int, consumers: int, shape: tuple[int, int]) -> dict[str, Any]:
+    """Room for each table's part of every patch in flight. `shape` counts a patch's queries and keys."""
+    tables = {name: table.data for name in TABLES if (table := getattr(extras, name)) is not None}
+    windows = {name: ptx.Window.buffer_type(data, shape) for name, data in tables.items()}
+    return {name: x.update(shape=(slots, consumers, *x.shape)) for name, x in windows.items()}
+
+
+@dataclasses.dataclass(frozen=True)
+class Scoring:
+    """Tables travel with the block that streams by, under its barriers."""
+
+    schedule: Schedule
+    buffers: Mapping[str, Any]
+
+    @property
+    def transposed(self) -> bool:
+        return self.schedule.side == "kv"
+
+    def scorer(self, tile: Tile, head: Index) -> Scorer:
+        return Scorer.read(self.schedule.spec, self.schedule.extras, tile.batch, tile.sequence, head)
+
+    def fetch(self, patch_of: Callable[[Index], Patch], masked: Any) -> None:
+        """Starts to copy each consumer's tables, for `Barrier.await_copies`. The slot must be acquired."""
+
+        def fetch(names: list[str]) -> None:
+            @pl.loop(0, self.buffers[names[0]].shape[1])
+            def _(consumer: Index) -> None:
+                patch = patch_of(consumer)
+                for window in (self._window(name, patch) for name in names):
+                    window.fetch(patch.tile.sequence.q.stop - window.top)
+
+        if "bias" in self.buffers:
+            fetch(["bias"])
+        if hiding := [name for name in self.buffers if name != "bias"]:
+            pl.when(masked)(lambda: fetch(hiding))
+
+    def place(self, scorer: Scorer, patch: Patch) -> Scorer:
+        held = patch.tile.top + patch.skip + ptx.row_index()
+        streamed = patch.block + ptx.column_index(self.schedule.block_rows)
+        return scorer.at(streamed, held, True) if self.transposed else scorer.at(held, streamed)
+
+    def score(
+        self, scorer: Scorer, products: jax.Array, patch: Callable[[], Patch], masked: Any
+    ) -> tuple[Scorer, Scores]:
+        """The patch's scorer, and its scores. `patch` is called where it is needed, to spare registers."""
+
+        def hide(scores: jax.Array) -> jax.Array:
+            if isinstance(masked, bool):
+                return self.hide(scores, patch()) if masked else scores
+            return lax.cond(masked, lambda x: self.hide(x, patch()), lambda x: x, scores)
+
+        scorer = self.place(scorer, patch())
+        bias = self._window("bias", patch()).read(self.transposed) if "bias" in self.buffers else None
+        return scorer, scorer.scores(products, bias, hide)
+
+    def hide(self, scores: jax.Array, patch: Patch) -> jax.Array:
+        """Puts -inf where a query does not see a key."""
+        tile, row = patch.tile, patch.skip + ptx.row_index()
+        bounded = tile.sequence.low is not None
+        if self.transposed:
+            begin, end = (x - patch.block for x in tile.sequence.queries_seeing(tile.top + row))
+            begin = jnp.where(row < tile.existing, begin, scores.shape[1])
+            scores = ptx.hide_outside(scores, begin, end if bounded else None)
+        else:
+            begin, end = (x - patch.block for x in tile.sequence.keys_seen(tile.top + row))
+            scores = ptx.hide_outside(scores, begin if bounded or self.schedule.meets_padding else None, end)
+        if not self.schedule.extras.sparse:
+            return scores
+        seen = allowed(self.schedule.extras, lambda name: self._window(name, patch).read(self.transposed))
+        return jnp.where(seen, scores, -jnp.inf)
+
+    def _window(self, name: str, patch: Patch) -> ptx.Window:
+        table, order = getattr(self.schedule.extras, name), -1 if self.transposed else 1
+        top, left = (patch.tile.top + patch.skip, patch.block)[::order]
+        rows, columns = (64, self.schedule.block_rows)[::order]
+        buffer = self.buffers[name].at[patch.slot.index, patch.consumer]
+        plane = table.plane(patch.tile.batch, patch.head)
+        return ptx.Window(table.data, plane, top, left, (rows, columns), self.schedule.keys_aligned, buffer)

@@ -1,0 +1,87 @@
+"""The gradient of a bias. Each program rebuilds the blocks of dS that fall on its cell, and sums them."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+
+from jaxflash.bias_cells import Cells
+from jaxflash.indices import Index
+from jaxflash.kernels.portable.operands import Operands, RowTerms
+from jaxflash.kernels.portable.products import pairwise
+from jaxflash.kernels.portable.schedule import Program
+from jaxflash.kernels.portable.target import Block, Tensor, launch
+from jaxflash.kernels.portable.tiles import BIAS_CELLS, choose_tiles
+from jaxflash.sequences import read_sequence
+from jaxflash.spec import Extras, Spec
+
+
+def _kernel(
+    spec: Spec,
+    cells: Cells,
+    extras: Extras,
+    _: None,
+    operands: Operands[Tensor],
+    terms: RowTerms[Tensor],
+    sums: Tensor,
+) -> None:
+    q, k, v, d_out = operands
+    cell = pl.program_id(0)
+
+    def add(member: Index, total: jax.Array) -> jax.Array:
+        batch, head, top, left = cells.block(cell, member)
+        sequence = read_sequence(spec, extras, batch, 0, cells.q_rows, cells.kv_rows)
+        queries, keys = (
+            Block(sequence.q, jnp.int32(top), cells.height),
+            Block(sequence.kv, jnp.int32(left), cells.width),
+        )
+        program = Program(spec, extras, batch, head, queries, sequence, cells.width)
+        here, there = (
+            (batch, queries, head),
+            (batch, keys, lax.div(jnp.int32(head), jnp.int32(q.shape[2] // k.shape[2]))),
+        )
+
+        def with_block() -> jax.Array:
+            shift, minus_delta = (term.load(batch, head, queries)[:, None] for term in terms)
+            products = pairwise(spec, q.load(*here), k.load(*there))
+            tile, scores = program.score(program.scorer(head), head, keys, products)
+            weights = scores.weights(jnp.where(queries.exists[:, None], shift, -jnp.inf))
+            return total + tile.d_scores(
+                weights, pairwise(spec, d_out.load(*here), v.load(*there)), minus_delta
+            )
+
+        seen = sequence.sees_some(top, top + cells.height, left, left + cells.width)
+        return lax.cond(seen, with_block, lambda: total)
+
+    total = lax.fori_loop(*cells.members(cell), add, jnp.zeros((cells.height, cells.width), jnp.float32))
+    sums.overwrite(*cells.place(cell), tile=total)
+
+
+def bias_pass(
+    spec: Spec, extras: Extras, operands: Operands[jax.Array], terms: RowTerms[jax.Array], interpret: bool
+) -> jax.Array:
+    q, _, v, _ = operands
+    tiles = choose_tiles("dq", q, v, extras, interpret)
+    cells = Cells(
+        extras.bias,
+        q.shape[2],
+        q.shape[1],
+        v.shape[1],
+        tiles.held,
+        tiles.step,
+        1 if interpret else BIAS_CELLS,
+    )
+    (sums,) = launch(
+        functools.partial(_kernel, spec, cells),
+        extras,
+        None,
+        (operands, terms),
+        (cells.partial_sums,),
+        name="portable_d_bias",
+        grid=(cells.count,),
+        tiles=tiles._replace(stages=1),
+        interpret=interpret,
+    )
+    return cells.gradient(sums)

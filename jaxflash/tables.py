@@ -1,0 +1,41 @@
+"""Arrays with a value for each score, which stay as small as the caller gave them."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax
+
+from jaxflash.indices import Index, ravel, unravel
+from jaxflash.spec import Extras
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Table:
+    """A bias, a mask or one side's segment ids.
+
+    Attributes:
+        data: `[entries, heads, q, kv]`, or its ref. Any of the last three axes may have size 1.
+        batch: the call's batch axes, before they were merged into one.
+        own: the table's, merged into `entries`. Each is the call's, or 1.
+    """
+
+    data: Any
+    batch: tuple[int, ...] = dataclasses.field(metadata={"static": True})
+    own: tuple[int, ...] = dataclasses.field(metadata={"static": True})
+
+    def entry(self, batch: Index) -> Index:
+        return ravel(unravel(batch, self.batch), self.own)
+
+    def plane(self, batch: Index, head: Index) -> tuple[Index, Index]:
+        """The first two indices of a head's values."""
+        return self.entry(batch), head if self.data.shape[1] > 1 else 0
+
+
+def allowed(extras: Extras, tile_of: Callable[[str], jax.Array]) -> jax.Array:
+    """Which scores the mask and the segment ids let through. `tile_of` reads the table of a name."""
+    if extras.q_segment_ids is None:
+        return tile_of("mask") != 0
+    same = tile_of("q_segment_ids") == tile_of("kv_segment_ids")
+    return same if extras.mask is None else same & (tile_of("mask") != 0)

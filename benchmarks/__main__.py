@@ -1,4 +1,4 @@
-"""Times jaxflash beside the installed peers on rows of the scoreboard."""
+"""Times jaxflash beside the installed peers on rows of the scoreboard, and what each option costs."""
 
 import argparse
 import os
@@ -39,7 +39,11 @@ def main(argv: Sequence[str]) -> int:
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     add = parser.add_argument
-    add("patterns", nargs="*", help="row names, shell-style patterns, 'dense' or 'varlen' (default: all)")
+    add(
+        "patterns",
+        nargs="*",
+        help="row names, shell-style patterns, 'dense', 'varlen' or 'options' (default: the scoreboard)",
+    )
     add("--list", action="store_true", help="print the matching rows and stop")
     add("--backends", type=partial(_among, BACKENDS), default="hopper", help="hopper (default), portable")
     add("--peers", type=partial(_among, PEERS), default=",".join(PEERS), help="default: %(default)s")
@@ -94,6 +98,8 @@ def _report(results: Results, directory: Path) -> None:
     text = table.markdown(results)
     (directory / "table.md").write_text(text)
     print(f"\n{text}")
+    if all(race.baseline for race in results.races):
+        return
     try:
         from benchmarks import chart
     except ModuleNotFoundError as error:

@@ -4,21 +4,25 @@ import itertools
 import math
 from collections.abc import Sequence
 
+import jax
+import numpy as np
 import torch
 
-from benchmarks.calls import Inputs
+import jaxflash
+from benchmarks.calls import Inputs, hidden_keys, synchronize
 from benchmarks.rows import Direction, Row
 
-_RESULTS: dict[Direction, tuple[str, ...]] = {"forward": ("out",), "backward": ("dq", "dk", "dv")}
 _SCORES_AT_ONCE = 1 << 28
 # Errors are judged for each head and block of tokens, so that one wrong tile cannot hide in a large norm.
 _BLOCK = 64
+_dropout_mask = jax.jit(jaxflash.dropout_mask, static_argnums=(1, 2))
 
 
 class Reference:
     """Allows twice the error of the plain algorithm in bf16, plus one rounding of the result."""
 
     def __init__(self, row: Row, inputs: Inputs) -> None:
+        self._names = {"forward": ["out"], "backward": [f"d{name}" for name in ("q", "k", "v", *row.learned)]}
         self._exact = plain_attention(row, inputs, torch.float32)
         rounding = torch.finfo(torch.bfloat16).eps / 2
         self._allowed = {
@@ -29,40 +33,81 @@ class Reference:
     def errors(self, direction: Direction, results: Sequence[torch.Tensor]) -> dict[str, float]:
         """The error of each result's worst block, as a share of what is allowed. Above 1 is a failure."""
         shares = {}
-        for name, result in zip(_RESULTS[direction], results, strict=True):
-            error = _block_norms(result.detach().flatten(0, -3) - self._exact[name])
+        for name, result in zip(self._names[direction], results, strict=True):
+            error = _block_norms(_by_token(name, result.detach()) - self._exact[name])
             worst = float((error / self._allowed[name].clamp_min(1e-30)).max())
             shares[name] = math.inf if math.isnan(worst) else worst
         return shares
 
 
 def plain_attention(row: Row, inputs: Inputs, dtype: torch.dtype) -> dict[str, torch.Tensor]:
-    """The output and the gradients, each `[tokens, heads, dim]`, from whole score matrices."""
+    """The output and the gradients, each laid out by `_by_token`, from whole score matrices."""
     group = row.heads // row.kv_heads
     q, k, v, d_out = (x.flatten(0, -3).to(dtype) for x in inputs[:4])
     k, v = (x.repeat_interleave(group, dim=1) for x in (k, v))
     out, dq, dk, dv = (torch.empty_like(x) for x in (d_out, q, k, v))
-    for start, end in itertools.pairwise([0, *itertools.accumulate(row.lengths)]):
-        hidden = _hidden_keys(row, end - start, q.device)
+    by_head = {
+        name: x[0] if name == "bias" else x[:, None, None]
+        for name, x in inputs.extras.items()
+        if name in ("bias", "alibi_slopes", "sinks")
+    }
+    sums = {name: torch.zeros_like(by_head[name], dtype=torch.float32) for name in row.learned}
+    for sequence, (start, end) in enumerate(itertools.pairwise([0, *itertools.accumulate(row.lengths)])):
+        hidden = hidden_keys(row, end - start, q.device)
+        kept = _kept(row, inputs, sequence) if row.dropout else None
         step = max(1, _SCORES_AT_ONCE // hidden.numel())
         for head in range(0, row.heads, step):
-            part = (slice(start, end), slice(head, head + step))
-            leaves = [x[part].requires_grad_() for x in (q, k, v)]
-            scores = torch.einsum("qhd,khd->hqk", leaves[0], leaves[1]) * row.d**-0.5
-            weights = scores.masked_fill(hidden, -math.inf).softmax(-1)
+            part = (slice(start, end), heads := slice(head, head + step))
+            terms = {name: x[heads].to(dtype) for name, x in by_head.items()}
+            leaves = [
+                x.requires_grad_() for x in (q[part], k[part], v[part], *(terms[name] for name in sums))
+            ]
+            weights = _weights(row, leaves[0], leaves[1], hidden, terms)
+            if kept is not None:
+                weights = weights * kept[heads] / (1 - row.dropout)
             result = torch.einsum("hqk,khd->qhd", weights, leaves[2])
             out[part] = result.detach()
-            dq[part], dk[part], dv[part] = torch.autograd.grad(result, leaves, d_out[part])
+            dq[part], dk[part], dv[part], *others = torch.autograd.grad(result, leaves, d_out[part])
+            for total, gradient in zip(sums.values(), others, strict=True):
+                total[heads] += gradient
     dk, dv = (x.unflatten(1, (row.kv_heads, group)).sum(2) for x in (dk, dv))
-    return {"out": out, "dq": dq, "dk": dk, "dv": dv}
+    learned = {f"d{name}": _by_token(f"d{name}", total) for name, total in sums.items()}
+    return {"out": out, "dq": dq, "dk": dk, "dv": dv, **learned}
 
 
-def _hidden_keys(row: Row, length: int, device: torch.device) -> torch.Tensor:
-    key = torch.arange(length, device=device)
-    query = key[:, None]
-    left = length if row.window_left is None else row.window_left
-    right = 0 if row.causal else length
-    return (key < query - left) | (key > query + right)
+def _weights(
+    row: Row, q: torch.Tensor, k: torch.Tensor, hidden: torch.Tensor, terms: dict[str, torch.Tensor]
+) -> torch.Tensor:
+    """The softmax, `[heads, queries, keys]`, to which each of `terms` broadcasts."""
+    scores = torch.einsum("qhd,khd->hqk", q, k) * row.d**-0.5
+    if row.softcap:
+        scores = row.softcap * torch.tanh(scores / row.softcap)
+    if row.bias:
+        scores = scores + terms["bias"]
+    if row.alibi:
+        key = torch.arange(len(k), device=k.device)
+        scores = scores - terms["alibi_slopes"] * (key[:, None] - key).abs()
+    scores = scores.masked_fill(hidden, -math.inf)
+    if row.sinks:
+        return torch.cat([scores, terms["sinks"].expand(-1, len(q), 1)], -1).softmax(-1)[..., :-1]
+    return scores.softmax(-1)
+
+
+def _kept(row: Row, inputs: Inputs, sequence: int) -> torch.Tensor:
+    """The weights of one sequence that jaxflash's dropout keeps."""
+    key, length = np.asarray(inputs.extras["dropout_key"].cpu()), row.lengths[sequence]
+    kept = _dropout_mask(key, row.dropout, (row.heads, length, length), batch_ids=sequence)
+    # A copy, since XLA would reuse its own memory while PyTorch's stream still reads it.
+    copy = torch.from_dlpack(kept.block_until_ready()).to(inputs.q.device, copy=True)
+    synchronize(copy.device.type)
+    return copy
+
+
+def _by_token(name: str, x: torch.Tensor) -> torch.Tensor:
+    """A result as `[tokens, heads, dim]`. The sinks are judged together: one number's error is luck."""
+    if name == "dsinks":
+        return x.reshape(1, 1, -1)
+    return x.flatten(0, -3).transpose(0, 1) if name == "dbias" else x.flatten(0, -3)
 
 
 def _block_norms(x: torch.Tensor) -> torch.Tensor:

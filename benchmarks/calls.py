@@ -1,5 +1,6 @@
 """Makes a row's inputs, and binds a contender to them as a call that can be timed."""
 
+import dataclasses
 import itertools
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -11,7 +12,7 @@ import torch
 from benchmarks.compiling import Compiler, Job
 from benchmarks.rows import Row
 
-# Returns `(out,)` or `(dq, dk, dv)`, as arrays of the contender's framework.
+# Returns `(out,)` or `(dq, dk, dv, *gradients of Row.learned)`, as arrays of the contender's framework.
 Bound = Callable[[], Sequence[Any]]
 
 
@@ -20,17 +21,46 @@ class Inputs(NamedTuple):
     k: torch.Tensor
     v: torch.Tensor
     d_out: torch.Tensor
-    cu_seqlens: torch.Tensor
+    extras: dict[str, torch.Tensor]  # As in `Row.extras`.
 
 
 def make_inputs(row: Row, device: str, seed: int = 0) -> Inputs:
     """Standard normal bf16 tensors. Every contender reads this same memory."""
     generator = torch.Generator(device).manual_seed(seed)
-    q, k, v, d_out = (
-        torch.randn(shape, generator=generator, dtype=torch.bfloat16, device=device) for shape in row.shapes()
-    )
-    cu_seqlens = torch.tensor([0, *itertools.accumulate(row.lengths)], dtype=torch.int32, device=device)
-    return Inputs(q, k, v, d_out, cu_seqlens)
+
+    def normal(shape: tuple[int, ...], dtype: torch.dtype = torch.bfloat16) -> torch.Tensor:
+        return torch.randn(shape, generator=generator, dtype=dtype, device=device)
+
+    def extra(name: str, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+        match name:
+            case "cu_seqlens_q":
+                x = torch.tensor([0, *itertools.accumulate(row.lengths)])
+            case "segment_ids":
+                x = torch.repeat_interleave(torch.tensor(row.lengths))
+            case "alibi_slopes":
+                x = 2 ** (-8 * torch.arange(1, row.heads + 1) / row.heads)
+            case "dropout_key":
+                x = torch.tensor([0, seed])
+            case "mask":
+                x = ~hidden_keys(row, shape[-1], device)
+            case _:
+                x = normal(shape, dtype)
+        return x.to(device, dtype).view(shape)
+
+    q, k, v, d_out = map(normal, row.shapes())
+    extras = {
+        name: extra(name, shape, getattr(torch, dtype)) for name, (shape, dtype) in row.extras().items()
+    }
+    return Inputs(q, k, v, d_out, extras)
+
+
+def hidden_keys(row: Row, length: int, device: torch.device | str) -> torch.Tensor:
+    """True where `causal` or the window hides a key, as `[queries, keys]`."""
+    key = torch.arange(length, device=device)
+    query = key[:, None]
+    left = length if row.window_left is None else row.window_left
+    right = 0 if row.causal else length
+    return (key < query - left) | (key > query + right)
 
 
 def bind(job: Job, inputs: Inputs, compiler: Compiler) -> Bound:
@@ -52,19 +82,23 @@ def synchronize(device: str) -> None:
 def _bind_jax(job: Job, inputs: Inputs, compiler: Compiler) -> Bound:
     # XLA has its own stream, and must not read the inputs before PyTorch has written them.
     synchronize(inputs.q.device.type)
-    q, k, v, d_out, cu_seqlens = (jax.dlpack.from_dlpack(x) for x in inputs)
+    q, k, v, d_out, extras = jax.tree.map(jax.dlpack.from_dlpack, inputs)
     if job.direction == "forward":
         (forward,) = compiler.programs(job)
-        return partial(forward, q, k, v, cu_seqlens)
+        return partial(forward, q, k, v, extras)
     save, pull = compiler.programs(job)
-    return partial(pull, jax.block_until_ready(save(q, k, v, cu_seqlens)), d_out)
+    return partial(pull, jax.block_until_ready(save(q, k, v, extras)), d_out)
 
 
 def _bind_torch(job: Job, inputs: Inputs) -> Bound:
-    attend = partial(job.contender.attend, job.row)
-    qkv = (inputs.q, inputs.k, inputs.v)
+    row, qkv, extras = job.row, inputs[:3], inputs.extras
+    if job.contender.folds_mask:
+        hidden = hidden_keys(row, row.lengths[0], inputs.q.device)
+        extras = extras | {"bias": extras["bias"].masked_fill(hidden, -torch.inf)}
+        row = dataclasses.replace(row, causal=False, window_left=None)
+    attend = partial(job.contender.attend, row)
     if job.direction == "forward":
-        return lambda: (attend(*qkv, inputs.cu_seqlens),)
-    leaves = [x.detach().requires_grad_() for x in qkv]
-    out = attend(*leaves, inputs.cu_seqlens)
+        return lambda: (attend(*qkv, extras),)
+    leaves = [x.detach().requires_grad_() for x in (*qkv, *(extras[name] for name in row.learned))]
+    out = attend(*leaves[:3], extras | dict(zip(row.learned, leaves[3:], strict=True)))
     return partial(torch.autograd.grad, out, leaves, inputs.d_out, retain_graph=True)

@@ -30,20 +30,23 @@ class Job(NamedTuple):
 def compile_job(job: Job) -> list[Compiled]:
     """Compiles one direction of a row.
 
-    The forward is one program, `(q, k, v, cu_seqlens) -> (out,)`. The backward is two:
-    `(q, k, v, cu_seqlens) -> residuals`, then `(residuals, d_out) -> (dq, dk, dv)`.
+    The forward is one program, `(q, k, v, extras) -> (out,)`. The backward is two:
+    `(q, k, v, extras) -> residuals`, then `(residuals, d_out) -> (dq, dk, dv, *others)`.
     """
-    attend = partial(job.contender.attend, job.row)
+    attend, learned = partial(job.contender.attend, job.row), job.row.learned
     q, k, v, d_out = (jax.ShapeDtypeStruct(shape, jnp.bfloat16) for shape in job.row.shapes())
-    cu_seqlens = jax.ShapeDtypeStruct((len(job.row.lengths) + 1,), jnp.int32)
+    extras = {name: jax.ShapeDtypeStruct(*array) for name, array in job.row.extras().items()}
     if job.direction == "forward":
-        return [_compile(lambda *operands: (attend(*operands),), q, k, v, cu_seqlens)]
+        return [_compile(lambda *operands: (attend(*operands),), q, k, v, extras)]
 
     # The pullback's tree holds a jaxpr, which cannot be pickled, so only its leaves pass between programs.
     trees = []
 
-    def save(q: jax.Array, k: jax.Array, v: jax.Array, cu_seqlens: jax.Array) -> list[jax.Array]:
-        _, pullback = jax.vjp(lambda *qkv: attend(*qkv, cu_seqlens), q, k, v)
+    def save(q: jax.Array, k: jax.Array, v: jax.Array, extras: dict[str, jax.Array]) -> list[jax.Array]:
+        def of_leaves(*leaves: jax.Array) -> jax.Array:
+            return attend(*leaves[:3], extras | dict(zip(learned, leaves[3:], strict=True)))
+
+        _, pullback = jax.vjp(of_leaves, q, k, v, *(extras[name] for name in learned))
         residuals, tree = jax.tree.flatten(pullback)
         trees.append(tree)
         return residuals
@@ -51,7 +54,7 @@ def compile_job(job: Job) -> list[Compiled]:
     def pull(residuals: list[jax.Array], d_out: jax.Array) -> Any:
         return jax.tree.unflatten(trees[-1], residuals)(d_out)
 
-    saving = _compile(save, q, k, v, cu_seqlens)
+    saving = _compile(save, q, k, v, extras)
     return [saving, _compile(pull, saving.out_info, d_out)]
 
 

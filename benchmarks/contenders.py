@@ -12,15 +12,19 @@ from typing import Any, Literal
 
 from benchmarks.rows import Direction, Row
 
+NO_PEERS = "jaxflash is compared with itself"
+
 
 @dataclasses.dataclass(frozen=True)
 class Contender:
     name: str
     framework: Literal["jax", "torch"]
     module: str  # Must import for the contender to run.
-    # (row, q, k, v, cu_seqlens) -> output, on the framework's arrays. Dense rows ignore `cu_seqlens`.
+    # (row, q, k, v, extras) -> output, on the framework's arrays.
     attend: Callable[..., Any]
     limits: Callable[[Row, Direction], str | None] | None = None
+    takes: tuple[str, ...] = ()  # Those of `Row.options` that a peer's `attend` passes on.
+    folds_mask: bool = False  # Whether `causal` is put into the bias as -inf, before the timing.
 
     @property
     def ours(self) -> bool:
@@ -30,6 +34,10 @@ class Contender:
         """Why this contender does not run the row, or None if it does."""
         if self.ours:
             return None
+        if not row.has_peers:
+            return NO_PEERS
+        if missing := [option for option in row.options if option not in self.takes]:
+            return f"takes no {missing[0]}"
         try:
             importlib.import_module(self.module)
         except Exception as error:  # A build for another version of its framework can raise anything.
@@ -37,30 +45,38 @@ class Contender:
         return self.limits(row, direction) if self.limits else None
 
 
-def _jaxflash(backend: str, row: Row, q: Any, k: Any, v: Any, cu_seqlens: Any) -> Any:
+def _jaxflash(backend: str, row: Row, q: Any, k: Any, v: Any, extras: Any) -> Any:
     import jaxflash
 
     window = None if row.window_left is None else (row.window_left, None)
-    options: dict[str, Any] = {"causal": row.causal, "window": window, "backend": backend}
-    if row.packed:
-        return jaxflash.varlen_attention(q, k, v, cu_seqlens, **options)
-    return jaxflash.attention(q, k, v, **options)
+    options: dict[str, Any] = {} if row.mask else {"causal": row.causal, "window": window}
+    options |= {"softcap": row.softcap, "dropout_rate": row.dropout, "deterministic": row.deterministic}
+    attend = jaxflash.varlen_attention if row.packed else jaxflash.attention
+    return attend(q, k, v, **extras, **options, backend=backend)
 
 
-def _sdpa(backend: str, row: Row, q: Any, k: Any, v: Any) -> Any:
+def _sdpa(backend: str, row: Row, q: Any, k: Any, v: Any, extras: Any) -> Any:
     from torch.nn.attention import SDPBackend, sdpa_kernel
     from torch.nn.functional import scaled_dot_product_attention
 
-    q, k, v = (x.transpose(1, 2) for x in (q, k, v))  # Views: both backends read strided tensors.
+    q, k, v = (x.transpose(1, 2) for x in (q, k, v))  # Views: every backend reads strided tensors.
     with sdpa_kernel(getattr(SDPBackend, backend)):
         out = scaled_dot_product_attention(
-            q, k, v, is_causal=row.causal, enable_gqa=row.heads != row.kv_heads
+            q, k, v, extras.get("bias"), row.dropout, row.causal, enable_gqa=row.heads != row.kv_heads
         )
     return out.transpose(1, 2)
 
 
-def _cudnn(row: Row, q: Any, k: Any, v: Any, cu_seqlens: Any) -> Any:
-    return _sdpa("CUDNN_ATTENTION", row, q, k, v)
+_cudnn = partial(_sdpa, "CUDNN_ATTENTION")
+_efficient = partial(_sdpa, "EFFICIENT_ATTENTION")
+
+
+def _efficient_limits(row: Row, direction: Direction) -> str | None:
+    return None if row.options else "competes with dropout or a bias only"
+
+
+def _folded_limits(row: Row, direction: Direction) -> str | None:
+    return None if row.bias else "competes with a bias only"
 
 
 def _cudnn_limits(row: Row, direction: Direction) -> str | None:
@@ -69,7 +85,7 @@ def _cudnn_limits(row: Row, direction: Direction) -> str | None:
     return None if row.window_left is None else "SDPA has no window"
 
 
-def _cudnn_jax(row: Row, q: Any, k: Any, v: Any, cu_seqlens: Any) -> Any:
+def _cudnn_jax(row: Row, q: Any, k: Any, v: Any, extras: Any) -> Any:
     import jax
 
     assert row.window_left is not None
@@ -86,17 +102,17 @@ def _cudnn_jax_limits(row: Row, direction: Direction) -> str | None:
     )
 
 
-def _fa2(row: Row, q: Any, k: Any, v: Any, cu_seqlens: Any) -> Any:
+def _fa2(row: Row, q: Any, k: Any, v: Any, extras: Any) -> Any:
     import torch
 
     if not row.packed and row.window_left is None:
-        return _sdpa("FLASH_ATTENTION", row, q, k, v)
+        return _sdpa("FLASH_ATTENTION", row, q, k, v, extras)
     # The operator behind SDPA and `varlen_attn`. The latter would add a fill kernel to each call.
-    starts, longest = cu_seqlens if row.packed else None, max(row.lengths)
+    starts, longest = extras.get("cu_seqlens_q"), max(row.lengths)
     left, right = _flash_window(row)
     return torch.ops.aten._flash_attention_forward(
         *(q, k, v, starts, starts, longest, longest),
-        dropout_p=0.0,
+        dropout_p=row.dropout,
         is_causal=row.causal,
         return_debug_mask=False,
         window_size_left=left,
@@ -108,14 +124,13 @@ def _fa2_limits(row: Row, direction: Direction) -> str | None:
     return None if row.d == row.dv else "needs one head dim for Q and V"
 
 
-def _fa3(row: Row, q: Any, k: Any, v: Any, cu_seqlens: Any) -> Any:
+def _fa3(row: Row, q: Any, k: Any, v: Any, extras: Any) -> Any:
     fa3 = importlib.import_module("fa3_fwd_interface")
+    options = {"causal": row.causal, "softcap": row.softcap or 0.0}
     if row.packed:
-        longest = max(row.lengths)
-        return fa3.flash_attn_varlen_func(
-            q, k, v, cu_seqlens, cu_seqlens, longest, longest, causal=row.causal
-        )
-    return fa3.flash_attn_func(q, k, v, causal=row.causal)
+        starts, longest = extras["cu_seqlens_q"], max(row.lengths)
+        return fa3.flash_attn_varlen_func(q, k, v, starts, starts, longest, longest, **options)
+    return fa3.flash_attn_func(q, k, v, **options)
 
 
 def _fa3_limits(row: Row, direction: Direction) -> str | None:
@@ -124,13 +139,13 @@ def _fa3_limits(row: Row, direction: Direction) -> str | None:
     return None if row.window_left is None else "built without windows"
 
 
-def _fa3_jax(row: Row, q: Any, k: Any, v: Any, cu_seqlens: Any) -> Any:
+def _fa3_jax(row: Row, q: Any, k: Any, v: Any, extras: Any) -> Any:
     fa3 = importlib.import_module("flash_attn3_jax")
     options = {"is_causal": row.causal and row.window_left is None, "window_size": _flash_window(row)}
     if row.packed:
         longest = max(row.lengths)
         return fa3.flash_mha_varlen(
-            q, k, v, cu_seqlens, max_seqlen_q=longest, max_seqlen_k=longest, **options
+            q, k, v, extras["cu_seqlens_q"], max_seqlen_q=longest, max_seqlen_k=longest, **options
         )
     return fa3.flash_mha(q, k, v, **options)
 
@@ -150,10 +165,15 @@ BACKENDS = {
 PEERS = {
     peer.name: peer
     for peer in (
-        Contender("fa3", "torch", "fa3_fwd_interface", _fa3, _fa3_limits),
+        Contender("fa3", "torch", "fa3_fwd_interface", _fa3, _fa3_limits, ("softcap",)),
         Contender("fa3-jax", "jax", "flash_attn3_jax", _fa3_jax, _fa3_jax_limits),
-        Contender("cudnn", "torch", "torch", _cudnn, _cudnn_limits),
+        Contender("cudnn", "torch", "torch", _cudnn, _cudnn_limits, ("dropout", "bias")),
         Contender("cudnn-jax", "jax", "jax", _cudnn_jax, _cudnn_jax_limits),
-        Contender("fa2", "torch", "torch", _fa2, _fa2_limits),
+        Contender("fa2", "torch", "torch", _fa2, _fa2_limits, ("dropout",)),
+        Contender("efficient", "torch", "torch", _efficient, _efficient_limits, ("dropout", "bias")),
+        Contender("cudnn-folded", "torch", "torch", _cudnn, _folded_limits, ("bias",), folds_mask=True),
+        Contender(
+            "efficient-folded", "torch", "torch", _efficient, _folded_limits, ("bias",), folds_mask=True
+        ),
     )
 }

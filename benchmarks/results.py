@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import statistics
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Literal, Self
 
@@ -11,9 +12,9 @@ from benchmarks.rows import Direction
 
 @dataclasses.dataclass
 class Outcome:
-    """One contender on one direction of one row. A "wrong" one is still timed."""
+    """One contender on one direction of one row. A "wrong" or "unchecked" one is still timed."""
 
-    status: Literal["ok", "wrong", "error", "skipped"]
+    status: Literal["ok", "unchecked", "wrong", "error", "skipped"]
     reason: str | None = None
     errors: dict[str, float] = dataclasses.field(default_factory=dict)  # Shares of the allowed error.
     seconds: float | None = None
@@ -27,12 +28,33 @@ class Outcome:
 
 @dataclasses.dataclass
 class Race:
-    """Every contender on one direction of one row."""
+    """Every contender on one direction of one row.
+
+    A variant's race also times jaxflash on the row's baseline, under the name that `on_baseline` gives.
+    """
 
     row: str
     direction: Direction
     flops: int
     outcomes: dict[str, Outcome]
+    baseline: str | None = None
+
+
+def on_baseline(backend: str) -> str:
+    return f"{backend}-plain"
+
+
+def total_seconds(races: Sequence[Race], name: str) -> float | None:
+    """None unless the contender has a time in every race."""
+    times = [race.outcomes[name].seconds if name in race.outcomes else None for race in races]
+    return sum(filter(None, times)) if times and all(times) else None
+
+
+def speed_over(races: Sequence[Race], backend: str, rivals: Sequence[str]) -> float | None:
+    """The backend's speed in all the races together, over that of the fastest rival that ran them all."""
+    ours = None if any(race.outcomes[backend].failed for race in races) else total_seconds(races, backend)
+    theirs = min(filter(None, (total_seconds(races, name) for name in rivals)), default=None)
+    return theirs / ours if theirs and ours else None
 
 
 @dataclasses.dataclass
@@ -55,7 +77,8 @@ class Results:
         return cls(**fields | {"races": [Race(**race) for race in fields["races"]]})
 
     def races_in(self, direction: Direction) -> list[Race]:
-        return [race for race in self.races if race.direction == direction]
+        """Those of the scoreboard."""
+        return [race for race in self.races if race.direction == direction and not race.baseline]
 
     def best_peer(self, race: Race) -> str | None:
         """The fastest, even if its results are wrong: a fault in a peer's build must not lower the bar."""
@@ -64,10 +87,7 @@ class Results:
 
     def ratio(self, race: Race, backend: str) -> float | None:
         """The backend's speed over the best peer's. Above 1, jaxflash leads."""
-        peer = self.best_peer(race)
-        theirs = race.outcomes[peer].seconds if peer else None
-        ours = None if race.outcomes[backend].failed else race.outcomes[backend].seconds
-        return theirs / ours if theirs and ours else None
+        return speed_over([race], backend, self.peers)
 
     def ratios(self, direction: Direction, backend: str) -> list[float]:
         return [ratio for race in self.races_in(direction) if (ratio := self.ratio(race, backend))]

@@ -1,4 +1,4 @@
-"""The workloads of `scoreboard.json`: their shapes, their FLOP counts and how to choose among them."""
+"""The workloads of `scoreboard.json` and their variants: shapes, FLOP counts and how to choose among them."""
 
 import dataclasses
 import fnmatch
@@ -9,11 +9,19 @@ from typing import Any, Literal
 
 Direction = Literal["forward", "backward"]
 DIRECTIONS: tuple[Direction, ...] = ("forward", "backward")
+_OPTIONS = ("softcap", "alibi", "sinks", "deterministic", "dropout", "bias", "mask", "segment_ids")
 
 
 @dataclasses.dataclass(frozen=True)
 class Row:
-    """Self-attention over sequences of the given lengths, in bf16."""
+    """Self-attention over sequences of the given lengths, in bf16.
+
+    Attributes:
+        bias: one of `[1, heads, q, kv]`. The backward gives its gradient if it is "learned".
+        mask: whether the hidden keys come as a `[1, 1, q, kv]` array, in place of `causal` and the window.
+        segment_ids: whether the sequences lie in one dense row, and ids tell them apart.
+        baseline: for a variant, the name of the plain one that it is compared with. None on the scoreboard.
+    """
 
     name: str
     group: str
@@ -24,20 +32,59 @@ class Row:
     dv: int
     causal: bool
     window_left: int | None = None
+    softcap: float | None = None
+    alibi: bool = False
+    sinks: bool = False
+    deterministic: bool = False
+    dropout: float = 0.0
+    bias: Literal["fixed", "learned"] | None = None
+    mask: bool = False
+    segment_ids: bool = False
+    baseline: str | None = None
 
     @property
     def packed(self) -> bool:
-        return self.group == "varlen"
+        return self.group == "varlen" and not self.segment_ids
+
+    @property
+    def options(self) -> list[str]:
+        """What a contender must take, besides `causal` and the window."""
+        return [name for name in _OPTIONS if getattr(self, name)]
+
+    @property
+    def learned(self) -> list[str]:
+        """The extras whose gradients the backward gives, after those of Q, K and V."""
+        return ["sinks"] * self.sinks + ["bias"] * (self.bias == "learned")
+
+    @property
+    def has_peers(self) -> bool:
+        """Other variants are compared with their baseline alone."""
+        return not self.baseline or bool(self.dropout or self.bias)
 
     def shapes(self) -> tuple[tuple[int, ...], ...]:
         """The shapes of Q, K, V and the output."""
-        tokens = (sum(self.lengths),) if self.packed else (len(self.lengths), self.lengths[0])
+        batch = 1 if self.segment_ids else len(self.lengths)
+        tokens = (sum(self.lengths),) if self.packed else (batch, sum(self.lengths) // batch)
         return (
             (*tokens, self.heads, self.d),
             (*tokens, self.kv_heads, self.d),
             (*tokens, self.kv_heads, self.dv),
             (*tokens, self.heads, self.dv),
         )
+
+    def extras(self) -> dict[str, tuple[tuple[int, ...], str]]:
+        """The shape and dtype of each other array of a call, by the name of jaxflash's argument."""
+        scores = (self.lengths[0], self.lengths[0])
+        arrays = {
+            "cu_seqlens_q": (self.packed, (len(self.lengths) + 1,), "int32"),
+            "alibi_slopes": (self.alibi, (self.heads,), "float32"),
+            "sinks": (self.sinks, (self.heads,), "float32"),
+            "dropout_key": (self.dropout, (2,), "int32"),
+            "bias": (self.bias, (1, self.heads, *scores), "bfloat16"),
+            "mask": (self.mask, (1, 1, *scores), "bool"),
+            "segment_ids": (self.segment_ids, (1, sum(self.lengths)), "int32"),
+        }
+        return {name: (shape, dtype) for name, (given, shape, dtype) in arrays.items() if given}
 
     def flops(self, direction: Direction) -> int:
         """Counts visible query-key pairs only. The backward has five matrix products to the forward's two."""
@@ -58,30 +105,56 @@ def _varlen(lengths: list[int], **fields: Any) -> Row:
     return Row(group="varlen", lengths=tuple(lengths), **fields)
 
 
-# A group is offered once it has a reader here, less its rows that ask for an option jaxflash lacks.
+# A group is offered once it has a reader here.
 _READERS: dict[str, Callable[..., Row]] = {"dense": _dense, "varlen": _varlen}
-_MISSING_OPTIONS = {"softcap"}
+# The variants of a row of the scoreboard. The first is the baseline of the others.
+_VARIANTS: dict[str, dict[str, dict[str, Any]]] = {
+    "d128-s4k-causal": {
+        "plain": {},
+        "softcap": {"softcap": 50.0},
+        "alibi": {"alibi": True},
+        "sinks": {"sinks": True},
+        "deterministic": {"deterministic": True},
+        "dropout": {"dropout": 0.1},
+        "bias": {"bias": "fixed"},
+        "learned-bias": {"bias": "learned"},
+        "mask": {"mask": True},
+    },
+    "packed-long": {"plain-varlen": {}, "segment-ids": {"segment_ids": True}},
+}
 
 
 def offered() -> list[Row]:
-    """Every row that jaxflash can run, in the scoreboard's order."""
+    """Every row of the scoreboard that jaxflash can run, in its order."""
     scoreboard = json.loads(Path(__file__).with_name("scoreboard.json").read_text())
+    return [read(**entry) for group, read in _READERS.items() for entry in scoreboard[group]]
+
+
+def variants() -> list[Row]:
+    """The rows that show what each option costs. They are no part of the scoreboard."""
+    rows = {row.name: row for row in offered()}
     return [
-        read(**entry)
-        for group, read in _READERS.items()
-        for entry in scoreboard[group]
-        if _MISSING_OPTIONS.isdisjoint(entry)
+        dataclasses.replace(rows[origin], name=name, baseline=next(iter(family)), **changes)
+        for origin, family in _VARIANTS.items()
+        for name, changes in family.items()
     ]
 
 
 def select(patterns: Sequence[str]) -> list[Row]:
-    """The rows whose name or group matches any of the shell-style patterns. No pattern means every row."""
-    rows = offered()
-    chosen: set[Row] = set()
-    for pattern in patterns or ["*"]:
-        matches = {row for row in rows if fnmatch.filter((row.name, row.group), pattern)}
+    """The rows whose name or group matches any of the shell-style patterns. No pattern means the scoreboard.
+
+    The variants are the group "options", and each brings its baseline along.
+    """
+    rows = offered() + variants()
+    chosen: set[str | None] = set()
+    for pattern in patterns or _READERS:
+        matches = [
+            row
+            for row in rows
+            if fnmatch.filter((row.name, "options" if row.baseline else row.group), pattern)
+        ]
         if not matches:
-            names = ", ".join([*_READERS, *(row.name for row in rows)])
+            names = ", ".join([*_READERS, "options", *(row.name for row in rows)])
             raise ValueError(f"No row matches {pattern!r}. The groups and rows are: {names}.")
-        chosen |= matches
-    return [row for row in rows if row in chosen]
+        chosen.update(name for row in matches for name in (row.name, row.baseline))
+    return [row for row in rows if row.name in chosen]

@@ -12,7 +12,7 @@ from benchmarks.accuracy import Reference
 from benchmarks.calls import Bound, Inputs, bind, make_inputs, synchronize, tensors_from
 from benchmarks.compiling import Compiler, Job
 from benchmarks.contenders import Contender
-from benchmarks.results import Outcome, Race
+from benchmarks.results import Outcome, Race, on_baseline
 from benchmarks.rows import Direction, Row
 from benchmarks.timing import Timing
 
@@ -43,13 +43,21 @@ def run(
         # Other inputs than the check's: right answers left in freed memory could hide an unwritten result.
         _warm_up(peers, make_inputs(row, device, seed=1), compiler)
     compiler.wait()
+    baselines: dict[tuple[str | None, Direction], dict[str, Bound]] = {}
     for row in rows:
         inputs = make_inputs(row, device)
         reference = Reference(row, inputs)
         for direction in directions:
             jobs = [Job(contender, row, direction) for contender in contenders]
-            outcomes = _race(jobs, inputs, reference, compiler, measure)
-            yield Race(row.name, direction, row.flops(direction), outcomes)
+            beside = baselines.get((row.baseline, direction))
+            outcomes = _race(jobs, inputs, reference, compiler, measure, beside)
+            yield Race(row.name, direction, row.flops(direction), outcomes, row.baseline)
+            if row.name == row.baseline:
+                baselines[row.name, direction] = {
+                    on_baseline(job.contender.name): bind(job, inputs, compiler)
+                    for job in jobs
+                    if job.contender.ours and not outcomes[job.contender.name].failed
+                }
 
 
 def _warm_up(jobs: Sequence[Job], inputs: Inputs, compiler: Compiler) -> None:
@@ -62,9 +70,16 @@ def _warm_up(jobs: Sequence[Job], inputs: Inputs, compiler: Compiler) -> None:
 
 
 def _race(
-    jobs: Sequence[Job], inputs: Inputs, reference: Reference, compiler: Compiler, measure: Measure
+    jobs: Sequence[Job],
+    inputs: Inputs,
+    reference: Reference,
+    compiler: Compiler,
+    measure: Measure,
+    beside: Mapping[str, Bound] | None = None,
 ) -> dict[str, Outcome]:
-    outcomes, calls = {}, {}
+    """Checks and times the jobs. The calls `beside` them have been checked, and share their rounds."""
+    calls = dict(beside or {})
+    outcomes = {name: Outcome("ok") for name in calls}
     for job in jobs:
         name = job.contender.name
         if reason := job.contender.refusal(job.row, job.direction):
@@ -72,7 +87,7 @@ def _race(
             continue
         try:
             call = bind(job, inputs, compiler)
-            outcomes[name] = _judge(reference.errors(job.direction, tensors_from(call)))
+            outcomes[name] = _judge(job, tensors_from(call), reference)
             calls[name] = call
         except Exception as error:
             outcomes[name] = _crash(error)
@@ -91,7 +106,10 @@ def _race(
     return outcomes
 
 
-def _judge(errors: dict[str, float]) -> Outcome:
+def _judge(job: Job, results: Sequence[torch.Tensor], reference: Reference) -> Outcome:
+    if job.row.dropout and not job.contender.ours:
+        return Outcome("unchecked", "its dropout mask is unknown")
+    errors = reference.errors(job.direction, results)
     wrong = [f"{name} has {share:.3g} times the allowed error" for name, share in errors.items() if share > 1]
     return Outcome("wrong" if wrong else "ok", ", ".join(wrong) or None, errors)
 

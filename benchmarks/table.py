@@ -1,8 +1,10 @@
 """Results as Markdown."""
 
 from collections import defaultdict
+from collections.abc import Sequence
 
-from benchmarks.results import Race, Results
+from benchmarks.contenders import NO_PEERS
+from benchmarks.results import Race, Results, on_baseline, speed_over, total_seconds
 from benchmarks.rows import DIRECTIONS, Direction
 
 
@@ -10,8 +12,8 @@ def markdown(results: Results) -> str:
     versions = ", ".join(f"{name} {version}" for name, version in results.versions.items())
     parts = [
         f"`{results.command}` on {results.device} ({versions}).",
-        "Speeds are in TFLOP/s. A ratio is jaxflash's speed over that of the row's best peer.",
-        *(_table(results, direction) for direction in DIRECTIONS if results.races_in(direction)),
+        *_scoreboard(results),
+        *_options(results),
         _absences(results),
         "\n".join(f"- **FAILED**: {failure}" for failure in results.failures()),
     ]
@@ -28,12 +30,18 @@ def progress_line(results: Results, race: Race) -> str:
     return f"{race.row:<17} {race.direction:<8} {ratios:>4}  {', '.join(speeds)}"
 
 
+def _scoreboard(results: Results) -> list[str]:
+    tables = [_table(results, direction) for direction in DIRECTIONS if results.races_in(direction)]
+    legend = "Speeds are in TFLOP/s. A ratio is jaxflash's speed over that of the row's best peer."
+    return [legend, *tables] if tables else []
+
+
 def _table(results: Results, direction: Direction) -> str:
     races, backends = results.races_in(direction), results.backends
     peers = [name for name in results.peers if any(race.outcomes[name].status != "skipped" for race in races)]
     names = backends + peers
     header = [direction.capitalize(), *names, "best peer", *(f"{backend} ratio" for backend in backends)]
-    lines = [header, ["---"] + ["---:"] * (len(header) - 1)]
+    lines = []
     for race in races:
         speeds = [_speed(race, name) for name in names]
         ratios = [_number(results.ratio(race, backend)) for backend in backends]
@@ -42,7 +50,46 @@ def _table(results: Results, direction: Direction) -> str:
     lowest = [_number(min(results.ratios(direction, backend), default=None)) for backend in backends]
     lines.append(["**geometric mean**", *blanks, *(_mean(results, direction, each) for each in backends)])
     lines.append(["**lowest**", *blanks, *lowest])
-    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+    return _grid(header, lines)
+
+
+def _options(results: Results) -> list[str]:
+    by_row: dict[str, list[Race]] = defaultdict(list)
+    for race in results.races:
+        if race.baseline:
+            by_row[race.row].append(race)
+    lines = []
+    for row, races in by_row.items():
+        spans = [*([race for race in races if race.direction == way] for way in DIRECTIONS), races]
+        spans[-1] = races if all(spans) else []
+        for name in results.backends + results.peers:
+            if any(race.outcomes[name].status != "skipped" for race in races):
+                rivals = ([on_baseline(name)], results.peers) if name in results.backends else ([], [])
+                ratios = [_ratios(spans, name, each) for each in rivals]
+                lines.append([row, name, *(_time(span, name) for span in spans), *ratios])
+    header = ["Option", "contender", *DIRECTIONS, "both", "over plain", "over best peer"]
+    legend = (
+        "Times are in µs. A ratio is jaxflash's speed, forward / backward / both, over its own on the plain "
+        "row or over that of the fastest peer, in the same rounds."
+    )
+    return [legend, _grid(header, lines)] if lines else []
+
+
+def _time(races: Sequence[Race], name: str) -> str:
+    statuses = {race.outcomes[name].status for race in races}
+    if not (seconds := total_seconds(races, name)):
+        return "ERROR" if "error" in statuses else "-"
+    return f"{seconds * 1e6:.0f}" + "".join(f" ({each})" for each in sorted(statuses - {"ok"}))
+
+
+def _ratios(spans: Sequence[Sequence[Race]], name: str, rivals: Sequence[str]) -> str:
+    ratios = [speed_over(span, name, rivals) for span in spans]
+    return " / ".join(map(_number, ratios)) if any(ratios) else ""
+
+
+def _grid(header: list[str], lines: list[list[str]]) -> str:
+    rule = ["---"] + ["---:"] * (len(header) - 1)
+    return "\n".join(f"| {' | '.join(line)} |" for line in (header, rule, *lines))
 
 
 def _mean(results: Results, direction: Direction, backend: str) -> str:
@@ -63,13 +110,14 @@ def _number(ratio: float | None) -> str:
 
 
 def _absences(results: Results) -> str:
-    rows: dict[tuple[str, str], set[str]] = defaultdict(set)
+    rows: dict[tuple[str, str | None], set[str]] = defaultdict(set)
     for name in results.peers:
         for race in results.races:
-            if race.outcomes[name].status != "wrong" and (reason := race.outcomes[name].reason):
-                rows[name, reason].add(race.row)
+            outcome = race.outcomes[name]
+            if outcome.status != "wrong" and outcome.reason not in (None, NO_PEERS):
+                rows[name, outcome.reason].add(race.row)
     lines = [
         f"- {name}, on {', '.join(sorted(names)) if len(names) < 4 else f'{len(names)} rows'}: {reason}"
         for (name, reason), names in rows.items()
     ]
-    return "\n".join(["Peers without a figure:", "", *lines]) if lines else ""
+    return "\n".join(["Peers without a checked figure:", "", *lines]) if lines else ""

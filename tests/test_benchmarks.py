@@ -2,12 +2,13 @@
 
 import dataclasses
 import math
+from functools import partial
 
 import jax
 import pytest
 import torch
 
-from benchmarks import rows, runner, table, timing
+from benchmarks import accuracy, contenders, rows, runner, table, timing
 from benchmarks.__main__ import main
 from benchmarks.accuracy import Reference, plain_attention
 from benchmarks.calls import bind, make_inputs, tensors_from
@@ -38,13 +39,29 @@ def test_rows_are_chosen_by_name_pattern_or_group():
     def names(*patterns):
         return [row.name for row in rows.select(patterns)]
 
-    assert len(names()) == 25
+    assert len(names()) == 26
     assert names("varlen") == ["packed-long", "packed-short"]
     assert names("vit-577", "d64-s1k-*", "vit*") == ["d64-s1k-full", "d64-s1k-causal", "vit-577"]
+    assert names("options") == [row.name for row in rows.variants()]
+    assert not set(names("options")) & set(names())
+    assert names("segment-ids", "sinks") == ["plain", "sinks", "plain-varlen", "segment-ids"]
+
+
+def test_no_peer_runs_a_row_without_its_option():
+    def entrants(name):
+        row = rows.select([name])[-1]
+        peers = (dataclasses.replace(peer, module="math") for peer in PEERS.values())
+        return [peer.name for peer in peers if not peer.refusal(row, "forward")]
+
+    assert entrants("d128-s4k-causal") == ["fa3", "fa3-jax", "cudnn", "fa2"]
+    assert entrants("softcap-4k") == ["fa3"]
+    assert entrants("dropout") == ["cudnn", "fa2", "efficient"]
+    assert entrants("learned-bias") == ["cudnn", "efficient", "cudnn-folded", "efficient-folded"]
+    assert entrants("alibi") == entrants("plain") == []
 
 
 @pytest.mark.parametrize(
-    "arguments", [["softcap-4k"], ["decode"], ["--peers", "fa9"], ["--report", "absent"]]
+    "arguments", [["softcap-8k"], ["decode"], ["--peers", "fa9"], ["--report", "absent"]]
 )
 def test_bad_arguments_are_named(arguments, capsys):
     with pytest.raises(SystemExit):
@@ -76,7 +93,7 @@ def test_one_bad_token_of_one_head_fails_the_check(spoil):
     assert reference.errors("forward", [out])["out"] > 1
 
 
-def plain_jax(row, q, k, v, cu_seqlens):
+def plain_jax(row, q, k, v, extras):
     return jax.nn.dot_product_attention(q, k, v, is_causal=row.causal)
 
 
@@ -88,8 +105,14 @@ def broken(*operands):
     raise RuntimeError("no kernel")
 
 
+def one_second_each(calls):
+    for call in calls.values():
+        jax.block_until_ready(call())
+    return {name: timing.Timing(1.0, {"kernel": 1.0}, [1.0]) for name in calls}
+
+
 def test_every_contender_gets_an_outcome():
-    contenders = [
+    entrants = [
         Contender("broken", "torch", "torch", broken),
         Contender("absent", "torch", "no_such_peer", broken),
         Contender("unmasked", "torch", "torch", unmasked),
@@ -97,10 +120,7 @@ def test_every_contender_gets_an_outcome():
         PEERS["fa2"],
     ]
 
-    def measure(calls):
-        return {name: timing.Timing(1.0, {"kernel": 1.0}, [1.0]) for name in calls}
-
-    races = list(runner.run([SMALL], DIRECTIONS, contenders, Compiler([], 0), measure, DEVICE))
+    races = list(runner.run([SMALL], DIRECTIONS, entrants, Compiler([], 0), one_second_each, DEVICE))
     assert [race.direction for race in races] == list(DIRECTIONS)
     for race in races:
         assert [each.status for each in race.outcomes.values()] == ["error", "skipped", "wrong", "ok", "ok"]
@@ -111,7 +131,7 @@ def test_every_contender_gets_an_outcome():
 
 @pytest.mark.filterwarnings("error:Compiling in the main process")
 def test_jaxflash_compiled_in_another_process_passes_the_check():
-    row = dataclasses.replace(SMALL, group="varlen", lengths=(70, 26), window_left=40)
+    row = dataclasses.replace(SMALL, group="varlen", lengths=(70, 26), window_left=40, sinks=True)
     jobs = [Job(BACKENDS["portable"], row, direction) for direction in DIRECTIONS]
     compiler = Compiler(jobs, processes=1)
     compiler.wait()
@@ -119,6 +139,37 @@ def test_jaxflash_compiled_in_another_process_passes_the_check():
     reference = Reference(row, inputs)
     for job in jobs:
         assert max(reference.errors(job.direction, tensors_from(bind(job, inputs, compiler))).values()) < 1
+
+
+def shrunk(row):
+    """With a cap that standard normal scores can feel."""
+    lengths = (40, 40) if row.group == "dense" else (50, 30)
+    return dataclasses.replace(
+        row, lengths=lengths, heads=4, kv_heads=4, d=16, dv=16, softcap=row.softcap and 1.0
+    )
+
+
+def test_every_variant_runs_and_is_checked(monkeypatch):
+    monkeypatch.setattr(accuracy, "_SCORES_AT_ONCE", 2 * 40 * 40)
+    math_sdpa = partial(contenders._sdpa, "MATH")  # It runs without a GPU, and refuses is_causal with a bias.
+    peers = [dataclasses.replace(PEERS[name], attend=math_sdpa) for name in ("efficient", "efficient-folded")]
+    variants, entrants = list(map(shrunk, rows.variants())), [BACKENDS["portable"], *peers]
+    races = list(runner.run(variants, DIRECTIONS, entrants, Compiler([], 0), one_second_each, DEVICE))
+    for race in races:
+        statuses = [race.outcomes[each.name].status for each in entrants]
+        expected = {"dropout": ["unchecked", "skipped"], "bias": ["error", "ok"]}
+        assert statuses == ["ok", *expected.get(race.row.removeprefix("learned-"), ["skipped"] * 2)], race
+        assert ("portable-plain" in race.outcomes) == (race.row != race.baseline)
+    checked = {race.row: list(race.outcomes["portable"].errors) for race in races}
+    assert checked["bias"] == ["dq", "dk", "dv"]
+    assert (checked["sinks"][3:], checked["learned-bias"][3:]) == (["dsinks"], ["dbias"])
+
+
+@pytest.mark.parametrize("name", ["softcap", "alibi", "sinks", "dropout", "bias"])
+def test_a_result_without_the_option_fails_the_check(name):
+    plain, row = map(shrunk, rows.select([name]))
+    out = plain_attention(plain, make_inputs(plain, "cpu"), torch.float32)["out"]
+    assert Reference(row, make_inputs(row, "cpu")).errors("forward", [out])["out"] > 1
 
 
 @pytest.fixture
@@ -145,6 +196,29 @@ def test_ratios_are_to_the_fastest_peer_even_if_it_is_wrong(results):
     assert "| loses | 50 | 100 (wrong) | 25 | fa3 | 0.50 |" in text
     assert "**1.25** (1 of 2 rows)" in text
     assert "built without windows" in text
+
+
+def test_variants_have_their_own_table_and_stay_off_the_scoreboard(results, tmp_path):
+    def race(direction, *micros):
+        outcomes = [Outcome("ok", seconds=x * 1e-6) if x else Outcome("error", "no kernel") for x in micros]
+        names = ("hopper", "hopper-plain", "fa3", "fa2")
+        return Race("learned-bias", direction, 1, dict(zip(names, outcomes, strict=True)), baseline="plain")
+
+    forward, backward = race("forward", 100, 90, 50, 200), race("backward", 300, 150, None, 600)
+    results.races += [forward, backward]
+    assert results.ratios("forward", "hopper") == [8.0, 0.5]
+    text = table.markdown(results)
+    assert "| learned-bias | hopper | 100 | 300 | 400 | 0.90 / 0.50 / 0.60 | 0.50 / 2.00 / 2.00 |" in text
+    assert "| learned-bias | fa3 | 50 | ERROR | ERROR |" in text
+    results.save(tmp_path / "results.json")
+    main(["--report", str(tmp_path / "results.json")])
+    assert "learned-bias" not in (tmp_path / "hopper.svg").read_text()
+
+    results.races = [forward]
+    results.save(tmp_path / "results.json")
+    assert main(["--report", str(tmp_path / "results.json"), "--out", str(tmp_path / "alone")]) == 0
+    (report,) = (tmp_path / "alone").iterdir()
+    assert "| 100 | - | - | 0.90 / - / - | 0.50 / - / - |" in report.read_text()
 
 
 def test_the_report_is_rebuilt_from_json_and_our_failure_is_loud(results, tmp_path):

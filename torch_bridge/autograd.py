@@ -27,6 +27,7 @@ class FlashAttention(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, d_out: torch.Tensor | None, d_lse: torch.Tensor | None) -> tuple[Any, ...]:
         q, k, v, out, lse, *extras = ctx.saved_tensors
-        spec = dataclasses.replace(ctx.spec, raw_dq=Extras(*ctx.needs_input_grad[4:]).scale)
+        learned = [name for name, x in zip(Extras._fields, ctx.needs_input_grad[4:], strict=True) if x]
+        spec = dataclasses.replace(ctx.spec, learned=frozenset(learned))
         dq, dk, dv, *rest = dlpack.run(steps.backward, spec, q, k, v, Extras(*extras), out, lse, d_out, d_lse)
-        return None, dq, dk, dv, *Extras(scale=rest[0] if spec.raw_dq else None)
+        return None, dq, dk, dv, *Extras(**dict(zip(learned, rest, strict=True)))

@@ -24,11 +24,14 @@ def backward(
     d_out: jax.Array | None,
     d_lse: jax.Array | None,
 ) -> tuple[jax.Array, ...]:
-    """Returns `(dq, dk, dv)`, and with `spec.raw_dq` the gradient of `extras.scale` after them."""
+    """Returns `(dq, dk, dv)`, and after them the gradients of `spec.learned` in the order of `Extras`."""
     inputs = arrange(q, k, v, extras)
     padding = [(0, 0)] * (v.ndim - 1) + [(0, inputs[2].shape[-1] - v.shape[-1])]
     out, d_out = jax.tree.map(lambda x: jnp.pad(x, padding), (out, d_out))
-    residuals = Residuals(inputs, out, lse, inputs[3].scale if spec.raw_dq else None)
-    dq, dk, dv, d_extras = pull_back(spec, residuals, (d_out, d_lse))
-    gradients = dq[..., : q.shape[-1]], dk[..., : k.shape[-1]], dv[..., : v.shape[-1]]
-    return (*gradients, d_extras.scale.reshape(())) if spec.raw_dq else gradients
+    dq, dk, dv, d_extras = pull_back(spec, Residuals(inputs, out, lse, spec.learned), (d_out, d_lse))
+    learned = (
+        dx.reshape(x.shape).astype(x.dtype)
+        for name, x, dx in zip(Extras._fields, extras, d_extras, strict=True)
+        if name in spec.learned
+    )
+    return dq[..., : q.shape[-1]], dk[..., : k.shape[-1]], dv[..., : v.shape[-1]], *learned

@@ -27,13 +27,15 @@ def to_numpy(x):
     return x.detach().cpu().float().numpy().astype(str(x.dtype).removeprefix("torch."))
 
 
-def differentiate(function, q, k, v, d_out, d_lse=None, **options):
-    """A function's results and gradients by name. The inputs keep their strides."""
+def differentiate(function, q, k, v, d_out, d_lse=None, learn=(), **options):
+    """A function's results and gradients by name, as in `tests.accuracy`. The inputs keep their strides."""
     q, k, v = (x.detach().requires_grad_() for x in (q, k, v))
-    out, lse = function(q, k, v, return_lse=True, **options)
+    learned = {name: options[name].detach().requires_grad_() for name in learn}
+    out, lse = function(q, k, v, return_lse=True, **options | learned)
     outputs, cotangents = (out, d_out) if d_lse is None else ((out, lse), (d_out, d_lse))
-    dq, dk, dv = torch.autograd.grad(outputs, (q, k, v), cotangents)
-    return {"out": out.detach(), "lse": lse.detach(), "dq": dq, "dk": dk, "dv": dv}
+    gradients = torch.autograd.grad(outputs, (q, k, v, *learned.values()), cotangents)
+    names = "dq", "dk", "dv", *(f"d_{name}" for name in learn)
+    return {"out": out.detach(), "lse": lse.detach(), **dict(zip(names, gradients, strict=True))}
 
 
 def assert_tensors_accurate(results, *tensors, **options):

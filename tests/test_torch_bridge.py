@@ -4,6 +4,7 @@ import jax
 import numpy as np
 import pytest
 import torch
+from torch.autograd import forward_ad
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
@@ -160,12 +161,23 @@ def test_editing_a_saved_tensor_is_detected(edited):
         out.backward(d_out)
 
 
-def test_second_derivatives_raise():
+@pytest.mark.parametrize("through", ["q", "d_out"])
+def test_second_derivatives_raise(through):
     q, k, v, d_out = inputs()
+    leaf = {"q": q, "d_out": d_out}[through].requires_grad_()
     out = flash_attn(q.requires_grad_(), k, v, causal=True)
-    (dq,) = torch.autograd.grad(out, q, d_out.requires_grad_(), create_graph=True)
-    with pytest.raises(RuntimeError, match="differentiate twice"):
-        dq.sum().backward()
+    (dq,) = torch.autograd.grad(out, q, d_out, create_graph=True)
+    with pytest.raises(NotImplementedError, match=r"second derivatives.*SDPBackend.MATH"):
+        torch.autograd.grad(dq.sum() + leaf.sum(), leaf)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+def test_forward_mode_raises():
+    q, k, v, tangent = inputs()
+    with forward_ad.dual_level(), pytest.raises(NotImplementedError, match=r"forward-mode.*SDPBackend.MATH"):
+        flash_attn(forward_ad.make_dual(q, tangent), k, v, causal=True)
+    with pytest.raises(NotImplementedError, match=r"torch.func transforms.*SDPBackend.MATH"):
+        torch.func.jvp(lambda q: flash_attn(q, k, v), (q,), (tangent,))
 
 
 @pytest.mark.parametrize(
@@ -184,6 +196,15 @@ def test_second_derivatives_raise():
         (lambda q, k: {"kv_lengths": torch.tensor([5, 2**32])}, ValueError, "kv_lengths holds 4294967296"),
         (lambda q, k: {"kv_lengths": jax.numpy.ones(2, int)}, TypeError, "kv_lengths must be a torch.Tensor"),
         (lambda q, k: {"window": torch.tensor([4, -1])}, ValueError, r"window\[1\] is -1"),
+        (lambda q, k: {"bias": q[0, :, 0, :1] > 0}, TypeError, "bias .* Pass it as mask"),
+        (lambda q, k: {"bias": q[0, :1, 0, :1].expand(3, ROWS)}, ValueError, r"bias has shape \(3, 72\)"),
+        (lambda q, k: {"softcap": torch.tensor(5.0)}, TypeError, "softcap .* Python number"),
+        (lambda q, k: {"segment_ids": (q[..., 0, 0],) * 2}, TypeError, r"segment_ids\[0\] must hold int"),
+        (lambda q, k: {"dropout_rate": torch.tensor(0.5)}, TypeError, "dropout_rate .* Python number"),
+        (lambda q, k: {"dropout_rate": 1.5}, ValueError, "dropout_rate must lie from 0 to 1"),
+        (lambda q, k: {"generator": 7}, TypeError, "generator must be a torch.Generator"),
+        (lambda q, k: {"dropout_key": torch.tensor([0, 1])}, TypeError, "draw_dropout_key.*torch.int64"),
+        (lambda q, k: {"dropout_key": q, "generator": torch.Generator()}, ValueError, "not both"),
         (lambda q, k: {"return_lse": "yes"}, TypeError, "return_lse must be"),
     ],
 )

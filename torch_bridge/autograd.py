@@ -1,33 +1,82 @@
-"""The one `torch.autograd.Function`, which serves dense and packed calls."""
+"""The `torch.autograd.Function`s, which serve dense and packed calls."""
 
 import dataclasses
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
-from torch.autograd.function import once_differentiable
 
 from jaxflash.spec import Extras, Spec
-from torch_bridge import dlpack, steps
+from torch_bridge import dlpack, expanded, steps
+
+
+def refuse(what: str) -> NoReturn:
+    raise NotImplementedError(
+        f"torch_bridge does not support {what}: it has first derivatives in reverse mode only, through "
+        "backward() and torch.autograd.grad. For more, use scaled_dot_product_attention under "
+        "torch.nn.attention.sdpa_kernel(SDPBackend.MATH), which holds the whole score matrix."
+    )
 
 
 class FlashAttention(torch.autograd.Function):
-    """`apply(spec, q, k, v, *extras)` gives `(out, lse)`, both differentiable in q, k, v and the scale."""
+    """`apply(spec, q, k, v, *extras)` gives `(out, lse)`, both differentiable in every tensor of floats."""
 
     @staticmethod
     def forward(
-        ctx: Any, spec: Spec, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, *extras: torch.Tensor | None
+        ctx: Any, spec: Spec, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, *members: torch.Tensor | None
     ) -> tuple[torch.Tensor, torch.Tensor]:
-        out, lse = dlpack.run(steps.forward, spec, q, k, v, Extras(*extras))
-        ctx.spec = spec
-        ctx.save_for_backward(q, k, v, out, lse, *extras)
+        extras = Extras(*members)
+        repeated = {name: expanded.repeated_axes(getattr(extras, name)) for name in ("bias", "mask")}
+        out, lse = dlpack.run(steps.forward, spec, q, k, v, _shrunk(extras, repeated))
+        ctx.summing_node = expanded.summing_node(extras.bias) if repeated["bias"] else None
+        ctx.spec, ctx.repeated = _as_torch_asks(spec), repeated
+        ctx.save_for_backward(q, k, v, out, lse, *members)
         ctx.set_materialize_grads(False)  # An unused lse then costs the backward nothing.
         return out, lse
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, d_out: torch.Tensor | None, d_lse: torch.Tensor | None) -> tuple[Any, ...]:
-        q, k, v, out, lse, *extras = ctx.saved_tensors
+        q, k, v, out, lse, *members = ctx.saved_tensors
         learned = [name for name, x in zip(Extras._fields, ctx.needs_input_grad[4:], strict=True) if x]
-        spec = dataclasses.replace(ctx.spec, learned=frozenset(learned))
-        dq, dk, dv, *rest = dlpack.run(steps.backward, spec, q, k, v, Extras(*extras), out, lse, d_out, d_lse)
-        return None, dq, dk, dv, *Extras(**dict(zip(learned, rest, strict=True)))
+        spec = dataclasses.replace(_as_torch_asks(ctx.spec), learned=frozenset(learned))
+        extras, repeated = Extras(*members), ctx.repeated
+        if "bias" in learned and not expanded.is_reached(ctx.summing_node):
+            repeated = repeated | {"bias": ()}
+        dq, dk, dv, *rest = _Backward.apply(spec, q, k, v, out, lse, d_out, d_lse, *_shrunk(extras, repeated))
+        gradients = dict(zip(learned, rest, strict=True))
+        if "bias" in gradients:
+            gradients["bias"] = expanded.share_out(gradients["bias"], extras.bias.shape)
+        return None, dq, dk, dv, *Extras(**gradients)
+
+    @staticmethod
+    def jvp(ctx: Any, *tangents: Any) -> NoReturn:
+        refuse("forward-mode derivatives")
+
+
+class _Backward(torch.autograd.Function):
+    """The backward step as a node of the graph, so that every path to a second derivative meets an error."""
+
+    @staticmethod
+    def forward(ctx: Any, spec: Spec, *operands: torch.Tensor | None) -> tuple[torch.Tensor, ...]:
+        q, k, v, out, lse, d_out, d_lse, *members = operands
+        return tuple(dlpack.run(steps.backward, spec, q, k, v, Extras(*members), out, lse, d_out, d_lse))
+
+    @staticmethod
+    def backward(ctx: Any, *cotangents: Any) -> NoReturn:
+        refuse("second derivatives (double backward)")
+
+    @staticmethod
+    def jvp(ctx: Any, *tangents: Any) -> NoReturn:
+        refuse("forward-mode derivatives")
+
+
+def _shrunk(extras: Extras, repeated: dict[str, tuple[int, ...]]) -> Extras:
+    return extras._replace(
+        **{name: expanded.shrink(getattr(extras, name), x) for name, x in repeated.items()}
+    )
+
+
+def _as_torch_asks(spec: Spec) -> Spec:
+    """Follows `torch.use_deterministic_algorithms`."""
+    if torch.are_deterministic_algorithms_enabled():
+        return dataclasses.replace(spec, deterministic=True)
+    return spec

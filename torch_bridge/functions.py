@@ -1,20 +1,19 @@
 """The public functions: jaxflash's, on tensors."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
+from jax.lax import PrecisionLike
 
 from jaxflash.call import Call
 from jaxflash.ops.arguments import flag
 from jaxflash.ops.attention import dense_call
 from jaxflash.ops.varlen import packed_call
 from jaxflash.spec import Backend
-from torch_bridge.arguments import checked_call
-from torch_bridge.autograd import FlashAttention
-
-type Integers = torch.Tensor | int | Sequence[Any]
-type Window = tuple[torch.Tensor | int | None, torch.Tensor | int | None]
+from torch_bridge.arguments import Integers, Reals, Window, checked_call, common_device
+from torch_bridge.autograd import FlashAttention, refuse
+from torch_bridge.dropout import key_for_call
 
 
 def flash_attn(
@@ -26,10 +25,22 @@ def flash_attn(
     kv_lengths: Integers | None = None,
     kv_starts: Integers | None = None,
     q_offset: Integers | None = None,
+    segment_ids: Integers | tuple[Integers, Integers] | None = None,
+    bias: torch.Tensor | None = None,
     causal: bool = False,
     window: Window | None = None,
     scale: torch.Tensor | float | None = None,
+    softcap: float | None = None,
+    alibi_slopes: Reals | None = None,
+    sinks: Reals | None = None,
     mask: torch.Tensor | None = None,
+    dropout_rate: float = 0.0,
+    generator: torch.Generator | None = None,
+    dropout_key: torch.Tensor | None = None,
+    batch_ids: Integers | None = None,
+    head_ids: Integers | None = None,
+    deterministic: bool = False,
+    precision: PrecisionLike = None,
     out_dtype: torch.dtype | None = None,
     return_lse: bool = False,
     backend: Backend | None = None,
@@ -42,11 +53,14 @@ def flash_attn(
         q: `[*batch, queries, heads, dim]` in bfloat16, float16 or float32, on a CPU or a CUDA device.
         k: `[*batch, keys, kv_heads, dim]`, where `kv_heads` divides `heads`.
         v: `[*batch, keys, kv_heads, v_dim]`.
+        generator: draws the dropout key. By default PyTorch's generator for the device does.
+        dropout_key: a key from `draw_dropout_key`, to use instead of a new one.
+        deterministic: is also turned on by `torch.use_deterministic_algorithms`.
 
     Returns:
         The output, `[*batch, queries, heads, v_dim]`. With `return_lse`, a pair of that and the
-        log-sum-exp, `[*batch, queries, heads]` in float32. Both are differentiable in q, k, v and a
-        tensor `scale`.
+        log-sum-exp, `[*batch, queries, heads]` in float32. Both are differentiable in every tensor
+        of floats.
     """
     return _attend(
         dense_call,
@@ -57,10 +71,22 @@ def flash_attn(
         kv_lengths=kv_lengths,
         kv_starts=kv_starts,
         q_offset=q_offset,
+        segment_ids=segment_ids,
+        bias=bias,
         causal=causal,
         window=window,
         scale=scale,
+        softcap=softcap,
+        alibi_slopes=alibi_slopes,
+        sinks=sinks,
         mask=mask,
+        dropout_rate=dropout_rate,
+        generator=generator,
+        dropout_key=dropout_key,
+        batch_ids=batch_ids,
+        head_ids=head_ids,
+        deterministic=deterministic,
+        precision=precision,
         out_dtype=out_dtype,
         return_lse=return_lse,
         backend=backend,
@@ -79,6 +105,16 @@ def varlen_attention(
     causal: bool = False,
     window: Window | None = None,
     scale: torch.Tensor | float | None = None,
+    softcap: float | None = None,
+    alibi_slopes: Reals | None = None,
+    sinks: Reals | None = None,
+    dropout_rate: float = 0.0,
+    generator: torch.Generator | None = None,
+    dropout_key: torch.Tensor | None = None,
+    batch_ids: Integers | None = None,
+    head_ids: Integers | None = None,
+    deterministic: bool = False,
+    precision: PrecisionLike = None,
     out_dtype: torch.dtype | None = None,
     return_lse: bool = False,
     backend: Backend | None = None,
@@ -93,10 +129,13 @@ def varlen_attention(
         v: `[kv_tokens, kv_heads, v_dim]`.
         cu_seqlens_q: `[sequences + 1]`, where each sequence's queries start, and where the last one's end.
         cu_seqlens_k: the same for the keys. By default it is `cu_seqlens_q`.
+        generator: draws the dropout key. By default PyTorch's generator for the device does.
+        dropout_key: a key from `draw_dropout_key`, to use instead of a new one.
+        deterministic: is also turned on by `torch.use_deterministic_algorithms`.
 
     Returns:
         The output, `[q_tokens, heads, v_dim]`. With `return_lse`, a pair of that and the log-sum-exp,
-        `[q_tokens, heads]` in float32. Both are differentiable in q, k, v and a tensor `scale`.
+        `[q_tokens, heads]` in float32. Both are differentiable in every tensor of floats.
     """
     return _attend(
         packed_call,
@@ -110,6 +149,16 @@ def varlen_attention(
         causal=causal,
         window=window,
         scale=scale,
+        softcap=softcap,
+        alibi_slopes=alibi_slopes,
+        sinks=sinks,
+        dropout_rate=dropout_rate,
+        generator=generator,
+        dropout_key=dropout_key,
+        batch_ids=batch_ids,
+        head_ids=head_ids,
+        deterministic=deterministic,
+        precision=precision,
         out_dtype=out_dtype,
         return_lse=return_lse,
         backend=backend,
@@ -117,8 +166,18 @@ def varlen_attention(
 
 
 @torch.compiler.disable(reason="torch_bridge calls JAX, which Dynamo cannot trace.")
-def _attend(check: Callable[..., Call], *tensors: torch.Tensor, return_lse: bool, **options: Any) -> Any:
+def _attend(
+    check: Callable[..., Call],
+    *tensors: torch.Tensor,
+    generator: torch.Generator | None,
+    dropout_key: torch.Tensor | None,
+    return_lse: bool,
+    **options: Any,
+) -> Any:
+    if torch._C._are_functorch_transforms_active():
+        refuse("torch.func transforms")
     return_lse = flag("return_lse", return_lse)
-    spec, q, k, v, extras = checked_call(check, *tensors, **options)
+    dropout_key = key_for_call(common_device(*tensors), options["dropout_rate"], dropout_key, generator)
+    spec, q, k, v, extras = checked_call(check, *tensors, dropout_key=dropout_key, **options)
     out, lse = FlashAttention.apply(spec, q, k, v, *extras)
     return (out, lse) if return_lse else out

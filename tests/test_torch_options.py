@@ -1,0 +1,227 @@
+"""The options through torch_bridge: their gradients, dropout's randomness, and expanded tensors."""
+
+import contextlib
+import functools
+
+import jax
+import numpy as np
+import pytest
+import torch
+from torch.utils.checkpoint import checkpoint
+
+import jaxflash
+from tests import problems
+from tests.tensors import (
+    DEVICE,
+    DIM,
+    HEADS,
+    KV_HEADS,
+    assert_same,
+    assert_tensors_accurate,
+    differentiate,
+    inputs,
+    one_worker,
+    to_numpy,
+)
+from torch_bridge import dlpack, draw_dropout_key, dropout_mask, flash_attn, varlen_attention
+
+pytestmark = one_worker
+BATCH, ROWS, RATE = 3, 20, 0.25
+SCORES = BATCH, HEADS, ROWS, ROWS
+small = functools.partial(inputs, (BATCH, ROWS))
+
+
+def normal(*shape, dtype=torch.float32):
+    return torch.from_numpy(problems.normal(*shape)).to(DEVICE, dtype)
+
+
+def slopes(*shape):
+    return torch.from_numpy(problems.slopes(*shape)).to(DEVICE)
+
+
+@pytest.fixture
+def launches(monkeypatch):
+    """The spec and the extras of each step that runs."""
+    seen, run = [], dlpack.run
+
+    def spy(step, spec, *operands):
+        seen.append((spec, operands[3]))
+        return run(step, spec, *operands)
+
+    monkeypatch.setattr(dlpack, "run", spy)
+    return seen
+
+
+def test_every_dense_option_at_once():
+    tensors = *small(), normal(BATCH, ROWS, HEADS)
+    ids = torch.from_numpy(problems.documents([(0, 20)], [(4, 9), (2, 11)], [(1, 15), (-1, 5)])).long()
+    options = {
+        "segment_ids": (ids.to(DEVICE), ids),
+        "mask": normal(BATCH, 1, ROWS, ROWS) < 1,
+        "softcap": 4.0,
+        "dropout_rate": RATE,
+        "dropout_key": draw_dropout_key(DEVICE, torch.Generator().manual_seed(0)),
+        "head_ids": torch.tensor([7, 7, 1, 0]),
+        "alibi_slopes": slopes(BATCH, HEADS),
+        "sinks": normal(HEADS, dtype=torch.bfloat16),
+        "bias": normal(HEADS, ROWS, ROWS),
+        "learn": ("bias", "sinks", "alibi_slopes"),
+    }
+    assert_tensors_accurate(differentiate(flash_attn, *tensors, **options), *tensors, **options)
+
+
+def test_every_packed_option_at_once():
+    tensors = inputs((ROWS,))
+    options = {
+        "cu_seqlens_q": torch.tensor([0, 7, 7, 18], device=DEVICE),
+        "causal": True,
+        "softcap": 4.0,
+        "dropout_rate": RATE,
+        "dropout_key": draw_dropout_key("cpu", torch.Generator().manual_seed(0)),
+        "batch_ids": torch.tensor([5, 0, 9]),
+        "alibi_slopes": slopes(HEADS).double().tolist(),
+        "sinks": normal(HEADS).cpu(),
+        "learn": ("sinks",),
+    }
+    results = differentiate(varlen_attention, *tensors, deterministic=True, **options)
+    assert_tensors_accurate(results, *tensors, **options | {"alibi_slopes": slopes(HEADS)})
+
+
+def kept(**options):
+    """Which weights a call keeps, as `[batch, heads, q, kv]`. Each key's value is a unit vector."""
+    q, k, _, _ = small()
+    v = torch.eye(ROWS, DIM).to(q)[:, None].expand(BATCH, ROWS, KV_HEADS, DIM)
+    return flash_attn(q, k, v, dropout_rate=RATE, **options)[..., :ROWS].transpose(1, 2) != 0
+
+
+def rng_state():
+    return torch.cuda.get_rng_state() if DEVICE == "cuda" else torch.get_rng_state()
+
+
+def test_dropout_follows_the_seed_and_differs_from_call_to_call():
+    torch.manual_seed(1)
+    first, second = kept(), kept()
+    assert not torch.equal(first, second)
+    torch.manual_seed(1)
+    assert torch.equal(kept(), first) and torch.equal(kept(), second)
+    torch.manual_seed(2)
+    assert not torch.equal(kept(), first)
+
+
+@pytest.mark.parametrize("device", sorted({"cpu", DEVICE}))
+def test_dropout_follows_a_generator_and_leaves_the_default_one_alone(device):
+    generator, before = torch.Generator(device).manual_seed(1), rng_state()
+    first, second = kept(generator=generator), kept(generator=generator)
+    assert not torch.equal(first, second)
+    assert torch.equal(kept(generator=generator.manual_seed(1)), first)
+    assert torch.equal(rng_state(), before)
+
+
+def test_without_dropout_no_generator_advances():
+    before = rng_state()
+    flash_attn(*inputs((0, ROWS))[:3], dropout_rate=0.0)
+    assert torch.equal(rng_state(), before)
+
+
+def test_the_mask_can_be_asked_for():
+    torch.manual_seed(3)
+    key = draw_dropout_key(DEVICE)
+    mask = dropout_mask(key, RATE, SCORES, batch_ids=torch.arange(BATCH, device=DEVICE))
+    torch.manual_seed(3)
+    assert torch.equal(kept(), mask) and torch.equal(kept(dropout_key=key), mask)
+    expected = jax.jit(jaxflash.dropout_mask, static_argnums=(1, 2))(to_numpy(key), RATE, SCORES)
+    np.testing.assert_array_equal(to_numpy(mask), expected)
+
+
+def two_layers(layer, wrap):
+    """The results of two calls in a row, each wrapped, from the same seed."""
+    torch.manual_seed(4)
+    q, k, v, d_out = small()
+    out = wrap(layer, wrap(layer, q.requires_grad_(), k, v), k, v.requires_grad_())
+    out.backward(d_out)
+    return {"out": out.detach(), "dq": q.grad, "dv": v.grad}
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+class TestCheckpointing:
+    @pytest.mark.parametrize("source", ["seed", "generator made inside", "key"])
+    def test_hard_case_22_dropout_replays(self, reentrant, source):
+        key = draw_dropout_key(DEVICE)
+
+        def layer(*tensors):
+            generator = torch.Generator(DEVICE).manual_seed(5) if "generator" in source else None
+            options = {"generator": generator, "dropout_key": key if source == "key" else None}
+            return flash_attn(*tensors, dropout_rate=RATE, deterministic=True, **options)
+
+        expected = two_layers(layer, lambda f, *tensors: f(*tensors))
+        assert_same(two_layers(layer, functools.partial(checkpoint, use_reentrant=reentrant)), expected)
+
+    def test_a_generator_that_is_not_rewound_is_an_error(self, reentrant):
+        generator = torch.Generator(DEVICE).manual_seed(6)
+        layer = functools.partial(flash_attn, dropout_rate=RATE, deterministic=True, generator=generator)
+        with pytest.raises(RuntimeError, match=r"did not rewind generator.*draw_dropout_key"):
+            two_layers(layer, functools.partial(checkpoint, use_reentrant=reentrant))
+
+
+@contextlib.contextmanager
+def deterministic_algorithms(enabled):
+    torch.use_deterministic_algorithms(enabled)
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(False)
+
+
+@pytest.mark.parametrize("during", ["forward", "backward", "neither"])
+def test_use_deterministic_algorithms_reaches_the_backward(launches, during):
+    q, k, v, d_out = inputs((0, ROWS))
+    with deterministic_algorithms(during == "forward"):
+        out = flash_attn(q.requires_grad_(), k, v)
+    with deterministic_algorithms(during == "backward"):
+        out.backward(d_out)
+    assert launches[-1][0].deterministic == (during != "neither")
+
+
+def test_precision_reaches_the_kernels(launches):
+    for precision in (None, "high"):
+        flash_attn(*inputs((0, ROWS), dtype=torch.float32)[:3], precision=precision)
+    assert [spec.tf32 for spec, _ in launches] == [False, True]
+
+
+EXPANSIONS = {
+    "expanded": lambda x: x.expand(SCORES),
+    "computed": lambda x: (x * 1).expand(SCORES),
+    "expanded and sliced": lambda x: x.expand(5, *SCORES[1:])[1:4],
+}
+
+
+def with_bias(bias):
+    """The output, and the arguments by which to judge it. The mask comes expanded too."""
+    tensors, mask = small(), normal(BATCH, 1, 1, ROWS) < 1
+    out = flash_attn(*tensors[:3], bias=bias, mask=mask.expand(SCORES))
+    return out, tensors, {"mask": mask, "learn": ("bias",)}
+
+
+@pytest.mark.parametrize("leaf", ["owner", "view"])
+@pytest.mark.parametrize("expansion", EXPANSIONS)
+def test_an_expanded_bias_and_mask_stay_small(launches, expansion, leaf):
+    bias = normal(HEADS, ROWS, ROWS) if leaf == "owner" else normal(2, HEADS, ROWS, ROWS)[1]
+    out, tensors, options = with_bias(EXPANSIONS[expansion](bias.requires_grad_()))
+    out.backward(tensors[3], retain_graph=True)
+    for d_bias in (bias.grad, *torch.autograd.grad(out, bias, tensors[3])):
+        assert_tensors_accurate({"out": out, "d_bias": d_bias}, *tensors, bias=bias, **options)
+    assert [(x.bias.numel(), x.mask.numel()) for _, x in launches] == [(bias.numel(), BATCH * ROWS)] * 3
+
+
+@pytest.mark.parametrize("asked_by", ["leaf", "view of a leaf", "retain_grad", "autograd.grad"])
+def test_the_expanded_bias_itself_gets_a_gradient_for_each_copy(asked_by):
+    bias = normal(HEADS, ROWS, ROWS).requires_grad_("leaf" not in asked_by).expand(SCORES).requires_grad_()
+    if asked_by == "retain_grad":
+        bias.retain_grad()
+    out, tensors, options = with_bias(bias[:] if asked_by == "view of a leaf" else bias)
+    if asked_by == "autograd.grad":
+        (d_bias,) = torch.autograd.grad(out, bias, tensors[3])
+    else:
+        out.backward(tensors[3])
+        d_bias = bias.grad
+    assert_tensors_accurate({"d_bias": d_bias}, *tensors, bias=bias, **options)

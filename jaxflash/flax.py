@@ -1,15 +1,19 @@
 """Flash attention in Flax: a module for NNX, and an `attention_fn` for NNX and Linen."""
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxflash import attention
+from jaxflash.ops.arguments import Integers, Window, check_broadcasts, flag
+from jaxflash.ops.options import check_rate
 from jaxflash.spec import Backend
 
 __all__ = ["MultiHeadAttention", "dot_product_attention"]
@@ -35,6 +39,14 @@ def dot_product_attention(
     force_fp32_for_softmax: bool = False,
     qk_attn_weights_einsum: Callable[..., jax.Array] | None = None,
     attn_weights_value_einsum: Callable[..., jax.Array] | None = None,
+    q_offset: Integers | None = None,
+    segment_ids: Integers | tuple[Integers, Integers] | None = None,
+    window: Window | None = None,
+    scale: ArrayLike | None = None,
+    softcap: float | None = None,
+    alibi_slopes: ArrayLike | None = None,
+    sinks: ArrayLike | None = None,
+    deterministic_gradients: bool = False,
     backend: Backend | None = None,
 ) -> jax.Array:
     """An `attention_fn` for `nnx.MultiHeadAttention` and `linen.MultiHeadDotProductAttention`.
@@ -45,21 +57,25 @@ def dot_product_attention(
         query: `[*batch, q_length, heads, dim]`.
         key: `[*batch, kv_length, kv_heads, dim]`.
         value: `[*batch, kv_length, kv_heads, v_dim]`.
-        bias: must be None.
-        mask: broadcasts to `[*batch, heads, q_length, kv_length]`. Of any dtype: zero hides a key.
-        broadcast_dropout: matters only with dropout.
-        dropout_rng: matters only with dropout.
-        dropout_rate: must be 0, unless `deterministic` is set.
+        bias: added to the scores. It broadcasts to `[*batch, heads, q_length, kv_length]`.
+        mask: broadcasts likewise. Of any dtype: zero hides a key.
+        broadcast_dropout: whether all sequences and heads drop the same weights.
+        dropout_rng: the key for dropout. It drops other weights than in Flax's own function.
+        dropout_rate: the share of the weights to drop.
         deterministic: turns dropout off.
         dtype: the dtype of the computation and of the result. By default the inputs' common dtype.
-        precision: a level of `jax.lax.Precision`. The kernels meet the highest, and so all of them.
+        precision: below the highest, float32 may be multiplied in TF32. None follows
+            `jax.default_matmul_precision` where that is set, and is otherwise the highest.
         module: must be None, since there are no attention weights to sow.
         is_causal: query `i` sees keys 0 to `i`, as in Flax, also when the lengths differ.
         input_positions: must be None.
         force_fp32_for_softmax: the softmax is in fp32 either way.
         qk_attn_weights_einsum: must be None.
         attn_weights_value_einsum: must be None.
-        backend: the kernel set, as in `jaxflash.attention`.
+        q_offset: the first query's position among the keys. It is 0 with `is_causal` or equal lengths.
+            A single query with a mask, as in decoding, stands at the last key that the mask shows.
+        segment_ids, window, scale, softcap, alibi_slopes, sinks, backend: as in `jaxflash.attention`.
+        deterministic_gradients: what `jaxflash.attention` calls `deterministic`.
 
     Returns:
         `[*batch, q_length, heads, v_dim]`.
@@ -67,13 +83,6 @@ def dot_product_attention(
     Raises:
         NotImplementedError: an argument asks for something that the kernels do not do.
     """
-    if bias is not None:
-        raise NotImplementedError("bias is not supported. To hide keys, pass mask or is_causal.")
-    if dropout_rate != 0 and not deterministic:
-        raise NotImplementedError(
-            f"Attention dropout is not supported, but dropout_rate is {dropout_rate}. "
-            "Pass dropout_rate=0 or deterministic=True."
-        )
     if module is not None:
         raise NotImplementedError(
             "sow_weights (module) is not supported: flash attention never holds the attention weights. "
@@ -89,42 +98,154 @@ def dot_product_attention(
             "input_positions is not supported. For RoPE, write an attention_fn that rotates q and k "
             "and then calls this one."
         )
-    _check_precision(precision)
+    if deterministic:
+        dropout_rate = 0.0
+    if check_rate(dropout_rate) and dropout_rng is None:
+        raise ValueError(f"dropout_rate is {dropout_rate}, which needs a dropout_rng or deterministic=True.")
 
+    mask = None if mask is None else jnp.asarray(mask, bool)
+    if q_offset is None and is_causal:
+        q_offset = 0
+    elif q_offset is None and (window is not None or alibi_slopes is not None):
+        q_offset = _position_of_queries(query, key, mask)
     dtype = jnp.result_type(query, key, value) if dtype is None else dtype
     return attention(
         query.astype(dtype),
         key.astype(dtype),
         value.astype(dtype),
-        mask=None if mask is None else jnp.asarray(mask, bool),
+        q_offset=q_offset,
+        segment_ids=segment_ids,
+        bias=bias,
         causal=is_causal,
-        q_offset=0 if is_causal else None,
+        window=window,
+        scale=scale,
+        softcap=softcap,
+        alibi_slopes=alibi_slopes,
+        sinks=sinks,
+        mask=mask,
+        dropout_rate=dropout_rate,
+        dropout_key=dropout_rng,
+        batch_ids=0 if broadcast_dropout else None,
+        head_ids=0 if broadcast_dropout else None,
+        deterministic=flag("deterministic_gradients", deterministic_gradients),
+        precision=_precision(precision),
         backend=backend,
     )
 
 
-def _check_precision(precision: jax.lax.PrecisionLike) -> None:
-    try:
-        for level in precision if isinstance(precision, tuple) else (precision,):
-            jax.lax.Precision(level)
-    except ValueError:
-        raise NotImplementedError(
-            f"precision must be None or a level of jax.lax.Precision, but is {precision!r}. "
-            "The kernels cannot follow a dot algorithm."
-        ) from None
+def _position_of_queries(query: jax.Array, key: jax.Array, mask: jax.Array | None) -> Integers:
+    """While Flax decodes, it passes the whole cache, and only its mask tells how full that is."""
+    *batch, queries, heads, _ = query.shape
+    keys = key.shape[-3]
+    if queries == keys:
+        return 0
+    if queries != 1 or mask is None:
+        raise ValueError(
+            f"With {queries} queries and {keys} keys, window and alibi_slopes need a q_offset: the position "
+            "of the first query among the keys."
+        )
+    check_broadcasts("mask", mask, (*batch, heads, 1, keys), "[*batch, heads, q, kv]")
+    return jnp.where(mask, jnp.arange(keys)[None, None], 0).max((-3, -2, -1), initial=0)
+
+
+def _precision(precision: Any) -> Any:
+    """Follows JAX's default where one is set, and serves a dot algorithm by a level at least as exact."""
+    if precision is None:
+        precision = jax.config.jax_default_matmul_precision
+    name = precision.name if isinstance(precision, jax.lax.DotAlgorithmPreset) else precision
+    if not (isinstance(name, str) and name in jax.lax.DotAlgorithmPreset.__members__) or "F64" in name:
+        return precision
+    return "highest" if name.startswith("F32") or "_X" in name else "default"
 
 
 class MultiHeadAttention(nnx.MultiHeadAttention):
     """`nnx.MultiHeadAttention` on flash attention, with the same parameters and the same call.
 
-    Takes every argument of the stock module except `attention_fn`, and `backend` as in `jaxflash.attention`.
+    Takes every argument of the stock module except `attention_fn`, and those below.
+
+    Args:
+        window, scale, softcap, deterministic_gradients, backend: as in `dot_product_attention`.
+        alibi_slopes: `[heads]`. They are learned if they come as an `nnx.Param`.
+        use_sinks: whether to add the parameter `sinks`, one logit a head.
+        sinks_init: its initializer.
     """
 
-    def __init__(self, *args: Any, backend: Backend | None = None, **kwargs: Any) -> None:
-        super().__init__(*args, attention_fn=_attention_fn(backend), **kwargs)
+    def __init__(
+        self,
+        *args: Any,
+        window: tuple[int | None, int | None] | None = None,
+        scale: float | None = None,
+        softcap: float | None = None,
+        alibi_slopes: ArrayLike | nnx.Variable | None = None,
+        use_sinks: bool = False,
+        sinks_init: nnx.Initializer = nnx.initializers.zeros,
+        deterministic_gradients: bool = False,
+        backend: Backend | None = None,
+        rngs: nnx.Rngs,
+        **kwargs: Any,
+    ) -> None:
+        options = {
+            "window": tuple(window) if isinstance(window, list) else window,
+            "scale": scale,
+            "softcap": softcap,
+            "deterministic_gradients": deterministic_gradients,
+            "backend": backend,
+        }
+        for name, x in options.items():
+            if any(isinstance(leaf, jax.Array | np.ndarray) for leaf in jax.tree.leaves(x)):
+                raise TypeError(f"{name} is fixed in the module, so it takes Python values, but got {x!r}.")
+        super().__init__(*args, attention_fn=_AttentionFn(tuple(options.items())), rngs=rngs, **kwargs)
+        if alibi_slopes is not None and not isinstance(alibi_slopes, nnx.Variable):
+            alibi_slopes = nnx.Variable(jnp.asarray(alibi_slopes, jnp.float32))
+        self.alibi_slopes = alibi_slopes
+        self.sinks = (
+            nnx.Param(sinks_init(rngs.params(), (self.num_heads,), self.param_dtype))
+            if flag("use_sinks", use_sinks)
+            else None
+        )
+
+    def __call__(
+        self,
+        *args: Any,
+        bias: ArrayLike | None = None,
+        segment_ids: Integers | tuple[Integers, Integers] | None = None,
+        q_offset: Integers | None = None,
+        window: Window | None = None,
+        **kwargs: Any,
+    ) -> jax.Array:
+        """The stock call, with more of the arguments of `dot_product_attention`.
+
+        `window` replaces the module's own, and here its bounds may be traced.
+        """
+        options = {"bias": bias, "segment_ids": segment_ids, "q_offset": q_offset, "window": window}
+        for name in ("alibi_slopes", "sinks"):
+            if (variable := getattr(self, name, None)) is not None:
+                options[name] = variable[...]
+        if not (given := {name: x for name, x in options.items() if x is not None}):
+            return super().__call__(*args, **kwargs)
+        module: Any = _WithAttentionFn(self, functools.partial(self.attention_fn, **given))
+        return nnx.MultiHeadAttention.__call__(module, *args, **kwargs)
 
 
-@functools.cache
-def _attention_fn(backend: Backend | None) -> Callable[..., jax.Array]:
-    """One function object a backend: NNX compares it by identity, and would compile each module anew."""
-    return functools.partial(dot_product_attention, backend=backend)
+@dataclasses.dataclass(frozen=True)
+class _WithAttentionFn:
+    """Stands in for a module during one call, since the stock call hands no further arguments on."""
+
+    module: nnx.Module
+    attention_fn: Callable[..., jax.Array]
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.module, name)
+
+
+@dataclasses.dataclass(frozen=True)
+class _AttentionFn:
+    """`dot_product_attention` with a module's static options.
+
+    Two `functools.partial`s are never equal, so with those NNX would compile each module anew.
+    """
+
+    options: tuple[tuple[str, Any], ...]
+
+    def __call__(self, *args: Any, **kwargs: Any) -> jax.Array:
+        return dot_product_attention(*args, **dict(self.options) | kwargs)

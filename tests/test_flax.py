@@ -60,7 +60,6 @@ def run_nnx(cls, dtype, inputs, options, call):
 PADDING = (np.arange(ROWS) < np.array([[ROWS], [9]])).astype(np.float32)[:, None, None]
 
 
-@pytest.mark.filterwarnings("ignore::jaxflash.FallbackWarning")
 @pytest.mark.parametrize(
     ("inputs", "options", "call"),
     [
@@ -93,7 +92,6 @@ def test_nnx_cached_decoding():
     assert_follows_stock(functools.partial(decode, attention_fn=attention_fn), decode)
 
 
-@pytest.mark.filterwarnings("ignore::jaxflash.FallbackWarning")
 @pytest.mark.parametrize("causal_by", ["mask", "partial"])
 def test_linen(causal_by):
     x = normal(2, ROWS, WIDTH)
@@ -112,9 +110,103 @@ def test_linen(causal_by):
     assert_both_follow_stock(functools.partial(run, **options), run)
 
 
+def oracle(q, k, v, *, mask=None, is_causal=False, dropout_rng=None, dropout_rate=0.0, options, **_):
+    """An `attention_fn` on the reference."""
+    mask = None if mask is None else mask != 0
+    return jaxflash.reference(
+        q, k, v, mask=mask, causal=is_causal, dropout_key=dropout_rng, dropout_rate=dropout_rate, **options
+    )
+
+
+SLOPES, SINKS = np.float32([0.5, 0.1]), np.float32([1, -1])
+STATIC = {"window": (6, 0), "scale": 0.2, "softcap": 3.0}
+
+
+def streams():
+    """Apart, so that one more parameter leaves the keys for dropout as they are."""
+    return nnx.Rngs(params=0, dropout=1)
+
+
+def test_the_module_reaches_every_option():
+    x, bias, ids = normal(2, ROWS, WIDTH), normal(HEADS, ROWS, ROWS), np.arange(2 * ROWS).reshape(2, -1) // 10
+    common = {"decode": False, "deterministic": False, "dropout_rate": 0.2, "broadcast_dropout": False}
+    learned = {"bias": bias, "sinks": SINKS, "alibi_slopes": SLOPES}
+
+    def ours(dtype, learned):
+        module = jaxflash.flax.MultiHeadAttention(
+            HEADS,
+            WIDTH,
+            dtype=dtype,
+            alibi_slopes=nnx.Param(learned["alibi_slopes"]),
+            use_sinks=True,
+            sinks_init=lambda *_: learned["sinks"],
+            rngs=streams(),
+            **common | STATIC,
+        )
+        assert {"sinks", "alibi_slopes"} < set(nnx.state(module, nnx.Param))
+        return module(x, bias=learned["bias"], segment_ids=ids)
+
+    def stock(dtype, learned):
+        attention_fn = functools.partial(oracle, options=STATIC | learned | {"segment_ids": ids})
+        return nnx.MultiHeadAttention(
+            HEADS, WIDTH, dtype=dtype, attention_fn=attention_fn, rngs=streams(), **common
+        )(x)
+
+    assert_both_follow_stock(
+        lambda dtype: with_gradients(functools.partial(ours, dtype), learned),
+        lambda dtype: with_gradients(functools.partial(stock, dtype), learned),
+    )
+
+
+def test_decoding_with_a_window_and_alibi_gives_the_rows_of_the_whole_sequence():
+    tokens = normal(2, 9, WIDTH)
+
+    def decode(dtype):
+        module = jaxflash.flax.MultiHeadAttention(
+            HEADS, WIDTH, decode=True, dtype=dtype, alibi_slopes=SLOPES, rngs=nnx.Rngs(0), **STATIC
+        )
+        module.init_cache((2, ROWS, WIDTH), dtype)
+        step = nnx.jit(lambda module, token: module(token))
+        return np.concatenate([step(module, tokens[:, [i]]) for i in range(9)], axis=1)
+
+    def whole(dtype):
+        attention_fn = functools.partial(oracle, options=STATIC | {"alibi_slopes": SLOPES})
+        module = nnx.MultiHeadAttention(
+            HEADS, WIDTH, decode=False, dtype=dtype, attention_fn=attention_fn, rngs=nnx.Rngs(0)
+        )
+        return nnx.jit(lambda module: module(tokens))(module)
+
+    assert_follows_stock(decode, whole)
+
+
+@pytest.mark.parametrize("broadcast", [True, False])
+def test_linen_dropout_drops_what_dropout_mask_says(broadcast):
+    """Each key's value is a unit vector, so the output of the attention is its weights."""
+    key, rate, weights = jax.random.key(1), 0.3, []
+
+    @functools.wraps(jaxflash.flax.dot_product_attention)
+    def attention_fn(q, k, v, **options):
+        v = jnp.broadcast_to(jnp.eye(ROWS, v.shape[-1])[:, None], v.shape)
+        weights.append(jaxflash.flax.dot_product_attention(q, k, v, **options))
+        return weights[-1]
+
+    @jax.jit
+    def kept(x):
+        module = linen.MultiHeadDotProductAttention(
+            HEADS, dtype=DTYPE, dropout_rate=rate, broadcast_dropout=broadcast, attention_fn=attention_fn
+        )
+        module.init(key, x, deterministic=False, dropout_rng=key)
+        return weights[-1][..., :ROWS].swapaxes(1, 2) != 0
+
+    shape = (2, HEADS, ROWS, ROWS)
+    expected = jax.jit(lambda: jaxflash.dropout_mask(key, rate, (1, 1, ROWS, ROWS) if broadcast else shape))()
+    np.testing.assert_array_equal(kept(normal(2, ROWS, WIDTH)), np.broadcast_to(expected, shape))
+
+
 def test_the_same_seed_gives_the_stock_parameters_and_equal_modules_share_a_compilation():
     first, second = (
-        jaxflash.flax.MultiHeadAttention(HEADS, WIDTH, backend="portable", rngs=nnx.Rngs(0)) for _ in range(2)
+        jaxflash.flax.MultiHeadAttention(HEADS, WIDTH, backend="portable", rngs=nnx.Rngs(0), **STATIC)
+        for _ in range(2)
     )
     jax.tree.map(np.testing.assert_array_equal, nnx.state(first), parameters())
     assert nnx.graphdef(first) == nnx.graphdef(second)
@@ -136,23 +228,50 @@ def trace_linen(options, call):
     )
 
 
+@pytest.fixture
+def calls(monkeypatch):
+    """The spec of each call that is traced."""
+    specs = []
+
+    def spy(spec, q, k, v, extras, return_lse):
+        specs.append(spec)
+        return q
+
+    monkeypatch.setattr("jaxflash.ops.attention.flash_attention", spy)
+    return specs
+
+
 @pytest.mark.parametrize("trace", [trace_nnx, trace_linen])
 class TestOptionsOfBoth:
+    def test_sowing_the_weights_raises(self, trace):
+        with pytest.raises(NotImplementedError, match="sow_weights"):
+            trace({}, {"sow_weights": True})
+
+    def test_deterministic_only_turns_dropout_off(self, trace, calls):
+        out = trace({"dropout_rate": 0.1}, {"deterministic": True})
+        assert (out.shape, out.dtype) == ((ROWS, WIDTH), jnp.float32)
+        assert (calls[-1].dropout_rate, calls[-1].deterministic) == (0, False)
+
     @pytest.mark.parametrize(
-        ("options", "call", "message"),
+        ("precision", "default", "tf32"),
         [
-            ({"dropout_rate": 0.1}, {"deterministic": False}, "dropout_rate is 0.1"),
-            ({}, {"sow_weights": True}, "sow_weights"),
-            ({"precision": jax.lax.DotAlgorithmPreset.BF16_BF16_F32}, {}, "precision must be"),
+            (None, None, False),
+            (None, "tensorfloat32", True),
+            ("highest", "bfloat16", False),
+            (jax.lax.Precision.DEFAULT, None, True),
+            (jax.lax.DotAlgorithmPreset.BF16_BF16_F32, None, True),
+            (None, "BF16_BF16_F32_X6", False),
         ],
     )
-    def test_unsupported_ones_raise(self, trace, options, call, message):
-        with pytest.raises(NotImplementedError, match=message):
-            trace(options, call)
+    def test_precision(self, trace, calls, precision, default, tf32):
+        with jax.default_matmul_precision(default):
+            trace({"precision": precision}, {})
+        assert calls[-1].tf32 == tf32
 
-    def test_those_that_the_kernels_satisfy_pass(self, trace):
-        out = trace({"dropout_rate": 0.1, "precision": "highest"}, {"deterministic": True})
-        assert (out.shape, out.dtype) == ((ROWS, WIDTH), jnp.float32)
+
+def test_deterministic_gradients_reach_the_kernels(calls):
+    trace_nnx({"deterministic_gradients": True, "dropout_rate": 0.1}, {"deterministic": False})
+    assert (calls[-1].dropout_rate, calls[-1].deterministic) == (0.1, True)
 
 
 def test_other_unsupported_options_raise():
@@ -168,5 +287,11 @@ def test_other_unsupported_options_raise():
     with pytest.raises(ValueError, match="backend must be"):
         trace_nnx({"backend": "cudnn"}, {})
     q = normal(ROWS, HEADS, 8)
-    with pytest.raises(NotImplementedError, match="bias"):
-        jaxflash.flax.dot_product_attention(q, q, q, bias=np.zeros((ROWS, ROWS)))
+    with pytest.raises(ValueError, match="needs a dropout_rng"):
+        jaxflash.flax.dot_product_attention(q, q, q, dropout_rate=0.1)
+    with pytest.raises(ValueError, match="need a q_offset"):
+        jaxflash.flax.dot_product_attention(q[:5], q, q, window=(3, 3))
+    with pytest.raises(ValueError, match="precision must be"):
+        jaxflash.flax.dot_product_attention(q, q, q, precision="F64_F64_F64")
+    with pytest.raises(TypeError, match="scale is fixed in the module"):
+        trace_nnx({"scale": np.ones(())}, {})

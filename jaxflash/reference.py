@@ -68,7 +68,7 @@ def reference(
     position = (i + per_sequence(q_offset, keys - queries))[..., None, :, None]
     visible = _in_reach(j - position, causal, window)
     if segment_ids is not None:
-        paired = isinstance(segment_ids, tuple) and jnp.ndim(jnp.asarray(segment_ids[0])) > 0
+        paired = isinstance(segment_ids, tuple) and len(segment_ids) == 2 and not jnp.isscalar(segment_ids[0])
         q_ids, kv_ids = map(jnp.asarray, segment_ids if paired else (segment_ids, segment_ids))
         q_exists &= q_ids >= 0
         visible &= q_ids[..., None, :, None] == kv_ids[..., None, None, :]

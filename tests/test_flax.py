@@ -199,7 +199,7 @@ def test_linen_dropout_drops_what_dropout_mask_says(broadcast):
         return weights[-1][..., :ROWS].swapaxes(1, 2) != 0
 
     shape = (2, HEADS, ROWS, ROWS)
-    expected = jax.jit(lambda: jaxflash.dropout_mask(key, rate, (1, 1, ROWS, ROWS) if broadcast else shape))()
+    expected = jaxflash.dropout_mask(key, rate, (1, 1, ROWS, ROWS) if broadcast else shape)
     np.testing.assert_array_equal(kept(normal(2, ROWS, WIDTH)), np.broadcast_to(expected, shape))
 
 

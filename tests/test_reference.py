@@ -10,7 +10,7 @@ import pytest
 
 import jaxflash
 from tests.accuracy import assert_accurate, differentiate, on_cpu
-from tests.problems import dense, packed, poisoned
+from tests.problems import dense, documents, dropout, normal, packed, poisoned, slopes
 
 SMALL = {"heads": (4, 2), "dims": (16, 16), "dtype": np.float32}
 
@@ -34,8 +34,9 @@ def evaluate(function, problem):
         ({"causal": True, "q_offset": 0}, {"is_causal": True}),
         ({"window": (3, 2), "q_offset": 0}, {"local_window_size": (3, 2)}),
         ({"kv_lengths": np.int32([5, 17])}, {"key_value_seq_lengths": np.int32([5, 17])}),
+        ({"bias": normal(2, 1, 12, 17)}, {"bias": normal(2, 1, 12, 17)}),
     ],
-    ids=["scale", "causal", "window", "lengths"],
+    ids=["scale", "causal", "window", "lengths", "bias"],
 )
 def test_agrees_with_jax_nn(ours, theirs):
     def stock(q, k, v, return_lse):
@@ -63,13 +64,44 @@ def test_agrees_with_pytorch(variant):
     )
 
 
+def test_every_option_agrees_with_its_definition_in_pytorch():
+    """All at once, which also checks their order. Row by row, sharing no step with the reference."""
+    torch = pytest.importorskip("torch")
+    queries, keys, cap, rate = 6, 9, 1.5, 0.25
+    learned = {"bias": normal(4, queries, keys), "alibi_slopes": slopes(2, 4), "sinks": normal(4)}
+    q_ids = documents([(0, 2), (1, 4)], [(3, 4), (8, 1), (-1, 1)])  # No key has the id 8.
+    kv_ids = documents([(0, 4), (1, 5)], [(3, 7), (-1, 2)])
+    options = {"softcap": cap, "segment_ids": (q_ids, kv_ids), "learn": tuple(learned), **dropout(rate)}
+    problem = dense(queries, keys, batch=(2,), lse_gradient=True, **SMALL, **options, **learned)
+    kept = np.array(jaxflash.dropout_mask(options["dropout_key"], rate, (2, 4, queries, keys)))
+
+    leaves = [torch.tensor(x).double().requires_grad_() for x in (*problem.arrays[:3], *learned.values())]
+    q, k, v, bias, alibi, sinks = leaves
+    out, lse = torch.zeros_like(q), torch.full_like(q[..., 0], -torch.inf)
+    for b, i, h in np.ndindex(lse.shape):
+        if q_ids[b, i] < 0:
+            continue
+        j = torch.tensor(np.flatnonzero(kv_ids[b] == q_ids[b, i]))
+        scores = cap * torch.tanh(k[b, j, h // 2] @ q[b, i, h] / 16**0.5 / cap)
+        scores = scores + bias[h, i, j] - alibi[b, h] * (i + keys - queries - j).abs()
+        logits = torch.cat([scores, sinks[h, None]])
+        out[b, i, h] = logits.softmax(0)[:-1] * torch.tensor(kept[b, h, i])[j] / (1 - rate) @ v[b, j, h // 2]
+        lse[b, i, h] = logits.logsumexp(0)
+
+    gradients = torch.autograd.grad((out, lse), leaves, [torch.tensor(x) for x in problem.arrays[3:]])
+    names = "out", "lse", "dq", "dk", "dv", *(f"d_{name}" for name in learned)
+    results = {name: x.detach().numpy() for name, x in zip(names, (out, lse, *gradients), strict=True)}
+    assert_accurate(results, *problem.arrays, **problem.options)
+
+
 def test_packed_form_agrees_with_each_sequence_alone():
     cu_q, cu_k, starts, lengths = [1, 6, 15], [0, 12, 19], [2, 0], [10, 7]
-    options = {"window": (4, 1)}
+    options = {"window": (4, 1), "softcap": 2.0, "sinks": normal(4), **dropout(0.25)}
     problem = packed(cu_q, cu_k, tokens=(17, 20), kv_starts=starts, kv_lengths=lengths, **SMALL, **options)
-    results = evaluate(jaxflash.varlen_reference, poisoned(problem))
+    results = evaluate(jaxflash.varlen_reference, poisoned(problem.with_options(alibi_slopes=slopes(2, 4))))
     spans = [[slice(*pair) for pair in itertools.pairwise(offsets)] for offsets in (cu_q, cu_k)]
-    for queries, keys, start, length in zip(*spans, starts, lengths, strict=True):
+    for number, (queries, keys, start, length) in enumerate(zip(*spans, starts, lengths, strict=True)):
+        options |= {"alibi_slopes": slopes(2, 4)[number], "batch_ids": number}
         own = {name: x[keys if name in ("dk", "dv") else queries] for name, x in results.items()}
         q, k, v, d_out = problem.q[queries], problem.k[keys], problem.v[keys], problem.d_out[queries]
         assert_accurate(

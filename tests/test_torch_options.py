@@ -3,7 +3,6 @@
 import contextlib
 import functools
 
-import jax
 import numpy as np
 import pytest
 import torch
@@ -129,7 +128,7 @@ def test_the_mask_can_be_asked_for():
     mask = dropout_mask(key, RATE, SCORES, batch_ids=torch.arange(BATCH, device=DEVICE))
     torch.manual_seed(3)
     assert torch.equal(kept(), mask) and torch.equal(kept(dropout_key=key), mask)
-    expected = jax.jit(jaxflash.dropout_mask, static_argnums=(1, 2))(to_numpy(key), RATE, SCORES)
+    expected = jaxflash.dropout_mask(to_numpy(key), RATE, SCORES)
     np.testing.assert_array_equal(to_numpy(mask), expected)
 
 

@@ -50,9 +50,13 @@ def integers(name: str, x: Any) -> Any:
     return x
 
 
+def is_real(dtype: Any) -> bool:
+    return jnp.issubdtype(dtype, jnp.floating) or jnp.issubdtype(dtype, jnp.integer)
+
+
 def reals(name: str, x: Any, shape: tuple[int, ...], axes: str) -> Any:
     x = as_array(name, x)
-    if not (jnp.issubdtype(x.dtype, jnp.floating) or jnp.issubdtype(x.dtype, jnp.integer)):
+    if not is_real(x.dtype):
         raise TypeError(f"{name} must hold real numbers, but has dtype {x.dtype}.")
     check_broadcasts(name, x, shape, axes)
     return x

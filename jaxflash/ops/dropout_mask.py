@@ -1,7 +1,9 @@
 """Asks which weights dropout keeps."""
 
+import functools
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,8 +12,11 @@ from jax.typing import ArrayLike
 
 from jaxflash import dropout
 from jaxflash.call import to_int32
-from jaxflash.ops.arguments import Integers, per_sequence
+from jaxflash.ops.arguments import Integers, integers, per_sequence
 from jaxflash.ops.options import check_key, check_rate
+from jaxflash.ops.values import check_values
+from jaxflash.sequences import FAR
+from jaxflash.spec import Extras
 
 
 def dropout_mask(
@@ -30,19 +35,26 @@ def dropout_mask(
     Args:
         shape: that of the weights and of the result, `[*batch, heads, queries, keys]`.
     """
-    if len(shape) < 3:
-        raise ValueError(f"shape must be [*batch, heads, queries, keys], but is {tuple(shape)}.")
+    sizes = integers("shape", shape)
+    if sizes.ndim != 1 or len(sizes) < 3 or (sizes < 0).any():
+        raise ValueError(f"shape must be [*batch, heads, queries, keys], but is {shape}.")
+    shape = tuple(sizes.tolist())
     key, rate = check_key(dropout_key), check_rate(dropout_rate)
-    batch, (heads, queries, keys) = tuple(shape[:-3]), shape[-3:]
-    given = {
+    batch, (heads, queries, keys) = shape[:-3], shape[-3:]
+    given: dict[str, Any] = {
         "q_offset": np.array(keys - queries),
         "batch_ids": np.arange(math.prod(batch)).reshape(batch),
         "head_ids": np.arange(heads),
         **per_sequence(batch, "[*batch]", q_offset=q_offset, batch_ids=batch_ids),
         **per_sequence((heads,), "[heads]", head_ids=head_ids),
     }
-    offset, sequence, head = (jnp.asarray(to_int32(x))[..., None, None] for x in given.values())
-    positions = jnp.arange(queries, dtype=jnp.int32)[:, None] + offset[..., None]
-    return jnp.broadcast_to(
-        dropout.mask(key, rate, sequence[..., None], head, positions, jnp.arange(keys)), shape
-    )
+    check_values(Extras(**given), queries, keys)
+    return _mask(rate, shape, key, *map(to_int32, given.values()))
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _mask(rate: float, shape: tuple[int, ...], key: Any, offset: Any, sequence: Any, head: Any) -> jax.Array:
+    offset, sequence = (x[..., None, None, None] for x in (offset.clip(-FAR, FAR), sequence))
+    positions = jnp.arange(shape[-2], dtype=jnp.int32)[:, None] + offset
+    kept = dropout.mask(key, rate, sequence, head[..., None, None], positions, jnp.arange(shape[-1]))
+    return jnp.broadcast_to(kept, shape)

@@ -1,6 +1,5 @@
 """Checks the options that dense and packed calls share, and sorts them into the static and the traced."""
 
-import math
 import numbers
 from typing import Any
 
@@ -8,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxflash.ops.arguments import as_array, dtype_of, flag, integers, per_sequence, reals
+from jaxflash.ops.arguments import as_array, dtype_of, flag, integers, is_real, per_sequence, reals
 from jaxflash.spec import Extras, Spec
 
 
@@ -80,16 +79,17 @@ def check_key(key: Any) -> Any:
 def _static_number(name: str, x: Any) -> float:
     if isinstance(x, jax.core.Tracer):
         raise TypeError(f"{name} is compiled in, and cannot be traced. Under jit, make it a static argument.")
-    if isinstance(x, bool) or not (isinstance(x, numbers.Real) or getattr(x, "shape", None) == ()):
-        raise TypeError(f"{name} must be a number, but got {x!r}.")
+    scalar = isinstance(x, np.generic | np.ndarray | jax.Array) and x.shape == () and is_real(x.dtype)
+    if isinstance(x, bool) or not (scalar or isinstance(x, numbers.Real)):
+        raise TypeError(f"{name} must be a real number, but got {x!r}.")
     return float(x)
 
 
 def _softcap(softcap: Any) -> float | None:
     if softcap is None:
         return None
-    if not 2**-20 < (softcap := _static_number("softcap", softcap)) < math.inf:
-        raise ValueError(f"softcap must be positive and finite, but is {softcap}. None turns it off.")
+    if not 1e-6 <= (softcap := _static_number("softcap", softcap)) <= 1e30:
+        raise ValueError(f"softcap must lie from 1e-6 to 1e30, but is {softcap}. None turns it off.")
     return softcap
 
 
@@ -115,7 +115,7 @@ def _scale(scale: Any, dim: int) -> Any:
     if scale is None:
         return max(dim, 1) ** -0.5
     scale = as_array("scale", scale)
-    if not (jnp.issubdtype(scale.dtype, jnp.floating) or jnp.issubdtype(scale.dtype, jnp.integer)):
+    if not is_real(scale.dtype):
         raise TypeError(f"scale must be a real number, but has dtype {scale.dtype}.")
     if scale.ndim:
         raise ValueError(f"scale must be a scalar, but has shape {scale.shape}. Multiply q by it instead.")

@@ -1,0 +1,115 @@
+"""Dropout's bits: their statistics, and that the kernels apply the ones that `dropout_mask` tells."""
+
+import itertools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxflash
+from tests.problems import dense, dropout, packed, run
+
+SHAPE = 4, 6, 256, 256
+
+
+def mask(seed=0, rate=0.5, shape=SHAPE, **options):
+    return np.asarray(jaxflash.dropout_mask(**dropout(rate, seed), shape=shape, **options))
+
+
+def assert_like_coins(bits, chance=0.5, axis=None):
+    """Each count along `axis` is within 6 standard deviations, which one count in 500 million is not."""
+    counts = bits.sum(axis)
+    trials = bits.size // counts.size
+    assert np.abs(counts - trials * chance).max() <= 6 * np.sqrt(trials * chance * (1 - chance))
+
+
+@pytest.mark.parametrize("rate", [0.0, 0.1, 0.5, 0.999, 1.0])
+def test_the_rate_holds_overall_and_for_each_head_query_and_key(rate):
+    kept = mask(rate=rate)
+    for axis in (None, (2, 3), (0, 1, 3), (0, 1, 2)):
+        assert_like_coins(kept, 1 - rate, axis)
+
+
+@pytest.mark.parametrize("axis", range(4), ids=["batch", "heads", "queries", "keys"])
+def test_any_two_slices_are_independent(axis):
+    slices = np.moveaxis(mask(), axis, 0).reshape(SHAPE[axis], -1)
+    for distance in range(1, len(slices)):
+        assert_like_coins(slices[distance:] == slices[:-distance], axis=1)
+
+
+def test_no_head_repeats_another_of_any_sequence_or_its_own_transpose():
+    heads = mask().reshape(-1, *SHAPE[2:])
+    for first, second in itertools.combinations(heads, 2):
+        assert_like_coins(first == second)
+    assert_like_coins((heads == heads.swapaxes(1, 2))[:, *np.triu_indices(SHAPE[2], 1)], axis=1)
+
+
+def test_the_corners_of_a_rectangle_are_independent():
+    """The weak spot of bits that come from one word a query and one word a key."""
+    kept = mask()
+    for step in (1, 2, 16, 128):
+        rows = kept[:, :, step:] ^ kept[:, :, :-step]
+        assert_like_coins(rows[..., step:] ^ rows[..., :-step])
+
+
+def test_keys_that_differ_in_one_bit_are_independent():
+    first = mask()
+    for word, bit in itertools.product(range(2), (0, 1, 15, 31)):
+        key = np.roll(np.uint32([1 << bit, 0]), word)
+        assert_like_coins(np.asarray(jaxflash.dropout_mask(key, 0.5, SHAPE)) == first, axis=(2, 3))
+
+
+def test_hard_case_21_heads_of_a_long_sequence_differ():
+    last_rows = mask(shape=(5, 4, 32768))
+    assert_like_coins(last_rows[0] == last_rows[4], axis=1)
+
+
+def test_bits_depend_on_ids_and_positions_alone():
+    whole = mask()
+    part = mask(shape=(2, 3, 10, 100), batch_ids=[3, 1], head_ids=[5, 5, 0], q_offset=[40, 7])
+    np.testing.assert_array_equal(part[0], whole[3, [5, 5, 0], 40:50, :100])
+    np.testing.assert_array_equal(part[1], whole[1, [5, 5, 0], 7:17, :100])
+
+
+@pytest.mark.parametrize("impl", ["threefry2x32", "rbg"])
+def test_typed_and_raw_keys_agree(impl):
+    typed = jax.random.key(2**31 - 1, impl=impl)
+    raw = np.asarray(jax.random.key_data(typed))
+    first, *others = (jaxflash.dropout_mask(key, 0.5, (2, 8, 64)) for key in (typed, raw, raw.view(np.int32)))
+    assert_like_coins(np.asarray(first))
+    assert all(np.array_equal(first, other) for other in others)
+
+
+def code(rows):
+    """`[rows, 64]`. Each row is a bit of its own, so a sum of rows tells which took part."""
+    row = np.arange(rows)[:, None]
+    return (row % 64 == np.arange(64)) << (row // 64)
+
+
+def run_coded(problem, backend, queries=slice(None), keys=slice(None)):
+    """Runs with equal weights. Returns the sums of the kept keys' codes, and of the kept queries'."""
+    problem.q[:] = 0
+    for x in (problem.v[keys], problem.d_out[queries]):
+        x[:] = code(len(x))[:, None]
+    results = run(problem, backend)
+    unit = len(problem.v[keys]) * (1 - problem.options["dropout_rate"])
+    return [
+        np.rint(x.astype(np.float32) * unit).swapaxes(0, 1)
+        for x in (results["out"][queries], results["dv"][keys])
+    ]
+
+
+@pytest.mark.parametrize("layout", ["dense", "packed"])
+def test_the_kernels_apply_the_mask_forward_and_backward(backend, layout):
+    queries, keys, options = 150, 200, {"heads": (2, 2), "dropout_rate": 0.3}
+    if layout == "dense":
+        options |= {"dropout_key": jax.random.key(7), "batch_ids": 1}
+        out, dv = run_coded(dense(queries, keys, batch=(), **options), backend)
+    else:
+        options |= {"dropout_key": jax.random.PRNGKey(7)}
+        problem = packed([0, 9, 9 + queries], [0, 30, 30 + keys], **options)
+        out, dv = run_coded(problem, backend, slice(9, None), slice(30, None))
+    kept = np.asarray(jaxflash.dropout_mask(jnp.uint32([0, 7]), 0.3, (2, 2, queries, keys)))[1]
+    np.testing.assert_array_equal(out, kept @ code(keys))
+    np.testing.assert_array_equal(dv, kept.swapaxes(1, 2) @ code(queries))

@@ -41,6 +41,14 @@ def compile_for_h100(function, *arguments):
     return lowered.compile()
 
 
+NO_WORK = {"parameter", "bitcast", "get-tuple-element", "tuple"}
+
+
+def operations_in(program):
+    """The kinds of operation that XLA runs for a compiled program."""
+    return set(re.findall(r"^ +\S+ (?:\S+ )?= .*? ([a-z-]+)\(", program.as_text().split("ENTRY")[1], re.M))
+
+
 @dataclasses.dataclass(frozen=True)
 class Kernel:
     name: str

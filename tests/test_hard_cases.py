@@ -4,13 +4,14 @@ Those that need a GPU are in test_large.py, those about transformations in test_
 about PyTorch in test_torch_memory.py.
 """
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import jaxflash
-from tests.accuracy import assert_within_rule
-from tests.problems import check, dense, packed, run
+from tests.accuracy import assert_accurate, assert_within_rule
+from tests.problems import Problem, check, dense, documents, dropout, judge, packed, run
 
 interpret, ragged = pytest.mark.interpret, pytest.mark.ragged
 
@@ -94,6 +95,15 @@ def test_hard_case_09_window_without_causal(backend):
     np.testing.assert_array_equal(keys_seen(problem, backend), (i - 8 <= j) & (j <= i))
 
 
+@pytest.mark.parametrize("causal", [False, True])
+def test_hard_case_10_two_documents_in_one_row(backend, causal):
+    together = dense(333, causal=causal, segment_ids=documents([(7, 200), (3, 133)]))
+    results = check(together, backend)
+    for rows in (slice(200), slice(200, None)):
+        alone = Problem(*(x[:, rows] for x in together.arrays[:4]), None, {"causal": causal})
+        judge(alone, {name: x[:, rows] for name, x in results.items()})
+
+
 @pytest.mark.parametrize("length", [1, 191, 192, pytest.param(257, marks=[interpret, ragged]), 4092])
 def test_hard_case_11_awkward_lengths(backend, length):
     problem = dense(length, dims=(128, 128), causal=True)
@@ -119,6 +129,16 @@ def test_hard_case_13_large_groups(backend, heads):
 def test_hard_case_13_heads_that_do_not_divide():
     with pytest.raises(ValueError, match=r"33 heads .* 2 heads"):
         jaxflash.attention(*dense(8, heads=(33, 2)).arrays[:3])
+
+
+def test_hard_case_21_no_counter_of_dropout_wraps(backend):
+    """Heads 0 and 4 lie 2^32 scores apart. A CPU has time for a window of them only."""
+    window = (300, 0) if jax.default_backend() == "cpu" else None
+    q, k, v = (x.repeat(5, axis=2) for x in dense(32_768, dims=(16, 16)).arrays[:3])
+    options = {"window": window, **dropout(0.5)}
+    out = np.asarray(jaxflash.attention(q, k, v, backend=backend, **options))
+    assert (out[0, 64:, 0] != out[0, 64:, 4]).any(axis=-1).all()
+    assert_accurate({"out": out[:, -32:]}, q[:, -32:], k, v, **options)
 
 
 @pytest.mark.parametrize(

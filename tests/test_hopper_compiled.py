@@ -1,16 +1,18 @@
 """The Hopper kernels, compiled for an H100 whether or not there is one, and read as machine code."""
 
 import ctypes
-import re
+import functools
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 
 import jaxflash
 from jaxflash.kernels.hopper import tuning
 from jaxflash.spec import Extras, Spec
-from tests import offline
+from tests import offline, problems
+from tests.problems import documents, dropout, normal, slopes
 
 pytestmark = pytest.mark.skipif(jax.default_backend() != "cpu", reason="a GPU runs these kernels instead")
 SPILL_BUDGET = 128  # Bytes. The producer has 24 registers, and may spill a few between tiles.
@@ -44,33 +46,60 @@ def forward_and_backward(q, k, v, d_out, offsets):
     return out, pullback(d_out)
 
 
-@pytest.mark.parametrize("call", CALLS, ids=str)
-def test_kernels_compile_cleanly_with_nothing_between_them(call, capfd, monkeypatch):
-    monkeypatch.setenv("MOSAIC_GPU_DUMP_PTX", "1")
-    program = offline.compile_for_h100(forward_and_backward, *arrays(*call))
-    ctypes.CDLL(None).fflush(None)
-    kernels = offline.kernels_in(capfd.readouterr().out)
+@pytest.fixture
+def compiled_cleanly(capfd, monkeypatch):
+    """Compiles a function, checks its kernels, and returns the program and how many of them multiply."""
 
-    assert sum("HGMMA" in kernel.sass for kernel in kernels) in (2, 3)
-    for kernel in kernels:
-        assert kernel.complaints == [], kernel.name
-        assert kernel.spilled_bytes <= SPILL_BUDGET, kernel.name
-    operations = re.findall(r"^ +\S+ (?:\S+ )?= .*? ([a-z-]+)\(", program.as_text().split("ENTRY")[1], re.M)
-    assert "custom-call" in operations
-    assert set(operations) <= {"parameter", "bitcast", "custom-call", "get-tuple-element", "tuple"}
+    def compile(function, *arguments):
+        monkeypatch.setenv("MOSAIC_GPU_DUMP_PTX", "1")
+        program = offline.compile_for_h100(function, *arguments)
+        ctypes.CDLL(None).fflush(None)
+        kernels = offline.kernels_in(capfd.readouterr().out)
+        for kernel in kernels:
+            assert kernel.complaints == [], kernel.name
+            assert kernel.spilled_bytes <= SPILL_BUDGET, kernel.name
+        return program, sum("HGMMA" in kernel.sass for kernel in kernels)
+
+    return compile
+
+
+@pytest.mark.parametrize("call", CALLS, ids=str)
+def test_kernels_compile_cleanly_with_nothing_between_them(call, compiled_cleanly):
+    program, multiplying = compiled_cleanly(forward_and_backward, *arrays(*call))
+    assert multiplying in (2, 3)
+    assert offline.operations_in(program) - offline.NO_WORK == {"custom-call"}
+
+
+@pytest.mark.parametrize(
+    ("options", "kernels"),
+    [
+        ({"softcap": 30.0, "sinks": normal(2)}, 2),
+        ({"alibi_slopes": slopes(2), "segment_ids": documents([(0, 4096)])}, 3),
+        (dropout(0.1), 2),
+        ({"bias": np.zeros((4096, 4096), jnp.bfloat16), "learn": ("bias",)}, 3),
+    ],
+    ids=["softcap-sinks", "alibi-segments", "dropout", "bias"],
+)
+def test_options_compile_cleanly(options, kernels, compiled_cleanly):
+    problem = problems.dense(4096, heads=(2, 2), dims=(128, 128), causal=True, **options)
+    static, arguments = problems.split_arguments(problem, "hopper")
+    assert (
+        compiled_cleanly(functools.partial(problems.forward_and_backward, static), *arguments)[1] == kernels
+    )
 
 
 @pytest.mark.parametrize("table", ["FORWARD", "SINGLE_PASS", "QUERY_PASS", "KEY_PASS"])
-def test_those_calls_reach_every_row(table):
+def test_those_calls_reach_every_row_that_a_plain_call_can(table):
     rows, spec = getattr(tuning, table), Spec(out_dtype=jnp.bfloat16, scale=1.0, causal=True)
 
     def tiles(rows, dim, v_dim, length, *_):
         k, v = (jax.ShapeDtypeStruct((1, length, 1, x), jnp.bfloat16) for x in (dim, v_dim))
-        return tuning.look_up(rows, spec, k, v, Extras())
+        return tuning.look_up(rows, spec, k, v, Extras())[0]
 
     calls = [
         call
         for call in CALLS
         if "_PASS" not in table or (table == "SINGLE_PASS") == bool(tiles(tuning.SINGLE_PASS, *call))
     ]
-    assert {tiles(rows, *call) for call in calls} == {row.tiles for row in rows} - {None}
+    reachable = {tiles(rows, row.dim, row.v_dim, 2 * row.keys) for row in rows}
+    assert {tiles(rows, *call) for call in calls} == reachable - {None}

@@ -4,11 +4,24 @@ Left alone, such problems would all take the rows for short sequences, and no bl
 """
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxflash.kernels.hopper import key_tiles, schedule, tuning
-from tests.problems import check, dense, judge, packed, poisoned, run
+from jaxflash.kernels.hopper import bias_pass, key_tiles, schedule, tuning
+from tests.problems import (
+    check,
+    dense,
+    documents,
+    dropout,
+    judge,
+    normal,
+    packed,
+    patchy_mask,
+    poisoned,
+    run,
+    slopes,
+)
 
 pytestmark = [pytest.mark.parametrize("backend", ["hopper"], indirect=True), pytest.mark.ragged]
 interpret, newest = pytest.mark.interpret, pytest.mark.newest
@@ -20,7 +33,7 @@ def pretend(monkeypatch, keys):
     """Queries see `keys` keys, and the GPU has few multiprocessors."""
     real = schedule.multiprocessors
     monkeypatch.setattr(tuning, "_keys_seen", lambda *_: keys)
-    for module in (schedule, key_tiles):
+    for module in (schedule, key_tiles, bias_pass):
         monkeypatch.setattr(module, "multiprocessors", lambda: min(real(), 2))
     jax.clear_caches()
     yield
@@ -81,3 +94,35 @@ def test_a_tile_of_left_padding_reads_no_query(backend, dims, keys):
     given = poisoned(problem)
     given.q[:, :30] = np.nan
     judge(problem, run(given, backend))
+
+
+@pytest.mark.parametrize("keys", [LONG])
+@pytest.mark.parametrize(
+    ("dim", "length", "bias", "hiding"),
+    [
+        (64, 400, jnp.bfloat16, ()),
+        pytest.param(128, 336, jnp.bfloat16, (), marks=interpret),
+        (128, 403, jnp.float16, ()),
+        (128, 400, np.float32, ()),
+        (128, 400, None, ("segment_ids",)),
+        (128, 403, jnp.bfloat16, ("segment_ids",)),
+        (256, 400, jnp.float16, ()),
+        (256, 403, np.float32, ("segment_ids", "mask")),
+    ],
+    ids=str,
+)
+def test_the_smaller_tiles_that_leave_room_for_tables(backend, dim, length, bias, hiding):
+    """Rows of 336 or 400 values travel by TMA, and those of 403 do not."""
+    tables = {"segment_ids": documents([(0, 290), (1, length - 290)]), "mask": patchy_mask(length, length)}
+    options = {name: tables[name] for name in hiding}
+    if bias is not None:
+        options |= {"bias": normal(length, length, dtype=bias), "learn": ("bias",)}
+    if jax.default_backend() != "cpu":
+        check(dense(length, batch=(3,), heads=(4, 2), dims=(dim, dim), causal=True, **options), backend)
+    check(dense(length, dims=(dim, dim), q_lengths=[140], **options), backend)
+
+
+@pytest.mark.parametrize(("dims", "keys"), [case(64, 64, LONG), case(128, 128, LONG), case(192, 128, LONG)])
+def test_score_options_in_long_sequences(backend, dims, keys):
+    options = {"softcap": 3.0, "alibi_slopes": slopes(4), "sinks": normal(4), **dropout(0.2)}
+    check(dense(500, 700, heads=(4, 2), dims=dims, causal=True, learn=("sinks",), **options), backend)

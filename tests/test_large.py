@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from tests.accuracy import assert_accurate
-from tests.problems import Problem, compile_problem, dense, judge, packed, poisoned
+from tests.problems import Problem, compile_problem, dense, judge, normal, packed, poisoned, slopes
 
 pytestmark = pytest.mark.gpu
 # A worker never gives GPU memory back, so one worker takes all the tests that need tens of gigabytes.
@@ -120,3 +120,13 @@ def test_memory_is_linear_at_131072_tokens(backend):
     ends = {name: x[:, -tail:, -1:] for name, x in program(*arguments).items()}
     q, k, v, d_out = q[:, -tail:, -1:], k[:, :, -1:], v[:, :, -1:], d_out[:, -tail:, -1:]
     assert_accurate({name: ends[name] for name in ("out", "lse", "dq")}, q, k, v, d_out, causal=True)
+
+
+@pytest.mark.parametrize("heads", [(8, 8), (8, 1)], ids=str)
+def test_deterministic_gradients_have_the_same_bits_on_every_run(backend, heads):
+    learned = {"bias": normal(4096, 4096), "sinks": normal(8), "alibi_slopes": slopes(8)}
+    for options in ({}, {**learned, "learn": tuple(learned)}):
+        problem = dense(4096, batch=(2,), heads=heads, dims=(128, 128), deterministic=True, **options)
+        program, arguments = compile_problem(problem, backend)
+        first, *others = (program(*arguments) for _ in range(5))
+        assert all(jnp.array_equal(other[name], first[name]) for other in others for name in first)

@@ -4,7 +4,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from tests.problems import check, dense, documents, dropout, normal, packed, patchy_mask, run, slopes
+from tests.accuracy import assert_within_rule
+from tests.problems import Problem, check, dense, documents, dropout, normal, packed, patchy_mask, run, slopes
 
 interpret, ragged = pytest.mark.interpret, pytest.mark.ragged
 OFFSETS = [0, 5, 140, 140, 333], [0, 70, 205, 230, 500]
@@ -88,7 +89,7 @@ def test_bias_of_minus_infinity_hides_keys(backend):
 
 @pytest.mark.parametrize("low", [-1e9, np.finfo(np.float32).min])
 def test_a_very_low_bias_hides_keys_too(backend, low):
-    """Padded queries, which such a bias leaves no key, get the mean of V and have no gradient of their own."""
+    """Padded queries, which such a bias leaves no key, get the mean of V. Their loss is masked."""
     bias = np.zeros((300, 300), np.float32)
     bias[:, :170] = bias[:170] = low
     problem = dense(300, **learning(bias=bias))
@@ -166,3 +167,20 @@ SPARSE = [
 @pytest.mark.parametrize("problem", SPARSE)
 def test_masks_and_segments(backend, problem):
     check(problem(), backend)
+
+
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, np.float32])
+@pytest.mark.parametrize("dims", [(512, 512), (320, 64)], ids=str)
+def test_heads_wider_than_256(dims, dtype):
+    check(dense(70, 130, heads=(2, 1), dims=dims, dtype=dtype, causal=True), "portable")
+
+
+@pytest.mark.gpu
+def test_float32_is_multiplied_in_tf32_only_if_allowed():
+    problem = dense(256, dtype=np.float32)
+    exact, fast = check(problem, "portable"), run(problem.with_options(precision="default"), "portable")
+    as_float16 = run(Problem(*(x.astype(np.float16) for x in problem.arrays[:4]), None, {}), "portable")
+    for name in ("out", "dq", "dk", "dv"):
+        assert (fast[name] != exact[name]).any()
+        # TF32 has the digits of float16, but cuts where that rounds.
+        assert_within_rule(fast[name], exact[name], 4 * as_float16[name].astype(np.float32) - 3 * exact[name])

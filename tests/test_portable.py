@@ -10,7 +10,18 @@ from jax.experimental import pallas as pl
 
 from jaxflash.kernels import portable
 from jaxflash.kernels.portable import tiles
-from tests.problems import check, dense, forward_and_backward, packed, run, split_arguments
+from tests.problems import (
+    check,
+    dense,
+    documents,
+    dropout,
+    forward_and_backward,
+    normal,
+    packed,
+    run,
+    slopes,
+    split_arguments,
+)
 
 needs_triton = pytest.mark.skipif(bool(portable.missing_lowering()), reason="this JAX has no Triton lowering")
 without_gpu = pytest.mark.skipif(jax.default_backend() != "cpu", reason="the other tests run this on the GPU")
@@ -58,6 +69,16 @@ CASES = {
     "padded": DENSE.with_options(
         q_lengths=[107, 50], kv_lengths=[97, 128], kv_starts=[97, 19], mask=coins(2, 1, 1, 131)
     ),
+    "options": DENSE.with_options(
+        kv_starts=[40, 3],
+        segment_ids=(documents([(0, 70), (1, 37)]), documents([(0, 64), (1, 67)])),
+        softcap=2.0,
+        alibi_slopes=slopes(2, 6),
+        sinks=normal(6),
+        bias=normal(6, 107, 131),
+        learn=("alibi_slopes", "sinks", "bias"),
+        **dropout(0.2),
+    ),
     "packed": PACKED.with_options(window=(50, None), kv_lengths=[9, 80, 0, 15], kv_starts=[0, 17, 0, 0]),
 }
 
@@ -89,8 +110,9 @@ def test_wild_offsets_leave_no_row_unwritten():
         packed([0, 300], dims=(72, 256), dtype=jnp.float16, causal=True, kv_lengths=[9], lse_gradient=True),
         dense(300, heads=(2, 1), dims=(128, 128), window=(np.int32(9), None), scale=np.float32(1)),
         dense(300, dtype=np.float32, q_lengths=[9], mask=coins(300, 300)),
+        CASES["options"],
     ],
-    ids=["packed", "traced", "float32-mask"],
+    ids=["packed", "traced", "float32-mask", "options"],
 )
 def test_triton_compiles_the_kernels(problem):
     pytest.importorskip("jax_plugins.xla_cuda13", reason="compiling needs JAX's CUDA plugin")
@@ -98,4 +120,4 @@ def test_triton_compiles_the_kernels(problem):
 
     static, arguments = split_arguments(problem, "portable")
     program = compile_for_h100(functools.partial(forward_and_backward, static), *arguments)
-    assert program.as_text().count("__gpu$xla.gpu.triton") == 3
+    assert program.as_text().count("__gpu$xla.gpu.triton") == 3 + ("bias" in problem.options)

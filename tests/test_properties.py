@@ -6,12 +6,14 @@ is reported as found instead of being shrunk.
 
 import itertools
 
+import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from hypothesis import HealthCheck, Phase, given, seed, settings
 from hypothesis import strategies as st
 
-from tests.problems import check, dense, packed
+from tests.problems import check, dense, dropout, normal, packed, patchy_mask, slopes
 
 few_examples = settings(
     max_examples=6,
@@ -21,6 +23,7 @@ few_examples = settings(
     suppress_health_check=list(HealthCheck),
 )
 LENGTH_SETS = 4
+MIXES = 2 if jax.default_backend() == "cpu" else 8
 
 
 def up_to(most):
@@ -50,11 +53,40 @@ def lists(element, size):
     return st.lists(element, min_size=size, max_size=size)
 
 
-@few_examples
-@seed(1)
-@given(queries=rows, keys=rows, batch=st.integers(1, 3), options=shared_options, data=st.data())
-def test_dense(backend, queries, keys, batch, options, data):
-    problem = dense(queries, keys, batch=(batch,), **options)
+def score_options(random, sequences, heads):
+    """Each with an even chance. Hypothesis would spend its few examples on leaving them out."""
+    choices = [
+        {"softcap": float(random.choice([1.5, 30]))},
+        {"alibi_slopes": slopes(*(sequences, heads)[random.integers(2) :])},
+        {"sinks": normal(heads)},
+        dropout(float(random.choice([0.1, 0.6])), random.integers(99)),
+        {"deterministic": True},
+    ]
+    return {name: x for choice in choices if random.random() < 0.5 for name, x in choice.items()}
+
+
+def table_options(random, batch, heads, queries, keys):
+    def shape():
+        return [size if random.random() < 0.7 else 1 for size in (batch, heads, queries, keys)]
+
+    def ids(rows):
+        return np.sort(random.integers(-1, 3, (batch, rows)))
+
+    choices = {
+        "bias": normal(*shape(), dtype=random.choice([jnp.bfloat16, jnp.float16, jnp.float32])),
+        "mask": patchy_mask(*shape()),
+        "segment_ids": (ids(queries), ids(keys)),
+    }
+    return {name: x for name, x in choices.items() if random.random() < 0.5}
+
+
+def mixed(problem, random, **options):
+    learn = tuple(x for x in ("alibi_slopes", "sinks", "bias") if x in options and random.random() < 0.7)
+    return problem.with_options(**options, learn=learn)
+
+
+def check_dense(backend, problem, data):
+    (batch, queries), keys = problem.q.shape[:2], problem.k.shape[1]
     choices = {"q_lengths": up_to(queries), "kv_lengths": up_to(keys), "kv_starts": up_to(keys // 2)}
     lengths = {name: lists(x, batch) for name, x in choices.items() if not data.draw(st.booleans())}
     if "kv_lengths" in lengths or data.draw(st.booleans()):
@@ -63,14 +95,52 @@ def test_dense(backend, queries, keys, batch, options, data):
         check(problem.with_options(**data.draw(st.fixed_dictionaries(lengths))), backend)
 
 
-@few_examples
-@seed(2)
-@given(tokens=st.tuples(rows, rows), sequences=st.integers(2, 6), options=shared_options, data=st.data())
-def test_packed(backend, tokens, sequences, options, data):
-    problem = packed([0], tokens=tokens, **options)
+def check_packed(backend, problem, sequences, data):
+    tokens = len(problem.q), len(problem.k)
     names = [name for name in ("kv_lengths", "kv_starts") if data.draw(st.booleans())]
     for _ in range(LENGTH_SETS):
         cu_q, cu_k = (sorted(data.draw(lists(up_to(n), sequences + 1))) for n in tokens)
         counts = [end - begin for begin, end in itertools.pairwise(cu_k)]
         lengths = {name: [data.draw(up_to(count)) for count in counts] for name in names}
         check(problem.with_options(cu_seqlens_q=cu_q, cu_seqlens_k=cu_k, **lengths), backend)
+
+
+@few_examples
+@seed(1)
+@given(queries=rows, keys=rows, batch=st.integers(1, 3), options=shared_options, data=st.data())
+def test_dense(backend, queries, keys, batch, options, data):
+    check_dense(backend, dense(queries, keys, batch=(batch,), **options), data)
+
+
+@few_examples
+@seed(2)
+@given(tokens=st.tuples(rows, rows), sequences=st.integers(2, 6), options=shared_options, data=st.data())
+def test_packed(backend, tokens, sequences, options, data):
+    check_packed(backend, packed([0], tokens=tokens, **options), sequences, data)
+
+
+@pytest.mark.parametrize("mix", range(MIXES))
+def test_dense_with_a_mix_of_options(backend, mix):
+    @settings(few_examples, max_examples=2)
+    @seed(mix)
+    @given(queries=rows, keys=rows, batch=st.integers(1, 3), options=shared_options, data=st.data())
+    def run(queries, keys, batch, options, data):
+        problem, heads = dense(queries, keys, batch=(batch,), **options), options["heads"][0]
+        more = score_options(random, batch, heads) | table_options(random, batch, heads, queries, keys)
+        check_dense(backend, mixed(problem, random, **more), data)
+
+    random = np.random.default_rng(mix)
+    run()
+
+
+@pytest.mark.parametrize("mix", range(MIXES // 2))
+def test_packed_with_a_mix_of_options(backend, mix):
+    @settings(few_examples, max_examples=2)
+    @seed(mix)
+    @given(tokens=st.tuples(rows, rows), sequences=st.integers(2, 6), options=shared_options, data=st.data())
+    def run(tokens, sequences, options, data):
+        more = score_options(random, sequences, options["heads"][0])
+        check_packed(backend, mixed(packed([0], tokens=tokens, **options), random, **more), sequences, data)
+
+    random = np.random.default_rng(mix)
+    run()

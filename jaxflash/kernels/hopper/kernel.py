@@ -130,15 +130,16 @@ class Kernel(abc.ABC):
             kernel = cls(on_refs, sizes, Scoring(on_refs, tables), **bound)
             warpgroup = lax.axis_index("warpgroup")
 
-            @pl.when(warpgroup == consumers)
-            def _() -> None:
+            def produce() -> None:
                 plgpu.set_max_registers(registers[0], action="decrease")
                 pl.when(ptx.first_warp())(lambda: kernel.produce(counter))
 
-            @pl.when(warpgroup < consumers)
-            def _() -> None:
+            def consume() -> None:
                 plgpu.set_max_registers(registers[1], action="increase")
                 kernel.consume(warpgroup)
+
+            # As two branches in a row, a producer that diverges would make ptxas think that consumers do.
+            lax.cond(warpgroup == consumers, produce, consume)
 
         call = plgpu.kernel(
             body,

@@ -254,6 +254,14 @@ class Schedule:
             )
         return family * self.siblings + sibling, rank
 
+    def _batch_and_lane(self, lane: Index) -> tuple[Index, Index]:
+        """Batch entries that share a bias run together, to meet it in the L2 cache."""
+        if self.extras.bias is None or self.extras.bias.data.shape[0] > 1:
+            return divide(lane, self.lanes)
+        family, sibling = divide(lane, self.siblings)
+        family, batch = divide(family, self.batch)
+        return batch, family * self.siblings + sibling
+
     def _tile(self, ticket: Index, cursor: _Cursor) -> Tile:
         if self.extras.packed:
             batch, index, tiles = cursor.batch, cursor.index, divide(cursor.end - cursor.first, self.lanes)[0]
@@ -261,7 +269,7 @@ class Schedule:
         else:
             index, tiles = 0, self._tiles_in(self.q_rows if self.side == "q" else self.kv_rows)
             lane, rank = self._order(ticket, self.batch * self.lanes, tiles)
-            batch, lane = divide(lane, self.lanes)
+            batch, lane = self._batch_and_lane(lane)
         sequence = read_sequence(self.spec, self.extras, batch, index, self.q_rows, self.kv_rows)
         rows: Rows = getattr(sequence, self.side)
         # Under a causal mask the costly tiles are the last queries and the first keys.

@@ -64,7 +64,8 @@ class Scoring:
             def _(consumer: Index) -> None:
                 patch = patch_of(consumer)
                 for window in (self._window(name, patch) for name in names):
-                    window.fetch(patch.tile.sequence.q.stop - window.top)
+                    count = patch.tile.sequence.q.stop - window.top if self.schedule.ragged("q") else None
+                    window.fetch(count, patch.slot.full)
 
         if "bias" in self.buffers:
             fetch(["bias"])

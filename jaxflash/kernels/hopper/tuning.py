@@ -1,7 +1,7 @@
 """Tile sizes, ring depths and thresholds. This is the only tuning in the Hopper kernels.
 
-A call takes the first row that serves it and fits 226 KB of shared memory. Rows that follow one for the
-same dims leave more room for a bias or a mask. Tiles must leave 26 of a consumer's `registers` free.
+A call takes the first row that serves it and fits 226 KB of shared memory. A row that earlier ones
+would hide leaves more room for a bias or a mask. Tiles must leave 26 of a consumer's `registers` free.
 """
 
 import dataclasses
@@ -53,6 +53,7 @@ FORWARD = [
     Row(128, 128, 3072, QueryTiles(consumers=3, keys=64, slots=(1, 3, 3))),
     Row(128, 128, 0, QueryTiles(consumers=2, keys=128, slots=(2, 3, 2))),
     Row(192, 128, 0, QueryTiles(consumers=2, keys=128, slots=(1, 2, 2))),
+    Row(128, 128, 0, QueryTiles(consumers=2, keys=64, slots=(2, 3, 3))),
     Row(256, 256, 0, QueryTiles(consumers=2, keys=64, slots=(1, 3, 2))),
     Row(256, 256, 0, QueryTiles(consumers=2, keys=64, slots=(1, 2, 2))),
     Row(256, 256, 0, QueryTiles(consumers=2, keys=32, slots=(1, 2, 2))),

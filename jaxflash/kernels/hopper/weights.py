@@ -55,8 +55,10 @@ class Weights(NamedTuple):
         return Weights._of(scores.weights(softmax.across(-peak, scores.values)), peak)
 
     def dropped(self, scorer: Scorer) -> "Weights":
-        """The sums stay as they are."""
-        return self._replace(values=scorer.dropped(self.values))
+        """The sums stay as they are. The barrier keeps LLVM from rounding first, which costs more."""
+        if scorer.seeds is None:
+            return self
+        return self._replace(values=lax.optimization_barrier(scorer.dropped(self.values)))
 
     def outgrown(self, consumer: Index) -> jax.Array:
         return ptx.any_above(self.sums, _LIMIT, consumer)

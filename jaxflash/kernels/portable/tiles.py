@@ -24,8 +24,8 @@ class Tiles(NamedTuple):
     stages: int = 2
 
 
-# By the bytes of an element and the widest head dim. Every entry fits the 99 KB of shared memory of
-# the smallest GPUs served (sm_86, sm_89). fp32 does not use tensor cores, and runs out of registers first.
+# By the bytes of an element and the widest head dim. All but the last fit the 99 KB of shared memory
+# of the smallest GPUs served (sm_86, sm_89). fp32 does not use tensor cores, and runs out of registers first.
 GPU: dict[tuple[int, int], dict[Kernel, Tiles]] = {
     (2, 64): {"forward": Tiles(128, 64, 4, 3), "dq": Tiles(128, 64, 8, 3), "dkv": Tiles(64, 64, 4, 3)},
     (2, 128): {"forward": Tiles(128, 64, 4, 2), "dq": Tiles(64, 64, 4, 2), "dkv": Tiles(64, 64, 4, 2)},

@@ -53,6 +53,11 @@ class Barrier:
         guard, operands = ("", ()) if when is True else ("and.pred leader, leader, {0};", (when,))
         self.run(ELECT + guard + "@leader mbarrier.arrive.shared.b64 _, [barrier];", *operands)
 
+    def expect(self, size: Index, arrive: bool = True) -> None:
+        """Has the phase last until TMA has brought `size` more bytes."""
+        action = "arrive.expect_tx.shared.b64 _," if arrive else "expect_tx.shared.b64"
+        self.run(ELECT + f"@leader mbarrier.{action} [barrier], {{0}};", size)
+
     @twin(lambda self: None)
     def await_copies(self) -> None:
         """Has the phase last until this warp's `cp.async` copies have landed. It is no arrival."""

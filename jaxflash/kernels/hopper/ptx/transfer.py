@@ -1,6 +1,7 @@
 """Asynchronous loads from global into shared memory, issued by a single warp."""
 
-from collections.abc import Iterator
+import functools
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -16,7 +17,7 @@ from jaxlib.mlir.dialects import arith
 from jaxflash.indices import Index
 from jaxflash.kernels.hopper.ptx.inline import READ_ONLY, SCALAR, asm, twin
 from jaxflash.kernels.hopper.ptx.shared import PANEL, ROW_BYTES, Matrix
-from jaxflash.kernels.hopper.ptx.sync import ELECT, Barrier
+from jaxflash.kernels.hopper.ptx.sync import Barrier
 
 type Place = tuple[Index, Index, Index]  # The batch, the first row and the head.
 
@@ -44,10 +45,7 @@ def fetch_rows(source: Any, place: Place, count: Index | None, target: Matrix, b
     height, panels = target.height, target.buffer.shape[2] // PANEL
 
     def expect(rows: Index) -> None:
-        barrier.run(
-            ELECT + "@leader mbarrier.arrive.expect_tx.shared.b64 _, [barrier], {0};",
-            rows * (panels * ROW_BYTES),
-        )
+        barrier.expect(rows * (panels * ROW_BYTES))
 
     def whole() -> None:
         expect(height)
@@ -74,40 +72,57 @@ def _copy(source: Any, place: Place, top: Index, height: int, target: Matrix, ba
     """One TMA copy a panel, of `height` rows from row `top` of the tile."""
     slots, rows, columns = target.buffer.shape
 
-    @plgpu.inline_mgpu(arg_types=[READ_ONLY] + [plgpu.RefType()] * 2 + [SCALAR] * 5)
-    def emit(context: Any, source: Any, buffer: Any, barrier: Any, *scalars: Any) -> None:
-        batch, first, head, _, index = (x.registers.item() for x in scalars)
+    def issue(copy: Any, buffer: Any, batch: Any, first: Any, head: Any, line: Any) -> None:
         lines = mgpu.memref_reshape(buffer, (slots * rows * columns // PANEL, PANEL))
-        signal = mgpu.BarrierRef(utils.memref_ptr(barrier), index, index, 1)  # Its phases are not used.
         for panel in range(columns // PANEL):
-            at = (scalars[3] + panel * rows).registers.item()
-            context.async_copy(
-                src_ref=source,
+            copy(
                 gmem_slice=(
                     _index(batch),
                     mgpu.ds(_index(first), height),
                     _index(head),
                     mgpu.ds(panel * PANEL, PANEL),
                 ),
-                dst_ref=mgpu.memref_slice(lines, mgpu.ds(_index(at), height)),
-                barrier=signal,
+                dst_ref=mgpu.memref_slice(lines, mgpu.ds(_index(line + panel * rows), height)),
                 swizzle=ROW_BYTES,
-                arrive=False,
-                predicate=mgpu.single_thread_predicate(mgpu.ThreadSubset.WARP),
             )
 
     batch, first, head = place
     line = target.slot * (rows * columns // PANEL) + top
-    emit(
-        source,
-        target.buffer,
-        barrier.storage,
-        *map(jnp.int32, (batch, first + top, head, line, barrier.index)),
-    )
+    _with_tma(issue, source, target.buffer, barrier, batch, first + top, head, line)
+
+
+def copy_box(source: Any, corner: tuple[Index, ...], target: Any, barrier: Barrier) -> None:
+    """Fills a plain matrix by TMA, from the last two axes of `source`. The bytes must be expected."""
+
+    def issue(copy: Any, buffer: Any, *corner: Any) -> None:
+        *plane, top, left = map(_index, corner)
+        copy(gmem_slice=(*plane, *map(mgpu.ds, (top, left), target.shape)), dst_ref=buffer)
+
+    _with_tma(issue, source, target, barrier, *corner)
+
+
+def _with_tma(
+    issue: Callable[..., None], source: Any, buffer: Any, barrier: Barrier, *scalars: Index
+) -> None:
+    """Lowers `issue(copy, buffer, *scalars)`, where `copy` is Mosaic's `async_copy`, run by one thread."""
+
+    @plgpu.inline_mgpu(arg_types=[READ_ONLY] + [plgpu.RefType()] * 2 + [SCALAR] * (1 + len(scalars)))
+    def emit(context: Any, source: Any, buffer: Any, storage: Any, index: Any, *scalars: Any) -> None:
+        index = index.registers.item()
+        copy = functools.partial(
+            context.async_copy,
+            src_ref=source,
+            barrier=mgpu.BarrierRef(utils.memref_ptr(storage), index, index, 1),  # Its phases are not used.
+            arrive=False,
+            predicate=mgpu.single_thread_predicate(mgpu.ThreadSubset.WARP),
+        )
+        issue(copy, buffer, *scalars)
+
+    emit(source, buffer, barrier.storage, *map(jnp.int32, (barrier.index, *scalars)))
 
 
 def _index(x: Any) -> Any:
-    return arith.index_cast(ir.IndexType.get(), x)
+    return arith.index_cast(ir.IndexType.get(), x.registers.item())
 
 
 def _zero_from(top: Index, target: Matrix) -> None:

@@ -1,8 +1,8 @@
 """Rectangles of a bias, a mask or segment ids, on their way through shared memory into a tile.
 
-TMA wants every row to start at a multiple of 16 bytes, which a bias of 577 keys does not. So a warp
-copies the aligned 16-byte pieces that cover each row, and readers skip the bytes before its start. The
-spare piece that this takes also spreads the rows over the banks.
+TMA wants every row to start at a multiple of 16 bytes, which a bias of 577 keys does not. Where it cannot
+serve, a warp copies the aligned 16-byte pieces that cover each row, and readers skip the bytes before its
+start. The spare piece that this takes also spreads the rows over the banks.
 """
 
 import dataclasses
@@ -13,11 +13,13 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.experimental import pallas as pl
+from jax import lax
 
 from jaxflash.indices import Index
 from jaxflash.kernels.hopper.ptx.inline import HALVES, Pointer, asm, group, like, twin
 from jaxflash.kernels.hopper.ptx.registers import PLACE
+from jaxflash.kernels.hopper.ptx.sync import Barrier, uniform
+from jaxflash.kernels.hopper.ptx.transfer import copy_box
 
 _PIECE = 16
 
@@ -63,18 +65,39 @@ class Window:
         """Whether every row starts at the start of a piece."""
         return self.aligned and self._pitch % _PIECE == 0
 
-    def _fetch(self, count: Index) -> None:
+    def _fetch(self, count: Index | None, barrier: Barrier) -> None:
         rows, columns = (first + jnp.arange(n) for first, n in zip(self._corner, self._stored, strict=True))
         values = self.source[self.plane].at[rows[:, None], columns].get(mode="fill", fill_value=0)
-        exists = jnp.arange(len(rows))[:, None] < count
+        exists = count is None or jnp.arange(len(rows))[:, None] < count
         self.buffer[:, : len(columns)] = jnp.where(exists, values.astype(self.buffer.dtype), 0)
 
     @twin(_fetch)
-    def fetch(self, count: Index) -> None:
-        """Starts the copy, for `Barrier.await_copies`. Rows from `count` on become 0.
+    def fetch(self, count: Index | None, barrier: Barrier) -> None:
+        """Starts the copy, for `barrier.await_copies`. Rows past the end or from `count` on become 0.
 
         Columns past the source's last are undefined.
         """
+        (height, width), (rows, columns) = self._stored, self.source.shape[2:]
+
+        def by_tma() -> None:
+            barrier.expect(math.prod(self.buffer.shape) * self.source.dtype.itemsize, arrive=False)
+            copy_box(self.source, (*self.plane, *self._corner), self.buffer, barrier)
+
+        if self._flush and self._stored == self.shape and self.source.dtype != bool:
+            if count is None:
+                by_tma()
+            else:
+                lax.cond(uniform(count) >= height, by_tma, lambda: self._by_pieces(count, whole=False))
+            return
+        count = rows - self._corner[0] if count is None else count
+        spare = columns - self._corner[1] - width - (0 if self._flush else _PIECE)
+        lax.cond(
+            uniform(jnp.minimum(count - height, spare)) >= 0,
+            lambda: self._by_pieces(count, whole=True),
+            lambda: self._by_pieces(count, whole=False),
+        )
+
+    def _by_pieces(self, count: Index, whole: bool) -> None:
         size, width = self.source.dtype.itemsize, self._stored[1]
         pieces = width * size // _PIECE
 
@@ -86,20 +109,26 @@ class Window:
             for index, stride in zip(corner, source.strides, strict=True):
                 yield f"mov.b32 row, {index}; cvt.u64.u32 at, row; mad.lo.u64 corner, at, {stride}, corner;"
             if pieces:
-                yield from self._sweep(buffer, count, length, 0, pieces)
+                yield from self._sweep(buffer, count, length, 0, pieces, whole)
             if not self._flush:
-                yield from self._sweep(buffer, count, length, pieces, 1)
+                yield from self._sweep(buffer, count, length, pieces, 1, whole)
 
         length = jnp.minimum(self.source.shape[3] - self._corner[1], width) * size
         asm(copy, self.source, self.buffer, count, length, *self.plane, *self._corner, read_only=True)
 
-    def _sweep(self, buffer: Pointer, count: str, length: str, first: int, pieces: int) -> Iterator[str]:
-        """Copies some pieces of each row, one a lane. Rows that lie alike share their arithmetic."""
+    def _sweep(
+        self, buffer: Pointer, count: str, length: str, first: int, pieces: int, whole: bool
+    ) -> Iterator[str]:
+        """Copies some pieces of each row, one a lane. Rows that lie alike share their arithmetic.
+
+        If every piece is known to be `whole`, each takes one instruction instead of thirty.
+        """
         height, pitch = self._stored[0], self._pitch
         together = min(32 // pieces, height)
         period = together * _PIECE // math.gcd(_PIECE, pitch * together)
         yield f"""
-            div.u32 row, lane, {pieces}; rem.u32 piece, lane, {pieces};
+            mul.lo.s32 row, lane, {1024 // pieces + 1}; shr.u32 row, row, 10;
+            mad.lo.s32 piece, row, {-pieces}, lane;
             mad.lo.s32 piece, piece, 16, {16 * first};
             mad.lo.s32 to, row, {buffer.strides[0]}, {buffer}; add.s32 to, to, piece;
             sub.s32 rows_left, {count}, row;"""
@@ -111,8 +140,11 @@ class Window:
                 sub.s32 size, {length}, skip; min.s32 size, size, 16; max.s32 size, size, 0;"""
             for top in range(phase, height, period):
                 to = f"[to + {top * buffer.strides[0]}]"
+                yield f"setp.lt.u32 go, lane, {pieces * min(together, height - top)};"
+                if whole:
+                    yield f"@go cp.async.cg.shared.global {to}, [at + {(top - phase) * pitch}], 16;"
+                    continue
                 yield f"""
-                    setp.lt.u32 go, lane, {pieces * min(together, height - top)};
                     setp.gt.and.s32 exists|absent, rows_left, {top}, go;
                     @exists cp.async.cg.shared.global {to}, [at], 16, size;
                     @absent st.shared.v4.b32 {to}, {{0, 0, 0, 0}};
@@ -124,20 +156,17 @@ class Window:
 
     @twin(_read)
     def read(self, transposed: bool) -> jax.Array:
-        """The values as a tile, in their own dtype or a wider one."""
+        """The values as a tile, of fp32 or int32."""
         shape, dtype = self.shape[::-1] if transposed else self.shape, self.source.dtype
+        wide = like(shape, jnp.float32 if jnp.issubdtype(dtype, jnp.floating) else jnp.int32)
         if dtype.itemsize == 2 and self._flush and self._stored == self.shape:
-            return asm(lambda *x: _by_matrices(*x, transposed), self.buffer, returns=like(shape, dtype))
+            return asm(lambda *x: _by_matrices(*x, transposed, dtype), self.buffer, returns=wide)
         skip = 0
         if not self._flush:  # Only its low bits count, so this may wrap.
             for index, size in zip((*self.plane, *self._corner), self.source.shape, strict=True):
                 skip = skip * (size % _PIECE) + index
-        wide = jnp.float32 if jnp.issubdtype(dtype, jnp.floating) else jnp.int32
         return asm(
-            lambda *x: self._by_values(*x, transposed),
-            self.buffer,
-            skip * dtype.itemsize,
-            returns=like(shape, wide),
+            lambda *x: self._by_values(*x, transposed), self.buffer, skip * dtype.itemsize, returns=wide
         )
 
     def _by_values(self, tile: list[str], buffer: Pointer, skip: Any, transposed: bool) -> Iterator[str]:
@@ -166,15 +195,20 @@ class Window:
                 yield f"ld.shared.{'u8' if dtype.itemsize == 1 else 'b32'} {value}, {address};"
 
 
-def _by_matrices(tile: list[str], buffer: Pointer, transposed: bool) -> Iterator[str]:
+def _by_matrices(tile: list[str], buffer: Pointer, transposed: bool, dtype: Any) -> Iterator[str]:
     """Each 16 columns take one instruction, in which a lane names a row of one of four 8 by 8 squares."""
     down, along = buffer.strides[:: -1 if transposed else 1]
     yield f"""{PLACE}
-        .reg .b32 at;
+        .reg .b32 at, pair<4>; .reg .b16 low, high;
         and.b32 scratch, thread, 7; mad.lo.s32 at, scratch, {buffer.strides[0]}, {buffer};
         and.b32 row, row, 48; and.b32 scratch, thread, 8; add.s32 row, row, scratch;
         mad.lo.s32 at, row, {down}, at;
         bfe.u32 scratch, thread, 4, 1; mad.lo.s32 at, scratch, {8 * along}, at;"""
-    for i, registers in enumerate(itertools.batched(tile, 4)):
-        mode = ".trans" if transposed else ""
-        yield f"ldmatrix.sync.aligned.m8n8.x4{mode}.shared.b16 {group(registers)}, [at + {16 * i * along}];"
+    mode, pairs = ".trans" if transposed else "", [f"pair{i}" for i in range(4)]
+    for i, values in enumerate(itertools.batched(tile, 8)):
+        yield f"ldmatrix.sync.aligned.m8n8.x4{mode}.shared.b16 {group(pairs)}, [at + {16 * i * along}];"
+        for pair, (first, second) in zip(pairs, itertools.batched(values, 2), strict=True):
+            if dtype == jnp.bfloat16:  # One instruction less than a conversion takes.
+                yield f"shl.b32 {first}, {pair}, 16; and.b32 {second}, {pair}, 0xffff0000;"
+            else:
+                yield f"mov.b32 {{low, high}}, {pair}; cvt.f32.f16 {first}, low; cvt.f32.f16 {second}, high;"

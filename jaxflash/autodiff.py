@@ -1,14 +1,16 @@
-"""The one `custom_vjp`, which serves dense and packed calls on every kernel set."""
+"""The one `custom_vjp`, which serves dense and packed calls on every kernel set, and its limits."""
 
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 import jax
 import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
 
 from jaxflash.batching import run_step
 from jaxflash.spec import REAL, Extras, Spec
@@ -26,16 +28,20 @@ class Residuals:
     learned: frozenset[str] = dataclasses.field(metadata={"static": True})  # As in `Spec`.
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
 def attend(spec: Spec, q: jax.Array, k: jax.Array, v: jax.Array, extras: Extras) -> tuple[jax.Array, ...]:
-    """`(out, lse)`, both differentiable in q, k, v and the extras that are floats."""
+    """`(out, lse)`, both differentiable once, in reverse mode, in q, k, v and the extras that are floats."""
+    return _attend(spec, *_mark(reverse_only_p, (q, k, v, extras)))
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _attend(spec: Spec, q: jax.Array, k: jax.Array, v: jax.Array, extras: Extras) -> tuple[jax.Array, ...]:
     return run_step("forward", spec, (q, k, v, extras))
 
 
 def _forward(spec: Spec, q: Any, k: Any, v: Any, extras: Extras) -> tuple[Any, Residuals]:
     learned = frozenset(name for name in REAL if (x := getattr(extras, name)) is not None and x.perturbed)
     inputs = custom_vjp_primal_tree_values((q, k, v, extras))
-    out, lse = map(checkpoint_name, run_step("forward", spec, inputs), RESIDUAL_NAMES)
+    out, lse = map(checkpoint_name, run_step("forward", spec, _mark(final_p, inputs)), RESIDUAL_NAMES)
     return (out, lse), Residuals(inputs, out, lse, learned)
 
 
@@ -47,7 +53,7 @@ def pull_back(spec: Spec, residuals: Residuals, cotangents: tuple[Any, Any]) -> 
         d_out = jnp.zeros_like(out)
     spec = dataclasses.replace(spec, learned=learned)
     dq, dk, dv, delta, d_slopes, d_bias = run_step(
-        "backward", spec, (*residuals.inputs, out, lse, d_out, d_lse)
+        "backward", spec, _mark(final_p, (*residuals.inputs, out, lse, d_out, d_lse))
     )
 
     def summed(parts: jax.Array, to_rows: Callable[[jax.Array], jax.Array], like: jax.Array) -> jax.Array:
@@ -79,4 +85,51 @@ def _of_own_sequence(offsets: jax.Array | None, rows: int, x: jax.Array) -> jax.
     return jnp.where(member[..., None], x, 0).sum(-2)
 
 
-attend.defvjp(_forward, pull_back, symbolic_zeros=True)
+_attend.defvjp(_forward, pull_back, symbolic_zeros=True)
+
+
+def _identity(name: str) -> Primitive:
+    """A primitive that lowers to nothing, and is there for its derivative's rule."""
+    primitive = Primitive(name)
+    primitive.def_impl(lambda x: x)
+    primitive.def_abstract_eval(lambda x: x)
+    batching.primitive_batchers[primitive] = lambda xs, axes: (primitive.bind(*xs), *axes)
+    mlir.register_lowering(primitive, lambda _, x: [x])
+    return primitive
+
+
+def _mark[T](primitive: Primitive, operands: T) -> T:
+    return jax.tree.map(lambda x: primitive.bind(x) if jnp.issubdtype(x.dtype, jnp.floating) else x, operands)
+
+
+def _refuse_forward_mode(*_: Any) -> NoReturn:
+    raise NotImplementedError(
+        "jaxflash has no forward-mode derivative (jvp, jacfwd, linearize). Use reverse mode (grad, vjp, "
+        f"jacrev), or {_WAY_ROUND}"
+    )
+
+
+def _refuse_second_derivative(*_: Any) -> NoReturn:
+    raise NotImplementedError(f"jaxflash has no second derivative (hessian, grad of grad). Use {_WAY_ROUND}")
+
+
+_WAY_ROUND = (
+    "jaxflash.reference or jaxflash.varlen_reference, which have every derivative but take memory quadratic "
+    "in the sequence length."
+)
+
+# Marks a tangent on its way into the `custom_vjp`. Reverse mode transposes the mark away. Forward mode
+# evaluates it, and so meets our error before JAX's own.
+tangent_p = Primitive("jaxflash_tangent")
+tangent_p.def_abstract_eval(lambda x: x)
+ad.deflinear2(tangent_p, lambda cotangent, _: [cotangent])
+tangent_p.def_impl(_refuse_forward_mode)
+batching.primitive_batchers[tangent_p] = _refuse_forward_mode
+mlir.register_lowering(tangent_p, _refuse_forward_mode)
+
+reverse_only_p = _identity("jaxflash_reverse_only")
+ad.primitive_jvps[reverse_only_p] = lambda xs, tangents: (xs[0], tangent_p.bind(*tangents))
+
+# Marks the operands of the two rules, which only a second derivative differentiates.
+final_p = _identity("jaxflash_final")
+ad.primitive_jvps[final_p] = _refuse_second_derivative

@@ -5,7 +5,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxflash.dispatch import Operands, Step, dispatch
+from jaxflash.dispatch import Operands, Step
+from jaxflash.sharding import run_sharded, shard_together
 from jaxflash.spec import Spec
 
 
@@ -18,7 +19,7 @@ def run_step(step: Step, spec: Spec, operands: Operands) -> tuple[jax.Array, ...
 
     @jax.custom_batching.custom_vmap
     def call(operands: Operands) -> tuple[jax.Array, ...]:
-        return dispatch(step, spec, operands)
+        return run_sharded(step, spec, operands)
 
     @call.def_vmap
     def add_batch_axis(size: int, mapped: Any, operands: Operands) -> tuple[Any, Any]:
@@ -27,7 +28,7 @@ def run_step(step: Step, spec: Spec, operands: Operands) -> tuple[jax.Array, ...
         q, k, v, *saved = jax.tree.map(lambda x: jnp.broadcast_to(x, (size, *x.shape[1:])), (q, k, v, *saved))
         if "bias" in spec.learned:  # Each entry of the batch wants a gradient of its own.
             extras = extras._replace(bias=jnp.broadcast_to(extras.bias, (size, *extras.bias.shape[1:])))
-        results = run_step(step, spec, (q, k, v, extras, *saved))
+        results = run_step(step, spec, shard_together((q, k, v, extras, *saved)))
         return results, jax.tree.map(lambda _: True, results)
 
     return call(operands)

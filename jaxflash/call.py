@@ -10,6 +10,7 @@ import numpy as np
 
 from jaxflash import dropout
 from jaxflash.autodiff import attend
+from jaxflash.sharding import shard_together
 from jaxflash.spec import AXES, REAL, Extras, Spec
 
 DIM_MULTIPLE = 8
@@ -29,7 +30,7 @@ class Call(NamedTuple):
 @functools.partial(jax.jit, static_argnums=(0, 5))
 def flash_attention(spec: Spec, q: Any, k: Any, v: Any, extras: Extras, return_lse: bool) -> Any:
     """Runs the members of a `Call`."""
-    out, lse = attend(spec, *_vary_together(arrange(q, k, v, extras)))
+    out, lse = attend(spec, *_vary_together(shard_together(arrange(q, k, v, extras))))
     out = out[..., : v.shape[-1]]
     if extras.sinks is not None and extras.q_segment_ids is not None:
         lse = jnp.where(extras.q_segment_ids[..., None] < 0, -jnp.inf, lse)  # Padding has no sink.
@@ -53,7 +54,8 @@ def arrange(q: Any, k: Any, v: Any, extras: Extras) -> tuple[Any, Any, Any, Extr
         elif name == "kv_segment_ids":
             x = jnp.where(x < 0, -2, x)[..., None, None, :]
         elif "sequences" in axes and not extras.packed and x.ndim >= len(axes):
-            x = jnp.expand_dims(x, -len(axes))
+            at = x.ndim + 1 - len(axes)
+            x = jnp.reshape(x, (*x.shape[:at], 1, *x.shape[at:]))
         return jnp.reshape(x, (1,) * (len(batch) + len(axes) - x.ndim) + x.shape)
 
     extras = Extras(**{name: member(name, x) for name, x in members.items()})

@@ -5,6 +5,7 @@ GPU machine, or it may be exported. Operands have any number of batch axes, the 
 those of an `Extras` member may have size 1.
 """
 
+import contextlib
 import functools
 import math
 from typing import Any, Literal
@@ -13,7 +14,7 @@ import jax
 import jax.numpy as jnp
 from jax._src.config import _check_vma
 from jax.extend.core import Primitive
-from jax.interpreters import ad, mlir
+from jax.interpreters import mlir
 from jax.sharding import AbstractMesh, PartitionSpec
 
 from jaxflash import backends
@@ -33,8 +34,8 @@ def dispatch(step: Step, spec: Spec, operands: Operands) -> tuple[jax.Array, ...
         # The interpreter's callbacks are ordered effects, which JAX must see while it traces.
         return _launch(backends.current_target(), step, spec, operands)
     leaves, tree = jax.tree.flatten(operands)
-    results = jax.tree.structure(_result_types(step, spec, *jax.tree.map(jax.typeof, operands[:4])))
-    return results.unflatten(kernels_p.bind(*leaves, step=step, spec=spec, tree=tree))
+    results = jax.tree.structure(result_types(step, spec, operands))
+    return jax.tree.unflatten(results, kernels_p.bind(*leaves, step=step, spec=spec, tree=tree))
 
 
 def flatten_batch(operands: Operands) -> Operands:
@@ -57,8 +58,9 @@ def flatten_batch(operands: Operands) -> Operands:
     return *map(flatten, (q, k, v)), extras, *jax.tree.map(flatten, saved)
 
 
-def _result_types(step: Step, spec: Spec, q: Any, k: Any, v: Any, extras: Extras) -> tuple[Any, ...]:
+def result_types(step: Step, spec: Spec, operands: Operands) -> tuple[Any, ...]:
     """The results' abstract values, which are sharded and vary over a mesh as the operands do."""
+    q, k, v, extras = jax.tree.map(type_of, operands[:4])
     wide = q.update(dtype=jnp.dtype("float32"), weak_type=False)
     rows = wide.update(
         shape=q.shape[:-1], sharding=q.sharding.update(spec=PartitionSpec(*q.sharding.spec[:-1]))
@@ -70,14 +72,18 @@ def _result_types(step: Step, spec: Spec, q: Any, k: Any, v: Any, extras: Extras
     return Gradients(wide if spec.raw_dq else q, k, v, *asked)
 
 
-def _is_empty(q: jax.Array, k: jax.Array, extras: Extras) -> bool:
-    return q.size == 0 or k.size == 0 or extras.sequences == 0
+def type_of(x: Any) -> Any:
+    return x if isinstance(x, jax.core.ShapedArray) else jax.typeof(x)
+
+
+def is_empty(q: jax.Array, k: jax.Array, extras: Extras) -> bool:
+    return q.size == 0 or k.size == 0 or (extras.packed and extras.cu_seqlens_q.shape[-1] == 1)
 
 
 def _launch(target: backends.Target, step: Step, spec: Spec, operands: Operands) -> tuple[jax.Array, ...]:
-    types = _result_types(step, spec, *jax.tree.map(jax.typeof, operands[:4]))
+    types = result_types(step, spec, operands)
     q, k, v, extras, *saved = flatten_batch(operands)
-    if _is_empty(q, k, extras):
+    if is_empty(q, k, extras):
         results = jax.tree.map(lambda t: jnp.zeros(t.shape, t.dtype), types)
         if step == "backward":
             d_lse = operands[-1]
@@ -109,21 +115,18 @@ def _lse_without_keys(q: jax.Array, extras: Extras) -> jax.Array:
 
 @kernels_p.def_abstract_eval
 def _abstract_eval(*types: Any, step: Step, spec: Spec, tree: Any) -> list[Any]:
-    return jax.tree.leaves(_result_types(step, spec, *tree.unflatten(types)[:4]))
+    return jax.tree.leaves(result_types(step, spec, tree.unflatten(types)))
 
 
-@kernels_p.def_impl
-def _run_eagerly(*leaves: jax.Array, **params: Any) -> list[jax.Array]:
+def run_eagerly(primitive: Primitive, *leaves: jax.Array, **params: Any) -> list[jax.Array]:
     """Reached only under `jax.disable_jit`. The kernels have to be compiled all the same."""
     with jax.disable_jit(False):
-        return jax.jit(functools.partial(kernels_p.bind, **params))(*leaves)
+        return jax.jit(functools.partial(primitive.bind, **params))(*leaves)
 
 
-def _refuse_derivative(*_: Any, **__: Any) -> Any:
-    raise NotImplementedError("jaxflash has no second derivative. jaxflash.reference has all of them.")
-
-
-ad.primitive_jvps[kernels_p] = _refuse_derivative
+def without_mesh(mesh: AbstractMesh) -> contextlib.AbstractContextManager[Any]:
+    """A context that keeps nothing of a mesh but the kind of its devices."""
+    return jax.sharding.use_abstract_mesh(AbstractMesh((), (), abstract_device=mesh.abstract_device))
 
 
 def _lower(platform: str, ctx: Any, *values: Any, step: Step, spec: Spec, tree: Any) -> Any:
@@ -133,9 +136,8 @@ def _lower(platform: str, ctx: Any, *values: Any, step: Step, spec: Spec, tree: 
     def launch(*leaves: jax.Array) -> list[jax.Array]:
         return jax.tree.leaves(_launch(target, step, spec, tree.unflatten(leaves)))
 
-    device = jax.sharding.get_abstract_mesh().abstract_device
     with (
-        jax.sharding.use_abstract_mesh(AbstractMesh((), (), abstract_device=device)),
+        without_mesh(jax.sharding.get_abstract_mesh()),
         _check_vma(False),  # Within `shard_map`, Pallas would ask over which mesh axes each result varies.
         jax.enable_x64(False),  # The kernels count in 32 bits, whatever the program around them does.
     ):
@@ -143,5 +145,6 @@ def _lower(platform: str, ctx: Any, *values: Any, step: Step, spec: Spec, tree: 
         return mlir.lower_fun(launch)(ctx.replace(avals_in=plain), *values)
 
 
+kernels_p.def_impl(functools.partial(run_eagerly, kernels_p))
 for _platform in ("cpu", "cuda", "rocm", "tpu"):
     mlir.register_lowering(kernels_p, functools.partial(_lower, _platform), platform=_platform)

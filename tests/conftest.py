@@ -7,7 +7,7 @@ interpreter. That is slow, so it takes only the cases that are marked `interpret
 import os
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # Workers share the GPU.
-os.environ.setdefault("JAX_NUM_CPU_DEVICES", "2")  # For the tests of shard_map.
+os.environ.setdefault("JAX_NUM_CPU_DEVICES", "8")  # For the tests of sharding.
 os.environ.setdefault("PJRT_NPROC", "8")  # The Mosaic interpreter hangs unless each of its threads has one.
 
 import jax

@@ -13,13 +13,15 @@ from jax.sharding import AbstractDevice, AbstractMesh
 import jaxflash
 from jaxflash import backends
 from jaxflash.kernels import portable
+from jaxflash.spec import Gradients
 from tests.accuracy import differentiate, on_cpu
-from tests.problems import dense, packed
+from tests.problems import dense, dropout, normal, packed, slopes
 
 pytestmark = pytest.mark.newest
 needs_triton = pytest.mark.skipif(bool(portable.missing_lowering()), reason="this JAX has no Triton lowering")
 H100, A100 = "NVIDIA H100 80GB HBM3", "NVIDIA A100-SXM4-80GB"
 HALF, FLOAT = dense(128).arrays[:3], dense(128, dtype=np.float32).arrays[:3]
+WIDE = dense(128, dims=(512, 512)).arrays[:3]
 
 
 def aimed_at(kind, platform="gpu"):
@@ -42,6 +44,13 @@ def test_hopper_gpus_get_the_hopper_kernels(kind):
         assert jaxflash.backend_for(*(x[0] for x in HALF), [0, 5, 128]) == "hopper"
 
 
+def test_no_option_costs_the_hopper_kernels():
+    tables = {"mask": np.ones(128, bool), "bias": normal(128, 128), "segment_ids": np.zeros(128, np.int32)}
+    scores = {"softcap": 30.0, "alibi_slopes": slopes(1), "sinks": normal(1), **dropout(0.1)}
+    with aimed_at(H100):
+        assert jaxflash.backend_for(*HALF, deterministic=True, **tables, **scores) == "hopper"
+
+
 def test_hopper_is_also_known_by_its_compute_capability():
     assert backends.Target("cuda", "NVIDIA Graphics Device", "9.0").is_hopper
     assert not backends.Target("cuda", "NVIDIA B200", "10.0").is_hopper
@@ -51,10 +60,10 @@ def test_hopper_is_also_known_by_its_compute_capability():
 def test_other_calls_get_the_portable_kernels():
     shapes = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in HALF]
     with aimed_at(A100):
-        assert jaxflash.backend_for(*shapes) == "portable"
+        assert jaxflash.backend_for(*shapes) == jaxflash.backend_for(*WIDE) == "portable"
     with aimed_at(H100):
         assert jaxflash.backend_for(*FLOAT) == "portable"
-        assert jaxflash.backend_for(*shapes, mask=np.ones(128, bool)) == "portable"
+        assert jaxflash.backend_for(*WIDE) == "portable"
         assert jaxflash.backend_for(*shapes, backend="portable") == "portable"
 
 
@@ -71,17 +80,17 @@ def test_arrays_on_the_cpu_run_there_whatever_the_default_device():
 
 
 @pytest.mark.parametrize(
-    ("kind", "arrays", "options", "reason"),
+    ("kind", "arrays", "reason"),
     [
-        (A100, HALF, {}, "A100"),
-        (H100, FLOAT, {}, "float32"),
-        (H100, HALF, {"mask": np.ones(128, bool)}, "mask"),
+        (A100, HALF, "A100"),
+        (H100, FLOAT, "float32"),
+        (H100, WIDE, "head dim is 512"),
     ],
-    ids=["device", "dtype", "mask"],
+    ids=["device", "dtype", "dim"],
 )
-def test_a_named_backend_never_falls_back(kind, arrays, options, reason):
+def test_a_named_backend_never_falls_back(kind, arrays, reason):
     with pytest.raises(ValueError, match=f"backend='hopper' cannot serve this call.*{reason}"):
-        lower(kind, jaxflash.attention, *arrays, backend="hopper", **options)
+        lower(kind, jaxflash.attention, *arrays, backend="hopper")
 
 
 def test_other_platforms_are_an_error():
@@ -120,7 +129,8 @@ def test_nothing_moves_data_around_the_hopper_kernels(layout):
     text = lower(
         H100, lambda arrays, traced: differentiate(function, *arrays, **traced), problem.arrays, traced
     )
-    assert "mosaic_gpu" in text and "triton" not in text
+    assert all(target.startswith("mosaic_gpu") for target in re.findall(r"custom_call @(\S+)", text))
+    assert "mosaic_gpu" in text
     assert set(re.findall(r"= \"?stablehlo\.(\w+)", text)) <= {"custom_call", "reshape", "constant"}
 
 
@@ -130,7 +140,7 @@ def test_the_backward_is_asked_for_no_more_than_is_needed(monkeypatch, use_lse, 
 
     def backward(spec, q, k, v, extras, out, lse, d_out, d_lse, interpret):
         asked.append((d_lse is not None, spec.raw_dq))
-        return q, k, v
+        return Gradients(q, k, v)
 
     def loss(q, scale):
         out, lse = jaxflash.attention(q, *FLOAT[1:], scale=scale, return_lse=True, backend="portable")

@@ -12,7 +12,7 @@ from jax.sharding import PartitionSpec as P
 
 import jaxflash
 from tests.accuracy import AS_WRITTEN, assert_accurate, assert_within_rule, differentiate, on_cpu
-from tests.problems import check, dense, judge, packed, poisoned, run
+from tests.problems import check, dense, documents, judge, normal, packed, poisoned, run, slopes
 
 interpret, newest = pytest.mark.interpret, pytest.mark.newest
 
@@ -22,10 +22,12 @@ def compare(program, arguments, backend, *, varlen=False, ours=None):
     function = jaxflash.varlen_attention if varlen else jaxflash.attention
     oracle = jaxflash.varlen_reference if varlen else jaxflash.reference
     attend = functools.partial(function, backend=backend)
-    actual = jax.device_get(jax.jit(functools.partial(ours or program, attend))(*arguments))
+    quickly = {"xla_backend_optimization_level": 0} if jax.default_backend() == "cpu" else None
+    ours = jax.jit(functools.partial(ours or program, attend), compiler_options=quickly)
+    actual = jax.device_get(ours(*arguments))
 
     def references(*arguments):
-        wide = [x.astype(np.float32) if x.dtype == jnp.bfloat16 else x for x in arguments]
+        wide = jax.tree.map(lambda x: x.astype(np.float32) if x.dtype == jnp.bfloat16 else x, arguments)
         return program(oracle, *wide), program(oracle, *arguments)
 
     with on_cpu():
@@ -86,12 +88,64 @@ def test_vmap_over_cu_seqlens(backend):
     compare(program, (*packed([0, 50]).arrays[:4], offsets), backend, varlen=True)
 
 
-def test_vmap_over_masks():
+def test_vmap_over_masks(backend):
     def program(attend, q, k, v, d_out, masks):
         return jax.vmap(lambda mask: gradients(attend, q, k, v, d_out, mask=mask))(masks)
 
     masks = np.random.default_rng(0).random((3, 20, 20)) < 0.5
-    compare(program, (*dense(20, batch=(2,)).arrays[:4], masks), "portable")
+    compare(program, (*dense(20, batch=(2,)).arrays[:4], masks), backend)
+
+
+def stacked_options():
+    """Two values of each option, for a call of two sequences and two heads: the floats, and the others."""
+    floats = {"bias": normal(2, 2, 20, 20), "sinks": normal(2, 2), "alibi_slopes": slopes(2, 2, 2)}
+    ids = documents([(0, 8), (1, 12)], [(5, 17), (-1, 3)])
+    return floats, {"dropout_key": np.array([[0, 1], [2, 3]], np.uint32), "segment_ids": ids}
+
+
+def with_options(attend, q, k, v, floats, others):
+    return attend(q, k, v, softcap=4.0, dropout_rate=0.2, **floats, **others)
+
+
+def pulled_back(function, d_out, *inputs):
+    out, pullback = jax.vjp(function, *inputs)
+    return out, *pullback(jnp.broadcast_to(d_out, out.shape).astype(out.dtype))
+
+
+@newest
+@pytest.mark.parametrize(
+    ("mapped", "vmap_outside"),
+    [(("bias", "dropout_key", "alibi_slopes"), False), (("sinks", "segment_ids"), True)],
+    ids=["grad-of-vmap", "vmap-of-grad"],
+)
+def test_vmap_over_some_options_and_not_others(backend, mapped, vmap_outside):
+    axes = [{name: 0 if name in mapped else None for name in group} for group in stacked_options()]
+    options = [{name: x if name in mapped else x[0] for name, x in g.items()} for g in stacked_options()]
+
+    def program(attend, q, k, v, d_out, floats, others):
+        call = functools.partial(with_options, attend)
+
+        def step(floats, others):
+            return pulled_back(functools.partial(call, others=others), d_out, q, k, v, floats)
+
+        if vmap_outside:
+            return jax.vmap(step, axes)(floats, others)
+        call = jax.vmap(call, (None, None, None, *axes))
+        return pulled_back(lambda *inputs: call(*inputs, others), d_out, q, k, v, floats)
+
+    compare(program, (*dense(20, batch=(2,), heads=(2, 1), dims=(16, 16)).arrays[:4], *options), backend)
+
+
+def test_vmap_over_cu_seqlens_with_learned_slopes(backend):
+    def program(attend, q, k, v, d_out, offsets, slopes):
+        def step(offsets):
+            return pulled_back(lambda slopes: attend(q, k, v, offsets, alibi_slopes=slopes), d_out, slopes)
+
+        return jax.vmap(step)(offsets)
+
+    offsets = np.array([[0, 10, 20], [3, 3, 17]], np.int32)
+    arrays = packed([0, 20], heads=(2, 1), dims=(16, 16)).arrays[:4]
+    compare(program, (*arrays, offsets, slopes(2, 2)), backend, varlen=True)
 
 
 @interpret
@@ -159,6 +213,74 @@ def test_scan_over_rematerialised_layers_with_their_own_windows(backend):
 
     options = np.array([4, 1000], np.int32), np.array([0.125, 0.1], np.float32)
     compare(program, (*dense(60).arrays[:4], *options), backend)
+
+
+@newest
+def test_scan_over_rematerialised_layers_with_their_own_options(backend):
+    """The layers share a bias. The recomputed forward must drop what the first one did."""
+
+    def program(attend, q, k, v, d_out, floats, others):
+        def model(q, k, v, bias, floats):
+            @jax.checkpoint
+            def layer(x, own):
+                return x + with_options(attend, x, k, v, own[0] | {"bias": bias}, own[1]), None
+
+            return jax.lax.scan(layer, q, (floats, others))[0]
+
+        own = {name: x for name, x in floats.items() if name != "bias"}
+        return pulled_back(model, d_out, q, k, v, floats["bias"][0], own)
+
+    arrays = dense(20, batch=(2,), heads=(2, 1), dims=(16, 16)).arrays[:4]
+    compare(program, (*arrays, *stacked_options()), backend)
+
+
+Q, K, V = dense(4, dims=(8, 8), dtype=np.float32).arrays[:3]
+
+
+def plain_loss(attend, x):
+    return attend(x * Q, K, V).sum()
+
+
+def loss_of_sinks(attend, x):
+    return attend(Q, K, V, sinks=x[None]).sum()
+
+
+def loss_of_layers(attend, x):
+    layer = jax.checkpoint(lambda q, _: (attend(q, K, V), None))
+    return jax.lax.scan(layer, x * Q, length=2)[0].sum()
+
+
+NO_FORWARD, NO_SECOND = "no forward-mode derivative", "no second derivative"
+REFUSED = {
+    "jvp": (lambda f: lambda x: jax.jvp(f, (x,), (x,)), NO_FORWARD),
+    "jacfwd": (jax.jacfwd, NO_FORWARD),
+    "linearize": (lambda f: lambda x: jax.linearize(f, x)[1](x), NO_FORWARD),
+    "hessian": (jax.hessian, NO_SECOND),
+    "grad-of-grad": (lambda f: jax.grad(jax.grad(f)), NO_SECOND),
+    "grad-of-jacfwd": (lambda f: jax.grad(jax.jacfwd(f)), f"({NO_FORWARD}|{NO_SECOND})"),
+}
+
+
+@newest
+@pytest.mark.parametrize("loss", [plain_loss, loss_of_sinks, loss_of_layers])
+@pytest.mark.parametrize(("transform", "limit"), REFUSED.values(), ids=REFUSED)
+def test_a_missing_derivative_names_the_way_round(transform, limit, loss):
+    x = np.float32(1)
+    with pytest.raises(NotImplementedError, match=rf"{limit}.*jaxflash\.reference"):
+        jax.jit(transform(functools.partial(loss, jaxflash.attention))).lower(x)
+    if loss is plain_loss:
+        jax.eval_shape(transform(functools.partial(loss, jaxflash.reference)), x)
+
+
+@newest
+def test_forward_mode_is_refused_outside_jit_too():
+    with pytest.raises(NotImplementedError, match=NO_FORWARD):
+        jax.jvp(lambda q: jaxflash.attention(q, K, V), (Q,), (Q,))
+
+
+def test_forward_mode_passes_a_call_that_has_no_tangent():
+    out, tangent = jax.jit(lambda x: jax.jvp(lambda x: x * jaxflash.attention(Q, K, V), (x,), (x,)))(1.0)
+    np.testing.assert_array_equal(out, tangent)
 
 
 def two_devices(axis_type):

@@ -10,6 +10,7 @@ from jaxflash.block_lists import list_blocks
 from jaxflash.call import arrange
 from jaxflash.dispatch import flatten_batch
 from jaxflash.ops.attention import dense_call
+from jaxflash.sequences import entry
 
 BATCH, HEADS, ROWS, SIZES = (2, 2), 4, (22, 37), (4, 8)
 SCORES = *BATCH, HEADS, *ROWS
@@ -63,8 +64,8 @@ def compare(options, side, lanes, from_kv_start=False, *, causal=False, exact=Fa
                     some.add(max(row, 0))
                 if block.all() and block.shape[1:] == SIZES:
                     every.add(row)
-            count, masked = lists.count(batch, lane, tile)
-            rows = [lists.row(batch, lane, tile, visit) for visit in range(lists.rows.shape[-1])]
+            count, masked = entry(lists.counts, batch, lane, tile)
+            rows = entry(lists.rows, batch, lane, tile)
             visited, clear = set(rows[:count]), set(rows[masked:count])
             assert len(visited) == count and set(rows[count:]) <= {stops[batch]}
             assert visited >= some and clear <= every

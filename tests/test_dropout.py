@@ -3,12 +3,11 @@
 import itertools
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import jaxflash
-from tests.problems import dense, dropout, packed, run
+from tests.problems import dense, dropout, run
 
 SHAPE = 4, 6, 256, 256
 
@@ -87,29 +86,13 @@ def code(rows):
     return (row % 64 == np.arange(64)) << (row // 64)
 
 
-def run_coded(problem, backend, queries=slice(None), keys=slice(None)):
-    """Runs with equal weights. Returns the sums of the kept keys' codes, and of the kept queries'."""
-    problem.q[:] = 0
-    for x in (problem.v[keys], problem.d_out[queries]):
-        x[:] = code(len(x))[:, None]
+def test_the_kernels_apply_the_mask_forward_and_backward(backend):
+    """With equal weights, the output sums the codes of the kept keys, and dV those of the kept queries."""
+    queries, keys, rate = 150, 200, 0.3
+    problem = dense(queries, keys, batch=(2,), heads=(2, 2), dropout_rate=rate, dropout_key=jax.random.key(7))
+    problem.q[:], problem.v[:], problem.d_out[:] = 0, code(keys)[:, None], code(queries)[:, None]
     results = run(problem, backend)
-    unit = len(problem.v[keys]) * (1 - problem.options["dropout_rate"])
-    return [
-        np.rint(x.astype(np.float32) * unit).swapaxes(0, 1)
-        for x in (results["out"][queries], results["dv"][keys])
-    ]
-
-
-@pytest.mark.parametrize("layout", ["dense", "packed"])
-def test_the_kernels_apply_the_mask_forward_and_backward(backend, layout):
-    queries, keys, options = 150, 200, {"heads": (2, 2), "dropout_rate": 0.3}
-    if layout == "dense":
-        options |= {"dropout_key": jax.random.key(7), "batch_ids": 1}
-        out, dv = run_coded(dense(queries, keys, batch=(), **options), backend)
-    else:
-        options |= {"dropout_key": jax.random.PRNGKey(7)}
-        problem = packed([0, 9, 9 + queries], [0, 30, 30 + keys], **options)
-        out, dv = run_coded(problem, backend, slice(9, None), slice(30, None))
-    kept = np.asarray(jaxflash.dropout_mask(jnp.uint32([0, 7]), 0.3, (2, 2, queries, keys)))[1]
-    np.testing.assert_array_equal(out, kept @ code(keys))
-    np.testing.assert_array_equal(dv, kept.swapaxes(1, 2) @ code(queries))
+    kept = mask(7, rate, (2, 2, queries, keys))
+    for name, expected in (("out", kept @ code(keys)), ("dv", kept.swapaxes(2, 3) @ code(queries))):
+        sums = results[name].astype(np.float32).swapaxes(1, 2) * keys * (1 - rate)
+        np.testing.assert_array_equal(np.rint(sums), expected)

@@ -1,6 +1,7 @@
 """jaxflash.flax against Flax's own modules, with the same parameters."""
 
 import functools
+import itertools
 
 import jax
 import jax.numpy as jnp
@@ -122,40 +123,42 @@ SLOPES, SINKS = np.float32([0.5, 0.1]), np.float32([1, -1])
 STATIC = {"window": (6, 0), "scale": 0.2, "softcap": 3.0}
 
 
-def streams():
-    """Apart, so that one more parameter leaves the keys for dropout as they are."""
-    return nnx.Rngs(params=0, dropout=1)
+def fixed():
+    """Parameters that compile at once, and dropout keys that one more parameter does not change."""
+    seeds = itertools.count(3)
+    return {
+        "kernel_init": lambda _, shape, dtype: jnp.asarray(
+            normal(*shape, seed=next(seeds)) / WIDTH**0.5, dtype
+        ),
+        "rngs": nnx.Rngs(params=0, dropout=1),
+    }
 
 
 def test_the_module_reaches_every_option():
     x, bias, ids = normal(2, ROWS, WIDTH), normal(HEADS, ROWS, ROWS), np.arange(2 * ROWS).reshape(2, -1) // 10
     common = {"decode": False, "deterministic": False, "dropout_rate": 0.2, "broadcast_dropout": False}
-    learned = {"bias": bias, "sinks": SINKS, "alibi_slopes": SLOPES}
+    arrays = {"bias": bias, "sinks": SINKS, "alibi_slopes": SLOPES, "segment_ids": ids}
 
-    def ours(dtype, learned):
+    def ours(dtype):
         module = jaxflash.flax.MultiHeadAttention(
             HEADS,
             WIDTH,
             dtype=dtype,
-            alibi_slopes=nnx.Param(learned["alibi_slopes"]),
+            alibi_slopes=nnx.Param(jnp.asarray(SLOPES)),
             use_sinks=True,
-            sinks_init=lambda *_: learned["sinks"],
-            rngs=streams(),
-            **common | STATIC,
+            sinks_init=lambda *_: jnp.asarray(SINKS),
+            **common | STATIC | fixed(),
         )
         assert {"sinks", "alibi_slopes"} < set(nnx.state(module, nnx.Param))
-        return module(x, bias=learned["bias"], segment_ids=ids)
+        return module(x, bias=bias, segment_ids=ids)
 
-    def stock(dtype, learned):
-        attention_fn = functools.partial(oracle, options=STATIC | learned | {"segment_ids": ids})
+    def stock(dtype):
+        attention_fn = functools.partial(oracle, options=STATIC | arrays)
         return nnx.MultiHeadAttention(
-            HEADS, WIDTH, dtype=dtype, attention_fn=attention_fn, rngs=streams(), **common
+            HEADS, WIDTH, dtype=dtype, attention_fn=attention_fn, **common | fixed()
         )(x)
 
-    assert_both_follow_stock(
-        lambda dtype: with_gradients(functools.partial(ours, dtype), learned),
-        lambda dtype: with_gradients(functools.partial(stock, dtype), learned),
-    )
+    assert_follows_stock(jax.jit(ours, static_argnums=0), jax.jit(stock, static_argnums=0))
 
 
 def test_decoding_with_a_window_and_alibi_gives_the_rows_of_the_whole_sequence():
@@ -163,7 +166,7 @@ def test_decoding_with_a_window_and_alibi_gives_the_rows_of_the_whole_sequence()
 
     def decode(dtype):
         module = jaxflash.flax.MultiHeadAttention(
-            HEADS, WIDTH, decode=True, dtype=dtype, alibi_slopes=SLOPES, rngs=nnx.Rngs(0), **STATIC
+            HEADS, WIDTH, decode=True, dtype=dtype, alibi_slopes=SLOPES, **STATIC | fixed()
         )
         module.init_cache((2, ROWS, WIDTH), dtype)
         step = nnx.jit(lambda module, token: module(token))
@@ -172,7 +175,7 @@ def test_decoding_with_a_window_and_alibi_gives_the_rows_of_the_whole_sequence()
     def whole(dtype):
         attention_fn = functools.partial(oracle, options=STATIC | {"alibi_slopes": SLOPES})
         module = nnx.MultiHeadAttention(
-            HEADS, WIDTH, decode=False, dtype=dtype, attention_fn=attention_fn, rngs=nnx.Rngs(0)
+            HEADS, WIDTH, decode=False, dtype=dtype, attention_fn=attention_fn, **fixed()
         )
         return nnx.jit(lambda module: module(tokens))(module)
 
@@ -193,7 +196,12 @@ def test_linen_dropout_drops_what_dropout_mask_says(broadcast):
     @jax.jit
     def kept(x):
         module = linen.MultiHeadDotProductAttention(
-            HEADS, dtype=DTYPE, dropout_rate=rate, broadcast_dropout=broadcast, attention_fn=attention_fn
+            HEADS,
+            dtype=DTYPE,
+            dropout_rate=rate,
+            broadcast_dropout=broadcast,
+            attention_fn=attention_fn,
+            kernel_init=linen.initializers.zeros,
         )
         module.init(key, x, deterministic=False, dropout_rng=key)
         return weights[-1][..., :ROWS].swapaxes(1, 2) != 0

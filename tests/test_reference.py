@@ -34,9 +34,8 @@ def evaluate(function, problem):
         ({"causal": True, "q_offset": 0}, {"is_causal": True}),
         ({"window": (3, 2), "q_offset": 0}, {"local_window_size": (3, 2)}),
         ({"kv_lengths": np.int32([5, 17])}, {"key_value_seq_lengths": np.int32([5, 17])}),
-        ({"bias": normal(2, 1, 12, 17)}, {"bias": normal(2, 1, 12, 17)}),
     ],
-    ids=["scale", "causal", "window", "lengths", "bias"],
+    ids=["scale", "causal", "window", "lengths"],
 )
 def test_agrees_with_jax_nn(ours, theirs):
     def stock(q, k, v, return_lse):

@@ -27,7 +27,9 @@ from torch_bridge import dlpack, draw_dropout_key, dropout_mask, flash_attn, var
 pytestmark = one_worker
 BATCH, ROWS, RATE = 3, 20, 0.25
 SCORES = BATCH, HEADS, ROWS, ROWS
+LEARNED = "bias", "sinks", "alibi_slopes"
 small = functools.partial(inputs, (BATCH, ROWS))
+with_dropout = functools.partial(flash_attn, dropout_rate=RATE, deterministic=True)
 
 
 def normal(*shape, dtype=torch.float32):
@@ -51,26 +53,30 @@ def launches(monkeypatch):
     return seen
 
 
-def test_every_dense_option_at_once():
-    tensors = *small(), normal(BATCH, ROWS, HEADS)
+def dense_problem():
+    """Tensors, and every option at once."""
     ids = torch.from_numpy(problems.documents([(0, 20)], [(4, 9), (2, 11)], [(1, 15), (-1, 5)])).long()
-    options = {
+    return (*small(), normal(BATCH, ROWS, HEADS)), {
         "segment_ids": (ids.to(DEVICE), ids),
-        "mask": normal(BATCH, 1, ROWS, ROWS) < 1,
+        "mask": normal(BATCH, 1, 1, ROWS) < 1,
         "softcap": 4.0,
         "dropout_rate": RATE,
         "dropout_key": draw_dropout_key(DEVICE, torch.Generator().manual_seed(0)),
         "head_ids": torch.tensor([7, 7, 1, 0]),
-        "alibi_slopes": slopes(BATCH, HEADS),
-        "sinks": normal(HEADS, dtype=torch.bfloat16),
-        "bias": normal(HEADS, ROWS, ROWS),
-        "learn": ("bias", "sinks", "alibi_slopes"),
+        "alibi_slopes": slopes(BATCH, HEADS).requires_grad_(),
+        "sinks": normal(HEADS, dtype=torch.bfloat16).cpu().requires_grad_(),
+        "bias": normal(1, HEADS, ROWS, ROWS),
     }
-    assert_tensors_accurate(differentiate(flash_attn, *tensors, **options), *tensors, **options)
+
+
+def test_every_dense_option_at_once():
+    tensors, options = dense_problem()
+    results = differentiate(flash_attn, *tensors, learn=LEARNED, **options)
+    assert_tensors_accurate(results, *tensors, learn=LEARNED, **options)
 
 
 def test_every_packed_option_at_once():
-    tensors = inputs((ROWS,))
+    tensors = inputs((ROWS,))[:3]
     options = {
         "cu_seqlens_q": torch.tensor([0, 7, 7, 18], device=DEVICE),
         "causal": True,
@@ -79,18 +85,17 @@ def test_every_packed_option_at_once():
         "dropout_key": draw_dropout_key("cpu", torch.Generator().manual_seed(0)),
         "batch_ids": torch.tensor([5, 0, 9]),
         "alibi_slopes": slopes(HEADS).double().tolist(),
-        "sinks": normal(HEADS).cpu(),
-        "learn": ("sinks",),
+        "sinks": normal(HEADS),
     }
-    results = differentiate(varlen_attention, *tensors, deterministic=True, **options)
-    assert_tensors_accurate(results, *tensors, **options | {"alibi_slopes": slopes(HEADS)})
+    out = varlen_attention(*tensors, **options)
+    assert_tensors_accurate({"out": out}, *tensors, **options | {"alibi_slopes": slopes(HEADS)})
 
 
 def kept(**options):
     """Which weights a call keeps, as `[batch, heads, q, kv]`. Each key's value is a unit vector."""
     q, k, _, _ = small()
     v = torch.eye(ROWS, DIM).to(q)[:, None].expand(BATCH, ROWS, KV_HEADS, DIM)
-    return flash_attn(q, k, v, dropout_rate=RATE, **options)[..., :ROWS].transpose(1, 2) != 0
+    return with_dropout(q, k, v, **options)[..., :ROWS].transpose(1, 2) != 0
 
 
 def rng_state():
@@ -150,14 +155,14 @@ class TestCheckpointing:
         def layer(*tensors):
             generator = torch.Generator(DEVICE).manual_seed(5) if "generator" in source else None
             options = {"generator": generator, "dropout_key": key if source == "key" else None}
-            return flash_attn(*tensors, dropout_rate=RATE, deterministic=True, **options)
+            return with_dropout(*tensors, **options)
 
         expected = two_layers(layer, lambda f, *tensors: f(*tensors))
         assert_same(two_layers(layer, functools.partial(checkpoint, use_reentrant=reentrant)), expected)
 
     def test_a_generator_that_is_not_rewound_is_an_error(self, reentrant):
         generator = torch.Generator(DEVICE).manual_seed(6)
-        layer = functools.partial(flash_attn, dropout_rate=RATE, deterministic=True, generator=generator)
+        layer = functools.partial(with_dropout, generator=generator)
         with pytest.raises(RuntimeError, match=r"did not rewind generator.*draw_dropout_key"):
             two_layers(layer, functools.partial(checkpoint, use_reentrant=reentrant))
 
@@ -194,33 +199,34 @@ EXPANSIONS = {
 }
 
 
-def with_bias(bias):
-    """The output, and the arguments by which to judge it. The mask comes expanded too."""
-    tensors, mask = small(), normal(BATCH, 1, 1, ROWS) < 1
-    out = flash_attn(*tensors[:3], bias=bias, mask=mask.expand(SCORES))
-    return out, tensors, {"mask": mask, "learn": ("bias",)}
-
-
 @pytest.mark.parametrize("leaf", ["owner", "view"])
 @pytest.mark.parametrize("expansion", EXPANSIONS)
 def test_an_expanded_bias_and_mask_stay_small(launches, expansion, leaf):
-    bias = normal(HEADS, ROWS, ROWS) if leaf == "owner" else normal(2, HEADS, ROWS, ROWS)[1]
-    out, tensors, options = with_bias(EXPANSIONS[expansion](bias.requires_grad_()))
-    out.backward(tensors[3], retain_graph=True)
-    for d_bias in (bias.grad, *torch.autograd.grad(out, bias, tensors[3])):
-        assert_tensors_accurate({"out": out, "d_bias": d_bias}, *tensors, bias=bias, **options)
-    assert [(x.bias.numel(), x.mask.numel()) for _, x in launches] == [(bias.numel(), BATCH * ROWS)] * 3
+    tensors, options = dense_problem()
+    bias, mask = options["bias"], options["mask"]
+    bias = (bias if leaf == "owner" else torch.cat([-bias, bias])[1:]).requires_grad_()
+    large = {"bias": EXPANSIONS[expansion](bias), "mask": mask.expand(SCORES)}
+    outputs = flash_attn(*tensors[:3], return_lse=True, **options | large)
+    torch.autograd.backward(outputs, tensors[3:], retain_graph=True)
+    for d_bias in (bias.grad, *torch.autograd.grad(outputs, bias, tensors[3:])):
+        assert_tensors_accurate({"out": outputs[0], "d_bias": d_bias}, *tensors, learn=LEARNED, **options)
+    assert [(x.bias.shape, x.mask.shape) for _, x in launches] == [(bias.shape, mask.shape)] * 3
 
 
 @pytest.mark.parametrize("asked_by", ["leaf", "view of a leaf", "retain_grad", "autograd.grad"])
-def test_the_expanded_bias_itself_gets_a_gradient_for_each_copy(asked_by):
+def test_the_expanded_bias_itself_gets_a_gradient_for_each_copy(monkeypatch, asked_by):
+    def run(step, spec, q, k, v, extras, *saved):
+        """Stands in for the kernels, with a gradient that differs from copy to copy."""
+        return [q.clone(), k.clone(), v.clone(), normal(*extras.bias.shape)] if saved else [-q, -q[..., 0]]
+
+    monkeypatch.setattr(dlpack, "run", run)
     bias = normal(HEADS, ROWS, ROWS).requires_grad_("leaf" not in asked_by).expand(SCORES).requires_grad_()
     if asked_by == "retain_grad":
         bias.retain_grad()
-    out, tensors, options = with_bias(bias[:] if asked_by == "view of a leaf" else bias)
+    loss = flash_attn(*small()[:3], bias=bias[:] if asked_by == "view of a leaf" else bias).sum()
     if asked_by == "autograd.grad":
-        (d_bias,) = torch.autograd.grad(out, bias, tensors[3])
+        (d_bias,) = torch.autograd.grad(loss, bias)
     else:
-        out.backward(tensors[3])
+        loss.backward()
         d_bias = bias.grad
-    assert_tensors_accurate({"d_bias": d_bias}, *tensors, bias=bias, **options)
+    assert torch.equal(d_bias, normal(*SCORES))

@@ -211,8 +211,9 @@ def test_explicit_mode_refuses_what_it_would_have_to_move(q_spec, kv_spec, bias_
 
 def test_explicit_axes_of_size_one_may_stand_anywhere():
     mesh, spec = mesh_of(EXPLICIT, shape=(2, 1)), P("x", "y", None, None)
-    results, moved = check(mesh, tiny(), spec, spec)
-    assert not moved and jax.typeof(results["out"]).sharding.spec == spec
+    program, *arguments = place(mesh, tiny(), spec, spec)
+    with jax.set_mesh(mesh):
+        assert jax.jit(program).lower(*arguments).out_info["out"].sharding.spec == spec
 
 
 def test_sharded_arrays_need_neither_jit_nor_a_current_mesh():
@@ -288,6 +289,7 @@ def test_one_device_lowers_to_no_custom_call():
 
 
 @pytest.mark.skipif(not importlib.util.find_spec("jax_plugins"), reason="needs JAX's CUDA plugin")
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="compiles for GPUs that are not there")
 def test_the_hopper_kernels_get_the_local_shard():
     """XLA can see into interpreted kernels, but not into these."""
     from tests import offline
@@ -295,7 +297,7 @@ def test_the_hopper_kernels_get_the_local_shard():
     offline.h100()
     gpus = topologies.get_topology_desc("h100", "cuda", target_config=offline._H100, topology="1x1x4").devices
     mesh = Mesh(np.reshape(gpus, (2, 2)), ("x", "y"), axis_types=(AUTO, AUTO))
-    q = jax.ShapeDtypeStruct((2, 128, 6, 64), jnp.bfloat16, sharding=NamedSharding(mesh, BOTH))
+    q = jax.ShapeDtypeStruct((2, 128, 6, 64), "bfloat16", sharding=NamedSharding(mesh, BOTH))
     program = jax.jit(jaxflash.attention).lower(q, q, q).compile()
     assert not collectives(program)
     assert re.search(r"128,3,64\].* custom-call\(.*mosaic_gpu", program.as_text())

@@ -32,7 +32,7 @@ class BlockLists(NamedTuple):
     rows: Any
     counts: Any
 
-    def count(self, batch: Index, lane: Index, tile: Index) -> tuple[Index, Index]:
+    def tally(self, batch: Index, lane: Index, tile: Index) -> tuple[Index, Index]:
         return entry(self.counts, batch, lane, tile, 0), entry(self.counts, batch, lane, tile, 1)
 
     def row(self, batch: Index, lane: Index, tile: Index, visit: Index) -> Index:

@@ -47,14 +47,24 @@ class Scorer:
     slope: jax.Array | None
     seeds: dropout.Seeds | None
     offset: Index
+    v_scale: jax.Array | None = None
     queries: Any = None  # Their positions.
     keys: Any = None
     transposed: bool = False
 
     @staticmethod
-    def read(spec: Spec, extras: Extras, batch: Index, sequence: Sequence, head: Index) -> "Scorer":
+    def read(
+        spec: Spec,
+        extras: Extras,
+        batch: Index,
+        sequence: Sequence,
+        head: Index,
+        kv_head: Index = None,
+        gather: Callable[..., jax.Array] = entry,
+    ) -> "Scorer":
+        """In a forward without dropout `head` may be a column, with which `gather` reads as `entry` does."""
         slopes, key = extras.alibi_slopes, extras.dropout_key
-        slope = None if slopes is None else entry(slopes, batch, sequence.number, head)
+        slope = None if slopes is None else gather(slopes, batch, sequence.number, head)
         seeds = None
         if key is not None:
             seeds = dropout.Seeds.of(
@@ -62,8 +72,13 @@ class Scorer:
                 entry(extras.batch_ids, batch, sequence.number),
                 entry(extras.head_ids, batch, head),
             )
+        k_scale, v_scale = (
+            None if x is None else entry(x, batch, sequence.number, kv_head)
+            for x in (extras.k_descale, extras.v_descale)
+        )
         scale = read_scale(spec, extras, batch)
-        return Scorer(spec, softmax.base_for(extras), scale, slope, seeds, sequence.offset)
+        scale = scale if k_scale is None else scale * k_scale
+        return Scorer(spec, softmax.base_for(extras), scale, slope, seeds, sequence.offset, v_scale)
 
     def at(self, queries: jax.Array, keys: jax.Array, transposed: bool = False) -> "Scorer":
         """For the tile of these rows of the sequence. A transposed tile has a row for each key."""
@@ -82,7 +97,8 @@ class Scorer:
         if bias is not None:
             values += bias.astype(jnp.float32)
         if self.slope is not None:
-            values -= self.distances * (self.slope * (1 / factor))
+            slope = self.slope * (1 / factor)
+            values -= self.distances * (softmax.across(slope, values) if slope.ndim else slope)
         hidden = hide(values)
         # Where one tile can serve as both, it saves the backward a tile of registers.
         return Scores(hidden, factor * self.base.unit, self.base, hidden if values is tanh else tanh)
@@ -104,6 +120,8 @@ class Scorer:
         return -(d_scores * self.distances).sum(axis=int(not self.transposed))
 
     def gain(self, x: jax.Array) -> jax.Array:
+        """Applies the factors that dropout and an fp8 cache put on the output."""
+        x = x if self.v_scale is None else x * self.v_scale
         return x if self.seeds is None else x * dropout.gain(self.spec.dropout_rate)
 
     @property
@@ -127,5 +145,7 @@ class Scorer:
         )
 
 
-def read_sink(extras: Extras, batch: Index, head: Index) -> jax.Array | None:
-    return None if extras.sinks is None else entry(extras.sinks, batch, head)
+def read_sink(
+    extras: Extras, batch: Index, head: Index, gather: Callable[..., jax.Array] = entry
+) -> jax.Array | None:
+    return None if extras.sinks is None else gather(extras.sinks, batch, head)

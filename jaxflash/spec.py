@@ -5,6 +5,8 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
+from jaxflash.paging import Paging
+
 type Backend = Literal["hopper", "portable"]
 
 
@@ -23,6 +25,10 @@ class Spec:
         deterministic: whether the gradients must have the same bits on every run.
         tf32: whether fp32 inputs may be multiplied in TF32.
         learned: the members of `Extras` whose gradients the backward is to serve.
+        paging: how the cache is laid out, in a paged call.
+        num_splits: into how many parts each sequence's keys are cut, if the caller has said.
+        batch_invariant: whether that number may depend on nothing but the sequence itself.
+        sm_margin: how many multiprocessors to leave free.
         backend: the kernel set that the caller named, if any.
     """
 
@@ -36,6 +42,10 @@ class Spec:
     deterministic: bool = False
     tf32: bool = False
     learned: frozenset[str] = frozenset()
+    paging: Paging | None = None
+    num_splits: int | None = None
+    batch_invariant: bool = False
+    sm_margin: int = 0
     backend: Backend | None = None
 
     @property
@@ -70,6 +80,10 @@ class Extras(NamedTuple):
     mask: Any = None  # bool
     q_segment_ids: Any = None  # Padding is -1 here,
     kv_segment_ids: Any = None  # and -2 here, so that it equals nothing.
+    page_table: Any = None
+    splits: Any = None  # From a plan.
+    k_descale: Any = None  # fp32
+    v_descale: Any = None  # fp32
 
     @property
     def packed(self) -> bool:
@@ -78,7 +92,7 @@ class Extras(NamedTuple):
     @property
     def sequences(self) -> int:
         """How many sequences each entry of the batch holds."""
-        return self.cu_seqlens_q.shape[1] - 1 if self.packed else 1
+        return self.cu_seqlens_q.shape[-1] - 1 if self.packed else 1
 
     @property
     def sparse(self) -> bool:
@@ -88,15 +102,19 @@ class Extras(NamedTuple):
 
 # These are floats, and differentiable.
 REAL = ("scale", "alibi_slopes", "sinks", "bias")
+# These are the factors on an fp8 cache.
+DESCALES = ("k_descale", "v_descale")
 # These have a value for each score, and reach a kernel set as a `Table`. Packed calls have none.
 TABLES = ("bias", "mask", "q_segment_ids", "kv_segment_ids")
 AXES: dict[str, tuple[str, ...]] = {
     **dict.fromkeys(("cu_seqlens_q", "cu_seqlens_k"), ("offsets",)),
-    **dict.fromkeys(("q_lengths", "kv_lengths", "kv_starts", "batch_ids"), ("sequences",)),
+    **dict.fromkeys(("q_lengths", "kv_lengths", "kv_starts", "batch_ids", "splits"), ("sequences",)),
     **dict.fromkeys(("q_offset", "window_left", "window_right", "scale"), ()),
     **dict.fromkeys(("sinks", "head_ids"), ("heads",)),
     "alibi_slopes": ("sequences", "heads"),
     "dropout_key": ("words",),
+    "page_table": ("sequences", "pages"),
+    **dict.fromkeys(DESCALES, ("sequences", "kv_heads")),
     **dict.fromkeys(TABLES, ("heads", "q", "kv")),
 }
 

@@ -19,4 +19,8 @@ def unsupported(spec: Spec, q: Any, k: Any, v: Any, extras: Extras) -> str | Non
         return f"the inputs are {q.dtype}, and the Hopper kernels take bfloat16 or float16"
     if (dim := max(q.shape[-1], v.shape[-1])) > MAX_DIM:
         return f"the head dim is {dim}, and the Hopper kernels go up to {MAX_DIM}"
+    if spec.paging is not None and any(x.shape[-1] * x.dtype.itemsize % 16 for x in (k, v)):
+        return "the Hopper kernels need a multiple of 16 bytes in each head of the cache"
+    if spec.paging is not None and spec.paging.v_dim % 8:
+        return "the Hopper kernels need a v_dim that is a multiple of 8"
     return None

@@ -3,8 +3,9 @@ some consumer warpgroups compute, tile after tile."""
 
 import abc
 import dataclasses
+import functools
 from collections.abc import Callable, Mapping
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -29,13 +30,27 @@ COMPILER_PARAMS = plgpu.CompilerParams(
 )
 
 
+class Role(NamedTuple):
+    """Some warpgroups that call a method of the kernel. Unless it is `alone`, they follow the tiles.
+
+    Attributes:
+        registers: for each thread, if that is to change. A block has 65,536, and starts with equal shares.
+        alone: only their first warp works, and announces the tiles.
+    """
+
+    method: str
+    warpgroups: int
+    registers: int | None
+    alone: bool = False
+
+
 @dataclasses.dataclass(frozen=True)
 class Kernel(abc.ABC):
     """A subclass adds a field for each array and ring, and says what the two roles do."""
 
     name: ClassVar[str]
-    # For a thread of the producer and of a consumer, by the number of consumers. A block has 65,536.
-    registers: ClassVar[Mapping[int, tuple[int, int]]]
+    registers: ClassVar[Mapping[int, tuple[int, int]]]  # The producer's and a consumer's, by their number.
+    scoring_type: ClassVar[type[Scoring]] = Scoring
     schedule: Schedule
     sizes: Any
     scoring: Scoring
@@ -49,6 +64,34 @@ class Kernel(abc.ABC):
     @classmethod
     @abc.abstractmethod
     def table_buffers(cls, sizes: Any, extras: Extras) -> dict[str, jax.ShapeDtypeStruct]: ...
+
+    @classmethod
+    def roles(cls, sizes: Any) -> list[Role]:
+        """The consumers come first."""
+        producer, consumer = cls.registers[sizes.consumers]
+        return [Role("consume", sizes.consumers, consumer), Role("produce", 1, producer, alone=True)]
+
+    def play(self, roles: list[Role], first: int, counter: Any) -> None:
+        """Has each warpgroup from `first` on take its role."""
+        (role, *others), warpgroup = roles, lax.axis_index("warpgroup")
+
+        def take() -> None:
+            if role.registers is not None:
+                share = 512 // sum(x.warpgroups for x in self.roles(self.sizes))
+                plgpu.set_max_registers(
+                    role.registers, action="increase" if role.registers > share else "decrease"
+                )
+            work = functools.partial(getattr(self, role.method), counter if first else warpgroup)
+            pl.when(ptx.first_warp() if role.alone else True)(work)
+
+        if not others:
+            return take()
+        # As two branches in a row, a producer that diverges would make ptxas think that consumers do.
+        lax.cond(
+            warpgroup >= first + role.warpgroups,
+            lambda: self.play(others, first + role.warpgroups, counter),
+            take,
+        )
 
     @abc.abstractmethod
     def produce(self, counter: Any) -> None: ...
@@ -109,11 +152,12 @@ class Kernel(abc.ABC):
         reads: Mapping[str, Any],
         writes: Mapping[str, jax.ShapeDtypeStruct],
         updates: Mapping[str, jax.Array] = {},
+        rings: Mapping[str, Slots] | None = None,
+        counter: jax.Array | None = None,
     ) -> tuple[jax.Array, ...]:
         """Runs the kernel. The keys name its fields. Returns what it updated in place, then what it wrote."""
-        consumers, rings = sizes.consumers, cls.rings(sizes, reads["k_gmem"], reads["v_gmem"])
-        registers = cls.registers[consumers]
-        tiles = Slots(4, (32,), jnp.int32, WARPGROUP * consumers)
+        roles, rings = cls.roles(sizes), rings or cls.rings(sizes, reads["k_gmem"], reads["v_gmem"])
+        tiles = Slots(4, (32,), jnp.int32, WARPGROUP * sum(x.warpgroups for x in roles if not x.alone))
         barriers = [(s.count, warps) for s in (*rings.values(), tiles) for warps in (s.writers, s.readers)]
         # There is no kilobyte to spare, so the barriers lie behind the tiles.
         control = plgpu.SMEM((8, 32), jnp.int32)
@@ -127,19 +171,7 @@ class Kernel(abc.ABC):
             bound["tiles"] = Ring(control.at[: tiles.count], next(ready), next(ready))
             bound |= arrays | dict(zip(writes, results, strict=True))
             on_refs = dataclasses.replace(schedule, extras=extras, lists=lists)
-            kernel = cls(on_refs, sizes, Scoring(on_refs, tables), **bound)
-            warpgroup = lax.axis_index("warpgroup")
-
-            def produce() -> None:
-                plgpu.set_max_registers(registers[0], action="decrease")
-                pl.when(ptx.first_warp())(lambda: kernel.produce(counter))
-
-            def consume() -> None:
-                plgpu.set_max_registers(registers[1], action="increase")
-                kernel.consume(warpgroup)
-
-            # As two branches in a row, a producer that diverges would make ptxas think that consumers do.
-            lax.cond(warpgroup == consumers, produce, consume)
+            cls(on_refs, sizes, cls.scoring_type(on_refs, tables), **bound).play(roles, 0, counter)
 
         call = plgpu.kernel(
             body,
@@ -151,14 +183,17 @@ class Kernel(abc.ABC):
             ],
             grid=(schedule.grid,),
             grid_names=("block",),
-            num_threads=consumers + 1,
+            num_threads=sum(x.warpgroups for x in roles),
             thread_name="warpgroup",
             kernel_name=cls.name,
             compiler_params=COMPILER_PARAMS,
         )
-        counter = jax.new_ref(_first_free_ticket(schedule, reads)) if schedule.uneven else None
+        if counter is None and schedule.uneven:
+            counter = _first_free_ticket(schedule, reads)
         refs = {key: jax.new_ref(x) for key, x in updates.items()}
-        results = call(({**reads, **refs}, schedule.extras, schedule.lists, counter))
+        results = call(
+            ({**reads, **refs}, schedule.extras, schedule.lists, jax.tree.map(jax.new_ref, counter))
+        )
         return *map(jax.freeze, refs.values()), *results
 
 

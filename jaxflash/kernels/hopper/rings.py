@@ -75,6 +75,12 @@ class Slot:
         """Starts to fill the slot from global memory. It is published when the rows have landed."""
         ptx.fetch_rows(source, place, count, self.matrix(), self.full)
 
+    def gather(self, source: Any, first: Index, row: Index) -> None:
+        """The same for a warpgroup whose threads each name a row. See `ptx.gather_rows`."""
+        ptx.gather_rows(source, first, row, self.ref)
+        self.full.await_copies()
+        self.publish()
+
     def send(self, record: Any) -> None:
         """Acquires the slot, and publishes a pytree of int32 scalars in it."""
         self.acquire()

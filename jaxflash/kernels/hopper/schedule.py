@@ -42,7 +42,10 @@ class Span(NamedTuple):
 
 
 class Tile(NamedTuple):
-    """Rows `top` onwards of a sequence. It writes `owned` rows, and the first `existing` are no padding."""
+    """Rows `top` onwards of a sequence. It writes `owned` rows, and the first `existing` are no padding.
+
+    Where keys are split, it has its `split`, and its sequence's first `partial` row for that, or else -1.
+    """
 
     batch: Index
     lane: Index
@@ -51,6 +54,8 @@ class Tile(NamedTuple):
     existing: Index
     sequence: Sequence
     span: Span
+    split: Index = None
+    partial: Index = None
 
 
 class Part(NamedTuple):
@@ -69,10 +74,14 @@ class Part(NamedTuple):
 
 
 class Claim(NamedTuple):
-    """The way to a block's next ticket: from the counter if there is one, and else `following`."""
+    """The way to a block's next ticket: from the counter if there is one, and else `following`.
+
+    Of several warps, only the one that `leads` claims.
+    """
 
     counter: Any
     following: Index
+    leads: Any = True
 
     def during[T](self, steps: Index, body: Callable[[Index, T], T], state: T) -> tuple[Index, T]:
         """Runs a tile's loop of at least one step, and claims the ticket as the last step begins.
@@ -84,7 +93,7 @@ class Claim(NamedTuple):
             return self.following, lax.fori_loop(0, steps, body, state)
 
         def step(i: Index, carry: tuple[Index, T]) -> tuple[Index, T]:
-            return ptx.claim(self.counter, carry[0], i == steps - 1), body(i, carry[1])
+            return ptx.claim(self.counter, carry[0], (i == steps - 1) & self.leads), body(i, carry[1])
 
         return lax.fori_loop(0, steps, step, (self.following, state))
 
@@ -281,7 +290,7 @@ class Schedule:
             span = self._span(sequence, top, existing)
         else:
             number = place if self.side == "q" else rank
-            blocks, masked = self.lists.count(batch, lane, number)
+            blocks, masked = self.lists.tally(batch, lane, number)
             span = Span(number, jnp.maximum(blocks, 1), jnp.where(blocks > 0, masked, 1), 0)
         return Tile(batch, lane, top, jnp.maximum(end - top, 0), existing, sequence, span)
 

@@ -13,7 +13,7 @@ from jaxflash.indices import Index
 from jaxflash.kernels.hopper import ptx
 from jaxflash.kernels.hopper.rings import Slot
 from jaxflash.kernels.hopper.schedule import Schedule, Tile
-from jaxflash.scores import Scorer, Scores
+from jaxflash.scores import Scorer, Scores, read_sink
 from jaxflash.spec import TABLES, Extras
 from jaxflash.tables import allowed
 
@@ -56,6 +56,13 @@ class Scoring:
     def scorer(self, tile: Tile, head: Index) -> Scorer:
         return Scorer.read(self.schedule.spec, self.schedule.extras, tile.batch, tile.sequence, head)
 
+    def sink(self, tile: Tile, head: Index) -> jax.Array | None:
+        return read_sink(self.schedule.extras, tile.batch, head)
+
+    def held(self, patch: Patch) -> jax.Array:
+        """The query, or the key, of each of the patch's rows."""
+        return patch.tile.top + patch.skip + ptx.row_index()
+
     def fetch(self, patch_of: Callable[[Index], Patch], masked: Any) -> None:
         """Starts to copy each consumer's tables, for `Barrier.await_copies`. The slot must be acquired."""
 
@@ -73,8 +80,7 @@ class Scoring:
             pl.when(masked)(lambda: fetch(hiding))
 
     def place(self, scorer: Scorer, patch: Patch) -> Scorer:
-        held = patch.tile.top + patch.skip + ptx.row_index()
-        streamed = patch.block + ptx.column_index(self.schedule.block_rows)
+        held, streamed = self.held(patch), patch.block + ptx.column_index(self.schedule.block_rows)
         return scorer.at(streamed, held, True) if self.transposed else scorer.at(held, streamed)
 
     def score(
@@ -83,6 +89,7 @@ class Scoring:
         """The patch's scorer, and its scores. `patch` is called where it is needed, to spare registers."""
 
         def hide(scores: jax.Array) -> jax.Array:
+            scores = self.hide_always(scores, patch())
             if isinstance(masked, bool):
                 return self.hide(scores, patch()) if masked else scores
             return lax.cond(masked, lambda x: self.hide(x, patch()), lambda x: x, scores)
@@ -91,16 +98,20 @@ class Scoring:
         bias = self._window("bias", patch()).read(self.transposed) if "bias" in self.buffers else None
         return scorer, scorer.scores(products, bias, hide)
 
+    def hide_always(self, scores: jax.Array, patch: Patch) -> jax.Array:
+        """What has to be hidden even in a block that the schedule calls clear."""
+        return scores
+
     def hide(self, scores: jax.Array, patch: Patch) -> jax.Array:
         """Puts -inf where a query does not see a key."""
         tile, row = patch.tile, patch.skip + ptx.row_index()
         bounded = tile.sequence.low is not None
         if self.transposed:
-            begin, end = (x - patch.block for x in tile.sequence.queries_seeing(tile.top + row))
+            begin, end = (x - patch.block for x in tile.sequence.queries_seeing(self.held(patch)))
             begin = jnp.where(row < tile.existing, begin, scores.shape[1])
             scores = ptx.hide_outside(scores, begin, end if bounded else None)
         else:
-            begin, end = (x - patch.block for x in tile.sequence.keys_seen(tile.top + row))
+            begin, end = (x - patch.block for x in tile.sequence.keys_seen(self.held(patch)))
             scores = ptx.hide_outside(scores, begin if bounded or self.schedule.meets_padding else None, end)
         if not self.schedule.extras.sparse:
             return scores

@@ -21,6 +21,11 @@ class QueryTiles:
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
+class SplitTiles(QueryTiles):
+    raw: int = 0  # Slots for K and for V in fp8.
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class KeyTiles:
     """For a kernel that holds keys, and takes `queries` queries a step."""
 
@@ -58,6 +63,25 @@ FORWARD = [
     Row(256, 256, 0, QueryTiles(consumers=2, keys=64, slots=(1, 2, 2))),
     Row(256, 256, 0, QueryTiles(consumers=2, keys=32, slots=(1, 2, 2))),
 ]
+# A sequence must get the same bits from either, so both take as many keys a step.
+DECODE = [
+    Row(64, 64, 0, SplitTiles(consumers=1, keys=128, slots=(2, 5, 5))),
+    Row(128, 128, 0, SplitTiles(consumers=1, keys=128, slots=(2, 3, 3))),
+    Row(256, 256, 0, SplitTiles(consumers=1, keys=64, slots=(1, 3, 3))),
+]
+PREFILL = [
+    Row(64, 64, 0, SplitTiles(consumers=2, keys=128, slots=(2, 5, 5))),
+    Row(128, 128, 0, SplitTiles(consumers=2, keys=128, slots=(1, 3, 3))),
+    Row(256, 256, 0, SplitTiles(consumers=2, keys=64, slots=(1, 2, 3))),
+]
+FP8_DECODE = [
+    Row(128, 128, 0, SplitTiles(consumers=1, keys=64, slots=(2, 3, 3), raw=5)),
+    Row(256, 256, 0, SplitTiles(consumers=1, keys=32, slots=(1, 3, 3), raw=5)),
+]
+FP8_PREFILL = [
+    Row(128, 128, 0, SplitTiles(consumers=2, keys=64, slots=(2, 2, 3), raw=4)),
+    Row(256, 256, 0, SplitTiles(consumers=2, keys=32, slots=(1, 2, 3), raw=4)),
+]
 SINGLE_PASS: list[Row[KeyTiles | None]] = [
     Row(64, 64, 768, KeyTiles(queries=128, slots=(3, 2, 1), tight=True)),
     Row(64, 128, 0, None),  # dQ would be too narrow to share out.
@@ -92,6 +116,8 @@ SINGLE_PASS_GROUP = 4  # The largest group of heads whose sum of dQ stays in the
 SPARSE_KEYS = 1024  # A guess at how many keys a mask or a document leaves a query.
 BIAS_WAVES = 4  # Of cells, below which their sums are split.
 LEAST_WAVES = 1.8  # Of key tiles, below which a group is split. A causal tile costs up to twice the mean.
+MERGE_BLOCKS = 4  # On each multiprocessor.
+MERGE_SPLITS = 8  # That a block loads at once.
 LATE_WAVES = 2  # Of tiles, that are reordered so that a call ends on cheap ones.
 BAND = 8  # Those go in bands of an eighth of a sequence's tiles, and of at most eight.
 
@@ -100,6 +126,11 @@ def look_up[T](table: list[Row[T]], spec: Spec, k: Any, v: Any, extras: Extras) 
     """The tiles of the rows that serve a call, best first."""
     keys = min(_keys_seen(spec, k.shape[1] / extras.sequences), SPARSE_KEYS if extras.sparse else math.inf)
     return [r.tiles for r in table if k.shape[-1] <= r.dim and v.shape[-1] <= r.v_dim and keys >= r.keys]
+
+
+def split_forward(few_rows: bool, fp8: bool) -> list[Row[SplitTiles]]:
+    """`few_rows` means that no sequence has more than one consumer takes."""
+    return ((PREFILL, DECODE), (FP8_PREFILL, FP8_DECODE))[fp8][few_rows]
 
 
 def _keys_seen(spec: Spec, length: float) -> float:

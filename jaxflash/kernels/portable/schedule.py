@@ -146,7 +146,7 @@ class Program:
     def _listed(self) -> list[_Loop]:
         assert self.lists is not None
         tile = self.batch, self.head, _floor(self.held.begin, self.held.size)
-        (blocks, masked), row = self.lists.count(*tile), functools.partial(self.lists.row, *tile)
+        (blocks, masked), row = self.lists.tally(*tile), functools.partial(self.lists.row, *tile)
         if self.single_step:
             return [(jnp.int32(0), blocks, row, False)]
         return [(masked, blocks, row, True), (jnp.int32(0), masked, row, False)]

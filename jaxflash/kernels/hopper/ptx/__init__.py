@@ -5,7 +5,16 @@ takes its place in the Mosaic interpreter. A tile is an array of 64 rows held by
 layout of a wgmma accumulator; a column is an array with one value for each of those rows.
 """
 
+from jaxflash.kernels.hopper.ptx.gather import gather_rows, hide_absent, note_present, own_row, widen
 from jaxflash.kernels.hopper.ptx.inline import interpreted, is_interpreted
+from jaxflash.kernels.hopper.ptx.lanes import (
+    gather_column,
+    lanes,
+    last_at_most,
+    look_up,
+    running_sum,
+    store_record,
+)
 from jaxflash.kernels.hopper.ptx.matmul import Pending, matmul
 from jaxflash.kernels.hopper.ptx.memory import (
     CHUNK,
@@ -50,23 +59,34 @@ __all__ = [
     "fetch_rows",
     "fetch_vector",
     "first_warp",
+    "gather_column",
+    "gather_rows",
     "hand_over",
+    "hide_absent",
     "hide_outside",
     "init_barriers",
     "interpreted",
     "is_interpreted",
+    "lanes",
+    "last_at_most",
     "load_chunks",
     "load_column",
     "load_rows",
+    "look_up",
     "matmul",
+    "note_present",
+    "own_row",
     "prefetch_rows",
     "read_across",
     "receive",
     "row_index",
+    "running_sum",
     "settle",
     "store_column",
+    "store_record",
     "store_rows",
     "uniform",
+    "widen",
     "zero_chunks",
     "zeros",
 ]

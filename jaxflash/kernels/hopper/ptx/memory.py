@@ -1,7 +1,8 @@
 """Moves between registers and global memory, at any row and for any number of rows.
 
 Results leave this way rather than by TMA, which would need shared memory to stage them. Each helper
-takes a ref whose rows it addresses, the tile's first row, and how many of the 64 rows to touch.
+takes a ref whose rows it addresses, the tile's first row, and how many of the 64 rows to touch. The
+two plain stores also take a column with a row's number for each, in place of the first.
 """
 
 import functools
@@ -21,16 +22,24 @@ from jaxflash.kernels.hopper.ptx.registers import PLACE, zeros
 CHUNK = 16
 
 
-def _locate(base: Pointer, count: str, row_stride: int, thread_bytes: int) -> str:
+def _locate(
+    base: Pointer, count: str, row_stride: int, thread_bytes: int, rows: list[str] | None = None
+) -> str:
     """Declares `at0` and `at1`, the thread's addresses in its two rows, and whether each row counts."""
+    second = f"mad.wide.u32 at1, {rows[1]}, {row_stride}, at0;" if rows else ""
     return f"""{PLACE}
         .reg .b64 at<2>; .reg .pred counts<2>, go;
-        mad.wide.u32 at0, place, {thread_bytes}, {base};
-        mad.wide.u32 at0, row, {row_stride}, at0;
-        add.s64 at1, at0, {8 * row_stride};
+        mad.wide.u32 at0, place, {thread_bytes}, {base}; {second}
+        mad.wide.u32 at0, {rows[0] if rows else "row"}, {row_stride}, at0;
+        {"" if rows else f"add.s64 at1, at0, {8 * row_stride};"}
         sub.s32 scratch, {count}, row;
         setp.gt.s32 counts0, scratch, 0;
         setp.gt.s32 counts1, scratch, 8;"""
+
+
+def _from(ref: Any, first: Index) -> tuple[Any, ...]:
+    """The operands that say where a store goes."""
+    return (ref, first) if jnp.ndim(first) else (ref.at[pl.ds(first, 1)],)
 
 
 def _in_pieces(count: Index, visit: Callable[[Index, int], None]) -> None:
@@ -42,9 +51,14 @@ def _in_pieces(count: Index, visit: Callable[[Index, int], None]) -> None:
 
 def _store(ref: Any, first: Index, count: Index, value: jax.Array) -> None:
     def visit(top: Index, size: int) -> None:
-        ref[pl.ds(first + top, size)] = lax.dynamic_slice_in_dim(value, top, size)
+        ref[pl.ds(first[top] if jnp.ndim(first) else first + top, size)] = lax.dynamic_slice_in_dim(
+            value, top, size
+        )
 
-    _in_pieces(count, visit)
+    if jnp.ndim(first):
+        pl.loop(0, jnp.clip(count, 0, 64))(lambda top: visit(top, 1))
+    else:
+        _in_pieces(count, visit)
 
 
 def _load(ref: Any, first: Index, count: Index) -> jax.Array:
@@ -56,12 +70,12 @@ def _load(ref: Any, first: Index, count: Index) -> jax.Array:
 
 @twin(_store)
 def store_column(ref: Any, first: Index, count: Index, column: jax.Array) -> None:
-    def store(base: Pointer, count: str, column: list[str]) -> Iterator[str]:
-        yield _locate(base, count, base.strides[0], 0)
+    def store(count: str, column: list[str], base: Pointer, *rows: Any) -> Iterator[str]:
+        yield _locate(base, count, base.strides[0], 0, *rows)
         for half, value in enumerate(column):
             yield f"setp.eq.and.s32 go, place, 0, counts{half}; @go st.global.f32 [at{half}], {value};"
 
-    asm(store, ref.at[pl.ds(first, 1)], count, column)
+    asm(store, count, column, *_from(ref, first))
 
 
 @twin(_load)
@@ -104,18 +118,18 @@ def _quad_runs(tile: list[str], width: int) -> Iterator[tuple[str, str, list[str
 
 @twin(_store)
 def store_rows(ref: Any, first: Index, count: Index, tile: jax.Array) -> None:
-    def store_fp32(base: Pointer, count: str, tile: list[str]) -> Iterator[str]:
-        yield _locate(base, count, base.strides[0], 8)
+    def store_fp32(count: str, tile: list[str], base: Pointer, *rows: Any) -> Iterator[str]:
+        yield _locate(base, count, base.strides[0], 8, *rows)
         for i, pair in enumerate(itertools.batched(tile, 2)):
             yield f"@counts{i % 2} st.global.v2.f32 [at{i % 2} + {i // 2 * 32}], {group(pair)};"
 
-    def store_16_bit(base: Pointer, count: str, tile: list[str]) -> Iterator[str]:
-        yield _locate(base, count, base.strides[0], 16) + _QUAD_STATE
+    def store_16_bit(count: str, tile: list[str], base: Pointer, *rows: Any) -> Iterator[str]:
+        yield _locate(base, count, base.strides[0], 16, *rows) + _QUAD_STATE
         for guard, address, pairs in _quad_runs(tile, ref.shape[1]):
             yield from (f"mov.b32 w{i}, {pairs[i % len(pairs)]};" for i in range(4))
             yield _TRANSPOSE_IN_QUAD + guard + f"@go st.global.v4.b32 {address}, {{w0, w1, w2, w3}};"
 
-    asm(store_fp32 if ref.dtype == jnp.float32 else store_16_bit, ref.at[pl.ds(first, 1)], count, tile)
+    asm(store_fp32 if ref.dtype == jnp.float32 else store_16_bit, count, tile, *_from(ref, first))
 
 
 @twin(_load)

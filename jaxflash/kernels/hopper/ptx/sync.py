@@ -119,18 +119,18 @@ class Turns:
         self._named("arrive", jnp.where(self.warpgroup == self.warpgroups - 1, 0, self.warpgroup + 1))
 
     def _named(self, action: str, warpgroup: Index) -> None:
-        if not is_interpreted():
+        if self.warpgroups > 1 and not is_interpreted():
             asm(lambda name: f"bar.{action} {name}, 256;", _FIRST_TURN + warpgroup)
 
 
-@twin(lambda tile, limit, warpgroup: jnp.any(tile > limit))
+@twin(lambda tile, limit, warpgroup: ~jnp.all(tile <= limit))
 def any_above(tile: jax.Array, limit: float, warpgroup: Index) -> jax.Array:
-    """Whether any entry exceeds `limit`. All threads of the warpgroup get the same answer."""
+    """Whether any entry exceeds `limit` or is NaN. All threads of the warpgroup get the same answer."""
 
     def vote(result: str, values: list[str], name: str) -> Iterator[str]:
-        yield f".reg .pred above; setp.gt.f32 above, {values[0]}, {limit:e};"
+        yield f".reg .pred above; setp.gtu.f32 above, {values[0]}, {limit:e};"
         for value in values[1:]:
-            yield f"setp.gt.or.f32 above, {value}, {limit:e}, above;"
+            yield f"setp.gtu.or.f32 above, {value}, {limit:e}, above;"
         yield f"bar.red.or.pred above, {name}, 128, above;"
         yield f"vote.sync.any.pred {result}, above, 0xffffffff;"  # Only to show ptxas that no warp diverges.
 

@@ -1,0 +1,91 @@
+"""Merges the partial results of the sequences whose keys were split."""
+
+import dataclasses
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from jaxflash import softmax
+from jaxflash.indices import Index, ceil_divide, divide
+from jaxflash.kernels.hopper import ptx, tuning
+from jaxflash.kernels.hopper.kernel import COMPILER_PARAMS
+from jaxflash.kernels.hopper.split_schedule import Entry, SplitSchedule
+from jaxflash.spec import Extras
+
+type Results = tuple[Any, Any]  # The output `[rows, v_dim]` and the lse `[rows]`.
+
+
+def merge(schedule: SplitSchedule, table: jax.Array, partials: Results, results: Results) -> Results:
+    """Fills in the rows of `results` that the forward has left to it."""
+    splitting = schedule.splitting
+    most = pl.cdiv(results[1].size, 64) + splitting.count
+    grid = min(most * (schedule.v_dim // schedule.patch_width), tuning.MERGE_BLOCKS * schedule.grid)
+
+    def body(extras: Extras, table: Any, partials: Results, results: Results) -> None:
+        on_refs = dataclasses.replace(schedule, extras=extras)
+
+        def more(carry: tuple[Index, Index, Entry]) -> jax.Array:
+            return carry[1] < splitting.count
+
+        def one(carry: tuple[Index, Index, Entry]) -> tuple[Index, Index, Entry]:
+            patch, number, entry = carry
+            _merge_patch(on_refs, number, entry, patch - entry.patch, partials, results)
+            return patch + grid, *Entry.find(table, "patch", patch + grid)
+
+        first = jnp.int32(lax.axis_index("block"))
+        lax.while_loop(more, one, (first, *Entry.find(table, "patch", first)))
+
+    refs = tuple(map(jax.new_ref, results))
+    plgpu.kernel(
+        body,
+        out_type=(),
+        grid=(grid,),
+        grid_names=("block",),
+        kernel_name="jaxflash_merge",
+        compiler_params=COMPILER_PARAMS,
+    )(schedule.extras, table, partials, refs)
+    return jax.freeze(refs[0]), jax.freeze(refs[1])
+
+
+def _merge_patch(
+    schedule: SplitSchedule, number: Index, entry: Entry, patch: Index, partials: Results, results: Results
+) -> None:
+    splitting, width = schedule.splitting, schedule.patch_width
+    batch, sequence = splitting.sequence(number)
+    run, place = divide(patch, schedule.v_dim // width)
+    rows, top, columns = sequence.q.count * splitting.heads, 64 * run, pl.ds(place * width, width)
+    count = jnp.where((entry.splits > 1) & (top >= 0), rows - top, 0)
+    together = min(splitting.most_splits, tuning.MERGE_SPLITS)
+
+    def load(split: Index) -> tuple[jax.Array, jax.Array]:
+        where = entry.partial + split * rows + top, jnp.where(split < entry.splits, count, 0)
+        return ptx.load_rows(partials[0].at[:, columns], *where), ptx.load_column(partials[1], *where)
+
+    def add(i: Index, state: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+        out, old_peak, total = state
+        splits = [i * together + j for j in range(together)]
+        parts, lses = zip(*map(load, splits), strict=True)
+        lses = tuple(
+            jnp.where(split < entry.splits, x, -jnp.inf) for split, x in zip(splits, lses, strict=True)
+        )
+        peak = functools.reduce(jnp.maximum, lses, old_peak)
+        shrink, *weights = (jnp.exp(x - softmax.finite(peak)) for x in (old_peak, *lses))
+        out = sum(
+            (x * softmax.across(w, x) for x, w in zip(parts, weights, strict=True)),
+            out * softmax.across(shrink, out),
+        )
+        return out, peak, sum(weights, total * shrink)
+
+    empty = ptx.zeros(64, width), ptx.zeros(64) - jnp.inf, ptx.zeros(64)
+    out, peak, total = lax.fori_loop(0, ceil_divide(entry.splits, together), add, empty)
+    factor, lse = softmax.NATURAL.conclude(peak, total)
+    first = (batch * schedule.q_rows + sequence.q.first) * splitting.heads + top
+    ptx.store_rows(
+        results[0].at[:, columns], first, count, (out * softmax.across(factor, out)).astype(results[0].dtype)
+    )
+    ptx.store_column(results[1], first, jnp.where(place == 0, count, 0), lse)

@@ -1,0 +1,93 @@
+"""Scalars that differ between the threads of a warpgroup.
+
+Mosaic holds a scalar in one register of every thread, and its arithmetic never minds if they differ. The
+interpreter has one thread a warpgroup, so there such a scalar is a vector, or the warp has one lane.
+"""
+
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxflash.indices import Index
+from jaxflash.kernels.hopper.ptx.inline import INT, Pointer, asm, like, twin
+from jaxflash.sequences import entry
+
+
+@twin(lambda: (0, 1))
+def lanes() -> tuple[Index, int]:
+    """This thread's lane, and how many a warp has."""
+    return asm(lambda lane: f"mov.b32 {lane}, %laneid;", returns=INT), 32
+
+
+@twin(lambda x: (jnp.zeros_like(x), x))
+def running_sum(x: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The sum over the lanes before this one, and over all."""
+    kind, scalar = "f32" if x.dtype == jnp.float32 else "s32", like((), x.dtype)
+
+    def scan(total: str, x: str) -> Iterator[str]:
+        yield f".reg .pred has; .reg .{kind} other; mov.b32 {total}, {x};"
+        for distance in (1, 2, 4, 8, 16):
+            yield f"shfl.sync.up.b32 other|has, {total}, {distance}, 0, 0xffffffff;"
+            yield f"@has add.{kind} {total}, {total}, other;"
+
+    through = asm(scan, x, returns=scalar)
+    return through - x, asm(
+        lambda y, x: f"shfl.sync.idx.b32 {y}, {x}, 31, 31, 0xffffffff;", through, returns=scalar
+    )
+
+
+def _store_record(ref: Any, values: tuple[Index, ...]) -> None:
+    ref[...] = jnp.stack(values)
+
+
+@twin(_store_record)
+def store_record(ref: Any, values: tuple[Index, ...]) -> None:
+    """Each thread stores four int32 values, in global memory."""
+    asm(lambda at, *x: f"st.global.v4.b32 [{at}], {{{', '.join(x)}}};", ref, *values)
+
+
+@twin(lambda ref, value: jnp.maximum((ref[...] <= value).sum() - 1, 0))
+def last_at_most(ref: Any, value: Index) -> jax.Array:
+    """The index of the last entry that does not exceed `value`, in an array that rises from 0.
+
+    A warp looks at 32 entries at once, so 1,024 take two loads in a row.
+    """
+    size = ref.shape[0]
+
+    def search(found: str, base: Pointer, value: str) -> Iterator[str]:
+        yield f""".reg .b32 lane, first, index, x; .reg .b64 at; .reg .pred below;
+            mov.b32 lane, %laneid; mov.b32 first, 0;"""
+        for bits in reversed(range(0, max(size - 1, 1).bit_length(), 5)):
+            yield f"""
+                mad.lo.s32 index, lane, {1 << bits}, first; setp.lt.u32 below, index, {size};
+                min.u32 index, index, {size - 1}; mad.wide.u32 at, index, {base.strides[0]}, {base};
+                ld.global.nc.b32 x, [at]; setp.le.and.s32 below, x, {value}, below;
+                vote.sync.ballot.b32 x, below, 0xffffffff; or.b32 x, x, 1; bfind.u32 x, x;
+                mad.lo.s32 first, x, {1 << bits}, first;"""
+        yield f"mov.b32 {found}, first;"
+
+    return asm(search, ref, value, returns=INT, read_only=True)
+
+
+@twin(lambda ref, index, wanted: jnp.where(wanted, jnp.take(ref[...], index, mode="clip"), -1))
+def look_up(ref: Any, index: jax.Array, wanted: jax.Array) -> jax.Array:
+    """An int32 from global memory, or -1 unless it is `wanted`. The thread runs on until it uses that."""
+    text = ".reg .b64 at; mad.wide.u32 at, {2}, 4, {1}; @{3} ld.global.nc.L2::128B.b32 {0}, [at];"
+    return asm(text.format, ref, index, wanted, updates=jnp.int32(-1), read_only=True)
+
+
+@twin(lambda ref, *index: jnp.broadcast_to(entry(ref[...], *index), (64,)))
+def gather_column(ref: Any, *index: Index) -> jax.Array:
+    """Reads fp32 values as `entry` does, where the last index is a column."""
+    *leading, places = index
+
+    def load(column: list[str], base: Pointer, places: list[str]) -> Iterator[str]:
+        yield ".reg .b64 at<2>;"
+        for half, place in enumerate(places):
+            yield f"mad.wide.u32 at{half}, {place}, {4 * (ref.shape[-1] > 1)}, {base};"
+        yield from (f"ld.global.nc.f32 {value}, [at{half}];" for half, value in enumerate(column))
+
+    row = ref.at[tuple(i if size > 1 else 0 for i, size in zip(leading, ref.shape, strict=False))]
+    return asm(load, row, places, returns=like((64,), jnp.float32), read_only=True)

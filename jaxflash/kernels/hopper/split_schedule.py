@@ -1,0 +1,146 @@
+"""The tiles of a forward whose keys are split. A first kernel tabulates the tickets of each sequence."""
+
+import dataclasses
+import math
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from jaxflash.indices import Index, ceil_divide, divide
+from jaxflash.kernels.hopper import ptx
+from jaxflash.kernels.hopper.kernel import COMPILER_PARAMS
+from jaxflash.kernels.hopper.schedule import Schedule, Tile, multiprocessors
+from jaxflash.sequences import Sequence
+from jaxflash.spec import Extras
+from jaxflash.splitting import Splitting, narrowed
+
+
+class Entry(NamedTuple):
+    """A sequence's row of the table: its first ticket, patch to merge and partial row, and its splits.
+
+    One more row follows the last sequence's.
+    """
+
+    ticket: Index
+    patch: Index
+    partial: Index
+    splits: Index
+
+    @staticmethod
+    def find(table: Any, field: str, value: Index) -> tuple[Index, "Entry"]:
+        """The number of the sequence that a ticket or a patch belongs to, and its entry."""
+        number = ptx.last_at_most(table.at[:, Entry._fields.index(field)], value)
+        return number, Entry(*(table[number, i] for i in range(len(Entry._fields))))
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class SplitSchedule(Schedule):
+    """A lane is a KV head. A tile's rows are pairs of a token and a head, as `splitting.py` has it."""
+
+    group: int
+    v_dim: int
+
+    @property
+    def splitting(self) -> Splitting:
+        sizes = self.batch, self.q_rows, self.lanes * self.group, self.kv_rows, self.lanes
+        return Splitting(self.spec, self.extras, *sizes, self.grid)
+
+    @property
+    def grid(self) -> int:
+        return max(multiprocessors() - self.spec.sm_margin, 1)
+
+    @property
+    def uneven(self) -> bool:
+        return True
+
+    @property
+    def blank(self) -> Tile:
+        return super().blank._replace(split=0, partial=-1)
+
+    @property
+    def patch_width(self) -> int:
+        """Partial results are merged in patches of 64 rows and so many columns."""
+        return math.gcd(self.v_dim, 16)
+
+    def tabulate(self) -> tuple[jax.Array, jax.Array]:
+        """The table of entries, and the counter of tickets."""
+        count = self.splitting.count
+
+        def body(extras: Extras, table: Any, counter: Any) -> None:
+            dataclasses.replace(self, extras=extras)._fill(table)
+            counter[0] = jnp.int32(self.grid)
+
+        outputs = [
+            jax.ShapeDtypeStruct(shape, jnp.int32) for shape in ((count + 1, len(Entry._fields)), (1,))
+        ]
+        kernel = plgpu.kernel(
+            body, out_type=outputs, kernel_name="jaxflash_tickets", compiler_params=COMPILER_PARAMS
+        )
+        return kernel(self.extras)
+
+    def _fill(self, table: Any) -> None:
+        """Each lane of a warp takes a sequence."""
+        splitting, (lane, width) = self.splitting, ptx.lanes()
+        rounds = pl.cdiv(splitting.count + 1, width)
+
+        def read(i: Index) -> tuple[Index, Index, Sequence]:
+            """Past the last sequence come empty ones."""
+            number = jnp.minimum(i * width + lane, splitting.count)
+            batch, sequence = splitting.sequence(jnp.minimum(number, splitting.count - 1))
+            rows = jax.tree.map(lambda x: jnp.where(number < splitting.count, x, 0), sequence.q)
+            return number, batch, sequence._replace(q=rows)
+
+        def fill(i: Index, before: tuple[Any, ...]) -> tuple[Any, ...]:
+            number, batch, sequence = read(i)
+            after = []
+
+            def running(x: jax.Array) -> jax.Array:
+                (here, whole), start = ptx.running_sum(x), before[len(after)]
+                after.append(start + whole)
+                return start + here
+
+            splits = splitting.splits(batch, sequence, total - running(splitting.work(sequence)), total)
+            partial = running(splitting.partials(sequence, splits))
+            splits = splitting.granted(sequence, splits, partial)
+            patches = ceil_divide(sequence.q.count * splitting.heads, 64) * (self.v_dim // self.patch_width)
+            ticket = running(splits * self.lanes * self._tiles_of(sequence))
+            ptx.store_record(
+                table.at[number], Entry(ticket, running(jnp.where(splits > 1, patches, 0)), partial, splits)
+            )
+            return tuple(after)
+
+        total = jnp.float32(0)
+        if splitting.weighs_work:
+            total = lax.fori_loop(
+                0, rounds, lambda i, x: x + splitting.work(read(i)[2]), total, unroll=rounds <= 9
+            )
+            total = ptx.running_sum(total)[1]
+        lax.fori_loop(0, rounds, fill, (jnp.float32(0), *(jnp.int32(0),) * 3))
+
+    def _tiles_of(self, sequence: Sequence) -> Index:
+        return ceil_divide(sequence.q.count * self.group, self.tile_rows)
+
+    def tile(self, table: Any, ticket: Index) -> Tile:
+        """A ticket's tile. Past the last ticket, it owns -1 rows."""
+        splitting, (number, entry) = self.splitting, Entry.find(table, "ticket", ticket)
+        batch, sequence = splitting.sequence(jnp.minimum(number, splitting.count - 1))
+        lanes, top = entry.splits * self.lanes, jnp.int32(0)
+        lane = ticket - entry.ticket
+        if splitting.most_rows > self.tile_rows:
+            tiles = jnp.maximum(self._tiles_of(sequence), 1)
+            lane, rank = self._order(lane, lanes, tiles)
+            top = jnp.maximum(tiles - 1 - rank, 0) * self.tile_rows
+        split, kv_head = divide(jnp.clip(lane, 0, lanes - 1), self.lanes)
+        owned, existing = (
+            jnp.clip(x * self.group - top, 0, self.tile_rows) for x in (sequence.q.count, sequence.q.stop)
+        )
+        first, end = divide(top, self.group)[0], ceil_divide(top + existing, self.group)
+        partial = jnp.where(entry.splits > 1, entry.partial + split * sequence.q.count * splitting.heads, -1)
+        sequence = narrowed(sequence, first, end - 1, split, entry.splits, self.block_rows)
+        span = self._span(sequence, first, jnp.where(existing > 0, end - first, 0))
+        owned = jnp.where(number < splitting.count, owned, -1)
+        return Tile(batch, kv_head, top, owned, existing, sequence, span, split, partial)

@@ -1,0 +1,154 @@
+"""Into how many parts each sequence's keys are cut, when few queries would leave the GPU idle.
+
+A tile holds rows of one KV head: its whole group of heads for one token, then for the next. Each part of
+its keys gives a partial result, normalised and in fp32, and a last kernel merges those. Partial results
+lie sequence after sequence, and within one as `[splits, tokens, heads]`. The first part carries the sink.
+
+Every method works on each element alone, so a kernel set may take many sequences at once. The running
+sums between them are left to it.
+"""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxflash.indices import Index, ceil_divide, divide
+from jaxflash.sequences import FAR, Sequence, entry, read_sequence
+from jaxflash.spec import Extras, Spec
+
+MOST_SPLITS = 128
+_ROWS = 128  # Of a tile, for the estimate of work.
+_WAVES = 2  # A part is small enough that the work from its sequence on makes this many for each processor,
+_MOST_WAVES = 8  # but all the work makes no more than this many.
+_FEWEST_KEYS = 256, 512  # A part's least size, if processors are idle and if they are not.
+# With `batch_invariant`, a sequence of at most so many queries is cut into at most so many parts of a size.
+_INVARIANT_QUERIES, _INVARIANT_SPLITS, _INVARIANT_KEYS = 8, 32, 1024
+
+
+@dataclasses.dataclass(frozen=True)
+class Splitting:
+    """The sizes of a call, and how many `processors` share it. `kv_rows` is the room for a row's keys."""
+
+    spec: Spec
+    extras: Extras
+    batch: int
+    q_rows: int
+    heads: int
+    kv_rows: int
+    kv_heads: int
+    processors: int
+
+    @staticmethod
+    def of(spec: Spec, q: Any, k: Any, extras: Extras, processors: int) -> "Splitting":
+        kv_rows = k.shape[1] if spec.paging is None else extras.page_table.shape[-1] * spec.paging.page_size
+        processors = max(processors - spec.sm_margin, 1)
+        return Splitting(spec, extras, *q.shape[:3], min(kv_rows, FAR), k.shape[2], processors)
+
+    @property
+    def group(self) -> int:
+        return self.heads // self.kv_heads
+
+    @property
+    def applies(self) -> bool:
+        """Whether a forward goes this way. A dense or packed one must have few queries and many keys."""
+        if self.spec.paging is not None:
+            return True
+        if self.extras.sparse or self.extras.bias is not None or self.spec.dropout_rate:
+            return False
+        rows, keys = self.q_rows * self.group / self.extras.sequences, self.kv_rows / self.extras.sequences
+        idle = self.batch * self.q_rows * self.heads < _ROWS * self.processors
+        return keys >= max(4 * _FEWEST_KEYS[0], 16 * rows / self.group) and (rows <= _ROWS or idle)
+
+    @property
+    def most_rows(self) -> int:
+        """That a sequence may have for one KV head."""
+        return self.group * ((self.spec.paging and self.spec.paging.q_len) or self.q_rows)
+
+    @property
+    def most_splits(self) -> int:
+        if self.spec.num_splits is not None:
+            return self.spec.num_splits
+        if self.spec.batch_invariant:
+            return max(min(self.kv_rows // _INVARIANT_KEYS, _INVARIANT_SPLITS), 1)
+        return max(min(self.kv_rows // _FEWEST_KEYS[0], MOST_SPLITS), 1)
+
+    @property
+    def partial_rows(self) -> int:
+        """The room for partial results. It is enough for any lengths, unless a plan asks for more."""
+        if self.most_splits == 1:
+            return 0
+        tokens = self.q_rows
+        if self.spec.num_splits is None and self.spec.batch_invariant:
+            tokens = min(tokens, _INVARIANT_QUERIES * self.extras.sequences)
+        rows = self.most_splits * self.batch * tokens * self.heads
+        if self.spec.num_splits is None and not self.spec.batch_invariant:
+            rows = min(rows, _MOST_WAVES * self.processors * min(self.most_rows, _ROWS))
+        return min(rows, FAR)
+
+    @property
+    def count(self) -> int:
+        """How many sequences there are, with the runs of spare rows around packed ones."""
+        return self.batch * (self.extras.sequences + 2 * self.extras.packed)
+
+    def sequence(self, number: Index) -> tuple[Index, Sequence]:
+        """Its batch entry, and the sequence."""
+        batch, index = divide(number, self.count // self.batch)
+        index = index - 1 if self.extras.packed else 0
+        return batch, read_sequence(self.spec, self.extras, batch, index, self.q_rows, self.kv_rows)
+
+    def work(self, sequence: Sequence) -> jax.Array:
+        """Its tiles times their keys, as a float."""
+        tiles = ceil_divide(sequence.q.stop * self.group, _ROWS) * self.kv_heads
+        return tiles.astype(jnp.float32) * _keys(sequence).astype(jnp.float32)
+
+    @property
+    def weighs_work(self) -> bool:
+        """Whether `splits` looks at its last two arguments."""
+        settled = self.spec.num_splits is not None or self.spec.batch_invariant or self.most_splits == 1
+        return not settled and self.extras.splits is None
+
+    def splits(self, batch: Index, sequence: Sequence, remaining: Any, total: Any) -> jax.Array:
+        """Given the `work` of the sequences from this one on, and of all.
+
+        Parts shrink towards the end of a call, so that all processors finish together.
+        """
+        keys = _keys(sequence)
+        if self.weighs_work:
+            share = jnp.maximum(remaining / _WAVES, total / _MOST_WAVES) / self.processors
+            share = jnp.maximum(share, jnp.clip(total / self.processors, *_FEWEST_KEYS))
+            splits = (keys.astype(jnp.float32) / share).astype(jnp.int32)
+        elif self.spec.num_splits is not None or self.most_splits == 1:
+            splits = keys
+        elif self.spec.batch_invariant:
+            splits = jnp.where(sequence.q.stop <= _INVARIANT_QUERIES, divide(keys, _INVARIANT_KEYS)[0], 1)
+        else:
+            splits = jnp.minimum(entry(self.extras.splits, batch, sequence.number), keys)
+        room = divide(self.partial_rows, jnp.maximum(sequence.q.count * self.heads, 1))[0]
+        return jnp.maximum(jnp.minimum(splits, jnp.minimum(room, self.most_splits)), 1)
+
+    def partials(self, sequence: Sequence, splits: Index) -> jax.Array:
+        """How many rows of partial results it takes."""
+        return jnp.where(splits > 1, splits * sequence.q.count * self.heads, 0)
+
+    def granted(self, sequence: Sequence, splits: Index, first_partial: Index) -> jax.Array:
+        """`splits`, or 1 if the sequences before have left no room."""
+        fits = (first_partial >= 0) & (first_partial <= self.partial_rows - self.partials(sequence, splits))
+        return jnp.where(fits, splits, 1)
+
+
+def _keys(sequence: Sequence) -> jax.Array:
+    """How many lie between the first and the last that its queries see."""
+    begin, end = sequence.keys_seen(0)[0], sequence.keys_seen(sequence.q.stop - 1)[1]
+    return jnp.where(sequence.q.stop > 0, jnp.maximum(end - begin, 0), 0)
+
+
+def narrowed(
+    sequence: Sequence, first: Index, last: Index, part: Index, splits: Index, block: int
+) -> Sequence:
+    """With only one part of the keys that the queries `first <= i <= last` see, in whole blocks if it can."""
+    begin, end = sequence.keys_seen(first)[0], sequence.keys_seen(last)[1]
+    blocks, spare = divide(ceil_divide(jnp.maximum(end - begin, 0), block), splits)
+    start, stop = (begin + block * (n * blocks + jnp.minimum(n, spare)) for n in (part, part + 1))
+    return sequence._replace(kv=sequence.kv._replace(start=start, stop=jnp.minimum(stop, end)))

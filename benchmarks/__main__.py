@@ -42,7 +42,8 @@ def _parser() -> argparse.ArgumentParser:
     add(
         "patterns",
         nargs="*",
-        help="row names, shell-style patterns, 'dense', 'varlen' or 'options' (default: the scoreboard)",
+        help="row names, shell-style patterns, or groups: dense, varlen, decode (the default is all three), "
+        "options, serving",
     )
     add("--list", action="store_true", help="print the matching rows and stop")
     add("--backends", type=partial(_among, BACKENDS), default="hopper", help="hopper (default), portable")
@@ -72,14 +73,14 @@ def _run(chosen: Sequence[rows.Row], options: argparse.Namespace, command: str, 
     import torch
 
     from benchmarks import runner, timing
-    from benchmarks.compiling import Compiler, Job
+    from benchmarks.compiling import Compiler
 
     if not torch.cuda.is_available() or jax.default_backend() != "gpu":
         sys.exit(
             "Timing needs an NVIDIA GPU that both JAX and PyTorch can use. --list and --report need none."
         )
     directions = [options.direction] if options.direction else rows.DIRECTIONS
-    ours = [Job(each, row, way) for row in chosen for each in options.backends for way in directions]
+    ours = [job for row in chosen for job in runner.jobs_for(options.backends, row, directions)]
     compiler = Compiler(ours, options.jobs)
     backends, peers = ([each.name for each in side] for side in (options.backends, options.peers))
     results = Results(torch.cuda.get_device_name(), runner.versions(), command, backends, peers)
@@ -98,7 +99,7 @@ def _report(results: Results, directory: Path) -> None:
     text = table.markdown(results)
     (directory / "table.md").write_text(text)
     print(f"\n{text}")
-    if all(race.baseline for race in results.races):
+    if not any(race.board in rows.DIRECTIONS for race in results.races):
         return
     try:
         from benchmarks import chart

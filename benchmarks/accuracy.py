@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Sequence
+from functools import partial
 
 import jax
 import numpy as np
@@ -23,10 +24,12 @@ class Reference:
 
     def __init__(self, row: Row, inputs: Inputs) -> None:
         self._names = {"forward": ["out"], "backward": [f"d{name}" for name in ("q", "k", "v", *row.learned)]}
+        self._block = min(_BLOCK, row.q_len) if row.page_size else _BLOCK  # A block lies in one sequence.
+        norms = partial(_block_norms, block=self._block)
         self._exact = plain_attention(row, inputs, torch.float32)
         rounding = torch.finfo(torch.bfloat16).eps / 2
         self._allowed = {
-            name: 2 * _block_norms(rough - self._exact[name]) + rounding * _block_norms(self._exact[name])
+            name: 2 * norms(rough - self._exact[name]) + rounding * norms(self._exact[name])
             for name, rough in plain_attention(row, inputs, torch.bfloat16).items()
         }
 
@@ -34,7 +37,7 @@ class Reference:
         """The error of each result's worst block, as a share of what is allowed. Above 1 is a failure."""
         shares = {}
         for name, result in zip(self._names[direction], results, strict=True):
-            error = _block_norms(_by_token(name, result.detach()) - self._exact[name])
+            error = _block_norms(_by_token(name, result.detach()) - self._exact[name], self._block)
             worst = float((error / self._allowed[name].clamp_min(1e-30)).max())
             shares[name] = math.inf if math.isnan(worst) else worst
         return shares
@@ -42,6 +45,8 @@ class Reference:
 
 def plain_attention(row: Row, inputs: Inputs, dtype: torch.dtype) -> dict[str, torch.Tensor]:
     """The output and the gradients, each laid out by `_by_token`, from whole score matrices."""
+    if row.page_size:
+        return {"out": torch.cat([_from_pages(row, inputs, i, dtype) for i in range(len(row.lengths))])}
     group = row.heads // row.kv_heads
     q, k, v, d_out = (x.flatten(0, -3).to(dtype) for x in inputs[:4])
     k, v = (x.repeat_interleave(group, dim=1) for x in (k, v))
@@ -62,7 +67,7 @@ def plain_attention(row: Row, inputs: Inputs, dtype: torch.dtype) -> dict[str, t
             leaves = [
                 x.requires_grad_() for x in (q[part], k[part], v[part], *(terms[name] for name in sums))
             ]
-            weights = _weights(row, leaves[0], leaves[1], hidden, terms)
+            weights = _softmax(row, torch.einsum("qhd,khd->hqk", *leaves[:2]), hidden, terms)
             if kept is not None:
                 weights = weights * kept[heads] / (1 - row.dropout)
             result = torch.einsum("hqk,khd->qhd", weights, leaves[2])
@@ -75,21 +80,37 @@ def plain_attention(row: Row, inputs: Inputs, dtype: torch.dtype) -> dict[str, t
     return {"out": out, "dq": dq, "dk": dk, "dv": dv, **learned}
 
 
-def _weights(
-    row: Row, q: torch.Tensor, k: torch.Tensor, hidden: torch.Tensor, terms: dict[str, torch.Tensor]
+def _from_pages(row: Row, inputs: Inputs, sequence: int, dtype: torch.dtype) -> torch.Tensor:
+    """One sequence's output, `[queries, heads, dim]`."""
+    length = row.lengths[sequence]
+    pages = inputs.extras["page_table"][sequence, : row.page_counts[sequence]]
+
+    def gather(cache: torch.Tensor, descale: str) -> torch.Tensor:
+        x = cache.view(torch.uint8)[pages].view(cache.dtype).flatten(0, 1)[:length]
+        return (x.float() * inputs.extras[descale][:, None] if row.fp8 else x).to(dtype)
+
+    k, v = gather(inputs.k, "k_descale"), gather(inputs.v, "v_descale")
+    q = inputs.q[sequence].to(dtype).unflatten(1, (row.kv_heads, -1))
+    hidden = hidden_keys(row, length, q.device, row.q_len)
+    weights = _softmax(row, torch.einsum("qhgd,khd->hgqk", q, k), hidden, {})
+    return torch.einsum("hgqk,khd->qhgd", weights, v).flatten(1, 2)
+
+
+def _softmax(
+    row: Row, products: torch.Tensor, hidden: torch.Tensor, terms: dict[str, torch.Tensor]
 ) -> torch.Tensor:
-    """The softmax, `[heads, queries, keys]`, to which each of `terms` broadcasts."""
-    scores = torch.einsum("qhd,khd->hqk", q, k) * row.d**-0.5
+    """The weights, from products of `[heads, queries, keys]`, to which each of `terms` broadcasts."""
+    scores = products * row.d**-0.5
     if row.softcap:
         scores = row.softcap * torch.tanh(scores / row.softcap)
     if row.bias:
         scores = scores + terms["bias"]
     if row.alibi:
-        key = torch.arange(len(k), device=k.device)
+        key = torch.arange(len(hidden), device=hidden.device)
         scores = scores - terms["alibi_slopes"] * (key[:, None] - key).abs()
     scores = scores.masked_fill(hidden, -math.inf)
     if row.sinks:
-        return torch.cat([scores, terms["sinks"].expand(-1, len(q), 1)], -1).softmax(-1)[..., :-1]
+        return torch.cat([scores, terms["sinks"].expand(-1, len(hidden), 1)], -1).softmax(-1)[..., :-1]
     return scores.softmax(-1)
 
 
@@ -110,7 +131,7 @@ def _by_token(name: str, x: torch.Tensor) -> torch.Tensor:
     return x.flatten(0, -3).transpose(0, 1) if name == "dbias" else x.flatten(0, -3)
 
 
-def _block_norms(x: torch.Tensor) -> torch.Tensor:
+def _block_norms(x: torch.Tensor, block: int) -> torch.Tensor:
     squares = x.square().sum(-1)
-    squares = torch.nn.functional.pad(squares, (0, 0, 0, -len(squares) % _BLOCK))
-    return squares.unflatten(0, (-1, _BLOCK)).sum(1).sqrt()
+    squares = torch.nn.functional.pad(squares, (0, 0, 0, -len(squares) % block))
+    return squares.unflatten(0, (-1, block)).sum(1).sqrt()

@@ -25,7 +25,7 @@ class Inputs(NamedTuple):
 
 
 def make_inputs(row: Row, device: str, seed: int = 0) -> Inputs:
-    """Standard normal bf16 tensors. Every contender reads this same memory."""
+    """Standard normal tensors, in bf16 but for an fp8 cache. Every contender reads this same memory."""
     generator = torch.Generator(device).manual_seed(seed)
 
     def normal(shape: tuple[int, ...], dtype: torch.dtype = torch.bfloat16) -> torch.Tensor:
@@ -43,6 +43,13 @@ def make_inputs(row: Row, device: str, seed: int = 0) -> Inputs:
                 x = torch.tensor([0, seed])
             case "mask":
                 x = ~hidden_keys(row, shape[-1], device)
+            case "page_table":
+                pages = torch.randperm(sum(row.page_counts), generator=torch.Generator().manual_seed(seed))
+                x = torch.nn.utils.rnn.pad_sequence(list(pages.split(row.page_counts)), batch_first=True)
+            case "kv_lengths":
+                x = torch.tensor(row.lengths)
+            case "k_descale" | "v_descale":
+                x = torch.linspace(*((0.02, 0.05) if name == "k_descale" else (0.06, 0.03)), row.kv_heads)
             case _:
                 x = normal(shape, dtype)
         return x.to(device, dtype).view(shape)
@@ -51,13 +58,16 @@ def make_inputs(row: Row, device: str, seed: int = 0) -> Inputs:
     extras = {
         name: extra(name, shape, getattr(torch, dtype)) for name, (shape, dtype) in row.extras().items()
     }
+    if row.fp8:
+        k = (k / extras["k_descale"][:, None]).to(torch.float8_e4m3fn)
+        v = (v / extras["v_descale"][:, None]).to(torch.float8_e4m3fn)
     return Inputs(q, k, v, d_out, extras)
 
 
-def hidden_keys(row: Row, length: int, device: torch.device | str) -> torch.Tensor:
-    """True where `causal` or the window hides a key, as `[queries, keys]`."""
+def hidden_keys(row: Row, length: int, device: torch.device | str, q_len: int | None = None) -> torch.Tensor:
+    """True where `causal` or the window hides a key, as `[queries, keys]`. `q_len` keeps the last queries."""
     key = torch.arange(length, device=device)
-    query = key[:, None]
+    query = key[-(q_len or length) :, None]
     left = length if row.window_left is None else row.window_left
     right = 0 if row.causal else length
     return (key < query - left) | (key > query + right)

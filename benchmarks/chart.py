@@ -15,7 +15,7 @@ _AHEAD, _BEHIND, _INK, _FAINT = "#2a78b8", "#d9722b", "#24292f", "#6e7781"
 def draw(results: Results, backend: str, path: Path) -> None:
     """Writes the chart in the format that the path's suffix names."""
     directions = [direction for direction in DIRECTIONS if results.races_in(direction)]
-    rows = list(dict.fromkeys(race.row for race in results.races if not race.baseline))
+    rows = list(dict.fromkeys(race.row for race in results.races if race.board in DIRECTIONS))
     ratios = [1.0, *(ratio for direction in directions for ratio in results.ratios(direction, backend))]
     margin = 0.18 * max(max(ratios) - min(ratios), 0.2)  # Room for the labels.
     # Text stays text and ids are fixed, so that an SVG is small and the same results give the same file.

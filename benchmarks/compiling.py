@@ -34,7 +34,8 @@ def compile_job(job: Job) -> list[Compiled]:
     `(q, k, v, extras) -> residuals`, then `(residuals, d_out) -> (dq, dk, dv, *others)`.
     """
     attend, learned = partial(job.contender.attend, job.row), job.row.learned
-    q, k, v, d_out = (jax.ShapeDtypeStruct(shape, jnp.bfloat16) for shape in job.row.shapes())
+    dtypes = (jnp.bfloat16, job.row.kv_dtype, job.row.kv_dtype, jnp.bfloat16)
+    q, k, v, d_out = map(jax.ShapeDtypeStruct, job.row.shapes(), dtypes)
     extras = {name: jax.ShapeDtypeStruct(*array) for name, array in job.row.extras().items()}
     if job.direction == "forward":
         return [_compile(lambda *operands: (attend(*operands),), q, k, v, extras)]

@@ -13,6 +13,8 @@ from typing import Any, Literal
 from benchmarks.rows import Direction, Row
 
 NO_PEERS = "jaxflash is compared with itself"
+OTHER_KIND = "decode has peers of its own"
+_SPLIT_COUNTS = (1, 2, 4, 8, 16, 32, 64)  # flash-attn3-jax cannot choose its own.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,6 +27,7 @@ class Contender:
     limits: Callable[[Row, Direction], str | None] | None = None
     takes: tuple[str, ...] = ()  # Those of `Row.options` that a peer's `attend` passes on.
     folds_mask: bool = False  # Whether `causal` is put into the bias as -inf, before the timing.
+    paged: bool = False  # Whether a peer runs the paged rows, and no others.
 
     @property
     def ours(self) -> bool:
@@ -36,6 +39,8 @@ class Contender:
             return None
         if not row.has_peers:
             return NO_PEERS
+        if self.paged != bool(row.page_size):
+            return OTHER_KIND
         if missing := [option for option in row.options if option not in self.takes]:
             return f"takes no {missing[0]}"
         try:
@@ -50,6 +55,8 @@ def _jaxflash(backend: str, row: Row, q: Any, k: Any, v: Any, extras: Any) -> An
 
     window = None if row.window_left is None else (row.window_left, None)
     options: dict[str, Any] = {} if row.mask else {"causal": row.causal, "window": window}
+    if row.page_size:
+        return jaxflash.paged_attention(q, k, v, **extras, **options, softcap=row.softcap, backend=backend)
     options |= {"softcap": row.softcap, "dropout_rate": row.dropout, "deterministic": row.deterministic}
     attend = jaxflash.varlen_attention if row.packed else jaxflash.attention
     return attend(q, k, v, **extras, **options, backend=backend)
@@ -150,6 +157,13 @@ def _fa3_jax(row: Row, q: Any, k: Any, v: Any, extras: Any) -> Any:
     return fa3.flash_mha(q, k, v, **options)
 
 
+def _fa3_paged(splits: int, row: Row, q: Any, k: Any, v: Any, extras: Any) -> Any:
+    cache = {"cache_seqlens": extras["kv_lengths"], "page_table": extras["page_table"]}
+    return importlib.import_module("flash_attn3_jax").flash_mha_with_kvcache(
+        q, k, v, **cache, is_causal=row.causal, window_size=_flash_window(row), num_splits=splits
+    )
+
+
 def _fa3_jax_limits(row: Row, direction: Direction) -> str | None:
     return None if row.d == row.dv == 128 else "built for head dim 128 only"
 
@@ -174,6 +188,12 @@ PEERS = {
         Contender("cudnn-folded", "torch", "torch", _cudnn, _folded_limits, ("bias",), folds_mask=True),
         Contender(
             "efficient-folded", "torch", "torch", _efficient, _folded_limits, ("bias",), folds_mask=True
+        ),
+        *(
+            Contender(
+                f"fa3-split{n}", "jax", "flash_attn3_jax", partial(_fa3_paged, n), _fa3_jax_limits, paged=True
+            )
+            for n in _SPLIT_COUNTS
         ),
     )
 }

@@ -9,6 +9,8 @@ from typing import Literal, Self
 
 from benchmarks.rows import Direction
 
+Board = Direction | Literal["decode"]  # A table of the scoreboard.
+
 
 @dataclasses.dataclass
 class Outcome:
@@ -31,6 +33,7 @@ class Race:
     """Every contender on one direction of one row.
 
     A variant's race also times jaxflash on the row's baseline, under the name that `on_baseline` gives.
+    Decode has `kv_bytes`, and is scored by them.
     """
 
     row: str
@@ -38,6 +41,14 @@ class Race:
     flops: int
     outcomes: dict[str, Outcome]
     baseline: str | None = None
+    kv_bytes: int | None = None
+
+    @property
+    def board(self) -> Board | None:
+        """None for a variant."""
+        if self.baseline:
+            return None
+        return "decode" if self.kv_bytes else self.direction
 
 
 def on_baseline(backend: str) -> str:
@@ -76,9 +87,8 @@ class Results:
             race["outcomes"] = {name: Outcome(**outcome) for name, outcome in race["outcomes"].items()}
         return cls(**fields | {"races": [Race(**race) for race in fields["races"]]})
 
-    def races_in(self, direction: Direction) -> list[Race]:
-        """Those of the scoreboard."""
-        return [race for race in self.races if race.direction == direction and not race.baseline]
+    def races_in(self, board: Board) -> list[Race]:
+        return [race for race in self.races if race.board == board]
 
     def best_peer(self, race: Race) -> str | None:
         """The fastest, even if its results are wrong: a fault in a peer's build must not lower the bar."""
@@ -89,11 +99,11 @@ class Results:
         """The backend's speed over the best peer's. Above 1, jaxflash leads."""
         return speed_over([race], backend, self.peers)
 
-    def ratios(self, direction: Direction, backend: str) -> list[float]:
-        return [ratio for race in self.races_in(direction) if (ratio := self.ratio(race, backend))]
+    def ratios(self, board: Board, backend: str) -> list[float]:
+        return [ratio for race in self.races_in(board) if (ratio := self.ratio(race, backend))]
 
-    def geometric_mean(self, direction: Direction, backend: str) -> float | None:
-        ratios = self.ratios(direction, backend)
+    def geometric_mean(self, board: Board, backend: str) -> float | None:
+        ratios = self.ratios(board, backend)
         return statistics.geometric_mean(ratios) if ratios else None
 
     def failures(self) -> list[str]:

@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 Direction = Literal["forward", "backward"]
 DIRECTIONS: tuple[Direction, ...] = ("forward", "backward")
-_OPTIONS = ("softcap", "alibi", "sinks", "deterministic", "dropout", "bias", "mask", "segment_ids")
+_OPTIONS = ("softcap", "alibi", "sinks", "deterministic", "dropout", "bias", "mask", "segment_ids", "fp8")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -21,6 +21,9 @@ class Row:
         mask: whether the hidden keys come as a `[1, 1, q, kv]` array, in place of `causal` and the window.
         segment_ids: whether the sequences lie in one dense row, and ids tell them apart.
         baseline: for a variant, the name of the plain one that it is compared with. None on the scoreboard.
+        page_size: if given, K and V lie in shuffled pages of this size, and the row is causal.
+        q_len: in a paged row, how many of each sequence's last tokens are queries.
+        fp8: whether the pages hold e4m3, with a descale for each KV head.
     """
 
     name: str
@@ -41,6 +44,22 @@ class Row:
     mask: bool = False
     segment_ids: bool = False
     baseline: str | None = None
+    page_size: int | None = None
+    q_len: int = 1
+    fp8: bool = False
+
+    @property
+    def directions(self) -> tuple[Direction, ...]:
+        return ("forward",) if self.group in ("decode", "serving") else DIRECTIONS
+
+    @property
+    def page_counts(self) -> list[int]:
+        """How many pages each sequence has."""
+        return [-(-length // self.page_size) for length in self.lengths] if self.page_size else []
+
+    @property
+    def kv_dtype(self) -> str:
+        return "float8_e4m3fn" if self.fp8 else "bfloat16"
 
     @property
     def packed(self) -> bool:
@@ -65,11 +84,13 @@ class Row:
         """The shapes of Q, K, V and the output."""
         batch = 1 if self.segment_ids else len(self.lengths)
         tokens = (sum(self.lengths),) if self.packed else (batch, sum(self.lengths) // batch)
+        queries = (batch, self.q_len) if self.page_size else tokens
+        keys = (sum(self.page_counts), self.page_size) if self.page_size else tokens
         return (
-            (*tokens, self.heads, self.d),
-            (*tokens, self.kv_heads, self.d),
-            (*tokens, self.kv_heads, self.dv),
-            (*tokens, self.heads, self.dv),
+            (*queries, self.heads, self.d),
+            (*keys, self.kv_heads, self.d),
+            (*keys, self.kv_heads, self.dv),
+            (*queries, self.heads, self.dv),
         )
 
     def extras(self) -> dict[str, tuple[tuple[int, ...], str]]:
@@ -83,13 +104,24 @@ class Row:
             "bias": (self.bias, (1, self.heads, *scores), "bfloat16"),
             "mask": (self.mask, (1, 1, *scores), "bool"),
             "segment_ids": (self.segment_ids, (1, sum(self.lengths)), "int32"),
+            "page_table": (self.page_size, (len(self.lengths), max(self.page_counts, default=0)), "int32"),
+            "kv_lengths": (self.page_size, (len(self.lengths),), "int32"),
+            "k_descale": (self.fp8, (self.kv_heads,), "float32"),
+            "v_descale": (self.fp8, (self.kv_heads,), "float32"),
         }
         return {name: (shape, dtype) for name, (given, shape, dtype) in arrays.items() if given}
 
     def flops(self, direction: Direction) -> int:
         """Counts visible query-key pairs only. The backward has five matrix products to the forward's two."""
-        forward = 2 * (self.d + self.dv) * self.heads * sum(map(self._visible_pairs, self.lengths))
+        pairs = sum(map(self._visible_pairs, self.lengths))
+        if self.page_size:
+            pairs -= sum(self._visible_pairs(length - self.q_len) for length in self.lengths)
+        forward = 2 * (self.d + self.dv) * self.heads * pairs
         return forward if direction == "forward" else forward * 5 // 2
+
+    def kv_bytes(self) -> int:
+        """The size of the live keys and values. Decode is scored by it."""
+        return sum(self.lengths) * self.kv_heads * (self.d + self.dv) * (1 if self.fp8 else 2)
 
     def _visible_pairs(self, length: int) -> int:
         after = length * (length - 1) // 2 if self.causal else 0
@@ -105,8 +137,12 @@ def _varlen(lengths: list[int], **fields: Any) -> Row:
     return Row(group="varlen", lengths=tuple(lengths), **fields)
 
 
+def _decode(lengths: list[int], **fields: Any) -> Row:
+    return Row(group="decode", lengths=tuple(lengths), causal=True, **fields)
+
+
 # A group is offered once it has a reader here.
-_READERS: dict[str, Callable[..., Row]] = {"dense": _dense, "varlen": _varlen}
+_READERS: dict[str, Callable[..., Row]] = {"dense": _dense, "varlen": _varlen, "decode": _decode}
 # The variants of a row of the scoreboard. The first is the baseline of the others.
 _VARIANTS: dict[str, dict[str, dict[str, Any]]] = {
     "d128-s4k-causal": {
@@ -122,6 +158,10 @@ _VARIANTS: dict[str, dict[str, dict[str, Any]]] = {
     },
     "packed-long": {"plain-varlen": {}, "segment-ids": {"segment_ids": True}},
 }
+_SERVING: dict[str, dict[str, dict[str, Any]]] = {
+    "b64-4k-page16": {"plain-decode": {}, "fp8-cache": {"fp8": True}},
+    "d128-s4k-causal": {"plain-prefill": {}, "paged-prefill": {"page_size": 16, "q_len": 4096}},
+}
 
 
 def offered() -> list[Row]:
@@ -133,9 +173,11 @@ def offered() -> list[Row]:
 def variants() -> list[Row]:
     """The rows that show what each option costs. They are no part of the scoreboard."""
     rows = {row.name: row for row in offered()}
+    groups: list[tuple[Any, dict[str, Any]]] = [(_VARIANTS, {}), (_SERVING, {"group": "serving"})]
     return [
-        dataclasses.replace(rows[origin], name=name, baseline=next(iter(family)), **changes)
-        for origin, family in _VARIANTS.items()
+        dataclasses.replace(rows[origin], name=name, baseline=next(iter(family)), **shared, **changes)
+        for families, shared in groups
+        for origin, family in families.items()
         for name, changes in family.items()
     ]
 
@@ -143,18 +185,18 @@ def variants() -> list[Row]:
 def select(patterns: Sequence[str]) -> list[Row]:
     """The rows whose name or group matches any of the shell-style patterns. No pattern means the scoreboard.
 
-    The variants are the group "options", and each brings its baseline along.
+    The variants are the groups "options" and "serving", and each brings its baseline along.
     """
     rows = offered() + variants()
     chosen: set[str | None] = set()
     for pattern in patterns or _READERS:
-        matches = [
-            row
-            for row in rows
-            if fnmatch.filter((row.name, "options" if row.baseline else row.group), pattern)
-        ]
+        matches = [row for row in rows if fnmatch.filter((row.name, _listed_under(row)), pattern)]
         if not matches:
-            names = ", ".join([*_READERS, "options", *(row.name for row in rows)])
+            names = ", ".join([*_READERS, "options", "serving", *(row.name for row in rows)])
             raise ValueError(f"No row matches {pattern!r}. The groups and rows are: {names}.")
         chosen.update(name for row in matches for name in (row.name, row.baseline))
     return [row for row in rows if row.name in chosen]
+
+
+def _listed_under(row: Row) -> str:
+    return "options" if row.baseline and row.group != "serving" else row.group

@@ -17,6 +17,7 @@ from benchmarks.rows import Direction, Row
 from benchmarks.timing import Timing
 
 Measure = Callable[[Mapping[str, Bound]], dict[str, Timing]]
+_NO_KERNEL = "No available kernel"  # What SDPA raises when the chosen backend declines a call.
 
 
 def versions() -> dict[str, str]:
@@ -37,27 +38,34 @@ def run(
 ) -> Iterator[Race]:
     """Yields each race as it ends. A contender's exception is recorded; a faulted GPU ends the run."""
     for row in rows:
-        peers = [
-            Job(each, row, direction) for each in contenders if not each.ours for direction in directions
-        ]
+        peers = jobs_for([each for each in contenders if not each.ours], row, directions)
         # Other inputs than the check's: right answers left in freed memory could hide an unwritten result.
         _warm_up(peers, make_inputs(row, device, seed=1), compiler)
     compiler.wait()
     baselines: dict[tuple[str | None, Direction], dict[str, Bound]] = {}
     for row in rows:
+        ways = [direction for direction in directions if direction in row.directions]
+        if not ways:
+            continue
         inputs = make_inputs(row, device)
         reference = Reference(row, inputs)
-        for direction in directions:
+        for direction in ways:
             jobs = [Job(contender, row, direction) for contender in contenders]
             beside = baselines.get((row.baseline, direction))
             outcomes = _race(jobs, inputs, reference, compiler, measure, beside)
-            yield Race(row.name, direction, row.flops(direction), outcomes, row.baseline)
+            kv_bytes = row.kv_bytes() if row.page_size and row.q_len < min(row.lengths) else None
+            yield Race(row.name, direction, row.flops(direction), outcomes, row.baseline, kv_bytes)
             if row.name == row.baseline:
                 baselines[row.name, direction] = {
                     on_baseline(job.contender.name): bind(job, inputs, compiler)
                     for job in jobs
                     if job.contender.ours and not outcomes[job.contender.name].failed
                 }
+
+
+def jobs_for(contenders: Sequence[Contender], row: Row, directions: Sequence[Direction]) -> list[Job]:
+    """Leaves out the directions that the row does not have."""
+    return [Job(each, row, way) for each in contenders for way in directions if way in row.directions]
 
 
 def _warm_up(jobs: Sequence[Job], inputs: Inputs, compiler: Compiler) -> None:
@@ -90,7 +98,8 @@ def _race(
             outcomes[name] = _judge(job, tensors_from(call), reference)
             calls[name] = call
         except Exception as error:
-            outcomes[name] = _crash(error)
+            no_kernel = not job.contender.ours and _NO_KERNEL in str(error)
+            outcomes[name] = Outcome("skipped", "has no kernel for it") if no_kernel else _crash(error)
         if outcomes[name].failed:
             where = f"{name} on {job.row.name}, {job.direction}"
             print(f"FAILED: {where}: {outcomes[name].reason}", file=sys.stderr, flush=True)

@@ -3,8 +3,8 @@
 from collections import defaultdict
 from collections.abc import Sequence
 
-from benchmarks.contenders import NO_PEERS
-from benchmarks.results import Race, Results, on_baseline, speed_over, total_seconds
+from benchmarks.contenders import NO_PEERS, OTHER_KIND
+from benchmarks.results import Board, Race, Results, on_baseline, speed_over, total_seconds
 from benchmarks.rows import DIRECTIONS, Direction
 
 
@@ -13,6 +13,7 @@ def markdown(results: Results) -> str:
     parts = [
         f"`{results.command}` on {results.device} ({versions}).",
         *_scoreboard(results),
+        *_decode(results),
         *_options(results),
         _absences(results),
         "\n".join(f"- **FAILED**: {failure}" for failure in results.failures()),
@@ -27,7 +28,7 @@ def progress_line(results: Results, race: Race) -> str:
         if outcome.status != "skipped"
     ]
     ratios = " ".join(_number(results.ratio(race, backend)) for backend in results.backends)
-    return f"{race.row:<17} {race.direction:<8} {ratios:>4}  {', '.join(speeds)}"
+    return f"{race.row:<21} {race.direction:<8} {ratios:>4}  {', '.join(speeds)}"
 
 
 def _scoreboard(results: Results) -> list[str]:
@@ -46,11 +47,31 @@ def _table(results: Results, direction: Direction) -> str:
         speeds = [_speed(race, name) for name in names]
         ratios = [_number(results.ratio(race, backend)) for backend in backends]
         lines.append([race.row, *speeds, results.best_peer(race) or "-", *ratios])
-    blanks = [""] * (len(names) + 1)
-    lowest = [_number(min(results.ratios(direction, backend), default=None)) for backend in backends]
-    lines.append(["**geometric mean**", *blanks, *(_mean(results, direction, each) for each in backends)])
-    lines.append(["**lowest**", *blanks, *lowest])
-    return _grid(header, lines)
+    return _grid(header, lines + _summary(results, direction, len(header)))
+
+
+def _decode(results: Results) -> list[str]:
+    backends = results.backends
+    header = ["Decode", *backends, "peer", "best peer", *(f"{backend} ratio" for backend in backends)]
+    lines = []
+    for race in results.races_in("decode"):
+        best = results.best_peer(race)
+        peer = [_speed(race, best), best] if best else ["-", "-"]
+        ratios = [_number(results.ratio(race, backend)) for backend in backends]
+        lines.append([race.row, *(_speed(race, name) for name in backends), *peer, *ratios])
+    legend = (
+        "Decode speeds are in GB/s of live keys and values. A ratio is jaxflash's speed over that of "
+        "FlashAttention-3 at its best split count, which ends the peer's name."
+    )
+    return [legend, _grid(header, lines + _summary(results, "decode", len(header)))] if lines else []
+
+
+def _summary(results: Results, board: Board, columns: int) -> list[list[str]]:
+    backends = results.backends
+    blanks = [""] * (columns - 1 - len(backends))
+    means = [_mean(results, board, backend) for backend in backends]
+    lowest = [_number(min(results.ratios(board, backend), default=None)) for backend in backends]
+    return [["**geometric mean**", *blanks, *means], ["**lowest**", *blanks, *lowest]]
 
 
 def _options(results: Results) -> list[str]:
@@ -92,9 +113,9 @@ def _grid(header: list[str], lines: list[list[str]]) -> str:
     return "\n".join(f"| {' | '.join(line)} |" for line in (header, rule, *lines))
 
 
-def _mean(results: Results, direction: Direction, backend: str) -> str:
-    mean = f"**{_number(results.geometric_mean(direction, backend))}**"
-    counted, total = len(results.ratios(direction, backend)), len(results.races_in(direction))
+def _mean(results: Results, board: Board, backend: str) -> str:
+    mean = f"**{_number(results.geometric_mean(board, backend))}**"
+    counted, total = len(results.ratios(board, backend)), len(results.races_in(board))
     return mean if counted == total else f"{mean} ({counted} of {total} rows)"
 
 
@@ -102,7 +123,8 @@ def _speed(race: Race, name: str) -> str:
     outcome = race.outcomes[name]
     if not outcome.seconds:
         return "ERROR" if outcome.failed else "-"
-    return f"{race.flops / outcome.seconds / 1e12:.0f}" + " (wrong)" * outcome.failed
+    work = race.kv_bytes / 1e9 if race.kv_bytes else race.flops / 1e12
+    return f"{work / outcome.seconds:.0f}" + " (wrong)" * outcome.failed
 
 
 def _number(ratio: float | None) -> str:
@@ -114,7 +136,7 @@ def _absences(results: Results) -> str:
     for name in results.peers:
         for race in results.races:
             outcome = race.outcomes[name]
-            if outcome.status != "wrong" and outcome.reason not in (None, NO_PEERS):
+            if outcome.status != "wrong" and outcome.reason not in (None, NO_PEERS, OTHER_KIND):
                 rows[name, outcome.reason].add(race.row)
     lines = [
         f"- {name}, on {', '.join(sorted(names)) if len(names) < 4 else f'{len(names)} rows'}: {reason}"

@@ -2,9 +2,12 @@
 
 import dataclasses
 import math
+import sys
+import types
 from functools import partial
 
 import jax
+import jax.numpy as jnp
 import pytest
 import torch
 
@@ -39,10 +42,12 @@ def test_rows_are_chosen_by_name_pattern_or_group():
     def names(*patterns):
         return [row.name for row in rows.select(patterns)]
 
-    assert len(names()) == 26
+    assert len(names()) == 33
     assert names("varlen") == ["packed-long", "packed-short"]
     assert names("vit-577", "d64-s1k-*", "vit*") == ["d64-s1k-full", "d64-s1k-causal", "vit-577"]
-    assert names("options") == [row.name for row in rows.variants()]
+    assert names("options", "serving") == [row.name for row in rows.variants()]
+    assert names("serving") == ["plain-decode", "fp8-cache", "plain-prefill", "paged-prefill"]
+    assert len(names("decode")) == 7
     assert not set(names("options")) & set(names())
     assert names("segment-ids", "sinks") == ["plain", "sinks", "plain-varlen", "segment-ids"]
 
@@ -57,11 +62,12 @@ def test_no_peer_runs_a_row_without_its_option():
     assert entrants("softcap-4k") == ["fa3"]
     assert entrants("dropout") == ["cudnn", "fa2", "efficient"]
     assert entrants("learned-bias") == ["cudnn", "efficient", "cudnn-folded", "efficient-folded"]
-    assert entrants("alibi") == entrants("plain") == []
+    assert entrants("alibi") == entrants("plain") == entrants("fp8-cache") == []
+    assert entrants("b8-2k-page16") == [f"fa3-split{2**i}" for i in range(7)]
 
 
 @pytest.mark.parametrize(
-    "arguments", [["softcap-8k"], ["decode"], ["--peers", "fa9"], ["--report", "absent"]]
+    "arguments", [["softcap-8k"], ["selection"], ["--peers", "fa9"], ["--report", "absent"]]
 )
 def test_bad_arguments_are_named(arguments, capsys):
     with pytest.raises(SystemExit):
@@ -105,6 +111,10 @@ def broken(*operands):
     raise RuntimeError("no kernel")
 
 
+def declines(*operands):
+    raise RuntimeError("No available kernel. Aborting execution.")
+
+
 def one_second_each(calls):
     for call in calls.values():
         jax.block_until_ready(call())
@@ -118,12 +128,14 @@ def test_every_contender_gets_an_outcome():
         Contender("unmasked", "torch", "torch", unmasked),
         Contender("plain", "jax", "jax", plain_jax),
         PEERS["fa2"],
+        Contender("declines", "torch", "torch", declines),
     ]
 
     races = list(runner.run([SMALL], DIRECTIONS, entrants, Compiler([], 0), one_second_each, DEVICE))
     assert [race.direction for race in races] == list(DIRECTIONS)
     for race in races:
-        assert [each.status for each in race.outcomes.values()] == ["error", "skipped", "wrong", "ok", "ok"]
+        statuses = [each.status for each in race.outcomes.values()]
+        assert statuses == ["error", "skipped", "wrong", "ok", "ok", "skipped"]
         assert "no kernel" in race.outcomes["broken"].reason
         assert "no_such_peer" in race.outcomes["absent"].reason
         assert race.outcomes["plain"].seconds == 1.0
@@ -153,7 +165,7 @@ def test_every_variant_runs_and_is_checked(monkeypatch):
     monkeypatch.setattr(accuracy, "_SCORES_AT_ONCE", 2 * 40 * 40)
     math_sdpa = partial(contenders._sdpa, "MATH")  # It runs without a GPU, and refuses is_causal with a bias.
     peers = [dataclasses.replace(PEERS[name], attend=math_sdpa) for name in ("efficient", "efficient-folded")]
-    variants, entrants = list(map(shrunk, rows.variants())), [BACKENDS["portable"], *peers]
+    variants, entrants = list(map(shrunk, rows.select(["options"]))), [BACKENDS["portable"], *peers]
     races = list(runner.run(variants, DIRECTIONS, entrants, Compiler([], 0), one_second_each, DEVICE))
     for race in races:
         statuses = [race.outcomes[each.name].status for each in entrants]
@@ -170,6 +182,67 @@ def test_a_result_without_the_option_fails_the_check(name):
     plain, row = map(shrunk, rows.select([name]))
     out = plain_attention(plain, make_inputs(plain, "cpu"), torch.float32)["out"]
     assert Reference(row, make_inputs(row, "cpu")).errors("forward", [out])["out"] > 1
+
+
+PAGED = Row("paged", "decode", (37, 5, 16), 4, 2, 16, 16, causal=True, page_size=8, q_len=2)
+
+
+def gathered(row, q, k, v, extras):
+    """Paged attention by `jax.nn`."""
+    k, v = (
+        (x.astype(jnp.float32) * extras[f"{name}_descale"][:, None] if row.fp8 else x.astype(jnp.float32))
+        for name, x in (("k", k), ("v", v))
+    )
+    k, v = (jax.lax.collapse(x[extras["page_table"]], 1, 3) for x in (k, v))
+    positions = extras["kv_lengths"][:, None] - row.q_len + jnp.arange(row.q_len)
+    mask = jnp.arange(k.shape[1]) <= positions[:, None, :, None]
+    return jax.nn.dot_product_attention(q.astype(jnp.float32), k, v, mask=mask).astype(q.dtype)
+
+
+def test_decode_is_scored_in_bytes_against_the_best_split_count(monkeypatch, tmp_path):
+    def flash_mha_with_kvcache(q, k, v, *, cache_seqlens, page_table, is_causal, window_size, num_splits):
+        assert (page_table.dtype, is_causal, window_size) == (jnp.int32, True, (-1, -1))
+        counts.append(num_splits)
+        return gathered(PAGED, q, k, v, {"page_table": page_table, "kv_lengths": cache_seqlens})
+
+    def measure(calls):
+        seconds = {name: {"ours": 1e-9, "fa3-split4": 2e-9}.get(name, 4e-9) for name in calls}
+        return {name: timing.Timing(x, {}, [x]) for name, x in seconds.items()}
+
+    counts = []
+    module = types.SimpleNamespace(flash_mha_with_kvcache=flash_mha_with_kvcache)
+    monkeypatch.setitem(sys.modules, "flash_attn3_jax", module)
+    peers = [dataclasses.replace(peer, limits=None) for peer in PEERS.values()]
+    entrants = [Contender("ours", "jax", "jaxflash", gathered), *peers]
+    (race,) = runner.run([PAGED], DIRECTIONS, entrants, Compiler([], 0), measure, DEVICE)
+    assert counts == [1, 2, 4, 8, 16, 32, 64]
+    assert [each.status for each in race.outcomes.values() if each.status != "skipped"] == ["ok"] * 8
+    assert race.kv_bytes == 58 * 2 * 32 * 2
+    assert race.flops == 2 * 32 * 4 * (2 * 58 - 3)
+
+    Results("H100", {}, "", ["ours"], list(PEERS), [race]).save(tmp_path / "results.json")
+    assert main(["--report", str(tmp_path / "results.json")]) == 0
+    text = (tmp_path / "table.md").read_text()
+    assert "| paged | 7424 | 3712 | fa3-split4 | 2.00 |" in text
+    assert "| **lowest** |  |  |  | 2.00 |" in text
+    assert "TFLOP" not in text
+    assert "Peers without" not in text
+    assert not list(tmp_path.glob("*.svg"))
+
+
+def test_pages_are_shuffled_and_each_sequence_is_judged_alone():
+    row = dataclasses.replace(PAGED, lengths=(2000, 2, 2), fp8=True)
+    inputs = make_inputs(row, DEVICE)
+    page_table = inputs.extras["page_table"]
+    pages = [*page_table[0].tolist(), *page_table[1:, 0].tolist()]
+    assert pages != sorted(pages) == list(range(252))
+    job = Job(Contender("gathered", "jax", "jax", gathered), row, "forward")
+    (out,) = tensors_from(bind(job, inputs, Compiler([], 0)))
+    reference = Reference(row, inputs)
+    assert reference.errors("forward", [out])["out"] < 1
+    out = out.clone()
+    out[0] *= 1.05
+    assert reference.errors("forward", [out])["out"] > 1
 
 
 @pytest.fixture

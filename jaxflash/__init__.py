@@ -5,6 +5,8 @@ from jaxflash.backends import FallbackWarning
 from jaxflash.ops.attention import attention
 from jaxflash.ops.backend_for import backend_for
 from jaxflash.ops.dropout_mask import dropout_mask
+from jaxflash.ops.paged import paged_attention
+from jaxflash.ops.plan import PagedPlan, plan_paged
 from jaxflash.ops.values import debug_checks
 from jaxflash.ops.varlen import varlen_attention
 from jaxflash.reference import reference, varlen_reference
@@ -12,10 +14,13 @@ from jaxflash.reference import reference, varlen_reference
 __all__ = [
     "RESIDUAL_NAMES",
     "FallbackWarning",
+    "PagedPlan",
     "attention",
     "backend_for",
     "debug_checks",
     "dropout_mask",
+    "paged_attention",
+    "plan_paged",
     "reference",
     "varlen_attention",
     "varlen_reference",

@@ -33,6 +33,13 @@ def attend(spec: Spec, q: jax.Array, k: jax.Array, v: jax.Array, extras: Extras)
     return _attend(spec, *_mark(reverse_only_p, (q, k, v, extras)))
 
 
+def attend_only(
+    spec: Spec, q: jax.Array, k: jax.Array, v: jax.Array, extras: Extras
+) -> tuple[jax.Array, ...]:
+    """`(out, lse)` of a paged call, which has no derivative."""
+    return run_step("forward", spec, _mark(constant_p, (q, k, v, extras)))
+
+
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
 def _attend(spec: Spec, q: jax.Array, k: jax.Array, v: jax.Array, extras: Extras) -> tuple[jax.Array, ...]:
     return run_step("forward", spec, (q, k, v, extras))
@@ -113,6 +120,13 @@ def _refuse_second_derivative(*_: Any) -> NoReturn:
     raise NotImplementedError(f"jaxflash has no second derivative (hessian, grad of grad). Use {_WAY_ROUND}")
 
 
+def _refuse_any_derivative(*_: Any) -> NoReturn:
+    raise NotImplementedError(
+        "jaxflash.paged_attention has no derivative. Train with jaxflash.attention or "
+        "jaxflash.varlen_attention, or put jax.lax.stop_gradient on its arguments."
+    )
+
+
 _WAY_ROUND = (
     "jaxflash.reference or jaxflash.varlen_reference, which have every derivative but take memory quadratic "
     "in the sequence length."
@@ -133,3 +147,7 @@ ad.primitive_jvps[reverse_only_p] = lambda xs, tangents: (xs[0], tangent_p.bind(
 # Marks the operands of the two rules, which only a second derivative differentiates.
 final_p = _identity("jaxflash_final")
 ad.primitive_jvps[final_p] = _refuse_second_derivative
+
+# Marks the operands of a paged call.
+constant_p = _identity("jaxflash_constant")
+ad.primitive_jvps[constant_p] = _refuse_any_derivative

@@ -12,6 +12,7 @@ from jax.extend.backend import get_default_device
 from jaxflash.spec import Backend, Extras, Spec
 
 HOPPER_KINDS = re.compile(r"\b(H100|H200|H800|H20|GH200)\b")
+USUAL_PROCESSORS = 132  # An H100's, for a GPU that does not tell.
 
 
 class FallbackWarning(UserWarning):
@@ -59,6 +60,14 @@ def current_target(platform: str | None = None) -> Target:
             return target
     assert platform is not None
     return Target(platform)
+
+
+def processors() -> int:
+    """How many multiprocessors the current device has. A CPU runs one program at a time, and counts as 1."""
+    if current_target().platform == "cpu":
+        return 1
+    abstract = jax.sharding.get_abstract_mesh().abstract_device
+    return getattr(abstract, "num_cores", None) or getattr(jax.devices()[0], "core_count", USUAL_PROCESSORS)
 
 
 def hopper_is_interpreted(spec: Spec) -> bool:

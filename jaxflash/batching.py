@@ -24,10 +24,16 @@ def run_step(step: Step, spec: Spec, operands: Operands) -> tuple[jax.Array, ...
     @call.def_vmap
     def add_batch_axis(size: int, mapped: Any, operands: Operands) -> tuple[Any, Any]:
         q, k, v, extras, *saved = jax.tree.map(lambda x, m: x if m else x[None], operands, mapped[0])
-        # Extras may be shared by a batch, but the tensors may not.
-        q, k, v, *saved = jax.tree.map(lambda x: jnp.broadcast_to(x, (size, *x.shape[1:])), (q, k, v, *saved))
+
+        def spread[T](tensors: T) -> T:
+            return jax.tree.map(lambda x: jnp.broadcast_to(x, (size, *x.shape[1:])), tensors)
+
+        # Extras and a paged cache may be shared by a batch, but the other tensors may not.
+        q, *saved = spread((q, *saved))
+        if spec.paging is None or any(mapped[0][1:3]):
+            k, v = spread((k, v))
         if "bias" in spec.learned:  # Each entry of the batch wants a gradient of its own.
-            extras = extras._replace(bias=jnp.broadcast_to(extras.bias, (size, *extras.bias.shape[1:])))
+            extras = extras._replace(bias=spread(extras.bias))
         results = run_step(step, spec, shard_together((q, k, v, extras, *saved)))
         return results, jax.tree.map(lambda _: True, results)
 

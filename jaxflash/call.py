@@ -9,16 +9,19 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxflash import dropout
-from jaxflash.autodiff import attend
+from jaxflash.autodiff import attend, attend_only
 from jaxflash.sharding import shard_together
-from jaxflash.spec import AXES, REAL, Extras, Spec
+from jaxflash.spec import AXES, DESCALES, REAL, Extras, Spec
 
 DIM_MULTIPLE = 8
 INT32 = np.iinfo(np.int32)
 
 
 class Call(NamedTuple):
-    """Arguments that have passed the checks. Every array still has the shape that the caller gave it."""
+    """Arguments that have passed the checks. Every array still has the shape that the caller gave it.
+
+    In a paged call `v` is None if `k` holds the values too.
+    """
 
     spec: Spec
     q: Any
@@ -30,6 +33,10 @@ class Call(NamedTuple):
 @functools.partial(jax.jit, static_argnums=(0, 5))
 def flash_attention(spec: Spec, q: Any, k: Any, v: Any, extras: Extras, return_lse: bool) -> Any:
     """Runs the members of a `Call`."""
+    if spec.paging is not None:
+        out, lse = attend_only(spec, *_vary_together(shard_together(arrange_paged(q, k, v, extras))))
+        out, lse = out.reshape(*q.shape[:-1], spec.paging.v_dim), lse.reshape(q.shape[:-1])
+        return (out, lse) if return_lse else out
     out, lse = attend(spec, *_vary_together(shard_together(arrange(q, k, v, extras))))
     out = out[..., : v.shape[-1]]
     if extras.sinks is not None and extras.q_segment_ids is not None:
@@ -38,7 +45,26 @@ def flash_attention(spec: Spec, q: Any, k: Any, v: Any, extras: Extras, return_l
 
 
 def arrange(q: Any, k: Any, v: Any, extras: Extras) -> tuple[Any, Any, Any, Extras]:
-    """Pads odd head dims, and gives each extra its dtype, its own axes and as many batch axes as q."""
+    """Pads odd head dims, and arranges the extras."""
+    return _pad_dim(q), _pad_dim(k), _pad_dim(v), _arrange_extras(q, extras)
+
+
+def arrange_paged(q: Any, k: Any, v: Any, extras: Extras) -> tuple[Any, Any, Any, Extras]:
+    """Makes a packed call over the cache's rows, by reshapes and constants alone."""
+
+    def rows(x: Any) -> jax.Array:
+        return jnp.reshape(x, (math.prod(x.shape[:-2]), *x.shape[-2:]))
+
+    if not extras.packed:
+        extras = extras._replace(cu_seqlens_q=np.arange(len(q) + 1, dtype=np.int32) * q.shape[1])
+    table = np.arange(extras.sequences, dtype=np.int32) if extras.page_table is None else extras.page_table
+    extras = extras._replace(page_table=table[:, None] if table.ndim == 1 else table)
+    q, k = rows(q), rows(k)
+    return q, k, k if v is None else rows(v), _arrange_extras(q, extras)
+
+
+def _arrange_extras(q: Any, extras: Extras) -> Extras:
+    """Gives each its dtype, its own axes and as many batch axes as q."""
     batch, heads = q.shape[:-3], q.shape[-2]
     members = {name: x for name, x in extras._asdict().items() if x is not None}
     if extras.dropout_key is not None:
@@ -58,8 +84,7 @@ def arrange(q: Any, k: Any, v: Any, extras: Extras) -> tuple[Any, Any, Any, Extr
             x = jnp.reshape(x, (*x.shape[:at], 1, *x.shape[at:]))
         return jnp.reshape(x, (1,) * (len(batch) + len(axes) - x.ndim) + x.shape)
 
-    extras = Extras(**{name: member(name, x) for name, x in members.items()})
-    return _pad_dim(q), _pad_dim(k), _pad_dim(v), extras
+    return Extras(**{name: member(name, x) for name, x in members.items()})
 
 
 def _in_kernel_dtype(name: str, x: Any) -> Any:
@@ -67,7 +92,7 @@ def _in_kernel_dtype(name: str, x: Any) -> Any:
         return dropout.key_words(x)
     if name == "mask" or (name == "bias" and x.dtype in (jnp.bfloat16, jnp.float16)):
         return x
-    return x.astype(jnp.float32) if name in REAL else to_int32(x)
+    return x.astype(jnp.float32) if name in REAL + DESCALES else to_int32(x)
 
 
 def to_int32(x: Any) -> Any:

@@ -2,7 +2,7 @@
 
 While a function is traced nobody knows yet where it will run: its arrays may lie on the CPU of a
 GPU machine, or it may be exported. Operands have any number of batch axes, the same for all, and
-those of an `Extras` member may have size 1.
+those of an `Extras` member or a paged cache may have size 1.
 """
 
 import contextlib
@@ -66,7 +66,8 @@ def result_types(step: Step, spec: Spec, operands: Operands) -> tuple[Any, ...]:
         shape=q.shape[:-1], sharding=q.sharding.update(spec=PartitionSpec(*q.sharding.spec[:-1]))
     )
     if step == "forward":
-        return wide.update(shape=(*q.shape[:-1], v.shape[-1]), dtype=spec.out_dtype), rows
+        v_dim = v.shape[-1] if spec.paging is None else spec.paging.v_dim
+        return wide.update(shape=(*q.shape[:-1], v_dim), dtype=spec.out_dtype), rows
     optional = {"sinks": rows, "alibi_slopes": rows, "bias": extras.bias}
     asked = (x if name in spec.learned else None for name, x in optional.items())
     return Gradients(wide if spec.raw_dq else q, k, v, *asked)
@@ -77,7 +78,8 @@ def type_of(x: Any) -> Any:
 
 
 def is_empty(q: jax.Array, k: jax.Array, extras: Extras) -> bool:
-    return q.size == 0 or k.size == 0 or (extras.packed and extras.cu_seqlens_q.shape[-1] == 1)
+    no_pages = extras.page_table is not None and extras.page_table.size == 0
+    return q.size == 0 or k.size == 0 or extras.sequences == 0 or no_pages
 
 
 def _launch(target: backends.Target, step: Step, spec: Spec, operands: Operands) -> tuple[jax.Array, ...]:

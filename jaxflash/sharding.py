@@ -174,6 +174,8 @@ def _on_shard(
     sharing = tuple(name for name in q_split[-2] if name not in kv_split[-2])
     if (kv_heads := k.shape[-2]) == 1 or not sharing:
         results = jax.tree.leaves(dispatch(step, spec, (q, k, v, *rest)))
+    elif spec.paging is not None:
+        results = _over_shared_cache(spec, (q, k, v, *rest), sharing)
     else:
         own = _own_kv_heads(q.shape[-2], kv_heads, sharing)
         results = jax.tree.leaves(dispatch(step, spec, (q, k[..., own, :], v[..., own, :], *rest)))
@@ -186,6 +188,20 @@ def _on_shard(
         return jax.lax.psum(x, tuple(name for name in sum(q_split, ()) if name not in kept))
 
     return list(map(summed, results, out_specs))
+
+
+def _over_shared_cache(spec: Spec, operands: Operands, sharing: MeshAxes) -> list[jax.Array]:
+    """Picking this device's KV heads would copy the cache, so its queries stand in for the others' too."""
+    q, k, v, extras = operands
+    heads, devices = q.shape[-2], jax.lax.axis_size(sharing)
+    by_head = {
+        name: jnp.tile(x, devices)
+        for name, x in extras._asdict().items()
+        if x is not None and "heads" in AXES[name] and x.shape[-1] > 1
+    }
+    results = dispatch("forward", spec, (jnp.tile(q, (devices, 1)), k, v, extras._replace(**by_head)))
+    first = jax.lax.axis_index(sharing) * heads
+    return [jax.lax.dynamic_slice_in_dim(x, first, heads, q.ndim - 2) for x in results]
 
 
 def _own_kv_heads(heads: int, kv_heads: int, sharing: MeshAxes) -> jax.Array:

@@ -50,6 +50,13 @@ def integers(name: str, x: Any) -> Any:
     return x
 
 
+def offsets(name: str, x: Any) -> Any:
+    x = integers(name, x)
+    if x.ndim != 1 or x.size == 0:
+        raise ValueError(f"{name} must be [sequences + 1], such as [0, 3, 8], but has shape {x.shape}.")
+    return x
+
+
 def is_real(dtype: Any) -> bool:
     return jnp.issubdtype(dtype, jnp.floating) or jnp.issubdtype(dtype, jnp.integer)
 

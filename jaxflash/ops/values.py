@@ -1,7 +1,6 @@
 """Checks of lengths and offsets: always where the host knows them, and on request on the device."""
 
 import contextlib
-import functools
 import os
 from typing import Any
 
@@ -10,7 +9,7 @@ import numpy as np
 
 from jaxflash.call import INT32, to_int32
 from jaxflash.sequences import FAR
-from jaxflash.spec import REAL, Extras
+from jaxflash.spec import DESCALES, REAL, Extras, Spec
 
 debugging = jax.make_user_context(os.environ.get("JAXFLASH_DEBUG_CHECKS", "0") not in ("", "0"))
 
@@ -25,18 +24,28 @@ def debug_checks(enabled: bool = True) -> contextlib.AbstractContextManager[Any]
     return debugging(enabled)
 
 
-def check_values(extras: Extras, q_rows: int, kv_rows: int) -> Extras:
-    """Checks the integers of a call, and returns `extras` with those on the host narrowed to int32."""
-    unchecked = (*REAL, "mask", "dropout_key")
+def check_values(extras: Extras, q_rows: int, kv_rows: int, paged: Spec | None = None) -> Extras:
+    """Checks the integers of a call, and returns `extras` with those on the host narrowed to int32.
+
+    A paged call gives its spec too.
+    """
+    unchecked = (*REAL, *DESCALES, "mask", "dropout_key")
     members = {name: x for name, x in extras._asdict().items() if x is not None and name not in unchecked}
     on_host = {name: x for name, x in members.items() if isinstance(x, np.ndarray)}
+    given = frozenset(members)
+
+    def check(known: dict[str, Any]) -> None:
+        _check(q_rows, kv_rows, known)
+        if paged is not None and "page_table" in known and given - known.keys() <= {"splits", "window_right"}:
+            _check_pages(paged, Extras(**{name: to_int32(np.asarray(x)) for name, x in known.items()}))
+
     if on_host:
-        _check(q_rows, kv_rows, on_host)
+        check(on_host)
     if debugging.value and len(on_host) < len(members):
         if any(isinstance(x, jax.core.Tracer) for x in members.values()):
-            jax.debug.callback(functools.partial(_check, q_rows, kv_rows), members)
+            jax.debug.callback(check, members)
         else:
-            _check(q_rows, kv_rows, members)
+            check(members)
     return extras._replace(**{name: to_int32(x) for name, x in on_host.items()})
 
 
@@ -70,3 +79,24 @@ def _check(q_rows: int, kv_rows: int, members: dict[str, Any]) -> None:
     for side, name in enumerate(("window_left", "window_right")):
         if name in known and known[name] < 0:
             raise ValueError(f"window[{side}] is {known[name]}, but a distance cannot be negative.")
+
+
+def _check_pages(spec: Spec, extras: Extras) -> None:
+    """Looks only at the entries that hold a key which some query sees."""
+    assert spec.paging is not None
+    size, pages = spec.paging.page_size, spec.paging.pages
+    table = extras.page_table[:, None] if extras.page_table.ndim == 1 else extras.page_table
+    queries = np.diff(extras.cu_seqlens_q) if extras.packed else spec.paging.q_len
+    end = np.broadcast_to(np.where(queries, extras.kv_lengths, 0), len(table)).astype(np.int64)
+    left = spec.window_left if extras.window_left is None else extras.window_left
+    begin = np.maximum(end - queries - (FAR if left is None else min(left, FAR)), 0)
+    if extras.kv_starts is not None:
+        begin = np.maximum(begin, extras.kv_starts)
+    first = np.arange(table.shape[1]) * size
+    used = np.maximum(first, begin[:, None]) < np.minimum(first + size, end[:, None])
+    if (bad := np.argwhere(used & ((table < 0) | (table >= pages)))).size:
+        sequence, column = bad[0]
+        raise ValueError(
+            f"page_table holds {table[sequence, column]} for page {column} of sequence {sequence}, but an "
+            f"entry in use must lie from 0 to {pages - 1}, the last page of the cache."
+        )

@@ -117,8 +117,8 @@ def packed_call(
     q_tokens, kv_tokens = q.shape[0], k.shape[0]
     if cu_seqlens_k is None and q_tokens != kv_tokens:
         raise ValueError(f"cu_seqlens_k is needed, because q has {q_tokens} tokens and k has {kv_tokens}.")
-    cu_seqlens_q = _offsets("cu_seqlens_q", cu_seqlens_q)
-    cu_seqlens_k = cu_seqlens_q if cu_seqlens_k is None else _offsets("cu_seqlens_k", cu_seqlens_k)
+    cu_seqlens_q = arguments.offsets("cu_seqlens_q", cu_seqlens_q)
+    cu_seqlens_k = cu_seqlens_q if cu_seqlens_k is None else arguments.offsets("cu_seqlens_k", cu_seqlens_k)
     if cu_seqlens_q.shape != cu_seqlens_k.shape:
         raise ValueError(
             "cu_seqlens_q and cu_seqlens_k must describe the same number of sequences, but have shapes "
@@ -129,10 +129,3 @@ def packed_call(
     members = arguments.per_sequence((sequences,), "[sequences]", kv_lengths=kv_lengths, kv_starts=kv_starts)
     extras = extras._replace(cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=cu_seqlens_k, **members)
     return Call(spec, q, k, v, check_values(extras, q_tokens, kv_tokens))
-
-
-def _offsets(name: str, x: Any) -> Any:
-    x = arguments.integers(name, x)
-    if x.ndim != 1 or x.size == 0:
-        raise ValueError(f"{name} must be [sequences + 1], such as [0, 3, 8], but has shape {x.shape}.")
-    return x

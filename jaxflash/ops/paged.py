@@ -1,0 +1,163 @@
+"""Attention over a cache of keys and values that lies in pages."""
+
+import dataclasses
+import math
+from typing import Any
+
+from jax.lax import PrecisionLike
+from jax.typing import ArrayLike, DTypeLike
+
+from jaxflash.call import Call, flash_attention
+from jaxflash.ops import arguments, pages
+from jaxflash.ops.arguments import Integers, Window
+from jaxflash.ops.options import check_options
+from jaxflash.ops.plan import PagedPlan
+from jaxflash.ops.values import check_values
+from jaxflash.sequences import FAR
+from jaxflash.spec import Backend
+
+
+def paged_attention(
+    q: ArrayLike,
+    k_pages: ArrayLike,
+    v_pages: ArrayLike | None,
+    page_table: Integers | None,
+    kv_lengths: Integers,
+    *,
+    cu_seqlens_q: Integers | None = None,
+    kv_starts: Integers | None = None,
+    plan: PagedPlan | None = None,
+    batch_invariant: bool = False,
+    v_dim: int | None = None,
+    causal: bool = False,
+    window: Window | None = None,
+    scale: ArrayLike | None = None,
+    softcap: float | None = None,
+    alibi_slopes: ArrayLike | None = None,
+    sinks: ArrayLike | None = None,
+    k_descale: ArrayLike | None = None,
+    v_descale: ArrayLike | None = None,
+    precision: PrecisionLike = None,
+    out_dtype: DTypeLike | None = None,
+    return_lse: bool = False,
+    backend: Backend | None = None,
+) -> Any:
+    """Computes `attention` for each sequence over its keys in a cache, which is read where it lies.
+
+    Key `j` of sequence `s` is `k_pages[page_table[s, j // page_size], j % page_size]`. The last query of a
+    sequence stands at the position of its last key. Unused slots and unused entries of the table may hold
+    anything. New lengths and tables compile nothing. There is no derivative.
+
+    Args:
+        q: `[sequences, q_len, heads, dim]`, or `[tokens, heads, dim]` with `cu_seqlens_q`, in bfloat16,
+            float16 or float32.
+        k_pages: `[pages, page_size, kv_heads, dim]`, with `dim <= 512`. It has the dtype of q, or under
+            bfloat16 and float16 may be float8_e4m3fn.
+        v_pages: `[pages, page_size, kv_heads, v_dim]`. If None, `k_pages` is either keys and values stacked
+            as `[2, pages, page_size, kv_heads, dim]`, or a latent cache: see `v_dim`.
+        page_table: `[sequences, pages]`, each sequence's pages in order. Where one page holds a whole
+            sequence it may be `[sequences]`, or None to give sequence `s` page `s`.
+        kv_lengths: `[sequences]`. How many keys each has, those of its queries included.
+        cu_seqlens_q: `[sequences + 1]`. Sequence `s` has the queries from `cu_seqlens_q[s]` up to
+            `cu_seqlens_q[s + 1]`.
+        kv_starts: `[sequences]`. A sequence's keys before this index are padding.
+        plan: from `plan_paged`. Without one, the call chooses how to split the keys itself.
+        batch_invariant: whether a sequence's result must have the same bits whatever else is in the batch.
+        v_dim: for latent attention, where the values are the first `v_dim` columns of `k_pages`, whose
+            `dim` may then be up to 576.
+        causal: whether to hide the keys after a query's position.
+        window: `(left, right)`, how far a query sees from its position, inclusive. None leaves a
+            side open. The bounds may be traced.
+        scale: a scalar, by default `dim ** -0.5`. It may be traced.
+        softcap: bounds the scaled scores, as `softcap * tanh(score / softcap)`.
+        alibi_slopes: `[heads]` or `[sequences, heads]`. Adds `-slope * abs(position - key)` to the scores.
+        sinks: `[heads]`. A logit that joins each row's softmax and has no value.
+        k_descale: a factor on the cache's keys that broadcasts to `[sequences, kv_heads]`, by default 1.
+        v_descale: the same for the values. In latent attention it is `k_descale` by default.
+        precision: as in `jax.lax.dot`. A level below the highest lets float32 be multiplied in TF32.
+        out_dtype: the dtype of q (the default), or float32.
+        return_lse: whether to return the log-sum-exp of each row's scores too.
+        backend: "hopper" or "portable". None picks the fastest that supports the call.
+
+    Returns:
+        The output, shaped as q with `v_dim` for its last axis. With `return_lse`, a pair of that and
+        the natural log-sum-exp, in float32 and without that axis.
+    """
+    call = paged_call(
+        q,
+        k_pages,
+        v_pages,
+        page_table,
+        kv_lengths,
+        cu_seqlens_q=cu_seqlens_q,
+        kv_starts=kv_starts,
+        plan=plan,
+        batch_invariant=batch_invariant,
+        v_dim=v_dim,
+        causal=causal,
+        window=window,
+        scale=scale,
+        softcap=softcap,
+        alibi_slopes=alibi_slopes,
+        sinks=sinks,
+        k_descale=k_descale,
+        v_descale=v_descale,
+        precision=precision,
+        out_dtype=out_dtype,
+        backend=backend,
+    )
+    return flash_attention(*call, arguments.flag("return_lse", return_lse))
+
+
+def paged_call(
+    q: Any,
+    k_pages: Any,
+    v_pages: Any,
+    page_table: Any,
+    kv_lengths: Any,
+    *,
+    cu_seqlens_q: Any = None,
+    kv_starts: Any = None,
+    plan: Any = None,
+    batch_invariant: Any = False,
+    v_dim: Any = None,
+    k_descale: Any = None,
+    v_descale: Any = None,
+    **options: Any,
+) -> Call:
+    """Checks the arguments of `paged_attention`."""
+    q = pages.check_queries(q, packed=cu_seqlens_q is not None)
+    k, v, paging = pages.check_cache(q, k_pages, v_pages, v_dim)
+    if cu_seqlens_q is not None:
+        cu_seqlens_q = arguments.offsets("cu_seqlens_q", cu_seqlens_q)
+    sequences = q.shape[0] if cu_seqlens_q is None else cu_seqlens_q.shape[0] - 1
+    table = pages.check_table(page_table, sequences, paging)
+    kv_lengths = arguments.integers("kv_lengths", kv_lengths)
+    members = arguments.per_sequence((sequences,), "[sequences]", kv_lengths=kv_lengths, kv_starts=kv_starts)
+    if v is None and not paging.fused and v_descale is None:
+        v_descale = k_descale
+    for name, x in (("k_descale", k_descale), ("v_descale", v_descale)):
+        if x is not None:
+            members[name] = arguments.reals(name, x, (sequences, k.shape[-2]), "[sequences, kv_heads]")
+
+    spec, extras = check_options(q, (sequences,), "sequences", **options)
+    invariant = arguments.flag("batch_invariant", batch_invariant)
+    spec = dataclasses.replace(spec, paging=paging, batch_invariant=invariant)
+    if plan is not None:
+        _check_plan(plan, sequences)
+        spec = dataclasses.replace(spec, num_splits=plan.num_splits, sm_margin=plan.sm_margin)
+        if plan.num_splits is None and not invariant:
+            members["splits"] = plan.splits
+    extras = extras._replace(cu_seqlens_q=cu_seqlens_q, page_table=table, **members)
+    room = paging.page_size * (1 if table is None else math.prod(table.shape[1:]))
+    return Call(spec, q, k, v, check_values(extras, math.prod(q.shape[:-2]), min(room, FAR), spec))
+
+
+def _check_plan(plan: Any, sequences: int) -> None:
+    if not isinstance(plan, PagedPlan):
+        raise TypeError(f"plan must come from jaxflash.plan_paged, but is a {type(plan).__name__}.")
+    if plan.splits.shape != (sequences,):
+        raise ValueError(
+            f"plan has splits of shape {plan.splits.shape}, but the call has {sequences} sequences. Make a "
+            "new one with jaxflash.plan_paged."
+        )

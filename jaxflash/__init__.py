@@ -10,6 +10,7 @@ from jaxflash.ops.plan import PagedPlan, plan_paged
 from jaxflash.ops.values import debug_checks
 from jaxflash.ops.varlen import varlen_attention
 from jaxflash.reference import reference, varlen_reference
+from jaxflash.reference_paged import paged_reference
 
 __all__ = [
     "RESIDUAL_NAMES",
@@ -20,6 +21,7 @@ __all__ = [
     "debug_checks",
     "dropout_mask",
     "paged_attention",
+    "paged_reference",
     "plan_paged",
     "reference",
     "varlen_attention",

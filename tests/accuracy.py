@@ -17,6 +17,7 @@ import jaxflash
 EPS32 = float(np.finfo(np.float32).eps)
 # The options that are never traced. `learn` names the options whose gradients are wanted too.
 STATIC = ("causal", "out_dtype", "softcap", "dropout_rate", "deterministic", "precision", "learn")
+STATIC += ("v_dim", "batch_invariant")
 # Left to itself, XLA would skip some of the plain algorithm's roundings, and take longer to compile.
 AS_WRITTEN = {"xla_allow_excess_precision": False, "xla_backend_optimization_level": 0}
 
@@ -46,11 +47,12 @@ def assert_accurate(results, q, k, v, d_out=None, d_lse=None, **options):
     Args:
         results: a dict with any of "out", "lse", "dq", "dk", "dv" and "d_" before a learned option.
         d_out, d_lse: the cotangents that gave the gradients.
-        options: those of `attention`, or with `cu_seqlens_q` those of `varlen_attention`.
+        options: those of `attention`, or with `cu_seqlens_q` those of `varlen_attention`, or with
+            `page_table` those of `paged_attention`.
     """
     exact, plain = _references(q, k, v, d_out, d_lse, options)
     # Even exact products are summed in fp32, and weights are recovered from an fp32 lse.
-    summing = EPS32 * math.sqrt(max(q.shape[-1], v.shape[-1]))
+    summing = EPS32 * math.sqrt(max(q.shape[-1], exact["out"].shape[-1]))
     rounding = float(jnp.finfo(q.dtype).eps) + summing + EPS32 * largest(exact["lse"])
     for name, actual in results.items():
         if name == "lse":
@@ -83,7 +85,7 @@ def differentiate(function, q, k, v, d_out=None, d_lse=None, learn=(), **options
 
 
 def _references(q, k, v, d_out, d_lse, options):
-    options = {name: x for name, x in options.items() if name not in ("backend", "return_lse")}
+    options = {name: x for name, x in options.items() if name not in ("backend", "return_lse", "plan")}
     static = tuple((name, options.pop(name)) for name in STATIC if name in options)
     if jnp.issubdtype(getattr(options.get("dropout_key"), "dtype", int), jax.dtypes.prng_key):
         options["dropout_key"] = jax.random.key_data(options["dropout_key"])
@@ -95,12 +97,13 @@ def _references(q, k, v, d_out, d_lse, options):
 def _wide_and_plain(static, inputs, d_out, d_lse, options):
     """The reference's results in the wider dtype, and in the inputs' own."""
     reference = jaxflash.varlen_reference if "cu_seqlens_q" in options else jaxflash.reference
+    reference = jaxflash.paged_reference if "page_table" in options else reference
     options, wide = dict(static) | options, np.float64 if inputs[0].dtype == np.float32 else np.float32
     plain = differentiate(reference, *inputs, d_out, d_lse, **options)
 
     learn = options.get("learn", ())
     options |= {"out_dtype": None} | {name: options[name].astype(wide) for name in learn}
-    inputs = [x.astype(wide) for x in inputs]
+    inputs = jax.tree.map(lambda x: x.astype(wide), inputs)
     exact = differentiate(reference, *inputs, d_out, d_lse, **options)
     if d_out is None:
         return exact, plain

@@ -134,6 +134,7 @@ def split_arguments(problem, backend):
 @functools.partial(jax.jit, static_argnums=0)
 def forward_and_backward(static, arrays, traced):
     function = jaxflash.varlen_attention if "cu_seqlens_q" in traced else jaxflash.attention
+    function = jaxflash.paged_attention if "page_table" in traced else function
     return differentiate(function, *arrays, **dict(static), **traced)
 
 

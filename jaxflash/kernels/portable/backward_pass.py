@@ -153,12 +153,11 @@ def backward(
         extras,
         lists_for(spec, extras, q, k, tiles),
         (operands, out, lse, d_lse),
-        (of_keys if interpret else None, RowTerms(term, term), dq, d_slopes),
+        (jax.tree.map(jnp.zeros_like, of_keys) if interpret else None, RowTerms(term, term), dq, d_slopes),
         name="portable_dq",
         grid=grid_over(q, extras, tiles),
         tiles=tiles,
         interpret=interpret,
-        sums=len(of_keys),
     )
     tiles = choose_tiles("dkv", q, v, extras, interpret)
     dk, dv = sums or launch(

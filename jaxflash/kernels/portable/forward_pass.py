@@ -6,13 +6,16 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxflash.backends import processors
 from jaxflash.block_lists import BlockLists
 from jaxflash.kernels.portable.products import pairwise, weighted_sum
 from jaxflash.kernels.portable.schedule import grid_over, in_order, lists_for, this_program
+from jaxflash.kernels.portable.split_pass import split_forward
 from jaxflash.kernels.portable.target import Block, Tensor, launch
 from jaxflash.kernels.portable.tiles import Tiles, choose_tiles
 from jaxflash.scores import read_sink
 from jaxflash.spec import Extras, Spec
+from jaxflash.splitting import Splitting
 
 type _State = tuple[jax.Array, jax.Array, jax.Array]
 
@@ -52,10 +55,14 @@ def forward(
     spec: Spec, q: jax.Array, k: jax.Array, v: jax.Array, extras: Extras, *, interpret: bool
 ) -> tuple[jax.Array, jax.Array]:
     """The output and its lse. With `interpret`, as plain XLA operations, which a CPU can run."""
+    extras = in_order(extras)
+    splitting = Splitting.of(spec, q, k, extras, 1 if interpret else processors())
+    if spec.paging is not None or (splitting.applies and not interpret):
+        return split_forward(splitting, q, k, v, interpret)
     tiles = choose_tiles("forward", q, v, extras, interpret)
     out, lse = launch(
         functools.partial(_kernel, spec, tiles),
-        in_order(extras),
+        extras,
         lists_for(spec, extras, q, k, tiles),
         (q, k, v),
         (

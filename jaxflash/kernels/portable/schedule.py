@@ -33,12 +33,21 @@ def _ceil(rows: Index, size: int) -> jax.Array:
 
 def in_order(extras: Extras) -> Extras:
     """Makes offsets that fall stay level instead, so that every row has exactly one owner."""
-    if not extras.packed:
-        return extras
-    return extras._replace(
-        cu_seqlens_q=lax.cummax(extras.cu_seqlens_q, axis=1),
-        cu_seqlens_k=lax.cummax(extras.cu_seqlens_k, axis=1),
-    )
+    offsets = {"cu_seqlens_q": extras.cu_seqlens_q, "cu_seqlens_k": extras.cu_seqlens_k}
+    return extras._replace(**jax.tree.map(lambda x: lax.cummax(x, axis=1), offsets))
+
+
+def last_at_most(rising: Callable[[Index], Index], value: Index, first: int, last: int) -> Index:
+    """The last index from `first` to `last` at which `rising` is at most `value`, by binary search."""
+
+    def halve(_: Index, bounds: tuple[Index, Index]) -> tuple[Index, Index]:
+        low, high = bounds
+        middle = (low + high + 1) >> 1
+        reached = rising(middle) <= value
+        return jnp.where(reached, middle, low), jnp.where(reached, high, middle - 1)
+
+    steps = jnp.int32((last - first).bit_length())
+    return lax.fori_loop(jnp.int32(0), steps, halve, (jnp.int32(first), jnp.int32(last)))[0]
 
 
 def _slots(rows: int, extras: Extras, size: int) -> int:
@@ -64,15 +73,7 @@ def _locate(offsets: Any, batch: Index, slot: Index, rows: int, size: int) -> tu
     def first_slot(index: Index) -> jax.Array:
         return _floor(owned_rows(offsets, batch, index, rows)[0], size) + index + 1
 
-    def halve(_: Index, bounds: tuple[Index, Index]) -> tuple[Index, Index]:
-        low, high = bounds
-        middle = (low + high + 1) >> 1
-        reached = first_slot(middle) <= slot
-        return jnp.where(reached, middle, low), jnp.where(reached, high, middle - 1)
-
-    last = offsets.shape[1] - 1
-    steps = jnp.int32((last + 1).bit_length())
-    index, _ = lax.fori_loop(jnp.int32(0), steps, halve, (jnp.int32(-1), jnp.int32(last)))
+    index = last_at_most(first_slot, slot, -1, offsets.shape[1] - 1)
     return index, slot - first_slot(index)
 
 

@@ -17,7 +17,6 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 
-from jaxflash.block_lists import BlockLists
 from jaxflash.indices import Index
 from jaxflash.kernels.portable.tiles import SMALLEST, Tiles
 from jaxflash.sequences import Rows
@@ -57,6 +56,11 @@ class Block:
         return self.begin + lax.iota(jnp.int32, self.size)
 
     @property
+    def places(self) -> jax.Array:
+        """The rows of the array."""
+        return self.rows.first + self.positions
+
+    @property
     def exists(self) -> jax.Array:
         return (self.positions >= self.rows.start) & (self.positions < self.rows.stop)
 
@@ -66,20 +70,36 @@ class Block:
         return self.positions < self.rows.count
 
 
+@dataclasses.dataclass(frozen=True)
+class Scattered:
+    """Rows that lie anywhere in an array. The members mean what a `Block`'s do."""
+
+    places: jax.Array
+    exists: jax.Array
+    owned: Any = None
+    whole: bool = False
+
+
+type Run = Block | Scattered
+
+
 def _along(axis: int, vector: jax.Array, rank: int) -> jax.Array:
     return lax.expand_dims(vector, [other for other in range(rank) if other != axis])
 
 
 @dataclasses.dataclass(frozen=True)
 class Tensor:
-    """An array in memory, indexed by scalars and `Block`s. An axis left over is the head dim.
+    """An array in memory, indexed by scalars and `Run`s. An axis left over is the head dim.
 
-    A tile has one axis for each block, then the head dim. For Triton, whose tiles have powers of two
-    for sides, that dim is filled up with zeros in registers.
+    A tile has one axis for each run, then the head dim. For Triton, whose tiles have powers of two
+    for sides, that dim is filled up with zeros in registers. With `columns`, tiles hold only that
+    part of the dim.
     """
 
     ref: Any
     interpret: bool
+    columns: range | None = None
+    narrowest: int = SMALLEST
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -88,10 +108,14 @@ class Tensor:
     @property
     def width(self) -> int:
         """The head dim of a tile."""
-        dim = self.shape[-1]
-        return dim if self.interpret else max(SMALLEST, pl.next_power_of_2(dim))
+        dim = len(self.columns or range(self.shape[-1]))
+        return dim if self.interpret else max(self.narrowest, pl.next_power_of_2(dim))
 
-    def load(self, *index: Index | Block) -> jax.Array:
+    def only(self, columns: range, narrowest: int = SMALLEST) -> "Tensor":
+        """For loads of a part of the head dim."""
+        return dataclasses.replace(self, columns=columns, narrowest=narrowest)
+
+    def load(self, *index: Index | Run) -> jax.Array:
         """Reads a tile. Rows that do not exist are not touched, and come as 0."""
         where, mask = self._address(index, lambda block: None if block.whole else block.exists)
         zero = jnp.zeros((), self.ref.dtype)
@@ -101,11 +125,13 @@ class Tensor:
             )
         # Indexing the value gathers whole rows, where indexing the ref would gather single elements.
         tile = self.ref[...].at[where].get(mode="clip", wrap_negative_indices=False)
+        if self.columns is not None:
+            tile = tile[..., self.columns.start : self.columns.stop]
         return tile if mask is None else jnp.where(mask, tile, zero)
 
-    def store(self, *index: Index | Block, tile: jax.Array, padding: float = 0.0) -> None:
+    def store(self, *index: Index | Run, tile: jax.Array, padding: float = 0.0) -> None:
         """Writes the rows that the sequence owns, with `padding` in those that do not exist."""
-        ((axis, block),) = [(i, part) for i, part in enumerate(index) if isinstance(part, Block)]
+        ((axis, block),) = [(i, part) for i, part in enumerate(index) if isinstance(part, Block | Scattered)]
         tile = jnp.where(_along(0, block.exists, tile.ndim), tile, padding).astype(self.ref.dtype)
         where, mask = self._address(index, lambda block: block.owned)
         if not self.interpret:
@@ -128,38 +154,39 @@ class Tensor:
 
     def add(self, batch: Index, block: Block, head: Index, *, tile: jax.Array) -> None:
         """Adds to the rows that exist. Only the interpreter, which runs one program at a time, can."""
-        rows = jnp.where(block.exists, block.rows.first + block.positions, self.shape[1])
+        rows = jnp.where(block.exists, block.places, self.shape[1])
         self.ref[...] = self.ref[...].at[batch, rows, head].add(tile, mode="drop")
 
     def _address(
-        self, index: tuple[Index | Block, ...], allowed: Callable[[Block], jax.Array | None]
+        self, index: tuple[Index | Run, ...], allowed: Callable[[Run], jax.Array | None]
     ) -> tuple[tuple[Index, ...], jax.Array | None]:
         """Index arrays that broadcast to a tile, and the mask of what may be touched, if any."""
         has_dim = len(index) < len(self.shape)
-        rank = sum(isinstance(part, Block) for part in index) + has_dim
+        rank = sum(isinstance(part, Block | Scattered) for part in index) + has_dim
         index_rank = rank - (has_dim and self.interpret)
         where, masks = [], []
         axis = 0
         for part in index:
-            if not isinstance(part, Block):
+            if not isinstance(part, Block | Scattered):
                 where.append(part)
                 continue
-            where.append(_along(axis, part.rows.first + part.positions, index_rank))
+            where.append(_along(axis, part.places, index_rank))
             if (mask := allowed(part)) is not None:
                 masks.append(_along(axis, mask, rank))
             axis += 1
         if has_dim and not self.interpret:
+            wanted = self.columns or range(self.shape[-1])
             columns = _along(axis, lax.iota(jnp.int32, self.width), rank)
-            where.append(columns)
-            if self.width > self.shape[-1]:
-                masks.append(columns < self.shape[-1])
+            where.append(columns + wanted.start if wanted.start else columns)
+            if self.width > len(wanted):
+                masks.append(columns < len(wanted))
         return tuple(where), functools.reduce(operator.and_, masks) if masks else None
 
 
 def launch(
     kernel: Callable[..., None],
     extras: Extras,
-    lists: BlockLists | None,
+    lists: Any,
     inputs: tuple[Any, ...],
     outputs: tuple[Any, ...],
     *,
@@ -167,33 +194,43 @@ def launch(
     grid: tuple[int, ...],
     tiles: Tiles,
     interpret: bool,
-    sums: int = 0,
+    cache: tuple[Any, ...] = (),
 ) -> tuple[Any, ...]:
-    """Runs `kernel(extras, lists, *inputs, *outputs)` on every point of the grid.
+    """Runs `kernel(extras, lists, *inputs, *cache, *outputs)` on every point of the grid.
 
     Inputs and outputs are pytrees, whose leaves reach the kernel as `Tensor`s, as do the tables' data.
-    In the interpreter the first `sums` of the outputs' leaves start as zeros.
+    Those of `lists` stay refs. An output is a shape, or an array to update. The `cache` is inputs that are
+    too large to convert.
     """
 
-    def body(_zeros: Any, extras: Extras, lists: Any, inputs: Any, *outputs: Any) -> None:
+    def body(_updated: Any, extras: Extras, lists: Any, inputs: Any, *outputs: Any) -> None:
         tables = {name: getattr(extras, name) for name in TABLES}
         tables, *tensors = jax.tree.map(lambda ref: Tensor(ref, interpret), (tables, *inputs, *outputs))
         kernel(extras._replace(**tables), lists, *tensors)
 
-    if interpret:
-        # A CPU computes in fp32 anyway, and converts faster once than at every tile.
-        inputs = jax.tree.map(lambda x: x.astype(jnp.float32), inputs)
-        wide = jax.tree.map(lambda x: x.update(dtype=jnp.float32), outputs)
-        zeros = [jnp.zeros_like(x) for x in jax.tree.leaves(wide)[:sums]]
-        aliases = {i: i for i in range(sums)}
-        call = pl.pallas_call(body, wide, grid=grid, name=name, interpret=True, input_output_aliases=aliases)
-        results = call(zeros, extras, lists, inputs)
-        return jax.tree.map(lambda x, output: x.astype(output.dtype), results, outputs)
+    def stored(dtype: Any) -> Any:
+        """A CPU computes in fp32 anyway, and converts faster once than at every tile."""
+        return jnp.float32 if interpret and jnp.issubdtype(dtype, jnp.floating) else dtype
 
-    if extras.mask is not None and 2**31 < extras.mask.data.size <= 2**32:
-        # The lowering keeps signed 32-bit offsets up to 2^32 bytes, which one-byte elements overflow.
+    if not interpret and extras.mask is not None and overflows(extras.mask.data):
         extras = extras._replace(mask=jax.tree.map(jnp.int16, extras.mask))
-    params = _triton().CompilerParams(num_warps=tiles.warps, num_stages=tiles.stages)
-    return pl.pallas_call(body, outputs, grid=grid, name=name, compiler_params=params)(
-        [], extras, lists, inputs
+    updated = {i: x for i, x in enumerate(jax.tree.leaves(outputs)) if isinstance(x, jax.Array)}
+    call = pl.pallas_call(
+        body,
+        jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, stored(x.dtype)), outputs),
+        grid=grid,
+        name=name,
+        interpret=interpret,
+        input_output_aliases=dict(enumerate(updated)),
+        compiler_params=None
+        if interpret
+        else _triton().CompilerParams(num_warps=tiles.warps, num_stages=tiles.stages),
     )
+    arrays, inputs = jax.tree.map(lambda x: x.astype(stored(x.dtype)), (list(updated.values()), inputs))
+    results = call(arrays, extras, lists, (*inputs, *cache))
+    return jax.tree.map(lambda x, output: x.astype(output.dtype), results, outputs)
+
+
+def overflows(x: jax.Array) -> bool:
+    """The lowering keeps signed 32-bit offsets up to 2^32 bytes, which one-byte elements overflow."""
+    return x.dtype.itemsize == 1 and 2**31 < x.size <= 2**32

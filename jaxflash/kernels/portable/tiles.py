@@ -6,6 +6,7 @@ import jax
 from jax.experimental import pallas as pl
 
 from jaxflash.spec import Extras
+from jaxflash.splitting import Splitting
 
 type Kernel = Literal["forward", "dq", "dkv"]
 
@@ -39,6 +40,21 @@ GPU: dict[tuple[int, int], dict[Kernel, Tiles]] = {
 CPU = Tiles(512, 512)
 BIAS_CELLS = 512  # How many keep a GPU busy.
 
+# For the forward that splits keys, by the same key. A latent cache's 576 columns count as 512.
+SPLIT: dict[tuple[int, int], Tiles] = {
+    (2, 64): Tiles(64, 128),
+    (2, 128): Tiles(64, 64),
+    (2, 256): Tiles(64, 32),
+    (2, 512): Tiles(32, 16, 8),
+    (4, 64): Tiles(32, 32, 8),
+    (4, 128): Tiles(32, 32, 8),
+    (4, 256): Tiles(16, 16, 8),
+    (4, 512): Tiles(16, 16, 8, 1),
+}
+SPLIT_CPU = Tiles(64, 128)
+MERGE = Tiles(1, 16, 4, 1)  # One row, and so many of its parts at a time.
+PROGRAMS = 32  # For each multiprocessor, the most that those two kernels start.
+
 
 def choose_tiles(kernel: Kernel, q: jax.Array, v: jax.Array, extras: Extras, interpret: bool) -> Tiles:
     """The table's entry, cut down where the sequences would leave much of a tile empty."""
@@ -56,3 +72,12 @@ def choose_tiles(kernel: Kernel, q: jax.Array, v: jax.Array, extras: Extras, int
 
     held, walked = (v, q) if kernel == "dkv" else (q, v)
     return tiles._replace(held=fit(tiles.held, held.shape[1]), step=fit(tiles.step, walked.shape[1]))
+
+
+def split_tiles(splitting: Splitting, q: jax.Array, v_dim: int, interpret: bool) -> Tiles:
+    """The table's entry, cut down to a sequence's rows unless the result must not depend on those."""
+    width = min(max(64, pl.next_power_of_2(max(q.shape[3], v_dim))), 512)
+    tiles = SPLIT_CPU if interpret else SPLIT[q.dtype.itemsize, width]
+    if splitting.spec.batch_invariant:
+        return tiles
+    return tiles._replace(held=min(tiles.held, max(SMALLEST, pl.next_power_of_2(splitting.most_rows))))

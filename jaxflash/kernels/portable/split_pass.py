@@ -1,0 +1,169 @@
+"""The forward for a paged cache, and for any call with few queries and many keys.
+
+A tile holds a whole group of heads, as `splitting.py` has it, and walks over one part of its keys.
+"""
+
+import dataclasses
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+
+from jaxflash.indices import Index, ceil_divide, divide
+from jaxflash.kernels.portable import fp8
+from jaxflash.kernels.portable.merge_pass import Results, merge
+from jaxflash.kernels.portable.products import pairwise, weighted_sum
+from jaxflash.kernels.portable.target import Block, Run, Scattered, Tensor, launch
+from jaxflash.kernels.portable.tickets import Crew, Tickets
+from jaxflash.kernels.portable.tiles import SMALLEST, Tiles, split_tiles
+from jaxflash.scores import Scorer, read_sink
+from jaxflash.sequences import Sequence, entry
+from jaxflash.spec import Extras
+from jaxflash.splitting import Splitting, narrowed
+
+type _State = tuple[jax.Array, jax.Array, jax.Array]
+
+
+@dataclasses.dataclass(frozen=True)
+class _Tile:
+    """Pairs of a query and a head, one for each row. The sequence has only this part's keys."""
+
+    batch: Index
+    sequence: Sequence
+    kv_head: Index
+    part: Index
+    queries: jax.Array
+    heads: jax.Array
+
+    @staticmethod
+    def find(splitting: Splitting, tiles: Tiles, number: Index, rank: Index, splits: Index) -> "_Tile":
+        """The last queries come first, since under a causal mask they take longest."""
+        (batch, sequence), group = splitting.sequence(number), splitting.group
+        rank, kv_head = divide(rank, splitting.kv_heads)
+        rank, part = divide(rank, splits)
+        top = (ceil_divide(sequence.q.count * group, tiles.held) - 1 - rank) * tiles.held
+        first, end = divide(top, group)[0], jnp.minimum(ceil_divide(top + tiles.held, group), sequence.q.stop)
+        sequence = narrowed(sequence, first, end - 1, part, splits, tiles.step)
+        keys = sequence.kv._replace(stop=jnp.where(first < end, sequence.kv.stop, 0))
+        queries, member = divide(top + lax.iota(jnp.int32, tiles.held), group)
+        return _Tile(batch, sequence._replace(kv=keys), kv_head, part, queries, kv_head * group + member)
+
+    def rows(self, first: Index, heads: int, wanted: Any = True) -> Scattered:
+        """In an array whose queries and heads are one axis, where the sequence begins at row `first`."""
+        q, places = self.sequence.q, first + self.queries * heads + self.heads
+        return Scattered(places, self.queries < q.stop, (self.queries < q.count) & wanted)
+
+
+def _look_up(splitting: Splitting, tile: _Tile, block: Block) -> tuple[Run, Run]:
+    """Where a block's keys lie, and its values."""
+    if (paging := splitting.spec.paging) is None:
+        return block, block
+    table = splitting.extras.page_table
+    column = jnp.minimum(paging.column(block.positions), table.shape[-1] - 1)
+    row = paging.row(entry(table, tile.batch, tile.sequence.number, column), block.positions)
+    exists, row = block.exists & (row >= 0), jnp.maximum(row, 0)
+    return Scattered(row, exists), Scattered(row + paging.first_value, exists)
+
+
+def _pieces(dim: int) -> list[range]:
+    """The head dim in one piece, or in two if Triton then fills up less: 576 is 512 and 64."""
+    cut = pl.next_power_of_2(dim) // 2
+    return [range(cut), range(cut, dim)] if cut > SMALLEST and dim - cut <= cut // 2 else [range(dim)]
+
+
+def _attend(
+    splitting: Splitting, tiles: Tiles, tile: _Tile, q: Tensor, k: Tensor, v: Tensor | None, out: Tensor
+) -> Results:
+    """Without `v`, the values are the first columns of the keys."""
+    spec, extras, sequence = splitting.spec, splitting.extras, tile.sequence
+    scorer = Scorer.read(spec, extras, tile.batch, sequence, tile.heads, tile.kv_head)
+    rows, pieces = tile.rows(sequence.q.first * splitting.heads, splitting.heads), _pieces(q.shape[-1])
+    q_tiles = [q.only(piece).load(tile.batch, rows) for piece in pieces]
+    begin, end = sequence.keys_seen(tile.queries[:, None])
+    values_are_keys = v is None and pieces[0] == range(out.shape[-1])
+
+    def load(x: Tensor, run: Run, columns: range) -> jax.Array:
+        found = fp8.load(x, columns, tile.batch if x.shape[0] > 1 else 0, run, tile.kv_head)
+        return found.astype(q.ref.dtype)
+
+    def visit(i: Index, state: _State) -> _State:
+        acc, peak, total = state
+        block = Block(sequence.kv, sequence.kv.start + i * tiles.step, tiles.step)
+        keys, values = _look_up(splitting, tile, block)
+        k_tiles = [load(k, keys, piece) for piece in pieces]
+        products = functools.reduce(jnp.add, map(functools.partial(pairwise, spec), q_tiles, k_tiles))
+        seen = keys.exists[None, :] & (block.positions[None, :] >= begin) & (block.positions[None, :] < end)
+        scores = scorer.at(tile.queries, block.positions).scores(
+            products, None, lambda x: jnp.where(seen, x, -jnp.inf)
+        )
+        weights, peak, shrink = scorer.base.advance(scores.values, peak, scores.factor)
+        v_tile = k_tiles[0] if values_are_keys else load(v or k, values, range(out.shape[-1]))
+        acc = acc * shrink[:, None] + weighted_sum(spec, weights, v_tile)
+        return acc, peak, total * shrink + weights.sum(axis=1)
+
+    blocks = ceil_divide(jnp.maximum(sequence.kv.stop - sequence.kv.start, 0), tiles.step)
+    acc, total = jnp.zeros((tiles.held, out.width), jnp.float32), jnp.zeros(tiles.held, jnp.float32)
+    acc, peak, total = lax.fori_loop(jnp.int32(0), blocks, visit, (acc, total - jnp.inf, total))
+    if (sink := read_sink(extras, tile.batch, tile.heads)) is not None:
+        sink = jnp.where(tile.part == 0, sink, -jnp.inf)
+    norm, lse = scorer.base.conclude(peak, total, sink)
+    return Results(acc * scorer.gain(norm)[:, None], lse)
+
+
+def _kernel(
+    splitting: Splitting,
+    tiles: Tiles,
+    crew: Crew,
+    extras: Extras,
+    tickets: Tickets,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor | None,
+    results: Results,
+    partials: Results | None,
+) -> None:
+    splitting, heads = dataclasses.replace(splitting, extras=extras), splitting.heads
+
+    def task(number: Index, rank: Index) -> None:
+        splits = tickets.splits[number]
+        tile = _Tile.find(splitting, tiles, number, rank, splits)
+        found, own = _attend(splitting, tiles, tile, q, k, v, results.out), tile.sequence.q
+        results.store(tile.batch, tile.rows(own.first * heads, heads, splits == 1), found)
+        if partials is not None:
+            first = tickets.partial[number] + tile.part * own.count * heads
+            partials.store(0, tile.rows(first, heads, splits > 1), found)
+
+    crew.serve(tickets.tile, task)
+
+
+def split_forward(
+    splitting: Splitting, q: jax.Array, k: jax.Array, v: jax.Array, interpret: bool
+) -> tuple[jax.Array, jax.Array]:
+    spec, batch, rows = splitting.spec, splitting.batch, splitting.q_rows * splitting.heads
+    v_dim = v.shape[-1] if spec.paging is None else spec.paging.v_dim
+    latent = v_dim < v.shape[-1]
+    tiles = split_tiles(splitting, q, v_dim, interpret)
+    tickets = Tickets.tabulate(splitting, tiles.held)
+    unsplit = batch * rows // tiles.held + splitting.count * splitting.kv_heads
+    crew = Crew.of(splitting, unsplit + splitting.partial_rows // min(splitting.group, tiles.held), interpret)
+    results, partials = launch(
+        functools.partial(_kernel, splitting, tiles, crew),
+        splitting.extras,
+        tickets,
+        (q.reshape(batch, rows, -1),),
+        (
+            Results.shaped(batch, rows, v_dim, spec.out_dtype),
+            Results.shaped(1, splitting.partial_rows, v_dim, jnp.float32) if splitting.partial_rows else None,
+        ),
+        name="portable_split_forward",
+        grid=(crew.size,),
+        tiles=tiles,
+        interpret=interpret,
+        cache=(fp8.as_codes(k, interpret), None if latent else fp8.as_codes(v, interpret)),
+    )
+    if partials is not None:
+        results = merge(splitting, tickets, partials, results, interpret)
+    return results.out.reshape(*q.shape[:3], v_dim), results.lse.reshape(q.shape[:3])

@@ -1,12 +1,16 @@
-"""The `torch.autograd.Function`s, which serve dense and packed calls."""
+"""The `torch.autograd.Function`s: one for dense and packed calls, and one for those with no derivative."""
 
 import dataclasses
+from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
+import jax
 import torch
 
 from jaxflash.spec import Extras, Spec
 from torch_bridge import dlpack, expanded, steps
+
+untraced = torch.compiler.disable(reason="torch_bridge calls JAX, which Dynamo cannot trace.")
 
 
 def refuse(what: str) -> NoReturn:
@@ -67,6 +71,35 @@ class _Backward(torch.autograd.Function):
     @staticmethod
     def jvp(ctx: Any, *tangents: Any) -> NoReturn:
         refuse("forward-mode derivatives")
+
+
+def without_derivative(name: str, run: Callable[[], Sequence[torch.Tensor]], operands: Any) -> Any:
+    """Returns `run()`. Differentiating that in a tensor among `operands` raises, and names the function."""
+    if torch._C._are_functorch_transforms_active():
+        _refuse_derivative(name)
+    return _NoDerivative.apply(name, run, *jax.tree.leaves(operands))
+
+
+class _NoDerivative(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, name: str, run: Callable[[], Any], *operands: Any) -> tuple[torch.Tensor, ...]:
+        ctx.function = name
+        return tuple(run())
+
+    @staticmethod
+    def backward(ctx: Any, *cotangents: Any) -> NoReturn:
+        _refuse_derivative(ctx.function)
+
+    @staticmethod
+    def jvp(ctx: Any, *tangents: Any) -> NoReturn:
+        _refuse_derivative(ctx.function)
+
+
+def _refuse_derivative(name: str) -> NoReturn:
+    raise NotImplementedError(
+        f"torch_bridge.{name} serves inference: it has no derivative, and does not work under torch.func. "
+        "Train with flash_attn or varlen_attention."
+    )
 
 
 def _shrunk(extras: Extras, repeated: dict[str, tuple[int, ...]]) -> Extras:

@@ -12,13 +12,11 @@ they are donated to XLA to be written in place.
 
 import functools
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import jax
 import torch
-
-from jaxflash.spec import Spec
 
 # XLA reads this when JAX starts its backends, and would otherwise take 75% of a GPU's memory.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
@@ -29,7 +27,7 @@ ALIGNMENT = {"cpu": 64, "cuda": 256}  # That of XLA's own buffers, in bytes.
 INT32 = torch.iinfo(torch.int32)
 
 
-def run(step: Step, spec: Spec, *operands: Any) -> list[torch.Tensor]:
+def run(step: Step, spec: Hashable, *operands: Any) -> list[torch.Tensor]:
     """Returns `step(spec, *operands)` as new tensors. The operands are pytrees of tensors on one device."""
     tensors, tree = jax.tree.flatten(operands)
     device = tensors[0].device
@@ -47,14 +45,25 @@ def run(step: Step, spec: Spec, *operands: Any) -> list[torch.Tensor]:
         return [_collect(result, buffer) for result, buffer in zip(results, buffers, strict=True)]
 
 
+def reason_to_copy(tensor: torch.Tensor) -> str | None:
+    """Why XLA cannot read a tensor where it lies, if it cannot."""
+    alignment = ALIGNMENT.get(tensor.device.type, 1)
+    if not tensor.is_contiguous():
+        return f"is not contiguous: it has shape {tuple(tensor.shape)} and strides {tensor.stride()}"
+    if tensor.data_ptr() % alignment:
+        return f"does not start on a {alignment}-byte boundary"
+    if tensor.is_neg():
+        return "is a negated view"
+    # JAX would take pinned memory for an array of the GPU.
+    return "is pinned" if tensor.is_pinned() else None
+
+
 def _plain(tensor: torch.Tensor) -> torch.Tensor:
     """The tensor as XLA takes it: row-major, aligned, and with integers that saturate to 32 bits."""
     tensor = tensor.detach().resolve_neg()  # DLPack would drop a lazy negation.
     if tensor.dtype == torch.int64:
         tensor = tensor.clamp(INT32.min, INT32.max).int()
-    aligned = tensor.data_ptr() % ALIGNMENT[tensor.device.type] == 0
-    # JAX would take pinned memory for an array of the GPU.
-    if tensor.is_contiguous() and aligned and not tensor.is_pinned():
+    if not reason_to_copy(tensor):
         # An axis of size 1 may have any stride, which XLA would read as another layout.
         return tensor.view(-1).view(tensor.shape)
     return torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device).copy_(tensor)
@@ -62,7 +71,7 @@ def _plain(tensor: torch.Tensor) -> torch.Tensor:
 
 @functools.lru_cache(maxsize=4096)
 def _result_types(
-    step: Step, spec: Spec, tree: Any, types: tuple[Any, ...]
+    step: Step, spec: Hashable, tree: Any, types: tuple[Any, ...]
 ) -> list[tuple[tuple[int, ...], torch.dtype]]:
     operands = tree.unflatten(jax.ShapeDtypeStruct(shape, dtype) for shape, dtype in types)
     results = jax.eval_shape(functools.partial(step, spec), *operands)
@@ -70,7 +79,7 @@ def _result_types(
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1), donate_argnames="buffers", keep_unused=True)
-def _write_into(step: Step, spec: Spec, operands: Any, buffers: list[jax.Array]) -> Sequence[jax.Array]:
+def _write_into(step: Step, spec: Hashable, operands: Any, buffers: list[jax.Array]) -> Sequence[jax.Array]:
     return step(spec, *operands)
 
 

@@ -12,7 +12,7 @@ from jaxflash.ops.attention import dense_call
 from jaxflash.ops.varlen import packed_call
 from jaxflash.spec import Backend
 from torch_bridge.arguments import Integers, Reals, Window, checked_call, common_device
-from torch_bridge.autograd import FlashAttention, refuse
+from torch_bridge.autograd import FlashAttention, refuse, untraced
 from torch_bridge.dropout import key_for_call
 
 
@@ -165,10 +165,13 @@ def varlen_attention(
     )
 
 
-@torch.compiler.disable(reason="torch_bridge calls JAX, which Dynamo cannot trace.")
+@untraced
 def _attend(
     check: Callable[..., Call],
-    *tensors: torch.Tensor,
+    q: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor,
+    *,
     generator: torch.Generator | None,
     dropout_key: torch.Tensor | None,
     return_lse: bool,
@@ -177,7 +180,7 @@ def _attend(
     if torch._C._are_functorch_transforms_active():
         refuse("torch.func transforms")
     return_lse = flag("return_lse", return_lse)
-    dropout_key = key_for_call(common_device(*tensors), options["dropout_rate"], dropout_key, generator)
-    spec, q, k, v, extras = checked_call(check, *tensors, dropout_key=dropout_key, **options)
+    dropout_key = key_for_call(common_device(q=q, k=k, v=v), options["dropout_rate"], dropout_key, generator)
+    spec, q, k, v, extras = checked_call(check, q, k, v, dropout_key=dropout_key, **options)
     out, lse = FlashAttention.apply(spec, q, k, v, *extras)
     return (out, lse) if return_lse else out

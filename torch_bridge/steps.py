@@ -1,10 +1,17 @@
-"""The two halves of jaxflash's `custom_vjp` as separate programs, so that PyTorch keeps what lies between."""
+"""The JAX programs that run on PyTorch's tensors.
+
+The two halves of jaxflash's `custom_vjp` are separate ones, so that PyTorch keeps what lies between.
+"""
+
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from jaxflash.autodiff import Residuals, pull_back
 from jaxflash.call import arrange, flash_attention
+from jaxflash.ops.append import Layout, Tokens, prepare
+from jaxflash.ops.plan import plan_paged
 from jaxflash.spec import Extras, Spec
 
 
@@ -35,3 +42,21 @@ def backward(
         if name in spec.learned
     )
     return dq[..., : q.shape[-1]], dk[..., : k.shape[-1]], dv[..., : v.shape[-1]], *learned
+
+
+def plan(static: tuple[tuple[str, Any], ...], arrays: dict[str, Any]) -> tuple[jax.Array]:
+    """Returns `(splits,)` for the arguments of `plan_paged`."""
+    return (plan_paged(**dict(static), **arrays).splits,)
+
+
+def writes(layout: Layout, tokens: Tokens) -> list[jax.Array]:
+    """Returns `(page, row, any_live, k, v, q)` for an append, without the last two where they are absent.
+
+    PyTorch's indexing cannot skip a write, so each skipped token repeats that of the first live one.
+    """
+    slot, k, v, q = prepare(layout, tokens)
+    live = slot >= 0
+    source = jnp.where(live, jnp.arange(len(slot)), jnp.argmax(jnp.append(live, True)) % max(len(slot), 1))
+    page, row = jnp.divmod(jnp.maximum(slot[source], 0), layout.paging.page_size)
+    rows = [x[source] for x in (k, v) if x is not None]
+    return [page, row, live.any().astype(jnp.int32), *rows, *([] if q is None else [q])]

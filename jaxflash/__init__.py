@@ -2,9 +2,11 @@
 
 from jaxflash.autodiff import RESIDUAL_NAMES
 from jaxflash.backends import FallbackWarning
+from jaxflash.ops.append import append_kv
 from jaxflash.ops.attention import attention
 from jaxflash.ops.backend_for import backend_for
 from jaxflash.ops.dropout_mask import dropout_mask
+from jaxflash.ops.merge import merge_attention
 from jaxflash.ops.paged import paged_attention
 from jaxflash.ops.plan import PagedPlan, plan_paged
 from jaxflash.ops.values import debug_checks
@@ -16,10 +18,12 @@ __all__ = [
     "RESIDUAL_NAMES",
     "FallbackWarning",
     "PagedPlan",
+    "append_kv",
     "attention",
     "backend_for",
     "debug_checks",
     "dropout_mask",
+    "merge_attention",
     "paged_attention",
     "paged_reference",
     "plan_paged",

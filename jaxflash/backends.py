@@ -62,12 +62,14 @@ def current_target(platform: str | None = None) -> Target:
     return Target(platform)
 
 
-def processors() -> int:
+def processors(platform: str | None = None) -> int:
     """How many multiprocessors the current device has. A CPU runs one program at a time, and counts as 1."""
-    if current_target().platform == "cpu":
+    if current_target(platform).platform == "cpu":
         return 1
     abstract = jax.sharding.get_abstract_mesh().abstract_device
-    return getattr(abstract, "num_cores", None) or getattr(jax.devices()[0], "core_count", USUAL_PROCESSORS)
+    return getattr(abstract, "num_cores", None) or getattr(
+        get_default_device(), "core_count", USUAL_PROCESSORS
+    )
 
 
 def hopper_is_interpreted(spec: Spec) -> bool:

@@ -137,7 +137,7 @@ def _result_axes(step: Step, spec: Spec, operands: Operands) -> list[tuple[str, 
 
 def _agree(mesh: Any, names: list[str], axes: list[tuple[str, ...]], splits: list[list[MeshAxes]]) -> Layout:
     """The one layout that every operand is in, or can be sliced into."""
-    claims = []
+    claims, allowed = [], "the heads" if "page_table" in names else "the batch and the heads"
     for name, own, split in zip(names, axes, splits, strict=True):
         for axis, mesh_axes in zip(own, split, strict=True):
             if _can_split(axis):
@@ -145,7 +145,7 @@ def _agree(mesh: Any, names: list[str], axes: list[tuple[str, ...]], splits: lis
             elif _shards(mesh, mesh_axes) > 1:
                 raise ValueError(
                     f"{name} is sharded along its {_plainly(axis)} axis, over the explicit mesh axes "
-                    f"{mesh_axes}, but attention can be split only along the batch and the heads. "
+                    f"{mesh_axes}, but attention can be split only along {allowed}. "
                     "Reshard it with jax.reshard."
                 )
     claims.sort(key=lambda claim: len(claim[2]))

@@ -15,8 +15,8 @@ from tests.accuracy import STATIC, assert_accurate, differentiate
 class Problem:
     """Inputs and cotangents as NumPy arrays, which a test may edit, and the call's options.
 
-    Python numbers in `scale` and `window` reach the call as they are. Every other number is traced, but for the
-    `STATIC` options.
+    Python numbers in `scale` and `window` reach the call as they are. Every other number is traced, but
+    for the `STATIC` options.
     """
 
     q: np.ndarray

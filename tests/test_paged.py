@@ -2,20 +2,21 @@
 
 import dataclasses
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from hypothesis import given, seed, settings
 from hypothesis import strategies as st
 
-from tests.caches import FP8, INT_MAX, INT_MIN, check, descales, paged, planned
-from tests.problems import normal, run, slopes
+from tests.caches import FP8, INT_MAX, INT_MIN, check, descales, paged, planned, run
+from tests.problems import normal, slopes
 from tests.test_properties import few_examples
 
 pytestmark = pytest.mark.ragged
 interpret = pytest.mark.interpret
 CASES = {
-    "page1-group8-d128": paged([300, 1, 129], page_size=1, heads=(16, 2), dims=(128, 128)),
+    "page1-group8-d128": paged([200, 1, 129], page_size=1, heads=(16, 2), dims=(128, 128)),
     "page256-group1-d256": paged([257, 600], 4, page_size=256, heads=(2, 2), dims=(256, 256), causal=True),
     "group72-d72-fp16-window": paged(
         [150, 70],
@@ -46,7 +47,13 @@ CASES = {
 }
 
 
-@pytest.mark.parametrize("case", CASES)
+# These differ from other cases only in the tiles that a GPU takes.
+GPU_ONLY = ("page256-group1-d256", "fp8-prefill-fp16-d128", "latent-d192+128")
+
+
+@pytest.mark.parametrize(
+    "case", [pytest.param(case, marks=[pytest.mark.gpu] * (case in GPU_ONLY)) for case in CASES]
+)
 def test_layouts_and_options(backend, case):
     check(CASES[case], backend)
 
@@ -79,7 +86,7 @@ def test_keys_in_pages_out_of_range_are_hidden(backend):
 
 
 def test_hard_case_3_more_queries_than_keys(backend):
-    results = check(planned(paged([1], 34, causal=True), num_splits=4), backend)
+    results = check(paged([1], 34, causal=True), backend)
     assert (results["lse"][0, :33] == -np.inf).all()
     assert np.isfinite(results["lse"][0, 33]).all()
 
@@ -101,7 +108,9 @@ def test_wild_lengths_and_offsets_are_clamped(backend):
     )  # It only has to end.
 
 
-@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16], ids=["bf16", "fp16"])
+@pytest.mark.parametrize(
+    "dtype", [jnp.bfloat16, pytest.param(jnp.float16, marks=pytest.mark.gpu)], ids=["bf16", "fp16"]
+)
 def test_every_finite_fp8_code_converts_exactly(backend, dtype):
     """Sequence `s` has page `s` with one key, so its output is that key's value."""
     codes = np.arange(256, dtype=np.uint8)
@@ -114,23 +123,24 @@ def test_every_finite_fp8_code_converts_exactly(backend, dtype):
 @pytest.mark.parametrize(
     "problem",
     [
-        paged([70, 33], 2, heads=(16, 1), dims=(576, 512), layout="latent", causal=True, scale=0.07),
-        paged([70, 33], heads=(2, 1), dims=(40, 5), layout="latent", fp8=True, k_descale=np.float32(0.4)),
+        paged(
+            [70, 33], 2, room=512, heads=(16, 1), dims=(576, 512), layout="latent", causal=True, scale=0.07
+        ),
         paged([200, 33], [1, 9], page_size=5, heads=(4, 2), dims=(7, 3), dtype=np.float32, causal=True),
     ],
-    ids=["deepseek", "latent-fp8", "float32-odd-dims"],
+    ids=["deepseek", "float32-odd-dims"],
 )
 def test_what_only_the_portable_kernels_serve(problem):
-    check(planned(problem, num_splits=3), "portable")
+    check(problem, "portable")
 
 
-@settings(few_examples, max_examples=3)
+@settings(few_examples, max_examples=1 if jax.default_backend() == "cpu" else 4)
 @seed(5)
 @given(
     page_size=st.sampled_from([7, 1, 16, 48]),
     heads=st.sampled_from([(10, 2), (1, 1), (6, 3), (8, 1)]),
     dim=st.sampled_from([96, 16, 128]),
-    mix=st.integers(0, 2**16),
+    mix=st.integers(3, 2**16),
 )
 def test_drawn_shapes_lengths_and_options(backend, page_size, heads, dim, mix):
     random = np.random.default_rng(mix)

@@ -9,7 +9,8 @@ import pytest
 from jax.experimental import pallas as pl
 
 from jaxflash.kernels import portable
-from jaxflash.kernels.portable import tiles
+from jaxflash.kernels.portable import forward_pass, target, tiles
+from tests import caches
 from tests.problems import (
     check,
     dense,
@@ -37,6 +38,9 @@ def tiny_tiles(request, monkeypatch):
     tiny = tiles.Tiles(32, 16) if request.param == "cpu" else tiles.Tiles(16, 32)
     monkeypatch.setattr(tiles, "CPU", tiny)
     monkeypatch.setattr(tiles, "GPU", {key: dict.fromkeys(row, tiny) for key, row in tiles.GPU.items()})
+    monkeypatch.setattr(tiles, "SPLIT", dict.fromkeys(tiles.SPLIT, tiny))
+    monkeypatch.setattr(tiles, "PROGRAMS", 1)
+    monkeypatch.setattr(forward_pass, "processors", lambda platform: 9)
     launches = []
 
     def interpreted_call(original, *arguments, **options):
@@ -51,7 +55,7 @@ def tiny_tiles(request, monkeypatch):
         monkeypatch.setattr(portable, name, functools.partial(step, getattr(portable, name)))
     forward_and_backward.clear_cache()
     with jax.default_device(jax.devices("cpu")[0]):
-        yield
+        yield launches
     assert launches, "a cached program ran, with other tiles"
 
 
@@ -100,6 +104,47 @@ def test_wild_offsets_leave_no_row_unwritten():
     ]:
         results = run(problem.with_options(cu_seqlens_q=cu_q, cu_seqlens_k=cu_k), "portable")
         assert not any(np.isnan(x).any() for x in results.values())
+
+
+as_on_a_gpu = pytest.mark.parametrize(
+    "tiny_tiles", [pytest.param("triton", marks=needs_triton)], indirect=True
+)
+
+
+@as_on_a_gpu
+def test_few_queries_and_many_keys_are_split(tiny_tiles):
+    options = {"kv_starts": [0, 77], "q_lengths": [3, 2], "q_offset": [1097, 900], "sinks": normal(3)}
+    check(dense(3, 1100, batch=(2,), heads=(3, 1), dims=(24, 8), causal=True, **options), "portable")
+    assert "portable_merge" in tiny_tiles
+
+
+@as_on_a_gpu
+def test_latent_fp8_cache_read_in_pairs_of_bytes(tiny_tiles, monkeypatch):
+    """As one of 2 to 4 GB is."""
+    monkeypatch.setattr(target, "overflows", lambda x: True)
+    options = {"layout": "latent", "fp8": True, "k_descale": np.float32(0.4), "causal": True}
+    problem = caches.paged([70, 33], [9, 1], spare=(1, 1), page_size=3, heads=(3, 1), dims=(38, 5), **options)
+    caches.judge(problem, run(problem, "portable"))
+
+
+@needs_triton
+@without_gpu
+def test_triton_compiles_a_latent_fp8_cache_of_3_gb_for_ampere(monkeypatch):
+    """With the 99 KB of shared memory of the smallest GPUs served."""
+    pytest.importorskip("jax_plugins.xla_cuda13", reason="compiling needs JAX's CUDA plugin")
+    from tests import offline
+
+    monkeypatch.setattr(
+        offline, "_H100", offline._H100.replace("major: 9", "major: 8").replace("232448", "101376")
+    )
+    monkeypatch.setattr(offline, "h100", functools.cache(offline.h100.__wrapped__))
+    options = {"layout": "latent", "fp8": True, "sinks": normal(64), "alibi_slopes": slopes(64)}
+    problem = caches.paged([9], room=1024, heads=(64, 1), dims=(576, 512), **options)
+    problem.k = jax.ShapeDtypeStruct((2**18 + 2**16, 16, 1, 576), caches.FP8)
+    static, arguments = split_arguments(problem, "portable")
+    program = offline.compile_for_h100(functools.partial(forward_and_backward, static), *arguments)
+    assert program.as_text().count("__gpu$xla.gpu.triton") == 2
+    assert program.memory_analysis().temp_size_in_bytes < 2**20
 
 
 @needs_triton

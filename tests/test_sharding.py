@@ -12,6 +12,7 @@ from jax.sharding import AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jaxflash
+from tests import caches
 from tests.accuracy import assert_accurate, differentiate, on_cpu
 from tests.problems import dense, documents, dropout, judge, normal, packed, slopes, split_arguments
 
@@ -42,6 +43,7 @@ def place(mesh, problem, q_spec, kv_spec, **specs):
     """The program of a problem, and its arguments on a mesh. An option without a spec is replicated."""
     static, (arrays, options) = split_arguments(problem, None)
     function = jaxflash.varlen_attention if "cu_seqlens_q" in options else jaxflash.attention
+    function = jaxflash.paged_attention if "page_table" in options else function
 
     def put(x, spec):
         return jax.tree.map(lambda x: jax.device_put(x, NamedSharding(mesh, P(*spec[: x.ndim]))), x)
@@ -301,3 +303,24 @@ def test_the_hopper_kernels_get_the_local_shard():
     program = jax.jit(jaxflash.attention).lower(q, q, q).compile()
     assert not collectives(program)
     assert re.search(r"128,3,64\].* custom-call\(.*mosaic_gpu", program.as_text())
+
+
+PAGED = {"causal": True, "sinks": normal(8), "alibi_slopes": slopes(2, 8), "dims": (8, 8), "pages": 4096}
+
+
+@pytest.mark.parametrize(
+    ("mode", "kv_heads", "kv_spec"),
+    [(AUTO, 4, HEADS), (EXPLICIT, 2, P())],
+    ids=["auto", "explicit-replicated"],
+)
+def test_a_paged_cache_is_neither_gathered_nor_copied(mode, kv_heads, kv_spec):
+    mesh = mesh_of(mode)
+    problem = caches.paged([40, 7], 2, heads=(8, kv_heads), **PAGED, **caches.descales(2, kv_heads))
+    function, *arguments = place(mesh, problem, HEADS, kv_spec)
+    with jax.set_mesh(mesh):
+        program = jax.jit(function).lower(*arguments).compile(QUICKLY)
+        results = program(*arguments)
+    caches.judge(problem, jax.device_get(results))
+    assert_sharded(results["out"], mesh, HEADS)
+    assert not collectives(program)
+    assert program.memory_analysis().temp_size_in_bytes < problem.k.nbytes // 8

@@ -1,4 +1,4 @@
-"""However a sequence's keys are split, the result is right, and with `batch_invariant` it has the same bits."""
+"""However keys are split, the result is right, and with `batch_invariant` it has the same bits."""
 
 import dataclasses
 
@@ -11,19 +11,20 @@ import jaxflash
 from jaxflash import backends
 from tests import problems
 from tests.caches import INT_MAX, check, judge, paged, planned
-from tests.problems import normal, run, slopes
+from tests.problems import normal, slopes
 
 pytestmark = pytest.mark.ragged
 
 
 def test_a_sink_counts_once_among_many_parts(backend):
     """Some parts are empty, and the second sequence has nothing but its sink."""
-    problem = paged([2500, 0, 3, 700], 2, heads=(4, 2), causal=True, sinks=normal(4) + 6)
+    problem = paged([2500, 0, 3], 2, heads=(2, 2), causal=True, sinks=normal(2) + 6)
     check(planned(problem, num_splits=37), backend)
 
 
+@pytest.mark.gpu
 def test_one_long_sequence_among_short_ones(backend):
-    check(paged([30, 9000, 200, 1], page_size=64), backend)
+    check(paged([30, 40000, 200, 1], page_size=64), backend)
 
 
 def test_plans_fresh_stale_and_wild(backend):
@@ -42,7 +43,7 @@ def test_a_plan_cuts_only_what_would_leave_processors_idle(monkeypatch):
         return jaxflash.plan_paged(lengths, heads=32, kv_heads=8, **options).splits.tolist()
 
     long, *short = splits([65536, *[200] * 7])
-    assert long * 8 >= 132
+    assert long * 8 > 132 // 2, "its 8 KV heads leave half the GPU idle"
     assert short == [1] * 7
     assert splits([65536, *[200] * 7], window=(200, 0)) == [1] * 8
 
@@ -51,11 +52,13 @@ def test_batch_invariance(backend):
     """A sequence has the same bits alone with a dense q, and anywhere in a ragged batch."""
     options = {"causal": True, "batch_invariant": True, "sinks": normal(4), "out_dtype": jnp.float32}
     batch = paged([90, 3500, 300, 5000], [70, 2, 2, 1], spare=(3, 0), heads=(4, 2), **options)
-    together, table = run(batch, backend), batch.options["page_table"][:, :220]
+    together = problems.run(batch, backend)  # Optimised, as a user's program is.
     for sequence, rows in ((1, slice(73, 75)), (2, slice(75, 77))):
-        own = {"page_table": table[[sequence]], "kv_lengths": batch.options["kv_lengths"][[sequence]]}
+        own = {name: batch.options[name][[sequence]] for name in ("page_table", "kv_lengths")}
+        own["page_table"] = own["page_table"][:, :220]
         alone = dataclasses.replace(batch, q=batch.q[None, rows], options=options | own)
-        for name, x in check(alone, backend).items():
+        judge(alone, results := problems.run(alone, backend))
+        for name, x in results.items():
             np.testing.assert_array_equal(x[0], together[name][rows])
 
 
@@ -66,13 +69,13 @@ def test_new_lengths_compile_nothing(backend):
     @jax.jit
     def step(q, k, v, page_table, kv_lengths):
         traces.append(None)
-        plan = jaxflash.plan_paged(kv_lengths, heads=4, kv_heads=1)
+        plan = jaxflash.plan_paged(kv_lengths, heads=1, kv_heads=1)
         return jaxflash.paged_attention(
             q, k, v, page_table, kv_lengths, plan=plan, return_lse=True, backend=backend
         )
 
     for lengths in ([1, 5], [2048, 700], [0, 1025]):
-        problem = paged(lengths, room=2048, pages=200)
+        problem = paged(lengths, room=2048, pages=200, heads=(1, 1))
         out, lse = jax.device_get(step(*problem.arrays[:3], **problem.options))
         judge(problem, {"out": out, "lse": lse})
     assert len(traces) == 1

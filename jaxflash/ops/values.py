@@ -86,7 +86,7 @@ def _check_pages(spec: Spec, extras: Extras) -> None:
     assert spec.paging is not None
     size, pages = spec.paging.page_size, spec.paging.pages
     table = extras.page_table[:, None] if extras.page_table.ndim == 1 else extras.page_table
-    queries = np.diff(extras.cu_seqlens_q) if extras.packed else spec.paging.q_len
+    queries: Any = np.diff(extras.cu_seqlens_q) if extras.packed else spec.paging.q_len
     end = np.broadcast_to(np.where(queries, extras.kv_lengths, 0), len(table)).astype(np.int64)
     left = spec.window_left if extras.window_left is None else extras.window_left
     begin = np.maximum(end - queries - (FAR if left is None else min(left, FAR)), 0)

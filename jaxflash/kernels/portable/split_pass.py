@@ -83,10 +83,11 @@ def _attend(
     rows, pieces = tile.rows(sequence.q.first * splitting.heads, splitting.heads), _pieces(q.shape[-1])
     q_tiles = [q.only(piece).load(tile.batch, rows) for piece in pieces]
     begin, end = sequence.keys_seen(tile.queries[:, None])
+    kv_head = [tile.kv_head] if splitting.kv_heads > 1 else []
     values_are_keys = v is None and pieces[0] == range(out.shape[-1])
 
     def load(x: Tensor, run: Run, columns: range) -> jax.Array:
-        found = fp8.load(x, columns, tile.batch if x.shape[0] > 1 else 0, run, tile.kv_head)
+        found = fp8.load(x, columns, tile.batch if x.shape[0] > 1 else 0, run, *kv_head)
         return found.astype(q.ref.dtype)
 
     def visit(i: Index, state: _State) -> _State:
@@ -149,6 +150,11 @@ def split_forward(
     tickets = Tickets.tabulate(splitting, tiles.held)
     unsplit = batch * rows // tiles.held + splitting.count * splitting.kv_heads
     crew = Crew.of(splitting, unsplit + splitting.partial_rows // min(splitting.group, tiles.held), interpret)
+
+    def as_read(x: jax.Array) -> jax.Array:
+        """With an axis for a single head, XLA on a CPU would copy the cache to another layout."""
+        return fp8.as_codes(x if splitting.kv_heads > 1 else x.squeeze(2), interpret)
+
     results, partials = launch(
         functools.partial(_kernel, splitting, tiles, crew),
         splitting.extras,
@@ -162,7 +168,7 @@ def split_forward(
         grid=(crew.size,),
         tiles=tiles,
         interpret=interpret,
-        cache=(fp8.as_codes(k, interpret), None if latent else fp8.as_codes(v, interpret)),
+        cache=(as_read(k), None if latent else as_read(v)),
     )
     if partials is not None:
         results = merge(splitting, tickets, partials, results, interpret)

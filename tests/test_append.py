@@ -10,8 +10,8 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jaxflash
+from jaxflash import append_kv
 from jaxflash.ops import append
-from jaxflash.ops.append import append_kv
 from tests.accuracy import assert_within_rule
 
 PAGES, SIZE, HEADS, DIM = 6, 4, 2, 8

@@ -230,6 +230,12 @@ def test_decode_is_scored_in_bytes_against_the_best_split_count(monkeypatch, tmp
     assert not list(tmp_path.glob("*.svg"))
 
 
+def test_jaxflash_passes_the_check_on_an_fp8_cache():
+    row = dataclasses.replace(PAGED, group="serving", fp8=True, baseline="plain-decode")
+    (race,) = runner.run([row], DIRECTIONS, [BACKENDS["portable"]], Compiler([], 0), one_second_each, DEVICE)
+    assert race.outcomes["portable"].status == "ok"
+
+
 def test_pages_are_shuffled_and_each_sequence_is_judged_alone():
     row = dataclasses.replace(PAGED, lengths=(2000, 2, 2), fp8=True)
     inputs = make_inputs(row, DEVICE)

@@ -1,10 +1,10 @@
-"""The demo, cut short."""
+"""The examples. The demo is cut short."""
 
 import sys
 
 import numpy as np
 
-from examples import demo
+from examples import demo, generate
 
 
 def test_the_demo_names_its_kernels_and_follows_the_stock_attention(monkeypatch, capsys):
@@ -18,3 +18,22 @@ def test_the_demo_names_its_kernels_and_follows_the_stock_attention(monkeypatch,
 def test_the_demo_notices_a_loss_that_departs():
     for bad in (1.1, np.nan):
         assert not demo.compare("", lambda _, flash, bad=bad: iter([1, bad if flash else 1]), np.zeros(2))
+
+
+def test_continuous_batching_matches_uncached_generation(monkeypatch, capsys):
+    batches, schedule = [], generate.schedule
+
+    def record(running, free_pages):
+        batches.append(schedule(running, free_pages))
+        return batches[-1]
+
+    monkeypatch.setattr(generate, "schedule", record)
+    assert generate.main() == 0
+    printed = capsys.readouterr().out
+    assert "[Beautiful is better] than ugly." in printed
+    assert "19 of 19 requests match" in printed
+    assert generate.step._cache_size() == 1
+    counts = np.diff([batch.cu_seqlens_q for batch in batches])
+    lengths = np.array([batch.kv_lengths for batch in batches])
+    later_chunk = ((counts > 1) & (lengths > counts)).any(1)
+    assert (later_chunk & (counts == 1).any(1)).any(), "no step mixed chunked prefill with decode"

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import jaxflash
-from jaxflash.ops.merge import merge_attention
+from jaxflash import merge_attention
 from tests.accuracy import AS_WRITTEN, assert_accurate, differentiate
 
 

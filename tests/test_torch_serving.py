@@ -6,7 +6,6 @@ import pytest
 import torch
 
 import jaxflash
-from jaxflash.ops import append, merge
 from tests.accuracy import assert_within_rule
 from tests.tensors import DEVICE, DIM, HEADS, KV_HEADS, assert_tensors_accurate, inputs, one_worker, to_numpy
 from torch_bridge import append_kv, dlpack, merge_attention, paged_attention, plan_paged
@@ -87,7 +86,7 @@ def test_hard_case_24_append_drops_what_jax_drops():
         cache[:, 0, 0] = 1
         before = bits(cache)
         narrow = (jax.numpy.asarray(np.clip(x, -(2**31), 2**31 - 1)) for x in (table, lengths))
-        expected, _, turned = append.append_kv(
+        expected, _, turned = jaxflash.append_kv(
             *map(to_numpy, (k, v, cache)), None, *narrow, **jax.tree.map(to_numpy, rotary)
         )
         expected = np.where(np.isnan(expected), before.view(expected.dtype), expected)
@@ -172,7 +171,7 @@ def test_merging_and_its_gradients_with_empty_parts(dtype):
 
     def by_jax(out_dtype, lse_dtype):
         parts = [(to_numpy(outs[i]).astype(out_dtype), to_numpy(lses[i]).astype(lse_dtype)) for i in range(3)]
-        results, pullback = jax.vjp(merge.merge_attention, *parts)
+        results, pullback = jax.vjp(jaxflash.merge_attention, *parts)
         gradients = pullback(
             tuple(to_numpy(x).astype(y.dtype) for x, y in zip(cotangents, results, strict=True))
         )

@@ -20,9 +20,8 @@ from jaxflash.spec import Extras, Spec
 
 MOST_SPLITS = 128
 _ROWS = 128  # Of a tile, for the estimate of work.
-_WAVES = 2  # A part is small enough that the work from its sequence on makes this many for each processor,
-_MOST_WAVES = 8  # but all the work makes no more than this many.
-_FEWEST_KEYS = 256, 512  # A part's least size, if processors are idle and if they are not.
+_MOST_WAVES = 8  # All the work is cut into no more parts than this for each processor.
+_FEWEST_KEYS = 256, 1024  # A part's least size, if processors are idle and if they are not.
 # With `batch_invariant`, a sequence of at most so many queries is cut into at most so many parts of a size.
 _INVARIANT_QUERIES, _INVARIANT_SPLITS, _INVARIANT_KEYS = 8, 32, 1024
 
@@ -44,7 +43,8 @@ class Splitting:
     def of(spec: Spec, q: Any, k: Any, extras: Extras, processors: int) -> "Splitting":
         kv_rows = k.shape[1] if spec.paging is None else extras.page_table.shape[-1] * spec.paging.page_size
         processors = max(processors - spec.sm_margin, 1)
-        return Splitting(spec, extras, *q.shape[:3], min(kv_rows, FAR), k.shape[2], processors)
+        batch, q_rows, heads, _ = q.shape
+        return Splitting(spec, extras, batch, q_rows, heads, min(kv_rows, FAR), k.shape[2], processors)
 
     @property
     def group(self) -> int:
@@ -112,11 +112,11 @@ class Splitting:
     def splits(self, batch: Index, sequence: Sequence, remaining: Any, total: Any) -> jax.Array:
         """Given the `work` of the sequences from this one on, and of all.
 
-        Parts shrink towards the end of a call, so that all processors finish together.
+        A part is a processor's share of what remains. So parts shrink, and all processors finish together.
         """
         keys = _keys(sequence)
         if self.weighs_work:
-            share = jnp.maximum(remaining / _WAVES, total / _MOST_WAVES) / self.processors
+            share = jnp.maximum(remaining, total / _MOST_WAVES) / self.processors
             share = jnp.maximum(share, jnp.clip(total / self.processors, *_FEWEST_KEYS))
             splits = (keys.astype(jnp.float32) / share).astype(jnp.int32)
         elif self.spec.num_splits is not None or self.most_splits == 1:

@@ -8,7 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxflash.kernels.hopper import bias_pass, key_tiles, schedule, tuning
+from jaxflash.kernels.hopper import bias_pass, key_tiles, schedule, split_schedule, tuning
+from tests import caches
 from tests.problems import (
     check,
     dense,
@@ -33,7 +34,7 @@ def pretend(monkeypatch, keys):
     """Queries see `keys` keys, and the GPU has few multiprocessors."""
     real = schedule.multiprocessors
     monkeypatch.setattr(tuning, "_keys_seen", lambda *_: keys)
-    for module in (schedule, key_tiles, bias_pass):
+    for module in (schedule, key_tiles, bias_pass, split_schedule):
         monkeypatch.setattr(module, "multiprocessors", lambda: min(real(), 2))
     jax.clear_caches()
     yield
@@ -126,3 +127,18 @@ def test_the_smaller_tiles_that_leave_room_for_tables(backend, dim, length, bias
 def test_score_options_in_long_sequences(backend, dims, keys):
     options = {"softcap": 3.0, "alibi_slopes": slopes(4), "sinks": normal(4), **dropout(0.2)}
     check(dense(500, 700, heads=(4, 2), dims=dims, causal=True, learn=("sinks",), **options), backend)
+
+
+@pytest.mark.parametrize("keys", [LONG])
+@pytest.mark.parametrize("queries", [2, [1, 150, 0, 1, 1, 3, 1, 40]], ids=["decode", "prefill"])
+@pytest.mark.parametrize(
+    ("dims", "fp8"),
+    [((40, 56), False), ((128, 128), False), ((256, 200), False), ((80, 128), True), ((256, 208), True)],
+    ids=str,
+)
+def test_paged_tiles_long_and_short(backend, dims, fp8, queries):
+    options = {"causal": True, "sinks": normal(6), **(caches.descales(2) if fp8 else {})}
+    lengths = [1, 700, 5, 0, 5000, 129, 2, 1000]
+    problem = caches.paged(lengths, queries, page_size=7, heads=(6, 2), dims=dims, fp8=fp8, **options)
+    problem.options["page_table"][4, [0, 300, 714]] = -1
+    caches.check(problem, backend)

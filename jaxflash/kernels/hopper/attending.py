@@ -129,7 +129,7 @@ class _Consumer:
         def first_step() -> _State:
             out, weights, _ = online(first, before, ptx.zeros(64) - jnp.inf, edges > 0)
             owed = weights.values.astype(before.owed.dtype)
-            self.write(number - 1, before._replace(out=out))
+            out = self.write(number - 1, before._replace(out=out))
             return _State(out, owed, weights.peak, weights.sums, jnp.bool_(False))
 
         def online_step(masked: Any, step: Index, state: _State) -> _State:
@@ -144,11 +144,11 @@ class _Consumer:
                 mended, shrink = weights.repaired(self.number, rescore)
                 return fold(state, out, mended.dropped(here), shrink)
 
-            products, out = start(step, state)
+            products, pending = start(step, state)
             here, scores = score(products, step, False)
             weights = Weights.under(scores, state.peak)
             outgrown = weights.outgrown(self.number)
-            out = out.result()
+            out = pending.result()
             kernel.values[step].release()
             state = lax.cond(outgrown, repaired, lambda: fold(state, out, weights.dropped(here), None))
             release_keys(step)
@@ -165,12 +165,15 @@ class _Consumer:
         values = self.kernel.values[step].wait().matrix(state.out.shape[1])
         return ptx.matmul(state.owed, values, onto=state.out, adds=state.begun)
 
-    def write(self, number: Index, state: _State) -> None:
+    def write(self, number: Index, state: _State) -> jax.Array:
+        """Returns the finished output, whose registers the next tile takes over."""
         kernel, tile = self.kernel, self.kernel.tile(number)
         head, skip = kernel.share(tile, self.number)
         scorer, exists = kernel.scoring.scorer(tile, head), ptx.row_index() < tile.existing - skip
         if (sink := kernel.scoring.sink(tile, head)) is not None:
             sink = jnp.where(exists, sink, -jnp.inf)
         factor, lse = scorer.base.conclude(state.peak, jnp.where(exists, state.total.sum(axis=1), 0.0), sink)
-        kernel.store(tile, self.number, state.out * softmax.across(scorer.gain(factor), state.out), lse)
+        out = state.out * softmax.across(scorer.gain(factor), state.out)
+        kernel.store(tile, self.number, out, lse)
         kernel.tiles[number].release()
+        return out

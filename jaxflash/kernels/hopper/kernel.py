@@ -81,7 +81,9 @@ class Kernel(abc.ABC):
                 plgpu.set_max_registers(
                     role.registers, action="increase" if role.registers > share else "decrease"
                 )
-            work = functools.partial(getattr(self, role.method), counter if first else warpgroup)
+            work = functools.partial(
+                getattr(self, role.method), counter if role.method == "produce" else warpgroup - first
+            )
             pl.when(ptx.first_warp() if role.alone else True)(work)
 
         if not others:

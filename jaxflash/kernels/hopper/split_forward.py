@@ -2,12 +2,10 @@
 
 Its consumers are the ordinary ones. But a tile holds a whole group of heads and may meet only a part of the
 keys, and the producer is a warpgroup that gathers row by row, so that a page may have any size. An fp8
-cache lands in rings of its own, from which one more warpgroup widens it.
+cache lands in rings of its own, from which further warpgroups widen it.
 """
 
 import dataclasses
-import functools
-import os
 from typing import Any, ClassVar
 
 import jax
@@ -15,16 +13,14 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 
-from jaxflash.indices import Index, divide
+from jaxflash.indices import Index
 from jaxflash.kernels.hopper import ptx, tuning
-from jaxflash.kernels.hopper.attending import Attending
+from jaxflash.kernels.hopper.group_tiles import GroupKernel
 from jaxflash.kernels.hopper.kernel import Role
 from jaxflash.kernels.hopper.merge import merge
 from jaxflash.kernels.hopper.rings import WARPGROUP, Ring, Slots
 from jaxflash.kernels.hopper.schedule import Claim, Tile
-from jaxflash.kernels.hopper.scoring import Patch, Scoring
 from jaxflash.kernels.hopper.split_schedule import SplitSchedule
-from jaxflash.scores import Scorer, read_sink
 from jaxflash.splitting import Splitting
 
 
@@ -33,9 +29,9 @@ def split_forward(
 ) -> tuple[jax.Array, jax.Array]:
     spec, extras = splitting.spec, splitting.extras
     v_dim = v.shape[-1] if spec.paging is None else spec.paging.v_dim
-    shapes = (jax.ShapeDtypeStruct((*k.shape[:-1], dim), q.dtype) for dim in (k.shape[-1], v_dim))
+    widened = [jax.ShapeDtypeStruct((*k.shape[:-1], dim), q.dtype) for dim in (k.shape[-1], v_dim)]
     table = tuning.split_forward(few_rows=splitting.most_rows <= 64, fp8=k.dtype != q.dtype)
-    sizes = _SplitForward.choose(table, spec, k_like := next(shapes), v_like := next(shapes), extras)
+    sizes = _SplitForward.choose(table, spec, widened[0], widened[1], extras)
     schedule = SplitSchedule(
         *(spec, extras, splitting.batch, splitting.q_rows, splitting.kv_rows),
         side="q",
@@ -61,7 +57,7 @@ def split_forward(
     if partial_rows:
         writes["partial_out_gmem"] = jax.ShapeDtypeStruct((partial_rows, v_dim), jnp.float32)
         writes["partial_lse_gmem"] = jax.ShapeDtypeStruct((partial_rows,), jnp.float32)
-    rings = _SplitForward.rings(sizes, k_like, v_like)
+    rings = _SplitForward.rings(sizes, *widened)
     out, lse, *partials = _SplitForward.launch(schedule, sizes, reads, writes, rings=rings, counter=counter)
     if partials:
         out, lse = merge(schedule, tickets, (partials[0], partials[1]), (out, lse))
@@ -69,50 +65,18 @@ def split_forward(
 
 
 @dataclasses.dataclass(frozen=True)
-class _GroupScoring(Scoring):
-    """Each row has a head of its own. A patch's slot tells which of its keys lie in no page."""
-
-    schedule: SplitSchedule
-
-    def scorer(self, tile: Tile, head: Index) -> Scorer:
-        spec, extras = self.schedule.spec, self.schedule.extras
-        return Scorer.read(spec, extras, tile.batch, tile.sequence, head, tile.lane, ptx.gather_column)
-
-    def sink(self, tile: Tile, head: Index) -> jax.Array | None:
-        sink = read_sink(self.schedule.extras, tile.batch, head, ptx.gather_column)
-        return None if sink is None else jnp.where(tile.split == 0, sink, -jnp.inf)
-
-    def held(self, patch: Patch) -> jax.Array:
-        """Spare rows repeat the last query's place, so that they too meet a key in the edge blocks."""
-        row = jnp.minimum(patch.skip + ptx.row_index(), jnp.maximum(patch.tile.existing - 1, 0))
-        return divide(patch.tile.top + row, self.schedule.group)[0]
-
-    def hide_always(self, scores: jax.Array, patch: Patch) -> jax.Array:
-        return (
-            scores
-            if self.schedule.spec.paging is None or os.environ.get("X_NOHIDE")
-            else ptx.hide_absent(scores, patch.slot.ref)
-        )
-
-
-@dataclasses.dataclass(frozen=True)
-class _SplitForward(Attending):
+class _SplitForward(GroupKernel):
     name = "jaxflash_split_forward"
-    scoring_type = _GroupScoring
     # For the producer, a consumer and the widener, by the number of consumers and of wideners.
     split_registers: ClassVar = {
         (1, 0): (None, None, None),
         (2, 0): (56, 224, None),
-        (3, 0): (32, 160, None),
         (1, 1): (96, 240, 160),
+        (1, 2): (64, 240, 96),
         (2, 1): (40, 208, 56),
     }
-    schedule: SplitSchedule
     sizes: tuning.SplitTiles
     table_gmem: Any
-    present: Ring  # Travels with `keys`. Its slots are so many that none is overwritten early.
-    partial_out_gmem: Any = None
-    partial_lse_gmem: Any = None
     raw_keys: Ring | None = None
     raw_values: Ring | None = None
 
@@ -129,49 +93,21 @@ class _SplitForward(Attending):
 
     @classmethod
     def roles(cls, sizes: Any) -> list[Role]:
-        producer, consumer, widener = cls.split_registers[sizes.consumers, int(sizes.raw > 0)]
+        producer, consumer, widener = cls.split_registers[sizes.consumers, sizes.wideners]
         return [
             Role("consume", sizes.consumers, consumer),
             Role("produce", 1, producer),
-            *([Role("widen", 1, widener)] if sizes.raw else []),
+            *([Role("widen", sizes.wideners, widener)] if sizes.raw else []),
         ]
-
-    def share(self, tile: Tile, consumer: Index) -> tuple[Index, Index]:
-        row = tile.top + 64 * consumer + ptx.row_index()
-        return tile.lane * self.schedule.group + divide(row, self.schedule.group)[1], 64 * consumer
-
-    def patch(self, tile: Tile, consumer: Index, step: Index, key: Index) -> Patch:
-        return Patch(tile, None, 64 * consumer, key, self.present[step], consumer)
-
-    def first_row(self, tile: Tile) -> Index:
-        """Where the tile's sequence begins, in an array whose tokens and heads are one axis."""
-        return self.schedule.token(tile, "q", 0) * self.schedule.splitting.heads
-
-    def row_in_sequence(self, tile: Tile, row: Index) -> Index:
-        token, member = divide(tile.top + row, self.schedule.group)
-        return token * self.schedule.splitting.heads + tile.lane * self.schedule.group + member
-
-    def store(self, tile: Tile, consumer: Index, out: jax.Array, lse: jax.Array) -> None:
-        rows, count = self.row_in_sequence(tile, 64 * consumer + ptx.row_index()), tile.owned - 64 * consumer
-
-        def into(out_gmem: Any, lse_gmem: Any, first: Index) -> None:
-            ptx.store_rows(out_gmem, first + rows, count, out.astype(out_gmem.dtype))
-            ptx.store_column(lse_gmem, first + rows, count, lse)
-
-        final = functools.partial(into, self.out_gmem, self.lse_gmem, self.first_row(tile))
-        if self.partial_out_gmem is None:
-            return final()
-        partial = functools.partial(into, self.partial_out_gmem, self.partial_lse_gmem, tile.partial)
-        lax.cond(ptx.uniform(tile.partial) < 0, final, partial)
 
     def produce(self, counter: Any) -> None:
         """The first warp announces each tile, and then all four fetch it."""
         leads = ptx.first_warp()
 
         def announce(number: Index, ticket: Index) -> None:
-            pl.when(leads)(
-                lambda: self.tiles[number].send(self.schedule.tile(self.table_gmem, ptx.uniform(ticket)))
-            )
+            @pl.when(leads)
+            def _() -> None:
+                self.tiles[number].send(self.schedule.tile(self.table_gmem, ptx.uniform(ticket)))
 
         def one(number: Index, step: Index) -> Index:
             ticket, step = self.fetch(number, Claim(counter, jnp.int32(0), leads), step)
@@ -182,9 +118,8 @@ class _SplitForward(Attending):
         pl.when(leads)(lambda: self.tiles[0].send(self.schedule.blank))
         announce(1, jnp.int32(lax.axis_index("block")))
         self.tiles[0].wait().release()
-        (self.raw_values or self.values)[0].acquire().gather(
-            self.v_gmem.at[:, 0], 0, ptx.own_row(self.sizes.keys) * 0 - 1
-        )
+        nowhere = ptx.own_row(self.sizes.keys) | -1
+        (self.raw_values or self.values)[0].acquire().gather(self.v_gmem.at[:, 0], 0, nowhere)
         self.follow(one, jnp.int32(0), first=1)
 
     def fetch(self, number: Index, claim: Claim, first: Index) -> tuple[Index, Index]:
@@ -196,6 +131,7 @@ class _SplitForward(Attending):
             return self.schedule.block_row(tile, tile.span.edges_first(visit)) + ptx.own_row(sizes.keys)
 
         def page_of(visit: Index) -> Index:
+            """The page of this thread's key, or -1. A cache without pages is page 0."""
             exists = key_of(visit) < tile.sequence.kv.stop
             if paging is None:
                 return jnp.where(exists, 0, -1)
@@ -232,31 +168,32 @@ class _SplitForward(Attending):
         @pl.loop(0, self.sizes.consumers)
         def _(consumer: Index) -> None:
             tile, row = self.tile(number), 64 * consumer + ptx.own_row(64)
+            row = jnp.where(row < tile.existing, self.row_in_sequence(tile, row), -1)
             slot = self.queries[(number - 1) * self.sizes.consumers + consumer].acquire()
-            slot.gather(
-                self.q_gmem,
-                self.first_row(tile),
-                jnp.where(row < tile.existing, self.row_in_sequence(tile, row), -1),
-            )
+            slot.gather(self.q_gmem, self.first_row(tile), row)
 
-    def widen(self, _: Any) -> None:
-        def convert(raw: Any, wide: Ring, step: Index) -> None:
-            source, target = raw[step].wait(), wide[step].acquire()
-            ptx.widen(source.ref, target.ref)
-            ptx.commit_writes()
-            target.publish()
-            source.release()
+    def widen(self, widener: Index) -> None:
+        """Converts each step's slots in the order in which consumers use them."""
 
-        def one(number: Index, first: Index) -> Index:
-            end = first + ptx.uniform(self.tile(number).span.blocks)
-            self.tiles[number].release()
+        def follow(*streams: tuple[Any, Ring]) -> None:
+            def convert(step: Index, streams: Any = streams) -> None:
+                for raw, wide in streams:
+                    source, target = raw[step].wait(), wide[step].acquire()
+                    ptx.widen(source.ref, target.ref)
+                    ptx.commit_writes()
+                    target.publish()
+                    source.release()
 
-            @pl.loop(first, end)
-            def _(step: Index) -> None:
-                convert(self.raw_keys, self.keys, step)
-                convert(self.raw_values, self.values, step)
+            def one(number: Index, first: Index) -> Index:
+                end = first + ptx.uniform(self.tile(number).span.blocks)
+                self.tiles[number].release()
+                pl.loop(first, end)(convert)
+                return end
 
-            return end
+            self.tiles[0].wait().release()
+            convert(self.follow(one, jnp.int32(0), first=1)[1], [x for x in streams if x is values])
 
-        self.tiles[0].wait().release()
-        convert(self.raw_values, self.values, self.follow(one, jnp.int32(0), first=1)[1])
+        keys, values = (self.raw_keys, self.keys), (self.raw_values, self.values)
+        if self.sizes.wideners == 1:
+            return follow(keys, values)
+        lax.cond(widener == 0, lambda: follow(keys), lambda: follow(values))

@@ -96,7 +96,7 @@ class SplitSchedule(Schedule):
 
         def fill(i: Index, before: tuple[Any, ...]) -> tuple[Any, ...]:
             number, batch, sequence = read(i)
-            after = []
+            after: list[jax.Array] = []
 
             def running(x: jax.Array) -> jax.Array:
                 (here, whole), start = ptx.running_sum(x), before[len(after)]

@@ -23,6 +23,7 @@ class QueryTiles:
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class SplitTiles(QueryTiles):
     raw: int = 0  # Slots for K and for V in fp8.
+    wideners: int = 0  # Warpgroups that convert those: one for both, or one for each.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -63,24 +64,24 @@ FORWARD = [
     Row(256, 256, 0, QueryTiles(consumers=2, keys=64, slots=(1, 2, 2))),
     Row(256, 256, 0, QueryTiles(consumers=2, keys=32, slots=(1, 2, 2))),
 ]
-# A sequence must get the same bits from either, so both take as many keys a step.
+# A sequence must get the same bits from decode and from prefill, so both take as many keys a step.
 DECODE = [
-    Row(64, 64, 0, SplitTiles(consumers=1, keys=128, slots=(2, 5, 5))),
-    Row(128, 128, 0, SplitTiles(consumers=1, keys=128, slots=(2, 3, 3))),
-    Row(256, 256, 0, SplitTiles(consumers=1, keys=64, slots=(1, 3, 3))),
+    Row(64, 64, 0, SplitTiles(consumers=1, keys=128, slots=(2, 4, 4))),
+    Row(128, 128, 0, SplitTiles(consumers=1, keys=128, slots=(2, 2, 2))),
+    Row(256, 256, 0, SplitTiles(consumers=1, keys=64, slots=(2, 2, 2))),
 ]
 PREFILL = [
-    Row(64, 64, 0, SplitTiles(consumers=2, keys=128, slots=(2, 5, 5))),
-    Row(128, 128, 0, SplitTiles(consumers=2, keys=128, slots=(1, 3, 3))),
+    Row(64, 64, 0, SplitTiles(consumers=2, keys=128, slots=(2, 4, 4))),
+    Row(128, 128, 0, SplitTiles(consumers=2, keys=128, slots=(2, 2, 3))),
     Row(256, 256, 0, SplitTiles(consumers=2, keys=64, slots=(1, 2, 3))),
 ]
 FP8_DECODE = [
-    Row(128, 128, 0, SplitTiles(consumers=1, keys=64, slots=(2, 3, 3), raw=5)),
-    Row(256, 256, 0, SplitTiles(consumers=1, keys=32, slots=(1, 3, 3), raw=5)),
+    Row(128, 128, 0, SplitTiles(consumers=1, keys=128, slots=(1, 2, 2), raw=2, wideners=2)),
+    Row(256, 256, 0, SplitTiles(consumers=1, keys=64, slots=(1, 2, 2), raw=2, wideners=1)),
 ]
 FP8_PREFILL = [
-    Row(128, 128, 0, SplitTiles(consumers=2, keys=64, slots=(2, 2, 3), raw=4)),
-    Row(256, 256, 0, SplitTiles(consumers=2, keys=32, slots=(1, 2, 3), raw=4)),
+    Row(128, 128, 0, SplitTiles(consumers=2, keys=128, slots=(1, 2, 2), raw=2, wideners=1)),
+    FP8_DECODE[1],  # With four warpgroups, ptxas refuses a matmul that is 256 wide.
 ]
 SINGLE_PASS: list[Row[KeyTiles | None]] = [
     Row(64, 64, 768, KeyTiles(queries=128, slots=(3, 2, 1), tight=True)),

@@ -5,7 +5,6 @@ has brought as soon as a barrier has seen it land.
 """
 
 import itertools
-import os
 from collections.abc import Iterator
 from typing import Any
 
@@ -58,7 +57,7 @@ def gather_rows(source: Any, first: Index, row: jax.Array, target: Any) -> None:
             for left in range(0, target.shape[1] * size, ROW_BYTES):
                 pieces, to = (source.shape[1] * size - left) // 16, 4 * i * ROW_BYTES + left * height
                 yield f"setp.ge.or.s32 blank, piece, {pieces}, absent;"
-                yield f"cp.async.cg.shared.global{os.environ.get('X_HINT', '')} [to{i % 2} + {to}], [at + {left}], 16, blank;"
+                yield f"cp.async.cg.shared.global [to{i % 2} + {to}], [at + {left}], 16, blank;"
 
     asm(copy, source.at[pl.ds(first, 1)], row, target, read_only=True)
 
@@ -123,15 +122,14 @@ def widen(source: Any, target: Any) -> None:
 
     def convert(source: Pointer, target: Pointer) -> Iterator[str]:
         yield f"""{PLACE}
-            .reg .b32 from, to, at, raw<32>, pair<4>, low, high; .reg .b16 half<2>;
+            .reg .b32 from, to, at, raw<16>, pair<4>, low, high; .reg .b16 half<2>;
             and.b32 row, thread, {height - 1}; shr.u32 place, thread, {height.bit_length() - 1};
             and.b32 scratch, thread, 7;
-            xor.b32 at, place, scratch; mad.lo.s32 from, row, {ROW_BYTES}, {source}; mad.lo.s32 from, at, 16, from;
+            xor.b32 at, place, scratch; mad.lo.s32 from, row, {ROW_BYTES}, {source};
+            mad.lo.s32 from, at, 16, from;
             shl.b32 at, place, 1; xor.b32 at, at, scratch;
             mad.lo.s32 to, row, {ROW_BYTES}, {target}; mad.lo.s32 to, at, 16, to;"""
-        for numbers in itertools.batched(
-            range(0, columns // 16, 128 // height), int(os.environ.get("X_BATCH", 4))
-        ):
+        for numbers in itertools.batched(range(0, columns // 16, 128 // height), 4):
             for i, number in enumerate(numbers):
                 locate, address = piece("from", number)
                 yield locate + f"ld.shared.v4.b32 {group(f'raw{4 * i + j}' for j in range(4))}, {address};"

@@ -57,7 +57,7 @@ def last_at_most(ref: Any, value: Index) -> jax.Array:
     size = ref.shape[0]
 
     def search(found: str, base: Pointer, value: str) -> Iterator[str]:
-        yield f""".reg .b32 lane, first, index, x; .reg .b64 at; .reg .pred below;
+        yield """.reg .b32 lane, first, index, x; .reg .b64 at; .reg .pred below;
             mov.b32 lane, %laneid; mov.b32 first, 0;"""
         for bits in reversed(range(0, max(size - 1, 1).bit_length(), 5)):
             yield f"""

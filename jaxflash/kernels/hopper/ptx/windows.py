@@ -6,6 +6,7 @@ start. The spare piece that this takes also spreads the rows over the banks.
 """
 
 import dataclasses
+import functools
 import itertools
 import math
 from collections.abc import Iterator
@@ -160,13 +161,18 @@ class Window:
         shape, dtype = self.shape[::-1] if transposed else self.shape, self.source.dtype
         wide = like(shape, jnp.float32 if jnp.issubdtype(dtype, jnp.floating) else jnp.int32)
         if dtype.itemsize == 2 and self._flush and self._stored == self.shape:
-            return asm(lambda *x: _by_matrices(*x, transposed, dtype), self.buffer, returns=wide)
+            return asm(
+                lambda tile, buffer: _by_matrices(tile, buffer, transposed, dtype), self.buffer, returns=wide
+            )
         skip = 0
         if not self._flush:  # Only its low bits count, so this may wrap.
             for index, size in zip((*self.plane, *self._corner), self.source.shape, strict=True):
                 skip = skip * (size % _PIECE) + index
         return asm(
-            lambda *x: self._by_values(*x, transposed), self.buffer, skip * dtype.itemsize, returns=wide
+            functools.partial(self._by_values, transposed=transposed),
+            self.buffer,
+            skip * dtype.itemsize,
+            returns=wide,
         )
 
     def _by_values(self, tile: list[str], buffer: Pointer, skip: Any, transposed: bool) -> Iterator[str]:

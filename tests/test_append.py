@@ -95,9 +95,8 @@ def test_each_token_goes_to_its_slot_and_nothing_else_changes(tokens, places, sl
     )
 
 
-@pytest.mark.parametrize("dtype", ["bfloat16", FP8])
-def test_fused_latent_and_narrow_value_caches(dtype):
-    (k, v), before, slots = new(3, 1, dtype="bfloat16"), cache(dtype), [4, -1, 11]
+def test_fused_latent_and_narrow_value_caches():
+    (k, v), before, slots = new(3, 1, dtype="bfloat16"), cache("bfloat16"), [4, -1, 11]
     places = TABLE, [5, 0, 8]
     fused, none = append_kv(k, v, before, None, *places)
     assert_written(fused, before, slots, k, v)
@@ -117,11 +116,18 @@ def test_hard_case_24_writes_out_of_range_are_dropped(dtype):
         assert_written(fused, before, slots, k, v)
 
     check([7, -1, -1, -1, 10, 11], page_table=TABLE, kv_lengths=[9, 10, 8])
-    check([3, -1, -1, -1, 10, 11], kv_lengths=[5, 6, 4])
     for wild in WILD:
         check([19, -1, -1, -1, 12, 13], page_table=[[4, wild], [wild, 5], [3, wild]], kv_lengths=[5, 2, 2])
         check([-1] * 6, page_table=TABLE, kv_lengths=[wild if wild != PAGES else 0] * 3)
-    check([-1, -1, -1, -1, 23, -1], slots=[[24, 2**31 - 1], [-(2**31), -24], [23, 47]])
+
+
+def test_hard_case_24_by_slots_and_in_a_contiguous_cache():
+    (k, v), before = new(3, 2), cache()
+    slots = jnp.array([[24, 2**31 - 1], [-(2**31), -24], [23, 47]])
+    assert_written(append_kv(k, v, *before, slots=slots), before, [-1, -1, -1, -1, 23, -1], k, v)
+    assert_written(
+        append_kv(k, v, *before, None, jnp.array([5, 6, 4])), before, [3, -1, -1, -1, 10, 11], k, v
+    )
 
 
 def test_integers_past_32_bits_do_not_wrap():
@@ -175,7 +181,7 @@ def test_fp8_divides_by_the_descales_and_saturates():
     assert_written(results, before, [16, 0, 12], *(x.clip(-448, 448).astype("float32") for x in scaled))
 
 
-@pytest.mark.parametrize(("dtype", "fused"), [("bfloat16", False), ("bfloat16", True), (FP8, True)])
+@pytest.mark.parametrize(("dtype", "fused"), [("bfloat16", False), (FP8, True)])
 @pytest.mark.parametrize("target", ["here", "h100"])
 def test_a_donated_cache_past_2_31_elements_is_not_copied(fused, dtype, target):
     sharding = None

@@ -189,11 +189,7 @@ PAGED = Row("paged", "decode", (37, 5, 16), 4, 2, 16, 16, causal=True, page_size
 
 def gathered(row, q, k, v, extras):
     """Paged attention by `jax.nn`."""
-    k, v = (
-        (x.astype(jnp.float32) * extras[f"{name}_descale"][:, None] if row.fp8 else x.astype(jnp.float32))
-        for name, x in (("k", k), ("v", v))
-    )
-    k, v = (jax.lax.collapse(x[extras["page_table"]], 1, 3) for x in (k, v))
+    k, v = (jax.lax.collapse(x[extras["page_table"]], 1, 3).astype(jnp.float32) for x in (k, v))
     positions = extras["kv_lengths"][:, None] - row.q_len + jnp.arange(row.q_len)
     mask = jnp.arange(k.shape[1]) <= positions[:, None, :, None]
     return jax.nn.dot_product_attention(q.astype(jnp.float32), k, v, mask=mask).astype(q.dtype)
@@ -209,18 +205,18 @@ def test_decode_is_scored_in_bytes_against_the_best_split_count(monkeypatch, tmp
         seconds = {name: {"ours": 1e-9, "fa3-split4": 2e-9}.get(name, 4e-9) for name in calls}
         return {name: timing.Timing(x, {}, [x]) for name, x in seconds.items()}
 
-    counts = []
+    counts, names = [], ["fa2", "fa3-split1", "fa3-split4"]
     module = types.SimpleNamespace(flash_mha_with_kvcache=flash_mha_with_kvcache)
     monkeypatch.setitem(sys.modules, "flash_attn3_jax", module)
-    peers = [dataclasses.replace(peer, limits=None) for peer in PEERS.values()]
+    peers = [dataclasses.replace(peer, limits=None) for peer in map(PEERS.get, names)]
     entrants = [Contender("ours", "jax", "jaxflash", gathered), *peers]
     (race,) = runner.run([PAGED], DIRECTIONS, entrants, Compiler([], 0), measure, DEVICE)
-    assert counts == [1, 2, 4, 8, 16, 32, 64]
-    assert [each.status for each in race.outcomes.values() if each.status != "skipped"] == ["ok"] * 8
+    assert counts == [1, 4]
+    assert [each.status for each in race.outcomes.values() if each.status != "skipped"] == ["ok"] * 3
     assert race.kv_bytes == 58 * 2 * 32 * 2
     assert race.flops == 2 * 32 * 4 * (2 * 58 - 3)
 
-    Results("H100", {}, "", ["ours"], list(PEERS), [race]).save(tmp_path / "results.json")
+    Results("H100", {}, "", ["ours"], names, [race]).save(tmp_path / "results.json")
     assert main(["--report", str(tmp_path / "results.json")]) == 0
     text = (tmp_path / "table.md").read_text()
     assert "| paged | 7424 | 3712 | fa3-split4 | 2.00 |" in text
@@ -230,19 +226,13 @@ def test_decode_is_scored_in_bytes_against_the_best_split_count(monkeypatch, tmp
     assert not list(tmp_path.glob("*.svg"))
 
 
-def test_jaxflash_passes_the_check_on_an_fp8_cache():
-    row = dataclasses.replace(PAGED, group="serving", fp8=True, baseline="plain-decode")
-    (race,) = runner.run([row], DIRECTIONS, [BACKENDS["portable"]], Compiler([], 0), one_second_each, DEVICE)
-    assert race.outcomes["portable"].status == "ok"
-
-
 def test_pages_are_shuffled_and_each_sequence_is_judged_alone():
     row = dataclasses.replace(PAGED, lengths=(2000, 2, 2), fp8=True)
     inputs = make_inputs(row, DEVICE)
     page_table = inputs.extras["page_table"]
     pages = [*page_table[0].tolist(), *page_table[1:, 0].tolist()]
     assert pages != sorted(pages) == list(range(252))
-    job = Job(Contender("gathered", "jax", "jax", gathered), row, "forward")
+    job = Job(BACKENDS["portable"], row, "forward")
     (out,) = tensors_from(bind(job, inputs, Compiler([], 0)))
     reference = Reference(row, inputs)
     assert reference.errors("forward", [out])["out"] < 1

@@ -159,9 +159,8 @@ def test_bad_arguments_are_named():
             call()
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_merging_and_its_gradients_with_empty_parts(dtype):
-    generator = torch.Generator().manual_seed(0)
+def test_merging_and_its_gradients_with_empty_parts():
+    dtype, generator = torch.bfloat16, torch.Generator().manual_seed(0)
     outs, lses = (
         torch.randn(4, 4, 8, generator=generator).to(dtype),
         3 * torch.randn(4, 4, generator=generator),

@@ -136,7 +136,7 @@ def plan_paged(
     for name, x in static.items():
         check_number(name, x)
     arrays = stand_ins.restore(arrays, _plan_device(kv_lengths))
-    (splits,) = dlpack.run(steps.plan, tuple(static.items()), arrays)
+    splits: Any = dlpack.run(steps.plan, tuple(static.items()), arrays)[0]
     return PagedPlan(splits, num_splits and int(num_splits), int(sm_margin))
 
 

@@ -17,7 +17,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import mlir
 from jax.sharding import AbstractMesh, PartitionSpec
 
-from jaxflash import backends
+from jaxflash import backends, devices
 from jaxflash.spec import TABLES, Extras, Gradients, Spec
 from jaxflash.tables import Table
 
@@ -32,7 +32,7 @@ def dispatch(step: Step, spec: Spec, operands: Operands) -> tuple[jax.Array, ...
     """Runs a step, giving `(out, lse)` or `Gradients`."""
     if backends.hopper_is_interpreted(spec):
         # The interpreter's callbacks are ordered effects, which JAX must see while it traces.
-        return _launch(backends.current_target(), step, spec, operands)
+        return _launch(devices.current_target(), step, spec, operands)
     leaves, tree = jax.tree.flatten(operands)
     results = jax.tree.structure(result_types(step, spec, operands))
     return jax.tree.unflatten(results, kernels_p.bind(*leaves, step=step, spec=spec, tree=tree))
@@ -82,7 +82,7 @@ def is_empty(q: jax.Array, k: jax.Array, extras: Extras) -> bool:
     return q.size == 0 or k.size == 0 or extras.sequences == 0 or no_pages
 
 
-def _launch(target: backends.Target, step: Step, spec: Spec, operands: Operands) -> tuple[jax.Array, ...]:
+def _launch(target: devices.Target, step: Step, spec: Spec, operands: Operands) -> tuple[jax.Array, ...]:
     types = result_types(step, spec, operands)
     q, k, v, extras, *saved = flatten_batch(operands)
     if is_empty(q, k, extras):
@@ -133,7 +133,7 @@ def without_mesh(mesh: AbstractMesh) -> contextlib.AbstractContextManager[Any]:
 
 def _lower(platform: str, ctx: Any, *values: Any, step: Step, spec: Spec, tree: Any) -> Any:
     """Traces the kernels on plain shapes: they work on one shard, and know nothing of a mesh."""
-    target = backends.current_target(platform)
+    target = devices.current_target(platform)
 
     def launch(*leaves: jax.Array) -> list[jax.Array]:
         return jax.tree.leaves(_launch(target, step, spec, tree.unflatten(leaves)))

@@ -22,8 +22,8 @@ MOST_SPLITS = 128
 _ROWS = 128  # Of a tile, for the estimate of work.
 _MOST_WAVES = 8  # All the work is cut into no more parts than this for each processor.
 _FEWEST_KEYS = 256, 1024  # A part's least size, if processors are idle and if they are not.
-# With `batch_invariant`, a sequence of at most so many queries is cut into at most so many parts of a size.
-_INVARIANT_QUERIES, _INVARIANT_SPLITS, _INVARIANT_KEYS = 8, 32, 1024
+# With `batch_invariant`, the least size of a part, and the room for each sequence's partial results.
+_INVARIANT_KEYS, _INVARIANT_ROWS = 1024, 1024
 
 
 @dataclasses.dataclass(frozen=True)
@@ -71,7 +71,7 @@ class Splitting:
         if self.spec.num_splits is not None:
             return self.spec.num_splits
         if self.spec.batch_invariant:
-            return max(min(self.kv_rows // _INVARIANT_KEYS, _INVARIANT_SPLITS), 1)
+            return max(min(self.kv_rows // _INVARIANT_KEYS, _INVARIANT_ROWS // self.heads, MOST_SPLITS), 1)
         return max(min(self.kv_rows // _FEWEST_KEYS[0], MOST_SPLITS), 1)
 
     @property
@@ -79,11 +79,10 @@ class Splitting:
         """The room for partial results. It is enough for any lengths, unless a plan asks for more."""
         if self.most_splits == 1:
             return 0
-        tokens = self.q_rows
+        rows = self.most_splits * self.batch * self.q_rows * self.heads
         if self.spec.num_splits is None and self.spec.batch_invariant:
-            tokens = min(tokens, _INVARIANT_QUERIES * self.extras.sequences)
-        rows = self.most_splits * self.batch * tokens * self.heads
-        if self.spec.num_splits is None and not self.spec.batch_invariant:
+            rows = min(rows, _INVARIANT_ROWS * self.batch * self.extras.sequences)
+        elif self.spec.num_splits is None:
             rows = min(rows, _MOST_WAVES * self.processors * min(self.most_rows, _ROWS))
         return min(rows, FAR)
 
@@ -114,7 +113,7 @@ class Splitting:
 
         A part is a processor's share of what remains. So parts shrink, and all processors finish together.
         """
-        keys = _keys(sequence)
+        keys, rows = _keys(sequence), jnp.maximum(sequence.q.count * self.heads, 1)
         if self.weighs_work:
             share = jnp.maximum(remaining, total / _MOST_WAVES) / self.processors
             share = jnp.maximum(share, jnp.clip(total / self.processors, *_FEWEST_KEYS))
@@ -122,10 +121,10 @@ class Splitting:
         elif self.spec.num_splits is not None or self.most_splits == 1:
             splits = keys
         elif self.spec.batch_invariant:
-            splits = jnp.where(sequence.q.stop <= _INVARIANT_QUERIES, divide(keys, _INVARIANT_KEYS)[0], 1)
+            splits = jnp.minimum(divide(keys, _INVARIANT_KEYS)[0], divide(_INVARIANT_ROWS, rows)[0])
         else:
             splits = jnp.minimum(entry(self.extras.splits, batch, sequence.number), keys)
-        room = divide(self.partial_rows, jnp.maximum(sequence.q.count * self.heads, 1))[0]
+        room = divide(self.partial_rows, rows)[0]
         return jnp.maximum(jnp.minimum(splits, jnp.minimum(room, self.most_splits)), 1)
 
     def partials(self, sequence: Sequence, splits: Index) -> jax.Array:

@@ -1,13 +1,11 @@
 """Builds problems for `paged_attention`, whose unused slots hold NaN and unused table entries wild ids."""
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 
 import jaxflash
-from tests import problems
 from tests.accuracy import assert_accurate
-from tests.problems import Problem
+from tests.problems import Problem, run
 
 FP8 = jnp.float8_e4m3fn
 INT_MIN, INT_MAX = -(2**31), 2**31 - 1
@@ -79,20 +77,6 @@ def planned(problem, **choices):
     own = {name: problem.options[name] for name in names if name in problem.options}
     sizes = {"heads": problem.q.shape[-2], "kv_heads": problem.k.shape[-2], "q_len": problem.q.shape[1]}
     return problem.with_options(plan=jaxflash.plan_paged(**own | sizes | choices))
-
-
-QUICKLY = {"xla_backend_optimization_level": 0}
-
-
-def run(problem, backend):
-    """The results "out" and "lse", as NumPy arrays. A CPU compiles without optimising, which is sooner."""
-    if jax.default_backend() != "cpu":
-        return problems.run(problem, backend)
-    static, arguments = problems.split_arguments(problem, backend)
-    return jax.device_get(_unoptimised(static, *arguments))
-
-
-_unoptimised = jax.jit(problems.forward_and_backward, static_argnums=0, compiler_options=QUICKLY)
 
 
 def check(problem, backend):

@@ -13,7 +13,10 @@ os.environ.setdefault("PJRT_NPROC", "8")  # The Mosaic interpreter hangs unless 
 import jax
 import pytest
 
-from jaxflash.backends import current_target
+from jaxflash.devices import current_target
+
+# On a CPU nearly all the time goes into compiling. The examples run in processes of their own, optimised.
+jax.config.update("jax_disable_most_optimizations", jax.default_backend() == "cpu")
 
 MARKERS = {
     "gpu": "needs an NVIDIA GPU",

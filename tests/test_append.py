@@ -11,7 +11,7 @@ from jax.sharding import PartitionSpec as P
 
 import jaxflash
 from jaxflash import append_kv
-from jaxflash.ops import append
+from jaxflash.ops import appending
 from tests.accuracy import assert_within_rule
 
 PAGES, SIZE, HEADS, DIM = 6, 4, 2, 8
@@ -152,7 +152,7 @@ def test_rotary_turns_keys_and_queries_and_counts_from_the_left_padding(dtype, h
         q=q,
         **{name: x[:, : how.get("pairs")] for name, x in ROTARY.items()},
         rotary_interleaved=how.get("interleaved", False),
-        rotary_offset=how.get("offset", 0),
+        rotary_first_column=how.get("offset", 0),
     )
     slots, positions, live = np.array([19, 4, -1, 1, 10, 11]), np.array([3, 4, 0, 0, 4, 5]), np.arange(6) != 2
     keys = np.asarray(k_pages).reshape(-1, HEADS, DIM)[slots]
@@ -217,9 +217,9 @@ def test_the_last_slot_of_a_cache_past_2_31_elements(dtype):
 def test_new_lengths_compile_nothing():
     (k, v), before = new(3, 2), cache()
     append_kv(k, v, *before, TABLE, [2, 2, 2])
-    compiled = append._append._cache_size()
+    compiled = appending.append._cache_size()
     append_kv(k, v, *before, TABLE[::-1], [8, 0, 5])
-    assert append._append._cache_size() == compiled
+    assert appending.append._cache_size() == compiled
 
 
 @pytest.mark.parametrize(("axis_type", "dtype"), [(AxisType.Auto, "float32"), (AxisType.Explicit, FP8)])
@@ -302,7 +302,7 @@ def call(changes):
         ({"q": new(3, 1)[0]}, "needs rotary_cos"),
         (ROTARY | {"q": new(3)[0]}, "q has shape"),
         (ROTARY | {"rotary_sin": None}, "together"),
-        (ROTARY | {"rotary_offset": 2}, "head dim is 8"),
+        (ROTARY | {"rotary_first_column": 2}, "head dim is 8"),
     ],
 )
 def test_bad_arguments_are_named(changes, message):

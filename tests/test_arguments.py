@@ -270,3 +270,9 @@ def test_debug_checks_raise_under_jit():
         with pytest.raises(jax.errors.JaxRuntimeError, match="cu_seqlens_q falls from 10 to 4"):
             attend(bad).block_until_ready()
         attend(good).block_until_ready()
+
+
+def test_a_list_of_two_arrays_of_segment_ids_is_ambiguous():
+    q = np.zeros((2, 4, 1, 8), np.float32)
+    with pytest.raises(TypeError, match="tuple"):
+        jaxflash.attention(q, q, q, segment_ids=[np.zeros(4, int)] * 2)

@@ -25,12 +25,11 @@ def test_head_dims(backend, dims):
     check(dense(140, 200, heads=(2, 1), dims=dims, causal=True), backend)
 
 
-@pytest.mark.parametrize("heads", [(3, 3), pytest.param((3, 1), marks=interpret), (10, 2)], ids=str)
+@pytest.mark.parametrize("heads", [(3, 3), (3, 1), (10, 2)], ids=str)
 def test_head_groups(backend, heads):
     check(dense(70, 90, batch=(2,), heads=heads), backend)
 
 
-@interpret
 def test_float16(backend):
     check(dense(100, 150, dtype=jnp.float16, causal=True), backend)
 
@@ -120,7 +119,7 @@ def test_traced_window_of_any_size(backend):
         check(dense(300, 520, window=(np.int32(left), np.int32(right))), backend)
 
 
-@pytest.mark.parametrize("scale", [0.0, pytest.param(-0.3, marks=interpret)])
+@pytest.mark.parametrize("scale", [0.0, -0.3])
 def test_scale_that_is_not_positive(backend, scale):
     """Hidden keys must stay hidden, which they do not if the scale is applied after the mask."""
     check(dense(50, 200, scale=scale, causal=True), backend)
@@ -139,7 +138,6 @@ def test_peaked_rows(backend, dtype):
         check(problem, backend)
 
 
-@interpret
 def test_one_hot_rows_copy_a_value(backend):
     problem = dense(40, 300)
     chosen = np.random.default_rng(1).permutation(300)[:40]

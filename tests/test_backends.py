@@ -11,7 +11,7 @@ import pytest
 from jax.sharding import AbstractDevice, AbstractMesh
 
 import jaxflash
-from jaxflash import backends
+from jaxflash import backends, devices
 from jaxflash.kernels import portable
 from jaxflash.spec import Gradients
 from tests.accuracy import differentiate, on_cpu
@@ -52,8 +52,8 @@ def test_no_option_costs_the_hopper_kernels():
 
 
 def test_hopper_is_also_known_by_its_compute_capability():
-    assert backends.Target("cuda", "NVIDIA Graphics Device", "9.0").is_hopper
-    assert not backends.Target("cuda", "NVIDIA B200", "10.0").is_hopper
+    assert devices.Target("cuda", "NVIDIA Graphics Device", "9.0").is_hopper
+    assert not devices.Target("cuda", "NVIDIA B200", "10.0").is_hopper
 
 
 @needs_triton

@@ -66,7 +66,7 @@ def test_hard_case_06_hugely_negative_scores(backend):
     assert_within_rule(check(problem, backend)["out"], mean, mean)
 
 
-@pytest.mark.parametrize("length", [pytest.param(64, marks=interpret), 192])
+@pytest.mark.parametrize("length", [64, 192])
 def test_hard_case_07_lse_far_below_zero(backend, length):
     problem = dense(length)
     problem.q[..., 0], problem.k[..., 0] = 0, 8
@@ -104,7 +104,7 @@ def test_hard_case_10_two_documents_in_one_row(backend, causal):
         judge(alone, {name: x[:, rows] for name, x in results.items()})
 
 
-@pytest.mark.parametrize("length", [1, 191, 192, pytest.param(257, marks=[interpret, ragged]), 4092])
+@pytest.mark.parametrize("length", [1, 191, 192, pytest.param(257, marks=ragged), 4092])
 def test_hard_case_11_awkward_lengths(backend, length):
     problem = dense(length, dims=(128, 128), causal=True)
     first, again = check(problem, backend), run(problem, backend)
@@ -116,7 +116,7 @@ def test_hard_case_11_awkward_lengths(backend, length):
 
 
 @ragged
-@pytest.mark.parametrize("dim", [pytest.param(72, marks=interpret), 104])
+@pytest.mark.parametrize("dim", [72, 104])
 def test_hard_case_12_head_dims_that_fill_no_tile(backend, dim):
     check(dense(140, 100, heads=(2, 2), dims=(dim, dim)), backend)
 

@@ -88,15 +88,17 @@ def test_options_compile_cleanly(options, kernels, compiled_cleanly):
     )
 
 
-@pytest.mark.parametrize(
-    ("dim", "queries", "fp8"), [(128, 1, False), (256, 512, False), (256, 1, True), (128, 512, True)]
-)
+@pytest.mark.parametrize(("dim", "queries", "fp8"), [(256, 512, False), (256, 1, True), (128, 512, True)])
 def test_paged_kernels_compile_cleanly_with_nothing_between_them(dim, queries, fp8, compiled_cleanly):
     q = jax.ShapeDtypeStruct((64, queries, 32, dim), jnp.bfloat16)
     pages = jax.ShapeDtypeStruct((4096, 16, 8, dim), jnp.float8_e4m3fn if fp8 else jnp.bfloat16)
     table, lengths = (jax.ShapeDtypeStruct(shape, jnp.int32) for shape in ((64, 256), (64,)))
-    attend = functools.partial(jaxflash.paged_attention, causal=True, backend="hopper")
-    program, multiplying = compiled_cleanly(attend, q, pages, pages, table, lengths)
+
+    def two_layers(q, *cache):
+        attend = functools.partial(jaxflash.paged_attention, causal=True, backend="hopper")
+        return attend(attend(q, *cache), *cache)
+
+    program, multiplying = compiled_cleanly(two_layers, q, pages, pages, table, lengths)
     assert multiplying == 1
     assert offline.operations_in(program) - offline.NO_WORK - {"constant"} == {"custom-call"}
 

@@ -81,6 +81,15 @@ def test_bias_broadcasts_over_any_axis(backend, shape, dtype):
     check(dense(150, 201, batch=(2, 3), heads=(2, 1), causal=True, lse_gradient=True, **bias), backend)
 
 
+@ragged
+def test_bias_beside_tiles_that_meet_no_key(backend):
+    """Such a tile visits the end of the keys, where TMA could not start."""
+    lengths = {"kv_lengths": [37], "q_offset": [37 - 400], "causal": True}
+    problem = dense(400, 512, **lengths, **learning(bias=normal(400, 512, dtype=jnp.bfloat16)))
+    check(problem, backend)
+    check(problem.with_options(mask=patchy_mask(400, 512)), backend)
+
+
 def test_bias_of_minus_infinity_hides_keys(backend):
     bias = np.where(patchy_mask(400, 400), normal(400, 400), -np.inf).astype(np.float32)
     bias[7] = -np.inf

@@ -9,8 +9,8 @@ import pytest
 from hypothesis import given, seed, settings
 from hypothesis import strategies as st
 
-from tests.caches import FP8, INT_MAX, INT_MIN, check, descales, paged, planned, run
-from tests.problems import normal, slopes
+from tests.caches import FP8, INT_MAX, INT_MIN, check, descales, paged, planned
+from tests.problems import normal, run, slopes
 from tests.test_properties import few_examples
 
 pytestmark = pytest.mark.ragged

@@ -10,7 +10,7 @@ import pytest
 import jaxflash
 from jaxflash.ops.paged import paged_call
 from tests.accuracy import assert_accurate
-from tests.caches import FP8, QUICKLY, descales, paged
+from tests.caches import FP8, descales, paged
 from tests.problems import normal
 
 pytestmark = pytest.mark.newest
@@ -147,7 +147,7 @@ def test_vmap_shares_an_unmapped_cache(backend):
     attend = functools.partial(jaxflash.paged_attention, backend=backend)
     arguments = qs, problem.k, problem.v, table, lengths
     lowered = jax.jit(jax.vmap(attend, (0, None, None, None, 0))).lower(*arguments)
-    program = lowered.compile(QUICKLY if jax.default_backend() == "cpu" else None)
+    program = lowered.compile()
     assert program.memory_analysis().temp_size_in_bytes < problem.k.nbytes // 4
     for out, q, own in zip(program(*arguments), qs, lengths, strict=True):
         assert_accurate({"out": out}, q, problem.k, problem.v, page_table=table, kv_lengths=own)

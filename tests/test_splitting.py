@@ -8,7 +8,9 @@ import numpy as np
 import pytest
 
 import jaxflash
-from jaxflash import backends
+from jaxflash import devices
+from jaxflash.spec import Extras, Spec
+from jaxflash.splitting import Splitting
 from tests import problems
 from tests.caches import INT_MAX, check, judge, paged, planned
 from tests.problems import normal, slopes
@@ -37,7 +39,7 @@ def test_plans_fresh_stale_and_wild(backend):
 
 
 def test_a_plan_cuts_only_what_would_leave_processors_idle(monkeypatch):
-    monkeypatch.setattr(backends, "processors", lambda: 132)
+    monkeypatch.setattr(devices, "processors", lambda: 132)
 
     def splits(lengths, **options):
         return jaxflash.plan_paged(lengths, heads=32, kv_heads=8, **options).splits.tolist()
@@ -52,7 +54,7 @@ def test_batch_invariance(backend):
     """A sequence has the same bits alone with a dense q, and anywhere in a ragged batch."""
     options = {"causal": True, "batch_invariant": True, "sinks": normal(4), "out_dtype": jnp.float32}
     batch = paged([90, 3500, 300, 5000], [70, 2, 2, 1], spare=(3, 0), heads=(4, 2), **options)
-    together = problems.run(batch, backend)  # Optimised, as a user's program is.
+    together = problems.run(batch, backend)
     for sequence, rows in ((1, slice(73, 75)), (2, slice(75, 77))):
         own = {name: batch.options[name][[sequence]] for name in ("page_table", "kv_lengths")}
         own["page_table"] = own["page_table"][:, :220]
@@ -107,3 +109,11 @@ FEW_QUERIES = {
 def test_few_queries_and_many_keys_forward_and_backward(backend, case):
     """On a CPU such calls are not split. There `test_portable.py` runs them as a GPU would."""
     problems.check(FEW_QUERIES[case], backend)
+
+
+@pytest.mark.parametrize(("heads", "sequences"), [(8, 1024), (64, 256), (128, 256)])
+def test_scratch_stays_small_for_a_large_batch(heads, sequences):
+    extras = Extras(cu_seqlens_q=np.zeros((1, sequences + 1)))
+    for invariant, most in ((False, 8 * 132 * 128), (True, 1024 * sequences)):
+        spec = Spec(out_dtype=jnp.bfloat16, scale=1.0, batch_invariant=invariant)
+        assert 0 < Splitting(spec, extras, 1, 8192, heads, 2**17, 8, 132).partial_rows <= most

@@ -22,8 +22,7 @@ def compare(program, arguments, backend, *, varlen=False, ours=None):
     function = jaxflash.varlen_attention if varlen else jaxflash.attention
     oracle = jaxflash.varlen_reference if varlen else jaxflash.reference
     attend = functools.partial(function, backend=backend)
-    quickly = {"xla_backend_optimization_level": 0} if jax.default_backend() == "cpu" else None
-    ours = jax.jit(functools.partial(ours or program, attend), compiler_options=quickly)
+    ours = jax.jit(functools.partial(ours or program, attend))
     actual = jax.device_get(ours(*arguments))
 
     def references(*arguments):

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 
 from jaxflash.autodiff import Residuals, pull_back
 from jaxflash.call import arrange, flash_attention
-from jaxflash.ops.append import Layout, Tokens, prepare
+from jaxflash.ops.appending import Layout, Tokens, prepare
 from jaxflash.ops.plan import plan_paged
 from jaxflash.spec import Extras, Spec
 

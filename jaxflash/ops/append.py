@@ -2,55 +2,20 @@
 
 import functools
 import math
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from jaxflash.call import INT32, to_int32
+from jaxflash.call import to_int32
 from jaxflash.ops import arguments, pages
+from jaxflash.ops.appending import Layout, Places, Tokens, append, locate, nothing_to_write
 from jaxflash.ops.arguments import DTYPES, Integers, as_array, dtype_of
-from jaxflash.ops.rotary import Rotary, check_rotary
+from jaxflash.ops.rotary import check_rotary
 from jaxflash.ops.values import check_values, debugging
 from jaxflash.paging import Paging
-from jaxflash.sequences import FAR
 from jaxflash.spec import Extras
-
-_FP8 = jnp.dtype(jnp.float8_e4m3fn)
-
-
-class Layout(NamedTuple):
-    """What is static about an append. `dtype` is the cache's."""
-
-    paging: Paging
-    dtype: np.dtype
-    rotary: Rotary
-
-
-class Places(NamedTuple):
-    """The integers that say where each new token goes. None means absent."""
-
-    page_table: Any = None
-    kv_lengths: Any = None
-    cu_seqlens_q: Any = None
-    kv_starts: Any = None
-    slots: Any = None
-    positions: Any = None
-
-
-class Tokens(NamedTuple):
-    """The new tokens, and all that changes them on their way into the cache."""
-
-    k: Any
-    v: Any
-    q: Any
-    cos: Any
-    sin: Any
-    k_descale: Any
-    v_descale: Any
-    places: Places
 
 
 def append_kv(
@@ -68,7 +33,7 @@ def append_kv(
     rotary_cos: ArrayLike | None = None,
     rotary_sin: ArrayLike | None = None,
     rotary_interleaved: bool = False,
-    rotary_offset: int = 0,
+    rotary_first_column: int = 0,
     positions: Integers | None = None,
     k_descale: ArrayLike | None = None,
     v_descale: ArrayLike | None = None,
@@ -100,7 +65,7 @@ def append_kv(
         rotary_sin: the same shape.
         rotary_interleaved: whether neighbouring columns pair up, as in GPT-J. If not, the first half of
             `rotary_dim` pairs with the second, as in Llama.
-        rotary_offset: the first of the `rotary_dim` columns that turn.
+        rotary_first_column: the first of the `rotary_dim` columns that turn.
         positions: each token's row of the rotary tables. By default, its index in its sequence less
             `kv_starts`.
         k_descale: broadcasts to `[sequences, kv_heads]`. The cache gets `k / k_descale`, which saturates
@@ -125,12 +90,12 @@ def append_kv(
         rotary_cos=rotary_cos,
         rotary_sin=rotary_sin,
         rotary_interleaved=rotary_interleaved,
-        rotary_offset=rotary_offset,
+        rotary_first_column=rotary_first_column,
         positions=positions,
         k_descale=k_descale,
         v_descale=v_descale,
     )
-    return _append(layout, k_pages, v_pages, tokens)[: 2 if q is None else 3]
+    return append(layout, k_pages, v_pages, tokens)[: 2 if q is None else 3]
 
 
 def append_call(
@@ -143,7 +108,7 @@ def append_call(
     rotary_cos: Any,
     rotary_sin: Any,
     rotary_interleaved: Any,
-    rotary_offset: Any,
+    rotary_first_column: Any,
     k_descale: Any,
     v_descale: Any,
     **places: Any,
@@ -152,9 +117,11 @@ def append_call(
     k, k_pages = as_array("k", k), as_array("k_pages", k_pages)
     optional = {"v": v, "v_pages": v_pages, "q": q}
     v, v_pages, q = (None if x is None else as_array(name, x) for name, x in optional.items())
-    paging = _check_cache(k_pages, v_pages)
+    paging = pages.check_layout(k_pages, v_pages)
     _check_tokens(k, v, q, k_pages, v_pages, paging)
-    cos, sin, rotary = check_rotary(rotary_cos, rotary_sin, rotary_interleaved, rotary_offset, k.shape[-1])
+    cos, sin, rotary = check_rotary(
+        rotary_cos, rotary_sin, rotary_interleaved, rotary_first_column, k.shape[-1]
+    )
     if cos is None and (q is not None or places["positions"] is not None):
         raise ValueError(
             "q and positions serve only rotary embedding, which needs rotary_cos and rotary_sin."
@@ -171,25 +138,6 @@ def append_call(
     )
     tokens = Tokens._make((k, v, q, cos, sin, *descales, checked))
     return Layout(paging, dtype_of(k_pages), rotary), k_pages, v_pages, tokens
-
-
-def _check_cache(k: Any, v: Any) -> Paging:
-    fused = v is None and k.ndim == 5 and k.shape[0] == 2
-    if k.ndim != 4 + fused or not k.shape[-3]:
-        raise ValueError(
-            "k_pages must be [pages, page_size, kv_heads, dim] with a page_size of 1 or more, or with "
-            f"v_pages=None two of those stacked, but has shape {k.shape}."
-        )
-    if dtype_of(k) not in (*DTYPES, _FP8):
-        raise TypeError(f"k_pages has dtype {k.dtype}, but must be bfloat16, float16, float32 or {_FP8}.")
-    if v is not None and dtype_of(v) != dtype_of(k):
-        raise TypeError(f"k_pages and v_pages must have one dtype, but have {k.dtype} and {v.dtype}.")
-    if v is not None and v.shape[:-1] != k.shape[:-1]:
-        raise ValueError(f"k_pages and v_pages may differ only in their last axis: {k.shape}, {v.shape}.")
-    count, page_size = k.shape[-4:-2]
-    if count * page_size > FAR:
-        raise ValueError(f"k_pages has room for {count * page_size} tokens, but at most {FAR} are supported.")
-    return Paging(page_size, count, fused, (k if v is None else v).shape[-1], None)
 
 
 def _check_tokens(k: Any, v: Any, q: Any, k_pages: Any, v_pages: Any, paging: Paging) -> None:
@@ -241,7 +189,7 @@ def _check_places(places: Places, shape: tuple[int, ...], paging: Paging) -> tup
 def _check_values(places: Places, shape: tuple[int, ...], paging: Paging, angles: int | None) -> Places:
     """Checks what the host knows, and under `debug_checks` the rest. Narrows the former to int32."""
     lengths = {name: getattr(places, name) for name in ("cu_seqlens_q", "kv_lengths", "kv_starts")}
-    check_values(Extras(**lengths), math.prod(shape), _room(places.page_table, paging))
+    check_values(Extras(**lengths), math.prod(shape), pages.room(places.page_table, paging))
     check = functools.partial(_check_targets, shape, paging, angles)
     check(places)
     if debugging.value and any(isinstance(x, jax.Array) for x in places):
@@ -263,9 +211,9 @@ def _check_targets(shape: tuple[int, ...], paging: Paging, angles: int | None, p
             raise ValueError(f"{what} {x[bad[0]]}, but must lie from 0 to {limit - 1}, the last {meaning}.")
 
     table, lengths, offsets, starts, slots, positions = places
-    if not known(lengths, offsets, starts, slots) or _nothing_to_write(places, shape):
+    if not known(lengths, offsets, starts, slots) or nothing_to_write(places, shape):
         return
-    sequence, index, live, position = _locate(np, places._replace(positions=None), shape)
+    sequence, index, live, position = locate(np, places._replace(positions=None), shape)
     if slots is not None:
         below(paging.pages * paging.page_size, slots.ravel()[live], "slots holds", "slot of the cache")
     elif table is not None and known(table):
@@ -274,118 +222,3 @@ def _check_targets(shape: tuple[int, ...], paging: Paging, angles: int | None, p
     if angles is not None and known(positions):
         position = position if positions is None else np.broadcast_to(positions, shape).ravel()
         below(angles, position[live], "A new token has position", "row of rotary_cos")
-
-
-def _room(table: Any, paging: Paging) -> int:
-    """How many keys a sequence can have."""
-    return min(paging.page_size * (1 if table is None else math.prod(table.shape[1:])), FAR)
-
-
-def _nothing_to_write(places: Places, shape: tuple[int, ...]) -> bool:
-    return 0 in shape or (places.cu_seqlens_q is not None and places.cu_seqlens_q.size == 1)
-
-
-def _locate(xp: Any, places: Places, shape: tuple[int, ...]) -> tuple[Any, Any, Any, Any]:
-    """For each token: its sequence, its index there or its slot, whether it is live, and its position.
-
-    `xp` is NumPy on the host, and `jax.numpy` on the device.
-    """
-    token = xp.arange(math.prod(shape), dtype=np.int32)
-    if places.cu_seqlens_q is None:
-        sequence = token // shape[-1]
-        end, live = (sequence + 1) * shape[-1], True
-    else:
-        offsets = to_int32(places.cu_seqlens_q).clip(0, len(token))
-        sequence = (offsets[1:-1] <= token[:, None]).sum(1, dtype=np.int32)
-        end = offsets[sequence + 1]
-        live = (offsets[sequence] <= token) & (token < end)
-
-    def of_sequence(x: Any) -> Any:
-        x = to_int32(x).clip(0, INT32.max)
-        return x.reshape(()) if x.size == 1 else x[sequence]
-
-    if places.slots is None:
-        index = of_sequence(places.kv_lengths) - xp.maximum(end - token, 1)
-    else:
-        index = to_int32(places.slots).ravel()
-    start = 0 if places.kv_starts is None else of_sequence(places.kv_starts)
-    live &= index >= start
-    if places.positions is None:
-        return sequence, index, live, xp.where(live, index - start, -1)
-    return sequence, index, live, xp.broadcast_to(to_int32(places.positions), shape).ravel()
-
-
-def prepare(layout: Layout, tokens: Tokens) -> tuple[jax.Array, jax.Array, Any, Any]:
-    """Each token's slot, or -1 to skip it, its key and value as the cache will hold them, and the queries."""
-    paging, places, shape = layout.paging, tokens.places, tokens.k.shape[:-2]
-    k, v, q = jax.tree.map(lambda x: jax.lax.collapse(x, 0, x.ndim - 2), tokens[:3])
-    if _nothing_to_write(places, shape):
-        k, v = jax.tree.map(lambda x: x.astype(layout.dtype), (k, v))
-        return jnp.full(len(k), -1), k, v, tokens.q
-    sequence, index, live, position = _locate(jnp, places, shape)
-    slot = index
-    if places.slots is None:
-        table, room = places.page_table, _room(places.page_table, paging)
-        page = sequence
-        if table is not None and room:
-            page = to_int32(table.reshape(len(table), -1)[sequence, paging.column(index.clip(0, room - 1))])
-        slot, live = paging.row(page, index), live & (index < room)
-    live &= (slot >= 0) & (slot < paging.pages * paging.page_size)
-
-    if tokens.cos is not None:
-        has_angle = (position >= 0) & (position < len(tokens.cos))
-        cos, sin = (x[jnp.where(has_angle, position, 0)] for x in (tokens.cos, tokens.sin))
-        k, live = layout.rotary.turn(k, cos, sin), live & has_angle
-        if q is not None:
-            turned = layout.rotary.turn(q, cos, sin).astype(q.dtype)
-            q = jnp.where(has_angle[:, None, None], turned, q).reshape(tokens.q.shape)
-    k = _quantise(k, tokens.k_descale, sequence, layout.dtype)
-    v = None if v is None else _quantise(v, tokens.v_descale, sequence, layout.dtype)
-    return jnp.where(live, slot, -1), k, v, q
-
-
-def _quantise(x: jax.Array, descale: Any, sequence: jax.Array, dtype: np.dtype) -> jax.Array:
-    if descale is not None:
-        descale = jnp.atleast_2d(descale).astype(jnp.float32)
-        descale = descale if len(descale) == 1 else descale[sequence]
-        x = x.astype(jnp.float32)
-        x = jnp.where(x == 0, x, x / descale[..., None])  # A head of zeros may have a descale of 0.
-    if x.dtype == dtype:
-        return x
-    largest = float(jnp.finfo(dtype).max)  # e4m3 has no infinity, and would overflow to NaN.
-    return x.astype(jnp.float32).clip(-largest, largest).astype(dtype)
-
-
-@functools.partial(jax.jit, static_argnums=0)
-def _append(layout: Layout, k_pages: jax.Array, v_pages: Any, tokens: Tokens) -> tuple[Any, Any, Any]:
-    slot, k, v, q = prepare(layout, tokens)
-    if layout.paging.fused:
-        return _write(_write(k_pages, (0,), slot, k), (1,), slot, v), None, q
-    return _write(k_pages, (), slot, k), None if v is None else _write(v_pages, (), slot, v), q
-
-
-def _write(cache: jax.Array, half: tuple[int, ...], slot: jax.Array, rows: jax.Array) -> jax.Array:
-    """Sets `cache[*half, page, row]` for each slot that is not -1. No index counts elements."""
-    if not (cache.size and rows.size):
-        return cache
-    page, row = jnp.divmod(slot, cache.shape[-3])
-
-    def scatter(cache: jax.Array) -> jax.Array:
-        beyond = cache.shape[-4] + jnp.arange(len(slot))
-        at = cache.at[*half, jnp.where(slot < 0, beyond, page), row]
-        return at.set(rows, mode="drop", unique_indices=True)
-
-    def one_by_one(cache: jax.Array) -> jax.Array:
-        live_first = jnp.argsort(slot < 0)
-
-        def write(i: jax.Array, cache: jax.Array) -> jax.Array:
-            token = live_first[i]
-            corner = [jnp.asarray(x, jnp.int32) for x in (*half, page[token], row[token], 0, 0)]
-            return jax.lax.dynamic_update_slice(cache, jnp.array(rows[token], ndmin=cache.ndim), corner)
-
-        return jax.lax.fori_loop(0, (slot >= 0).sum(), write, cache)
-
-    # To scatter fp8 on a CPU, XLA would convert the whole cache and back.
-    if cache.dtype == _FP8:
-        return jax.lax.platform_dependent(cache, cpu=one_by_one, default=scatter)
-    return scatter(cache)

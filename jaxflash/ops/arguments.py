@@ -4,6 +4,7 @@ They run on the host and launch nothing. What the host knows becomes a NumPy arr
 stays as it is.
 """
 
+import numbers
 from collections.abc import Sequence
 from typing import Any
 
@@ -75,6 +76,14 @@ def per_sequence(shape: tuple[int, ...], axes: str, **arguments: Any) -> dict[st
     for name, x in given.items():
         check_broadcasts(name, x, shape, axes)
     return given
+
+
+def count(name: str, x: Any, least: int, most: int = FAR) -> int:
+    if isinstance(x, bool) or not isinstance(x, numbers.Integral):
+        raise TypeError(f"{name} must be an int, but got {type(x).__name__}. Under jit, make it static.")
+    if not least <= int(x) <= most:
+        raise ValueError(f"{name} must lie from {least} to {most}, but is {x}.")
+    return int(x)
 
 
 def flag(name: str, x: Any) -> bool:

@@ -45,7 +45,8 @@ def attention(
     """Computes `softmax(scale * q·kᵀ) · v` in memory linear in the sequence length.
 
     Query `i` stands at key position `i + q_offset`. A query that is padding or sees no key has
-    output 0, lse `-inf` and gradient 0. Padding never reaches a result, even if it holds NaN.
+    output 0, lse `-inf` and gradient 0. Rows that the lengths make padding never reach a result, even if
+    they hold NaN. Those that only `mask` or `segment_ids` hide must be finite.
 
     Args:
         q: `[*batch, queries, heads, dim]` in bfloat16, float16 or float32, with `dim <= 512`.
@@ -159,6 +160,10 @@ def dense_call(
 
 def _segment_ids(ids: Any, batch: tuple[int, ...], queries: int, keys: int) -> dict[str, Any]:
     paired = isinstance(ids, tuple) and len(ids) == 2 and not any(map(np.isscalar, ids))
+    if isinstance(ids, list) and len(ids) == 2 and all(getattr(x, "ndim", 0) for x in ids):
+        raise TypeError(
+            "segment_ids is a list of two arrays. Make it a tuple (query ids, key ids), or stack them."
+        )
     if not paired and queries != keys:
         raise ValueError(
             f"With {queries} queries and {keys} keys, segment_ids must be a tuple (query ids, key ids)."

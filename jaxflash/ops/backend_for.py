@@ -4,8 +4,9 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import numpy as np
 
-from jaxflash import backends
+from jaxflash import backends, devices
 from jaxflash.call import Call, arrange, arrange_paged
 from jaxflash.dispatch import flatten_batch
 from jaxflash.ops.attention import dense_call
@@ -17,18 +18,20 @@ from jaxflash.spec import Backend
 def backend_for(q: Any, k: Any, v: Any, *cu_seqlens: Any, **options: Any) -> Backend:
     """The kernel set that `attention`, or with offsets `varlen_attention`, picks for these arguments.
 
-    With `page_table` and `kv_lengths` as keywords, it answers for `paged_attention`.
+    With a cache, its `page_table` and `kv_lengths`, it answers for `paged_attention`.
 
     Nothing is compiled or run, and a `jax.ShapeDtypeStruct` may stand for any array. The answer is
     for the device that holds q, or else for the default device. It raises where the call would.
     """
     options.pop("return_lse", None)
+    if len(cu_seqlens) == 2 and np.ndim(k) > 3:
+        options, cu_seqlens = options | dict(zip(("page_table", "kv_lengths"), cu_seqlens, strict=True)), ()
     check: Callable[..., Call] = packed_call if cu_seqlens or "cu_seqlens_q" in options else dense_call
     check, prepare = (paged_call, arrange_paged) if "page_table" in options else (check, arrange)
     spec, *operands = check(q, k, v, *cu_seqlens, **options)
     shapes = jax.eval_shape(lambda *operands: flatten_batch(prepare(*operands)), *operands)
     if isinstance(q, jax.Array) and not isinstance(q, jax.core.Tracer):
-        target = backends.target_of(next(iter(q.devices())))
+        target = devices.target_of(next(iter(q.devices())))
     else:
-        target = backends.current_target()
+        target = devices.current_target()
     return backends.choose(target, spec, *shapes).backend

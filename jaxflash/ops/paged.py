@@ -13,8 +13,8 @@ from jaxflash.ops.arguments import Integers, Window
 from jaxflash.ops.options import check_options
 from jaxflash.ops.plan import PagedPlan
 from jaxflash.ops.values import check_values
-from jaxflash.sequences import FAR
 from jaxflash.spec import Backend
+from jaxflash.splitting import MOST_SPLITS
 
 
 def paged_attention(
@@ -149,15 +149,17 @@ def paged_call(
         if plan.num_splits is None and not invariant:
             members["splits"] = plan.splits
     extras = extras._replace(cu_seqlens_q=cu_seqlens_q, page_table=table, **members)
-    room = paging.page_size * (1 if table is None else math.prod(table.shape[1:]))
-    return Call(spec, q, k, v, check_values(extras, math.prod(q.shape[:-2]), min(room, FAR), spec))
+    return Call(spec, q, k, v, check_values(extras, math.prod(q.shape[:-2]), pages.room(table, paging), spec))
 
 
 def _check_plan(plan: Any, sequences: int) -> None:
     if not isinstance(plan, PagedPlan):
         raise TypeError(f"plan must come from jaxflash.plan_paged, but is a {type(plan).__name__}.")
-    if plan.splits.shape != (sequences,):
+    if plan.num_splits is not None:
+        arguments.count("plan.num_splits", plan.num_splits, 1, MOST_SPLITS)
+    arguments.count("plan.sm_margin", plan.sm_margin, 0)
+    if (shape := getattr(plan.splits, "shape", None)) != (sequences,):
         raise ValueError(
-            f"plan has splits of shape {plan.splits.shape}, but the call has {sequences} sequences. Make a "
+            f"plan has splits of shape {shape}, but the call has {sequences} sequences. Make a "
             "new one with jaxflash.plan_paged."
         )

@@ -1,16 +1,16 @@
 """Checks of the types and shapes of a paged call's queries, cache and page table."""
 
 import math
-import numbers
 from typing import Any
 
 import jax.numpy as jnp
 
-from jaxflash.ops.arguments import DTYPES, MAX_DIM, as_array, dtype_of, integers
+from jaxflash.ops.arguments import DTYPES, MAX_DIM, as_array, count, dtype_of, integers
 from jaxflash.paging import Paging
 from jaxflash.sequences import FAR
 
 MAX_LATENT_DIM = 576
+FP8 = jnp.dtype(jnp.float8_e4m3fn)
 _PAGES = "[pages, page_size, kv_heads, dim]"
 
 
@@ -28,9 +28,8 @@ def check_queries(q: Any, *, packed: bool) -> Any:
     return q
 
 
-def check_cache(q: Any, k: Any, v: Any, v_dim: Any) -> tuple[Any, Any, Paging]:
-    """The cache, whose `v` stays None if `k` holds the values too, and its layout."""
-    k, v = as_array("k_pages", k), None if v is None else as_array("v_pages", v)
+def check_layout(k: Any, v: Any) -> Paging:
+    """Checks a cache by itself. `v` is None if `k` holds the values too."""
     fused = v is None and k.ndim == 5 and k.shape[0] == 2
     if k.ndim != 4 + fused:
         raise ValueError(
@@ -41,32 +40,37 @@ def check_cache(q: Any, k: Any, v: Any, v_dim: Any) -> tuple[Any, Any, Paging]:
             f"k_pages and v_pages may differ only in their last axis. As {_PAGES}, they are {k.shape} and "
             f"{v.shape}."
         )
-    _check_dtypes(q, k, k if v is None else v)
-    pages, page_size, kv_heads, dim = k.shape[-4:]
-    heads, latent = q.shape[-2], v is None and not fused
-    if q.shape[-1] != dim:
-        raise ValueError(f"q and k_pages must have the same head dim, but are {q.shape} and {k.shape}.")
-    if heads % kv_heads if kv_heads else heads:
-        raise ValueError(f"The {heads} heads of q must be a multiple of the {kv_heads} heads of k_pages.")
+    if v is not None and dtype_of(v) != dtype_of(k):
+        raise TypeError(f"k_pages and v_pages must have one dtype, but have {k.dtype} and {v.dtype}.")
+    if dtype_of(k) not in (*DTYPES, FP8):
+        raise TypeError(f"k_pages has dtype {k.dtype}, but must be bfloat16, float16, float32 or {FP8}.")
+    pages, page_size = k.shape[-4:-2]
     if page_size == 0:
         raise ValueError(f"k_pages is {k.shape} as {_PAGES}, but a page must hold a key at least.")
     if (slots := pages * page_size) > FAR:
         raise ValueError(f"k_pages has room for {slots} tokens, but at most {FAR} are supported.")
-    v_dim = _value_dim(v_dim, (k if v is None else v).shape[-1], latent)
-    for name, size, most in (("key", dim, MAX_LATENT_DIM if latent else MAX_DIM), ("value", v_dim, MAX_DIM)):
-        if not 1 <= size <= most:
-            raise ValueError(f"The {name}s have head dim {size}, but it must lie from 1 to {most}.")
-    return k, v, Paging(page_size, pages, fused, v_dim, q.shape[1] if q.ndim == 4 else None)
+    return Paging(page_size, pages, fused, (k if v is None else v).shape[-1], None)
 
 
-def _check_dtypes(q: Any, k: Any, v: Any) -> None:
-    if dtype_of(k) != dtype_of(v):
-        raise TypeError(f"k_pages and v_pages must have one dtype, but have {k.dtype} and {v.dtype}.")
-    if dtype_of(k) != dtype_of(q) and (k.dtype != jnp.float8_e4m3fn or dtype_of(q) == jnp.float32):
+def check_cache(q: Any, k: Any, v: Any, v_dim: Any) -> tuple[Any, Any, Paging]:
+    """Checks a cache against the queries. Returns its two arrays and its layout."""
+    k, v = as_array("k_pages", k), None if v is None else as_array("v_pages", v)
+    paging, (kv_heads, dim) = check_layout(k, v), k.shape[-2:]
+    if dtype_of(k) != dtype_of(q) and (k.dtype != FP8 or dtype_of(q) == jnp.float32):
         raise TypeError(
             f"k_pages has dtype {k.dtype} and q has {q.dtype}. The cache must have the dtype of q, or be "
             "float8_e4m3fn under bfloat16 or float16."
         )
+    heads, latent = q.shape[-2], v is None and not paging.fused
+    if q.shape[-1] != dim:
+        raise ValueError(f"q and k_pages must have the same head dim, but are {q.shape} and {k.shape}.")
+    if heads % kv_heads if kv_heads else heads:
+        raise ValueError(f"The {heads} heads of q must be a multiple of the {kv_heads} heads of k_pages.")
+    v_dim = _value_dim(v_dim, paging.v_dim, latent)
+    for name, size, most in (("key", dim, MAX_LATENT_DIM if latent else MAX_DIM), ("value", v_dim, MAX_DIM)):
+        if not 1 <= size <= most:
+            raise ValueError(f"The {name}s have head dim {size}, but it must lie from 1 to {most}.")
+    return k, v, paging._replace(v_dim=v_dim, q_len=q.shape[1] if q.ndim == 4 else None)
 
 
 def _value_dim(v_dim: Any, columns: int, latent: bool) -> int:
@@ -77,14 +81,12 @@ def _value_dim(v_dim: Any, columns: int, latent: bool) -> int:
                 "must say how many of the keys' columns are the values."
             )
         return columns
-    if isinstance(v_dim, bool) or not isinstance(v_dim, numbers.Integral):
-        raise TypeError(f"v_dim must be an int, but got {type(v_dim).__name__}. Under jit, make it static.")
-    if int(v_dim) > columns or (not latent and v_dim != columns):
+    if (v_dim := count("v_dim", v_dim, 0)) > columns or (not latent and v_dim != columns):
         raise ValueError(
             f"v_dim is {v_dim}, but the cache's values have {columns} columns. It may be less only in latent "
             "attention, where v_pages is None and k_pages has 4 axes."
         )
-    return int(v_dim)
+    return v_dim
 
 
 def check_table(table: Any, sequences: int, paging: Paging) -> Any:
@@ -102,3 +104,8 @@ def check_table(table: Any, sequences: int, paging: Paging) -> Any:
             f"shape {table.shape}."
         )
     return table
+
+
+def room(table: Any, paging: Paging) -> int:
+    """How many keys a sequence can have."""
+    return min(paging.page_size * (1 if table is None else math.prod(table.shape[1:])), FAR)

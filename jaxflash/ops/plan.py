@@ -2,17 +2,15 @@
 
 import dataclasses
 import functools
-import numbers
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxflash import backends
+from jaxflash import devices
 from jaxflash.call import to_int32
 from jaxflash.ops import arguments
-from jaxflash.ops.arguments import Integers, Window
+from jaxflash.ops.arguments import Integers, Window, count
 from jaxflash.ops.options import check_options
 from jaxflash.ops.values import check_values
 from jaxflash.paging import Paging
@@ -62,7 +60,7 @@ def plan_paged(
         num_splits: cuts every sequence's keys into so many parts, from 1 to 128. None chooses by length.
         sm_margin: how many multiprocessors the Hopper kernels leave free for other work.
     """
-    heads, kv_heads = _count("heads", heads, 1), _count("kv_heads", kv_heads, 1)
+    heads, kv_heads = count("heads", heads, 1), count("kv_heads", kv_heads, 1)
     if heads % kv_heads:
         raise ValueError(f"The {heads} heads must be a multiple of the {kv_heads} kv_heads.")
     kv_lengths = arguments.integers("kv_lengths", kv_lengths)
@@ -81,21 +79,13 @@ def plan_paged(
     spec, extras = check_options(any_q, sequences, "sequences", causal=causal, window=window)
     spec = dataclasses.replace(
         spec,
-        paging=Paging(1, FAR, False, 1, _count("q_len", q_len, 0) if cu_seqlens_q is None else None),
-        num_splits=None if num_splits is None else _count("num_splits", num_splits, 1, MOST_SPLITS),
-        sm_margin=_count("sm_margin", sm_margin, 0),
+        paging=Paging(1, FAR, False, 1, count("q_len", q_len, 0) if cu_seqlens_q is None else None),
+        num_splits=None if num_splits is None else count("num_splits", num_splits, 1, MOST_SPLITS),
+        sm_margin=count("sm_margin", sm_margin, 0),
     )
     extras = check_values(extras._replace(**members), FAR, FAR)
-    splits = _splits(spec, heads, kv_heads, max(backends.processors() - spec.sm_margin, 1), extras)
+    splits = _splits(spec, heads, kv_heads, max(devices.processors() - spec.sm_margin, 1), extras)
     return PagedPlan(splits, spec.num_splits, spec.sm_margin)
-
-
-def _count(name: str, x: Any, least: int, most: int = FAR) -> int:
-    if isinstance(x, bool) or not isinstance(x, numbers.Integral):
-        raise TypeError(f"{name} must be an int, but got {type(x).__name__}. Under jit, make it static.")
-    if not least <= int(x) <= most:
-        raise ValueError(f"{name} must lie from {least} to {most}, but is {x}.")
-    return int(x)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2, 3))

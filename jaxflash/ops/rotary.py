@@ -1,12 +1,11 @@
 """Rotary position embedding, as `append_kv` applies it to keys and queries."""
 
-import numbers
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from jaxflash.ops.arguments import as_array, flag
+from jaxflash.ops.arguments import as_array, count, flag
 
 
 class Rotary(NamedTuple):
@@ -14,30 +13,26 @@ class Rotary(NamedTuple):
 
     Attributes:
         interleaved: whether pairs are neighbours. If not, one half of the columns pairs with the other.
-        offset: the first column that turns.
+        first: the first column that turns.
     """
 
     interleaved: bool
-    offset: int
+    first: int
 
     def turn(self, x: jax.Array, cos: jax.Array, sin: jax.Array) -> jax.Array:
         """Rotates `[tokens, heads, dim]` by angles of `[tokens, pairs]`, in float32."""
         pairs = cos.shape[-1]
         x, cos, sin = (each.astype(jnp.float32) for each in (x, cos[:, None], sin[:, None]))
-        before, turning, after = jnp.split(x, (self.offset, self.offset + 2 * pairs), axis=-1)
+        before, turning, after = jnp.split(x, (self.first, self.first + 2 * pairs), axis=-1)
         axis, split = (3, (pairs, 2)) if self.interleaved else (2, (2, pairs))
         a, b = jnp.unstack(turning.reshape(*x.shape[:2], *split), axis=axis)
         turned = jnp.stack([a * cos - b * sin, b * cos + a * sin], axis=axis)
         return jnp.concatenate([before, turned.reshape(turning.shape), after], axis=-1)
 
 
-def check_rotary(cos: Any, sin: Any, interleaved: Any, offset: Any, dim: int) -> tuple[Any, Any, Rotary]:
+def check_rotary(cos: Any, sin: Any, interleaved: Any, first: Any, dim: int) -> tuple[Any, Any, Rotary]:
     """The tables, which may both be None, and how they apply to a head of `dim` columns."""
-    if isinstance(offset, bool) or not isinstance(offset, numbers.Integral):
-        raise TypeError(
-            f"rotary_offset must be an int, but got {type(offset).__name__}. Under jit, make it static."
-        )
-    rotary = Rotary(flag("rotary_interleaved", interleaved), int(offset))
+    rotary = Rotary(flag("rotary_interleaved", interleaved), count("rotary_first_column", first, 0))
     if cos is None and sin is None:
         return None, None, rotary
     if cos is None or sin is None:
@@ -50,9 +45,9 @@ def check_rotary(cos: Any, sin: Any, interleaved: Any, offset: Any, dim: int) ->
             "rotary_cos and rotary_sin must both be [positions, rotary_dim / 2], with a position at least, "
             f"but have shapes {cos.shape} and {sin.shape}."
         )
-    if not 0 <= rotary.offset <= dim - 2 * cos.shape[1]:
+    if rotary.first > dim - 2 * cos.shape[1]:
         raise ValueError(
-            f"rotary_cos has {cos.shape[1]} columns, which turn {2 * cos.shape[1]} from rotary_offset="
-            f"{offset} on, but the head dim is {dim}. A table has one column for each pair."
+            f"rotary_cos has {cos.shape[1]} columns, which turn {2 * cos.shape[1]} from rotary_first_column="
+            f"{first} on, but the head dim is {dim}. A table has one column for each pair."
         )
     return cos, sin, rotary

@@ -9,12 +9,12 @@ from collections.abc import Callable
 from typing import Any, ClassVar, Literal, NamedTuple
 
 import jax
-import jax.extend
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 
 from jaxflash.block_lists import BlockLists, list_blocks
+from jaxflash.devices import processors
 from jaxflash.indices import Index, ceil_divide, divide
 from jaxflash.kernels.hopper import ptx, tuning
 from jaxflash.sequences import Rows, Sequence, owned_rows, read_sequence
@@ -334,9 +334,5 @@ class Schedule:
 
 
 def multiprocessors() -> int:
-    if ptx.is_interpreted():
-        return 1  # The interpreter runs blocks one after another, and has no atomics.
-    device = jax.sharding.get_abstract_mesh().abstract_device
-    return (device and device.num_cores) or getattr(
-        jax.extend.backend.get_default_device(), "core_count", 132
-    )
+    """The interpreter runs blocks one after another, and has no atomics."""
+    return 1 if ptx.is_interpreted() else processors("cuda")

@@ -42,13 +42,12 @@ def split_forward(
         group=splitting.group,
         v_dim=v_dim,
     )
-    tickets, counter = schedule.tabulate()
     reads = {
         "q_gmem": q.reshape(-1, q.shape[-1]),
         "k_gmem": k.reshape(-1, *k.shape[2:]),
         "v_gmem": v.reshape(-1, *v.shape[2:]),
-        "table_gmem": tickets,
     }
+    reads["table_gmem"], counter = schedule.tabulate(reads)
     rows, partial_rows = len(reads["q_gmem"]), splitting.partial_rows
     writes = {
         "out_gmem": jax.ShapeDtypeStruct((rows, v_dim), spec.out_dtype),
@@ -60,7 +59,7 @@ def split_forward(
     rings = _SplitForward.rings(sizes, *widened)
     out, lse, *partials = _SplitForward.launch(schedule, sizes, reads, writes, rings=rings, counter=counter)
     if partials:
-        out, lse = merge(schedule, tickets, (partials[0], partials[1]), (out, lse))
+        out, lse = merge(schedule, reads["table_gmem"], (partials[0], partials[1]), (out, lse))
     return out.reshape(*q.shape[:3], v_dim), lse.reshape(q.shape[:3])
 
 

@@ -66,11 +66,11 @@ class SplitSchedule(Schedule):
         """Partial results are merged in patches of 64 rows and so many columns."""
         return math.gcd(self.v_dim, 16)
 
-    def tabulate(self) -> tuple[jax.Array, jax.Array]:
-        """The table of entries, and the counter of tickets."""
+    def tabulate(self, operands: Any) -> tuple[jax.Array, jax.Array]:
+        """The table of entries, and the counter. Without `operands`, XLA would share one among all layers."""
         count = self.splitting.count
 
-        def body(extras: Extras, table: Any, counter: Any) -> None:
+        def body(_: Any, extras: Extras, table: Any, counter: Any) -> None:
             dataclasses.replace(self, extras=extras)._fill(table)
             counter[0] = jnp.int32(self.grid)
 
@@ -80,7 +80,7 @@ class SplitSchedule(Schedule):
         kernel = plgpu.kernel(
             body, out_type=outputs, kernel_name="jaxflash_tickets", compiler_params=COMPILER_PARAMS
         )
-        return kernel(self.extras)
+        return kernel(operands, self.extras)
 
     def _fill(self, table: Any) -> None:
         """Each lane of a warp takes a sequence."""

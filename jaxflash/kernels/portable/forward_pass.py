@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxflash.backends import processors
 from jaxflash.block_lists import BlockLists
+from jaxflash.devices import processors
 from jaxflash.kernels.portable.products import pairwise, weighted_sum
 from jaxflash.kernels.portable.schedule import grid_over, in_order, lists_for, this_program
 from jaxflash.kernels.portable.split_pass import split_forward

@@ -24,10 +24,11 @@ class Scores(NamedTuple):
     factor: float
     base: softmax.Base
     tanh: jax.Array | None
+    hide: Callable[[jax.Array], jax.Array] = lambda x: x  # If that was left for `weights` to do.
 
     def weights(self, shift: jax.Array) -> jax.Array:
         """P, given a tile of the rows' `backward_shift`."""
-        return self.base.exp(self.values * self.factor + shift)
+        return self.base.exp(self.hide(self.values * self.factor + shift))
 
     def through_softcap(self, d_scores: jax.Array) -> jax.Array:
         """From the gradient of S to that of `scale * Q K^T`. The tanh of a hidden key may be -inf or NaN."""

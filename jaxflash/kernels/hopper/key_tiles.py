@@ -181,13 +181,16 @@ class KeyKernel(Kernel):
     def score_steps(self, number: Index, holder: Index, part: Part, end: Index) -> Callable[..., Any]:
         """A function from a step's `K Q^T` to its scorer and scores, for a tile whose steps stop at `end`."""
         only = self.scorer(number) if self.heads == 1 else None
+        # Hiding late is faster, if there are registers for it.
+        late = not self.sizes.tight and self.schedule.spec.softcap is None
 
         def score(step: Index, products: jax.Array) -> tuple[Scorer, Scores]:
             def patch() -> Patch:
                 return self.patch(self.tile(number), holder, step, end - 1 - step)
 
             scorer = only or self.scoring.scorer(self.tile(number), patch().head)
-            return self.scoring.score(scorer, products, patch, part.masks(self.block(end - 1 - step)[0]))
+            masked = part.masks(self.block(end - 1 - step)[0])
+            return self.scoring.score(scorer, products, patch, masked, late)
 
         return score
 

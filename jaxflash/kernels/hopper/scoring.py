@@ -84,9 +84,12 @@ class Scoring:
         return scorer.at(streamed, held, True) if self.transposed else scorer.at(held, streamed)
 
     def score(
-        self, scorer: Scorer, products: jax.Array, patch: Callable[[], Patch], masked: Any
+        self, scorer: Scorer, products: jax.Array, patch: Callable[[], Patch], masked: Any, late: bool = False
     ) -> tuple[Scorer, Scores]:
-        """The patch's scorer, and its scores. `patch` is called where it is needed, to spare registers."""
+        """The patch's scorer, and its scores. `patch` is called where it is needed, to spare registers.
+
+        If `late`, keys are hidden only in `Scores.weights`, after its multiply-add.
+        """
 
         def hide(scores: jax.Array) -> jax.Array:
             scores = self.hide_always(scores, patch())
@@ -96,6 +99,8 @@ class Scoring:
 
         scorer = self.place(scorer, patch())
         bias = self._window("bias", patch()).read(self.transposed) if "bias" in self.buffers else None
+        if late:
+            return scorer, scorer.scores(products, bias, lambda x: x)._replace(hide=hide)
         return scorer, scorer.scores(products, bias, hide)
 
     def hide_always(self, scores: jax.Array, patch: Patch) -> jax.Array:

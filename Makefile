@@ -9,13 +9,16 @@ ifeq ($(shell nvidia-smi -L 2>/dev/null | grep GPU),)
 export JAX_PLATFORMS ?= cpu
 endif
 
-.PHONY: demo test test-newest lint install
+.PHONY: demo test test-slow test-newest lint install
 
 demo: install
 	$(BIN)/python -m examples.demo
 
 test: install
 	$(BIN)/python -m pytest -n $(WORKERS)
+
+test-slow: install
+	$(BIN)/python -m pytest -n $(WORKERS) --slow -m slow
 
 test-newest: $(BIN)/uv
 	$(BIN)/uv venv --quiet --allow-existing --python $(BIN)/python .venv-newest

@@ -4,6 +4,7 @@ With a GPU they run for real. Without one, `portable` is interpreted, and `hoppe
 interpreter. That is slow, so it takes only the cases that are marked `interpret`.
 """
 
+import gc
 import os
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # Workers share the GPU.
@@ -17,12 +18,18 @@ from jaxflash.devices import current_target
 
 # On a CPU nearly all the time goes into compiling. The examples run in processes of their own, optimised.
 jax.config.update("jax_disable_most_optimizations", jax.default_backend() == "cpu")
+gc.set_threshold(200_000)  # Tracing makes millions of objects, and few cycles.
 
 MARKERS = {
     "gpu": "needs an NVIDIA GPU",
     "interpret": "small enough to run on `hopper` in the Mosaic interpreter when there is no Hopper GPU",
+    "slow": "without a GPU it runs only under --slow. If it takes `backend`, that holds for `hopper` alone",
     "ragged": "has lengths that end within a tile, which makes it worth running under compute-sanitizer",
 }
+
+
+def pytest_addoption(parser):
+    parser.addoption("--slow", action="store_true", help="run the tests marked `slow` without a GPU too")
 
 
 def pytest_configure(config):
@@ -31,10 +38,12 @@ def pytest_configure(config):
 
 
 def pytest_collection_modifyitems(config, items):
-    """Without a Hopper GPU, leaves out the `hopper` cases that are too slow to interpret."""
+    """Without a Hopper GPU, leaves out the `hopper` cases that are too large to interpret, and slow tests."""
 
     def too_slow(item):
         backend = item.callspec.params.get("backend") if hasattr(item, "callspec") else None
+        if item.get_closest_marker("slow") and backend != "portable" and not config.getoption("slow"):
+            return True
         return backend == "hopper" and not any(map(item.get_closest_marker, ("interpret", "gpu")))
 
     if not current_target().is_hopper:

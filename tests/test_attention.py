@@ -20,6 +20,7 @@ INT_MIN, INT_MAX = -(2**31), 2**31 - 1
     ],
     ids=lambda dims: "{}-{}".format(*dims),
 )
+@pytest.mark.slow
 def test_head_dims(backend, dims):
     """72 and 104 are among the hard cases."""
     check(dense(140, 200, heads=(2, 1), dims=dims, causal=True), backend)
@@ -43,12 +44,14 @@ def test_float32_is_multiplied_in_float32(dims):
     check(dense(150, 200, heads=(4, 2), dims=dims, dtype=np.float32, causal=True), "portable")
 
 
+@pytest.mark.slow
 @interpret
 def test_float32_output_is_not_rounded_on_the_way(backend):
     out = check(dense(100, 150, out_dtype=jnp.float32), backend)["out"]
     assert (out != out.astype(jnp.bfloat16).astype(np.float32)).mean() > 0.9
 
 
+@pytest.mark.slow
 @newest
 @interpret
 @ragged
@@ -57,6 +60,7 @@ def test_padding_full_of_nan_and_the_gradient_of_lse(backend):
     check(dense(140, batch=(3,), lse_gradient=True, **lengths), backend)
 
 
+@pytest.mark.slow
 @interpret
 def test_the_gradient_of_an_empty_rows_lse_may_be_nan(backend):
     """A masked z-loss, `where(valid, lse**2, 0)`, has that gradient."""
@@ -108,6 +112,7 @@ def test_window(backend, window, causal):
     check(dense(530, 600, window=window, causal=causal), backend)
 
 
+@pytest.mark.slow
 @interpret
 def test_traced_window_and_scale(backend):
     window = (np.int32(20), np.int32(7))

@@ -117,6 +117,7 @@ def test_dropping_to_portable_on_hopper_warns_once():
     assert "float32" in str(warning.message)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", ["dense", "packed"])
 def test_nothing_moves_data_around_the_hopper_kernels(layout):
     if layout == "dense":

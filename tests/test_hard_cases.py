@@ -43,6 +43,7 @@ def test_hard_case_02_sequences_with_keys_and_no_queries(backend):
         assert (results[name][:25] == 0).all() and (results[name][51:] == 0).all()
 
 
+@pytest.mark.slow
 @interpret
 def test_hard_case_03_causal_with_one_key(backend):
     problem = dense(34, 1, causal=True)
@@ -58,6 +59,7 @@ def test_hard_case_05_spare_rows_behind_the_last_sequence(backend):
     assert all((results[name][944:] == 0).all() for name in ("out", "dq", "dk", "dv"))
 
 
+@pytest.mark.slow
 @interpret
 def test_hard_case_06_hugely_negative_scores(backend):
     problem = dense(4, dims=(128, 128), scale=1.0)

@@ -73,9 +73,9 @@ def test_kernels_compile_cleanly_with_nothing_between_them(call, compiled_cleanl
 @pytest.mark.parametrize(
     ("options", "kernels"),
     [
-        ({"softcap": 30.0, "sinks": normal(2)}, 2),
+        pytest.param({"softcap": 30.0, "sinks": normal(2)}, 2, marks=pytest.mark.slow),
         ({"alibi_slopes": slopes(2), "segment_ids": documents([(0, 4096)])}, 3),
-        (dropout(0.1), 2),
+        pytest.param(dropout(0.1), 2, marks=pytest.mark.slow),
         ({"bias": np.zeros((4096, 4096), jnp.bfloat16), "learn": ("bias",)}, 3),
     ],
     ids=["softcap-sinks", "alibi-segments", "dropout", "bias"],

@@ -52,6 +52,7 @@ def test_from_a_wheel(tmp_path):
     run_readme(site)
 
 
+@pytest.mark.slow
 def test_from_a_git_url(tmp_path):
     if subprocess.run("git cat-file -e HEAD:pyproject.toml", shell=True, cwd=ROOT).returncode:
         pytest.skip("needs git, and a checkout with its history")

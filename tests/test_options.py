@@ -58,6 +58,7 @@ SCORES = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("problem", SCORES)
 def test_score_options(backend, problem):
     check(problem(), backend)

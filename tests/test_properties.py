@@ -15,15 +15,16 @@ from hypothesis import strategies as st
 
 from tests.problems import check, dense, dropout, normal, packed, patchy_mask, slopes
 
+ON_CPU = jax.default_backend() == "cpu"
 few_examples = settings(
-    max_examples=6,
+    max_examples=2 if ON_CPU else 6,
     phases=[Phase.generate],
     database=None,
     deadline=None,
     suppress_health_check=list(HealthCheck),
 )
 LENGTH_SETS = 4
-MIXES = 2 if jax.default_backend() == "cpu" else 8
+MIXES = 2 if ON_CPU else 8
 
 
 def up_to(most):

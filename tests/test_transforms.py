@@ -46,6 +46,7 @@ def gradients(attend, q, k, v, d_out, **options):
     return out, *pullback(d_out.astype(out.dtype))
 
 
+@pytest.mark.slow
 @newest
 @interpret
 def test_hard_case_17_vmap_of_grad_with_unmapped_keys(backend):
@@ -77,6 +78,7 @@ def test_nested_vmap_over_inner_axes_lengths_and_windows(backend):
     compare(program, (q[:, 0], k, v[:, 0], d_out[:, 0], lengths, lefts), backend)
 
 
+@pytest.mark.slow
 @interpret
 def test_vmap_over_cu_seqlens(backend):
     def program(attend, q, k, v, d_out, offsets):
@@ -155,6 +157,7 @@ def test_vmap_over_nothing(backend):
     compare(program, dense(5, batch=(0, 2)).arrays[:4], backend)
 
 
+@pytest.mark.slow
 @newest
 @interpret
 def test_gradient_of_a_traced_scale_with_nan_in_the_padding(backend):

@@ -23,7 +23,7 @@ test-slow: install
 test-newest: $(BIN)/uv
 	$(BIN)/uv venv --quiet --allow-existing --python $(BIN)/python .venv-newest
 	$(BIN)/uv pip install --python .venv-newest --upgrade --group newest
-	.venv-newest/bin/python -m pytest -n $(WORKERS) -m newest --ignore tests/test_flax.py --ignore tests/test_examples.py
+	.venv-newest/bin/python -m pytest -n $(WORKERS) --slow -m newest --ignore tests/test_flax.py --ignore tests/test_examples.py
 
 lint: install
 	$(BIN)/ruff check .

@@ -71,7 +71,7 @@ def test_window_over_padded_sequences(backend, dims, keys):
         case(64, 64, LONG),
         case(96, 96, LONG),
         case(128, 128, MEDIUM),
-        case(128, 128, LONG, [interpret, newest]),
+        case(128, 128, LONG, [interpret, newest, pytest.mark.slow]),
         case(160, 128, LONG),
         case(224, 256, LONG),
     ],

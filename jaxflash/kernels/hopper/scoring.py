@@ -126,9 +126,8 @@ class Scoring:
     def _window(self, name: str, patch: Patch) -> ptx.Window:
         table, order = getattr(self.schedule.extras, name), -1 if self.transposed else 1
         top, left = (patch.tile.top + patch.skip, patch.block)[::order]
-        if (
-            self.schedule.keys_aligned
-        ):  # A tile that meets no key visits the sequence's end, and hides it all.
+        # A tile that meets no key visits the sequence's end, where TMA could not start, and hides it all.
+        if self.schedule.keys_aligned:
             left &= -16
         rows, columns = (64, self.schedule.block_rows)[::order]
         buffer = self.buffers[name].at[patch.slot.index, patch.consumer]

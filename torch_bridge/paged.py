@@ -157,3 +157,8 @@ def _plan_device(kv_lengths: Any) -> torch.device:
     if isinstance(kv_lengths, torch.Tensor) and kv_lengths.is_cuda:
         return kv_lengths.device
     return torch.device("cuda" if jax.default_backend() == "gpu" and torch.cuda.is_available() else "cpu")
+
+
+def reason_to_copy(cache: torch.Tensor) -> str | None:
+    """Why the kernels cannot use a cache where it lies, if they cannot."""
+    return None if torch.compiler.is_compiling() else dlpack.reason_to_copy(cache)

@@ -1,6 +1,7 @@
 """The JAX programs that run on PyTorch's tensors.
 
 The two halves of jaxflash's `custom_vjp` are separate ones, so that PyTorch keeps what lies between.
+Where a step is given `sizes`, its operands are padded, and those are their real `buckets.Sizes`.
 """
 
 from typing import Any
@@ -13,10 +14,15 @@ from jaxflash.call import arrange, flash_attention
 from jaxflash.ops.appending import Layout, Tokens, prepare
 from jaxflash.ops.plan import plan_paged
 from jaxflash.spec import Extras, Spec
+from torch_bridge import buckets
 
 
-def forward(spec: Spec, q: jax.Array, k: jax.Array, v: jax.Array, extras: Extras) -> tuple[jax.Array, ...]:
+def forward(
+    spec: Spec, q: jax.Array, k: jax.Array, v: jax.Array, extras: Extras, sizes: jax.Array | None = None
+) -> tuple[jax.Array, ...]:
     """Returns `(out, lse)` for the members of a `Call`."""
+    if sizes is not None:
+        extras = buckets.confine(spec, q, extras, sizes)
     return flash_attention(spec, q, k, v, extras, True)
 
 
@@ -30,8 +36,11 @@ def backward(
     lse: jax.Array,
     d_out: jax.Array | None,
     d_lse: jax.Array | None,
+    sizes: jax.Array | None = None,
 ) -> tuple[jax.Array, ...]:
     """Returns `(dq, dk, dv)`, and after them the gradients of `spec.learned` in the order of `Extras`."""
+    if sizes is not None:
+        extras = buckets.confine(spec, q, extras, sizes)
     inputs = arrange(q, k, v, extras)
     padding = [(0, 0)] * (v.ndim - 1) + [(0, inputs[2].shape[-1] - v.shape[-1])]
     out, d_out = jax.tree.map(lambda x: jnp.pad(x, padding), (out, d_out))
@@ -44,16 +53,22 @@ def backward(
     return dq[..., : q.shape[-1]], dk[..., : k.shape[-1]], dv[..., : v.shape[-1]], *learned
 
 
-def plan(static: tuple[tuple[str, Any], ...], arrays: dict[str, Any]) -> tuple[jax.Array]:
+def plan(
+    static: tuple[tuple[str, Any], ...], arrays: dict[str, Any], sizes: jax.Array | None = None
+) -> tuple[jax.Array]:
     """Returns `(splits,)` for the arguments of `plan_paged`."""
+    if sizes is not None:
+        arrays = buckets.confine_plan(arrays, sizes)
     return (plan_paged(**dict(static), **arrays).splits,)
 
 
-def writes(layout: Layout, tokens: Tokens) -> list[jax.Array]:
+def writes(layout: Layout, tokens: Tokens, sizes: jax.Array | None = None) -> list[jax.Array]:
     """Returns `(page, row, any_live, k, v, q)` for an append, without the last two where they are absent.
 
     PyTorch's indexing cannot skip a write, so each skipped token repeats that of the first live one.
     """
+    if sizes is not None:
+        tokens = tokens._replace(places=buckets.confine_places(tokens.places, len(tokens.k), sizes))
     slot, k, v, q = prepare(layout, tokens)
     live = slot >= 0
     source = jnp.where(live, jnp.arange(len(slot)), jnp.argmax(jnp.append(live, True)) % max(len(slot), 1))

@@ -1,0 +1,412 @@
+"""`attn_implementation="pallas"` against transformers' eager attention.
+
+Each new mix of options compiles, so the many kinds of mask are compared as masks, without a kernel.
+"""
+
+import copy
+import os
+import runpy
+import sys
+
+import pytest
+import torch
+import transformers
+from transformers import AutoModel, AutoModelForCausalLM, AutoModelForSeq2SeqLM, AutoTokenizer, masking_utils
+
+from tests.tensors import DEVICE, one_worker
+from torch_bridge import huggingface, predicates, visibility
+from torch_bridge.visibility import Visibility, describe_mask
+
+pytestmark = one_worker
+DTYPE, DIM = (torch.bfloat16, 64) if DEVICE == "cuda" else (torch.float32, 16)
+LENGTH, WINDOW, VOCABULARY = 12, 5, 64
+SIZES = {
+    "vocab_size": VOCABULARY,
+    "hidden_size": 2 * DIM,
+    "intermediate_size": 32,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 1,
+    "head_dim": DIM,
+    "initializer_range": 0.1,  # Large enough that the weights of attention are far from even.
+    "pad_token_id": 0,
+    "bos_token_id": None,
+    "eos_token_id": None,
+}
+FAMILIES = {
+    "llama": {},
+    "mistral": {"sliding_window": WINDOW},
+    "gemma2": {"sliding_window": WINDOW, "attn_logit_softcapping": 0.5, "query_pre_attn_scalar": 8},
+    # With every expert in use, no rounding can change a token's route.
+    "gpt_oss": {"sliding_window": WINDOW, "num_local_experts": 2, "num_experts_per_tok": 2},
+    "t5": {"d_ff": 32, "num_decoder_layers": 2, "dropout_rate": 0.0, "decoder_start_token_id": 0},
+    "modernbert": {"local_attention": 6, "cls_token_id": None, "sep_token_id": None},
+    "bloom": {},
+}
+
+
+def rows(*patterns):
+    return torch.tensor([[int(x) for x in pattern] for pattern in patterns], device=DEVICE)
+
+
+TOKENS = torch.randint(1, VOCABULARY, (2, LENGTH), generator=torch.Generator().manual_seed(0)).to(DEVICE)
+FULL = rows("111111111111", "111111111111")
+LEFT = rows("000011111111", "111111111111")
+BOTH = rows("000011111111", "111111111000")
+HOLES = rows("001101111111", "111111100011")
+POSITIONS = rows("012340123456", "012001234567")
+CU_SEQLENS = torch.tensor([0, 5, 12, 15, 16, 24], dtype=torch.int32, device=DEVICE)
+DOCUMENTS = (POSITIONS == 0).cumsum(-1)
+SAME_DOCUMENT = (DOCUMENTS[:, :, None] == DOCUMENTS[:, None, :]).tril()[:, None]
+
+
+@pytest.fixture(autouse=True, scope="module")
+def registered():
+    huggingface.register_transformers()
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)  # Idle OpenMP threads spin, and would take the cores from XLA's.
+    yield
+    torch.set_num_threads(threads)
+
+
+def tiny(family, attention="pallas", dtype=DTYPE, **changes):
+    """A model with random weights, which are the same for every attention and dtype."""
+    config = transformers.AutoConfig.for_model(family, **SIZES | FAMILIES[family] | changes)
+    kind = {"t5": AutoModelForSeq2SeqLM, "modernbert": AutoModel}.get(family, AutoModelForCausalLM)
+    torch.manual_seed(0)
+    model = kind.from_config(config, attn_implementation=attention, experts_implementation="eager")
+    for parameter in model.parameters():
+        parameter.data = parameter.data.to(DTYPE).to(dtype)
+    return model.to(DEVICE).eval()
+
+
+def assert_like_eager(family, run, run_eager=None, **changes):
+    """Against eager attention in float32, each result errs about as much as eager's in its own dtype."""
+    ours = run(tiny(family, **changes))
+    exact = (run_eager or run)(tiny(family, "eager", torch.float32, **changes))
+    plain = exact if torch.float32 == DTYPE else (run_eager or run)(tiny(family, "eager", **changes))
+    assert ours.keys() == exact.keys()
+    rounding = 2 * torch.finfo(DTYPE).eps if torch.float32 != DTYPE else 1e-4
+    for name, x in exact.items():
+        error, plain_error = ((y[name].float() - x).norm() for y in (ours, plain))
+        assert error <= 2 * plain_error + rounding * x.norm(), name
+
+
+def forward(present=FULL, gradients=False, **inputs):
+    """Runs a model for its outputs at the tokens that are present, and for every parameter's gradient."""
+
+    def run(model):
+        cast = {
+            name: x.to(model.dtype) if torch.is_tensor(x) and x.is_floating_point() else x
+            for name, x in inputs.items()
+        }
+        with torch.set_grad_enabled(gradients):
+            out = model(TOKENS, **cast)[0][present.bool()].float()
+        if not gradients:
+            return {"out": out}
+        out.backward(torch.randn(out.shape, generator=torch.Generator().manual_seed(0)).to(DEVICE))
+        return {"out": out.detach()} | {name: x.grad for name, x in model.named_parameters()}
+
+    return run
+
+
+def additive(seen):
+    return torch.zeros(seen.shape, device=DEVICE).masked_fill(~seen, torch.finfo(torch.bfloat16).min)
+
+
+@pytest.fixture
+def calls(monkeypatch):
+    """The name of each attention function that is called, with the options that it gets as tensors."""
+    made = []
+
+    def watch(name, function):
+        def watched(*args, **options):
+            made.append({name, *(x for x, value in options.items() if isinstance(value, torch.Tensor))})
+            return function(*args, **options)
+
+        monkeypatch.setattr(huggingface, name, watched)
+
+    for name in ("flash_attn", "varlen_attention"):
+        watch(name, getattr(huggingface, name))
+    return made
+
+
+# Whole models
+
+
+@pytest.mark.skipif(os.environ.get("HF_HUB_OFFLINE") == "1", reason="downloads a model, and HF_HUB_OFFLINE=1")
+@pytest.mark.parametrize("name", ["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"])
+def test_pretrained_models_give_the_greedy_tokens_of_eager_attention(name, calls):
+    tokenizer = AutoTokenizer.from_pretrained(name, padding_side="left")
+    tokenizer.pad_token = tokenizer.eos_token
+    prompts = ["The capital of France is", "Monday, Tuesday, Wednesday, Thursday, Friday,"]
+    batch = tokenizer(prompts, padding=True, return_tensors="pt").to(DEVICE)
+    assert not batch.attention_mask.all()
+    model = AutoModelForCausalLM.from_pretrained(name, attn_implementation="pallas", dtype=torch.float32)
+    options = {"max_new_tokens": 4, "do_sample": False, "pad_token_id": tokenizer.pad_token_id}
+
+    ours = model.to(DEVICE).generate(**batch, **options)
+    model.set_attn_implementation("eager")
+    assert ours.tolist() == model.generate(**batch, **options).tolist()
+    assert "Saturday" in tokenizer.decode(ours[1])
+    assert calls == [{"flash_attn", "kv_starts", "kv_lengths"}] * 4 * model.config.num_hidden_layers
+
+
+@pytest.mark.parametrize("family", ["gemma2", "gpt_oss"])
+def test_logits_and_gradients_with_windows_softcap_sinks_and_padding(family):
+    assert_like_eager(family, forward(BOTH, gradients=True, attention_mask=BOTH))
+
+
+def test_an_encoder_and_cross_attention_with_a_learned_position_bias():
+    inputs = {"attention_mask": BOTH, "decoder_input_ids": TOKENS.flip(0), "decoder_attention_mask": LEFT}
+    assert_like_eager("t5", forward(LEFT, gradients=True, **inputs))
+
+
+def test_an_encoder_with_a_window_on_both_sides():
+    assert_like_eager("modernbert", forward(BOTH, attention_mask=BOTH), layer_types=["sliding_attention"] * 2)
+
+
+def test_holes_in_the_padding_are_hidden():
+    assert_like_eager("llama", forward(HOLES, attention_mask=HOLES))
+
+
+@pytest.mark.parametrize(
+    "inputs",
+    [
+        {"use_cache": False},  # transformers finds the restarts itself.
+        {"use_cache": True},
+        {"attention_mask": FULL},
+        {"cu_seq_lens_q": CU_SEQLENS, "cu_seq_lens_k": CU_SEQLENS, "max_length_q": 8, "max_length_k": 8},
+    ],
+    ids=["no cache", "cache", "mask of ones", "cu_seq_lens"],
+)
+def test_packed_sequences_do_not_see_each_other(inputs, calls):
+    ours = forward(gradients=True, position_ids=POSITIONS, **inputs)
+    eager = forward(gradients=True, position_ids=POSITIONS, attention_mask=additive(SAME_DOCUMENT))
+    assert_like_eager("llama", ours, eager)
+    assert calls == [{"varlen_attention"}] * 2
+
+
+def test_cu_seq_lens_hold_beside_padding():
+    ours = forward(BOTH, attention_mask=BOTH, cu_seq_lens_q=CU_SEQLENS, cu_seq_lens_k=CU_SEQLENS)
+    eager = forward(BOTH, attention_mask=additive(SAME_DOCUMENT & BOTH.bool()[:, None, None]))
+    assert_like_eager("llama", ours, eager)
+
+
+@pytest.mark.parametrize("boolean", [True, False])
+def test_a_4d_mask_replaces_the_causal_one(boolean):
+    seen = SAME_DOCUMENT.mT & LEFT.bool()[:, None, :, None] & LEFT.bool()[:, None, None]  # With empty rows.
+    ours = forward(LEFT, gradients=not boolean, attention_mask=seen if boolean else additive(seen))
+    assert_like_eager("llama", ours, forward(LEFT, gradients=not boolean, attention_mask=additive(seen)))
+
+
+def test_a_model_with_attention_of_its_own_gets_the_eager_mask():
+    assert_like_eager("bloom", forward(BOTH, attention_mask=BOTH))
+
+
+def test_dropout_follows_the_seed_and_only_in_training():
+    model = tiny("llama", attention_dropout=0.5).train()
+
+    def logits(seed):
+        torch.manual_seed(seed)
+        return forward()(model)["out"]
+
+    assert torch.equal(logits(0), logits(0))
+    assert not torch.equal(logits(0), logits(1))
+    model.eval()
+    assert torch.equal(logits(0), logits(1))
+
+
+def test_checkpointing_under_autocast():
+    def run(model):
+        model.float().train().gradient_checkpointing_enable()
+        with torch.autocast(DEVICE, torch.bfloat16):
+            return forward(gradients=True, use_cache=False)(model)
+
+    ours, plain = run(tiny("llama")), run(tiny("llama", "eager"))
+    for name, x in forward(gradients=True)(tiny("llama", "eager", torch.float32)).items():
+        assert (ours[name] - x).norm() <= 2 * (plain[name] - x).norm(), name
+
+
+# Generation
+
+
+def generation(steps, **options):
+    """Runs `generate` for its logits, along fixed tokens so that a near tie cannot part two runs."""
+
+    def run(model):
+        result = model.generate(
+            TOKENS,
+            attention_mask=LEFT,
+            max_new_tokens=steps,
+            prefix_allowed_tokens_fn=lambda row, tokens: [len(tokens) + row],
+            return_dict_in_generate=True,
+            output_logits=True,
+            **options,
+        )
+        return dict(enumerate(result.logits))
+
+    return run
+
+
+@pytest.mark.parametrize("cache", ["dynamic", "static"])
+@pytest.mark.parametrize("family", ["llama", "mistral"])
+def test_generate_with_full_and_sliding_caches(family, cache, calls):
+    assert_like_eager(family, generation(3, cache_implementation=cache, disable_compile=True))
+    assert len(calls) == 6
+    assert not any("mask" in call for call in calls)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("family", ["llama", "gemma2"])
+def test_generate_compiles_its_step_over_a_static_cache(family):
+    torch.compiler.reset()
+    graphs = torch._dynamo.utils.counters["stats"]
+    before = graphs["unique_graphs"]
+    ours = generation(
+        10, cache_implementation="static", compile_config=transformers.CompileConfig(fullgraph=True)
+    )
+    assert_like_eager(family, ours, generation(10))
+    # A sliding layer counts its tokens in an int, which costs transformers one more graph.
+    assert 1 <= graphs["unique_graphs"] - before <= (1 if family == "llama" else 2)
+
+
+# The mask function
+
+GROUPS = rows("001110022200", "011000000222") - 1
+CAUSAL, BIDIRECTIONAL = masking_utils.causal_mask_function, masking_utils.bidirectional_mask_function
+PREDICATES = {  # Each with whether it takes a mask of the size of the scores.
+    "causal": (lambda: CAUSAL, False),
+    "bidirectional": (lambda: BIDIRECTIONAL, False),
+    "window": (lambda: masking_utils.sliding_window_causal_mask_function(WINDOW), False),
+    "two-sided window": (lambda: masking_utils.sliding_window_bidirectional_mask_function(2), False),
+    "chunks": (lambda: masking_utils.chunked_causal_mask_function(3, GROUPS[:, 1] + 1), False),
+    "images": (lambda: masking_utils.or_masks(CAUSAL, masking_utils.blockwise_overlay(GROUPS)), True),
+    "strided": (lambda: masking_utils.and_masks(CAUSAL, lambda b, h, q, kv: (q - kv) % 2 == 0), True),
+}
+SPANS = {  # Queries, keys, and the position of the first of each.
+    "prefill": (12, 12, 0, 0),
+    "decode": (1, 12, 11, 0),
+    "sliding cache": (2, 6, 10, 6),
+    "static cache": (3, 12, torch.tensor(4, device=DEVICE), 0),
+}
+
+
+@pytest.mark.parametrize("name", PREDICATES)
+def test_the_description_is_the_eager_mask(name):
+    predicate, dense = PREDICATES[name]
+    for span in SPANS.values():
+        for padding in (None, FULL, LEFT, BOTH, HOLES, LEFT[:, :7], LEFT * rows("0", "1")):
+            options = {"mask_function": predicate(), "device": DEVICE}
+            options["attention_mask"] = None if padding is None else padding.bool()
+            seen = describe_mask(2, *span, **options)
+            assert torch.equal(seen.additive(), masking_utils.eager_mask(2, *span, **options))
+            assert (seen.mask is not None) == (dense or padding is HOLES)
+
+
+def test_an_overlay_reaches_the_kernels():
+    def run(model):
+        mask = masking_utils.create_causal_mask(
+            model.config,
+            model.model.embed_tokens(TOKENS),
+            BOTH,
+            None,
+            or_mask_function=lambda batch, head, q, kv: kv < 6,
+        )
+        return forward(BOTH, attention_mask=mask)(model)
+
+    assert_like_eager("llama", run)
+
+
+@pytest.mark.parametrize("name", ["window", "chunks", "images"])
+def test_the_mask_function_compiles_whole(name):
+    predicate, dense = PREDICATES[name]
+
+    def describe(padding):
+        return describe_mask(2, 12, 12, mask_function=predicate(), attention_mask=padding, device=DEVICE)
+
+    torch.compiler.reset()
+    compiled = torch.compile(describe, fullgraph=True, backend="eager")
+    for padding in (LEFT.bool(), HOLES.bool()):
+        seen = compiled(padding)
+        assert torch.equal(seen.additive(), describe(padding).additive())
+        assert seen.mask.shape[2] == (12 if dense else 1)
+
+
+@pytest.mark.parametrize(
+    "inputs", [{"use_cache": False}, {"attention_mask": FULL}], ids=["no cache", "cache"]
+)
+def test_packing_holds_in_a_compiled_model(inputs):
+    def run(model):
+        torch.compiler.reset()
+        model.compile(fullgraph=DEVICE == "cuda", backend="eager")
+        return forward(position_ids=POSITIONS, **inputs)(model)
+
+    eager = forward(position_ids=POSITIONS, attention_mask=additive(SAME_DOCUMENT))
+    assert_like_eager("llama", run, eager, num_hidden_layers=1)
+
+
+def test_a_static_cache_may_count_on_after_the_mask_is_made():
+    count = torch.tensor(4, dtype=torch.int32, device=DEVICE)
+    seen = describe_mask(2, 1, 12, count, mask_function=CAUSAL, device=DEVICE)
+    count += 1
+    assert seen.q_offset.tolist() == [4, 4]
+
+
+def test_the_description_acts_as_a_tensor_but_moves_as_itself():
+    seen = describe_mask(2, 12, 12, mask_function=CAUSAL, attention_mask=LEFT.bool(), device=DEVICE)
+    whole = seen.additive()
+    assert torch.equal(torch.cat([seen, seen]), torch.cat([whole, whole]))
+    assert torch.equal(seen[:, 0, -1], whole[:, 0, -1])
+    assert torch.equal(seen == 0, ~seen.to(torch.bool))
+    assert torch.equal(copy.deepcopy(seen).squeeze(1), whole.squeeze(1))
+    moved = seen.to("meta")
+    assert isinstance(moved, Visibility) and moved.kv_starts.is_meta
+
+
+# The attention function
+
+
+def layer_inputs():
+    generator = torch.Generator().manual_seed(0)
+    shapes = [(2, LENGTH, heads, DIM) for heads in (2, 1, 1)]
+    return [torch.randn(shape, generator=generator).to(DEVICE, DTYPE).transpose(1, 2) for shape in shapes]
+
+
+@pytest.mark.parametrize(
+    ("causal", "name", "size"), [(True, "window", WINDOW), (False, "two-sided window", 3)]
+)
+def test_without_a_mask_the_layer_says_what_is_seen(causal, name, size, monkeypatch):
+    monkeypatch.setattr(huggingface, "flash_attn", lambda q, k, v, **options: made.append(options) or q)
+    made, module = [], torch.nn.Module()
+    module.is_causal = causal
+    huggingface.attention(module, *layer_inputs(), None, sliding_window=size)
+    module.is_causal = not causal
+    huggingface.attention(module, *layer_inputs(), None, sliding_window=size, is_causal=causal)
+    seen = describe_mask(2, 12, 12, mask_function=PREDICATES[name][0]())
+    assert [(options["causal"], options["window"]) for options in made] == [(seen.causal, seen.window)] * 2
+
+
+def test_what_cannot_be_honoured_is_an_error():
+    layer = torch.nn.Module(), *layer_inputs()
+    with pytest.raises(TypeError, match="booleans or floats"):
+        huggingface.attention(*layer, SAME_DOCUMENT.long())
+    with pytest.raises(ValueError, match="made for 12 queries and 9 keys"):
+        huggingface.attention(*layer, describe_mask(2, 12, 9, mask_function=CAUSAL))
+    with pytest.raises(NotImplementedError, match="selects its keys by indices"):
+        huggingface.attention(*layer, None, indices=POSITIONS)
+    with pytest.raises(ValueError, match=r"attention_mask has shape \(2, 12, 12\)"):
+        tiny("llama")(TOKENS, attention_mask=SAME_DOCUMENT[:, 0])
+
+
+def test_asking_for_the_weights_warns():
+    with pytest.warns(UserWarning, match="output_attentions"), torch.no_grad():
+        tiny("llama")(TOKENS, output_attentions=True)
+
+
+def test_only_registering_needs_transformers(monkeypatch):
+    for name in [name for name in sys.modules if name.partition(".")[0] == "transformers"]:
+        monkeypatch.setitem(sys.modules, name, None)
+    *_, module = (runpy.run_path(x.__file__) for x in (predicates, visibility, huggingface))
+    with pytest.raises(ImportError, match="needs transformers 5"):
+        module["register_transformers"]()

@@ -1,0 +1,98 @@
+"""Reads a mask predicate of transformers, by calling it on symbols in place of indices.
+
+The predicates are closures. Their cells would tell the same, but `torch.compile` cannot read those.
+"""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+
+@dataclasses.dataclass
+class Pattern:
+    """A predicate in the terms that the kernels have for it."""
+
+    causal: bool = False
+    window: tuple[int | None, int | None] | None = None
+    documents: torch.Tensor | None = None  # `[batch, tokens]`: which packed sequence each token is of.
+    chunks: tuple[torch.Tensor, int] | None = None  # Where each row's first chunk starts, and their size.
+
+
+def recognise(predicate: Callable[..., Any]) -> Pattern | None:
+    """The pattern that equals `predicate(batch, head, q, kv)`, or None if there is none."""
+    try:
+        with _SymbolicIndexing():
+            expression = predicate(_Symbol("batch"), _Symbol("head"), _Symbol("q"), _Symbol("kv")).expression
+    except (AttributeError, TypeError):  # It does something that symbols cannot.
+        return None
+    pattern = Pattern()
+    return pattern if _narrow(pattern, expression) else None
+
+
+def _narrow(pattern: Pattern, expression: Any) -> bool:
+    """Adds a condition to `pattern`, and tells whether it could."""
+    ungrouped = pattern.documents is None and pattern.chunks is None
+    match expression:
+        case ("&", left, right):
+            return _narrow(pattern, left) and _narrow(pattern, right)
+        case ("true",) | (">=", "q", 0):
+            pass
+        case ("<=", "kv", "q"):
+            pattern.causal = True
+        case (">", "kv", ("-", "q", size)) if isinstance(size, int) and pattern.window is None:
+            pattern.window = size - 1, None
+        case ("<=", ("abs", ("-", "q", "kv")), reach) if isinstance(reach, int) and pattern.window is None:
+            pattern.window = reach, reach
+        case ("==", ("[]", ids, "batch", "q"), ("[]", kv_ids, "batch", "kv")) if ids is kv_ids and ungrouped:
+            pattern.documents = ids
+        case (
+            "==",
+            ("//", ("-", "kv", ("[]", kv_starts, "batch")), kv_size),
+            ("//", ("-", "q", ("[]", starts, "batch")), size),
+        ) if starts is kv_starts and isinstance(size, int) and size == kv_size and ungrouped:
+            pattern.chunks = starts, size
+        case _:
+            return False
+    return True
+
+
+def _apply(operator: str, *operands: Any) -> "_Symbol":
+    return _Symbol((operator, *[x.expression if isinstance(x, _Symbol) else x for x in operands]))
+
+
+def _operator(name: str) -> Callable[..., Any]:
+    return lambda *operands: _apply(name, *operands)
+
+
+class _Symbol:
+    """Stands for a tensor, and records what is done to it as nested `(operator, *operands)`."""
+
+    device = None
+
+    def __init__(self, expression: Any) -> None:
+        self.expression = expression
+
+    def new_ones(self, shape: tuple[()], dtype: torch.dtype) -> "_Symbol":
+        return _apply("true")
+
+    def to(self, device: None) -> "_Symbol":
+        return self
+
+    def __bool__(self) -> bool:
+        raise TypeError("A symbol has no truth value.")
+
+    __and__, __sub__, __floordiv__, __abs__ = map(_operator, ("&", "-", "//", "abs"))
+    __eq__, __le__, __ge__, __gt__ = map(_operator, ("==", "<=", ">=", ">"))
+
+
+class _SymbolicIndexing(TorchFunctionMode):
+    """Lets symbols index a tensor."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function is not torch.Tensor.__getitem__:
+            raise TypeError("Symbols only index tensors.")
+        tensor, index = args
+        return _apply("[]", tensor, *(index if isinstance(index, tuple) else (index,)))

@@ -1,0 +1,93 @@
+"""Puts flash-attn's arguments into jaxflash's terms, and jaxflash's errors back into flash-attn's."""
+
+import numbers
+import re
+from typing import Any
+
+import torch
+
+type Length = int | torch.Tensor
+type WindowSize = tuple[int, int]
+
+
+class Names:
+    """A context that renames the arguments in an error. An outer one renames what an inner one gives.
+
+    Dynamo enters it only if it is made where it is used.
+    """
+
+    def __init__(self, names: dict[str, str]) -> None:
+        self._names = names
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: Any, error: Any, traceback: Any) -> None:
+        if kind is TypeError or kind is ValueError:
+            error.args = (re.sub(r"\w+(\.\w+)*", lambda word: self._names.get(word[0], word[0]), str(error)),)
+
+
+OPTION_NAMES = {"scale": "softmax_scale", "dropout_rate": "dropout_p"}
+
+
+def score_options(
+    softmax_scale: float | None,
+    causal: bool,
+    window_size: WindowSize,
+    softcap: float,
+    alibi_slopes: torch.Tensor | None,
+) -> dict[str, Any]:
+    """The options that every call has. As in flash-attn, the slopes are not trained."""
+    if isinstance(alibi_slopes, torch.Tensor) and alibi_slopes.requires_grad:
+        alibi_slopes = alibi_slopes.detach()
+    return {
+        "scale": softmax_scale,
+        "causal": causal,
+        "window": window(window_size),
+        "softcap": None if isinstance(softcap, (float, numbers.Real)) and softcap <= 0 else softcap,
+        "alibi_slopes": alibi_slopes,
+    }
+
+
+def window(window_size: WindowSize) -> tuple[int | None, int | None] | None:
+    if isinstance(window_size, (tuple, list)) and len(window_size) == 2:
+        left, right = window_size
+        if is_int(left) and is_int(right):
+            bounds = None if left < 0 else left, None if right < 0 else right
+            return None if left < 0 and right < 0 else bounds
+    raise TypeError(f"window_size must be two ints, with -1 for an open side, but got {window_size!r}.")
+
+
+def is_int(x: Any) -> bool:
+    return isinstance(x, (int, numbers.Integral))  # The first is much the faster test.
+
+
+def check_axes(axes: tuple[str, ...], **tensors: Any) -> None:
+    for name, x in tensors.items():
+        if not isinstance(x, torch.Tensor):
+            raise TypeError(f"{name} must be a torch.Tensor, but got {type(x).__name__}.")
+        if x.ndim != len(axes):
+            raise ValueError(f"{name} must be [{', '.join(axes)}], but has shape {tuple(x.shape)}.")
+
+
+DENSE = "batch", "seq", "heads", "dim"
+PACKED = "tokens", "heads", "dim"
+OFFSETS = ("batch + 1",)
+
+
+def unpack(name: str, x: torch.Tensor, axes: tuple[str, ...]) -> tuple[torch.Tensor, ...]:
+    """Views of the parts of `qkv` or `kv`, one for each letter. Their gradients are joined by one stack."""
+    axes = (*axes[:-2], str(len(name)), *axes[-2:])
+    check_axes(axes, **{name: x})
+    if x.shape[-3] != len(name):
+        raise ValueError(f"{name} must be [{', '.join(axes)}], but has shape {tuple(x.shape)}.")
+    return x.unbind(-3)
+
+
+QKV_NAMES = {"q": "qkv's q", "k": "qkv's k", "v": "qkv's v"}
+KV_NAMES = {"k": "kv's k", "v": "kv's v"}
+
+
+def heads_first(lse: torch.Tensor) -> torch.Tensor:
+    """The log-sum-exp as flash-attn lays it out."""
+    return lse.transpose(-1, -2).contiguous()

@@ -1,0 +1,22 @@
+"""Rotary embedding of queries whose positions are not those of the new keys. `append_kv` turns the rest."""
+
+import torch
+
+from torch_bridge.fa2.arguments import Length
+
+
+def rotate(
+    q: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor, first: Length, advancing: bool, interleaved: bool
+) -> torch.Tensor:
+    """Turns a sequence's queries at position `first`, or if `advancing` at the positions from there on.
+
+    As in `append_kv`, the arithmetic is float32, and a query whose position the tables lack is unchanged.
+    """
+    start = first.to(q.device).reshape(-1, 1) if isinstance(first, torch.Tensor) else first
+    positions = start + torch.arange(q.shape[1] if advancing else 1, device=q.device)
+    rows, pairs = positions.clamp(0, cos.shape[0] - 1), cos.shape[1]
+    cos, sin = (x.to(q.device)[rows].unsqueeze(-2).float() for x in (cos, sin))
+    axis, split = (-1, (pairs, 2)) if interleaved else (-2, (2, pairs))
+    a, b = q[..., : 2 * pairs].unflatten(-1, split).unbind(axis)
+    turned = torch.stack([a * cos - b * sin, b * cos + a * sin], axis).flatten(-2).to(q.dtype)
+    return torch.where((rows == positions)[..., None, None], torch.cat([turned, q[..., 2 * pairs :]], -1), q)

@@ -17,6 +17,7 @@ from jaxflash.indices import Index, divide, ravel, unravel
 from jaxflash.tables import Table
 
 
+@jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Cells:
     """The cells of a bias, for scores of shape `[batch, heads, q_rows, kv_rows]`.

@@ -66,8 +66,7 @@ def result_types(step: Step, spec: Spec, operands: Operands) -> tuple[Any, ...]:
         shape=q.shape[:-1], sharding=q.sharding.update(spec=PartitionSpec(*q.sharding.spec[:-1]))
     )
     if step == "forward":
-        v_dim = v.shape[-1] if spec.paging is None else spec.paging.v_dim
-        return wide.update(shape=(*q.shape[:-1], v_dim), dtype=spec.out_dtype), rows
+        return wide.update(shape=(*q.shape[:-1], spec.v_dim(v)), dtype=spec.out_dtype), rows
     optional = {"sinks": rows, "alibi_slopes": rows, "bias": extras.bias}
     asked = (x if name in spec.learned else None for name, x in optional.items())
     return Gradients(wide if spec.raw_dq else q, k, v, *asked)

@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxflash.indices import Index
+from jaxflash.sizes import is_single
 from jaxflash.spec import Extras, Spec
 
 FAR = 1 << 29  # Offsets and windows are clamped to this, so that sums of them fit an int32.
@@ -63,7 +64,11 @@ class Sequence(NamedTuple):
 
 def entry(ref: Any, *index: Index) -> jax.Array:
     """Reads from an array such as a member of `Extras`, where an axis of size 1 serves every index."""
-    return ref[tuple(i if size > 1 else 0 for i, size in zip(index, ref.shape, strict=False))]
+    return ref[broadcast_index(ref, *index)]
+
+
+def broadcast_index(ref: Any, *index: Index) -> tuple[Index, ...]:
+    return tuple(0 if is_single(size) else i for i, size in zip(index, ref.shape, strict=False))
 
 
 def read_scale(spec: Spec, extras: Extras, batch: Index) -> Any:

@@ -3,13 +3,16 @@
 import dataclasses
 from typing import Any, Literal, NamedTuple
 
+import jax
 import numpy as np
 
 from jaxflash.paging import Paging
+from jaxflash.sizes import greatest
 
 type Backend = Literal["hopper", "portable"]
 
 
+@jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Spec:
     """The static options. With the operands' shapes, it is the only key of a compiled kernel.
@@ -52,6 +55,14 @@ class Spec:
     def raw_dq(self) -> bool:
         """Whether dQ comes in fp32 and without the factor `scale`, whose own gradient follows from that."""
         return "scale" in self.learned
+
+    def usable(self, processors: int) -> int:
+        """How many of a device's multiprocessors the call may take."""
+        return greatest(processors - self.sm_margin, 1)
+
+    def v_dim(self, v: Any) -> int:
+        """How many columns of v are values."""
+        return v.shape[-1] if self.paging is None else self.paging.v_dim
 
 
 class Extras(NamedTuple):

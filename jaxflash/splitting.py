@@ -16,6 +16,7 @@ import jax.numpy as jnp
 
 from jaxflash.indices import Index, ceil_divide, divide
 from jaxflash.sequences import FAR, Sequence, entry, read_sequence
+from jaxflash.sizes import greatest, is_single, least
 from jaxflash.spec import Extras, Spec
 
 MOST_SPLITS = 128
@@ -26,9 +27,15 @@ _FEWEST_KEYS = 256, 1024  # A part's least size, if processors are idle and if t
 _INVARIANT_KEYS, _INVARIANT_ROWS = 1024, 1024
 
 
+@jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Splitting:
-    """The sizes of a call, and how many `processors` share it. `kv_rows` is the room for a row's keys."""
+    """The sizes of a call, and how many `processors` share it.
+
+    Attributes:
+        kv_rows: the room for a row's keys.
+        partial_rows: the room for partial results. It is enough for any lengths, unless a plan asks for more.
+    """
 
     spec: Spec
     extras: Extras
@@ -38,13 +45,13 @@ class Splitting:
     kv_rows: int
     kv_heads: int
     processors: int
+    most_splits: int = 1
+    partial_rows: int = 0
 
     @staticmethod
     def of(spec: Spec, q: Any, k: Any, extras: Extras, processors: int) -> "Splitting":
         kv_rows = k.shape[1] if spec.paging is None else extras.page_table.shape[-1] * spec.paging.page_size
-        processors = max(processors - spec.sm_margin, 1)
-        batch, q_rows, heads, _ = q.shape
-        return Splitting(spec, extras, batch, q_rows, heads, min(kv_rows, FAR), k.shape[2], processors)
+        return Splitting(spec, extras, *q.shape[:3], least(kv_rows, FAR), k.shape[2], processors).with_room()
 
     @property
     def group(self) -> int:
@@ -66,34 +73,33 @@ class Splitting:
         """That a sequence may have for one KV head."""
         return self.group * ((self.spec.paging and self.spec.paging.q_len) or self.q_rows)
 
-    @property
-    def most_splits(self) -> int:
-        if self.spec.num_splits is not None:
-            return self.spec.num_splits
-        if self.spec.batch_invariant:
-            return max(min(self.kv_rows // _INVARIANT_KEYS, _INVARIANT_ROWS // self.heads, MOST_SPLITS), 1)
-        return max(min(self.kv_rows // _FEWEST_KEYS[0], MOST_SPLITS), 1)
-
-    @property
-    def partial_rows(self) -> int:
-        """The room for partial results. It is enough for any lengths, unless a plan asks for more."""
-        if self.most_splits == 1:
-            return 0
-        rows = self.most_splits * self.batch * self.q_rows * self.heads
-        if self.spec.num_splits is None and self.spec.batch_invariant:
-            rows = min(rows, _INVARIANT_ROWS * self.batch * self.extras.sequences)
-        elif self.spec.num_splits is None:
-            rows = min(rows, _MOST_WAVES * self.processors * min(self.most_rows, _ROWS))
-        return min(rows, FAR)
+    def with_room(self) -> "Splitting":
+        """Fills in the last two fields."""
+        spec, rows = self.spec, self.batch * self.q_rows * self.heads
+        if spec.num_splits is not None:
+            splits, most = spec.num_splits, FAR
+        elif spec.batch_invariant:
+            splits = least(self.kv_rows // _INVARIANT_KEYS, _INVARIANT_ROWS // self.heads, MOST_SPLITS)
+            most = _INVARIANT_ROWS * self.batch * self.extras.sequences
+        else:
+            splits = least(self.kv_rows // _FEWEST_KEYS[0], MOST_SPLITS)
+            most = _MOST_WAVES * self.processors * least(self.most_rows, _ROWS)
+        splits = greatest(splits, 1)
+        rows = 0 if is_single(splits) else least(splits * rows, most, FAR)
+        return dataclasses.replace(self, most_splits=splits, partial_rows=rows)
 
     @property
     def count(self) -> int:
         """How many sequences there are, with the runs of spare rows around packed ones."""
-        return self.batch * (self.extras.sequences + 2 * self.extras.packed)
+        return self.batch * self._per_entry
+
+    @property
+    def _per_entry(self) -> int:
+        return self.extras.sequences + 2 * self.extras.packed
 
     def sequence(self, number: Index) -> tuple[Index, Sequence]:
         """Its batch entry, and the sequence."""
-        batch, index = divide(number, self.count // self.batch)
+        batch, index = divide(number, self._per_entry)
         index = index - 1 if self.extras.packed else 0
         return batch, read_sequence(self.spec, self.extras, batch, index, self.q_rows, self.kv_rows)
 
@@ -105,7 +111,7 @@ class Splitting:
     @property
     def weighs_work(self) -> bool:
         """Whether `splits` looks at its last two arguments."""
-        settled = self.spec.num_splits is not None or self.spec.batch_invariant or self.most_splits == 1
+        settled = self.spec.num_splits is not None or self.spec.batch_invariant or is_single(self.most_splits)
         return not settled and self.extras.splits is None
 
     def splits(self, batch: Index, sequence: Sequence, remaining: Any, total: Any) -> jax.Array:
@@ -118,7 +124,7 @@ class Splitting:
             share = jnp.maximum(remaining, total / _MOST_WAVES) / self.processors
             share = jnp.maximum(share, jnp.clip(total / self.processors, *_FEWEST_KEYS))
             splits = (keys.astype(jnp.float32) / share).astype(jnp.int32)
-        elif self.spec.num_splits is not None or self.most_splits == 1:
+        elif self.spec.num_splits is not None or is_single(self.most_splits):
             splits = keys
         elif self.spec.batch_invariant:
             splits = jnp.minimum(divide(keys, _INVARIANT_KEYS)[0], divide(_INVARIANT_ROWS, rows)[0])

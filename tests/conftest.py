@@ -10,6 +10,7 @@ import os
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # Workers share the GPU.
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "8")  # For the tests of sharding.
 os.environ.setdefault("PJRT_NPROC", "8")  # The Mosaic interpreter hangs unless each of its threads has one.
+os.environ.setdefault("JAXFLASH_COMPILE_AHEAD", "0")  # Few tests call twice.
 
 import jax
 import pytest
@@ -22,6 +23,7 @@ gc.set_threshold(200_000)  # Tracing makes millions of objects, and few cycles.
 
 MARKERS = {
     "gpu": "needs an NVIDIA GPU",
+    "hopper": "needs a Hopper GPU",
     "interpret": "small enough to run on `hopper` in the Mosaic interpreter when there is no Hopper GPU",
     "slow": "without a GPU it runs only under --slow. If it takes `backend`, that holds for `hopper` alone",
     "ragged": "has lengths that end within a tile, which makes it worth running under compute-sanitizer",
@@ -59,6 +61,16 @@ def pytest_report_header():
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and current_target().platform != "cuda":
         pytest.skip("needs an NVIDIA GPU")
+    if item.get_closest_marker("hopper") and not current_target().is_hopper:
+        pytest.skip("needs a Hopper GPU")
+
+
+@pytest.fixture(params=["direct", "dlpack"] if current_target().is_hopper else ["dlpack"])
+def transport(request, monkeypatch):
+    """How torch_bridge reaches the kernels."""
+    if request.param == "dlpack":
+        monkeypatch.setattr("torch_bridge.transport.direct_gpu", lambda device: None)
+    return request.param
 
 
 @pytest.fixture(params=["portable", "hopper"])

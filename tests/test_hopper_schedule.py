@@ -16,7 +16,7 @@ CAUSAL = Spec(out_dtype=jnp.bfloat16, scale=1.0, causal=True)
 
 def schedule(**fields):
     defaults = {"side": "q", "tile_rows": 4, "block_rows": 4, "lanes": 1, "siblings": 1}
-    return Schedule(CAUSAL, Extras(), 1, 4096, 4096, **defaults | fields)
+    return Schedule(CAUSAL, Extras(), 1, 4096, 4096, **defaults | fields).planned()
 
 
 @pytest.mark.parametrize(("lanes", "siblings", "tiles"), [(1, 1, 1), (300, 1, 3), (16, 1, 77), (24, 4, 131)])

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxflash.kernels.hopper import bias_pass, key_tiles, schedule, split_schedule, tuning
+from jaxflash.kernels.hopper import launching, tuning
 from tests import caches
 from tests.problems import (
     check,
@@ -30,12 +30,11 @@ SHORT, MEDIUM, LONG = 0, 1000, 10_000
 
 
 @pytest.fixture(autouse=True)
-def pretend(monkeypatch, keys):
+def pretend(monkeypatch, keys, backend):
     """Queries see `keys` keys, and the GPU has few multiprocessors."""
-    real = schedule.multiprocessors
+    real = launching.ThroughXla().processors
     monkeypatch.setattr(tuning, "_keys_seen", lambda *_: keys)
-    for module in (schedule, key_tiles, bias_pass, split_schedule):
-        monkeypatch.setattr(module, "multiprocessors", lambda: min(real(), 2))
+    monkeypatch.setattr(launching.ThroughXla, "processors", min(real, 2))
     jax.clear_caches()
     yield
     jax.clear_caches()

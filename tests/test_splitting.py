@@ -116,4 +116,4 @@ def test_scratch_stays_small_for_a_large_batch(heads, sequences):
     extras = Extras(cu_seqlens_q=np.zeros((1, sequences + 1)))
     for invariant, most in ((False, 8 * 132 * 128), (True, 1024 * sequences)):
         spec = Spec(out_dtype=jnp.bfloat16, scale=1.0, batch_invariant=invariant)
-        assert 0 < Splitting(spec, extras, 1, 8192, heads, 2**17, 8, 132).partial_rows <= most
+        assert 0 < Splitting(spec, extras, 1, 8192, heads, 2**17, 8, 132).with_room().partial_rows <= most

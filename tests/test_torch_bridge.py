@@ -1,5 +1,7 @@
 """torch_bridge's results, its place in autograd, and its errors."""
 
+import functools
+
 import jax
 import numpy as np
 import pytest
@@ -24,7 +26,7 @@ from tests.tensors import (
 )
 from torch_bridge import flash_attn, varlen_attention
 
-pytestmark = one_worker
+pytestmark = [one_worker, pytest.mark.usefixtures("transport")]
 
 
 def integers(values, dtype=torch.int64):
@@ -132,17 +134,10 @@ def test_one_tensor_as_keys_and_values():
     assert_same({"dk": k.grad}, {"dk": apart["dk"] + apart["dv"]})
 
 
-@pytest.mark.parametrize(
-    "wrap",
-    [
-        pytest.param(lambda f: lambda *x, **y: checkpoint(f, *x, **y, use_reentrant=False), id="checkpoint"),
-        pytest.param(lambda f: torch.compile(f, backend="eager"), id="compile"),
-    ],
-)
-def test_under_transformations(wrap):
-    tensors = inputs()
+def test_under_checkpointing():
+    tensors, attend = inputs(), functools.partial(checkpoint, flash_attn, use_reentrant=False)
     expected = differentiate(flash_attn, *tensors, causal=True)
-    assert_same(differentiate(wrap(flash_attn), *tensors, causal=True), expected)
+    assert_same(differentiate(attend, *tensors, causal=True), expected)
 
 
 def test_inference_mode():

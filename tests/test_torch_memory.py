@@ -13,7 +13,7 @@ import torch
 from tests.tensors import DEVICE, assert_same, assert_tensors_accurate, differentiate, inputs, one_worker
 from torch_bridge import flash_attn
 
-pytestmark = one_worker
+pytestmark = [one_worker, pytest.mark.usefixtures("transport")]
 
 
 def attend(*tensors):
@@ -145,6 +145,7 @@ def test_calls_hold_no_memory_afterwards():
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("transport", ["dlpack"], indirect=True)
 def test_capture_in_a_cuda_graph_raises():
     q, k, v, _ = inputs()
     with torch.cuda.graph(torch.cuda.CUDAGraph(), capture_error_mode="thread_local"):

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 
 import numpy as np
 import pytest
@@ -9,6 +10,7 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 import jaxflash
+from jaxflash.spec import Extras, Spec
 from tests import problems
 from tests.tensors import (
     DEVICE,
@@ -22,9 +24,9 @@ from tests.tensors import (
     one_worker,
     to_numpy,
 )
-from torch_bridge import dlpack, draw_dropout_key, dropout_mask, flash_attn, varlen_attention
+from torch_bridge import direct, draw_dropout_key, dropout_mask, flash_attn, varlen_attention, xla
 
-pytestmark = one_worker
+pytestmark = [one_worker, pytest.mark.usefixtures("transport")]
 BATCH, ROWS, RATE = 3, 20, 0.25
 SCORES = BATCH, HEADS, ROWS, ROWS
 LEARNED = "bias", "sinks", "alibi_slopes"
@@ -43,13 +45,14 @@ def slopes(*shape):
 @pytest.fixture
 def launches(monkeypatch):
     """The spec and the extras of each step that runs."""
-    seen, run = [], dlpack.run
+    seen = []
 
-    def spy(step, spec, *operands):
-        seen.append((spec, operands[3]))
-        return run(step, spec, *operands)
+    def spy(step, *operands):
+        seen.append([x for x in operands if isinstance(x, Spec | Extras)])
+        return step(*operands)
 
-    monkeypatch.setattr(dlpack, "run", spy)
+    for module, name in itertools.product((xla, direct), ("forward", "backward")):
+        monkeypatch.setattr(module, name, functools.partial(spy, getattr(module, name)))
     return seen
 
 
@@ -215,11 +218,12 @@ def test_an_expanded_bias_and_mask_stay_small(launches, expansion, leaf):
 
 @pytest.mark.parametrize("asked_by", ["leaf", "view of a leaf", "retain_grad", "autograd.grad"])
 def test_the_expanded_bias_itself_gets_a_gradient_for_each_copy(monkeypatch, asked_by):
-    def run(step, spec, q, k, v, extras, *saved):
+    def backward(spec, q, k, v, extras, saved):
         """Stands in for the kernels, with a gradient that differs from copy to copy."""
-        return [q.clone(), k.clone(), v.clone(), normal(*extras.bias.shape)] if saved else [-q, -q[..., 0]]
+        return q.clone(), k.clone(), v.clone(), normal(*extras.bias.shape)
 
-    monkeypatch.setattr(dlpack, "run", run)
+    monkeypatch.setattr("torch_bridge.transport.forward", lambda spec, q, *_: (-q, -q[..., 0]))
+    monkeypatch.setattr("torch_bridge.transport.backward", backward)
     bias = normal(HEADS, ROWS, ROWS).requires_grad_("leaf" not in asked_by).expand(SCORES).requires_grad_()
     if asked_by == "retain_grad":
         bias.retain_grad()

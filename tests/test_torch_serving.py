@@ -10,7 +10,7 @@ from tests.accuracy import assert_within_rule
 from tests.tensors import DEVICE, DIM, HEADS, KV_HEADS, assert_tensors_accurate, inputs, one_worker, to_numpy
 from torch_bridge import append_kv, dlpack, merge_attention, paged_attention, plan_paged
 
-pytestmark = one_worker
+pytestmark = [one_worker, pytest.mark.usefixtures("transport")]
 FP8 = torch.float8_e4m3fn
 TABLE = [[4, 1, 6], [0, 5, 2]]
 
@@ -49,7 +49,7 @@ def handed_over(monkeypatch):
 
 @pytest.mark.usefixtures("integers_on_the_device")
 @pytest.mark.parametrize("dtype", [torch.bfloat16, FP8])
-def test_append_then_attend_without_a_copy_of_the_cache(dtype, handed_over):
+def test_append_then_attend_without_a_copy_of_the_cache(dtype, handed_over, transport):
     q, k, v, _ = inputs((14,))
     whole, fused = nan_cache(dtype), dtype == FP8
     cache = (whole, None) if fused else tuple(whole)
@@ -67,7 +67,8 @@ def test_append_then_attend_without_a_copy_of_the_cache(dtype, handed_over):
         q.requires_grad_(), *cache, *places, **options, plan=plan, causal=True, return_lse=True
     )
     assert_tensors_accurate({"out": out, "lse": lse}, q, k, v, cu_seqlens_q=offsets.int(), causal=True)
-    assert {x.data_ptr() for x in cache if x is not None} <= set(handed_over)
+    addresses = {x.data_ptr() for x in cache if x is not None}
+    assert not handed_over if transport == "direct" else addresses <= set(handed_over)
     with pytest.raises(NotImplementedError, match=r"paged_attention .* no derivative"):
         out.sum().backward()
 
@@ -130,7 +131,9 @@ def test_plans_are_those_of_jax(options):
         (lambda x: x.new_empty(x.numel() + 1)[1:].view(x.shape), "does not start on"),
     ],
 )
-def test_a_cache_that_would_need_a_copy_is_refused(view, reason):
+def test_a_cache_that_would_need_a_copy_is_refused(view, reason, transport):
+    if transport == "direct" and "contiguous" in reason:
+        view = lambda x, view=view: view(x).mT.contiguous().mT  # noqa: E731
     (q, k, v, _), (k_pages, v_pages) = inputs((2, 1)), nan_cache()
     with pytest.raises(ValueError, match=f"v_pages {reason}.* copy the cache"):
         paged_attention(q, k_pages, view(v_pages), TABLE, [1, 1])

@@ -10,7 +10,6 @@ import torch
 import jaxflash
 from jaxflash.ops.options import check_rate
 from torch_bridge.arguments import Integers, check_number
-from torch_bridge.dlpack import INT32
 
 # Hashes of the latest states in which callers' own generators gave a key.
 _STATES: collections.deque[int] = collections.deque(maxlen=1 << 16)
@@ -25,7 +24,8 @@ def draw_dropout_key(device: torch.device | str, generator: torch.Generator | No
         _check_generator(generator)
         _check_replay(generator)
     source = device if generator is None else generator.device
-    key = torch.randint(INT32.min, INT32.max, (2,), generator=generator, dtype=torch.int32, device=source)
+    own = {} if generator is None else {"generator": generator}
+    key = torch.randint(-(2**31), 2**31 - 1, (2,), dtype=torch.int32, device=source, **own)
     return key.to(device, non_blocking=key.is_cpu)
 
 
@@ -61,8 +61,10 @@ def key_for_call(device: torch.device, rate: Any, key: Any, generator: Any) -> t
             raise ValueError("Pass dropout_key or generator, not both: the generator only draws the key.")
         _check_key(key)
         return key
-    check_number("dropout_rate", rate)
-    return draw_dropout_key(device, generator) if check_rate(rate) else None
+    if not (isinstance(rate, float) and 0 <= rate <= 1):
+        check_number("dropout_rate", rate)
+        rate = rate if torch.compiler.is_compiling() else check_rate(rate)
+    return draw_dropout_key(device, generator) if rate else None
 
 
 def _check_generator(generator: Any) -> None:

@@ -1,18 +1,15 @@
 """The public functions: jaxflash's, on tensors."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from jax.lax import PrecisionLike
 
-from jaxflash.call import Call
 from jaxflash.ops.arguments import flag
-from jaxflash.ops.attention import dense_call
-from jaxflash.ops.varlen import packed_call
 from jaxflash.spec import Backend
-from torch_bridge.arguments import Integers, Reals, Window, checked_call, common_device
-from torch_bridge.autograd import FlashAttention, refuse, untraced
+from torch_bridge import library
+from torch_bridge.arguments import Integers, Reals, Window, autocast_dtype, cast, checked_call, common_device
+from torch_bridge.autograd import attend, refuse
 from torch_bridge.dropout import key_for_call
 
 
@@ -63,7 +60,6 @@ def flash_attn(
         of floats.
     """
     return _attend(
-        dense_call,
         q,
         k,
         v,
@@ -138,7 +134,6 @@ def varlen_attention(
         `[q_tokens, heads]` in float32. Both are differentiable in every tensor of floats.
     """
     return _attend(
-        packed_call,
         q,
         k,
         v,
@@ -165,22 +160,27 @@ def varlen_attention(
     )
 
 
-@untraced
 def _attend(
-    check: Callable[..., Call],
     q: torch.Tensor,
     k: torch.Tensor,
     v: torch.Tensor,
     *,
     generator: torch.Generator | None,
-    dropout_key: torch.Tensor | None,
     return_lse: bool,
     **options: Any,
 ) -> Any:
     if torch._C._are_functorch_transforms_active():
         refuse("torch.func transforms")
-    return_lse = flag("return_lse", return_lse)
-    dropout_key = key_for_call(common_device(q=q, k=k, v=v), options["dropout_rate"], dropout_key, generator)
-    spec, q, k, v, extras = checked_call(check, q, k, v, dropout_key=dropout_key, **options)
-    out, lse = FlashAttention.apply(spec, q, k, v, *extras)
+    device = common_device(q=q, k=k, v=v)
+    if (dtype := autocast_dtype(device)) is not None:
+        options["out_dtype"] = (
+            dtype if options["out_dtype"] == q.dtype != torch.float32 else options["out_dtype"]
+        )
+        q, k, v = cast(q, dtype), cast(k, dtype), cast(v, dtype)
+    options["dropout_key"] = key_for_call(device, options["dropout_rate"], options["dropout_key"], generator)
+    if library.is_watched(q):
+        out, lse = library.attend(q, k, v, options)
+    else:
+        return_lse = flag("return_lse", return_lse)
+        out, lse = attend(*checked_call(q, k, v, options))
     return (out, lse) if return_lse else out

@@ -7,7 +7,6 @@ import torch
 
 from jaxflash.ops.merge import check_parts
 from torch_bridge.arguments import StandIns, common_device
-from torch_bridge.autograd import untraced
 
 
 def merge_attention(
@@ -20,7 +19,10 @@ def merge_attention(
             each lse is `[...]`. A row whose lse is `-inf` has no weight, whatever its output holds.
         out_dtype: that of the output, by default the common type of the parts' outputs.
     """
-    out_dtype = _check(parts, out_dtype)
+    if torch.compiler.is_compiling():
+        out_dtype = out_dtype or functools.reduce(torch.promote_types, (out.dtype for out, _ in parts))
+    else:
+        out_dtype = _check(parts, out_dtype)
     highest = functools.reduce(torch.maximum, (lse.detach().float() for _, lse in parts))
     total, weighted = torch.zeros_like(highest), torch.zeros_like(parts[0][0], dtype=torch.float32)
     for out, lse in parts:
@@ -33,7 +35,6 @@ def merge_attention(
     return (weighted / total[..., None]).to(out_dtype), highest + total.log()
 
 
-@untraced
 def _check(parts: tuple[Any, ...], out_dtype: Any) -> torch.dtype:
     """Returns the output's dtype."""
     stand_ins, pairs = StandIns(), list(parts)

@@ -9,20 +9,16 @@ from typing import Any
 
 import torch
 
-from jaxflash.ops.attention import dense_call
-from jaxflash.ops.varlen import packed_call
-from torch_bridge import xla
-from torch_bridge.arguments import checked_call
-from torch_bridge.autograd import _as_torch_asks
-
-type Buffers = Sequence[torch.Tensor | None]
+from torch_bridge import transport
+from torch_bridge.arguments import checked_call, common_device
+from torch_bridge.transport import Buffers
 
 
 def forward(
-    q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, *, into: Buffers = (None, None), **options: Any
+    q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, *, into: Buffers = (), **options: Any
 ) -> Sequence[torch.Tensor]:
     """`(out, lse)`."""
-    return _deliver(xla.forward(*_call(q, k, v, options)), into)
+    return transport.forward(*_call(q, k, v, options), into=into)
 
 
 def backward(
@@ -33,18 +29,13 @@ def backward(
     lse: torch.Tensor,
     d_out: torch.Tensor,
     *,
-    into: Buffers = (None, None, None),
+    into: Buffers = (),
     **options: Any,
 ) -> Sequence[torch.Tensor]:
     """`(dq, dk, dv)`."""
-    spec, *operands = _call(q, k, v, options)
-    return _deliver(xla.backward(_as_torch_asks(spec), *operands, out, lse, d_out, None), into)
+    return transport.backward(*_call(q, k, v, options), saved=(out, lse, d_out, None), into=into)
 
 
-def _call(q: Any, k: Any, v: Any, options: dict[str, Any]) -> Any:
-    check = dense_call if options.get("cu_seqlens_q") is None else packed_call
-    return checked_call(check, q, k, v, **{"softcap": None, "dropout_rate": 0.0, **options})
-
-
-def _deliver(results: Sequence[torch.Tensor], into: Buffers) -> Sequence[torch.Tensor]:
-    return [x if buffer is None else buffer.copy_(x) for x, buffer in zip(results, into, strict=True)]
+def _call(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, options: dict[str, Any]) -> Any:
+    common_device(q=q, k=k, v=v)
+    return checked_call(q, k, v, {name: x for name, x in options.items() if x is not None})

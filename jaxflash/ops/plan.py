@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -60,6 +61,35 @@ def plan_paged(
         num_splits: cuts every sequence's keys into so many parts, from 1 to 128. None chooses by length.
         sm_margin: how many multiprocessors the Hopper kernels leave free for other work.
     """
+    spec, heads, kv_heads, extras = plan_call(
+        kv_lengths,
+        heads=heads,
+        kv_heads=kv_heads,
+        q_len=q_len,
+        cu_seqlens_q=cu_seqlens_q,
+        kv_starts=kv_starts,
+        causal=causal,
+        window=window,
+        num_splits=num_splits,
+        sm_margin=sm_margin,
+    )
+    splits = _splits(spec, heads, kv_heads, spec.usable(devices.processors()), extras)
+    return PagedPlan(splits, spec.num_splits, spec.sm_margin)
+
+
+def plan_call(
+    kv_lengths: Any,
+    *,
+    heads: Any,
+    kv_heads: Any,
+    q_len: Any,
+    num_splits: Any = None,
+    sm_margin: Any,
+    cu_seqlens_q: Any = None,
+    kv_starts: Any = None,
+    **options: Any,
+) -> tuple[Spec, int, int, Extras]:
+    """Checks the arguments of `plan_paged`. The two numbers are those of heads."""
     heads, kv_heads = count("heads", heads, 1), count("kv_heads", kv_heads, 1)
     if heads % kv_heads:
         raise ValueError(f"The {heads} heads must be a multiple of the {kv_heads} kv_heads.")
@@ -76,16 +106,14 @@ def plan_paged(
                 f"{sequences}."
             )
     any_q = jax.ShapeDtypeStruct((heads, 1), jnp.float32)
-    spec, extras = check_options(any_q, sequences, "sequences", causal=causal, window=window)
+    spec, extras = check_options(any_q, sequences, "sequences", **options)
     spec = dataclasses.replace(
         spec,
         paging=Paging(1, FAR, False, 1, count("q_len", q_len, 0) if cu_seqlens_q is None else None),
         num_splits=None if num_splits is None else count("num_splits", num_splits, 1, MOST_SPLITS),
         sm_margin=count("sm_margin", sm_margin, 0),
     )
-    extras = check_values(extras._replace(**members), FAR, FAR)
-    splits = _splits(spec, heads, kv_heads, max(devices.processors() - spec.sm_margin, 1), extras)
-    return PagedPlan(splits, spec.num_splits, spec.sm_margin)
+    return spec, heads, kv_heads, check_values(extras._replace(**members), FAR, FAR)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2, 3))
@@ -100,7 +128,7 @@ def _splits(spec: Spec, heads: int, kv_heads: int, processors: int, extras: Extr
     extras = Extras(
         **{name: jnp.array(to_int32(x), ndmin=1 + len(AXES[name])) for name, x in members.items()}
     )
-    splitting = Splitting(spec, extras, 1, FAR, heads, FAR, kv_heads, processors)
+    splitting = Splitting(spec, extras, 1, FAR, heads, FAR, kv_heads, processors).with_room()
     sequence = read_sequence(spec, extras, 0, jnp.arange(sequences, dtype=jnp.int32), FAR, FAR)
     remaining = jax.lax.cumsum(splitting.work(sequence), reverse=True)
     return splitting.splits(0, sequence, remaining, remaining[0])

@@ -6,6 +6,8 @@ and no such sum. That is faster when queries see few keys, and at head dims abov
 gives the same bits on every run.
 """
 
+from typing import Any
+
 import jax
 
 from jaxflash import softmax
@@ -18,7 +20,12 @@ from jaxflash.kernels.hopper.single_pass import SinglePass
 from jaxflash.spec import Extras, Gradients, Spec
 
 
-def backward(
+def backward(spec: Spec, *operands: Any) -> Gradients:
+    gradients = launch_backward(spec, *operands)
+    return gradients._replace(delta=delta_from(gradients.delta, gradients.dq.shape[:3]))
+
+
+def launch_backward(
     spec: Spec,
     q: jax.Array,
     k: jax.Array,
@@ -29,7 +36,8 @@ def backward(
     d_out: jax.Array,
     d_lse: jax.Array | None,
 ) -> Gradients:
-    saved = jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), Saved(out, lse, d_out, d_lse))
+    """Its `delta` still has to go through `delta_from`."""
+    saved = Saved(out, lse, d_out, d_lse)
     call = spec, q, k, v, extras, rounded(d_out, q)
     needs_query_pass = spec.deterministic or "alibi_slopes" in spec.learned or extras.sparse
     sizes = None if needs_query_pass else SinglePass.choose(tuning.SINGLE_PASS, spec, k, v, extras)
@@ -40,9 +48,13 @@ def backward(
     else:
         dq, terms, d_slopes = query_pass(*call, saved)
         dk, dv = key_pass(*call, terms)
-    delta = -terms[:, DELTA].T.reshape(lse.shape) if "sinks" in spec.learned else None
+    delta = terms if "sinks" in spec.learned else None
     d_bias = bias_pass(*call, terms) if "bias" in spec.learned else None
     return Gradients(dq, rounded(dk, k), rounded(dv, v), delta, d_slopes, d_bias)
+
+
+def delta_from(terms: Any, shape: tuple[int, ...]) -> Any:
+    return None if terms is None else -terms[:, DELTA].T.reshape(shape)
 
 
 def _sum_stays_in_cache(spec: Spec, extras: Extras, group: int) -> bool:

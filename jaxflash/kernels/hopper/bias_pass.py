@@ -13,10 +13,12 @@ from jaxflash import softmax
 from jaxflash.bias_cells import Cells
 from jaxflash.indices import Index
 from jaxflash.kernels.hopper import ptx, tuning
+from jaxflash.kernels.hopper.launching import multiprocessors
 from jaxflash.kernels.hopper.query_tiles import GradientKernel
 from jaxflash.kernels.hopper.rowwise import DELTA, SHIFT
-from jaxflash.kernels.hopper.schedule import Schedule, Span, Tile, multiprocessors
+from jaxflash.kernels.hopper.schedule import Schedule, Span, Tile
 from jaxflash.sequences import read_sequence
+from jaxflash.sizes import least
 from jaxflash.spec import Extras, Spec
 
 
@@ -26,15 +28,17 @@ def bias_pass(
     (batch, q_rows, heads, _), (_, kv_rows, kv_heads, _) = q.shape, k.shape
     sizes = _BiasPass.choose(tuning.BIAS_PASS, spec, k, v, extras)
     block = 64 * sizes.consumers, sizes.keys
-    cells = Cells(extras.bias, heads, q_rows, kv_rows, *block, tuning.BIAS_WAVES * multiprocessors())
+    cells = Cells(extras.bias, heads, q_rows, kv_rows, *block, tuning.BIAS_WAVES * multiprocessors(spec))
+    grid = least(cells.count, multiprocessors(spec))
     schedule = _CellSchedule(
-        spec, extras, batch, q_rows, kv_rows, "q", *block, heads, heads // kv_heads, cells=cells
+        spec, extras, batch, q_rows, kv_rows, "q", *block, heads, heads // kv_heads, grid, cells=cells
     )
     reads = {"q_gmem": q, "k_gmem": k, "v_gmem": v, "d_out_gmem": d_out, "terms_gmem": terms}
     (sums,) = _BiasPass.launch(schedule, sizes, reads, {"sums_gmem": cells.partial_sums})
     return cells.gradient(sums)
 
 
+@jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class _CellSchedule(Schedule):
     """Each member of a cell is a tile that meets one block. Both roles work those out for themselves."""
@@ -49,10 +53,6 @@ class _CellSchedule(Schedule):
     @property
     def keys_aligned(self) -> bool:
         return True
-
-    @property
-    def grid(self) -> int:
-        return min(self.cells.count, multiprocessors())
 
     def each_cell(self, work: Callable[[Index, Index], Index]) -> None:
         """Runs `step = work(cell, step)` for each cell that falls to this block."""
@@ -79,7 +79,7 @@ class _BiasPass(GradientKernel):
     schedule: _CellSchedule
     sums_gmem: Any
 
-    def produce(self, counter: Any) -> None:
+    def produce(self, producer: Index) -> None:
         def fetch(tile: Tile, step: Index, _: None) -> None:
             self.fetch_keys(step, tile, tile.span.origin, True, None)
             self.fetch_queries(step, tile, (self.queries, self.q_gmem), (self.d_outs, self.d_out_gmem))
@@ -91,7 +91,7 @@ class _BiasPass(GradientKernel):
         dim, v_dim = self.q_gmem.shape[-1], self.v_gmem.shape[-1]
 
         def add(tile: Tile, step: Index, total: jax.Array) -> jax.Array:
-            head, token, skip = self.first_token(tile, consumer)
+            (head, skip), token = self.share(tile, consumer), self.first_token(tile, consumer)
             shift, delta = (
                 ptx.load_column(self.terms_gmem.at[head, i], token, tile.existing - skip)
                 for i in (SHIFT, DELTA)

@@ -11,7 +11,8 @@ from jax.experimental import pallas as pl
 from jaxflash.indices import Index
 from jaxflash.kernels.hopper import ptx, tuning
 from jaxflash.kernels.hopper.attending import Attending
-from jaxflash.kernels.hopper.schedule import Claim, Tile, multiprocessors
+from jaxflash.kernels.hopper.launching import multiprocessors
+from jaxflash.kernels.hopper.schedule import Claim, Tile
 from jaxflash.kernels.hopper.split_forward import split_forward
 from jaxflash.spec import Extras, Spec
 from jaxflash.splitting import Splitting
@@ -20,22 +21,21 @@ from jaxflash.splitting import Splitting
 def forward(
     spec: Spec, q: jax.Array, k: jax.Array, v: jax.Array, extras: Extras
 ) -> tuple[jax.Array, jax.Array]:
-    if (splitting := Splitting.of(spec, q, k, extras, multiprocessors())).applies:
+    if (splitting := Splitting.of(spec, q, k, extras, multiprocessors(spec))).applies:
         return split_forward(splitting, q, k, v)
-    (batch, rows, heads, _), v_dim = q.shape, v.shape[-1]
     writes = {
-        "out_gmem": jax.ShapeDtypeStruct((batch * rows, heads, v_dim), spec.out_dtype),
-        "lse_gmem": jax.ShapeDtypeStruct((batch * rows, heads), jnp.float32),
+        "out_gmem": jax.ShapeDtypeStruct((*q.shape[:3], v.shape[-1]), spec.out_dtype),
+        "lse_gmem": jax.ShapeDtypeStruct(q.shape[:3], jnp.float32),
     }
     out, lse = _Forward.run(spec, q, k, v, extras, tuning.FORWARD, writes)
-    return out.reshape(batch, rows, heads, v_dim), lse.reshape(batch, rows, heads)
+    return out, lse
 
 
 @dataclasses.dataclass(frozen=True)
 class _Forward(Attending):
     name = "jaxflash_forward"
 
-    def produce(self, counter: Any) -> None:
+    def produce(self, producer: Index) -> None:
         sizes = self.sizes
 
         def fetch_values(step: Index, owed: tuple[Index, ...]) -> None:
@@ -66,9 +66,9 @@ class _Forward(Attending):
 
         self.tiles[0].send(self.schedule.blank)
         zero = jnp.int32(0)
-        fetch_values(*self.announce(counter, fetch, (zero, (zero, zero, zero, zero + sizes.keys)), first=1))
+        fetch_values(*self.announce(fetch, (zero, (zero, zero, zero, zero + sizes.keys)), first=1))
 
     def store(self, tile: Tile, consumer: Index, out: jax.Array, lse: jax.Array) -> None:
-        head, token, skip = self.first_token(tile, consumer)
-        ptx.store_rows(self.out_gmem.at[:, head], token, tile.owned - skip, out.astype(self.out_gmem.dtype))
-        ptx.store_column(self.lse_gmem.at[:, head], token, tile.owned - skip, lse)
+        place, count = self.results_of(tile, consumer)
+        ptx.store_rows(*ptx.from_place(self.out_gmem, place), count, out.astype(self.out_gmem.dtype))
+        ptx.store_column(*ptx.from_place(self.lse_gmem, place), count, lse)

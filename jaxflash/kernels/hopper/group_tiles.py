@@ -43,7 +43,7 @@ class _GroupScoring(Scoring):
 
 @dataclasses.dataclass(frozen=True)
 class GroupKernel(Attending):
-    """Queries and results have their tokens and heads in one axis."""
+    """Results have their tokens and heads in one axis."""
 
     scoring_type = _GroupScoring
     schedule: SplitSchedule

@@ -15,23 +15,18 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxflash.indices import Index
 from jaxflash.kernels.hopper import ptx, tuning
+from jaxflash.kernels.hopper.launching import Launch
 from jaxflash.kernels.hopper.rings import WARPGROUP, Ring, Slots
 from jaxflash.kernels.hopper.schedule import Claim, Schedule, Tile
 from jaxflash.kernels.hopper.scoring import Scoring
 from jaxflash.spec import Extras, Spec
 
 _SHARED_KILOBYTES = 226  # Mosaic accepts 227, but takes one byte for itself, and the launch then fails.
-
-COMPILER_PARAMS = plgpu.CompilerParams(
-    approx_math=True,
-    unsafe_no_auto_barriers=True,
-    reduction_scratch_bytes=0,
-    lowering_semantics=plgpu.LoweringSemantics.Lane,
-)
+_TILE_SLOTS = 4
 
 
 class Role(NamedTuple):
-    """Some warpgroups that call a method of the kernel. Unless it is `alone`, they follow the tiles.
+    """Some warpgroups that call a method with their number. Unless it is `alone`, they follow the tiles.
 
     Attributes:
         registers: for each thread, if that is to change. A block has 65,536, and starts with equal shares.
@@ -55,6 +50,7 @@ class Kernel(abc.ABC):
     sizes: Any
     scoring: Scoring
     tiles: Ring  # The producer announces each tile here. One that owns -1 rows means stop.
+    counter: Any  # Of tickets, if tiles differ in cost.
 
     @classmethod
     @abc.abstractmethod
@@ -71,7 +67,7 @@ class Kernel(abc.ABC):
         producer, consumer = cls.registers[sizes.consumers]
         return [Role("consume", sizes.consumers, consumer), Role("produce", 1, producer, alone=True)]
 
-    def play(self, roles: list[Role], first: int, counter: Any) -> None:
+    def play(self, roles: list[Role], first: int) -> None:
         """Has each warpgroup from `first` on take its role."""
         (role, *others), warpgroup = roles, lax.axis_index("warpgroup")
 
@@ -81,29 +77,24 @@ class Kernel(abc.ABC):
                 plgpu.set_max_registers(
                     role.registers, action="increase" if role.registers > share else "decrease"
                 )
-            work = functools.partial(
-                getattr(self, role.method), counter if role.method == "produce" else warpgroup - first
-            )
+            work = functools.partial(getattr(self, role.method), warpgroup - first)
             pl.when(ptx.first_warp() if role.alone else True)(work)
 
         if not others:
             return take()
         # As two branches in a row, a producer that diverges would make ptxas think that consumers do.
         lax.cond(
-            warpgroup >= first + role.warpgroups,
-            lambda: self.play(others, first + role.warpgroups, counter),
-            take,
+            warpgroup >= first + role.warpgroups, lambda: self.play(others, first + role.warpgroups), take
         )
 
     @abc.abstractmethod
-    def produce(self, counter: Any) -> None: ...
+    def produce(self, producer: Index) -> None: ...
 
     @abc.abstractmethod
     def consume(self, consumer: Index) -> None: ...
 
     def announce[T](
         self,
-        counter: Any,
         fetch: Callable[[Index, Tile, Claim, T], tuple[Index, T]],
         state: T,
         first: int = 0,
@@ -116,7 +107,7 @@ class Kernel(abc.ABC):
             ticket, state = fetch(number, tile, claim, state)
             return ticket, (number + 1, state)
 
-        number, state = self.schedule.each_tile(counter, visit, (jnp.int32(first), state))
+        number, state = self.schedule.each_tile(self.counter, visit, (jnp.int32(first), state))
         self.tiles[number].send(self.schedule.blank._replace(owned=-1))
         return state
 
@@ -159,54 +150,49 @@ class Kernel(abc.ABC):
     ) -> tuple[jax.Array, ...]:
         """Runs the kernel. The keys name its fields. Returns what it updated in place, then what it wrote."""
         roles, rings = cls.roles(sizes), rings or cls.rings(sizes, reads["k_gmem"], reads["v_gmem"])
-        tiles = Slots(4, (32,), jnp.int32, WARPGROUP * sum(x.warpgroups for x in roles if not x.alone))
+        tiles = Slots(
+            _TILE_SLOTS, (32,), jnp.int32, WARPGROUP * sum(x.warpgroups for x in roles if not x.alone)
+        )
         barriers = [(s.count, warps) for s in (*rings.values(), tiles) for warps in (s.writers, s.readers)]
-        # There is no kilobyte to spare, so the barriers lie behind the tiles.
-        control = plgpu.SMEM((8, 32), jnp.int32)
         assert sum(count for count, _ in barriers) <= 64
-        buffers = [slots.buffer for slots in rings.values()], cls.table_buffers(sizes, schedule.extras)
-
-        def body(inputs: Any, *refs: Any) -> None:
-            (arrays, extras, lists, counter), (*results, (buffers, tables), control, scratch) = inputs, refs
-            ready = iter(ptx.init_barriers(control.at[tiles.count :], scratch, barriers))
-            bound = {key: Ring(x, next(ready), next(ready)) for key, x in zip(rings, buffers, strict=True)}
-            bound["tiles"] = Ring(control.at[: tiles.count], next(ready), next(ready))
-            bound |= arrays | dict(zip(writes, results, strict=True))
-            on_refs = dataclasses.replace(schedule, extras=extras, lists=lists)
-            cls(on_refs, sizes, cls.scoring_type(on_refs, tables), **bound).play(roles, 0, counter)
-
-        call = plgpu.kernel(
-            body,
-            out_type=list(writes.values()),
-            scratch_types=[
-                jax.tree.map(lambda x: plgpu.SMEM(x.shape, x.dtype), buffers),
-                control,
-                ptx.barrier_scratch(barriers),
-            ],
-            grid=(schedule.grid,),
-            grid_names=("block",),
-            num_threads=sum(x.warpgroups for x in roles),
-            thread_name="warpgroup",
-            kernel_name=cls.name,
-            compiler_params=COMPILER_PARAMS,
+        # There is no kilobyte to spare, so the barriers lie behind the tiles.
+        control = jax.ShapeDtypeStruct((8, 32), jnp.int32)
+        buffers = (
+            [slots.buffer for slots in rings.values()],
+            cls.table_buffers(sizes, schedule.extras),
+            control,
         )
         if counter is None and schedule.uneven:
-            counter = _first_free_ticket(schedule, reads)
-        refs = {key: jax.new_ref(x) for key, x in updates.items()}
-        results = call(
-            ({**reads, **refs}, schedule.extras, schedule.lists, jax.tree.map(jax.new_ref, counter))
+            types = jax.ShapeDtypeStruct((1,), jnp.int32)
+            _, counter = Launch("jaxflash_counter", _first_ticket, schedule.grid, types, after=reads).run()
+        updated, written = Launch(
+            cls.name,
+            cls._start,
+            operands=(schedule, sizes, dict(reads), [*rings], barriers),
+            writes=dict(writes),
+            updates={**updates, "counter": counter},
+            grid=schedule.grid,
+            warpgroups=sum(x.warpgroups for x in roles),
+            scratch=[*jax.tree.map(_in_shared_memory, buffers), ptx.barrier_scratch(barriers)],
+        ).run()
+        return *(updated[key] for key in updates), *(written[key] for key in writes)
+
+    @classmethod
+    def _start(cls, operands: Any, updates: Any, writes: Any, *scratch: Any) -> None:
+        (schedule, sizes, reads, names, barriers), (buffers, tables, control, twins) = operands, scratch
+        ready = iter(ptx.init_barriers(control.at[_TILE_SLOTS:], twins, barriers))
+        slots = zip((*names, "tiles"), (*buffers, control.at[:_TILE_SLOTS]), strict=True)
+        rings = {name: Ring(buffer, next(ready), next(ready)) for name, buffer in slots}
+        kernel = cls(
+            schedule, sizes, cls.scoring_type(schedule, tables), **reads, **updates, **writes, **rings
         )
-        return *map(jax.freeze, refs.values()), *results
+        kernel.play(cls.roles(sizes), 0)
 
 
-def _first_free_ticket(schedule: Schedule, operands: Any) -> jax.Array:
-    """It takes operands that it does not read, or XLA would make one counter for many calls and copy it."""
+def _in_shared_memory(buffer: jax.ShapeDtypeStruct) -> Any:
+    return plgpu.SMEM(buffer.shape, buffer.dtype)
 
-    def body(_: Any, counter: Any) -> None:
-        counter[0] = jnp.int32(schedule.grid)
 
-    out_type = jax.ShapeDtypeStruct((1,), jnp.int32)
-    call = plgpu.kernel(
-        body, out_type=out_type, kernel_name="jaxflash_counter", compiler_params=COMPILER_PARAMS
-    )
-    return call(dict(operands))
+def _first_ticket(grid: Index, _: Any, counter: Any) -> None:
+    """Each block starts on the ticket of its own number."""
+    counter[0] = jnp.int32(grid)

@@ -17,9 +17,10 @@ from jax.experimental import pallas as pl
 from jaxflash.indices import Index, divide
 from jaxflash.kernels.hopper import ptx, tuning
 from jaxflash.kernels.hopper.kernel import Kernel
+from jaxflash.kernels.hopper.launching import multiprocessors
 from jaxflash.kernels.hopper.rings import WARPGROUP, Ring, Slots
 from jaxflash.kernels.hopper.rowwise import DELTA, SHIFT
-from jaxflash.kernels.hopper.schedule import Claim, Part, Schedule, Tile, multiprocessors
+from jaxflash.kernels.hopper.schedule import Claim, Part, Schedule, Tile
 from jaxflash.kernels.hopper.scoring import Patch, table_buffers
 from jaxflash.kernels.hopper.tuning import KeyTiles
 from jaxflash.scores import Scorer, Scores
@@ -79,7 +80,7 @@ class KeyKernel(Kernel):
         """
         (batch, q_rows, heads, dim), (_, kv_rows, kv_heads, v_dim) = q.shape, v.shape
         keys = 64 * sizes.holders
-        enough = tuning.LEAST_WAVES * multiprocessors() / (batch * pl.cdiv(kv_rows, keys))
+        enough = tuning.LEAST_WAVES * multiprocessors(spec) / (batch * pl.cdiv(kv_rows, keys))
         choices = [n for n in range(kv_heads, heads + 1, kv_heads) if heads % n == 0]
         lanes = next((n for n in choices if n >= enough), heads)
         schedule = Schedule(
@@ -93,11 +94,10 @@ class KeyKernel(Kernel):
         reads = {"q_gmem": q, "k_gmem": k, "v_gmem": v, "d_out_gmem": d_out, "terms_gmem": terms}
         dtype = k.dtype if lanes == kv_heads else jnp.float32
         writes = {
-            "dk_gmem": jax.ShapeDtypeStruct((batch * kv_rows, lanes, dim), dtype),
-            "dv_gmem": jax.ShapeDtypeStruct((batch * kv_rows, lanes, v_dim), dtype),
+            "dk_gmem": jax.ShapeDtypeStruct((batch, kv_rows, lanes, dim), dtype),
+            "dv_gmem": jax.ShapeDtypeStruct((batch, kv_rows, lanes, v_dim), dtype),
         }
-        *updated, dk, dv = cls.launch(schedule.listed(), sizes, reads, writes, updates)
-        return *updated, dk.reshape(batch, kv_rows, lanes, dim), dv.reshape(batch, kv_rows, lanes, v_dim)
+        return cls.launch(schedule.planned(), sizes, reads, writes, updates)
 
     @property
     def dims(self) -> tuple[int, int]:
@@ -121,7 +121,7 @@ class KeyKernel(Kernel):
         head, query = tile.lane * self.heads + member, self.schedule.block_row(tile, block)
         return Patch(tile, head, 64 * holder, query, self.queries[step], holder)
 
-    def produce(self, counter: Any) -> None:
+    def produce(self, producer: Index) -> None:
         schedule = self.schedule
 
         def fetch_block(step: Index, tile: Tile, left: Index) -> None:
@@ -160,7 +160,7 @@ class KeyKernel(Kernel):
 
             return claim.during(steps, step, None)[0], first + steps
 
-        self.announce(counter, fetch, jnp.int32(0))
+        self.announce(fetch, jnp.int32(0))
 
     def each_tile(self, differentiate: Callable[[Index, Index, Index], None]) -> None:
         """A consumer's loop: `differentiate(number, first, end)` for each tile and its steps."""
@@ -210,5 +210,5 @@ class KeyKernel(Kernel):
 
     def _write(self, target: Any, number: Index, skip: Index, gradient: jax.Array) -> None:
         tile = self.tile(number)
-        token = self.schedule.token(tile, "kv", tile.top + skip)
-        ptx.store_rows(target.at[:, tile.lane], token, tile.owned - skip, gradient.astype(target.dtype))
+        place = tile.batch, tile.sequence.kv.first + tile.top + skip, tile.lane
+        ptx.store_rows(*ptx.from_place(target, place), tile.owned - skip, gradient.astype(target.dtype))

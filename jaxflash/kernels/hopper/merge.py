@@ -1,6 +1,5 @@
 """Merges the partial results of the sequences whose keys were split."""
 
-import dataclasses
 import functools
 from typing import Any
 
@@ -8,48 +7,38 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
-from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxflash import softmax
 from jaxflash.indices import Index, ceil_divide, divide
 from jaxflash.kernels.hopper import ptx, tuning
-from jaxflash.kernels.hopper.kernel import COMPILER_PARAMS
+from jaxflash.kernels.hopper.launching import Launch
 from jaxflash.kernels.hopper.split_schedule import Entry, SplitSchedule
-from jaxflash.spec import Extras
+from jaxflash.sizes import capped, least
 
 type Results = tuple[Any, Any]  # The output `[rows, v_dim]` and the lse `[rows]`.
 
 
 def merge(schedule: SplitSchedule, table: jax.Array, partials: Results, results: Results) -> Results:
     """Fills in the rows of `results` that the forward has left to it."""
-    splitting = schedule.splitting
-    most = pl.cdiv(results[1].size, 64) + splitting.count
-    grid = min(most * (schedule.v_dim // schedule.patch_width), tuning.MERGE_BLOCKS * schedule.grid)
+    most = pl.cdiv(results[1].size, 64) + schedule.splitting.count
+    grid = least(most * (schedule.v_dim // schedule.patch_width), tuning.MERGE_BLOCKS * schedule.grid)
+    operands = schedule, table, partials, grid
+    return Launch("jaxflash_merge", _merge, operands, updates=results, grid=grid).run()[0]
 
-    def body(extras: Extras, table: Any, partials: Results, results: Results) -> None:
-        on_refs = dataclasses.replace(schedule, extras=extras)
 
-        def more(carry: tuple[Index, Index, Entry]) -> jax.Array:
-            return carry[1] < splitting.count
+def _merge(operands: Any, results: Results, _: Any) -> None:
+    schedule, table, partials, grid = operands
 
-        def one(carry: tuple[Index, Index, Entry]) -> tuple[Index, Index, Entry]:
-            patch, number, entry = carry
-            _merge_patch(on_refs, number, entry, patch - entry.patch, partials, results)
-            return patch + grid, *Entry.find(table, "patch", patch + grid)
+    def more(carry: tuple[Index, Index, Entry]) -> jax.Array:
+        return carry[1] < schedule.splitting.count
 
-        first = jnp.int32(lax.axis_index("block"))
-        lax.while_loop(more, one, (first, *Entry.find(table, "patch", first)))
+    def one(carry: tuple[Index, Index, Entry]) -> tuple[Index, Index, Entry]:
+        patch, number, entry = carry
+        _merge_patch(schedule, number, entry, patch - entry.patch, partials, results)
+        return patch + grid, *Entry.find(table, "patch", patch + grid)
 
-    refs = tuple(map(jax.new_ref, results))
-    plgpu.kernel(
-        body,
-        out_type=(),
-        grid=(grid,),
-        grid_names=("block",),
-        kernel_name="jaxflash_merge",
-        compiler_params=COMPILER_PARAMS,
-    )(schedule.extras, table, partials, refs)
-    return jax.freeze(refs[0]), jax.freeze(refs[1])
+    first = jnp.int32(lax.axis_index("block"))
+    lax.while_loop(more, one, (first, *Entry.find(table, "patch", first)))
 
 
 def _merge_patch(
@@ -60,7 +49,7 @@ def _merge_patch(
     run, place = divide(patch, schedule.v_dim // width)
     rows, top, columns = sequence.q.count * splitting.heads, 64 * run, pl.ds(place * width, width)
     count = jnp.where((entry.splits > 1) & (top >= 0), rows - top, 0)
-    together = min(splitting.most_splits, tuning.MERGE_SPLITS)
+    together = capped(splitting.most_splits, tuning.MERGE_SPLITS)
 
     def load(split: Index) -> tuple[jax.Array, jax.Array]:
         where = entry.partial + split * rows + top, jnp.where(split < entry.splits, count, 0)

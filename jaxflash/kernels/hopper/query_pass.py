@@ -13,7 +13,7 @@ from jaxflash.indices import Index
 from jaxflash.kernels.hopper import ptx, tuning
 from jaxflash.kernels.hopper.query_tiles import GradientKernel
 from jaxflash.kernels.hopper.rings import pass_over
-from jaxflash.kernels.hopper.rowwise import Saved, row_terms
+from jaxflash.kernels.hopper.rowwise import RowTile, Saved, row_terms
 from jaxflash.kernels.hopper.schedule import Claim, Tile
 from jaxflash.kernels.hopper.scoring import Patch
 from jaxflash.spec import Extras, Spec
@@ -23,16 +23,16 @@ def query_pass(
     spec: Spec, q: jax.Array, k: jax.Array, v: jax.Array, extras: Extras, d_out: jax.Array, saved: Saved
 ) -> tuple[jax.Array, jax.Array, jax.Array | None]:
     """dQ, the `row_terms` of every query that is no padding, and `Gradients.d_slopes`."""
-    batch, rows, heads, dim = q.shape
-    per_row = jax.ShapeDtypeStruct((batch * rows, heads), jnp.float32)
+    batch, rows, heads, _ = q.shape
+    per_row = jax.ShapeDtypeStruct(q.shape[:3], jnp.float32)
     writes = {
-        "dq_gmem": jax.ShapeDtypeStruct((batch * rows, heads, dim), jnp.float32 if spec.raw_dq else q.dtype),
+        "dq_gmem": jax.ShapeDtypeStruct(q.shape, jnp.float32 if spec.raw_dq else q.dtype),
         "terms_gmem": jax.ShapeDtypeStruct((heads, 2, batch * rows), jnp.float32),
         **({"d_slopes_gmem": per_row} if "alibi_slopes" in spec.learned else {}),
     }
     reads = {"d_out_gmem": d_out, "saved_gmem": saved}
     dq, terms, *d_slopes = _QueryPass.run(spec, q, k, v, extras, tuning.QUERY_PASS, writes, reads)
-    return dq.reshape(q.shape), terms, d_slopes[0].reshape(q.shape[:3]) if d_slopes else None
+    return dq, terms, d_slopes[0] if d_slopes else None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,14 +42,9 @@ class _QueryPass(GradientKernel):
     dq_gmem: Any
     d_slopes_gmem: Any = None
 
-    def produce(self, counter: Any) -> None:
+    def produce(self, producer: Index) -> None:
         def fetch(number: Index, tile: Tile, claim: Claim, step: Index) -> tuple[Index, Index]:
-            self.prefetch(tile, self.q_gmem, self.d_out_gmem)
-
-            @pl.loop(0, self.sizes.consumers)
-            def _(consumer: Index) -> None:
-                head, token, _ = self.first_token(tile, consumer)
-                ptx.prefetch_rows(self.saved_gmem.out, (token, head), 64)
+            self.prefetch(tile, self.q_gmem, self.d_out_gmem, self.saved_gmem.out)
 
             def block(visit: Index, _: None) -> None:
                 key = self.schedule.block_row(tile, visit)
@@ -62,7 +57,7 @@ class _QueryPass(GradientKernel):
 
             return claim.during(tile.span.blocks, block, None)[0], step + tile.span.blocks
 
-        self.announce(counter, fetch, jnp.int32(0))
+        self.announce(fetch, jnp.int32(0))
 
     def consume(self, consumer: Index) -> None:
         self.follow(lambda number, first: self.differentiate(consumer, number, first), jnp.int32(0))
@@ -71,11 +66,12 @@ class _QueryPass(GradientKernel):
         """Does one tile, whose blocks begin at step `first`. Returns the step after them."""
         dim, v_dim, dtype = self.q_gmem.shape[-1], self.v_gmem.shape[-1], self.q_gmem.dtype
         tile = self.tile(number)
-        head, token, skip = self.first_token(tile, consumer)
-        scorer = self.scoring.scorer(tile, head)
-        shift, delta = row_terms(
-            scorer.base, self.saved_gmem, head, token, tile.existing - skip, dtype, self.terms_gmem
+        (head, skip), (place, count) = self.share(tile, consumer), self.queries_of(tile, consumer)
+        scorer, rows = (
+            self.scoring.scorer(tile, head),
+            RowTile(place, self.first_token(tile, consumer), count),
         )
+        shift, delta = row_terms(scorer.base, self.saved_gmem, rows, dtype, self.terms_gmem)
         part, end = self.schedule.part(tile, skip), first + ptx.uniform(tile.span.blocks)
 
         slots = [
@@ -113,11 +109,10 @@ class _QueryPass(GradientKernel):
             slot.release()
         pass_over(first + part.end, end, self.keys, self.values)
 
-        tile = self.tile(number)
-        head, token, skip = self.first_token(tile, consumer)
+        place, count = self.results_of(self.tile(number), consumer)
         dq = dq if self.schedule.spec.raw_dq else (dq * scorer.scale).astype(dtype)
-        ptx.store_rows(self.dq_gmem.at[:, head], token, tile.owned - skip, dq)
+        ptx.store_rows(*ptx.from_place(self.dq_gmem, place), count, dq)
         if d_slope is not None:
-            ptx.store_column(self.d_slopes_gmem.at[:, head], token, tile.owned - skip, d_slope)
+            ptx.store_column(*ptx.from_place(self.d_slopes_gmem, place), count, d_slope)
         self.tiles[number].release()
         return end

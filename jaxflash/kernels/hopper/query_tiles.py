@@ -68,17 +68,16 @@ class QueryKernel(Kernel):
             lanes=heads // stacked,
             siblings=group // stacked,
         )
-        return cls.launch(schedule.listed(), sizes, {"q_gmem": q, "k_gmem": k, "v_gmem": v, **reads}, writes)
+        return cls.launch(schedule.planned(), sizes, {"q_gmem": q, "k_gmem": k, "v_gmem": v, **reads}, writes)
 
     def share(self, tile: Tile, consumer: Index) -> tuple[Index, Index]:
         """A consumer's head, and how far into the tile its rows begin."""
         stacked = self.schedule.tile_rows == 64
         return (tile.lane * self.sizes.consumers + consumer, 0) if stacked else (tile.lane, 64 * consumer)
 
-    def first_token(self, tile: Tile, consumer: Index) -> tuple[Index, Index, Index]:
-        """A consumer's head, the `Schedule.token` of its first row, and how far into the tile that is."""
-        head, skip = self.share(tile, consumer)
-        return head, self.schedule.token(tile, "q", tile.top + skip), skip
+    def first_token(self, tile: Tile, consumer: Index) -> Index:
+        """The `Schedule.token` of a consumer's first row."""
+        return self.schedule.token(tile, "q", tile.top + self.share(tile, consumer)[1])
 
     def patch(self, tile: Tile, consumer: Index, step: Index, key: Index) -> Patch:
         return Patch(tile, *self.share(tile, consumer), key, self.keys[step], consumer)
@@ -87,6 +86,10 @@ class QueryKernel(Kernel):
         """Where a consumer's queries begin, and how many exist from there on."""
         head, skip = self.share(tile, consumer)
         return (tile.batch, tile.sequence.q.first + tile.top + skip, head), tile.existing - skip
+
+    def results_of(self, tile: Tile, consumer: Index) -> tuple[ptx.Place, Index]:
+        """The same, but for how many rows it writes."""
+        return self.queries_of(tile._replace(existing=tile.owned), consumer)
 
     def keys_from(self, tile: Tile, key: Index) -> tuple[ptx.Place, Index]:
         """Where one of the tile's keys lies, and how many exist from there on."""

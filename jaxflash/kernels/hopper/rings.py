@@ -75,9 +75,9 @@ class Slot:
         """Starts to fill the slot from global memory. It is published when the rows have landed."""
         ptx.fetch_rows(source, place, count, self.matrix(), self.full)
 
-    def gather(self, source: Any, first: Index, row: Index) -> None:
+    def gather(self, source: Any, first: Index, *index: Index) -> None:
         """The same for a warpgroup whose threads each name a row. See `ptx.gather_rows`."""
-        ptx.gather_rows(source, first, row, self.ref)
+        ptx.gather_rows(self.ref, source, first, *index)
         self.full.await_copies()
         self.publish()
 

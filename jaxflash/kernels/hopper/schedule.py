@@ -14,10 +14,11 @@ from jax import lax
 from jax.experimental import pallas as pl
 
 from jaxflash.block_lists import BlockLists, list_blocks
-from jaxflash.devices import processors
 from jaxflash.indices import Index, ceil_divide, divide
 from jaxflash.kernels.hopper import ptx, tuning
+from jaxflash.kernels.hopper.launching import multiprocessors
 from jaxflash.sequences import Rows, Sequence, owned_rows, read_sequence
+from jaxflash.sizes import is_single, least
 from jaxflash.spec import Extras, Spec
 
 
@@ -107,6 +108,7 @@ class _Cursor(NamedTuple):
     end: Index
 
 
+@jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Schedule:
     """The tiles of a call.
@@ -115,6 +117,7 @@ class Schedule:
         side: whether tiles are made of queries or of keys.
         tile_rows, block_rows: the height of a tile, and of a block of the other side.
         siblings: how many adjacent lanes read the same blocks, and so should run together.
+        grid: how many blocks of threads share the tiles.
         lists: with a mask or segment ids, the blocks that each tile meets.
     """
 
@@ -129,16 +132,29 @@ class Schedule:
     block_rows: int
     lanes: int
     siblings: int
+    grid: int = 1
     lists: BlockLists | None = None
 
-    def listed(self) -> "Schedule":
-        """With its lists, if it needs any."""
+    def planned(self) -> "Schedule":
+        """With its grid, and its lists if it needs any."""
+        return dataclasses.replace(self, grid=self._blocks_of_threads(), lists=self._listed())
+
+    def _blocks_of_threads(self) -> int:
+        """At most one a multiprocessor. Equal tiles take no more than fill every wave."""
+        tiles = self._tiles_in(self._rows) + (self.extras.sequences + 1 if self.extras.packed else 0)
+        most, processors = self.batch * self.lanes * tiles, multiprocessors(self.spec)
+        return least(most, processors) if self.uneven else pl.cdiv(most, pl.cdiv(most, processors))
+
+    def _listed(self) -> BlockLists | None:
         if not self.extras.sparse:
-            return self
+            return None
         rows, sizes = (self.q_rows, self.kv_rows), (self.tile_rows, self.block_rows)
         sizes = sizes if self.side == "q" else (self.block_rows, self.tile_rows)
-        lists = list_blocks(self.spec, self.extras, rows, sizes, self.side, self.lanes, from_kv_start=True)
-        return dataclasses.replace(self, lists=lists)
+        return list_blocks(self.spec, self.extras, rows, sizes, self.side, self.lanes, from_kv_start=True)
+
+    @property
+    def _rows(self) -> Index:
+        return self.q_rows if self.side == "q" else self.kv_rows
 
     @property
     def blank(self) -> Tile:
@@ -181,20 +197,8 @@ class Schedule:
     def uneven(self) -> bool:
         """Whether tiles differ in cost. Blocks then take tickets from a counter, and else in strides."""
         band = self.blank.sequence
-        limits = band.low, band.high, self.extras.kv_starts, self.lists
-        return self.ragged("q") or self.ragged("kv") or any(x is not None for x in limits)
-
-    @property
-    def grid(self) -> int:
-        """At most one block a multiprocessor. Equal tiles take no more blocks than fill every wave."""
-        rows = self.q_rows if self.side == "q" else self.kv_rows
-        most = (
-            self.batch
-            * self.lanes
-            * (self._tiles_in(rows) + (self.extras.sequences + 1) * self.extras.packed)
-        )
-        waves = pl.cdiv(most, multiprocessors())
-        return min(most, multiprocessors()) if self.uneven else pl.cdiv(most, waves)
+        limited = any(x is not None for x in (band.low, band.high, self.extras.kv_starts))
+        return self.ragged("q") or self.ragged("kv") or limited or self.extras.sparse
 
     def each_tile[T](self, counter: Any, visit: Callable[[Tile, Claim, T], tuple[Index, T]], state: T) -> T:
         """Runs `ticket, state = visit(tile, claim, state)` for each tile that falls to this block.
@@ -210,9 +214,7 @@ class Schedule:
             return ticket, self._seek(ticket, cursor), state
 
         ticket = lax.axis_index("block")
-        dense_end = (
-            self.batch * self.lanes * self._tiles_in(self.q_rows if self.side == "q" else self.kv_rows)
-        )
+        dense_end = self.batch * self.lanes * self._tiles_in(self._rows)
         start = _Cursor(*map(jnp.int32, (0, -2, 0, 0 if self.extras.packed else dense_end)))
         return lax.while_loop(lambda c: c[0] < c[1].end, step, (ticket, self._seek(ticket, start), state))[2]
 
@@ -226,11 +228,7 @@ class Schedule:
         if not self.extras.packed:
             return cursor
         spare = self.extras.sequences
-        offsets, rows = (
-            (self.extras.cu_seqlens_q, self.q_rows)
-            if self.side == "q"
-            else (self.extras.cu_seqlens_k, self.kv_rows)
-        )
+        offsets = self.extras.cu_seqlens_q if self.side == "q" else self.extras.cu_seqlens_k
 
         def behind(c: _Cursor) -> jax.Array:
             return (ticket >= c.end) & ((c.index < spare) | (c.batch < self.batch - 1))
@@ -238,19 +236,19 @@ class Schedule:
         def following(c: _Cursor) -> _Cursor:
             wraps = c.index == spare
             batch, index = jnp.where(wraps, c.batch + 1, c.batch), jnp.where(wraps, -1, c.index + 1)
-            tickets = self.lanes * self._tiles_in(owned_rows(offsets, batch, index, rows)[1])
+            tickets = self.lanes * self._tiles_in(owned_rows(offsets, batch, index, self._rows)[1])
             return _Cursor(batch, index, c.end, c.end + tickets)
 
         return lax.while_loop(behind, following, cursor)
 
-    def _order(self, ticket: Index, lanes: int, tiles: Index) -> tuple[Index, Index]:
+    def _order(self, ticket: Index, lanes: Index, tiles: Index) -> tuple[Index, Index]:
         """The lane, and the tile's rank within it.
 
         Lanes go one after another, so that blocks which read the same rows meet them in the L2 cache.
         The last waves' worth of lanes go side by side instead, a band of ranks at a time, which
         leaves the cheap tiles for the end.
         """
-        families, (ticket, sibling) = lanes // self.siblings, divide(ticket, self.siblings)
+        families, (ticket, sibling) = divide(lanes, self.siblings)[0], divide(ticket, self.siblings)
         family, rank = divide(ticket, tiles)
         if self.uneven:
             late = jnp.minimum(ceil_divide(tuning.LATE_WAVES * self.grid, tiles * self.siblings), families)
@@ -265,7 +263,7 @@ class Schedule:
 
     def _batch_and_lane(self, lane: Index) -> tuple[Index, Index]:
         """Batch entries that share a bias run together, to meet it in the L2 cache."""
-        if self.extras.bias is None or self.extras.bias.data.shape[0] > 1:
+        if self.extras.bias is None or not is_single(self.extras.bias.data.shape[0]):
             return divide(lane, self.lanes)
         family, sibling = divide(lane, self.siblings)
         family, batch = divide(family, self.batch)
@@ -276,7 +274,7 @@ class Schedule:
             batch, index, tiles = cursor.batch, cursor.index, divide(cursor.end - cursor.first, self.lanes)[0]
             lane, rank = self._order(ticket - cursor.first, self.lanes, tiles)
         else:
-            index, tiles = 0, self._tiles_in(self.q_rows if self.side == "q" else self.kv_rows)
+            index, tiles = 0, self._tiles_in(self._rows)
             lane, rank = self._order(ticket, self.batch * self.lanes, tiles)
             batch, lane = self._batch_and_lane(lane)
         sequence = read_sequence(self.spec, self.extras, batch, index, self.q_rows, self.kv_rows)
@@ -331,8 +329,3 @@ class Schedule:
 
     def _meets(self, sequence: Sequence, row: Index) -> tuple[Index, Index]:
         return sequence.keys_seen(row) if self.side == "q" else sequence.queries_seeing(row)
-
-
-def multiprocessors() -> int:
-    """The interpreter runs blocks one after another, and has no atomics."""
-    return 1 if ptx.is_interpreted() else processors("cuda")

@@ -6,6 +6,7 @@ cache lands in rings of its own, from which further warpgroups widen it.
 """
 
 import dataclasses
+import math
 from typing import Any, ClassVar
 
 import jax
@@ -13,14 +14,16 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 
-from jaxflash.indices import Index
+from jaxflash.indices import Index, divide
 from jaxflash.kernels.hopper import ptx, tuning
 from jaxflash.kernels.hopper.group_tiles import GroupKernel
 from jaxflash.kernels.hopper.kernel import Role
 from jaxflash.kernels.hopper.merge import merge
 from jaxflash.kernels.hopper.rings import WARPGROUP, Ring, Slots
-from jaxflash.kernels.hopper.schedule import Claim, Tile
+from jaxflash.kernels.hopper.schedule import Claim
 from jaxflash.kernels.hopper.split_schedule import SplitSchedule
+from jaxflash.sequences import broadcast_index, entry
+from jaxflash.sizes import Ramp
 from jaxflash.splitting import Splitting
 
 
@@ -28,27 +31,14 @@ def split_forward(
     splitting: Splitting, q: jax.Array, k: jax.Array, v: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
     spec, extras = splitting.spec, splitting.extras
-    v_dim = v.shape[-1] if spec.paging is None else spec.paging.v_dim
+    v_dim = spec.v_dim(v)
     widened = [jax.ShapeDtypeStruct((*k.shape[:-1], dim), q.dtype) for dim in (k.shape[-1], v_dim)]
     table = tuning.split_forward(few_rows=splitting.most_rows <= 64, fp8=k.dtype != q.dtype)
     sizes = _SplitForward.choose(table, spec, widened[0], widened[1], extras)
-    schedule = SplitSchedule(
-        *(spec, extras, splitting.batch, splitting.q_rows, splitting.kv_rows),
-        side="q",
-        tile_rows=64 * sizes.consumers,
-        block_rows=sizes.keys,
-        lanes=splitting.kv_heads,
-        siblings=1,
-        group=splitting.group,
-        v_dim=v_dim,
-    )
-    reads = {
-        "q_gmem": q.reshape(-1, q.shape[-1]),
-        "k_gmem": k.reshape(-1, *k.shape[2:]),
-        "v_gmem": v.reshape(-1, *v.shape[2:]),
-    }
-    reads["table_gmem"], counter = schedule.tabulate(reads)
-    rows, partial_rows = len(reads["q_gmem"]), splitting.partial_rows
+    schedule = SplitSchedule.of(splitting, 64 * sizes.consumers, sizes.keys, v_dim)
+    reads = {"q_gmem": q, "k_gmem": k, "v_gmem": v}
+    reads["table_gmem"], counter = schedule.tabulate(after=reads)
+    rows, partial_rows = math.prod(q.shape[:3]), splitting.partial_rows
     writes = {
         "out_gmem": jax.ShapeDtypeStruct((rows, v_dim), spec.out_dtype),
         "lse_gmem": jax.ShapeDtypeStruct((rows,), jnp.float32),
@@ -58,7 +48,7 @@ def split_forward(
         writes["partial_lse_gmem"] = jax.ShapeDtypeStruct((partial_rows,), jnp.float32)
     rings = _SplitForward.rings(sizes, *widened)
     out, lse, *partials = _SplitForward.launch(schedule, sizes, reads, writes, rings=rings, counter=counter)
-    if partials:
+    if splitting.most_splits > 1:
         out, lse = merge(schedule, reads["table_gmem"], (partials[0], partials[1]), (out, lse))
     return out.reshape(*q.shape[:3], v_dim), lse.reshape(q.shape[:3])
 
@@ -99,7 +89,7 @@ class _SplitForward(GroupKernel):
             *([Role("widen", sizes.wideners, widener)] if sizes.raw else []),
         ]
 
-    def produce(self, counter: Any) -> None:
+    def produce(self, producer: Index) -> None:
         """The first warp announces each tile, and then all four fetch it."""
         leads = ptx.first_warp()
 
@@ -109,7 +99,7 @@ class _SplitForward(GroupKernel):
                 self.tiles[number].send(self.schedule.tile(self.table_gmem, ptx.uniform(ticket)))
 
         def one(number: Index, step: Index) -> Index:
-            ticket, step = self.fetch(number, Claim(counter, jnp.int32(0), leads), step)
+            ticket, step = self.fetch(number, Claim(self.counter, jnp.int32(0), leads), step)
             self.tiles[number].release()
             announce(number + 1, ticket)
             return step
@@ -118,13 +108,14 @@ class _SplitForward(GroupKernel):
         announce(1, jnp.int32(lax.axis_index("block")))
         self.tiles[0].wait().release()
         nowhere = ptx.own_row(self.sizes.keys) | -1
-        (self.raw_values or self.values)[0].acquire().gather(self.v_gmem.at[:, 0], 0, nowhere)
+        (self.raw_values or self.values)[0].acquire().gather(self.v_gmem.at[0, :, 0], 0, nowhere)
         self.follow(one, jnp.int32(0), first=1)
 
     def fetch(self, number: Index, claim: Claim, first: Index) -> tuple[Index, Index]:
         """Fetches a tile from step `first`. Returns the next ticket and the next step."""
         tile, paging, sizes = self.tile(number), self.schedule.spec.paging, self.sizes
-        blocks, origin = ptx.uniform(tile.span.blocks), self.origin(tile)
+        blocks, origin = ptx.uniform(tile.span.blocks), tile.sequence.kv.first
+        (batch,) = broadcast_index(self.k_gmem, tile.batch)
 
         def key_of(visit: Index) -> Index:
             return self.schedule.block_row(tile, tile.span.edges_first(visit)) + ptx.own_row(sizes.keys)
@@ -134,8 +125,10 @@ class _SplitForward(GroupKernel):
             exists = key_of(visit) < tile.sequence.kv.stop
             if paging is None:
                 return jnp.where(exists, 0, -1)
-            table = self.schedule.extras.page_table
-            own = table.at[tile.batch if table.shape[0] > 1 else 0, tile.sequence.number]
+            table, number = self.schedule.extras.page_table, tile.sequence.number
+            if isinstance(table, Ramp):
+                return jnp.where(exists, entry(table, 0, number, 0), -1)
+            own = table.at[broadcast_index(table, tile.batch, number)]
             return ptx.look_up(own, paging.column(key_of(visit)), exists)
 
         def block(visit: Index, page: Index) -> Index:
@@ -144,9 +137,9 @@ class _SplitForward(GroupKernel):
             row = key_of(visit) | page if paging is None else paging.row(page, key_of(visit))
             if paging is not None:
                 ptx.note_present(self.present[step].ref, row)
-            keys.gather(self.k_gmem.at[:, tile.lane], origin, row)
+            keys.gather(self.k_gmem.at[batch, :, tile.lane], origin, row)
             values = (self.raw_values or self.values)[step + 1].acquire()
-            values.gather(self.v_gmem.at[:, tile.lane], origin + (paging.first_value if paging else 0), row)
+            values.gather(self.v_gmem.at[batch, :, tile.lane], paging.first_value if paging else origin, row)
             if sizes.slots[0] == 1:  # Q must wait for the tile before to end, and must not hold up the rest.
                 pl.when(visit == 0)(lambda: self.gather_queries(number))
             return following
@@ -156,20 +149,15 @@ class _SplitForward(GroupKernel):
             self.gather_queries(number)
         return claim.during(blocks, block, page)[0], first + blocks
 
-    def origin(self, tile: Tile) -> Index:
-        """The row of `k_gmem` from which the tile's keys, or its pages, are counted."""
-        if (paging := self.schedule.spec.paging) is None:
-            return self.schedule.token(tile, "kv", 0)
-        rows = paging.pages * paging.page_size + paging.first_value
-        return tile.batch * rows if self.k_gmem.shape[0] > rows else 0
-
     def gather_queries(self, number: Index) -> None:
         @pl.loop(0, self.sizes.consumers)
         def _(consumer: Index) -> None:
-            tile, row = self.tile(number), 64 * consumer + ptx.own_row(64)
-            row = jnp.where(row < tile.existing, self.row_in_sequence(tile, row), -1)
+            tile, row, group = self.tile(number), 64 * consumer + ptx.own_row(64), self.schedule.group
+            first, spare = divide(tile.top, group)
+            token, member = divide(spare + row, group)
+            index = jnp.where(row < tile.existing, token, -1), tile.lane * group + member
             slot = self.queries[(number - 1) * self.sizes.consumers + consumer].acquire()
-            slot.gather(self.q_gmem, self.first_row(tile), row)
+            slot.gather(self.q_gmem.at[tile.batch], tile.sequence.q.first + first, *index)
 
     def widen(self, widener: Index) -> None:
         """Converts each step's slots in the order in which consumers use them."""

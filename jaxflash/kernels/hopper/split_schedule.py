@@ -8,14 +8,13 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
-from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxflash.indices import Index, ceil_divide, divide
 from jaxflash.kernels.hopper import ptx
-from jaxflash.kernels.hopper.kernel import COMPILER_PARAMS
-from jaxflash.kernels.hopper.schedule import Schedule, Tile, multiprocessors
+from jaxflash.kernels.hopper.launching import Launch
+from jaxflash.kernels.hopper.schedule import Schedule, Tile
 from jaxflash.sequences import Sequence
-from jaxflash.spec import Extras
+from jaxflash.sizes import capped
 from jaxflash.splitting import Splitting, narrowed
 
 
@@ -37,21 +36,42 @@ class Entry(NamedTuple):
         return number, Entry(*(table[number, i] for i in range(len(Entry._fields))))
 
 
+@jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class SplitSchedule(Schedule):
-    """A lane is a KV head. A tile's rows are pairs of a token and a head, as `splitting.py` has it."""
+    """A lane is a KV head. A tile's rows are pairs of a token and a head, as `splitting.py` has it.
+
+    Attributes:
+        tall: whether a sequence may have more rows than one consumer takes.
+    """
 
     group: int
     v_dim: int
+    tall: bool
+    most_splits: int
+    partial_rows: int
+
+    @staticmethod
+    def of(splitting: Splitting, tile_rows: int, block_rows: int, v_dim: int) -> "SplitSchedule":
+        return SplitSchedule(
+            *(splitting.spec, splitting.extras, splitting.batch, splitting.q_rows, splitting.kv_rows),
+            side="q",
+            tile_rows=tile_rows,
+            block_rows=block_rows,
+            lanes=splitting.kv_heads,
+            siblings=1,
+            grid=splitting.processors,
+            group=splitting.group,
+            v_dim=v_dim,
+            tall=splitting.most_rows > 64,
+            most_splits=splitting.most_splits,
+            partial_rows=splitting.partial_rows,
+        )
 
     @property
     def splitting(self) -> Splitting:
         sizes = self.batch, self.q_rows, self.lanes * self.group, self.kv_rows, self.lanes
-        return Splitting(self.spec, self.extras, *sizes, self.grid)
-
-    @property
-    def grid(self) -> int:
-        return max(multiprocessors() - self.spec.sm_margin, 1)
+        return Splitting(self.spec, self.extras, *sizes, self.grid, self.most_splits, self.partial_rows)
 
     @property
     def uneven(self) -> bool:
@@ -66,26 +86,17 @@ class SplitSchedule(Schedule):
         """Partial results are merged in patches of 64 rows and so many columns."""
         return math.gcd(self.v_dim, 16)
 
-    def tabulate(self, operands: Any) -> tuple[jax.Array, jax.Array]:
-        """The table of entries, and the counter. Without `operands`, XLA would share one among all layers."""
-        count = self.splitting.count
+    def tabulate(self, after: Any = ()) -> tuple[jax.Array, jax.Array]:
+        """The table of entries, and the counter. See `Launch.after`."""
+        shapes = (self.splitting.count + 1, len(Entry._fields)), (1,)
+        writes = [jax.ShapeDtypeStruct(shape, jnp.int32) for shape in shapes]
+        return Launch("jaxflash_tickets", SplitSchedule._fill, self, writes, after=after).run()[1]
 
-        def body(_: Any, extras: Extras, table: Any, counter: Any) -> None:
-            dataclasses.replace(self, extras=extras)._fill(table)
-            counter[0] = jnp.int32(self.grid)
-
-        outputs = [
-            jax.ShapeDtypeStruct(shape, jnp.int32) for shape in ((count + 1, len(Entry._fields)), (1,))
-        ]
-        kernel = plgpu.kernel(
-            body, out_type=outputs, kernel_name="jaxflash_tickets", compiler_params=COMPILER_PARAMS
-        )
-        return kernel(operands, self.extras)
-
-    def _fill(self, table: Any) -> None:
+    def _fill(self, _: Any, writes: Any) -> None:
         """Each lane of a warp takes a sequence."""
-        splitting, (lane, width) = self.splitting, ptx.lanes()
+        splitting, (lane, width), (table, counter) = self.splitting, ptx.lanes(), writes
         rounds = pl.cdiv(splitting.count + 1, width)
+        together = capped(rounds, 4)
 
         def read(i: Index) -> tuple[Index, Index, Sequence]:
             """Past the last sequence come empty ones."""
@@ -113,12 +124,13 @@ class SplitSchedule(Schedule):
             )
             return tuple(after)
 
+        def weigh(i: Index, total: jax.Array) -> jax.Array:
+            return sum((splitting.work(read(i * together + j)[2]) for j in range(together)), total)
+
         total = jnp.float32(0)
         if splitting.weighs_work:
-            total = lax.fori_loop(
-                0, rounds, lambda i, x: x + splitting.work(read(i)[2]), total, unroll=rounds <= 9
-            )
-            total = ptx.running_sum(total)[1]
+            total = ptx.running_sum(lax.fori_loop(0, pl.cdiv(rounds, together), weigh, total))[1]
+        counter[0] = jnp.int32(self.grid)
         lax.fori_loop(0, rounds, fill, (jnp.float32(0), *(jnp.int32(0),) * 3))
 
     def _tiles_of(self, sequence: Sequence) -> Index:
@@ -130,7 +142,7 @@ class SplitSchedule(Schedule):
         batch, sequence = splitting.sequence(jnp.minimum(number, splitting.count - 1))
         lanes, top = entry.splits * self.lanes, jnp.int32(0)
         lane = ticket - entry.ticket
-        if splitting.most_rows > self.tile_rows:
+        if self.tall:
             tiles = jnp.maximum(self._tiles_of(sequence), 1)
             lane, rank = self._order(lane, lanes, tiles)
             top = jnp.maximum(tiles - 1 - rank, 0) * self.tile_rows

@@ -56,7 +56,7 @@ def forward(
 ) -> tuple[jax.Array, jax.Array]:
     """The output and its lse. With `interpret`, as plain XLA operations, which a CPU can run."""
     extras = in_order(extras)
-    splitting = Splitting.of(spec, q, k, extras, processors("cpu" if interpret else "cuda"))
+    splitting = Splitting.of(spec, q, k, extras, spec.usable(processors("cpu" if interpret else "cuda")))
     if spec.paging is not None or (splitting.applies and not interpret):
         return split_forward(splitting, q, k, v, interpret)
     tiles = choose_tiles("forward", q, v, extras, interpret)

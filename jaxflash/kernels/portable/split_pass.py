@@ -144,7 +144,7 @@ def split_forward(
     splitting: Splitting, q: jax.Array, k: jax.Array, v: jax.Array, interpret: bool
 ) -> tuple[jax.Array, jax.Array]:
     spec, batch, rows = splitting.spec, splitting.batch, splitting.q_rows * splitting.heads
-    v_dim = v.shape[-1] if spec.paging is None else spec.paging.v_dim
+    v_dim = spec.v_dim(v)
     latent = v_dim < v.shape[-1]
     tiles = split_tiles(splitting, q, v_dim, interpret)
     tickets = Tickets.tabulate(splitting, tiles.held)

@@ -14,6 +14,8 @@ from jaxflash.kernels.hopper.ptx.lanes import (
     look_up,
     running_sum,
     store_record,
+    store_value,
+    threads,
 )
 from jaxflash.kernels.hopper.ptx.matmul import Pending, matmul
 from jaxflash.kernels.hopper.ptx.memory import (
@@ -28,6 +30,7 @@ from jaxflash.kernels.hopper.ptx.memory import (
 )
 from jaxflash.kernels.hopper.ptx.registers import column_index, hide_outside, row_index, settle, zeros
 from jaxflash.kernels.hopper.ptx.shared import PANEL, Matrix, commit_writes, hand_over, read_across, receive
+from jaxflash.kernels.hopper.ptx.strided import Argument, Strided
 from jaxflash.kernels.hopper.ptx.sync import (
     Barrier,
     Turns,
@@ -38,16 +41,18 @@ from jaxflash.kernels.hopper.ptx.sync import (
     init_barriers,
     uniform,
 )
-from jaxflash.kernels.hopper.ptx.transfer import Place, fetch_rows, fetch_vector, prefetch_rows
+from jaxflash.kernels.hopper.ptx.transfer import Place, fetch_rows, fetch_vector, from_place, prefetch_rows
 from jaxflash.kernels.hopper.ptx.windows import Window
 
 __all__ = [
     "CHUNK",
     "PANEL",
+    "Argument",
     "Barrier",
     "Matrix",
     "Pending",
     "Place",
+    "Strided",
     "Turns",
     "Window",
     "add_chunks",
@@ -59,6 +64,7 @@ __all__ = [
     "fetch_rows",
     "fetch_vector",
     "first_warp",
+    "from_place",
     "gather_column",
     "gather_rows",
     "hand_over",
@@ -85,6 +91,8 @@ __all__ = [
     "store_column",
     "store_record",
     "store_rows",
+    "store_value",
+    "threads",
     "uniform",
     "widen",
     "zero_chunks",

@@ -28,24 +28,30 @@ def own_row(height: int) -> jax.Array:
     return asm(text.format, returns=INT)
 
 
-def _gather_rows(source: Any, first: Index, row: jax.Array, target: Any) -> None:
-    rows = jnp.take(
-        source[...], jnp.where(row < 0, source.shape[0], first + row), 0, mode="fill", fill_value=0
-    )
+def _gather_rows(target: Any, source: Any, first: Index, row: jax.Array, *head: jax.Array) -> None:
+    rows = source[...].at[jnp.where(row < 0, source.shape[0], first + row), *head]
+    rows = rows.get(mode="fill", fill_value=0)
     target[...] = jnp.pad(rows, ((0, 0), (0, target.shape[1])))[:, : target.shape[1]]
 
 
 @twin(_gather_rows)
-def gather_rows(source: Any, first: Index, row: jax.Array, target: Any) -> None:
-    """Starts to fill each `own_row` of a slot from `source[first + row]`, for `Barrier.await_copies`.
+def gather_rows(target: Any, source: Any, first: Index, row: jax.Array, *head: jax.Array) -> None:
+    """Starts to fill each `own_row` of a slot from `source[first + row, *head]`, for `Barrier.await_copies`.
 
     Where `row` is negative, and past the source's columns, it gets zeros.
     """
     height, size = target.shape[0], source.dtype.itemsize
 
-    def copy(source_at: Pointer, row: str, target_at: Pointer) -> Iterator[str]:
-        yield f"""{_THREAD}
-            .reg .b32 piece, to<2>, x; .reg .b64 from, at; .reg .pred absent, blank;
+    def copy(target_at: Pointer, source_at: Pointer, row: str, *head: str) -> Iterator[str]:
+        yield f"{_THREAD} .reg .b32 piece, to<2>, x, pieces; .reg .b64 from, at; .reg .pred absent, blank;"
+        stride = source_at.strides[0]
+        if head:  # Counting in pieces of 16 bytes leaves one number to pass between the lanes.
+            yield f"""
+                shr.u32 x, {stride}, 4; mul.lo.s32 pieces, {row}, x;
+                shr.u32 x, {source_at.strides[1]}, 4; mad.lo.s32 pieces, {head[0]}, x, pieces;
+                setp.lt.s32 absent, {row}, 0; selp.b32 pieces, -1, pieces, absent;"""
+            row, stride = "pieces", 16
+        yield f"""
             and.b32 piece, lane, 7; shr.u32 lane, lane, 3;
             mad.wide.u32 from, piece, 16, {source_at};
             mad.lo.s32 x, warp, {height // 4}, lane; mad.lo.s32 to0, x, {ROW_BYTES}, {target_at};
@@ -53,13 +59,13 @@ def gather_rows(source: Any, first: Index, row: jax.Array, target: Any) -> None:
         for i in range(height // 16):
             yield f"""
                 add.s32 x, lane, {4 * i}; shfl.sync.idx.b32 x, {row}, x, 31, 0xffffffff;
-                setp.lt.s32 absent, x, 0; mad.wide.s32 at, x, {source_at.strides[0]}, from;"""
+                setp.lt.s32 absent, x, 0; mad.wide.s32 at, x, {stride}, from;"""
             for left in range(0, target.shape[1] * size, ROW_BYTES):
-                pieces, to = (source.shape[1] * size - left) // 16, 4 * i * ROW_BYTES + left * height
+                pieces, to = (source.shape[-1] * size - left) // 16, 4 * i * ROW_BYTES + left * height
                 yield f"setp.ge.or.s32 blank, piece, {pieces}, absent;"
                 yield f"cp.async.cg.shared.global [to{i % 2} + {to}], [at + {left}], 16, blank;"
 
-    asm(copy, source.at[pl.ds(first, 1)], row, target, read_only=True)
+    asm(copy, target, source.at[pl.ds(first, 1)], row, *head, read_only=True)
 
 
 def _note_present(ref: Any, row: jax.Array) -> None:

@@ -16,16 +16,13 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import llvm
 
-SCALAR = plgpu.Layout.WG_SPLAT  # One register. PTX may give each thread a value of its own.
+from jaxflash.kernels.hopper.ptx.strided import READ_ONLY, SCALAR, Strided, narrow
+
 TILE = plgpu.Layout.WGMMA  # Of every 8 columns, a thread holds a pair in each of two rows 8 apart.
 COLUMN = TILE.reduce(1)  # A thread holds the values of its two rows.
 LAYOUTS = (SCALAR, COLUMN, TILE)  # By rank.
 
 HALVES = {"bfloat16": "bf16", "float16": "f16"}  # As PTX names them.
-
-# From 0.12 on, JAX takes inline code to write every ref, unless it is told otherwise.
-_NOT_WRITTEN: dict[str, Any] = {"write": False} if jax.__version_info__ >= (0, 12) else {}
-READ_ONLY = plgpu.RefType(**_NOT_WRITTEN)
 
 _interpreting = jax.make_user_context(default_value=False)
 
@@ -56,10 +53,13 @@ def twin[F: Callable[..., Any]](plain: Callable[..., Any]) -> Callable[[F], F]:
 
 @dataclasses.dataclass(frozen=True)
 class Pointer:
-    """A ref as a template sees it: the register with its address, and its strides in bytes."""
+    """A ref as a template sees it: the register with its address, and its strides in bytes.
+
+    A stride that arrives at launch is a register of 32 bits.
+    """
 
     register: str
-    strides: tuple[int, ...]
+    strides: tuple[Any, ...]
 
     def __str__(self) -> str:
         return self.register
@@ -93,7 +93,7 @@ def asm(
     """
     if updates is not None:
         returns, inputs = like(updates.shape, updates.dtype), (updates, *inputs)
-    operands = [x for x in inputs if not isinstance(x, int)]
+    operands = [y for x in inputs if not isinstance(x, int) for y in getattr(x, "operands", [x])]
     ref_type = READ_ONLY if read_only else plgpu.RefType()
     types = [LAYOUTS[x.ndim] if isinstance(x, jax.Array) and not _is_ref(x) else ref_type for x in operands]
     operands = [
@@ -114,6 +114,12 @@ def asm(
         for x in inputs:
             if isinstance(x, int):
                 arguments.append(x)
+            elif isinstance(x, Strided):
+                varying = [narrow(x.in_bytes(n)) for n in x.strides if not isinstance(n, int)]
+                values += (registers := [x.address(*itertools.islice(remaining, len(x.operands))), *varying])
+                base, *names = name(registers, False)
+                strides = (n * x.dtype.itemsize if isinstance(n, int) else names.pop(0) for n in x.strides)
+                arguments.append(Pointer(base, tuple(strides)))
             elif isinstance(x := next(remaining), mgpu.FragmentedArray):
                 values += (registers := _unpack(x))
                 arguments.append(name(registers, not x.shape))

@@ -9,16 +9,24 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.experimental import pallas as pl
 
 from jaxflash.indices import Index
-from jaxflash.kernels.hopper.ptx.inline import INT, Pointer, asm, like, twin
-from jaxflash.sequences import entry
+from jaxflash.kernels.hopper.ptx.inline import HALVES, INT, Pointer, asm, like, twin
+from jaxflash.sequences import broadcast_index, entry
+from jaxflash.sizes import is_single
 
 
 @twin(lambda: (0, 1))
 def lanes() -> tuple[Index, int]:
     """This thread's lane, and how many a warp has."""
     return asm(lambda lane: f"mov.b32 {lane}, %laneid;", returns=INT), 32
+
+
+@twin(lambda: (0, 1))
+def threads() -> tuple[Index, int]:
+    """This thread's number, and how many there are, in a block of one warpgroup."""
+    return asm(lambda thread: f"mov.b32 {thread}, %tid.x;", returns=INT), 128
 
 
 @twin(lambda x: (jnp.zeros_like(x), x))
@@ -48,33 +56,53 @@ def store_record(ref: Any, values: tuple[Index, ...]) -> None:
     asm(lambda at, *x: f"st.global.v4.b32 [{at}], {{{', '.join(x)}}};", ref, *values)
 
 
+def _store_value(ref: Any, index: tuple[Index, ...], value: jax.Array, wanted: jax.Array) -> None:
+    @pl.when(wanted)
+    def _() -> None:
+        ref[index] = value.astype(ref.dtype)
+
+
+@twin(_store_value)
+def store_value(ref: Any, index: tuple[Index, ...], value: jax.Array, wanted: jax.Array) -> None:
+    """Each thread rounds an fp32 value to the dtype of global memory, and stores it if it is `wanted`."""
+    bits = 8 * ref.dtype.itemsize
+    rounding = {
+        8: ".reg .b16 x; cvt.rn.satfinite.e4m3x2.f32 x, {1}, {1};",
+        16: f".reg .b16 x; cvt.rn.{HALVES.get(ref.dtype.name)}.f32 x, {{1}};",
+        32: ".reg .b32 x; mov.b32 x, {1};",
+    }[bits]
+    text = rounding + f"@{{2}} st.global.b{bits} [{{0}}], x;"
+    asm(text.format, ref.at[*index[:-1], pl.ds(index[-1], 1)], value, wanted)
+
+
 @twin(lambda ref, value: jnp.maximum((ref[...] <= value).sum() - 1, 0))
 def last_at_most(ref: Any, value: Index) -> jax.Array:
     """The index of the last entry that does not exceed `value`, in an array that rises from 0.
 
     A warp looks at 32 entries at once, so 1,024 take two loads in a row.
     """
-    size = ref.shape[0]
 
-    def search(found: str, base: Pointer, value: str) -> Iterator[str]:
-        yield """.reg .b32 lane, first, index, x; .reg .b64 at; .reg .pred below;
-            mov.b32 lane, %laneid; mov.b32 first, 0;"""
-        for bits in reversed(range(0, max(size - 1, 1).bit_length(), 5)):
-            yield f"""
-                mad.lo.s32 index, lane, {1 << bits}, first; setp.lt.u32 below, index, {size};
-                min.u32 index, index, {size - 1}; mad.wide.u32 at, index, {base.strides[0]}, {base};
-                ld.global.nc.b32 x, [at]; setp.le.and.s32 below, x, {value}, below;
-                vote.sync.ballot.b32 x, below, 0xffffffff; or.b32 x, x, 1; bfind.u32 x, x;
-                mad.lo.s32 first, x, {1 << bits}, first;"""
-        yield f"mov.b32 {found}, first;"
+    def search(found: str, base: Pointer, size: Any, value: str) -> str:
+        return f"""
+            .reg .b32 lane, first, last, shift, index, x; .reg .b64 at; .reg .pred below;
+            mov.b32 lane, %laneid; mov.b32 first, 0; sub.s32 last, {size}, 1;
+            or.b32 x, last, 1; bfind.u32 shift, x; div.u32 shift, shift, 5; mul.lo.s32 shift, shift, 5;
+            again: shl.b32 index, lane, shift; add.s32 index, index, first; setp.le.u32 below, index, last;
+            min.u32 index, index, last; mad.wide.u32 at, index, {base.strides[0]}, {base};
+            ld.global.nc.b32 x, [at]; setp.le.and.s32 below, x, {value}, below;
+            vote.sync.ballot.b32 x, below, 0xffffffff; or.b32 x, x, 1; bfind.u32 x, x;
+            shl.b32 x, x, shift; add.s32 first, first, x;
+            sub.s32 shift, shift, 5; setp.ge.s32 below, shift, 0; @below bra.uni again;
+            mov.b32 {found}, first;"""
 
-    return asm(search, ref, value, returns=INT, read_only=True)
+    return asm(search, ref, ref.shape[0], value, returns=INT, read_only=True)
 
 
 @twin(lambda ref, index, wanted: jnp.where(wanted, jnp.take(ref[...], index, mode="clip"), -1))
 def look_up(ref: Any, index: jax.Array, wanted: jax.Array) -> jax.Array:
     """An int32 from global memory, or -1 unless it is `wanted`. The thread runs on until it uses that."""
-    text = ".reg .b64 at; mad.wide.u32 at, {2}, 4, {1}; @{3} ld.global.nc.L2::128B.b32 {0}, [at];"
+    text = """.reg .b64 at; mad.wide.u32 at, {2}, {1.strides[0]}, {1};
+        @{3} ld.global.nc.L2::128B.b32 {0}, [at];"""
     return asm(text.format, ref, index, wanted, updates=jnp.int32(-1), read_only=True)
 
 
@@ -85,9 +113,10 @@ def gather_column(ref: Any, *index: Index) -> jax.Array:
 
     def load(column: list[str], base: Pointer, places: list[str]) -> Iterator[str]:
         yield ".reg .b64 at<2>;"
+        stride = 0 if is_single(ref.shape[-1]) else base.strides[0]
         for half, place in enumerate(places):
-            yield f"mad.wide.u32 at{half}, {place}, {4 * (ref.shape[-1] > 1)}, {base};"
+            yield f"mad.wide.u32 at{half}, {place}, {stride}, {base};"
         yield from (f"ld.global.nc.f32 {value}, [at{half}];" for half, value in enumerate(column))
 
-    row = ref.at[tuple(i if size > 1 else 0 for i, size in zip(leading, ref.shape, strict=False))]
+    row = ref.at[broadcast_index(ref, *leading)]
     return asm(load, row, places, returns=like((64,), jnp.float32), read_only=True)

@@ -23,7 +23,7 @@ CHUNK = 16
 
 
 def _locate(
-    base: Pointer, count: str, row_stride: int, thread_bytes: int, rows: list[str] | None = None
+    base: Pointer, count: str, row_stride: Any, thread_bytes: int, rows: list[str] | None = None
 ) -> str:
     """Declares `at0` and `at1`, the thread's addresses in its two rows, and whether each row counts."""
     second = f"mad.wide.u32 at1, {rows[1]}, {row_stride}, at0;" if rows else ""
@@ -31,7 +31,7 @@ def _locate(
         .reg .b64 at<2>; .reg .pred counts<2>, go;
         mad.wide.u32 at0, place, {thread_bytes}, {base}; {second}
         mad.wide.u32 at0, {rows[0] if rows else "row"}, {row_stride}, at0;
-        {"" if rows else f"add.s64 at1, at0, {8 * row_stride};"}
+        {"" if rows else f"mad.wide.u32 at1, 8, {row_stride}, at0;"}
         sub.s32 scratch, {count}, row;
         setp.gt.s32 counts0, scratch, 0;
         setp.gt.s32 counts1, scratch, 8;"""
@@ -162,7 +162,7 @@ def _of_row(chunk: tuple[str, ...], half: int) -> str:
 
 
 def _chunk_accesses(
-    instruction: str, base: Pointer, count: str, chunks: Any, tile: list[str]
+    instruction: str, base: Pointer, count: str, rows: Any, chunks: Any, tile: list[str]
 ) -> Iterator[str]:
     yield _locate(base, count, 4 * CHUNK, 16)
     for half in range(2):
@@ -170,7 +170,7 @@ def _chunk_accesses(
         for chunk, values in enumerate(itertools.batched(tile, 8)):
             yield f"setp.le.s32 go, {chunks}, {chunk}; @go bra done{half};"
             yield instruction.format(address=f"[at{half}]", values=_of_row(values, half))
-            yield f"add.s64 at{half}, at{half}, {base.strides[0]};"
+            yield f"mad.wide.u32 at{half}, {rows}, {4 * CHUNK}, at{half};"
         yield f"done{half}:"
 
 
@@ -195,7 +195,7 @@ def add_chunks(ref: Any, first: Index, count: Index, left: Index, tile: jax.Arra
     fits = ref.shape[0] % (tile.shape[1] // CHUNK) == 0
     add = functools.partial(_chunk_accesses, "red.global.add.v4.f32 {address}, {values};")
     chunks = ref.shape[0] if fits else ref.shape[0] - first_chunk
-    asm(add, ref.at[pl.ds(first_chunk, 1), pl.ds(first, 1)], count, chunks, tile)
+    asm(add, ref.at[pl.ds(first_chunk, 1), pl.ds(first, 1)], count, ref.shape[1], chunks, tile)
 
 
 def _zero_chunks(ref: Any, first: Index, count: Index) -> None:
@@ -208,7 +208,7 @@ def _zero_chunks(ref: Any, first: Index, count: Index) -> None:
 @twin(_zero_chunks)
 def zero_chunks(ref: Any, first: Index, count: Index) -> None:
     store = functools.partial(_chunk_accesses, "st.global.v4.f32 {address}, {values};")
-    asm(store, ref.at[:, pl.ds(first, 1)], count, ref.shape[0], zeros(64, ref.shape[0] * CHUNK))
+    asm(store, ref.at[:, pl.ds(first, 1)], count, ref.shape[1], ref.shape[0], zeros(64, ref.shape[0] * CHUNK))
 
 
 def _load_chunks(ref: Any, first: Index, count: Index) -> jax.Array:
@@ -219,9 +219,8 @@ def _load_chunks(ref: Any, first: Index, count: Index) -> jax.Array:
 def load_chunks(ref: Any, first: Index, count: Index) -> jax.Array:
     """Rows from `count` on are 0."""
 
-    def load(tile: list[str], base: Pointer, count: str) -> Iterator[str]:
-        return _chunk_accesses("ld.global.nc.v4.f32 {values}, {address};", base, count, ref.shape[0], tile)
+    def load(tile: list[str], base: Pointer, count: str, rows: Any, chunks: int) -> Iterator[str]:
+        return _chunk_accesses("ld.global.nc.v4.f32 {values}, {address};", base, count, rows, chunks, tile)
 
-    return asm(
-        load, ref.at[:, pl.ds(first, 1)], count, updates=zeros(64, ref.shape[0] * CHUNK), read_only=True
-    )
+    operands = ref.at[:, pl.ds(first, 1)], count, ref.shape[1], ref.shape[0]
+    return asm(load, *operands, updates=zeros(64, ref.shape[0] * CHUNK), read_only=True)

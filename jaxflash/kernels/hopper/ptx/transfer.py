@@ -15,11 +15,19 @@ from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import arith
 
 from jaxflash.indices import Index
-from jaxflash.kernels.hopper.ptx.inline import READ_ONLY, SCALAR, asm, twin
+from jaxflash.kernels.hopper.ptx import strided
+from jaxflash.kernels.hopper.ptx.inline import asm, twin
 from jaxflash.kernels.hopper.ptx.shared import PANEL, ROW_BYTES, Matrix
+from jaxflash.kernels.hopper.ptx.strided import READ_ONLY, SCALAR
 from jaxflash.kernels.hopper.ptx.sync import Barrier
 
 type Place = tuple[Index, Index, Index]  # The batch, the first row and the head.
+
+
+def from_place(ref: Any, place: Place) -> tuple[Any, Index]:
+    """The first two arguments of a load or a store in `memory.py`, for `[batch, rows, heads, ...]`."""
+    batch, first, head = place
+    return ref.at[batch, :, head], first
 
 
 def _leading(array: jax.Array, first: Index, count: Index, size: int) -> jax.Array:
@@ -118,7 +126,7 @@ def _with_tma(
         )
         issue(copy, buffer, *scalars)
 
-    emit(source, buffer, barrier.storage, *map(jnp.int32, (barrier.index, *scalars)))
+    emit(strided.whole(source), buffer, barrier.storage, *map(jnp.int32, (barrier.index, *scalars)))
 
 
 def _index(x: Any) -> Any:
@@ -146,10 +154,10 @@ def _zero_from(top: Index, target: Matrix) -> None:
 
 
 @twin(lambda source, place, height: None)
-def prefetch_rows(source: Any, place: tuple[Index, ...], height: int) -> None:
+def prefetch_rows(source: Any, place: Place, height: int) -> None:
     """Draws rows into the L2 cache. Only the first warp of a warpgroup may call it."""
-    *batch, first, head = place
-    plgpu.async_prefetch(source.at[*batch, pl.ds(first, height), head])
+    batch, first, head = place
+    plgpu.async_prefetch(strided.whole(source).at[batch, pl.ds(first, height), head])
 
 
 def _fetch_vector(source: Any, first: Index, count: Index, target: Any, fill: float) -> None:

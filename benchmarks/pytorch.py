@@ -1,0 +1,108 @@
+"""What a call through torch_bridge costs: on the host, in its first call, and on the device beside JAX's.
+
+Run it as `python -m benchmarks.pytorch [row ...]`.
+"""
+
+import itertools
+import os
+import statistics
+import sys
+import time
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+os.environ["XLA_FLAGS"] = f"--xla_gpu_enable_command_buffer= {os.environ.get('XLA_FLAGS', '')}"
+
+import torch
+from torch.nn.functional import scaled_dot_product_attention
+
+import torch_bridge
+from benchmarks import calls, rows, timing
+from benchmarks.compiling import Compiler, Job
+from benchmarks.contenders import BACKENDS, Contender
+
+ROWS = (
+    *("d64-s4k-causal", "d128-s1k-causal", "d128-s4k-causal", "d128-s16k-causal", "d256-s4k-causal"),
+    *("llama-gqa-8k", "packed-long", "packed-short", "b64-4k-page16", "b8-2k-page16", "skewed-page16"),
+)
+
+
+def _attend(row: rows.Row, q: Any, k: Any, v: Any, extras: Any) -> Any:
+    window = None if row.window_left is None else (row.window_left, None)
+    options: Any = {"softcap": row.softcap, **extras} | (
+        {} if row.mask else {"causal": row.causal, "window": window}
+    )
+    if row.page_size:
+        return torch_bridge.paged_attention(q, k, v, **options)
+    attend = torch_bridge.varlen_attention if row.packed else torch_bridge.flash_attn
+    return attend(q, k, v, dropout_rate=row.dropout, deterministic=row.deterministic, **options)
+
+
+def host_seconds(call: Callable[[], object], calls: int = 100, rounds: int = 9) -> float:
+    """The median round's mean. A round is too short to fill the GPU's queue."""
+    means = []
+    for _ in range(rounds):
+        torch.cuda.synchronize()
+        started = time.perf_counter()
+        for _ in range(calls):
+            call()
+        means.append((time.perf_counter() - started) / calls)
+    return statistics.median(means)
+
+
+def report_host() -> None:
+    q, k, v = torch.randn(3, 2, 1024, 8, 128, dtype=torch.bfloat16, device="cuda")
+    leaves = [x.clone().requires_grad_() for x in (q, k, v)]
+    packed, offsets = (
+        [x.flatten(0, 1) for x in (q, k, v)],
+        torch.tensor([0, 900, 2048]).to("cuda", torch.int32),
+    )
+    token, lengths, new_lengths = q[:, :1].clone(), offsets.diff().clamp(max=1000), itertools.count(1)
+    attend, heads_first = (
+        partial(torch_bridge.flash_attn, causal=True),
+        [x.transpose(1, 2) for x in (q, k, v)],
+    )
+
+    def at_a_new_length() -> object:
+        return attend(*(x[:, :n] for n in [next(new_lengths)] for x in (q, k, v)))
+
+    cases = {
+        "forward": lambda: attend(q, k, v),
+        "forward, recording for autograd": lambda: attend(*leaves),
+        "forward and backward": lambda: torch.autograd.grad(attend(*leaves), leaves, q),
+        "forward, at a length not seen before": at_a_new_length,
+        "packed forward": lambda: torch_bridge.varlen_attention(*packed, offsets, causal=True),
+        "paged decode": lambda: torch_bridge.paged_attention(token, k, v, None, lengths),
+        "append": lambda: torch_bridge.append_kv(token, token, k, v, None, lengths),
+        "flash_attn_func": lambda: torch_bridge.flash_attn_func(q, k, v, causal=True),
+        "PyTorch's own SDPA": lambda: scaled_dot_product_attention(*heads_first, is_causal=True),
+    }
+    print("| Call | Host time, µs | First call, s |\n|---|--:|--:|")
+    for name, call in cases.items():
+        first = host_seconds(call, 1, 1)
+        print(f"| {name} | {host_seconds(call) * 1e6:.0f} | {first:.1f} |", flush=True)
+
+
+def report_device(names: list[str]) -> None:
+    bridge, known = Contender("bridge", "torch", "torch_bridge", _attend), rows.offered() + rows.variants()
+    chosen = [row for row in known if row.name in names]
+    jobs = [Job(BACKENDS["hopper"], row, direction) for row in chosen for direction in row.directions]
+    compiler = Compiler(jobs, os.cpu_count() or 1)
+    compiler.wait()
+    print("\n| Row | Direction | JAX, µs | PyTorch, µs | Ratio |\n|---|---|--:|--:|--:|")
+    for job in jobs:
+        inputs = calls.make_inputs(job.row, "cuda")
+        bound = {
+            x.name: calls.bind(job._replace(contender=x), inputs, compiler) for x in (job.contender, bridge)
+        }
+        by_jax, by_torch = (x.seconds * 1e6 for x in timing.measure(bound, rounds=5, pause=0.05).values())
+        cells = job.row.name, job.direction, f"{by_jax:.1f}", f"{by_torch:.1f}", f"{by_torch / by_jax:.3f}"
+        print(f"| {' | '.join(cells)} |", flush=True)
+
+
+if __name__ == "__main__":
+    if not torch.cuda.is_available():
+        sys.exit("Timing needs an NVIDIA GPU.")
+    report_host()
+    report_device(sys.argv[1:] or [*ROWS])

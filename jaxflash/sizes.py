@@ -1,0 +1,65 @@
+"""Sizes that a kernel is told at launch, instead of being compiled for.
+
+XLA compiles each shape anew, so under JAX every size is a plain int. Another launcher may hand the
+Hopper kernels a `Size` instead. Their host code computes with it as with any int, and inside a kernel it is a
+traced scalar. A size that loses its type on the way is compiled in: that costs time, but is never wrong.
+"""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax
+
+
+def _closed(operation: Callable[..., Any]) -> Callable[..., Any]:
+    def method(*operands: Any) -> Any:
+        result = operation(*operands)
+        return result if result is NotImplemented else Size(result)
+
+    return method
+
+
+class Size(int):
+    """An int that may change from launch to launch, as does whatever is computed from it."""
+
+    __add__ = __radd__ = _closed(int.__add__)
+    __mul__ = __rmul__ = _closed(int.__mul__)
+    __sub__, __rsub__ = _closed(int.__sub__), _closed(int.__rsub__)
+    __floordiv__, __rfloordiv__ = _closed(int.__floordiv__), _closed(int.__rfloordiv__)
+
+
+def is_fixed(size: Any) -> bool:
+    """Whether it is compiled in."""
+    return type(size) is int
+
+
+def is_single(size: Any) -> bool:
+    """Whether it is 1 in every launch."""
+    return is_fixed(size) and size == 1
+
+
+def capped(size: Any, most: int) -> int:
+    """How far to unroll a loop: `most`, unless it is known to take fewer steps."""
+    return min(size, most) if is_fixed(size) else most
+
+
+def least(*sizes: int) -> int:
+    return min(sizes) if all(map(is_fixed, sizes)) else Size(min(sizes))
+
+
+def greatest(*sizes: int) -> int:
+    return max(sizes) if all(map(is_fixed, sizes)) else Size(max(sizes))
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Ramp:
+    """An array of integers that takes no memory: `first + step * i`. At most one axis is not single."""
+
+    shape: tuple[Any, ...]
+    first: Any
+    step: Any
+
+    def __getitem__(self, index: tuple[Any, ...]) -> Any:
+        return self.first + self.step * sum(index)

@@ -1,0 +1,314 @@
+"""Direct launch on a Hopper GPU: one compilation for all sizes, no copies, graphs and threads."""
+
+import os
+import random
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+import torch
+
+import jaxflash
+import torch_bridge
+from tests.accuracy import assert_within_rule
+from tests.tensors import (
+    HEADS,
+    KV_HEADS,
+    assert_same,
+    assert_tensors_accurate,
+    differentiate,
+    inputs,
+    to_numpy,
+)
+from tests.test_torch_memory import LAYOUTS
+from torch_bridge import append_kv, flash_attn, paged_attention, plan_paged, raw, transport, varlen_attention
+from torch_bridge.direct import mosaic
+
+pytestmark = pytest.mark.hopper
+
+
+def integers(values, dtype=torch.int32):
+    return torch.tensor(values, dtype=dtype, device="cuda")
+
+
+def plain_attention(q, k, v, return_lse):
+    """Causal, in the dtype of q. No row is empty, since there are no more queries than keys."""
+    k, v = (x.repeat_interleave(q.shape[-2] // k.shape[-2], -2) for x in (k, v))
+    scores = torch.einsum("...qhd,...khd->...hqk", q * q.shape[-1] ** -0.5, k)
+    seen = torch.ones(scores.shape[-2:], dtype=torch.bool, device=q.device).tril(k.shape[-3] - q.shape[-3])
+    scores = scores.masked_fill(~seen, -torch.inf)
+    return torch.einsum("...hqk,...khd->...qhd", scores.softmax(-1), v), scores.logsumexp(-1).mT
+
+
+def assert_causal(results, *tensors):
+    """Judges by a reference that, unlike JAX's, does not compile for each shape."""
+    exact = differentiate(plain_attention, *(x.float() for x in tensors))
+    plain = differentiate(plain_attention, *tensors)
+    for name, x in results.items():
+        floor = torch.finfo(tensors[0].dtype).eps * max(exact[name].abs().max().item(), 1)
+        assert_within_rule(*map(to_numpy, (x, exact[name], plain[name])), floor=floor, name=name)
+
+
+def random_inputs(q_rows, kv_rows, dim=64):
+    tails = (HEADS, dim), (KV_HEADS, dim), (KV_HEADS, dim), (HEADS, dim)
+    shapes = zip((q_rows, kv_rows, kv_rows, q_rows), tails, strict=True)
+    return [torch.randn(*rows, *tail, dtype=torch.bfloat16, device="cuda") for rows, tail in shapes]
+
+
+@pytest.fixture
+def compilations(monkeypatch):
+    monkeypatch.delenv("JAXFLASH_COMPILE_AHEAD")
+    monkeypatch.setattr(torch_bridge.direct.kernels, "_compiled", {})
+    torch_bridge.direct.programs._program.cache_clear()
+    torch.manual_seed(0)
+    codes, load = [], mosaic.load
+    monkeypatch.setattr(mosaic, "load", lambda code: codes.append(code) or load(code))
+    return codes
+
+
+def log_uniform(draw, most):
+    return round(most ** draw.random())
+
+
+@pytest.mark.parametrize("dim", [64, 128])
+def test_200_dense_shapes_compile_nothing_after_the_first(compilations, dim):
+    draw = random.Random(dim)
+    for call in range(200):
+        keys = draw.randint(1, 7000) if call % 2 else log_uniform(draw, 7000)
+        queries, batch = draw.choice([keys, log_uniform(draw, keys)]), log_uniform(draw, 8000 // keys + 1)
+        tensors = random_inputs((batch, queries), (batch, keys), dim)
+        results = differentiate(flash_attn, *tensors, causal=True)
+        assert bool(compilations) == (call == 0), (batch, queries, keys)
+        compilations.clear()
+        if call % 5 == 0:
+            assert_causal(results, *tensors)
+
+
+def test_hard_case_20_new_offsets_compile_nothing_and_wait_for_nothing(compilations):
+    draw = random.Random(0)
+    for call in range(200):
+        lengths = [log_uniform(draw, 3000) for _ in range(log_uniform(draw, 40))]
+        offsets = integers([0, *lengths], torch.int64).cumsum(0)
+        tensors = random_inputs(*[(sum(lengths),)] * 2)
+        torch.cuda.set_sync_debug_mode("error" if call else "default")
+        try:
+            results = differentiate(varlen_attention, *tensors, cu_seqlens_q=offsets, causal=True)
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+        assert bool(compilations) == (call == 0), lengths
+        compilations.clear()
+        if call % 10 == 0:
+            last = slice(-lengths[-1], None)
+            assert_causal({name: x[last] for name, x in results.items()}, *(x[last] for x in tensors))
+
+
+@pytest.mark.parametrize("page_size", [16, None])
+def test_new_caches_compile_nothing(compilations, page_size):
+    draw = random.Random(1)
+    for call in range(200):
+        keys, batch = log_uniform(draw, 9000), log_uniform(draw, 70)
+        queries, size = log_uniform(draw, min(keys, 100)), page_size or keys + 3
+        q, k, v, d_out = random_inputs((batch, queries), (batch, keys))
+        width, lengths = -(-keys // size), integers([keys] * batch)
+        table = torch.randperm(batch * width, device="cuda").view(batch, width) if page_size else None
+        cache = q.new_full((2, batch * width, size, *k.shape[2:]), torch.nan)
+        append_kv(k, v, cache, None, table, lengths)
+        out = paged_attention(q, cache, None, table, lengths, causal=True)
+        assert bool(compilations) == (call == 0), (batch, queries, keys)
+        compilations.clear()
+        if call % 5 == 0:
+            assert_causal({"out": out[-1]}, *(x[-1] for x in (q, k, v, d_out)))
+
+
+def kernels_run_by(call):
+    call()
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        call()
+        torch.cuda.synchronize()
+    return [event for event in profile.events() if event.device_type == torch.autograd.DeviceType.CUDA]
+
+
+@pytest.mark.parametrize("layout", ["transposed", "fused"])
+@pytest.mark.parametrize("rows", [(200, 200), (2000, 2000), (3, 2000)])
+def test_views_are_read_without_a_copy(layout, rows):
+    tensors = [LAYOUTS[layout](x) for x in random_inputs(*((2, n) for n in rows))]
+    names = [x.name for x in kernels_run_by(lambda: differentiate(flash_attn, *tensors, causal=True))]
+    assert names and all(name.startswith("jaxflash") for name in names), names
+    assert_causal(differentiate(flash_attn, *tensors, causal=True), *tensors)
+
+
+@pytest.mark.parametrize("rows", [(200, 200), (2000, 2000), (3, 2000)])
+def test_results_go_into_buffers_of_any_strides(rows):
+    q, k, v, d_out = tensors = random_inputs(*((2, n) for n in rows))
+    out, dq, dk, dv = (
+        LAYOUTS[name](x * torch.nan)
+        for name, x in zip(("transposed", "fused") * 2, (q, q, k, v), strict=True)
+    )
+    lse = q.new_empty((2, HEADS, rows[0]), dtype=torch.float32).mT
+    raw.forward(q, k, v, into=(out, lse), causal=True)
+    raw.backward(q, k, v, out, lse, d_out, into=(dq, dk, dv), causal=True)
+    assert_causal({"out": out, "lse": lse, "dq": dq, "dk": dk, "dv": dv}, *tensors)
+
+
+@pytest.mark.parametrize("order", [(0, 2, 1, 3), (1, 0, 2, 3), "fused by page"])
+def test_a_cache_may_have_any_order_of_axes(order):
+    q, k, v, d_out = random_inputs((3, 2), (3, 40))
+    shape = 9, 16, *k.shape[2:]
+    if order == "fused by page":
+        cache = q.new_full((9, 2, *shape[1:]), torch.nan).unbind(1)
+    else:
+        cache = [q.new_full([shape[i] for i in order], torch.nan).permute(order) for _ in "kv"]
+    places = integers([[8, 1, 2], [3, 7, 5], [6, 4, 0]]), integers([40] * 3)
+    append_kv(k, v, *cache, *places)
+    assert_causal({"out": paged_attention(q, *cache, *places, causal=True)}, q, k, v, d_out)
+
+
+def test_extra_batch_axes_and_none():
+    tensors = inputs((2, 3, 50))
+    options = {"kv_lengths": integers([[50], [9]]), "alibi_slopes": torch.rand(3, HEADS, device="cuda")}
+    results = differentiate(flash_attn, *tensors, learn=["alibi_slopes"], **options)
+    assert_tensors_accurate(results, *tensors, learn=("alibi_slopes",), **options)
+    tensors = inputs((50,))
+    assert_causal(differentiate(flash_attn, *tensors, causal=True), *tensors)
+
+
+def captured(step):
+    """Warms up on a side stream, and returns the graph and what the step returned in it."""
+    side, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    side.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(side):
+        step()
+    torch.cuda.current_stream().wait_stream(side)
+    with torch.cuda.graph(graph):
+        return graph, step()
+
+
+@pytest.mark.parametrize("length", [300, 2000])
+def test_a_captured_training_step_replays(length):
+    tensors, options = (
+        inputs((2, length)),
+        {"causal": True, "q_offset": 0, "kv_lengths": integers([length, 77])},
+    )
+    graph, results = captured(lambda: differentiate(flash_attn, *tensors, **options))
+    for seed in (1, 2):
+        for x, new in zip(tensors, inputs((2, length), seed=seed), strict=True):
+            x.copy_(new)
+        options["kv_lengths"][1] += 100
+        graph.replay()
+        assert_same(results, differentiate(flash_attn, *tensors, **options))
+
+
+def test_hard_case_22_each_replay_drops_other_weights():
+    tensors = inputs()
+
+    def step():
+        key = torch_bridge.draw_dropout_key("cuda")
+        return (
+            key,
+            differentiate(flash_attn, *tensors, dropout_rate=0.5, dropout_key=key),
+            flash_attn(*tensors[:3], dropout_rate=0.5),
+        )
+
+    graph, (key, results, drawn_inside) = captured(step)
+    outs = []
+    for _ in range(2):
+        graph.replay()
+        outs += results["out"].clone(), drawn_inside.clone()
+        assert_tensors_accurate(results, *tensors, dropout_rate=0.5, dropout_key=key)
+    assert not torch.equal(outs[0], outs[2]) and not torch.equal(outs[1], outs[3])
+
+
+def test_hard_case_23_a_captured_decode_step_replays_with_longer_sequences():
+    q, k, v, d_out = random_inputs((2, 1), (2, 16384))
+    cache = torch.stack([k, v]).view(2, 2048, 16, *k.shape[2:]).clone()
+    table, lengths = torch.arange(2048, device="cuda").view(2, -1), integers([3, 1])
+    new_k, new_v = k[:, :1].clone(), v[:, :1].clone()
+
+    def step():
+        plan = plan_paged(lengths, heads=HEADS, kv_heads=KV_HEADS)
+        append_kv(new_k, new_v, cache, None, table, lengths)
+        return paged_attention(q, cache, None, table, lengths, plan=plan)
+
+    graph, out = captured(step)
+    for now in ([16384, 700], [5, 9000]):
+        cache.copy_(torch.stack([k, v]).view(cache.shape))
+        lengths.copy_(integers(now))
+        graph.replay()
+        for i, n in enumerate(now):
+            keys, values = (torch.cat([x[i, : n - 1], new[i]]) for x, new in ((k, new_k), (v, new_v)))
+            assert_causal({"out": out[i]}, q[i], keys, values, d_out[i])
+
+
+def test_threads_compile_and_call_at_once():
+    problems = [inputs((1 + i % 3, 40 + 90 * i), dim=80, v_dim=80) for i in range(8)]
+    torch.cuda.synchronize()
+
+    def work(tensors):
+        with torch.cuda.stream(torch.cuda.Stream()):
+            results = [differentiate(flash_attn, *tensors, causal=True) for _ in range(20)]
+            torch.cuda.current_stream().synchronize()
+        return results
+
+    with ThreadPoolExecutor(8) as threads:
+        for tensors, results in zip(problems, threads.map(work, problems), strict=True):
+            assert_causal(results[0], *tensors)
+            for x in results:
+                assert_same(x, results[0])
+
+
+def test_the_tensors_device_is_honoured():
+    if torch.cuda.device_count() < 2:
+        pytest.skip("needs two GPUs")
+    tensors = inputs(device="cuda:1")
+    assert_causal(differentiate(flash_attn, *tensors, causal=True), *tensors)
+    assert torch.cuda.current_device() == 0
+
+
+def test_the_carve_out_of_multiprocessors_shrinks_the_grids(monkeypatch):
+    tensors, grids, bind = inputs((16, 1024)), [], torch_bridge.direct.kernels.bind
+    monkeypatch.setattr(
+        torch_bridge.direct.kernels, "bind", lambda x: grids.append((x.warpgroups, x.grid)) or bind(x)
+    )
+    torch._C._set_sm_carveout_experimental(32)
+    try:
+        results = differentiate(flash_attn, *tensors, causal=True)
+    finally:
+        torch._C._set_sm_carveout_experimental(None)
+    processors = torch.cuda.get_device_properties().multi_processor_count
+    assert {grid for warpgroups, grid in grids if warpgroups} == {processors - 32}
+    assert_causal(results, *tensors)
+
+
+def test_a_failed_trial_falls_back_to_dlpack_with_one_warning(monkeypatch, compilations):
+    monkeypatch.delattr(mosaic.launch_context, "KERNEL_ARG_ID_ATTR")
+    transport.direct_gpu.cache_clear()
+    tensors = inputs(dtype=torch.float32)
+    try:
+        with pytest.warns(jaxflash.FallbackWarning, match="cannot launch kernels directly") as seen:
+            results = [differentiate(flash_attn, *tensors, backend="portable") for _ in range(2)]
+    finally:
+        transport.direct_gpu.cache_clear()
+    assert sum(x.category is jaxflash.FallbackWarning for x in seen) == 1
+    assert_tensors_accurate(results[1], *tensors)
+
+
+WITHOUT_JAX = """
+import torch, torch_bridge
+from jax._src import xla_bridge
+q = torch.randn(2, 300, 4, 64, dtype=torch.bfloat16, device="cuda", requires_grad=True)
+torch_bridge.flash_attn(q, q, q, sinks=q[0, 0, :, 0], dropout_rate=0.1).sum().backward()
+cache, plan = q.detach().clone(), torch_bridge.plan_paged([7, 300], heads=4, kv_heads=4)
+torch_bridge.append_kv(q[:, :1], q[:, :1], cache, cache.clone(), None, [7, 300])
+torch_bridge.paged_attention(q[:, :1], cache, cache, None, [7, 300], plan=plan)
+torch.cuda.synchronize()
+assert not xla_bridge.backends_are_initialized()
+"""
+
+
+def test_jax_never_opens_the_gpu():
+    environment = {name: x for name, x in os.environ.items() if not name.startswith(("XLA", "JAX_"))}
+    subprocess.run(
+        [sys.executable, "-c", WITHOUT_JAX], env=environment, cwd=Path(__file__).parents[1], check=True
+    )

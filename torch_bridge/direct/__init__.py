@@ -1,0 +1,16 @@
+"""The transport for Hopper GPUs: it launches jaxflash's kernels on PyTorch's stream and memory.
+
+| Module | Job |
+|---|---|
+| `calls` | copies the few tensors that a kernel cannot use as they are, and adds up small gradients |
+| `programs` | runs the launches of a step, which it has worked out once for each set of layouts |
+| `steps`, `layouts`, `recording` | work those out, by running jaxflash's host code without data |
+| `kernels`, `mosaic` | compile each kernel once, for all sizes and strides |
+| `devices`, `trial` | open a GPU, and try all of this on it |
+"""
+
+from torch_bridge.direct.calls import append, backward, forward, plan, serves
+from torch_bridge.direct.layouts import obstacle
+from torch_bridge.direct.trial import tried
+
+__all__ = ["append", "backward", "forward", "obstacle", "plan", "serves", "tried"]

@@ -1,0 +1,187 @@
+"""Shows tensors to jaxflash's host code, with a `Size` for each length, count and stride.
+
+It does with strides what `jaxflash/call.py` does with reshapes and constants.
+"""
+
+import dataclasses
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from jaxflash.kernels import hopper
+from jaxflash.kernels.hopper.append import append
+from jaxflash.kernels.hopper.backward import launch_backward
+from jaxflash.kernels.hopper.launching import multiprocessors
+from jaxflash.kernels.hopper.split_schedule import SplitSchedule
+from jaxflash.ops.appending import Places, Tokens
+from jaxflash.sequences import FAR
+from jaxflash.sizes import Ramp, Size
+from jaxflash.spec import AXES, Extras, Spec
+from jaxflash.splitting import Splitting
+from torch_bridge.direct.layouts import Layout, spread
+from torch_bridge.direct.programs import Step
+
+_LENGTHS = [round(128 * 1.3**n) for n in range(22)]  # Closer together than the thresholds of tuning.
+
+
+def _extras(given: Extras, batch: int, sequences: int, heads: int, kv_heads: int) -> Extras:
+    """All but the page table. In a dense call `sequences` is a plain 1, and in any other `batch` is."""
+    sizes = {
+        "offsets": sequences + 1,
+        "sequences": sequences,
+        "heads": heads,
+        "kv_heads": kv_heads,
+        "words": 2,
+    }
+    members = {}
+    for name, x in given._replace(page_table=None)._asdict().items():
+        if x is not None:
+            absent = 1 if "sequences" in AXES[name] and not isinstance(sequences, Size) else None
+            members[name] = spread(x, (batch, *(sizes[axis] for axis in AXES[name])), absent)
+    if given.dropout_key is not None:
+        members.setdefault("batch_ids", Ramp((batch, sequences), 0, 1))
+        members.setdefault("head_ids", Ramp((1, heads), 0, 1))
+    return Extras(**members)
+
+
+def _width(table: Layout | None) -> int:
+    """A plain 1 if each sequence lies in a page of its own."""
+    return Size(table.shape[1]) if table and len(table.shape) == 2 else 1
+
+
+def _table(table: Layout | None, shape: tuple[int, ...]) -> Any:
+    if table is None:
+        return Ramp(shape, 0, 1)
+    return spread(table, shape, len(shape) - 1 if len(table.shape) == 1 else None)
+
+
+def _with_sizes(spec: Spec, **paging: Any) -> Spec:
+    changed = spec.paging and spec.paging._replace(**paging)
+    return dataclasses.replace(spec, sm_margin=Size(spec.sm_margin), paging=changed)
+
+
+def _with_offsets(extras: Extras, sequences: int, q_len: int | None) -> Extras:
+    return extras if q_len is None else extras._replace(cu_seqlens_q=Ramp((1, sequences + 1), 0, q_len))
+
+
+class Forward(Step):
+    """Is given q, k and v with at most one batch axis, and the extras, of a dense or packed call."""
+
+    def launch(self, *sizes: int) -> Sequence[Any]:
+        return hopper.forward(*self.operands(self.given, sizes))
+
+    def operands(self, given: Sequence[Any], sizes: Sequence[int]) -> tuple[Any, ...]:
+        (q, k, v), extras = given[:3], Extras(*given[3:])
+        count = extras.cu_seqlens_q.shape[0] - 1 if extras.packed else (1, *q.shape)[-4]
+        count, q_rows, kv_rows = map(Size, sizes or (count, q.shape[-3], k.shape[-3]))
+        batch, sequences = (1, count) if extras.packed else (count, 1)
+        tensors = q.rows(batch, q_rows), k.rows(batch, kv_rows), v.rows(batch, kv_rows)
+        return _with_sizes(self.static), *tensors, _extras(extras, batch, sequences, q.shape[-2], k.shape[-2])
+
+    def other_sizes(self) -> Iterator[tuple[int, ...]]:
+        return ((1, queries, keys) for keys in _LENGTHS for queries in (1, 65, keys))
+
+    def shown(self, shape: tuple[int, ...]) -> tuple[int, ...]:
+        return shape[1:] if len(self.given[0].shape) == 3 else shape
+
+
+class Backward(Forward):
+    """Is then given out, lse, d_out and d_lse."""
+
+    def launch(self, *sizes: int) -> Sequence[Any]:
+        *given, out, lse, d_out, d_lse = self.given
+        spec, q, k, v, extras = self.operands(given, sizes)
+        saved = (
+            out.rows(*q.shape[:2]),
+            spread(lse, q.shape[:3]),
+            d_out.rows(*q.shape[:2]),
+            spread(d_lse, q.shape[:3]),
+        )
+        return launch_backward(spec, q, k, v, extras, *saved)  # type: ignore[arg-type]
+
+    def other_sizes(self) -> Iterator[tuple[int, ...]]:
+        packed = Extras(*self.given[3:-4]).packed
+        for count, length in itertools.product((1, 8, 64), _LENGTHS):
+            yield count, length * count**packed, length * count**packed
+
+    def shown(self, shape: tuple[int, ...]) -> tuple[int, ...]:
+        return super().shown(shape) if len(shape) == 4 else shape
+
+
+class Paged(Step):
+    """Is given q as `[tokens, heads, dim]`, the two halves of a cache, and the extras."""
+
+    def launch(self, *sizes: int) -> Sequence[Any]:
+        (q, k, v), given, paging = self.given[:3], Extras(*self.given[3:]), self.static.paging
+        sequences = given.cu_seqlens_q.shape[0] - 1 if given.packed else q.shape[0] // paging.q_len
+        sequences, tokens, room = map(Size, sizes or (sequences, q.shape[0], 1))
+        (k, strides), (v, _), width = k.pages(), v.pages(), _width(given.page_table)
+        q_len = None if given.packed else tokens // sequences
+        # A page that holds a whole sequence is as long as one, and any other has a size worth compiling in.
+        page_size, width = (
+            (paging.page_size, width * room) if isinstance(width, Size) else (paging.page_size * room, 1)
+        )
+        spec = _with_sizes(
+            self.static,
+            page_size=page_size,
+            pages=Size(paging.pages),
+            fused=False,
+            q_len=q_len,
+            strides=tuple(map(Size, strides)),
+        )
+        extras = _extras(given, 1, sequences, q.shape[-2], k.shape[-2])
+        extras = extras._replace(page_table=_table(given.page_table, (1, sequences, width)))
+        tensors: Any = q.rows(1, tokens), k.rows(1, Size(FAR)), v.rows(1, Size(FAR))
+        return hopper.forward(spec, *tensors, extras=_with_offsets(extras, sequences, q_len))  # type: ignore[misc]
+
+    def other_sizes(self) -> Iterator[tuple[int, ...]]:
+        return ((1, tokens, FAR) for tokens in (1, 65))
+
+    def shown(self, shape: tuple[int, ...]) -> tuple[int, ...]:
+        q_len = self.static.paging.q_len
+        return shape[1:] if q_len is None else (shape[1] // q_len, q_len, *shape[2:])
+
+
+class Plan(Step):
+    """Is given the extras of a `plan_call`. Its result is the table of the kernel that numbers tiles."""
+
+    def launch(self, *sizes: int) -> Sequence[Any]:
+        (spec, heads, kv_heads), given = self.static, Extras(*self.given)
+        sequences = Size(given.kv_lengths.shape[0])
+        q_len = None if given.packed else Size(spec.paging.q_len)
+        spec = _with_sizes(spec, q_len=q_len)
+        extras = _with_offsets(_extras(given, 1, sequences, heads, kv_heads), sequences, q_len)
+        splitting = Splitting(spec, extras, 1, FAR, heads, FAR, kv_heads, multiprocessors(spec)).with_room()
+        return dataclasses.replace(SplitSchedule.of(splitting, 64, 64, 16), tall=True).tabulate()[:1]
+
+
+class Append(Step):
+    """Is given the two halves of a cache, the arrays of `Tokens`, and their `Places`."""
+
+    def launch(self, *sizes: int) -> Sequence[Any]:
+        k_pages, v_pages, k, v, q, cos, sin, k_descale, v_descale, *places = self.given
+        table, lengths, offsets, starts, slots, positions = places
+        token = (1, *map(Size, k.shape[:-2]))[-2:]
+        sequences = Size(offsets.shape[0] - 1) if offsets else token[0]
+
+        def with_heads(x: Any, *outer: int) -> Any:
+            return x and spread(x, (*outer, *x.shape[-2:]))
+
+        caches: Any = [with_heads(x, *map(Size, k_pages.shape[:2])) for x in (k_pages, v_pages)]
+        places = Places(
+            page_table=_table(table, (sequences, _width(table))) if slots is None else None,
+            kv_lengths=spread(lengths, (sequences,)),
+            cu_seqlens_q=spread(offsets, (sequences + 1,)),
+            kv_starts=spread(starts, (sequences,)),
+            slots=spread(slots, token),
+            positions=spread(positions, token),
+        )
+        arrays = (
+            *(with_heads(x, *token) for x in (k, v, q)),
+            *(x and spread(x, (Size(x.shape[0]), x.shape[1])) for x in (cos, sin)),
+            *(spread(x, (sequences, k.shape[-2])) for x in (k_descale, v_descale)),
+        )
+        return append(self.static, caches, Tokens._make((*arrays, places)))[1:]
+
+    def shown(self, shape: tuple[int, ...]) -> tuple[int, ...]:
+        return shape[-len(self.given[2].shape) :]

@@ -1,0 +1,60 @@
+"""Checks and runs the three calls on a cache, given their arguments by name."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import torch
+
+from jaxflash.ops.append import append_call
+from jaxflash.ops.paged import paged_call
+from jaxflash.ops.plan import plan_call
+from torch_bridge import transport
+from torch_bridge.arguments import checked, common_device
+
+_untraced = torch.compiler.disable(
+    reason="paged_attention and append_kv have no derivative. Compile them under torch.no_grad()."
+)
+
+
+@_untraced
+def attend(arguments: dict[str, Any]) -> Sequence[torch.Tensor]:
+    return transport.forward(*checked(paged_call, _device_of_cache(arguments, "q"), arguments))
+
+
+@_untraced
+def append(arguments: dict[str, Any]) -> torch.Tensor | None:
+    """Returns the rotated queries, if any."""
+    return transport.append(*checked(append_call, _device_of_cache(arguments, "k", "v", "q"), arguments))
+
+
+@_untraced
+def plan(arguments: dict[str, Any]) -> torch.Tensor:
+    device = plan_device(arguments["kv_lengths"])
+    return transport.plan(device, *checked(plan_call, device, arguments))
+
+
+def plan_device(kv_lengths: Any) -> torch.device:
+    if isinstance(kv_lengths, torch.Tensor) and kv_lengths.is_cuda:
+        return kv_lengths.device
+    if torch.cuda.is_available():
+        current = torch.device("cuda", torch.cuda.current_device())
+        if transport.direct_gpu(current) or jax.default_backend() == "gpu":
+            return current
+    return torch.device("cpu")
+
+
+def _device_of_cache(arguments: dict[str, Any], *others: str) -> torch.device:
+    """It must be that of the other tensors, and the cache must be of use where it lies."""
+    tensors = {name: x for name in (*others, "k_pages", "v_pages") if (x := arguments[name]) is not None}
+    device = common_device(**tensors)
+    for name in ("k_pages", "v_pages"):
+        x = tensors.get(name)
+        if x is None or x.layout != torch.strided or x.is_nested:
+            continue
+        if reason := transport.reason_to_copy(x, arguments.get("backend")):
+            raise ValueError(
+                f"{name} {reason}, so every call would have to copy the cache. Allocate it with torch.empty "
+                "or torch.zeros, as [pages, page_size, kv_heads, dim] or two of those stacked."
+            )
+    return device

@@ -1,0 +1,127 @@
+"""Chooses how a checked call reaches the kernels: by direct launch, or through DLPack and XLA.
+
+Extras are tensors on the device, in the caller's shapes, or ints that the host knows.
+"""
+
+import dataclasses
+import functools
+import importlib
+import os
+import warnings
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import torch
+
+from jaxflash.backends import FallbackWarning
+from jaxflash.ops.appending import Layout, Tokens
+from jaxflash.spec import Extras, Spec
+from torch_bridge import dlpack, xla
+
+type Buffers = Sequence[torch.Tensor | None]  # Each takes a result's place, and may have any strides.
+
+
+def forward(
+    spec: Spec, q: torch.Tensor, k: torch.Tensor, v: Any, extras: Extras, into: Buffers = ()
+) -> Sequence[torch.Tensor]:
+    """`(out, lse)`."""
+    spec, gpu = _leaving_room(spec, q), direct_gpu(q.device)
+    if gpu and _direct().serves(spec, q, k, v, extras):
+        return _deliver(_direct().forward(gpu, spec, q, k, v, extras, into), into)
+    return _deliver(xla.forward(spec, q, k, v, extras), into)
+
+
+def backward(
+    spec: Spec,
+    q: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor,
+    extras: Extras,
+    saved: Any,
+    into: Buffers = (),
+) -> Sequence[torch.Tensor]:
+    """From `(out, lse, d_out, d_lse)` to `(dq, dk, dv)` and the gradients of `spec.learned`."""
+    spec, gpu = _leaving_room(as_deterministic_as_asked(spec), q), direct_gpu(q.device)
+    if gpu and _direct().serves(spec, q, k, v, extras):
+        return _deliver(_direct().backward(gpu, spec, q, k, v, extras, saved, into), into)
+    return _deliver(xla.backward(spec, q, k, v, extras, *saved), into)
+
+
+def plan(device: torch.device, spec: Spec, heads: int, kv_heads: int, extras: Extras) -> torch.Tensor:
+    """A plan's splits."""
+    if gpu := direct_gpu(device):
+        return _direct().plan(gpu, spec, heads, kv_heads, extras)
+    assert spec.paging is not None
+    static = {"heads": heads, "kv_heads": kv_heads, "q_len": 1 if extras.packed else spec.paging.q_len}
+    static |= {name: getattr(spec, name) for name in ("sm_margin", "num_splits", "causal")}
+    arrays = {name: getattr(extras, name) for name in ("kv_lengths", "cu_seqlens_q", "kv_starts")}
+    bounds = (spec.window_left, extras.window_left), (spec.window_right, extras.window_right)
+    arrays["window"] = [traced if x is None else min(x, dlpack.INT32.max) for x, traced in bounds]
+    return xla.plan(tuple(static.items()), arrays, device)
+
+
+def append(layout: Layout, k_pages: torch.Tensor, v_pages: Any, tokens: Tokens) -> torch.Tensor | None:
+    """Writes into the cache, and returns the rotated queries, if any."""
+    if gpu := direct_gpu(k_pages.device):
+        torch.autograd.graph.increment_version([x for x in (k_pages, v_pages) if x is not None])
+        return _direct().append(gpu, layout, k_pages, v_pages, tokens)
+    return xla.append(layout, k_pages, v_pages, tokens)
+
+
+def reason_to_copy(cache: torch.Tensor, backend: Any = None) -> str | None:
+    """Why the kernels cannot use a cache where it lies, if they cannot."""
+    if torch.compiler.is_compiling():
+        return None
+    size = cache.shape[-1] * cache.itemsize if cache.ndim > 3 else 1
+    on_hopper = backend != "portable" and cache.itemsize < 4 and size % 16 == 0 and cache.shape[-1] <= 256
+    if on_hopper and direct_gpu(cache.device):
+        return _direct().obstacle(cache) if cache.numel() else None
+    return dlpack.reason_to_copy(cache)
+
+
+def as_deterministic_as_asked(spec: Spec) -> Spec:
+    """Follows `torch.use_deterministic_algorithms`."""
+    if torch.are_deterministic_algorithms_enabled():
+        return dataclasses.replace(spec, deterministic=True)
+    return spec
+
+
+@functools.cache
+def direct_gpu(device: torch.device) -> Any:
+    """The GPU, if kernels are launched on it directly. Its first use tries that."""
+    if device.type != "cuda" or os.environ.get("JAXFLASH_DIRECT_LAUNCH") == "0":
+        return None
+    if torch.cuda.get_device_capability(device) != (9, 0):
+        return None
+    try:
+        with ThreadPoolExecutor(1) as elsewhere:  # Outside of the caller's modes.
+            return elsewhere.submit(_direct().tried, device).result()
+    except Exception as error:
+        if torch.cuda.is_current_stream_capturing():
+            raise RuntimeError("Call torch_bridge once before capturing it in a CUDA graph.") from error
+        warnings.warn(
+            f"torch_bridge cannot launch kernels directly with this JAX ({error!r}), and goes "
+            "through DLPack, which takes more host time and cannot be captured in a CUDA graph.",
+            FallbackWarning,
+            stacklevel=2,
+        )
+        return None
+
+
+@functools.cache
+def _direct() -> Any:
+    """Imported on first use, since Pallas and Mosaic take seconds to load."""
+    return importlib.import_module("torch_bridge.direct")
+
+
+def _leaving_room(spec: Spec, q: torch.Tensor) -> Spec:
+    """Follows PyTorch's carve-out of multiprocessors."""
+    carved = torch._C._get_sm_carveout_experimental() or 0
+    return dataclasses.replace(spec, sm_margin=carved) if carved > spec.sm_margin and q.is_cuda else spec
+
+
+def _deliver(results: Sequence[torch.Tensor], into: Buffers) -> Sequence[torch.Tensor]:
+    if not into:
+        return results
+    return [x if y is None or y is x else y.copy_(x) for x, y in zip(results, into, strict=True)]

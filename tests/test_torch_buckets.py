@@ -77,7 +77,9 @@ def test_sizes_are_few_and_close(per_octave, most):
     assert len({x for x in rounded.values() if x > 64}) == 6 * per_octave
 
 
-@pytest.mark.parametrize(("batch", "queries", "keys"), [(3, 21, 37), (4, 40, 19)])
+@pytest.mark.parametrize(
+    ("batch", "queries", "keys"), [(3, 21, 37), pytest.param(4, 40, 19, marks=pytest.mark.slow)]
+)
 def test_a_dense_call_with_every_option(batch, queries, keys):
     tensors = *queries_and_keys((batch, queries), (batch, keys)), normal(batch, queries, HEADS)
     ids = tuple((torch.arange(n, device=DEVICE) > n - 9).expand(batch, n).long() for n in (queries, keys))

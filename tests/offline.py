@@ -66,8 +66,8 @@ def _assemble(ptx):
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "kernel.ptx").write_text(ptx)
         run = functools.partial(subprocess.run, cwd=folder, text=True, capture_output=True, check=True)
-        log = run([_tool("ptxas"), "-v", "-arch=sm_90a", "kernel.ptx", "-o", "kernel.cubin"]).stderr
-        sass = run([_tool("nvdisasm"), "-c", "kernel.cubin"]).stdout
+        log = run([tool("ptxas"), "-v", "-arch=sm_90a", "kernel.ptx", "-o", "kernel.cubin"]).stderr
+        sass = run([tool("nvdisasm"), "-c", "kernel.cubin"]).stdout
     return Kernel(
         name=re.search(r"\.entry (\w+)", ptx)[1],
         spilled_bytes=int(re.search(r"(\d+) bytes spill stores", log)[1]),
@@ -76,6 +76,6 @@ def _assemble(ptx):
     )
 
 
-def _tool(name):
-    """A program from NVIDIA's wheels."""
-    return next(path for root in nvidia.__path__ for path in Path(root).glob(f"cu13/bin/{name}"))
+def tool(name):
+    """A program from NVIDIA's wheels: in `cu13` for CUDA 13, and in a folder of its own for CUDA 12."""
+    return next(path for root in nvidia.__path__ for path in Path(root).glob(f"cu*/bin/{name}"))

@@ -1,0 +1,82 @@
+"""The kernels compile for an H100 with the `cuda12` extra.
+
+`make test-cuda12` runs this file in an environment of its own. Its name keeps it out of the other runs.
+"""
+
+import ctypes
+import functools
+import importlib.metadata
+import os
+import subprocess
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+import jaxflash
+from tests import offline
+from tests.test_hopper_compiled import SPILL_BUDGET
+
+
+def like(*shape, dtype=jnp.bfloat16):
+    return jax.ShapeDtypeStruct(shape, dtype)
+
+
+def both_passes(backend, q, k, v):
+    out, pullback = jax.vjp(functools.partial(jaxflash.attention, causal=True, backend=backend), q, k, v)
+    return out, pullback(out)
+
+
+@pytest.fixture(autouse=True)
+def ptxas_of_the_extra(monkeypatch):
+    """Without a GPU to compile for, XLA would prefer that of a toolkit on the machine."""
+    monkeypatch.setenv("PATH", str(offline.tool("ptxas").parent), prepend=os.pathsep)
+
+
+@pytest.fixture
+def mosaic_kernels(capfd, monkeypatch):
+    """Compiles a function, and checks and returns its kernels."""
+
+    def compile(function, *arguments):
+        monkeypatch.setenv("MOSAIC_GPU_DUMP_PTX", "1")
+        offline.compile_for_h100(function, *arguments)
+        ctypes.CDLL(None).fflush(None)
+        kernels = offline.kernels_in(capfd.readouterr().out)
+        print(*kernels, sep="\n")
+        for kernel in kernels:
+            assert kernel.complaints == [], kernel.name
+            assert kernel.spilled_bytes <= SPILL_BUDGET, kernel.name
+        return kernels
+
+    return compile
+
+
+def test_the_toolchain_is_that_of_cuda_12():
+    installed = {x.name.replace("_", "-") for x in importlib.metadata.distributions()}
+    assert {"jax-cuda12-plugin", "jax-cuda13-plugin"} & installed == {"jax-cuda12-plugin"}
+    assert "release 12." in subprocess.check_output(["ptxas", "--version"], text=True)
+
+
+@pytest.mark.parametrize(("dim", "length"), [(64, 512), (64, 8192), (128, 512), (128, 8192), (256, 4096)])
+def test_hopper_forward_and_backward(dim, length, mosaic_kernels):
+    q, kv = like(2, length, 16, dim), like(2, length, 8, dim)
+    kernels = mosaic_kernels(functools.partial(both_passes, "hopper"), q, kv, kv)
+    assert sum("HGMMA" in kernel.sass for kernel in kernels) in (2, 3)
+
+
+@pytest.mark.parametrize(("queries", "dtype"), [(1, "bfloat16"), (512, "bfloat16"), (1, "float8_e4m3fn")])
+def test_hopper_paged(queries, dtype, mosaic_kernels):
+    attend = functools.partial(jaxflash.paged_attention, causal=True, backend="hopper")
+    pages, places = (
+        like(4096, 16, 8, 128, dtype=dtype),
+        [like(64, 256, dtype="int32"), like(64, dtype="int32")],
+    )
+    kernels = mosaic_kernels(attend, like(64, queries, 32, 128), pages, pages, *places)
+    assert sum("HGMMA" in kernel.sass for kernel in kernels) == 1
+
+
+def test_portable_forward_and_backward():
+    program = offline.compile_for_h100(
+        functools.partial(both_passes, "portable"), *[like(2, 1024, 8, 64)] * 3
+    )
+    assert "triton" in program.as_text()

@@ -77,9 +77,8 @@ def test_sizes_are_few_and_close(per_octave, most):
     assert len({x for x in rounded.values() if x > 64}) == 6 * per_octave
 
 
-@pytest.mark.parametrize(
-    ("batch", "queries", "keys"), [(3, 21, 37), pytest.param(4, 40, 19, marks=pytest.mark.slow)]
-)
+@pytest.mark.parametrize(("batch", "queries", "keys"), [(3, 21, 37), (4, 40, 19)])
+@pytest.mark.slow
 def test_a_dense_call_with_every_option(batch, queries, keys):
     tensors = *queries_and_keys((batch, queries), (batch, keys)), normal(batch, queries, HEADS)
     ids = tuple((torch.arange(n, device=DEVICE) > n - 9).expand(batch, n).long() for n in (queries, keys))
@@ -116,6 +115,7 @@ def test_empty_axes_stay_empty(q_rows, kv_rows):
         assert torch.equal(x, torch.zeros_like(like))
 
 
+@pytest.mark.slow
 def test_a_packed_call_with_spare_rows_and_a_wild_offset():
     tensors = queries_and_keys((30,), (45,))
     for x in (tensors[0], tensors[3]):
@@ -139,7 +139,7 @@ def cache_and_table(sequences=3, columns=3):
     return k_pages, v_pages, integers(range(PAGES)).flip(0)[: sequences * columns].view(sequences, columns)
 
 
-@pytest.mark.parametrize("q_len", [1, buckets.FEW + 1])
+@pytest.mark.parametrize("q_len", [pytest.param(1, marks=pytest.mark.slow), buckets.FEW + 1])
 def test_a_paged_call_is_clamped_to_the_real_table(q_len):
     q, (k_pages, v_pages, table) = inputs((3, q_len))[0], cache_and_table()
     options = {"causal": True, "page_table": table, "alibi_slopes": normal(3, HEADS).abs() / 8}

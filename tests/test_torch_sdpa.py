@@ -253,7 +253,8 @@ def test_the_debug_mask_holds_the_weights_and_what_was_dropped():
 
 
 @pytest.mark.usefixtures("active")
-@pytest.mark.parametrize("packed", [True, pytest.param(False, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("packed", [True, False])
+@pytest.mark.slow
 def test_seqused_k_and_alibi_serve_inference_and_refuse_training(packed):
     q, k, v, _ = inputs((TOKENS,) if packed else (BATCH, ROWS))
     cu, used = offsets(0, ROWS, TOKENS) if packed else None, offsets(ROWS - 1, 40)

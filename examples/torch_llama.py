@@ -14,7 +14,7 @@ import time
 import torch
 from transformers import AutoModelForCausalLM, LlamaConfig, PreTrainedModel
 
-import torch_bridge.huggingface
+import torch_bridge
 
 WARM_UP = 2
 TOLERANCE = 0.01  # Of the loss: a few roundings of bfloat16.
@@ -73,7 +73,7 @@ class Run:
 
 
 def main() -> int:
-    torch_bridge.huggingface.register_transformers()
+    torch_bridge.register_transformers()
     torch.manual_seed(0)
     on_gpu = torch.cuda.is_available()
     config, steps = (LARGE, 12) if on_gpu else (TINY, 4)

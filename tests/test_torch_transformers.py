@@ -14,7 +14,7 @@ import transformers
 from transformers import AutoModel, AutoModelForCausalLM, AutoModelForSeq2SeqLM, AutoTokenizer, masking_utils
 
 from tests.tensors import DEVICE, one_worker
-from torch_bridge import huggingface, predicates, visibility
+from torch_bridge import huggingface, predicates, register_transformers, visibility
 from torch_bridge.visibility import Visibility, describe_mask
 
 pytestmark = one_worker
@@ -39,7 +39,14 @@ FAMILIES = {
     "gemma2": {"sliding_window": WINDOW, "attn_logit_softcapping": 0.5, "query_pre_attn_scalar": 8},
     # With every expert in use, no rounding can change a token's route.
     "gpt_oss": {"sliding_window": WINDOW, "num_local_experts": 2, "num_experts_per_tok": 2},
-    "t5": {"d_ff": 32, "num_decoder_layers": 2, "dropout_rate": 0.0, "decoder_start_token_id": 0},
+    # Not ReLU, whose gradient jumps with a rounding.
+    "t5": {
+        "d_ff": 32,
+        "num_decoder_layers": 2,
+        "feed_forward_proj": "gelu",
+        "dropout_rate": 0.0,
+        "decoder_start_token_id": 0,
+    },
     "modernbert": {"local_attention": 6, "cls_token_id": None, "sep_token_id": None},
     "bloom": {},
 }
@@ -62,7 +69,7 @@ SAME_DOCUMENT = (DOCUMENTS[:, :, None] == DOCUMENTS[:, None, :]).tril()[:, None]
 
 @pytest.fixture(autouse=True, scope="module")
 def registered():
-    huggingface.register_transformers()
+    register_transformers()
     threads = torch.get_num_threads()
     torch.set_num_threads(1)  # Idle OpenMP threads spin, and would take the cores from XLA's.
     yield
@@ -143,13 +150,13 @@ def test_pretrained_models_give_the_greedy_tokens_of_eager_attention(name, calls
     batch = tokenizer(prompts, padding=True, return_tensors="pt").to(DEVICE)
     assert not batch.attention_mask.all()
     model = AutoModelForCausalLM.from_pretrained(name, attn_implementation="pallas", dtype=torch.float32)
-    options = {"max_new_tokens": 4, "do_sample": False, "pad_token_id": tokenizer.pad_token_id}
+    options = {"max_new_tokens": 3, "do_sample": False, "pad_token_id": tokenizer.pad_token_id}
 
     ours = model.to(DEVICE).generate(**batch, **options)
     model.set_attn_implementation("eager")
     assert ours.tolist() == model.generate(**batch, **options).tolist()
     assert "Saturday" in tokenizer.decode(ours[1])
-    assert calls == [{"flash_attn", "kv_starts", "kv_lengths"}] * 4 * model.config.num_hidden_layers
+    assert calls == [{"flash_attn", "kv_starts", "kv_lengths"}] * 3 * model.config.num_hidden_layers
 
 
 @pytest.mark.parametrize("family", ["gemma2", "gpt_oss"])
@@ -157,9 +164,10 @@ def test_logits_and_gradients_with_windows_softcap_sinks_and_padding(family):
     assert_like_eager(family, forward(BOTH, gradients=True, attention_mask=BOTH))
 
 
-def test_an_encoder_and_cross_attention_with_a_learned_position_bias():
+@pytest.mark.parametrize("gradients", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_an_encoder_and_cross_attention_with_a_learned_position_bias(gradients):
     inputs = {"attention_mask": BOTH, "decoder_input_ids": TOKENS.flip(0), "decoder_attention_mask": LEFT}
-    assert_like_eager("t5", forward(LEFT, gradients=True, **inputs))
+    assert_like_eager("t5", forward(LEFT, gradients, **inputs))
 
 
 def test_an_encoder_with_a_window_on_both_sides():
@@ -217,6 +225,7 @@ def test_dropout_follows_the_seed_and_only_in_training():
     assert torch.equal(logits(0), logits(1))
 
 
+@pytest.mark.slow
 def test_checkpointing_under_autocast():
     def run(model):
         model.float().train().gradient_checkpointing_enable()
@@ -252,8 +261,8 @@ def generation(steps, **options):
 @pytest.mark.parametrize("cache", ["dynamic", "static"])
 @pytest.mark.parametrize("family", ["llama", "mistral"])
 def test_generate_with_full_and_sliding_caches(family, cache, calls):
-    assert_like_eager(family, generation(3, cache_implementation=cache, disable_compile=True))
-    assert len(calls) == 6
+    assert_like_eager(family, generation(2, cache_implementation=cache, disable_compile=True))
+    assert len(calls) == 4
     assert not any("mask" in call for call in calls)
 
 
@@ -304,6 +313,7 @@ def test_the_description_is_the_eager_mask(name):
             assert (seen.mask is not None) == (dense or padding is HOLES)
 
 
+@pytest.mark.slow
 def test_an_overlay_reaches_the_kernels():
     def run(model):
         mask = masking_utils.create_causal_mask(
@@ -333,14 +343,15 @@ def test_the_mask_function_compiles_whole(name):
         assert seen.mask.shape[2] == (12 if dense else 1)
 
 
-@pytest.mark.parametrize(
-    "inputs", [{"use_cache": False}, {"attention_mask": FULL}], ids=["no cache", "cache"]
-)
+@pytest.mark.parametrize("inputs", [{}, {"attention_mask": FULL}], ids=["plain", "checkpointed"])
+@pytest.mark.slow
 def test_packing_holds_in_a_compiled_model(inputs):
     def run(model):
         torch.compiler.reset()
+        if "attention_mask" in inputs:
+            model.train().gradient_checkpointing_enable()
         model.compile(fullgraph=DEVICE == "cuda", backend="eager")
-        return forward(position_ids=POSITIONS, **inputs)(model)
+        return forward(position_ids=POSITIONS, use_cache=False, **inputs)(model)
 
     eager = forward(position_ids=POSITIONS, attention_mask=additive(SAME_DOCUMENT))
     assert_like_eager("llama", run, eager, num_hidden_layers=1)

@@ -1,6 +1,5 @@
 """`attn_implementation="pallas"` for Hugging Face transformers."""
 
-import dataclasses
 import warnings
 from typing import Any
 
@@ -115,7 +114,7 @@ def _sequence_ids(cu_seqlens: Any, x: torch.Tensor) -> torch.Tensor:
 def _within_sequences(seen: Visibility, q_ids: torch.Tensor, kv_ids: torch.Tensor) -> Visibility:
     if seen.segment_ids is not None:  # Both ids rise along a row, so their sum changes where either does.
         q_ids, kv_ids = q_ids + seen.segment_ids[0], kv_ids + seen.segment_ids[1]
-    return dataclasses.replace(seen, segment_ids=(q_ids, kv_ids))
+    return seen.with_segments(q_ids, kv_ids)
 
 
 def _check_fits(seen: Visibility, queries: int, keys: int) -> None:

@@ -43,6 +43,15 @@ class Visibility:
         unpacked_ids = self.segment_ids is not None and self.cu_seqlens is None
         return self.kv_lengths is not None or self.mask is not None or unpacked_ids
 
+    def with_segments(
+        self, q_ids: torch.Tensor, kv_ids: torch.Tensor, cu_seqlens: torch.Tensor | None = None
+    ) -> "Visibility":
+        """A copy with other segments. Dynamo cannot trace `dataclasses.replace` in a checkpointed layer."""
+        seen = Visibility(self.shape, self.dtype, self.device, self.causal, self.window, self.q_offset)
+        seen.kv_starts, seen.kv_lengths, seen.mask = self.kv_starts, self.kv_lengths, self.mask
+        seen.segment_ids, seen.cu_seqlens = (q_ids, kv_ids), cu_seqlens
+        return seen
+
     def packed(self, documents: torch.Tensor) -> "Visibility":
         """This mask within the runs of equal numbers in `documents`, `[batch, tokens]`."""
         ids = documents.to(torch.int32)
@@ -50,7 +59,7 @@ class Visibility:
         if _can_read(ids):
             starts = (ids.diff(prepend=ids[:, :1] - 1) != 0).flatten()
             cu_seqlens = torch.cat([starts, starts.new_ones(1)]).nonzero().flatten().to(torch.int32)
-        return dataclasses.replace(self, segment_ids=(ids, ids), cu_seqlens=cu_seqlens)
+        return self.with_segments(ids, ids, cu_seqlens)
 
     def packed_by(self, position_ids: torch.Tensor) -> "Visibility":
         """This mask with a new sequence wherever `position_ids` restart, if it is causal and has no padding.
@@ -64,8 +73,8 @@ class Visibility:
             return self
         if not _can_read(position_ids):
             restarts = _restarts(position_ids, batch)
-            if self.kv_lengths is not None:  # Whether that is padding is known only on the device.
-                restarts = restarts & ((self.kv_lengths - self.kv_starts == keys).all())
+            if self.kv_starts is not None and self.kv_lengths is not None:  # They may hide nothing.
+                restarts = restarts & (self.kv_lengths - self.kv_starts == keys).all()
             if self.mask is not None:
                 restarts = restarts & self.mask.all()
             return self.packed(restarts.cumsum(-1))

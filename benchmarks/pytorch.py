@@ -59,10 +59,12 @@ def report_host() -> None:
         torch.tensor([0, 900, 2048]).to("cuda", torch.int32),
     )
     token, lengths, new_lengths = q[:, :1].clone(), offsets.diff().clamp(max=1000), itertools.count(1)
-    attend, heads_first = (
-        partial(torch_bridge.flash_attn, causal=True),
-        [x.transpose(1, 2) for x in (q, k, v)],
-    )
+    attend = partial(torch_bridge.flash_attn, causal=True)
+
+    def sdpa(*tensors: torch.Tensor) -> torch.Tensor:
+        return scaled_dot_product_attention(*(x.transpose(1, 2) for x in tensors), is_causal=True).transpose(
+            1, 2
+        )
 
     def at_a_new_length() -> object:
         return attend(*(x[:, :n] for n in [next(new_lengths)] for x in (q, k, v)))
@@ -76,7 +78,8 @@ def report_host() -> None:
         "paged decode": lambda: torch_bridge.paged_attention(token, k, v, None, lengths),
         "append": lambda: torch_bridge.append_kv(token, token, k, v, None, lengths),
         "flash_attn_func": lambda: torch_bridge.flash_attn_func(q, k, v, causal=True),
-        "PyTorch's own SDPA": lambda: scaled_dot_product_attention(*heads_first, is_causal=True),
+        "PyTorch's own SDPA, forward": lambda: sdpa(q, k, v),
+        "PyTorch's own SDPA, forward and backward": lambda: torch.autograd.grad(sdpa(*leaves), leaves, q),
     }
     print("| Call | Host time, µs | First call, s |\n|---|--:|--:|")
     for name, call in cases.items():

@@ -14,6 +14,7 @@ import jax.numpy as jnp
 from jax.experimental import pallas as pl
 
 from jaxflash.indices import Index, divide, ravel, unravel
+from jaxflash.sizes import is_single, least
 from jaxflash.tables import Table
 
 
@@ -28,6 +29,7 @@ class Cells:
     """
 
     bias: Table
+    batch: int
     heads: int
     q_rows: int
     kv_rows: int
@@ -42,10 +44,10 @@ class Cells:
     @property
     def partial_sums(self) -> jax.ShapeDtypeStruct:
         """What the kernel writes, `[planes, rows, columns]`. It has whole blocks of columns."""
-        *planes, q_blocks, kv_blocks = self._own
+        q_blocks, kv_blocks = self._own[-2:]
         shape = (
-            self._parts * math.prod(planes),
-            min(q_blocks * self.height, self.q_rows),
+            self._planes,
+            least(q_blocks * self.height, self.q_rows),
             kv_blocks * self.width,
         )
         complete = self._parts == 1 and self.bias.data.shape[2:] == (self.q_rows, self.kv_rows)
@@ -53,7 +55,7 @@ class Cells:
 
     def place(self, cell: Index) -> tuple[Index, Index, Index]:
         """A cell's plane, first row and first column in `partial_sums`."""
-        plane, q_block, kv_block = unravel(cell, (self.partial_sums.shape[0], *self._own[-2:]))
+        plane, q_block, kv_block = unravel(cell, (self._planes, *self._own[-2:]))
         return plane, q_block * self.height, kv_block * self.width
 
     def members(self, cell: Index) -> tuple[Index, Index]:
@@ -68,32 +70,38 @@ class Cells:
         *batch, head, q_block, kv_block = (
             i + j for i, j in zip(unravel(cell, self._own), unravel(member, self._shared), strict=True)
         )
-        return ravel(batch, self.bias.batch), head, q_block * self.height, kv_block * self.width
-
-    def gradient(self, partial_sums: jax.Array) -> jax.Array:
-        """Sums what is left to sum, which for a large bias is nothing."""
-        bias = self.bias.data
-        x: Any = partial_sums.reshape(self._parts, *bias.shape[:2], *partial_sums.shape[1:])[
-            ..., : self.kv_rows
-        ]
-        axes = [0, *(axis + 1 for axis in (2, 3) if bias.shape[axis] == 1)]
-        return x.sum(axes).reshape(bias.shape).astype(bias.dtype)
+        return ravel(batch, self._blocks[:-3]), head, q_block * self.height, kv_block * self.width
 
     @property
     def _blocks(self) -> tuple[int, ...]:
         blocks = pl.cdiv(self.q_rows, self.height), pl.cdiv(self.kv_rows, self.width)
-        return *self.bias.batch, self.heads, *blocks
+        return *(self.bias.batch or [self.batch]), self.heads, *blocks
 
     @property
     def _own(self) -> tuple[int, ...]:
         """The blocks on each axis that the bias has, and 1 on the others."""
-        sizes = (*self.bias.own, *self.bias.data.shape[1:])
-        return tuple(blocks if size > 1 else 1 for blocks, size in zip(self._blocks, sizes, strict=True))
+        sizes = (*(self.bias.own or self.bias.data.shape[:1]), *self.bias.data.shape[1:])
+        return tuple(
+            1 if is_single(size) else blocks for blocks, size in zip(self._blocks, sizes, strict=True)
+        )
 
     @property
     def _shared(self) -> tuple[int, ...]:
-        return tuple(blocks // own for blocks, own in zip(self._blocks, self._own, strict=True))
+        return tuple(
+            blocks if is_single(own) else 1 for blocks, own in zip(self._blocks, self._own, strict=True)
+        )
 
     @property
     def _parts(self) -> int:
-        return min(math.prod(self._shared), pl.cdiv(self.enough, math.prod(self._own)))
+        return least(math.prod(self._shared), pl.cdiv(self.enough, math.prod(self._own)))
+
+    @property
+    def _planes(self) -> int:
+        return self._parts * math.prod(self._own[:-2])
+
+
+def gradient(partial_sums: Any, shape: tuple[int, ...], kv_rows: int) -> Any:
+    """Sums what is left to sum for a bias of this shape, which for a large one is nothing."""
+    x = partial_sums.reshape(-1, *shape[:2], *partial_sums.shape[1:])[..., :kv_rows]
+    axes = [axis for axis, size in enumerate((1, *shape)) if size < x.shape[axis]]
+    return (x.sum(axes) if axes else x).reshape(shape)

@@ -39,7 +39,7 @@ class BlockLists(NamedTuple):
         return entry(self.rows, batch, lane, tile, visit)
 
 
-class _Verdict(NamedTuple):
+class Verdict(NamedTuple):
     """Whether some of a block's scores may be seen, and whether all are, as `[batch, lanes, q, kv]`."""
 
     some: jax.Array
@@ -70,7 +70,7 @@ def list_blocks(
         verdicts.append(_of_mask(extras.mask, sizes, lanes))
     if extras.q_segment_ids is not None:
         verdicts.append(_of_segments(extras.q_segment_ids, extras.kv_segment_ids, sizes))
-    some, every = (functools.reduce(jnp.logical_and, x) for x in zip(*verdicts, strict=True))
+    some, every = all_of(verdicts)
     if shifted and some.shape[3] > 1:
         some, every = _with_block_before(some, jnp.logical_or), _with_block_before(every, jnp.logical_and)
 
@@ -79,7 +79,7 @@ def list_blocks(
         tops = jnp.arange(0, rows[0], sizes[0])
         lefts = jnp.arange(0, rows[1] + shifted * sizes[1], sizes[1])
         lefts -= -sequence.kv.start % sizes[1] if shifted else 0
-        band = _of_band(sequence, tops[:, None], lefts, sizes)
+        band = of_band(sequence, tops[:, None], lefts, sizes)
         rank = jnp.where(entry(some, batch) & band.some, entry(every, batch) & band.every, 2).astype(
             jnp.int32
         )
@@ -92,6 +92,10 @@ def list_blocks(
     return jax.vmap(lists)(jnp.arange(max(map(len, varying))))
 
 
+def all_of(verdicts: list[Verdict]) -> Verdict:
+    return Verdict(*(functools.reduce(jnp.logical_and, x) for x in zip(*verdicts, strict=True)))
+
+
 def _in_order(rank: jax.Array, rows: jax.Array, stop: Index) -> BlockLists:
     """Sorts blocks by rank: 0 is masked, 1 is clear, 2 is empty. One word holds the rank and the row."""
     rank, row = divmod(lax.sort(rank << 29 | jnp.maximum(rows, 0), is_stable=False), 1 << 29)
@@ -99,33 +103,42 @@ def _in_order(rank: jax.Array, rows: jax.Array, stop: Index) -> BlockLists:
     return BlockLists(jnp.where(rank < 2, row, stop), counts)
 
 
-def _of_band(sequence: Sequence, top: jax.Array, left: jax.Array, sizes: tuple[int, int]) -> _Verdict:
+def of_band(sequence: Sequence, top: jax.Array, left: jax.Array, sizes: tuple[int, int]) -> Verdict:
     """By lengths, `causal` and `window`. A block with padding on either side needs a mask."""
     bottom, right = top + sizes[0], left + sizes[1]
     begin, end = sequence.keys_seen(bottom - 1)[0], sequence.keys_seen(top)[1]
     every = (bottom <= sequence.q.stop) & (begin <= left) & (right <= end)
-    return _Verdict(sequence.sees_some(top, bottom, left, right), every)
+    return Verdict(sequence.sees_some(top, bottom, left, right), every)
 
 
-def _of_mask(mask: Table, sizes: tuple[int, int], lanes: int) -> _Verdict:
+def _of_mask(mask: Table, sizes: tuple[int, int], lanes: int) -> Verdict:
     window = (1, max(mask.data.shape[1] // lanes, 1), *sizes)
-    return _Verdict(_pool(mask, window, False, lax.bitwise_or), _pool(mask, window, True, lax.bitwise_and))
+    return Verdict(_pool(mask, window, False, lax.bitwise_or), _pool(mask, window, True, lax.bitwise_and))
 
 
-def _of_segments(q_ids: Table, kv_ids: Table, sizes: tuple[int, int]) -> _Verdict:
-    """Two blocks can share an id only if their ranges of ids overlap, and their sets of ids modulo 32 too.
-
-    The ranges are exact for ids that rise along the row, and the sets serve for those that do not.
-    """
-
+def _of_segments(q_ids: Table, kv_ids: Table, sizes: tuple[int, int]) -> Verdict:
     def summary(ids: Table) -> tuple[jax.Array, ...]:
-        window, bits = (1, 1, *sizes), jnp.where(ids.data < 0, 0, 1 << (ids.data & 31))
-        residues = _pool(Table(bits, ids.batch, ids.own), window, 0, lax.bitwise_or)
+        window = (1, 1, *sizes)
+        residues = _pool(Table(residue(ids.data), ids.batch, ids.own), window, 0, lax.bitwise_or)
         return _pool(ids, window, _INT32.max, lax.min), _pool(ids, window, _INT32.min, lax.max), residues
 
-    (q_low, q_high, q_set), (kv_low, kv_high, kv_set) = summary(q_ids), summary(kv_ids)
+    return of_ids(summary(q_ids), summary(kv_ids))
+
+
+def residue(ids: jax.Array) -> jax.Array:
+    """An id's bit in a set of ids modulo 32."""
+    return jnp.where(ids < 0, 0, 1 << (ids & 31))
+
+
+def of_ids(queries: Any, keys: Any) -> Verdict:
+    """From each side's least id, its greatest id, and its set of ids modulo 32.
+
+    Two blocks can share an id only if their ranges overlap, and their sets too. The ranges are exact for ids
+    that rise along the row, and the sets serve for those that do not.
+    """
+    (q_low, q_high, q_set), (kv_low, kv_high, kv_set) = queries, keys
     some = (q_low <= kv_high) & (kv_low <= q_high) & (q_set & kv_set != 0)
-    return _Verdict(some, (q_low == kv_high) & (kv_low == q_high))
+    return Verdict(some, (q_low == kv_high) & (kv_low == q_high))
 
 
 def _pool(table: Table, window: tuple[int, ...], neutral: Any, combine: Any) -> jax.Array:

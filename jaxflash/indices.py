@@ -7,6 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxflash.sizes import is_single
+
 type Index = Any  # An int, a traced int32 scalar, or a tile of int32.
 
 
@@ -24,7 +26,7 @@ def unravel(flat: Index, shape: Sequence[int]) -> list[Index]:
     """The index on each axis of a row-major array."""
     index: list[Index] = []
     for size in reversed(shape):
-        flat, last = (flat, 0) if size == 1 else divide(flat, size)
+        flat, last = (flat, 0) if is_single(size) else divide(flat, size)
         index.insert(0, last)
     return index
 
@@ -33,5 +35,5 @@ def ravel(index: Sequence[Index], shape: Sequence[int]) -> Index:
     """The inverse of `unravel`. An axis of size 1 takes any index, as if it were broadcast."""
     flat = 0
     for i, size in zip(index, shape, strict=True):
-        flat = flat if size == 1 else flat * size + i
+        flat = flat if is_single(size) else flat * size + i
     return flat

@@ -6,10 +6,12 @@ traced scalar. A size that loses its type on the way is compiled in: that costs 
 """
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
 
 def _closed(operation: Callable[..., Any]) -> Callable[..., Any]:
@@ -44,7 +46,9 @@ def capped(size: Any, most: int) -> int:
     return min(size, most) if is_fixed(size) else most
 
 
-def least(*sizes: int) -> int:
+def least(*sizes: Any) -> Any:
+    if not all(isinstance(size, int) for size in sizes):
+        return functools.reduce(jnp.minimum, sizes)
     return min(sizes) if all(map(is_fixed, sizes)) else Size(min(sizes))
 
 

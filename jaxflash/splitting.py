@@ -51,7 +51,10 @@ class Splitting:
     @staticmethod
     def of(spec: Spec, q: Any, k: Any, extras: Extras, processors: int) -> "Splitting":
         kv_rows = k.shape[1] if spec.paging is None else extras.page_table.shape[-1] * spec.paging.page_size
-        return Splitting(spec, extras, *q.shape[:3], least(kv_rows, FAR), k.shape[2], processors).with_room()
+        batch, q_rows, heads, _ = q.shape
+        return Splitting(
+            spec, extras, batch, q_rows, heads, least(kv_rows, FAR), k.shape[2], processors
+        ).with_room()
 
     @property
     def group(self) -> int:

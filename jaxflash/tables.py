@@ -7,6 +7,7 @@ from typing import Any
 import jax
 
 from jaxflash.indices import Index, ravel, unravel
+from jaxflash.sizes import is_single
 from jaxflash.spec import Extras
 
 
@@ -17,7 +18,7 @@ class Table:
 
     Attributes:
         data: `[entries, heads, q, kv]`, or its ref. Any of the last three axes may have size 1.
-        batch: the call's batch axes, before they were merged into one.
+        batch: the call's batch axes, before they were merged into one. A single one may be left out.
         own: the table's, merged into `entries`. Each is the call's, or 1.
     """
 
@@ -26,11 +27,13 @@ class Table:
     own: tuple[int, ...] = dataclasses.field(metadata={"static": True})
 
     def entry(self, batch: Index) -> Index:
+        if not self.batch:
+            return 0 if is_single(self.data.shape[0]) else batch
         return ravel(unravel(batch, self.batch), self.own)
 
     def plane(self, batch: Index, head: Index) -> tuple[Index, Index]:
         """The first two indices of a head's values."""
-        return self.entry(batch), head if self.data.shape[1] > 1 else 0
+        return self.entry(batch), 0 if is_single(self.data.shape[1]) else head
 
 
 def allowed(extras: Extras, tile_of: Callable[[str], jax.Array]) -> jax.Array:

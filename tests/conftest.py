@@ -68,6 +68,7 @@ def pytest_runtest_setup(item):
 @pytest.fixture(params=["direct", "dlpack"] if current_target().is_hopper else ["dlpack"])
 def transport(request, monkeypatch):
     """How torch_bridge reaches the kernels."""
+    monkeypatch.setattr("torch_bridge.verdicts.remembered", {})
     if request.param == "dlpack":
         monkeypatch.setattr("torch_bridge.transport.direct_gpu", lambda device: None)
     return request.param

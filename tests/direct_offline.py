@@ -12,7 +12,7 @@ PROCESSORS = 132
 
 
 def step(kind, static, *tensors):
-    return kind(static, tuple(layouts.Layout.of(i, layouts.key_of(x)) for i, x in enumerate(tensors)))
+    return kind(static, layouts.layouts_of(layouts.keys_of(tensors)))
 
 
 def kernels_of(step):

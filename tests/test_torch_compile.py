@@ -102,10 +102,12 @@ def test_a_decode_step_updates_the_cache():
 
 def test_opcheck():
     q, k, v, d_out = inputs()
-    options = encode({"causal": True, "deterministic": True})
-    out, lse = library.attention(q, k, v, *options)
-    torch.library.opcheck(library.attention_backward, (q, k, v, out, lse, d_out, None, "", *options))
-    torch.library.opcheck(library.attention, (*(x.requires_grad_() for x in (q, k, v)), *options))
+    encoded = encode({"q": q, "k": k, "v": v, "causal": True, "deterministic": True})
+    out, lse = library.attention(*encoded)
+    torch.library.opcheck(library.attention_backward, (out, lse, d_out, None, [True] * 3, *encoded))
+    for x in (q, k, v):
+        x.requires_grad_()
+    torch.library.opcheck(library.attention, encoded)
 
 
 @pytest.mark.parametrize("name", ["plan_paged", "append_kv", "paged_attention"])
@@ -147,9 +149,9 @@ def test_autocast_casts_the_inputs(wrap):
 
 
 def test_selective_checkpointing_can_keep_the_results(monkeypatch):
-    tensors, forwards, forward = inputs(), [], library.transport.forward
+    tensors, forwards, forward = inputs(), [], library.transport.judged_forward
     expected = differentiate(flash_attn, *tensors, causal=True)
-    monkeypatch.setattr(library.transport, "forward", lambda *x: forwards.append(x) or forward(*x))
+    monkeypatch.setattr(library.transport, "judged_forward", lambda *x: forwards.append(x) or forward(*x))
     keep = functools.partial(
         checkpoint.create_selective_checkpoint_contexts, [torch.ops.torch_bridge.attention.default]
     )

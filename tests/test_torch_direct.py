@@ -33,21 +33,31 @@ def integers(values, dtype=torch.int32):
     return torch.tensor(values, dtype=dtype, device="cuda")
 
 
-def plain_attention(q, k, v, return_lse):
-    """Causal, in the dtype of q. No row is empty, since there are no more queries than keys."""
+def plain_attention(q, k, v, return_lse, bias=0, mask=True, segment_ids=None, kv_starts=None):
+    """Causal, in the dtype of q."""
     k, v = (x.repeat_interleave(q.shape[-2] // k.shape[-2], -2) for x in (k, v))
-    scores = torch.einsum("...qhd,...khd->...hqk", q * q.shape[-1] ** -0.5, k)
-    seen = torch.ones(scores.shape[-2:], dtype=torch.bool, device=q.device).tril(k.shape[-3] - q.shape[-3])
+    scores = (torch.einsum("...qhd,...khd->...hqk", q * q.shape[-1] ** -0.5, k) + bias).to(q.dtype)
+    seen = (
+        torch.ones(scores.shape[-2:], dtype=torch.bool, device=q.device).tril(k.shape[-3] - q.shape[-3])
+        & mask
+    )
+    if segment_ids is not None:
+        q_ids, kv_ids = segment_ids[0][..., None, :, None], segment_ids[1][..., None, None, :]
+        seen = seen & (q_ids == kv_ids) & (q_ids >= 0)
+    if kv_starts is not None:
+        seen = seen & (torch.arange(k.shape[-3], device=q.device) >= kv_starts[:, None, None, None])
     scores = scores.masked_fill(~seen, -torch.inf)
-    return torch.einsum("...hqk,...khd->...qhd", scores.softmax(-1), v), scores.logsumexp(-1).mT
+    weights = scores.masked_fill(~seen.any(-1, keepdim=True), 0).softmax(-1) * seen
+    return torch.einsum("...hqk,...khd->...qhd", weights, v), scores.logsumexp(-1).mT
 
 
-def assert_causal(results, *tensors):
+def assert_causal(results, *tensors, **options):
     """Judges by a reference that, unlike JAX's, does not compile for each shape."""
-    exact = differentiate(plain_attention, *(x.float() for x in tensors))
-    plain = differentiate(plain_attention, *tensors)
+    wide = {name: options[name].float() for name in options.get("learn", ())}
+    exact = differentiate(plain_attention, *(x.float() for x in tensors), **options | wide)
+    plain = differentiate(plain_attention, *tensors, **options)
     for name, x in results.items():
-        floor = torch.finfo(tensors[0].dtype).eps * max(exact[name].abs().max().item(), 1)
+        floor = torch.finfo(tensors[0].dtype).eps * max(exact[name].nan_to_num(0, 0, 0).abs().max().item(), 1)
         assert_within_rule(*map(to_numpy, (x, exact[name], plain[name])), floor=floor, name=name)
 
 
@@ -61,6 +71,7 @@ def random_inputs(q_rows, kv_rows, dim=64):
 def compilations(monkeypatch):
     monkeypatch.delenv("JAXFLASH_COMPILE_AHEAD")
     monkeypatch.setattr(torch_bridge.direct.kernels, "_compiled", {})
+    monkeypatch.setattr(torch_bridge.verdicts, "remembered", {})
     torch_bridge.direct.programs._program.cache_clear()
     torch.manual_seed(0)
     codes, load = [], mosaic.load
@@ -120,6 +131,56 @@ def test_new_caches_compile_nothing(compilations, page_size):
         compilations.clear()
         if call % 5 == 0:
             assert_causal({"out": out[-1]}, *(x[-1] for x in (q, k, v, d_out)))
+
+
+def blocky(*shape):
+    """A mask in which some blocks are empty, some full and some mixed."""
+    *outer, rows, columns = shape
+    share = torch.rand(*outer, -(-rows // 150), -(-columns // 150), device="cuda") * 3 - 1
+    share = share.repeat_interleave(150, -2).repeat_interleave(150, -1)[..., :rows, :columns]
+    return torch.rand(shape, device="cuda") < share
+
+
+def documents(batch, queries, keys):
+    ids = (torch.rand(batch, keys, device="cuda") < 1 / 300).cumsum(-1) - 1
+    return ids[:, -queries:], ids
+
+
+def bias(*shape, dtype=torch.bfloat16):
+    return {"bias": torch.randn(shape, dtype=dtype, device="cuda"), "learn": ["bias"]}
+
+
+def starts(batch, keys):
+    return {"kv_starts": torch.randint(keys, (batch,), device="cuda")}
+
+
+TABLES = {
+    "bias of heads": lambda b, q, k: bias(HEADS, q, k),
+    "whole bias, kv_starts": lambda b, q, k: bias(b, HEADS, q, k, dtype=torch.float32) | starts(b, k),
+    "bias of keys, mask of queries": lambda b, q, k: bias(b, 1, 1, k) | {"mask": blocky(b, 1, q, 1)},
+    "shared mask": lambda b, q, k: {"mask": blocky(q, k)},
+    "whole mask, kv_starts": lambda b, q, k: {"mask": blocky(b, HEADS, q, k)} | starts(b, k),
+    "expanded mask of keys": lambda b, q, k: {"mask": blocky(b, 1, 1, k).expand(b, HEADS, q, k)},
+    "segments": lambda b, q, k: {"segment_ids": documents(b, q, k)},
+    "segments, mask, kv_starts": lambda b, q, k: (
+        {"segment_ids": documents(b, q, k), "mask": blocky(q, k)} | starts(b, k)
+    ),
+}
+
+
+@pytest.mark.parametrize("tables", TABLES)
+def test_tables_of_new_sizes_compile_nothing(compilations, tables):
+    for call, (batch, queries, keys) in enumerate(
+        [(2, 577, 577), (3, 2, 31), (5, 256, 1024), (2, 1001, 9000)]
+    ):
+        tensors, options = (
+            random_inputs((batch, queries), (batch, keys)),
+            TABLES[tables](batch, queries, keys),
+        )
+        results = differentiate(flash_attn, *tensors, causal=True, **options)
+        assert bool(compilations) == (call == 0), (batch, queries, keys)
+        compilations.clear()
+        assert_causal(results, *tensors, **options)
 
 
 def kernels_run_by(call):

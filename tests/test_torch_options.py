@@ -53,6 +53,7 @@ def launches(monkeypatch):
 
     for module, name in itertools.product((xla, direct), ("forward", "backward")):
         monkeypatch.setattr(module, name, functools.partial(spy, getattr(module, name)))
+    monkeypatch.setattr(direct, "forward_program", lambda *_: None)
     return seen
 
 
@@ -222,7 +223,9 @@ def test_the_expanded_bias_itself_gets_a_gradient_for_each_copy(monkeypatch, ask
         """Stands in for the kernels, with a gradient that differs from copy to copy."""
         return q.clone(), k.clone(), v.clone(), normal(*extras.bias.shape)
 
-    monkeypatch.setattr("torch_bridge.transport.forward", lambda spec, q, *_: (-q, -q[..., 0]))
+    monkeypatch.setattr(
+        "torch_bridge.transport.judged_forward", lambda _, tensors: (-tensors[0], -tensors[0][..., 0])
+    )
     monkeypatch.setattr("torch_bridge.transport.backward", backward)
     bias = normal(HEADS, ROWS, ROWS).requires_grad_("leaf" not in asked_by).expand(SCORES).requires_grad_()
     if asked_by == "retain_grad":

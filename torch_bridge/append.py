@@ -69,5 +69,5 @@ def append_kv(
     if library.is_watched(k) and not is_differentiated(q):
         rotated = library.append(arguments)
     else:
-        (rotated,) = without_derivative("append_kv", lambda: [serving.append(arguments)], *arguments.values())
+        rotated = without_derivative("append_kv", serving.append, arguments)
     return (k_pages, v_pages) if q is None else (k_pages, v_pages, rotated)

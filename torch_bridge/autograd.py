@@ -1,14 +1,16 @@
 """The `torch.autograd.Function`s: one for dense and packed calls, and one for those with no derivative."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 import torch
 from torch.autograd import forward_ad
 
-from jaxflash.spec import REAL, Extras, Spec
+from jaxflash.spec import REAL
 from torch_bridge import expanded, transport
+from torch_bridge.verdicts import Verdict
 
 
 def refuse(what: str) -> NoReturn:
@@ -19,12 +21,11 @@ def refuse(what: str) -> NoReturn:
     )
 
 
-def attend(spec: Spec, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, extras: Extras) -> Any:
-    """`(out, lse)` of a checked call, both differentiable in every tensor of floats."""
-    reals = [getattr(extras, name) for name in REAL]
-    if is_differentiated(q, k, v, *reals):
-        return _Attention.apply(spec, extras, q, k, v, *reals)
-    return transport.forward(spec, q, k, v, without_repeats(extras))
+def attend(verdict: Verdict, tensors: list[torch.Tensor]) -> Any:
+    """`(out, lse)` of a call, both differentiable in every tensor of floats."""
+    if is_differentiated(*tensors):
+        return _apply_attention(verdict, *tensors)
+    return transport.judged_forward(verdict, tensors)
 
 
 def is_differentiated(*operands: Any) -> bool:
@@ -33,61 +34,76 @@ def is_differentiated(*operands: Any) -> bool:
     return torch.is_grad_enabled() and any([getattr(x, "requires_grad", False) for x in operands])
 
 
-def without_repeats(extras: Extras, names: Sequence[str] = ("bias", "mask")) -> Extras:
-    if extras.bias is None and extras.mask is None:
-        return extras
-    tables = {name: getattr(extras, name) for name in names}
-    return extras._replace(
-        **{name: expanded.shrink(x, expanded.repeated_axes(x)) for name, x in tables.items()}
+def pull_back(
+    verdict: Verdict,
+    tensors: Sequence[torch.Tensor],
+    wanted: Sequence[bool],
+    saved: Any,
+    deterministic: bool,
+    whole_bias: bool,
+) -> list[torch.Tensor | None]:
+    """The gradient of q, k, v and each other tensor that is `wanted`, from `(out, lse, d_out, d_lse)`.
+
+    Unless `whole_bias`, the copies in an expanded bias get equal shares of their sum.
+    """
+    (spec, q, k, v, extras), (_, *numbers, places) = verdict.call(tensors), verdict.numbered
+    learned = {name: n for name in REAL if (n := getattr(places, name)) is not None and wanted[n]}
+    if learned or deterministic:
+        spec = dataclasses.replace(
+            spec, learned=frozenset(learned), deterministic=deterministic or spec.deterministic
+        )
+    extras = expanded.without_repeats(
+        extras, ("mask",) if whole_bias and "bias" in learned else ("bias", "mask")
     )
+    gradients: list[Any] = [None] * len(tensors)
+    for n, x in zip(
+        (*numbers, *learned.values()), transport.backward(spec, q, k, v, extras, saved), strict=True
+    ):
+        gradients[n] = expanded.share_out(x.to(tensors[n].device), tensors[n].shape)
+    return gradients
 
 
 class _Attention(torch.autograd.Function):
-    """The members of `extras` that are floats come again after v, so that autograd sees them."""
-
     @staticmethod
-    def forward(ctx: Any, spec: Spec, extras: Extras, *tensors: Any) -> tuple[torch.Tensor, torch.Tensor]:
-        q, k, v = tensors[:3]
-        out, lse = transport.forward(spec, q, k, v, without_repeats(extras))
-        ctx.spec = transport.as_deterministic_as_asked(spec)
-        ctx.members = [x if type(x) is int else None for x in extras]
-        ctx.repeated = {name: expanded.repeated_axes(getattr(extras, name)) for name in ("bias", "mask")}
-        ctx.summing_node = expanded.summing_node(extras.bias) if ctx.repeated["bias"] else None
-        ctx.save_for_backward(q, k, v, out, lse, *[None if type(x) is int else x for x in extras])
+    def forward(ctx: Any, verdict: Verdict, *tensors: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        out, lse = transport.judged_forward(verdict, tensors)
+        ctx.settings = verdict, torch.are_deterministic_algorithms_enabled(), _summing_node(verdict, tensors)
+        ctx.save_for_backward(out, lse, *tensors)
         ctx.set_materialize_grads(False)  # An unused lse then costs the backward nothing.
         return out, lse
 
     @staticmethod
     def backward(ctx: Any, d_out: torch.Tensor | None, d_lse: torch.Tensor | None) -> tuple[Any, ...]:
-        q, k, v, out, lse, *members = ctx.saved_tensors
-        extras = Extras(*[y if x is None else x for x, y in zip(members, ctx.members, strict=True)])
-        learned = [name for name, x in zip(REAL, ctx.needs_input_grad[5:], strict=True) if x]
-        spec = dataclasses.replace(ctx.spec, learned=frozenset(learned)) if learned else ctx.spec
-        repeated = ctx.repeated
-        if "bias" in learned and not expanded.is_reached(ctx.summing_node):
-            repeated = repeated | {"bias": ()}
-        shrunk = {name: expanded.shrink(getattr(extras, name), x) for name, x in repeated.items() if x}
-        call = spec, q, k, v, extras._replace(**shrunk), (out, lse, d_out, d_lse)
-        if is_differentiated(out, d_out, d_lse):
-            dq, dk, dv, *rest = _Backward.apply(call, out, d_out, d_lse)
-        else:
-            dq, dk, dv, *rest = transport.backward(*call)
-        gradients = dict(zip(learned, rest, strict=True))
-        if "bias" in gradients:
-            gradients["bias"] = expanded.share_out(gradients["bias"], extras.bias.shape)
-        return None, None, dq, dk, dv, *map(gradients.get, REAL)
+        (out, lse, *tensors), (verdict, deterministic, node) = ctx.saved_tensors, ctx.settings
+        saved, wanted, whole_bias = (
+            (out, lse, d_out, d_lse),
+            ctx.needs_input_grad[1:],
+            not expanded.is_reached(node),
+        )
+        run = functools.partial(pull_back, verdict, tensors, wanted, saved, deterministic, whole_bias)
+        return None, *(_Backward.apply(run, *saved) if is_differentiated(*saved) else run())
 
     @staticmethod
     def jvp(ctx: Any, *tangents: Any) -> NoReturn:
         refuse("forward-mode derivatives")
 
 
+# Most of the time of `Function.apply` goes into serving torch.func, which has been refused before.
+_apply_attention = super(torch.autograd.Function, _Attention).apply
+
+
+def _summing_node(verdict: Verdict, tensors: Sequence[torch.Tensor]) -> Any:
+    if (number := verdict.numbered.extras.bias) is None:
+        return None
+    return expanded.summing_node(tensors[number]) if expanded.repeated_axes(tensors[number]) else None
+
+
 class _Backward(torch.autograd.Function):
     """The backward step as a node of the graph, so that every path to a second derivative meets an error."""
 
     @staticmethod
-    def forward(ctx: Any, call: tuple[Any, ...], *sources: torch.Tensor | None) -> tuple[torch.Tensor, ...]:
-        return tuple(transport.backward(*call))
+    def forward(ctx: Any, run: Callable[[], Any], *sources: torch.Tensor | None) -> tuple[torch.Tensor, ...]:
+        return tuple(run())
 
     @staticmethod
     def backward(ctx: Any, *cotangents: Any) -> NoReturn:
@@ -98,18 +114,21 @@ class _Backward(torch.autograd.Function):
         refuse("forward-mode derivatives")
 
 
-def without_derivative(name: str, run: Callable[[], Sequence[Any]], *operands: Any) -> Any:
-    """Returns `run()`. Differentiating that in a tensor among `operands` raises, and names the function."""
+def without_derivative(name: str, run: Callable[[dict[str, Any]], Any], arguments: dict[str, Any]) -> Any:
+    """Returns `run(arguments)`. Differentiating that raises, and names the function."""
     if torch._C._are_functorch_transforms_active():
         _refuse_derivative(name)
-    return _NoDerivative.apply(name, run, *operands) if is_differentiated(*operands) else run()
+    operands = [x for x in arguments.values() if x is not None]
+    if is_differentiated(*operands):
+        return _apply_without_derivative(name, functools.partial(run, arguments), *operands)
+    return run(arguments)
 
 
 class _NoDerivative(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, name: str, run: Callable[[], Any], *operands: Any) -> tuple[torch.Tensor, ...]:
+    def forward(ctx: Any, name: str, run: Callable[[], Any], *operands: Any) -> Any:
         ctx.function = name
-        return tuple(run())
+        return tuple(results) if isinstance(results := run(), list) else results
 
     @staticmethod
     def backward(ctx: Any, *cotangents: Any) -> NoReturn:
@@ -118,6 +137,11 @@ class _NoDerivative(torch.autograd.Function):
     @staticmethod
     def jvp(ctx: Any, *tangents: Any) -> NoReturn:
         _refuse_derivative(ctx.function)
+
+
+_apply_without_derivative = torch.compiler.disable(
+    _NoDerivative.apply, reason="paged_attention and append_kv have no derivative. Use torch.no_grad()."
+)
 
 
 def _refuse_derivative(name: str) -> NoReturn:

@@ -24,7 +24,7 @@ def draw_dropout_key(device: torch.device | str, generator: torch.Generator | No
         _check_generator(generator)
         _check_replay(generator)
     source = device if generator is None else generator.device
-    own = {} if generator is None else {"generator": generator}
+    own: Any = {} if generator is None else {"generator": generator}
     key = torch.randint(-(2**31), 2**31 - 1, (2,), dtype=torch.int32, device=source, **own)
     return key.to(device, non_blocking=key.is_cpu)
 

@@ -1,8 +1,11 @@
 """Lets a bias or a mask that comes expanded reach the kernels at the size of its memory."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
+
+from jaxflash.spec import Extras
 
 
 def repeated_axes(x: torch.Tensor | None) -> tuple[int, ...]:
@@ -17,6 +20,15 @@ def shrink(x: Any, axes: tuple[int, ...]) -> Any:
     for axis in axes:
         x = x.narrow(axis, 0, 1)
     return x
+
+
+def without_repeats(extras: Extras, names: Sequence[str] = ("bias", "mask")) -> Extras:
+    tables = {name: x for name in names if (x := getattr(extras, name)) is not None}
+    return (
+        extras._replace(**{name: shrink(x, repeated_axes(x)) for name, x in tables.items()})
+        if tables
+        else extras
+    )
 
 
 def summing_node(x: torch.Tensor) -> Any:

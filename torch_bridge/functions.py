@@ -8,9 +8,10 @@ from jax.lax import PrecisionLike
 from jaxflash.ops.arguments import flag
 from jaxflash.spec import Backend
 from torch_bridge import library
-from torch_bridge.arguments import Integers, Reals, Window, autocast_dtype, cast, checked_call, common_device
+from torch_bridge.arguments import Integers, Reals, Window, autocast_dtype, cast
 from torch_bridge.autograd import attend, refuse
 from torch_bridge.dropout import key_for_call
+from torch_bridge.verdicts import device_of_qkv, judge_attention
 
 
 def flash_attn(
@@ -60,9 +61,9 @@ def flash_attn(
         of floats.
     """
     return _attend(
-        q,
-        k,
-        v,
+        q=q,
+        k=k,
+        v=v,
         q_lengths=q_lengths,
         kv_lengths=kv_lengths,
         kv_starts=kv_starts,
@@ -134,9 +135,9 @@ def varlen_attention(
         `[q_tokens, heads]` in float32. Both are differentiable in every tensor of floats.
     """
     return _attend(
-        q,
-        k,
-        v,
+        q=q,
+        k=k,
+        v=v,
         cu_seqlens_q=cu_seqlens_q,
         cu_seqlens_k=cu_seqlens_k,
         kv_lengths=kv_lengths,
@@ -160,27 +161,20 @@ def varlen_attention(
     )
 
 
-def _attend(
-    q: torch.Tensor,
-    k: torch.Tensor,
-    v: torch.Tensor,
-    *,
-    generator: torch.Generator | None,
-    return_lse: bool,
-    **options: Any,
-) -> Any:
+def _attend(generator: torch.Generator | None, return_lse: bool, **arguments: Any) -> Any:
     if torch._C._are_functorch_transforms_active():
         refuse("torch.func transforms")
-    device = common_device(q=q, k=k, v=v)
-    if (dtype := autocast_dtype(device)) is not None:
-        options["out_dtype"] = (
-            dtype if options["out_dtype"] == q.dtype != torch.float32 else options["out_dtype"]
-        )
-        q, k, v = cast(q, dtype), cast(k, dtype), cast(v, dtype)
-    options["dropout_key"] = key_for_call(device, options["dropout_rate"], options["dropout_key"], generator)
+    q = arguments["q"]
+    if (dtype := autocast_dtype(q)) is not None:
+        arguments |= {name: cast(arguments[name], dtype) for name in "qkv"}
+        if arguments["out_dtype"] in (torch.bfloat16, torch.float16):
+            arguments["out_dtype"] = dtype
+    rate, key = arguments["dropout_rate"], arguments["dropout_key"]
+    if not isinstance(rate, float) or rate or key is not None or generator is not None:
+        arguments["dropout_key"] = key_for_call(device_of_qkv(arguments), rate, key, generator)
     if library.is_watched(q):
-        out, lse = library.attend(q, k, v, options)
+        out, lse = library.attend(arguments)
     else:
         return_lse = flag("return_lse", return_lse)
-        out, lse = attend(*checked_call(q, k, v, options))
+        out, lse = attend(*judge_attention(arguments))
     return (out, lse) if return_lse else out

@@ -49,9 +49,6 @@ def attention(
     """
     _check_unused(module, others)
     q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
-    if torch.is_autocast_enabled(q.device.type):  # Rotary embeddings leave q and k in float32.
-        dtype = torch.get_autocast_dtype(q.device.type)
-        q, k, v = q.to(dtype), k.to(dtype), v.to(dtype)
 
     bias = position_bias
     if isinstance(attention_mask, Visibility):

@@ -4,18 +4,16 @@ Each takes its arguments `encode`d, and checks them when it runs. Eager calls go
 would double their host time.
 """
 
-import dataclasses
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.library import custom_op
 
-from jaxflash.spec import REAL
 from torch_bridge import serving, transport
-from torch_bridge.arguments import checked_call
-from torch_bridge.autograd import refuse, without_repeats
+from torch_bridge.autograd import pull_back, refuse
 from torch_bridge.encoding import decode, encode
+from torch_bridge.verdicts import device_of_qkv, judge_attention
 
 _PLAIN = (Tensor, torch.nn.Parameter)
 
@@ -27,24 +25,25 @@ def is_watched(x: Tensor) -> bool:
     return torch._C._len_torch_dispatch_stack() > 0 or torch._C._get_tracing_state() is not None
 
 
-def attend(q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any]) -> tuple[Tensor, Tensor]:
+def attend(arguments: dict[str, Any]) -> tuple[Tensor, Tensor]:
+    device_of_qkv(arguments)
     if torch.are_deterministic_algorithms_enabled():
-        options["deterministic"] = True
-    return attention(q, k, v, *encode({name: x for name, x in options.items() if x is not None}))
+        arguments["deterministic"] = True
+    return attention(*encode({name: x for name, x in arguments.items() if x is not None}))
 
 
 @custom_op("torch_bridge::attention", mutates_args=())
 def attention(
-    q: Tensor, k: Tensor, v: Tensor, text: str, tensors: list[Tensor], ints: list[int], floats: list[float]
+    text: str, tensors: list[Tensor], ints: list[int], floats: list[float]
 ) -> tuple[Tensor, Tensor]:
-    spec, q, k, v, extras = checked_call(q, k, v, decode(text, tensors, ints, floats))
-    out, lse = transport.forward(spec, q, k, v, without_repeats(extras))
+    out, lse = transport.judged_forward(*judge_attention(decode(text, tensors, ints, floats)))
     return out, lse
 
 
 @attention.register_fake
-def _(q: Tensor, k: Tensor, v: Tensor, *encoded: Any) -> tuple[Tensor, Tensor]:
-    return _results(q, v.shape[-1], decode(*encoded).get("out_dtype"))
+def _(*encoded: Any) -> tuple[Tensor, Tensor]:
+    arguments = decode(*encoded)
+    return _results(arguments["q"], arguments["v"].shape[-1], arguments.get("out_dtype"))
 
 
 def _results(q: Tensor, v_dim: int, dtype: torch.dtype | None) -> tuple[Tensor, Tensor]:
@@ -53,50 +52,58 @@ def _results(q: Tensor, v_dim: int, dtype: torch.dtype | None) -> tuple[Tensor, 
 
 @custom_op("torch_bridge::attention_backward", mutates_args=())
 def attention_backward(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
     out: Tensor,
     lse: Tensor,
     d_out: Tensor | None,
     d_lse: Tensor | None,
-    learned: str,
+    wanted: list[bool],
     text: str,
     tensors: list[Tensor],
     ints: list[int],
     floats: list[float],
 ) -> list[Tensor]:
-    """The gradients of q, k, v and the options that `learned` names."""
-    options, names = decode(text, tensors, ints, floats), learned.split()
-    spec, q, k, v, extras = checked_call(q, k, v, options)
-    spec = dataclasses.replace(spec, learned=frozenset(names))
-    extras = without_repeats(extras, ("mask",) if "bias" in names else ("bias", "mask"))
-    gradients = transport.backward(spec, q, k, v, extras, (out, lse, d_out, d_lse))
-    return [x.to(like.device) for x, like in zip(gradients, (q, k, v, *map(options.get, names)), strict=True)]  # type: ignore[union-attr]
+    """The gradients of the tensors that are `wanted`."""
+    # Fresh objects tell the tensors apart, even if one was passed twice.
+    tensors = [x.detach() for x in tensors]
+    verdict, seen = judge_attention(decode(text, tensors, ints, floats))
+    asked = [x for x, is_wanted in zip(tensors, wanted, strict=True) if is_wanted]
+    needed = [any(x is y for y in asked) for x in seen]
+    gradients = pull_back(
+        verdict, seen, needed, (out, lse, d_out, d_lse), deterministic=False, whole_bias=True
+    )
+    by_tensor: Any = dict(zip(seen, gradients, strict=True))
+    return [by_tensor[x] for x in asked]
 
 
 @attention_backward.register_fake
-def _(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> list[Tensor]:
-    learned, options = rest[4].split(), decode(*rest[5:])
-    return [x.new_empty(x.shape) for x in (q, k, v, *(options[name] for name in learned))]
+def _(
+    out: Tensor,
+    lse: Tensor,
+    d_out: Any,
+    d_lse: Any,
+    wanted: list[bool],
+    text: str,
+    tensors: list[Tensor],
+    *_: Any,
+) -> list[Tensor]:
+    return [x.new_empty(x.shape) for x, is_wanted in zip(tensors, wanted, strict=True) if is_wanted]
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    q, k, v, ctx.text, tensors, ctx.ints, ctx.floats = inputs
-    ctx.save_for_backward(q, k, v, *output, *tensors)
+    ctx.text, tensors, ctx.ints, ctx.floats = inputs
+    ctx.save_for_backward(*output, *tensors)
     ctx.set_materialize_grads(False)
 
 
 def _pull_back(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None) -> tuple[Any, ...]:
-    q, k, v, out, lse, *tensors = ctx.saved_tensors
-    numbered = decode(ctx.text, [{number} for number in range(len(tensors))], ctx.ints, ctx.floats)
-    numbers = {name: min(x) for name in REAL if isinstance(x := numbered.get(name), set)}
-    learned = {name: number for name, number in numbers.items() if ctx.needs_input_grad[4][number]}
-    encoded = ctx.text, tensors, ctx.ints, ctx.floats
-    dq, dk, dv, *rest = attention_backward(q, k, v, out, lse, d_out, d_lse, " ".join(learned), *encoded)
-    gradients = dict(zip(learned.values(), rest, strict=True))
-    nothing = [None if x else [] for x in (ctx.ints, ctx.floats)]  # PyTorch takes [] for a list of tensors.
-    return dq, dk, dv, None, [*map(gradients.get, range(len(tensors)))], *nothing
+    (out, lse, *tensors), wanted = ctx.saved_tensors, ctx.needs_input_grad[1]
+    gradients = iter(
+        attention_backward(out, lse, d_out, d_lse, wanted, ctx.text, tensors, ctx.ints, ctx.floats)
+    )
+    nothing: Any = [
+        None if x else [] for x in (ctx.ints, ctx.floats)
+    ]  # PyTorch takes [] for a list of tensors.
+    return None, [next(gradients) if is_wanted else None for is_wanted in wanted], *nothing
 
 
 attention.register_autograd(_pull_back, setup_context=_save)

@@ -78,15 +78,15 @@ def paged_attention(
         out_dtype=out_dtype,
         backend=backend,
     )
-    if (dtype := autocast_dtype(common_device(q=q, k_pages=k_pages))) is not None:
+    if not (isinstance(q, torch.Tensor) and isinstance(k_pages, torch.Tensor)):
+        common_device(q=q, k_pages=k_pages)
+    if (dtype := autocast_dtype(q)) is not None:
         arguments["q"] = cast(q, dtype if k_pages.dtype == torch.float8_e4m3fn else k_pages.dtype)
     if library.is_watched(q) and not is_differentiated(*arguments.values()):
         out, lse = library.paged_attention(*library.encode(arguments))
     else:
         return_lse = flag("return_lse", return_lse)
-        out, lse = without_derivative(
-            "paged_attention", lambda: serving.attend(arguments), *arguments.values()
-        )
+        out, lse = without_derivative("paged_attention", serving.attend, arguments)
     return (out, lse) if return_lse else out
 
 
@@ -120,8 +120,13 @@ def plan_paged(
         num_splits=num_splits,
         sm_margin=sm_margin,
     )
-    if isinstance(kv_lengths, torch.Tensor) and library.is_watched(kv_lengths):
-        splits = library.plan_paged(*library.encode(arguments))
+    if (
+        library.is_watched(kv_lengths)
+        if isinstance(kv_lengths, torch.Tensor)
+        else torch.compiler.is_compiling()
+    ):
+        arguments["kv_lengths"] = torch.as_tensor(kv_lengths)
+        splits: Any = library.plan_paged(*library.encode(arguments))
     else:
         splits = serving.plan(arguments)
     return PagedPlan(splits, None if num_splits is None else int(num_splits), int(sm_margin))

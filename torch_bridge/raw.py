@@ -10,15 +10,16 @@ from typing import Any
 import torch
 
 from torch_bridge import transport
-from torch_bridge.arguments import checked_call, common_device
 from torch_bridge.transport import Buffers
+from torch_bridge.verdicts import judge_attention
 
 
 def forward(
     q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, *, into: Buffers = (), **options: Any
 ) -> Sequence[torch.Tensor]:
     """`(out, lse)`."""
-    return transport.forward(*_call(q, k, v, options), into=into)
+    verdict, tensors = _judge(q, k, v, options)
+    return transport.judged_forward(verdict, tensors, into)
 
 
 def backward(
@@ -33,9 +34,12 @@ def backward(
     **options: Any,
 ) -> Sequence[torch.Tensor]:
     """`(dq, dk, dv)`."""
-    return transport.backward(*_call(q, k, v, options), saved=(out, lse, d_out, None), into=into)
+    verdict, tensors = _judge(q, k, v, options)
+    spec, q, k, v, extras = verdict.call(tensors)
+    return transport.backward(spec, q, k, v, extras, (out, lse, d_out, None), into)
 
 
-def _call(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, options: dict[str, Any]) -> Any:
-    common_device(q=q, k=k, v=v)
-    return checked_call(q, k, v, {name: x for name, x in options.items() if x is not None})
+def _judge(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, options: dict[str, Any]) -> Any:
+    return judge_attention(
+        {"q": q, "k": k, "v": v} | {name: x for name, x in options.items() if x is not None}
+    )

@@ -10,28 +10,22 @@ from jaxflash.ops.append import append_call
 from jaxflash.ops.paged import paged_call
 from jaxflash.ops.plan import plan_call
 from torch_bridge import transport
-from torch_bridge.arguments import checked, common_device
-
-_untraced = torch.compiler.disable(
-    reason="paged_attention and append_kv have no derivative. Compile them under torch.no_grad()."
-)
+from torch_bridge.arguments import common_device
+from torch_bridge.verdicts import judge
 
 
-@_untraced
 def attend(arguments: dict[str, Any]) -> Sequence[torch.Tensor]:
-    return transport.forward(*checked(paged_call, _device_of_cache(arguments, "q"), arguments))
+    return transport.judged_forward(*judge(paged_call, _device_of_cache, arguments))
 
 
-@_untraced
 def append(arguments: dict[str, Any]) -> torch.Tensor | None:
     """Returns the rotated queries, if any."""
-    return transport.append(*checked(append_call, _device_of_cache(arguments, "k", "v", "q"), arguments))
+    return transport.judged_append(*judge(append_call, _device_of_cache, arguments))
 
 
-@_untraced
 def plan(arguments: dict[str, Any]) -> torch.Tensor:
-    device = plan_device(arguments["kv_lengths"])
-    return transport.plan(device, *checked(plan_call, device, arguments))
+    verdict, tensors = judge(plan_call, lambda x: plan_device(x["kv_lengths"]), arguments)
+    return transport.plan(verdict.device, *verdict.call(tensors))
 
 
 def plan_device(kv_lengths: Any) -> torch.device:
@@ -44,9 +38,11 @@ def plan_device(kv_lengths: Any) -> torch.device:
     return torch.device("cpu")
 
 
-def _device_of_cache(arguments: dict[str, Any], *others: str) -> torch.device:
+def _device_of_cache(arguments: dict[str, Any]) -> torch.device:
     """It must be that of the other tensors, and the cache must be of use where it lies."""
-    tensors = {name: x for name in (*others, "k_pages", "v_pages") if (x := arguments[name]) is not None}
+    tensors = {
+        name: x for name in ("k", "v", "q", "k_pages", "v_pages") if (x := arguments.get(name)) is not None
+    }
     device = common_device(**tensors)
     for name in ("k_pages", "v_pages"):
         x = tensors.get(name)

@@ -18,8 +18,45 @@ from jaxflash.backends import FallbackWarning
 from jaxflash.ops.appending import Layout, Tokens
 from jaxflash.spec import Extras, Spec
 from torch_bridge import dlpack, xla
+from torch_bridge.expanded import without_repeats
+from torch_bridge.verdicts import Verdict, signature
 
 type Buffers = Sequence[torch.Tensor | None]  # Each takes a result's place, and may have any strides.
+
+
+def judged_forward(
+    verdict: Verdict, tensors: Sequence[torch.Tensor], into: Buffers = ()
+) -> Sequence[torch.Tensor]:
+    """`forward`, by the shortest way there is."""
+    if program := _shortcut("forward_program", verdict, tensors, *into):
+        given = [tensors[number] for number in verdict.numbers.values()]
+        return _deliver(program(given + [x for x in into if x is not None] if into else given), into)
+    spec, q, k, v, extras = verdict.call(tensors)
+    return forward(spec, q, k, v, without_repeats(extras), into)
+
+
+def judged_append(verdict: Verdict, tensors: Sequence[torch.Tensor]) -> torch.Tensor | None:
+    """`append`, likewise."""
+    if program := _shortcut("append_program", verdict, tensors):
+        given = [tensors[number] for number in verdict.numbers.values()]
+        torch.autograd.graph.increment_version(given[: 1 + (verdict.numbered[2] is not None)])
+        return program(given)[0]
+    return append(*verdict.call(tensors))
+
+
+def _shortcut(finder: str, verdict: Verdict, tensors: Sequence[torch.Tensor], *into: Any) -> Any:
+    """The program of direct launch that takes the tensors just as they are, if there is one."""
+    if verdict.shortcuts is None:
+        return None
+    key = torch._C._get_sm_carveout_experimental(), *[signature(x, []) for x in into]
+    if key not in verdict.shortcuts:
+        gpu, program = direct_gpu(verdict.device), None
+        if gpu and verdict.needs_nothing_sent(tensors):
+            static, *operands = verdict.call(tensors)
+            static = _leaving_room(static, operands[0]) if isinstance(static, Spec) else static
+            program = getattr(_direct(), finder)(gpu, static, *operands, *into)
+        verdict.shortcuts[key] = program
+    return verdict.shortcuts[key]
 
 
 def forward(
@@ -42,7 +79,7 @@ def backward(
     into: Buffers = (),
 ) -> Sequence[torch.Tensor]:
     """From `(out, lse, d_out, d_lse)` to `(dq, dk, dv)` and the gradients of `spec.learned`."""
-    spec, gpu = _leaving_room(as_deterministic_as_asked(spec), q), direct_gpu(q.device)
+    spec, gpu = _leaving_room(_as_deterministic_as_asked(spec), q), direct_gpu(q.device)
     if gpu and _direct().serves(spec, q, k, v, extras):
         return _deliver(_direct().backward(gpu, spec, q, k, v, extras, saved, into), into)
     return _deliver(xla.backward(spec, q, k, v, extras, *saved), into)
@@ -80,7 +117,7 @@ def reason_to_copy(cache: torch.Tensor, backend: Any = None) -> str | None:
     return dlpack.reason_to_copy(cache)
 
 
-def as_deterministic_as_asked(spec: Spec) -> Spec:
+def _as_deterministic_as_asked(spec: Spec) -> Spec:
     """Follows `torch.use_deterministic_algorithms`."""
     if torch.are_deterministic_algorithms_enabled():
         return dataclasses.replace(spec, deterministic=True)

@@ -9,8 +9,18 @@
 | `devices`, `trial` | open a GPU, and try all of this on it |
 """
 
-from torch_bridge.direct.calls import append, backward, forward, plan, serves
+from torch_bridge.direct.calls import append, append_program, backward, forward, forward_program, plan, serves
 from torch_bridge.direct.layouts import obstacle
 from torch_bridge.direct.trial import tried
 
-__all__ = ["append", "backward", "forward", "obstacle", "plan", "serves", "tried"]
+__all__ = [
+    "append",
+    "append_program",
+    "backward",
+    "forward",
+    "forward_program",
+    "obstacle",
+    "plan",
+    "serves",
+    "tried",
+]

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,21 +12,25 @@ import torch
 from jaxflash.call import DIM_MULTIPLE
 from jaxflash.kernels import hopper
 from jaxflash.ops import appending
-from jaxflash.spec import AXES, DESCALES, REAL, Extras, Spec
+from jaxflash.spec import AXES, DESCALES, REAL, TABLES, Extras, Spec
 from torch_bridge.arguments import jax_dtype, narrowed
-from torch_bridge.direct import small_sums, steps
+from torch_bridge.direct import small_sums, steps, tables
 from torch_bridge.direct.devices import Gpu
-from torch_bridge.direct.layouts import Layout, key_of, obstacle
-from torch_bridge.direct.programs import run
+from torch_bridge.direct.layouts import keys_of, obstacle
+from torch_bridge.direct.programs import Program, program, run
 
-_DTYPES = [torch.float32 if name in REAL + DESCALES else torch.int32 for name in Extras._fields]
+_DTYPES = [
+    None if name in TABLES else torch.float32 if name in REAL + DESCALES else torch.int32
+    for name in Extras._fields
+]
+_TOKEN_DTYPES = [None] * 5 + [torch.float32] * 2 + [torch.int32] * len(appending.Places._fields)
 
 
 def serves(spec: Spec, q: torch.Tensor, k: torch.Tensor, v: Any, extras: Extras) -> bool:
-    """Not the calls that take the portable kernels, nor those with a value for each score."""
-    v_dim = (k if v is None else v).shape[-1]
-    tables = extras.bias is not None or extras.sparse
-    return not tables and _has_kernels(spec, q.dtype, k.dtype, k.shape[-1], v_dim)
+    """Not the calls that take the portable kernels, nor a table that would be broadcast over batch axes."""
+    if q.ndim > 4 and (extras.bias is not None or extras.sparse):
+        return False
+    return _has_kernels(spec, q.dtype, k.dtype, k.shape[-1], (k if v is None else v).shape[-1])
 
 
 @functools.lru_cache(maxsize=1024)
@@ -41,16 +46,34 @@ def forward(
     """`(out, lse)`. Each is written into its buffer, if it has one that will do."""
     if _is_empty(q, k, extras):
         out = q.new_zeros((*q.shape[:-1], spec.v_dim(v)), dtype=getattr(torch, spec.out_dtype.name))
-        return out, small_sums.lse_without_keys(q, extras)
+        return out, small_sums.without_sinks_in_padding(small_sums.lse_without_keys(q, extras), extras)
     if spec.paging is not None:
-        k, v = _halves(spec, k, v)
-        tensors = _readable(q.flatten(0, -3)), *_with_one_table(_readable(k), _readable(v))
-        return run(gpu, steps.Paged, spec, (*tensors, *_members(extras)))
+        q, k, v = _readable(q), _readable(k), v if v is None else _readable(v)
+        takes_q, takes_cache = steps.Paged.takes(keys_of((q, k, v)))
+        k, v = (k, v) if takes_cache else (x if x is None else x.contiguous() for x in (k, v))
+        return run(gpu, steps.Paged, spec, (q if takes_q else q.contiguous(), k, v, *_members(extras)))
     if _is_plain(q, v):
         tensors = _readable(q), _readable(k), _readable(v)
-        return run(gpu, steps.Forward, spec, (*tensors, *_members(extras)), _writable(into, q.ndim))
-    out, lse = forward(gpu, spec, *map(_plain, (q, k, v)), _with_flat_batch(extras, q), ())  # type: ignore[call-arg]
+        members = _members(tables.arranged(spec, extras))
+        out, lse = run(gpu, steps.Forward, spec, (*tensors, *members), _writable(into, q.ndim))
+        return out, small_sums.without_sinks_in_padding(lse, extras)
+    out, lse = forward(gpu, spec, _plain(q), _plain(k), _plain(v), _with_flat_batch(extras, q), ())
     return _like(out, (*q.shape[:-1], v.shape[-1])), lse.view(q.shape[:-1]).detach()
+
+
+def forward_program(
+    gpu: Gpu, spec: Spec, q: torch.Tensor, k: torch.Tensor, v: Any, extras: Extras, *into: Any
+) -> Program | None:
+    """All that `forward` does, if it takes the tensors and the buffers as they are."""
+    given = q, k, v, *extras
+    if not serves(spec, q, k, v, extras) or _is_empty(q, k, extras) or not _are(_DTYPES, extras):
+        return None
+    if any(x is not None and obstacle(x) for x in (q, k, v)) or not tables.are_arranged(extras):
+        return None
+    if spec.paging is not None:
+        return program(gpu, steps.Paged, spec, given) if all(steps.Paged.takes(keys_of(given[:3]))) else None
+    writable = all(map(operator.is_, into, _writable(into, q.ndim)))
+    return program(gpu, steps.Forward, spec, given, into) if _is_plain(q, v) and writable else None
 
 
 def backward(
@@ -67,21 +90,21 @@ def backward(
     out, lse, d_out, d_lse = saved
     if _is_empty(q, k, extras):
         dq, dk, dv = (x.new_zeros(x.shape) for x in (q, k, v))
-        terms, d_slopes = None, torch.zeros_like(lse)
+        parts = [None, torch.zeros_like(lse), None]
     else:
         plain = _is_plain(q, v)
         tensors = q, k, v, out, torch.zeros_like(out) if d_out is None else d_out
         tensors = [_readable(x if plain else _plain(x)) for x in tensors]
         rows = [x if x is None else x.resolve_neg().reshape(tensors[0].shape[:-1]) for x in (lse, d_lse)]
-        members = _members(extras if plain else _with_flat_batch(extras, q))
+        members = _members(tables.arranged(spec, extras if plain else _with_flat_batch(extras, q)))
         given = *tensors[:3], *members, tensors[3], rows[0], tensors[4], rows[1]
         into = _writable(into, q.ndim) if plain and not spec.raw_dq else ()
-        dq, dk, dv, terms, d_slopes, _ = run(gpu, steps.Backward, spec, given, into)
+        dq, dk, dv, *parts = run(gpu, steps.Backward, spec, given, into)
         if not plain:
             dq, dk, dv = _like(dq, q.shape), _like(dk, k.shape), _like(dv, v.shape)
     if not spec.learned:
         return dq, dk, dv
-    dq, learned = small_sums.of_options(spec, q, extras, lse, d_lse, dq, terms, d_slopes)
+    dq, learned = small_sums.of_options(spec, q, k, extras, lse, d_lse, dq, *parts)
     return dq, dk, dv, *learned
 
 
@@ -97,17 +120,31 @@ def append(
 ) -> torch.Tensor | None:
     """Returns the rotated queries, if any."""
     k, q, places = tokens.k, tokens.q, tokens.places
-    if not k.numel() or (places.cu_seqlens_q is not None and len(places.cu_seqlens_q) == 1):
+    if _has_no_tokens(tokens):
         return None if q is None else q.clone(memory_format=torch.contiguous_format)
-    caches = k_pages.unbind() if layout.paging.fused else (k_pages, v_pages)
     if places.page_table is not None and not places.page_table.numel():
         places = places._replace(page_table=places.page_table.new_full((len(places.page_table),), -1))
     if isinstance(places.slots, torch.Tensor):
         places = places._replace(slots=places.slots.reshape(k.shape[:-2]))
-    arrays = [x if x is None else x.resolve_neg() for x in tokens[:-3]]
-    descales = [_as(torch.float32, x) for x in tokens[-3:-1]]
-    given = *caches, *arrays, *descales, *(_as(torch.int32, x) for x in places)
-    return run(gpu, steps.Append, layout.rotary, given)[0]
+    arrays = [*map(_as, _TOKEN_DTYPES, (*tokens[:-1], *places))]
+    return run(gpu, steps.Append, layout.rotary, (k_pages, v_pages, *arrays))[0]
+
+
+def append_program(
+    gpu: Gpu, layout: appending.Layout, k_pages: torch.Tensor, v_pages: Any, tokens: appending.Tokens
+) -> Program | None:
+    """All that `append` does, if it takes the tensors as they are."""
+    arrays, (table, *_, slots, _) = (*tokens[:-1], *tokens.places), tokens.places
+    if _has_no_tokens(tokens) or not _are(_TOKEN_DTYPES, arrays) or (table is not None and not table.numel()):
+        return None
+    if isinstance(slots, torch.Tensor) and slots.shape != tokens.k.shape[:-2]:
+        return None
+    return program(gpu, steps.Append, layout.rotary, (k_pages, v_pages, *arrays))
+
+
+def _has_no_tokens(tokens: appending.Tokens) -> bool:
+    offsets = tokens.places.cu_seqlens_q
+    return not tokens.k.numel() or (offsets is not None and len(offsets) == 1)
 
 
 def _is_empty(q: torch.Tensor, k: torch.Tensor, extras: Extras) -> bool:
@@ -146,22 +183,6 @@ def _with_flat_batch(extras: Extras, q: torch.Tensor) -> Extras:
     return Extras(*map(flat, Extras._fields, extras))
 
 
-def _halves(spec: Spec, k: torch.Tensor, v: Any) -> Sequence[torch.Tensor]:
-    return (k, v) if v is not None else k.unbind() if spec.paging and spec.paging.fused else (k, k)
-
-
-def _with_one_table(k: torch.Tensor, v: torch.Tensor) -> Sequence[torch.Tensor]:
-    """Keys and values must have the same `Paging.strides`, and rows that an int32 can count."""
-    return (k, v) if _share_rows(key_of(k), key_of(v)) else (k.contiguous(), v.contiguous())
-
-
-@functools.lru_cache(maxsize=1024)
-def _share_rows(*keys: Any) -> bool:
-    k, v = (Layout.of(0, key) for key in keys)
-    (page, key), (pages, page_size) = k.pages()[1], k.shape[:2]
-    return (page, key) == v.pages()[1] and pages * page + page_size * key < 2**31
-
-
 def _readable(x: torch.Tensor) -> torch.Tensor:
     return x if obstacle(x) is None else torch.empty(x.shape, dtype=x.dtype, device=x.device).copy_(x)
 
@@ -175,7 +196,14 @@ def _members(extras: Extras) -> list[Any]:
     return [x if x is None else _as(dtype, x) for dtype, x in zip(_DTYPES, extras, strict=True)]
 
 
-def _as(dtype: torch.dtype, x: Any) -> Any:
+def _as(dtype: torch.dtype | None, x: Any) -> Any:
+    """None takes any dtype."""
     if x is None or type(x) is int:
         return x
-    return narrowed(x.resolve_neg()) if dtype is torch.int32 else x.resolve_neg().float()
+    return narrowed(x.resolve_neg()) if dtype is torch.int32 else x.resolve_neg().to(dtype or x.dtype)
+
+
+def _are(dtypes: Sequence[torch.dtype | None], members: Sequence[Any]) -> bool:
+    """Whether `_as` would change none of them."""
+    pairs = [(dtype, x) for dtype, x in zip(dtypes, members, strict=True) if isinstance(x, torch.Tensor)]
+    return all(dtype in (None, x.dtype) and not x.is_neg() for dtype, x in pairs)

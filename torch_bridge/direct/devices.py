@@ -1,27 +1,28 @@
 """The GPUs on which kernels are launched directly."""
 
 import ctypes
+import dataclasses
 import functools
-from typing import NamedTuple
 
 import torch
 
 
-class Gpu(NamedTuple):
+@dataclasses.dataclass(frozen=True, eq=False)
+class Gpu:
     device: torch.device
     processors: int
-    context: int
+    context: ctypes.c_void_p
 
     @staticmethod
     def open(device: torch.device) -> "Gpu":
         handle, context = ctypes.c_int(), ctypes.c_void_p()
         _call("cuDeviceGet", ctypes.byref(handle), device.index)
         _call("cuDevicePrimaryCtxRetain", ctypes.byref(context), handle)
-        return Gpu(device, torch.cuda.get_device_properties(device).multi_processor_count, context.value or 0)
+        return Gpu(device, torch.cuda.get_device_properties(device).multi_processor_count, context)
 
     def enter(self) -> None:
         """Gives this thread PyTorch's context. A new thread has none, and Mosaic would abort."""
-        _call("cuCtxSetCurrent", ctypes.c_void_p(self.context))
+        _call("cuCtxSetCurrent", self.context)
 
 
 def _call(name: str, *arguments: object) -> None:

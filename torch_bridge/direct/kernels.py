@@ -77,15 +77,15 @@ class Kernel(NamedTuple):
 
 
 class Bound(NamedTuple):
-    """A kernel, the memories of its arrays, and its packed integers."""
+    """A kernel, its arrays, and its packed integers."""
 
     kernel: Kernel
-    memories: list[int]
+    buffers: list[Buffer]
     integers: bytes
 
 
 def bind(launch: Launch) -> Bound:
-    memories: list[int] = []
+    buffers: list[Buffer] = []
     integers: list[int] = []
 
     def passed(numbers: Iterable[int]) -> Iterator[int | ptx.Argument]:
@@ -95,14 +95,14 @@ def bind(launch: Launch) -> Bound:
 
     def take_out(x: Any) -> Any:
         if isinstance(x, Buffer):
-            memories.append(x.memory)
+            buffers.append(x)
             first = len(integers)
             return _Array(tuple(passed(x.shape)), tuple(passed(x.strides)), x.dtype, first)
         return next(passed([x])) if isinstance(x, Size) else x
 
     leaves, tree = jax.tree.flatten(launch)
     return Bound(
-        Kernel(tree, tuple(map(take_out, leaves))), memories, struct.pack(f"{len(integers)}q", *integers)
+        Kernel(tree, tuple(map(take_out, leaves))), buffers, struct.pack(f"{len(integers)}q", *integers)
     )
 
 

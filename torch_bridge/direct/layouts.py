@@ -1,6 +1,7 @@
 """How tensors lie in memory, and how the kernels see them there."""
 
 import functools
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -21,22 +22,39 @@ class Layout(NamedTuple):
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     dtype: torch.dtype
+    offset: int = 0
 
-    @staticmethod
-    def of(memory: int, key: Any) -> Any:
-        """From what `key_of` gave."""
-        if not isinstance(key, tuple):
-            return key
-        shape, strides, dtype = key
-        return Layout(
-            memory, (*shape,), (*(n * (size > 1) for size, n in zip(shape, strides, strict=True)),), dtype
-        )
+    def halves(self) -> tuple["Layout", "Layout"]:
+        """The keys and the values of a fused cache."""
+        keys = self._replace(shape=self.shape[1:], strides=self.strides[1:])
+        return keys, keys._replace(offset=self.strides[0] * self.dtype.itemsize)
+
+    def tokens(self) -> "Layout | None":
+        """From `[sequences, q_len, heads, dim]` to one axis of tokens, if that is a view."""
+        if len(self.shape) == 3:
+            return self
+        (sequences, q_len, *head), (outer, inner, *strides) = self.shape, self.strides
+        if sequences > 1 and q_len > 1 and outer != q_len * inner:
+            return None
+        return self._replace(shape=(sequences * q_len, *head), strides=(inner or outer, *strides))
 
     def rows(self, batch: int, rows: int) -> Buffer:
         """As `[batch, rows, heads, dim]`, if there is no `obstacle`."""
         unused = math.lcm(self.shape[-1], PIECE)  # TMA checks even the stride of an axis of size 1.
         outer = (Size(n or unused) for n in (0, *self.strides)[-4:-1])
-        return Buffer(self.memory, (batch, rows, *self.shape[-2:]), (*outer, 1), jax_dtype(self.dtype))
+        return Buffer(
+            self.memory, (batch, rows, *self.shape[-2:]), (*outer, 1), jax_dtype(self.dtype), self.offset
+        )
+
+    def table(self, batch: int, q_rows: int, kv_rows: int) -> Buffer:
+        """As `[batch, heads, q, kv]`, where what is broadcast has size 1. See `tables.py`."""
+        strides, heads = (0, 0, 0, 0, *self.strides)[-4:], (1, 1, 1, *self.shape)[-3]
+        shape = tuple(
+            size if n else 1 for size, n in zip((batch, heads, q_rows, kv_rows), strides, strict=True)
+        )
+        *outer, row = (Size(n) if n else PIECE for n in strides[:3])
+        dtype = torch.int8 if self.dtype is torch.bool else self.dtype
+        return Buffer(self.memory, shape, (*outer, row if strides[3] else 1, 1), jax_dtype(dtype))
 
     def pages(self) -> tuple["Layout", tuple[int, int]]:
         """A cache with its pages and their keys in one axis of rows, and the `Paging.strides` for that."""
@@ -45,9 +63,20 @@ class Layout(NamedTuple):
         return self._replace(strides=(0, unit, *head)), (page // max(unit, 1), key // max(unit, 1))
 
 
-def key_of(x: Any) -> Any:
-    """A tensor's layout in a form that is quick to make and to hash. Ints and None stay."""
-    return x if x is None or type(x) is int else (x.shape, x.stride(), x.dtype)
+def keys_of(given: Sequence[Any]) -> tuple[Any, ...]:
+    """Tensors' layouts in a form that is quick to make and to hash. Ints and None stay."""
+    return tuple([x if x is None or type(x) is int else (x.shape, x.stride(), x.dtype) for x in given])
+
+
+def layouts_of(keys: Sequence[Any]) -> tuple[Any, ...]:
+    """The tensors among them are memories 0, 1, and so on."""
+    memories = itertools.count()
+
+    def layout(shape: Any, strides: Any, dtype: torch.dtype) -> Layout:
+        strides = tuple(n * (size > 1) for size, n in zip(shape, strides, strict=True))
+        return Layout(next(memories), tuple(shape), strides, dtype)
+
+    return tuple(layout(*key) if isinstance(key, tuple) else key for key in keys)
 
 
 def spread(x: Layout | int | None, shape: Sequence[int], absent: int | None = None) -> Any:
@@ -58,7 +87,7 @@ def spread(x: Layout | int | None, shape: Sequence[int], absent: int | None = No
     if absent is not None:
         strides.insert(absent, 0)
     varying = (0 if is_single(size) else Size(n) for size, n in zip(shape, strides, strict=True))
-    return Buffer(x.memory, tuple(shape), tuple(varying), jax_dtype(x.dtype))
+    return Buffer(x.memory, tuple(shape), tuple(varying), jax_dtype(x.dtype), x.offset)
 
 
 def obstacle(x: torch.Tensor) -> str | None:

@@ -119,7 +119,7 @@ def _without_devices() -> Iterator[None]:
         yield
 
 
-_own_client = functools.cache(xla_client.make_cpu_client)
+_own_client: Any = functools.cache(xla_client.make_cpu_client)
 
 
 def _source_of(view: Any) -> tuple[int, list[int]]:

@@ -3,10 +3,11 @@
 import abc
 import dataclasses
 import functools
+import itertools
 import os
 import struct
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import torch
@@ -14,11 +15,13 @@ import torch
 from jaxflash.sizes import Size
 from torch_bridge.direct import kernels
 from torch_bridge.direct.devices import Gpu
-from torch_bridge.direct.layouts import Layout, key_of
+from torch_bridge.direct.layouts import Layout, keys_of, layouts_of
 from torch_bridge.direct.mosaic import Entry
 from torch_bridge.direct.recording import Buffer, Recording, row_major
 
 _ALIGNMENT = 256  # Of each buffer in the scratch memory.
+# As Inductor does. It takes a third of the time of `torch.empty`.
+_allocate = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,41 +44,54 @@ class Step(abc.ABC):
         return shape
 
 
-class Program(NamedTuple):
-    """Its memories are the given tensors, the buffers for results, the `new` results, and the scratch."""
+@dataclasses.dataclass(frozen=True, slots=True)
+class Program:
+    """Its memories are the tensors that it is called with, then the `new` results, then the scratch.
 
-    launches: list[tuple[Entry, Callable[..., bytes], list[int], bytes]]
-    new: list[tuple[tuple[int, ...], torch.dtype]]
-    scratch: list[int]  # Where each part begins, and where the last ends.
+    Attributes:
+        launches: each kernel, how to pack its addresses, each one's memory and offset, and its integers.
+        new: the shape, strides and dtype of each.
+        results: their memories.
+    """
+
+    gpu: Gpu
+    launches: list[tuple[Entry, Callable[..., bytes], list[tuple[int, int]], bytes]]
+    new: list[tuple[tuple[int, ...], tuple[int, ...], torch.dtype]]
     results: list[int | None]
 
+    def __call__(self, tensors: list[torch.Tensor]) -> list[Any]:
+        """Returns the step's results, on the current stream."""
+        index = self.gpu.device.index
+        if torch._C._cuda_getDevice() != index:
+            with torch.cuda.device(index):
+                return self(tensors)
+        memories = [*tensors, *itertools.starmap(_allocate, self.new)]
+        addresses, stream = [x.data_ptr() for x in memories], torch._C._cuda_getCurrentRawStream(index)
+        self.gpu.enter()
+        for entry, pack, arrays, integers in self.launches:
+            entry(stream, pack(*[addresses[memory] + offset for memory, offset in arrays]) + integers)
+        return [None if memory is None else memories[memory] for memory in self.results]
 
-def run(
-    gpu: Gpu, step: type[Step], static: Any, tensors: Sequence[Any], into: Sequence[Any] = ()
-) -> list[Any]:
-    """Returns the step's results, on the current stream. Those that are not one of `into` are row-major."""
-    index = gpu.device.index
-    if torch.cuda.current_device() != index:
-        with torch.cuda.device(index):
-            return run(gpu, step, static, tensors, into)
-    memories = [*tensors, *into]
-    program = _program(gpu, step, static, tuple(map(key_of, memories)), len(into))
-    memories += [torch.empty(shape, dtype=dtype, device=gpu.device) for shape, dtype in program.new]
-    addresses = [0 if x is None or type(x) is int else x.data_ptr() for x in memories]
-    if size := program.scratch[-1]:
-        scratch = torch.empty(size, dtype=torch.uint8, device=gpu.device)
-        addresses += map(scratch.data_ptr().__add__, program.scratch)
-    stream = torch._C._cuda_getCurrentRawStream(index)
-    gpu.enter()
-    for entry, pack, arrays, integers in program.launches:
-        entry(stream, pack(*[addresses[i] for i in arrays]) + integers)
-    return [None if i is None else memories[i] for i in program.results]
+
+def run(gpu: Gpu, step: type[Step], static: Any, given: Sequence[Any], into: Sequence[Any] = ()) -> list[Any]:
+    """Returns the step's results. Those that are not one of `into` are row-major."""
+    tensors = [x for x in (*given, *into) if x is not None and type(x) is not int]
+    return program(gpu, step, static, given, into)(tensors)
+
+
+def program(
+    gpu: Gpu, step: type[Step], static: Any, given: Sequence[Any], into: Sequence[Any] = ()
+) -> Program:
+    """`given` holds tensors, ints and None."""
+    return _program(gpu, step, static, keys_of(given), keys_of(into))
 
 
 @functools.lru_cache(maxsize=4096)
-def _program(gpu: Gpu, kind: type[Step], static: Any, keys: tuple[Any, ...], buffers: int) -> Program:
-    given = tuple(Layout.of(memory, key) for memory, key in enumerate(keys))
-    step, into = kind(static, given[: len(given) - buffers]), given[len(given) - buffers :]
+def _program(
+    gpu: Gpu, kind: type[Step], static: Any, keys: tuple[Any, ...], into_keys: tuple[Any, ...]
+) -> Program:
+    given = layouts_of(keys + into_keys)
+    step, into = kind(static, given[: len(keys)]), given[len(keys) :]
     bound, results, written = record(step, gpu.processors, into)
     entries = [kernels.compiled(gpu, x.kernel) for x in bound]
     if None in entries:
@@ -83,23 +99,23 @@ def _program(gpu: Gpu, kind: type[Step], static: Any, keys: tuple[Any, ...], buf
         kernels.compile_all(gpu, [x.kernel for x in bound] + ahead)
         entries = [kernels.compiled(gpu, x.kernel) for x in bound]
 
-    new = [x for x in results if x is not None and x.memory in written]
-    order = [*range(len(given)), *(x.memory for x in new)]
-    scratch = [0]
+    places = {memory: (memory, 0) for memory in range(sum(isinstance(x, Layout) for x in given))}
+    new = []
+    for x in results:
+        if x is not None and x.memory in written:
+            places[x.memory], shape = (len(places), 0), step.shown(tuple(map(int, x.shape)))
+            new.append((shape, row_major(shape), getattr(torch, x.dtype.name)))
+    scratch, size = len(places), 0
     for memory, x in written.items():
-        if memory not in order:
-            order.append(memory)
-            scratch.append(scratch[-1] + -(-x.size * x.dtype.itemsize // _ALIGNMENT) * _ALIGNMENT)
-    launches: Any = [
-        (entry, struct.Struct(f"{len(x.memories)}Q").pack, [*map(order.index, x.memories)], x.integers)
-        for entry, x in zip(entries, bound, strict=True)
-    ]
-    return Program(
-        launches,
-        [(step.shown(tuple(map(int, x.shape))), getattr(torch, x.dtype.name)) for x in new],
-        [*map(int, scratch)],
-        [None if x is None else order.index(x.memory) for x in results],
-    )
+        if memory not in places:
+            places[memory] = scratch, size
+            size += -(-int(x.size) * x.dtype.itemsize // _ALIGNMENT) * _ALIGNMENT
+    launches: Any = []
+    for entry, x in zip(entries, bound, strict=True):
+        arrays = [(places[y.memory][0], places[y.memory][1] + y.offset) for y in x.buffers]
+        launches.append((entry, struct.Struct(f"{len(arrays)}Q").pack, arrays, x.integers))
+    new += [((size,), (1,), torch.uint8)] if size else []
+    return Program(gpu, launches, new, [None if x is None else places[x.memory][0] for x in results])
 
 
 def all_kernels(step: Step, processors: int) -> list[kernels.Kernel]:

@@ -5,7 +5,7 @@ import itertools
 import math
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import numpy as np
@@ -15,12 +15,13 @@ from jaxflash.kernels.hopper.launching import Launch, launcher
 
 @dataclasses.dataclass(frozen=True)
 class Buffer:
-    """An array that begins at the start of a numbered piece of `memory`. Its strides count elements."""
+    """An array that begins `offset` bytes into a numbered piece of `memory`. Its strides count elements."""
 
     memory: int
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     dtype: np.dtype
+    offset: int = 0
 
     @property
     def size(self) -> int:
@@ -40,6 +41,7 @@ def row_major(shape: Sequence[int]) -> tuple[int, ...]:
 class Recording:
     """A `Launcher` that only takes notes. Memories are numbered from `given` on, as launches ask for them."""
 
+    has_xla: ClassVar[bool] = False
     processors: int
     given: int
     launches: list[Launch] = dataclasses.field(default_factory=list)

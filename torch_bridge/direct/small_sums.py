@@ -1,9 +1,10 @@
-"""The arithmetic around the kernels that XLA does for JAX, in `jaxflash/autodiff.py` and `dispatch.py`."""
+"""The arithmetic around the kernels that XLA does for JAX, in `autodiff.py`, `call.py` and `dispatch.py`."""
 
 from typing import Any
 
 import torch
 
+from jaxflash.bias_cells import gradient
 from jaxflash.kernels.hopper.backward import delta_from
 from jaxflash.spec import Extras, Spec
 
@@ -11,28 +12,34 @@ from jaxflash.spec import Extras, Spec
 def of_options(
     spec: Spec,
     q: torch.Tensor,
+    k: torch.Tensor,
     extras: Extras,
     lse: torch.Tensor,
     d_lse: Any,
-    dq: Any,
-    terms: Any,
-    d_slopes: Any,
+    *parts: Any,
 ) -> tuple[torch.Tensor, list[torch.Tensor]]:
-    """dQ, and the gradients of `spec.learned`, from the rows' parts. Without keys there are no `terms`."""
+    """dQ, and the gradients of `spec.learned`, from what `launch_backward` gave. Without keys it is None."""
+    dq, terms, d_slopes, bias_sums = parts
 
-    def of_live_rows(parts: torch.Tensor) -> torch.Tensor:
-        return torch.where(lse == -torch.inf, 0, parts)
+    def of_live_rows(x: torch.Tensor) -> torch.Tensor:
+        return torch.where(lse == -torch.inf, 0, x)
 
     sums = {}
     if "scale" in spec.learned:
         sums["scale"] = of_live_rows((q * dq).sum(-1)).sum()
         dq = (dq * extras.scale).to(q.dtype)
     if "alibi_slopes" in spec.learned:
-        parts = of_live_rows(d_slopes.view(lse.shape))
-        sums["alibi_slopes"] = _by_sequence(parts, extras.cu_seqlens_q) if extras.packed else parts.sum(-2)
+        rows = of_live_rows(d_slopes.view(lse.shape))
+        sums["alibi_slopes"] = _by_sequence(rows, extras.cu_seqlens_q) if extras.packed else rows.sum(-2)
     if "sinks" in spec.learned:
         delta = delta_from(terms, lse.shape) if terms is not None else 0 if d_lse is None else -d_lse
         sums["sinks"] = of_live_rows(-(extras.sinks - lse).exp() * delta)
+    if "bias" in spec.learned:
+        shape = (1, 1, 1, 1, *extras.bias.shape)[-4:]
+        summed = (
+            torch.zeros_like(extras.bias) if bias_sums is None else gradient(bias_sums, shape, k.shape[-3])
+        )
+        sums["bias"] = summed.reshape(extras.bias.shape).contiguous()
     learned = ((x, getattr(extras, name)) for name, x in sums.items())
     return dq, [x.sum_to_size(like.shape).to(like.dtype) for x, like in learned]
 
@@ -41,6 +48,12 @@ def _by_sequence(parts: torch.Tensor, offsets: torch.Tensor) -> torch.Tensor:
     """Sums the rows of each, without atomics."""
     running = torch.nn.functional.pad(parts.double().T, (1, 0)).cumsum(-1).T
     return running[offsets.long().clamp(0, len(parts))].diff(dim=0)
+
+
+def without_sinks_in_padding(lse: torch.Tensor, extras: Extras) -> torch.Tensor:
+    if extras.sinks is None or extras.q_segment_ids is None:
+        return lse
+    return lse.masked_fill_(extras.q_segment_ids[..., None] < 0, -torch.inf)
 
 
 def lse_without_keys(q: torch.Tensor, extras: Extras) -> torch.Tensor:

@@ -4,6 +4,7 @@ It does with strides what `jaxflash/call.py` does with reshapes and constants.
 """
 
 import dataclasses
+import functools
 import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -16,16 +17,17 @@ from jaxflash.kernels.hopper.split_schedule import SplitSchedule
 from jaxflash.ops.appending import Places, Tokens
 from jaxflash.sequences import FAR
 from jaxflash.sizes import Ramp, Size
-from jaxflash.spec import AXES, Extras, Spec
+from jaxflash.spec import AXES, TABLES, Extras, Spec
 from jaxflash.splitting import Splitting
-from torch_bridge.direct.layouts import Layout, spread
+from jaxflash.tables import Table
+from torch_bridge.direct.layouts import Layout, layouts_of, spread
 from torch_bridge.direct.programs import Step
 
 _LENGTHS = [round(128 * 1.3**n) for n in range(22)]  # Closer together than the thresholds of tuning.
 
 
 def _extras(given: Extras, batch: int, sequences: int, heads: int, kv_heads: int) -> Extras:
-    """All but the page table. In a dense call `sequences` is a plain 1, and in any other `batch` is."""
+    """All but the page table and the `TABLES`. A plain 1 is `sequences` in a dense call, and else `batch`."""
     sizes = {
         "offsets": sequences + 1,
         "sequences": sequences,
@@ -34,7 +36,7 @@ def _extras(given: Extras, batch: int, sequences: int, heads: int, kv_heads: int
         "words": 2,
     }
     members = {}
-    for name, x in given._replace(page_table=None)._asdict().items():
+    for name, x in given._replace(page_table=None, **dict.fromkeys(TABLES))._asdict().items():
         if x is not None:
             absent = 1 if "sequences" in AXES[name] and not isinstance(sequences, Size) else None
             members[name] = spread(x, (batch, *(sizes[axis] for axis in AXES[name])), absent)
@@ -53,6 +55,10 @@ def _table(table: Layout | None, shape: tuple[int, ...]) -> Any:
     if table is None:
         return Ramp(shape, 0, 1)
     return spread(table, shape, len(shape) - 1 if len(table.shape) == 1 else None)
+
+
+def _halves(k: Layout, v: Layout | None) -> tuple[Any, Any]:
+    return k.halves() if len(k.shape) == 5 else (k, v)
 
 
 def _with_sizes(spec: Spec, **paging: Any) -> Spec:
@@ -76,7 +82,13 @@ class Forward(Step):
         count, q_rows, kv_rows = map(Size, sizes or (count, q.shape[-3], k.shape[-3]))
         batch, sequences = (1, count) if extras.packed else (count, 1)
         tensors = q.rows(batch, q_rows), k.rows(batch, kv_rows), v.rows(batch, kv_rows)
-        return _with_sizes(self.static), *tensors, _extras(extras, batch, sequences, q.shape[-2], k.shape[-2])
+        tables = {
+            name: Table(x.table(batch, q_rows, kv_rows), (), ())
+            for name in TABLES
+            if (x := getattr(extras, name))
+        }
+        extras = _extras(extras, batch, sequences, q.shape[-2], k.shape[-2])._replace(**tables)
+        return _with_sizes(self.static), *tensors, extras
 
     def other_sizes(self) -> Iterator[tuple[int, ...]]:
         return ((1, queries, keys) for keys in _LENGTHS for queries in (1, 65, keys))
@@ -97,7 +109,7 @@ class Backward(Forward):
             d_out.rows(*q.shape[:2]),
             spread(d_lse, q.shape[:3]),
         )
-        return launch_backward(spec, q, k, v, extras, *saved)  # type: ignore[arg-type]
+        return launch_backward(spec, q, k, v, extras, *saved)
 
     def other_sizes(self) -> Iterator[tuple[int, ...]]:
         packed = Extras(*self.given[3:-4]).packed
@@ -109,10 +121,11 @@ class Backward(Forward):
 
 
 class Paged(Step):
-    """Is given q as `[tokens, heads, dim]`, the two halves of a cache, and the extras."""
+    """Is given q, the cache and the extras of a paged call, with strides that `Paged.takes`."""
 
     def launch(self, *sizes: int) -> Sequence[Any]:
         (q, k, v), given, paging = self.given[:3], Extras(*self.given[3:]), self.static.paging
+        q, (k, v) = q.tokens(), _halves(k, v or k)
         sequences = given.cu_seqlens_q.shape[0] - 1 if given.packed else q.shape[0] // paging.q_len
         sequences, tokens, room = map(Size, sizes or (sequences, q.shape[0], 1))
         (k, strides), (v, _), width = k.pages(), v.pages(), _width(given.page_table)
@@ -133,6 +146,16 @@ class Paged(Step):
         extras = extras._replace(page_table=_table(given.page_table, (1, sequences, width)))
         tensors: Any = q.rows(1, tokens), k.rows(1, Size(FAR)), v.rows(1, Size(FAR))
         return hopper.forward(spec, *tensors, extras=_with_offsets(extras, sequences, q_len))  # type: ignore[misc]
+
+    @staticmethod
+    @functools.lru_cache(maxsize=1024)
+    def takes(keys: tuple[Any, ...]) -> tuple[bool, bool]:
+        """Whether q's tokens lie evenly, and whether keys and values share rows that an int32 counts."""
+        q, k, v = layouts_of(keys)
+        k, v = _halves(k, v)
+        (page, key), (pages, page_size) = k.pages()[1], k.shape[:2]
+        shared = v is None or v.pages()[1] == (page, key)
+        return q.tokens() is not None, shared and pages * page + page_size * key < 2**31
 
     def other_sizes(self) -> Iterator[tuple[int, ...]]:
         return ((1, tokens, FAR) for tokens in (1, 65))
@@ -156,11 +179,14 @@ class Plan(Step):
 
 
 class Append(Step):
-    """Is given the two halves of a cache, the arrays of `Tokens`, and their `Places`."""
+    """Is given the cache, the arrays of `Tokens`, and their `Places`."""
 
     def launch(self, *sizes: int) -> Sequence[Any]:
         k_pages, v_pages, k, v, q, cos, sin, k_descale, v_descale, *places = self.given
-        table, lengths, offsets, starts, slots, positions = places
+        (table, lengths, offsets, starts, slots, positions), (k_pages, v_pages) = (
+            places,
+            _halves(k_pages, v_pages),
+        )
         token = (1, *map(Size, k.shape[:-2]))[-2:]
         sequences = Size(offsets.shape[0] - 1) if offsets else token[0]
 

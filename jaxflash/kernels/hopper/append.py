@@ -67,7 +67,7 @@ def _locate(places: Any, token: tuple[Index, Index], rows: Index, pages: Index, 
 
 def _append(operands: Any, caches: tuple[Any, Any], rotated: Any) -> None:
     rotary, tokens, lanes = operands
-    (_, rows, kv_heads, _), (thread, threads) = tokens.k.shape, ptx.threads()
+    (rows, kv_heads), (thread, threads) = tokens.k.shape[1:3], ptx.threads()
     number, lane = divide(lax.axis_index("block"), lanes)
     token, kv_head = divide(number, rows), jnp.minimum(lane, kv_heads - 1)
     target = _locate(tokens.places, token, rows, *caches[0].shape[:2])

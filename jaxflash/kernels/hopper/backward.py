@@ -10,7 +10,7 @@ from typing import Any
 
 import jax
 
-from jaxflash import softmax
+from jaxflash import bias_cells, softmax
 from jaxflash.kernels.hopper import tuning
 from jaxflash.kernels.hopper.bias_pass import bias_pass
 from jaxflash.kernels.hopper.key_pass import key_pass
@@ -20,9 +20,13 @@ from jaxflash.kernels.hopper.single_pass import SinglePass
 from jaxflash.spec import Extras, Gradients, Spec
 
 
-def backward(spec: Spec, *operands: Any) -> Gradients:
-    gradients = launch_backward(spec, *operands)
-    return gradients._replace(delta=delta_from(gradients.delta, gradients.dq.shape[:3]))
+def backward(spec: Spec, q: jax.Array, k: jax.Array, v: jax.Array, extras: Extras, *saved: Any) -> Gradients:
+    dq, dk, dv, terms, d_slopes, d_bias = launch_backward(spec, q, k, v, extras, *saved)
+    if d_bias is not None:
+        d_bias = bias_cells.gradient(d_bias, extras.bias.data.shape, k.shape[1]).astype(
+            extras.bias.data.dtype
+        )
+    return Gradients(dq, dk, dv, delta_from(terms, q.shape[:3]), d_slopes, d_bias)
 
 
 def launch_backward(
@@ -36,7 +40,7 @@ def launch_backward(
     d_out: jax.Array,
     d_lse: jax.Array | None,
 ) -> Gradients:
-    """Its `delta` still has to go through `delta_from`."""
+    """In place of `delta` and `d_bias`, it gives what `backward` makes those from."""
     saved = Saved(out, lse, d_out, d_lse)
     call = spec, q, k, v, extras, rounded(d_out, q)
     needs_query_pass = spec.deterministic or "alibi_slopes" in spec.learned or extras.sparse

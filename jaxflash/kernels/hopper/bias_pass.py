@@ -25,17 +25,19 @@ from jaxflash.spec import Extras, Spec
 def bias_pass(
     spec: Spec, q: jax.Array, k: jax.Array, v: jax.Array, extras: Extras, d_out: jax.Array, terms: jax.Array
 ) -> jax.Array:
+    """The cells' partial sums."""
     (batch, q_rows, heads, _), (_, kv_rows, kv_heads, _) = q.shape, k.shape
     sizes = _BiasPass.choose(tuning.BIAS_PASS, spec, k, v, extras)
     block = 64 * sizes.consumers, sizes.keys
-    cells = Cells(extras.bias, heads, q_rows, kv_rows, *block, tuning.BIAS_WAVES * multiprocessors(spec))
+    cells = Cells(
+        extras.bias, batch, heads, q_rows, kv_rows, *block, tuning.BIAS_WAVES * multiprocessors(spec)
+    )
     grid = least(cells.count, multiprocessors(spec))
     schedule = _CellSchedule(
         spec, extras, batch, q_rows, kv_rows, "q", *block, heads, heads // kv_heads, grid, cells=cells
     )
     reads = {"q_gmem": q, "k_gmem": k, "v_gmem": v, "d_out_gmem": d_out, "terms_gmem": terms}
-    (sums,) = _BiasPass.launch(schedule, sizes, reads, {"sums_gmem": cells.partial_sums})
-    return cells.gradient(sums)
+    return _BiasPass.launch(schedule, sizes, reads, {"sums_gmem": cells.partial_sums})[0]
 
 
 @jax.tree_util.register_dataclass

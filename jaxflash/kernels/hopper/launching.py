@@ -5,7 +5,7 @@ Between launches, host code only reads shapes and reshapes. So it serves any kin
 
 import contextvars
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any, ClassVar, NamedTuple, Protocol
 
 import jax
 import numpy as np
@@ -53,6 +53,8 @@ class Launch(NamedTuple):
 
 
 class Launcher(Protocol):
+    has_xla: ClassVar[bool]  # Whether plain JAX can run between the kernels.
+
     @property
     def processors(self) -> int: ...
 
@@ -60,18 +62,23 @@ class Launcher(Protocol):
 
 
 class ThroughXla:
+    has_xla: ClassVar[bool] = True
+
     @property
     def processors(self) -> int:
         """The interpreter runs blocks one after another, and has no atomics."""
         return 1 if ptx.is_interpreted() else devices.processors("cuda")
 
     def run(self, launch: Launch) -> tuple[Any, Any]:
-        (operands, tree), (writes, results) = map(jax.tree.flatten, (launch.operands, launch.writes))
+        operands, tree = jax.tree.flatten(launch.operands)
+        writes, results = jax.tree.flatten(launch.writes)
         arrays = {i: x for i, x in enumerate(operands) if isinstance(x, jax.Array | np.ndarray)}
 
         def body(arrays: dict[int, Any], updates: Any, _: Any, *refs: Any) -> None:
-            on_refs = tree.unflatten([arrays.get(i, x) for i, x in enumerate(operands)])
-            launch.body(on_refs, updates, results.unflatten(refs[: len(writes)]), *refs[len(writes) :])
+            on_refs = jax.tree.unflatten(tree, [arrays.get(i, x) for i, x in enumerate(operands)])
+            launch.body(
+                on_refs, updates, jax.tree.unflatten(results, refs[: len(writes)]), *refs[len(writes) :]
+            )
 
         updates = jax.tree.map(jax.new_ref, launch.updates)
         written = plgpu.kernel(
@@ -85,7 +92,7 @@ class ThroughXla:
             kernel_name=launch.name,
             compiler_params=_COMPILER_PARAMS,
         )(arrays, updates, launch.after)
-        return jax.tree.map(jax.freeze, updates), results.unflatten(written)
+        return jax.tree.map(jax.freeze, updates), jax.tree.unflatten(results, written)
 
 
 launcher: contextvars.ContextVar[Launcher] = contextvars.ContextVar("launcher", default=ThroughXla())  # noqa: B039

@@ -15,8 +15,8 @@ from jax.experimental import pallas as pl
 
 from jaxflash.block_lists import BlockLists, list_blocks
 from jaxflash.indices import Index, ceil_divide, divide
-from jaxflash.kernels.hopper import ptx, tuning
-from jaxflash.kernels.hopper.launching import multiprocessors
+from jaxflash.kernels.hopper import listing, ptx, tuning
+from jaxflash.kernels.hopper.launching import launcher, multiprocessors
 from jaxflash.sequences import Rows, Sequence, owned_rows, read_sequence
 from jaxflash.sizes import is_single, least
 from jaxflash.spec import Extras, Spec
@@ -150,6 +150,8 @@ class Schedule:
             return None
         rows, sizes = (self.q_rows, self.kv_rows), (self.tile_rows, self.block_rows)
         sizes = sizes if self.side == "q" else (self.block_rows, self.tile_rows)
+        if not launcher.get().has_xla:
+            return listing.list_blocks(self.spec, self.extras, rows, sizes, self.side, self.lanes)
         return list_blocks(self.spec, self.extras, rows, sizes, self.side, self.lanes, from_kv_start=True)
 
     @property

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 
-from jaxflash.bias_cells import Cells
+from jaxflash.bias_cells import Cells, gradient
 from jaxflash.indices import Index
 from jaxflash.kernels.portable.operands import Operands, RowTerms
 from jaxflash.kernels.portable.products import pairwise
@@ -66,6 +66,7 @@ def bias_pass(
     tiles = choose_tiles("dq", q, v, extras, interpret)
     cells = Cells(
         extras.bias,
+        q.shape[0],
         q.shape[2],
         q.shape[1],
         v.shape[1],
@@ -84,4 +85,4 @@ def bias_pass(
         tiles=tiles._replace(stages=1),
         interpret=interpret,
     )
-    return cells.gradient(sums)
+    return gradient(sums, extras.bias.data.shape, v.shape[1]).astype(extras.bias.data.dtype)

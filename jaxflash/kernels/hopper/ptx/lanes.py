@@ -46,6 +46,25 @@ def running_sum(x: jax.Array) -> tuple[jax.Array, jax.Array]:
     )
 
 
+@twin(lambda operation, x: x)
+def over_lanes(operation: str, x: jax.Array) -> jax.Array:
+    """The "add", "min", "max" or "or" of the lanes' int32 values."""
+    kind = "b32" if operation == "or" else "s32"
+    return asm(f"redux.sync.{operation}.{kind} {{}}, {{}}, 0xffffffff;".format, x, returns=INT)
+
+
+@twin(lambda ref: ((ref[...] != 0).all().astype(jnp.int32), (ref[...] != 0).any().astype(jnp.int32)))
+def range_of_flags(ref: Any) -> tuple[jax.Array, jax.Array]:
+    """The least and the greatest of 16 booleans, which lie on a 16-byte boundary of global memory."""
+    text = """.reg .b32 w<4>, all, any; .reg .pred p; ld.global.nc.v4.b32 {{w0, w1, w2, w3}}, [{1}];
+        lop3.b32 all, w0, w1, w2, 0x80; lop3.b32 all, all, w3, 0x01010101, 0x80;
+        lop3.b32 any, w0, w1, w2, 0xfe; or.b32 any, any, w3;
+        setp.ne.b32 p, any, 0; selp.b32 any, 2, 0, p;
+        setp.eq.b32 p, all, 0x01010101; selp.b32 {0}, 3, any, p;"""
+    both = asm(text.format, ref, returns=INT, read_only=True)
+    return both & 1, both >> 1
+
+
 def _store_record(ref: Any, values: tuple[Index, ...]) -> None:
     ref[...] = jnp.stack(values)
 
@@ -64,7 +83,7 @@ def _store_value(ref: Any, index: tuple[Index, ...], value: jax.Array, wanted: j
 
 @twin(_store_value)
 def store_value(ref: Any, index: tuple[Index, ...], value: jax.Array, wanted: jax.Array) -> None:
-    """Each thread rounds an fp32 value to the dtype of global memory, and stores it if it is `wanted`."""
+    """Each thread stores an int32, or rounds and stores an fp32 value, in global memory if it is `wanted`."""
     bits = 8 * ref.dtype.itemsize
     rounding = {
         8: ".reg .b16 x; cvt.rn.satfinite.e4m3x2.f32 x, {1}, {1};",

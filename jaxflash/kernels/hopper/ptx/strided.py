@@ -31,7 +31,7 @@ class Argument:
 
     def lowered(self) -> ir.Value:
         i64 = ir.IntegerType.get_signless(64)
-        number = {PLACEHOLDER: ir.IntegerAttr.get(i64, self.number)}
+        number: Any = {PLACEHOLDER: ir.IntegerAttr.get(i64, self.number)}
         return ir.Operation.create("builtin.unrealized_conversion_cast", [i64], attributes=number).result
 
     def read(self) -> jax.Array:

@@ -9,18 +9,22 @@ import dataclasses
 import functools
 import itertools
 import math
+import operator
 from collections.abc import Iterator
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.experimental import pallas as pl
 
 from jaxflash.indices import Index
 from jaxflash.kernels.hopper.ptx.inline import HALVES, Pointer, asm, group, like, twin
 from jaxflash.kernels.hopper.ptx.registers import PLACE
+from jaxflash.kernels.hopper.ptx.strided import Strided
 from jaxflash.kernels.hopper.ptx.sync import Barrier, uniform
 from jaxflash.kernels.hopper.ptx.transfer import copy_box
+from jaxflash.sizes import is_single
 
 _PIECE = 16
 
@@ -42,29 +46,36 @@ class Window:
 
     @staticmethod
     def buffer_type(source: Any, shape: tuple[int, int]) -> jax.ShapeDtypeStruct:
-        rows, columns = (n if size > 1 else 0 for n, size in zip(shape, source.shape[2:], strict=True))
+        rows, columns = (0 if is_single(size) else n for n, size in zip(shape, source.shape[2:], strict=True))
         dtype = jnp.int8 if source.dtype == bool else source.dtype
         return jax.ShapeDtypeStruct((max(rows, 1), columns + _PIECE // source.dtype.itemsize), dtype)
 
     @property
     def _corner(self) -> tuple[Index, ...]:
         return tuple(
-            i if n > 1 else 0 for i, n in zip((self.top, self.left), self.source.shape[2:], strict=True)
+            0 if is_single(n) else i
+            for i, n in zip((self.top, self.left), self.source.shape[2:], strict=True)
         )
 
     @property
     def _stored(self) -> tuple[int, ...]:
-        return tuple(n if size > 1 else 1 for n, size in zip(self.shape, self.source.shape[2:], strict=True))
+        return tuple(
+            1 if is_single(size) else n for n, size in zip(self.shape, self.source.shape[2:], strict=True)
+        )
 
     @property
-    def _pitch(self) -> int:
-        """The bytes of a row of the source."""
-        return self.source.shape[3] * self.source.dtype.itemsize
+    def _drifts(self) -> list[int]:
+        """The source's strides in bytes, modulo a piece. Those that arrive at launch must be whole pieces."""
+        if isinstance(self.source, Strided):
+            strides = [n if isinstance(n, int) else 0 for n in self.source.strides]
+        else:
+            strides = [math.prod(self.source.shape[axis + 1 :]) for axis in range(4)]
+        return [n * self.source.dtype.itemsize % _PIECE for n in strides]
 
     @property
     def _flush(self) -> bool:
         """Whether every row starts at the start of a piece."""
-        return self.aligned and self._pitch % _PIECE == 0
+        return self.aligned and self._drifts[2] == 0
 
     def _fetch(self, count: Index | None, barrier: Barrier) -> None:
         rows, columns = (first + jnp.arange(n) for first, n in zip(self._corner, self._stored, strict=True))
@@ -84,7 +95,7 @@ class Window:
             barrier.expect(math.prod(self.buffer.shape) * self.source.dtype.itemsize, arrive=False)
             copy_box(self.source, (*self.plane, *self._corner), self.buffer, barrier)
 
-        if self._flush and self._stored == self.shape and self.source.dtype != bool:
+        if self._flush and self._stored == self.shape and self.source.dtype.itemsize > 1:
             if count is None:
                 by_tma()
             else:
@@ -106,33 +117,38 @@ class Window:
             yield f"""
                 .reg .b32 lane, row, piece, to, rows_left, skip, size; .reg .b64 corner, at;
                 .reg .pred go, exists, absent; mov.b32 lane, %laneid; mov.b64 corner, {source};"""
-            # Mosaic would find the corner as if a boolean took one bit, but XLA gives it a byte.
-            for index, stride in zip(corner, source.strides, strict=True):
+            for index, stride in zip(corner, source.strides, strict=False):
                 yield f"mov.b32 row, {index}; cvt.u64.u32 at, row; mad.lo.u64 corner, at, {stride}, corner;"
             if pieces:
-                yield from self._sweep(buffer, count, length, 0, pieces, whole)
+                yield from self._sweep(source, buffer, count, length, 0, pieces, whole)
             if not self._flush:
-                yield from self._sweep(buffer, count, length, pieces, 1, whole)
+                yield from self._sweep(source, buffer, count, length, pieces, 1, whole)
 
         length = jnp.minimum(self.source.shape[3] - self._corner[1], width) * size
-        asm(copy, self.source, self.buffer, count, length, *self.plane, *self._corner, read_only=True)
+        source, corner = self.source, (*self.plane, *self._corner)
+        # Mosaic would find the corner as if a boolean took one bit, but XLA gives it a byte.
+        if isinstance(source, Strided):
+            source, corner = source.at[*(pl.ds(i, 1) for i in corner)], ()
+        asm(copy, source, self.buffer, count, length, *corner, read_only=True)
 
     def _sweep(
-        self, buffer: Pointer, count: str, length: str, first: int, pieces: int, whole: bool
+        self, source: Pointer, buffer: Pointer, count: str, length: str, first: int, pieces: int, whole: bool
     ) -> Iterator[str]:
         """Copies some pieces of each row, one a lane. Rows that lie alike share their arithmetic.
 
         If every piece is known to be `whole`, each takes one instruction instead of thirty.
         """
-        height, pitch = self._stored[0], self._pitch
+        height, pitch = self._stored[0], source.strides[2]
         together = min(32 // pieces, height)
-        period = together * _PIECE // math.gcd(_PIECE, pitch * together)
+        period = together * _PIECE // math.gcd(_PIECE, self._drifts[2] * together)
         yield f"""
             mul.lo.s32 row, lane, {1024 // pieces + 1}; shr.u32 row, row, 10;
             mad.lo.s32 piece, row, {-pieces}, lane;
             mad.lo.s32 piece, piece, 16, {16 * first};
             mad.lo.s32 to, row, {buffer.strides[0]}, {buffer}; add.s32 to, to, piece;
             sub.s32 rows_left, {count}, row;"""
+        step = f"mad.wide.u32 at, {pitch}, {period}, at;"
+        step = f"add.s64 at, at, {period * pitch};" if isinstance(pitch, int) else step
         for phase in range(0, min(period, height), together):
             yield f"""
                 add.s32 size, row, {phase}; mad.wide.u32 at, size, {pitch}, corner;
@@ -143,13 +159,13 @@ class Window:
                 to = f"[to + {top * buffer.strides[0]}]"
                 yield f"setp.lt.u32 go, lane, {pieces * min(together, height - top)};"
                 if whole:
-                    yield f"@go cp.async.cg.shared.global {to}, [at + {(top - phase) * pitch}], 16;"
-                    continue
-                yield f"""
-                    setp.gt.and.s32 exists|absent, rows_left, {top}, go;
-                    @exists cp.async.cg.shared.global {to}, [at], 16, size;
-                    @absent st.shared.v4.b32 {to}, {{0, 0, 0, 0}};
-                    add.s64 at, at, {period * pitch};"""
+                    yield f"@go cp.async.cg.shared.global {to}, [at], 16;"
+                else:
+                    yield f"""
+                        setp.gt.and.s32 exists|absent, rows_left, {top}, go;
+                        @exists cp.async.cg.shared.global {to}, [at], 16, size;
+                        @absent st.shared.v4.b32 {to}, {{0, 0, 0, 0}};"""
+                yield step
 
     def _read(self, transposed: bool) -> jax.Array:
         values = jnp.broadcast_to(self.buffer[:, : self._stored[1]], self.shape)
@@ -166,12 +182,11 @@ class Window:
             )
         skip = 0
         if not self._flush:  # Only its low bits count, so this may wrap.
-            for index, size in zip((*self.plane, *self._corner), self.source.shape, strict=True):
-                skip = skip * (size % _PIECE) + index
+            skip = sum(map(operator.mul, (*self.plane, *self._corner), self._drifts))
         return asm(
             functools.partial(self._by_values, transposed=transposed),
             self.buffer,
-            skip * dtype.itemsize,
+            skip,
             returns=wide,
         )
 
@@ -180,7 +195,7 @@ class Window:
         row_bytes, column_bytes = (
             n * (size > 1) for n, size in zip(buffer.strides, self._stored, strict=True)
         )
-        drift = self._pitch % _PIECE * (self._stored[0] > 1)
+        drift = self._drifts[2] * (self._stored[0] > 1)
         row, column = ("row", "place")[::order]
         yield f"""{PLACE}
             .reg .b32 origin, at<16>; .reg .b16 half; shl.b32 place, place, 1;

@@ -57,6 +57,11 @@ def test_the_toolchain_is_that_of_cuda_12():
     assert "release 12." in subprocess.check_output(["ptxas", "--version"], text=True)
 
 
+def test_the_plugin_has_the_entry_point_of_direct_launch():
+    plugin = importlib.import_module("jax_plugins.xla_cuda12")
+    assert hasattr(ctypes.CDLL(plugin._get_library_path()), "MosaicGpuCompile")
+
+
 @pytest.mark.parametrize(("dim", "length"), [(64, 512), (64, 8192), (128, 512), (128, 8192), (256, 4096)])
 def test_hopper_forward_and_backward(dim, length, mosaic_kernels):
     q, kv = like(2, length, 16, dim), like(2, length, 8, dim)

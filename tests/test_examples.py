@@ -4,7 +4,7 @@ import sys
 
 import numpy as np
 
-from examples import demo, generate
+from examples import demo, generate, torch_llama
 
 
 def test_the_demo_names_its_kernels_and_follows_the_stock_attention(monkeypatch, capsys):
@@ -18,6 +18,12 @@ def test_the_demo_names_its_kernels_and_follows_the_stock_attention(monkeypatch,
 def test_the_demo_notices_a_loss_that_departs():
     for bad in (1.1, np.nan):
         assert not demo.compare("", lambda _, flash, bad=bad: iter([1, bad if flash else 1]), np.zeros(2))
+
+
+def test_the_llama_has_the_same_loss_on_both_attentions(monkeypatch, capsys):
+    monkeypatch.setattr(torch_llama, "LARGE", torch_llama.TINY)
+    assert torch_llama.main() == 0
+    assert "The losses agree" in capsys.readouterr().out
 
 
 def test_continuous_batching_matches_uncached_generation(monkeypatch, capsys):

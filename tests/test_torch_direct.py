@@ -1,5 +1,6 @@
 """Direct launch on a Hopper GPU: one compilation for all sizes, no copies, graphs and threads."""
 
+import functools
 import os
 import random
 import subprocess
@@ -7,6 +8,9 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import jax
+import jax.numpy as jnp
+import numpy as np
 import pytest
 import torch
 
@@ -224,6 +228,47 @@ def test_a_cache_may_have_any_order_of_axes(order):
     places = integers([[8, 1, 2], [3, 7, 5], [6, 4, 0]]), integers([40] * 3)
     append_kv(k, v, *cache, *places)
     assert_causal({"out": paged_attention(q, *cache, *places, causal=True)}, q, k, v, d_out)
+
+
+APPENDS = {
+    "packed, padded, interleaved": lambda: {
+        "page_table": integers([[4, 1], [0, 9], [2, 3]]),
+        "kv_lengths": integers([7, 9, 3]),
+        "cu_seqlens_q": integers([1, 4, 9, 11]),
+        "kv_starts": integers([5, 0, 0]),
+        "rotary_interleaved": True,
+        "rotary_first_column": 130,
+    },
+    "slots and positions": lambda: {
+        "slots": integers([3, -1, 9, 40, 0, 39, 17, 18, 19, 20, 21, 22], torch.int64),
+        "positions": integers([0, 1, 2, 3, 99, 5, -1, 7, 8, 2, 2, 2]),
+        "k_descale": torch.tensor([0.5, 2**-9], device="cuda"),
+    },
+}
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32, torch.float8_e4m3fn])
+@pytest.mark.parametrize("places", APPENDS)
+def test_the_append_kernel_writes_what_jax_writes(places, dtype):
+    """Whole numbers leave nothing to rounding."""
+    q, k, v, _ = ((4 * x).round() for x in inputs((12,), dim=192, v_dim=48))
+    cos, sin = torch.randint(-2, 3, (2, 9, 24), device="cuda").float()
+    options = APPENDS[places]() | {"q": q.repeat(1, 3, 1)[:, :11], "rotary_cos": cos, "rotary_sin": sin}
+    cache = [torch.ones(5, 8, *x.shape[1:], device="cuda").to(dtype) for x in (k, v)]
+    on_device = functools.partial(
+        jax.tree.map, lambda x: jnp.asarray(to_numpy(x)) if torch.is_tensor(x) else x
+    )
+    expected = jaxflash.append_kv(*on_device((k, v, *cache)), **on_device(options))
+    for ours, theirs in zip(append_kv(k, v, *cache, **options), expected, strict=True):
+        np.testing.assert_array_equal(to_numpy(ours.float()), np.asarray(theirs, np.float32))
+
+
+def test_no_keys_with_sinks():
+    q, k, v, d_out = random_inputs((2, 5), (2, 0))
+    options = {"sinks": torch.randn(HEADS, device="cuda"), "q_lengths": integers([5, 2]), "learn": ("sinks",)}
+    d_lse = d_out[..., 0].float()
+    results = differentiate(flash_attn, q, k, v, d_out, d_lse, **options)
+    assert_tensors_accurate(results, q, k, v, d_out, d_lse, **options)
 
 
 def test_extra_batch_axes_and_none():

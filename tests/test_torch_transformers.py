@@ -350,7 +350,8 @@ def test_packing_holds_in_a_compiled_model(inputs):
         torch.compiler.reset()
         if "attention_mask" in inputs:
             model.train().gradient_checkpointing_enable()
-        model.compile(fullgraph=DEVICE == "cuda", backend="eager")
+            model.disable_input_require_grads()  # Dynamo cannot trace that hook.
+        model.compile(fullgraph=True, backend="eager")
         return forward(position_ids=POSITIONS, use_cache=False, **inputs)(model)
 
     eager = forward(position_ids=POSITIONS, attention_mask=additive(SAME_DOCUMENT))

@@ -40,6 +40,8 @@ def _extras(given: Extras, batch: int, sequences: int, heads: int, kv_heads: int
         if x is not None:
             absent = 1 if "sequences" in AXES[name] and not isinstance(sequences, Size) else None
             members[name] = spread(x, (batch, *(sizes[axis] for axis in AXES[name])), absent)
+            if AXES[name] == ("offsets",):  # Their stride is nearly always 1, so it is compiled in.
+                members[name] = dataclasses.replace(members[name], strides=(0, *x.strides))
     if given.dropout_key is not None:
         members.setdefault("batch_ids", Ramp((batch, sequences), 0, 1))
         members.setdefault("head_ids", Ramp((1, heads), 0, 1))

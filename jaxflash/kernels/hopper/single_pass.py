@@ -59,9 +59,7 @@ class SinglePass(KeyKernel):
             self.d_scores[step].release(when=due)
             block, member = self.block(end - 1 - step)
             row = block * self.sizes.queries
-            ptx.add_chunks(
-                self.dq_gmem.at[head + member], token + row, jnp.where(due, count - row, 0), left, dq
-            )
+            ptx.add_chunks(self.dq_gmem, head + member, token + row, jnp.where(due, count - row, 0), left, dq)
 
         def block(step: Index, sums: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
             q_slot, do_slot = self.queries[step].wait(), self.d_outs[step]

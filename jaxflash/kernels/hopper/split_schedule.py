@@ -1,6 +1,7 @@
 """The tiles of a forward whose keys are split. A first kernel tabulates the tickets of each sequence."""
 
 import dataclasses
+import functools
 import math
 from typing import Any, NamedTuple
 
@@ -14,8 +15,9 @@ from jaxflash.kernels.hopper import ptx
 from jaxflash.kernels.hopper.launching import Launch
 from jaxflash.kernels.hopper.schedule import Schedule, Tile
 from jaxflash.sequences import Sequence
-from jaxflash.sizes import capped
 from jaxflash.splitting import Splitting, narrowed
+
+_TOGETHER = 4
 
 
 class Entry(NamedTuple):
@@ -96,7 +98,6 @@ class SplitSchedule(Schedule):
         """Each lane of a warp takes a sequence."""
         splitting, (lane, width), (table, counter) = self.splitting, ptx.lanes(), writes
         rounds = pl.cdiv(splitting.count + 1, width)
-        together = capped(rounds, 4)
 
         def read(i: Index) -> tuple[Index, Index, Sequence]:
             """Past the last sequence come empty ones."""
@@ -125,11 +126,13 @@ class SplitSchedule(Schedule):
             return tuple(after)
 
         def weigh(i: Index, total: jax.Array) -> jax.Array:
-            return sum((splitting.work(read(i * together + j)[2]) for j in range(together)), total)
+            """It waits for the lengths of several rounds at once."""
+            return sum((splitting.work(read(i * _TOGETHER + j)[2]) for j in range(_TOGETHER)), total)
 
         total = jnp.float32(0)
         if splitting.weighs_work:
-            total = ptx.running_sum(lax.fori_loop(0, pl.cdiv(rounds, together), weigh, total))[1]
+            in_turns = functools.partial(lax.fori_loop, 0, pl.cdiv(rounds, _TOGETHER), weigh, total)
+            total = ptx.running_sum(lax.cond(rounds > 1, in_turns, lambda: splitting.work(read(0)[2])))[1]
         counter[0] = jnp.int32(self.grid)
         lax.fori_loop(0, rounds, fill, (jnp.float32(0), *(jnp.int32(0),) * 3))
 

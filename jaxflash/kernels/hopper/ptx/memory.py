@@ -18,6 +18,7 @@ from jax.experimental import pallas as pl
 from jaxflash.indices import Index
 from jaxflash.kernels.hopper.ptx.inline import Pointer, asm, group, like, twin
 from jaxflash.kernels.hopper.ptx.registers import PLACE, zeros
+from jaxflash.sizes import is_fixed
 
 CHUNK = 16
 
@@ -174,8 +175,8 @@ def _chunk_accesses(
         yield f"done{half}:"
 
 
-def _add_chunks(ref: Any, first: Index, count: Index, left: Index, tile: jax.Array) -> None:
-    first_chunk = left // CHUNK
+def _add_chunks(ref: Any, plane: Index, first: Index, count: Index, left: Index, tile: jax.Array) -> None:
+    ref, first_chunk = ref.at[plane], left // CHUNK
 
     def visit(top: Index, size: int) -> None:
         rows = lax.dynamic_slice_in_dim(tile, top, size)
@@ -189,13 +190,25 @@ def _add_chunks(ref: Any, first: Index, count: Index, left: Index, tile: jax.Arr
 
 
 @twin(_add_chunks)
-def add_chunks(ref: Any, first: Index, count: Index, left: Index, tile: jax.Array) -> None:
-    """Adds a tile to a chunked array from column `left`, atomically. Columns past the array's are dropped."""
-    first_chunk = left >> 4
-    fits = ref.shape[0] % (tile.shape[1] // CHUNK) == 0
+def add_chunks(ref: Any, plane: Index, first: Index, count: Index, left: Index, tile: jax.Array) -> None:
+    """Adds a tile to the chunked `ref[plane]` from column `left`, atomically. Spare columns are dropped."""
+    (_, chunks, rows, _), first_chunk = ref.shape, left >> 4
+    fits = chunks % (tile.shape[1] // CHUNK) == 0
     add = functools.partial(_chunk_accesses, "red.global.add.v4.f32 {address}, {values};")
-    chunks = ref.shape[0] if fits else ref.shape[0] - first_chunk
-    asm(add, ref.at[pl.ds(first_chunk, 1), pl.ds(first, 1)], count, ref.shape[1], chunks, tile)
+    # With strides that arrive at launch, one index takes fewer instructions. No GPU holds 2^31 such rows.
+    corner = (
+        (plane, first_chunk, first)
+        if is_fixed(rows)
+        else (0, 0, (plane * chunks + first_chunk) * rows + first)
+    )
+    asm(
+        add,
+        ref.at[*corner[:2], pl.ds(corner[2], 1)],
+        count,
+        rows,
+        chunks if fits else chunks - first_chunk,
+        tile,
+    )
 
 
 def _zero_chunks(ref: Any, first: Index, count: Index) -> None:

@@ -87,7 +87,12 @@ class Strided:
 
     def in_bytes(self, stride: Stride) -> ir.Value:
         i64 = ir.IntegerType.get_signless(64)
-        elements = mgpu.c(stride, i64) if isinstance(stride, int) else stride.lowered()
+        if isinstance(stride, int):
+            return mgpu.c(stride * self.dtype.itemsize, i64)
+        # Read anew at each use. LLVM would hoist the product out of every loop, into registers that spill.
+        elements: Any = llvm.inline_asm(
+            i64, [stride.lowered()], "mov.b64 $0, $1;", "=l,l", has_side_effects=True
+        )
         return arith.muli(elements, mgpu.c(self.dtype.itemsize, i64))
 
     def __getitem__(self, index: Any) -> jax.Array:
@@ -117,7 +122,7 @@ class _Indexer:
                 i, size = (i.start, i.size) if isinstance(i, pl.Slice) else (0, size)
                 shape.append(size)
                 strides.append(stride)
-            steps.append((i, stride))
+            steps += [] if isinstance(i, int) and i == 0 else [(i, stride)]
         return Strided(array.ref, tuple(shape), tuple(strides), tuple(steps))
 
 

@@ -1,0 +1,142 @@
+"""What can be known of direct launch without a GPU: which kernels a call takes, and that they compile."""
+
+import ctypes
+import dataclasses
+import random
+
+import jax
+import pytest
+import torch
+
+from jaxflash.ops.append import append_call
+from jaxflash.ops.paged import paged_call
+from tests import offline
+from tests.direct_offline import PROCESSORS, compile_for_h100, kernels_of, step
+from torch_bridge.direct import layouts, programs, steps, tables, trial
+from torch_bridge.verdicts import judge, judge_attention
+
+SPILL_BUDGET = 128  # As for the kernels that JAX launches.
+
+
+def empty(*shape, dtype=torch.bfloat16):
+    return torch.empty(shape, dtype=dtype, device="meta")
+
+
+def integers(*shape):
+    return empty(*shape, dtype=torch.int32)
+
+
+def checked(check, **arguments):
+    verdict, tensors = judge(check, lambda _: torch.device("meta"), arguments)
+    return verdict.call(tensors)
+
+
+def training(q_rows, kv_rows, dim=128, group=4, learned=(), **options):
+    q, k = empty(*q_rows, 2 * group, dim), empty(*kv_rows, 2, dim)
+    verdict, tensors = judge_attention({"q": q, "k": k, "v": k, "causal": True, **options})
+    spec, *_, extras = verdict.call(tensors)
+    spec = dataclasses.replace(spec, learned=frozenset(learned))
+    given = q, k, k, *tables.arranged(spec, extras)
+    saved = q, empty(*q.shape[:-1], dtype=torch.float32), q, None
+    return [step(steps.Forward, spec, *given), step(steps.Backward, spec, *given, *saved)]
+
+
+def serving(batch, queries, keys, page_size=None):
+    width, size = -(-keys // (page_size or keys)), page_size or keys
+    q, k, cache = (
+        empty(batch, queries, 8, 64),
+        empty(batch, queries, 2, 64),
+        empty(2, batch * width, size, 2, 64),
+    )
+    places = {"k_pages": cache, "v_pages": None, "kv_lengths": integers(batch)}
+    places["page_table"] = integers(batch, width) if page_size else None
+    spec, *tensors, extras = checked(paged_call, q=q, **places)
+    rotary = {"rotary_cos": empty(keys, 32), "rotary_sin": empty(keys, 32), "rotary_first_column": 0}
+    absent = dict.fromkeys(("cu_seqlens_q", "kv_starts", "slots", "positions", "k_descale", "v_descale"))
+    layout, *caches, tokens = checked(
+        append_call, k=k, v=k, q=q, rotary_interleaved=False, **rotary | places | absent
+    )
+    return [
+        step(steps.Paged, spec, *tensors, *extras),
+        step(steps.Append, layout.rotary, *caches, *tokens[:-1], *tokens.places),
+    ]
+
+
+CALLS = {
+    "dense": lambda b, q, k: training((b, q), (b, k)),
+    "dense, dim 64, no groups": lambda b, q, k: training(
+        (b, q), (b, k), 64, 1, kv_lengths=integers(b), q_offset=k - q
+    ),
+    "dense, dim 96, groups of 12": lambda b, q, k: training((b, q), (b, k), 96, 12),
+    "packed": lambda b, q, k: training(
+        (b * q,), (b * k,), cu_seqlens_q=integers(b + 1), cu_seqlens_k=integers(b + 1)
+    ),
+    "tables": lambda b, q, k: training(
+        (b, q + 1),
+        (b, k + 1),
+        64,
+        1,
+        ["bias"],
+        bias=empty(2, q + 1, k + 1),
+        mask=empty(q + 1, k + 1, dtype=torch.bool),
+    ),
+    "paged": lambda b, q, k: serving(b, q, k, page_size=16),
+    "contiguous cache": serving,
+}
+
+
+@pytest.mark.parametrize("call", CALLS)
+def test_the_first_call_compiles_the_kernels_of_all_sizes(call):
+    draw, ahead = random.Random(0), set()
+    for first in CALLS[call](1, 1, 1):
+        ahead.update(programs.all_kernels(first, PROCESSORS), kernels_of(first))
+    assert len(ahead) <= 32
+    for _ in range(100):
+        batch, keys = (round(most ** draw.random()) for most in (300, 100_000))
+        sizes = batch, draw.choice([keys, round(keys ** draw.random())]), keys
+        assert {x for each in CALLS[call](*sizes) for x in kernels_of(each)} <= ahead, sizes
+
+
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="a GPU runs these kernels instead")
+@pytest.mark.parametrize(
+    ("call", "sizes"),
+    [
+        ("packed", (16, 4096, 4096)),
+        ("contiguous cache", (4, 1, 4096)),
+        pytest.param("dense", (2, 512, 512), marks=pytest.mark.slow),
+        pytest.param("tables", (2, 500, 500), marks=pytest.mark.slow),
+    ],
+)
+def test_kernels_compile_cleanly(call, sizes, capfd, monkeypatch):
+    monkeypatch.setenv("MOSAIC_GPU_DUMP_PTX", "1")
+    for kernel in dict.fromkeys(x for each in CALLS[call](*sizes) for x in kernels_of(each)):
+        compile_for_h100(kernel)
+    ctypes.CDLL(None).fflush(None)
+    assembled = offline.kernels_in(capfd.readouterr().out)
+    assert any("HGMMA" in x.sass for x in assembled)
+    for x in assembled:
+        assert not x.complaints and x.spilled_bytes <= SPILL_BUDGET, x
+
+
+@pytest.mark.newest
+def test_the_trial_kernel_lowers_and_can_be_edited():
+    (kernel,) = kernels_of(step(trial.Trial, None, empty(3, 1, 32, dtype=torch.float32)))
+    assert b"jaxflash_trial" in kernel.lower()
+
+
+@pytest.mark.parametrize(
+    ("view", "reason"),
+    [
+        (lambda x: x.transpose(1, 2), None),
+        (lambda x: x[:, :, 1:3], None),
+        (lambda x: x[:1, :1].as_strided((1, 1, 4, 64), (3, 5, 64, 1)), None),
+        (lambda x: x[..., 1:9], "16-byte boundary"),
+        (lambda x: x[..., ::2], "last axis"),
+        (lambda x: x[:1].expand(x.shape), "positive multiples"),
+        (lambda x: x.view(-1)[:240].view(2, 3, 2, 20)[..., :16], "positive multiples"),
+        (torch._neg_view, "negated"),
+    ],
+)
+def test_which_tensors_are_read_where_they_lie(view, reason):
+    found = layouts.obstacle(view(torch.zeros(2, 3, 4, 64, dtype=torch.bfloat16)))
+    assert found is None if reason is None else reason in found

@@ -80,16 +80,22 @@ class Cells:
     @property
     def _own(self) -> tuple[int, ...]:
         """The blocks on each axis that the bias has, and 1 on the others."""
-        sizes = (*(self.bias.own or self.bias.data.shape[:1]), *self.bias.data.shape[1:])
-        return tuple(
-            1 if is_single(size) else blocks for blocks, size in zip(self._blocks, sizes, strict=True)
-        )
+        rest = zip(self._blocks[-3:], self.bias.data.shape[1:], strict=True)
+        return *self._entries, *(1 if is_single(size) else blocks for blocks, size in rest)
 
     @property
     def _shared(self) -> tuple[int, ...]:
-        return tuple(
-            blocks if is_single(own) else 1 for blocks, own in zip(self._blocks, self._own, strict=True)
+        batch, rest = (
+            zip(self._blocks, self._entries, strict=False),
+            zip(self._blocks[-3:], self._own[-3:], strict=True),
         )
+        return *(size // own for size, own in batch), *(
+            blocks if is_single(own) else 1 for blocks, own in rest
+        )
+
+    @property
+    def _entries(self) -> tuple[int, ...]:
+        return self.bias.own or self.bias.data.shape[:1]
 
     @property
     def _parts(self) -> int:

@@ -15,7 +15,7 @@ from jax import lax
 from jaxflash.indices import Index
 from jaxflash.sequences import Sequence, entry, read_sequence
 from jaxflash.spec import Extras, Spec
-from jaxflash.tables import Table
+from jaxflash.tables import Table, entry_of
 
 _INT32 = np.iinfo(np.int32)
 
@@ -33,10 +33,11 @@ class BlockLists(NamedTuple):
     counts: Any
 
     def tally(self, batch: Index, lane: Index, tile: Index) -> tuple[Index, Index]:
+        batch = entry_of(self.counts, batch)
         return entry(self.counts, batch, lane, tile, 0), entry(self.counts, batch, lane, tile, 1)
 
     def row(self, batch: Index, lane: Index, tile: Index, visit: Index) -> Index:
-        return entry(self.rows, batch, lane, tile, visit)
+        return entry(self.rows, entry_of(self.rows, batch), lane, tile, visit)
 
 
 class Verdict(NamedTuple):

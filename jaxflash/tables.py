@@ -5,9 +5,10 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
 from jaxflash.indices import Index, ravel, unravel
-from jaxflash.sizes import is_single
+from jaxflash.sizes import is_fixed, is_single
 from jaxflash.spec import Extras
 
 
@@ -28,12 +29,18 @@ class Table:
 
     def entry(self, batch: Index) -> Index:
         if not self.batch:
-            return 0 if is_single(self.data.shape[0]) else batch
+            return entry_of(self.data, batch)
         return ravel(unravel(batch, self.batch), self.own)
 
     def plane(self, batch: Index, head: Index) -> tuple[Index, Index]:
         """The first two indices of a head's values."""
         return self.entry(batch), 0 if is_single(self.data.shape[1]) else head
+
+
+def entry_of(ref: Any, batch: Index) -> Index:
+    """The index on a first axis that is the batch or 1, even if only the launch tells which."""
+    entries = ref.shape[0]
+    return 0 if is_single(entries) else batch if is_fixed(entries) else jnp.minimum(batch, entries - 1)
 
 
 def allowed(extras: Extras, tile_of: Callable[[str], jax.Array]) -> jax.Array:

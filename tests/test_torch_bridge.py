@@ -140,6 +140,13 @@ def test_under_checkpointing():
     assert_same(differentiate(attend, *tensors, causal=True), expected)
 
 
+def test_values_that_the_checks_read_are_not_remembered():
+    q, k, v = (x[:, :0] if i else x[:, :, :2] for i, x in enumerate(inputs()[:3]))
+    for sink in (0.0, 5.0):
+        _, lse = flash_attn(q, k, v, sinks=(torch.tensor(sink),) * 2, return_lse=True)
+        assert (lse == sink).all()
+
+
 def test_inference_mode():
     q, k, v, _ = inputs()
     with torch.inference_mode():

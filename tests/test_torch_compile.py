@@ -1,10 +1,14 @@
 """torch_bridge's operators under torch.compile, torch.export, autocast and selective checkpointing."""
 
 import functools
+import gc
+import weakref
 
+import numpy as np
 import pytest
 import torch
 from torch.utils import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
 
 from tests.tensors import DEVICE, DIM, HEADS, KV_HEADS, assert_same, differentiate, inputs, one_worker
 from torch_bridge import (
@@ -158,6 +162,24 @@ def test_selective_checkpointing_can_keep_the_results(monkeypatch):
     attend = functools.partial(checkpoint.checkpoint, flash_attn, use_reentrant=False, context_fn=keep)
     assert_same(differentiate(attend, *tensors, causal=True), expected)
     assert len(forwards) == 1
+
+
+def test_operators_take_values_from_the_host_and_keep_no_tensor_alive():
+    q, k, v, _ = inputs()
+    options = {
+        "alibi_slopes": np.linspace(0, 1, HEADS)[::-1],
+        "kv_lengths": range(3, 5),
+        "out_dtype": np.float32,
+    }
+    expected, alive = flash_attn(q, k, v, **options), weakref.ref(q)
+    gc.disable()
+    try:
+        with FlopCounterMode(display=False):
+            assert torch.equal(flash_attn(q, k, v, **options), expected)
+        del q
+        assert alive() is None
+    finally:
+        gc.enable()
 
 
 def test_bad_arguments_are_named_when_the_graph_runs():

@@ -175,7 +175,7 @@ TABLES = {
 @pytest.mark.parametrize("tables", TABLES)
 def test_tables_of_new_sizes_compile_nothing(compilations, tables):
     for call, (batch, queries, keys) in enumerate(
-        [(2, 577, 577), (3, 2, 31), (5, 256, 1024), (2, 1001, 9000)]
+        [(2, 577, 577), (3, 2, 31), (5, 256, 1024), (1, 1001, 9000)]
     ):
         tensors, options = (
             random_inputs((batch, queries), (batch, keys)),

@@ -31,8 +31,8 @@ def checked(check, **arguments):
     return verdict.call(tensors)
 
 
-def training(q_rows, kv_rows, dim=128, group=4, learned=(), **options):
-    q, k = empty(*q_rows, 2 * group, dim), empty(*kv_rows, 2, dim)
+def training(q_rows, kv_rows, dim=128, group=4, learned=(), kv_heads=2, **options):
+    q, k = empty(*q_rows, kv_heads * group, dim), empty(*kv_rows, kv_heads, dim)
     verdict, tensors = judge_attention({"q": q, "k": k, "v": k, "causal": True, **options})
     spec, *_, extras = verdict.call(tensors)
     spec = dataclasses.replace(spec, learned=frozenset(learned))
@@ -68,6 +68,8 @@ CALLS = {
         (b, q), (b, k), 64, 1, kv_lengths=integers(b), q_offset=k - q
     ),
     "dense, dim 96, groups of 12": lambda b, q, k: training((b, q), (b, k), 96, 12),
+    "dense, 32 heads": lambda b, q, k: training((b, q), (b, k), kv_heads=8),
+    "segments": lambda b, q, k: training((b, q), (b, k), segment_ids=(integers(b, q), integers(b, k))),
     "packed": lambda b, q, k: training(
         (b * q,), (b * k,), cu_seqlens_q=integers(b + 1), cu_seqlens_k=integers(b + 1)
     ),
@@ -78,7 +80,7 @@ CALLS = {
         1,
         ["bias"],
         bias=empty(2, q + 1, k + 1),
-        mask=empty(q + 1, k + 1, dtype=torch.bool),
+        mask=empty(b, 1, q + 1, k + 1, dtype=torch.bool),
     ),
     "paged": lambda b, q, k: serving(b, q, k, page_size=16),
     "contiguous cache": serving,
@@ -91,8 +93,8 @@ def test_the_first_call_compiles_the_kernels_of_all_sizes(call):
     for first in CALLS[call](1, 1, 1):
         ahead.update(programs.all_kernels(first, PROCESSORS), kernels_of(first))
     assert len(ahead) <= 32
-    for _ in range(100):
-        batch, keys = (round(most ** draw.random()) for most in (300, 100_000))
+    drawn = [[round(most ** draw.random()) for most in (300, 100_000)] for _ in range(100)]
+    for batch, keys in [*drawn, *((1, n) for n in range(256, 8192, 256) for _ in range(2))]:
         sizes = batch, draw.choice([keys, round(keys ** draw.random())]), keys
         assert {x for each in CALLS[call](*sizes) for x in kernels_of(each)} <= ahead, sizes
 

@@ -9,7 +9,7 @@ import importlib
 import os
 import warnings
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
+from multiprocessing.pool import ThreadPool
 from typing import Any
 
 import torch
@@ -132,8 +132,8 @@ def direct_gpu(device: torch.device) -> Any:
     if torch.cuda.get_device_capability(device) != (9, 0):
         return None
     try:
-        with ThreadPoolExecutor(1) as elsewhere:  # Outside of the caller's modes.
-            return elsewhere.submit(_direct().tried, device).result()
+        with ThreadPool(1) as elsewhere:  # Outside of the caller's modes.
+            return elsewhere.apply(_direct().tried, (device,))
     except Exception as error:
         if torch.cuda.is_current_stream_capturing():
             raise RuntimeError("Call torch_bridge once before capturing it in a CUDA graph.") from error

@@ -79,7 +79,8 @@ def judge(
     result = check(**stand_ins.replace(**arguments))
     leaves, tree = jax.tree.flatten(result, is_leaf=lambda x: isinstance(x, Spec | Layout))
     numbers = {place: n for place, x in enumerate(leaves) if (n := stand_ins.number_of(x)) is not None}
-    verdict = Verdict(device, tree, [*map(_kept, leaves)], numbers, {} if key and tensors else None)
+    lasts = key and tensors and len(tensors) == len(stand_ins.tensors)  # The checks read any other's values.
+    verdict = Verdict(device, tree, [*map(_kept, leaves)], numbers, {} if lasts else None)
     if verdict.shortcuts is not None:
         if len(remembered) >= _MOST_REMEMBERED:
             remembered.clear()

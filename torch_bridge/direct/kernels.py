@@ -4,7 +4,7 @@ import dataclasses
 import struct
 import threading
 from collections.abc import Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from multiprocessing.pool import ThreadPool
 from typing import Any, NamedTuple
 
 import jax
@@ -18,6 +18,7 @@ from torch_bridge.direct.devices import Gpu
 from torch_bridge.direct.recording import Buffer
 
 STAND_IN = 256  # The size of an axis while a kernel is traced. It has to hold a TMA box.
+_COMPILERS = 8
 
 
 @dataclasses.dataclass(frozen=True)
@@ -121,8 +122,9 @@ def compile_all(gpu: Gpu, kernels: Iterable[Kernel]) -> None:
         gpu.enter()
         return mosaic.load(code)
 
-    with _compiling, ThreadPoolExecutor(1) as lowerer, ThreadPoolExecutor() as compilers:
+    # Unlike an executor, this pool still serves a thread that outlives the main one.
+    with _compiling, ThreadPool(_COMPILERS) as threads:
         missing = [x for x in dict.fromkeys(kernels) if compiled(gpu, x) is None]
         missing.sort(key=lambda x: -len(x.leaves))  # The large ones first.
-        entries = compilers.map(load, lowerer.map(Kernel.lower, missing))
+        entries = threads.imap(load, map(Kernel.lower, missing))
         _compiled.update(zip(((gpu, x) for x in missing), entries, strict=True))

@@ -46,15 +46,18 @@ class Layout(NamedTuple):
             self.memory, (batch, rows, *self.shape[-2:]), (*outer, 1), jax_dtype(self.dtype), self.offset
         )
 
-    def table(self, batch: int, q_rows: int, kv_rows: int) -> Buffer:
-        """As `[batch, heads, q, kv]`, where what is broadcast has size 1. See `tables.py`."""
-        strides, heads = (0, 0, 0, 0, *self.strides)[-4:], (1, 1, 1, *self.shape)[-3]
-        shape = tuple(
+    def table(self, batch: int, q_rows: int, kv_rows: int, along: int | None) -> Buffer:
+        """As `[batch, heads, q, kv]`. What is broadcast has size 1, unless ids lie `along` it."""
+        strides, heads = [0, 0, 0, 0, *self.strides][-4:], (1, 1, 1, *self.shape)[-3]
+        if along is not None:
+            strides[along] = 1
+        entries, *shape = (
             size if n else 1 for size, n in zip((batch, heads, q_rows, kv_rows), strides, strict=True)
         )
-        *outer, row = (Size(n) if n else PIECE for n in strides[:3])
+        head, row = (Size(n) if n else PIECE for n in strides[1:3])
+        steps = Size(strides[0] or PIECE), head, row if strides[3] else 1, 1
         dtype = torch.int8 if self.dtype is torch.bool else self.dtype
-        return Buffer(self.memory, shape, (*outer, row if strides[3] else 1, 1), jax_dtype(dtype))
+        return Buffer(self.memory, (Size(entries), *shape), steps, jax_dtype(dtype))
 
     def pages(self) -> tuple["Layout", tuple[int, int]]:
         """A cache with its pages and their keys in one axis of rows, and the `Paging.strides` for that."""

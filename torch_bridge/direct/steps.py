@@ -10,6 +10,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from jaxflash.kernels import hopper
+from jaxflash.kernels.hopper import tuning
 from jaxflash.kernels.hopper.append import append
 from jaxflash.kernels.hopper.backward import launch_backward
 from jaxflash.kernels.hopper.launching import multiprocessors
@@ -23,7 +24,11 @@ from jaxflash.tables import Table
 from torch_bridge.direct.layouts import Layout, layouts_of, spread
 from torch_bridge.direct.programs import Step
 
-_LENGTHS = [round(128 * 1.3**n) for n in range(22)]  # Closer together than the thresholds of tuning.
+# The lengths at which tiles change, with and without `causal`, and others close enough to meet every split.
+_TUNED: list[Any] = [*tuning.FORWARD, *tuning.SINGLE_PASS, *tuning.QUERY_PASS]
+_THRESHOLDS = {row.keys * n for row in _TUNED for n in (1, 2)}
+_LENGTHS = sorted({*_THRESHOLDS, *(round(128 * 1.3**n) for n in range(22))} - {0})
+_ALONG = {"q_segment_ids": 2, "kv_segment_ids": 3}
 
 
 def _extras(given: Extras, batch: int, sequences: int, heads: int, kv_heads: int) -> Extras:
@@ -85,7 +90,7 @@ class Forward(Step):
         batch, sequences = (1, count) if extras.packed else (count, 1)
         tensors = q.rows(batch, q_rows), k.rows(batch, kv_rows), v.rows(batch, kv_rows)
         tables = {
-            name: Table(x.table(batch, q_rows, kv_rows), (), ())
+            name: Table(x.table(batch, q_rows, kv_rows, _ALONG.get(name)), (), ())
             for name in TABLES
             if (x := getattr(extras, name))
         }

@@ -21,6 +21,7 @@ from jaxflash.kernels.hopper.launching import Launch
 from jaxflash.sequences import entry, read_sequence
 from jaxflash.sizes import greatest, is_single
 from jaxflash.spec import TABLES, Extras, Spec
+from jaxflash.tables import entry_of
 
 _WARPS, _LANES = 4, 32
 _TOGETHER = 4  # Loads that each lane has under way.
@@ -109,8 +110,11 @@ def _list(listing: _Listing, _: Any, lists: BlockLists) -> None:
     back = ceil_divide(sequence.kv.start, sizes[1]) * sizes[1] - sequence.kv.start
 
     def by_tables(q_run: Index, kv_run: Index) -> list[Verdict]:
-        index = batch, plane, q_run, jnp.clip(kv_run, 0, ceil_divide(listing.rows[1], sizes[1]) - 1)
-        found = {name: [entry(x, *index, i) for i in range(3)] for name, x in listing.summaries.items()}
+        index = plane, q_run, jnp.clip(kv_run, 0, ceil_divide(listing.rows[1], sizes[1]) - 1)
+        found = {
+            name: [entry(x, entry_of(x, batch), *index, i) for i in range(3)]
+            for name, x in listing.summaries.items()
+        }
         verdicts = []
         if mask := found.pop("mask", None):
             verdicts.append(Verdict(mask[0] | mask[1] != 0, mask[0] > 0))

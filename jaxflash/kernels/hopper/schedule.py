@@ -18,7 +18,7 @@ from jaxflash.indices import Index, ceil_divide, divide
 from jaxflash.kernels.hopper import listing, ptx, tuning
 from jaxflash.kernels.hopper.launching import launcher, multiprocessors
 from jaxflash.sequences import Rows, Sequence, owned_rows, read_sequence
-from jaxflash.sizes import is_single, least
+from jaxflash.sizes import least
 from jaxflash.spec import Extras, Spec
 
 
@@ -265,11 +265,15 @@ class Schedule:
 
     def _batch_and_lane(self, lane: Index) -> tuple[Index, Index]:
         """Batch entries that share a bias run together, to meet it in the L2 cache."""
-        if self.extras.bias is None or not is_single(self.extras.bias.data.shape[0]):
-            return divide(lane, self.lanes)
+        apart = divide(lane, self.lanes)
+        if self.extras.bias is None:
+            return apart
         family, sibling = divide(lane, self.siblings)
         family, batch = divide(family, self.batch)
-        return batch, family * self.siblings + sibling
+        shared = self.extras.bias.data.shape[0] == 1
+        return jnp.where(shared, batch, apart[0]), jnp.where(
+            shared, family * self.siblings + sibling, apart[1]
+        )
 
     def _tile(self, ticket: Index, cursor: _Cursor) -> Tile:
         if self.extras.packed:

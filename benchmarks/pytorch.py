@@ -23,8 +23,8 @@ from benchmarks.compiling import Compiler, Job
 from benchmarks.contenders import BACKENDS, Contender
 
 ROWS = (
-    *("d64-s4k-causal", "d128-s1k-causal", "d128-s4k-causal", "d128-s16k-causal", "d256-s4k-causal"),
-    *("llama-gqa-8k", "packed-long", "packed-short", "b64-4k-page16", "b8-2k-page16", "skewed-page16"),
+    *("d64-s4k-causal", "d128-s1k-causal", "d128-s4k-causal", "d256-s4k-causal", "llama-gqa-8k"),
+    *("packed-long", "packed-short", "b64-4k-page16", "b8-2k-page16", "learned-bias", "mask", "segment-ids"),
 )
 
 

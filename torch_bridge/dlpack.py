@@ -34,8 +34,6 @@ def run(step: Step, spec: Hashable, *operands: Any) -> list[torch.Tensor]:
     if device.type not in ALIGNMENT:
         raise ValueError(f"The tensors must be on a CPU or a CUDA device, but are on {device}.")
     with torch.cuda.device_of(tensors[0]):
-        if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
-            raise RuntimeError("torch_bridge cannot be captured in a CUDA graph. Call it outside of one.")
         # This list keeps any copies alive until the caller's stream waits for the results.
         arrays = [jax.dlpack.from_dlpack(_plain(tensor)) for tensor in tensors]
         types = _result_types(step, spec, tree, tuple((x.shape, x.dtype) for x in arrays))

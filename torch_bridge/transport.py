@@ -66,6 +66,7 @@ def forward(
     spec, gpu = _leaving_room(spec, q), direct_gpu(q.device)
     if gpu and _direct().serves(spec, q, k, v, extras):
         return _deliver(_direct().forward(gpu, spec, q, k, v, extras, into), into)
+    _refuse_capture(q.device)
     return _deliver(xla.forward(spec, q, k, v, extras), into)
 
 
@@ -82,6 +83,7 @@ def backward(
     spec, gpu = _leaving_room(_as_deterministic_as_asked(spec), q), direct_gpu(q.device)
     if gpu and _direct().serves(spec, q, k, v, extras):
         return _deliver(_direct().backward(gpu, spec, q, k, v, extras, saved, into), into)
+    _refuse_capture(q.device)
     return _deliver(xla.backward(spec, q, k, v, extras, *saved), into)
 
 
@@ -89,6 +91,7 @@ def plan(device: torch.device, spec: Spec, heads: int, kv_heads: int, extras: Ex
     """A plan's splits."""
     if gpu := direct_gpu(device):
         return _direct().plan(gpu, spec, heads, kv_heads, extras)
+    _refuse_capture(device)
     assert spec.paging is not None
     static = {"heads": heads, "kv_heads": kv_heads, "q_len": 1 if extras.packed else spec.paging.q_len}
     static |= {name: getattr(spec, name) for name in ("sm_margin", "num_splits", "causal")}
@@ -103,6 +106,7 @@ def append(layout: Layout, k_pages: torch.Tensor, v_pages: Any, tokens: Tokens) 
     if gpu := direct_gpu(k_pages.device):
         torch.autograd.graph.increment_version([x for x in (k_pages, v_pages) if x is not None])
         return _direct().append(gpu, layout, k_pages, v_pages, tokens)
+    _refuse_capture(k_pages.device)
     return xla.append(layout, k_pages, v_pages, tokens)
 
 
@@ -150,6 +154,14 @@ def direct_gpu(device: torch.device) -> Any:
 def _direct() -> Any:
     """Imported on first use, since Pallas and Mosaic take seconds to load."""
     return importlib.import_module("torch_bridge.direct")
+
+
+def _refuse_capture(device: torch.device) -> None:
+    if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+        raise RuntimeError(
+            "This call of torch_bridge goes through DLPack, and cannot be captured in a CUDA graph. Only "
+            "direct launch can, which needs a Hopper GPU, bfloat16 or float16, and a head dim up to 256."
+        )
 
 
 def _leaving_room(spec: Spec, q: torch.Tensor) -> Spec:

@@ -37,7 +37,8 @@ class _Array:
     @property
     def stand_in(self) -> jax.ShapeDtypeStruct:
         *outer, last = self.shape
-        shape = (*(STAND_IN for _ in outer), last if isinstance(last, int) else STAND_IN)
+        shape = [*(STAND_IN for _ in outer), last if isinstance(last, int) else STAND_IN]
+        shape[0] = 1 if self.shape[0] == 1 else shape[0]  # A descriptor then has one axis less.
         return jax.ShapeDtypeStruct(shape if self.varies else self.shape, self.dtype)
 
     def seen_through(self, ref: Any) -> Any:

@@ -76,7 +76,7 @@ def with_arguments(code: bytes, arrays: int, layouts: Mapping[int, Sequence[int]
         assert len(described) == len(_operations(module, _PREFIX + "func.call")), "unknown host code"
         for metadata in described:
             array, axes = _source_of(metadata.operands[0])
-            numbers = [layouts[array][half + axis] for half in (0, len(axes)) for axis in axes]
+            numbers = [layouts[array][half + axis] for half in (0, len(layouts[array]) // 2) for axis in axes]
             for result, number in zip(metadata.results[2:], numbers, strict=True):
                 result.replace_all_uses_with(integer(number, as_index=True))
         if grid is not None:
@@ -130,7 +130,7 @@ def _source_of(view: Any) -> tuple[int, list[int]]:
     original, seen = (
         [*zip(x.type.shape, x.type.get_strides_and_offset()[0], strict=True)] for x in (array, view)
     )
-    assert sorted(original) == sorted(seen), "a descriptor splits or merges axes"
+    assert sorted(x for x in original if x[0] > 1) == sorted(x for x in seen if x[0] > 1), "axes have changed"
     return array.owner.attributes[launch_context.KERNEL_ARG_ID_ATTR].value, [*map(original.index, seen)]
 
 

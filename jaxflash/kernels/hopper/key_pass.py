@@ -1,7 +1,7 @@
 """The second of two passes: dK and dV, with four matmuls a block."""
 
 import dataclasses
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -22,9 +22,9 @@ def key_pass(
 ) -> tuple[Any, ...]:
     """dK and dV, which may still have to be `rounded`."""
     sizes = _OneGradientEach.choose(tuning.KEY_PASS, spec, k, v, extras)
-    return (_OneGradientEach if sizes.split else _BothGradients).run(
-        spec, q, k, v, extras, d_out, terms, sizes
-    )
+    plain = spec.softcap is None and not spec.dropout_rate and extras.alibi_slopes is None
+    kernel = _PackedGradients if extras.packed and plain and not sizes.tight else _BothGradients
+    return (_OneGradientEach if sizes.split else kernel).run(spec, q, k, v, extras, d_out, terms, sizes)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -76,6 +76,12 @@ class _BothGradients(KeyKernel):
         pass_over(stop, end, self.queries, self.d_outs)
         self.write_dv(number, skip, dv)
         self.write_dk(number, skip, dk)
+
+
+class _PackedGradients(_BothGradients):
+    """The producer has packed sequences to seek, and gets the registers that no option needs."""
+
+    registers: ClassVar = {2: (40, 232)}
 
 
 @dataclasses.dataclass(frozen=True)

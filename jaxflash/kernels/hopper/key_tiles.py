@@ -130,8 +130,8 @@ class KeyKernel(Kernel):
             place, count = (tile.batch, tile.sequence.q.first + query, head), tile.sequence.q.stop - query
             slot = self.queries[step].acquire()
             for i, fill in ((SHIFT, -math.inf), (DELTA, 0.0)):
-                source, target = self.terms_gmem.at[head, i], self.terms[step].ref.at[i]
-                ptx.fetch_vector(source, schedule.token(tile, "q", query), count, target, fill)
+                first = (2 * head + i) * self.terms_gmem.shape[2] + schedule.token(tile, "q", query)
+                ptx.fetch_vector(self.terms_gmem, first, count, self.terms[step].ref.at[i], fill)
             self.scoring.fetch(
                 lambda i: self.patch(tile, i, step, left), self.block(left)[0] < tile.span.edges
             )

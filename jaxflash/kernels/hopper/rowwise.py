@@ -78,11 +78,11 @@ def row_terms(
 
 
 def prepare(base: softmax.Base, q: jax.Array, saved: Saved) -> tuple[jax.Array, jax.Array]:
-    """The `row_terms` of every row, and dQ's sum, chunked and zeroed."""
+    """The `row_terms` of every row, and dQ's sum: zeroed, chunked, and with head after head."""
     batch, rows, heads, dim = q.shape
     writes = (
         jax.ShapeDtypeStruct((heads, 2, batch * rows), jnp.float32),
-        jax.ShapeDtypeStruct((heads, pl.cdiv(dim, ptx.CHUNK), batch * rows, ptx.CHUNK), jnp.float32),
+        ptx.chunked(heads * batch * rows, dim),
     )
     return _over_tiles("jaxflash_prepare", _prepare, q, (base, saved, q.dtype), writes)
 
@@ -90,7 +90,7 @@ def prepare(base: softmax.Base, q: jax.Array, saved: Saved) -> tuple[jax.Array, 
 def _prepare(rows: RowTile, operands: Any, writes: Any) -> None:
     (base, saved, dtype), (terms, dq_sum) = operands, writes
     row_terms(base, saved, rows, dtype, terms)
-    ptx.zero_chunks(dq_sum.at[rows.head], rows.token, rows.count)
+    ptx.zero_chunks(dq_sum, rows.head * terms.shape[2] + rows.token, rows.count)
 
 
 def rounded(x: jax.Array, like: jax.Array) -> jax.Array:
@@ -121,5 +121,6 @@ def finish(spec: Spec, q: jax.Array, extras: Extras, dq_sum: jax.Array) -> jax.A
 def _finish(rows: RowTile, operands: Any, dq: Any) -> None:
     spec, extras, dq_sum = operands
     scale = 1.0 if spec.raw_dq else read_scale(spec, extras, rows.place[0])
-    tile = ptx.load_chunks(dq_sum.at[rows.head], rows.token, rows.count)[:, : dq.shape[3]]
+    first = rows.head * dq.shape[0] * dq.shape[1] + rows.token
+    tile = ptx.load_chunks(dq_sum, first, rows.count)[:, : dq.shape[3]]
     ptx.store_rows(*rows.of(dq), (tile * scale).astype(dq.dtype))

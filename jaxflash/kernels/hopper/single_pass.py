@@ -46,8 +46,9 @@ class SinglePass(KeyKernel):
         # A block's dQ is two squares of 64, above each other or side by side.
         top, left = (skip, 0) if dim <= 64 else (0, skip)
         origin = tile.span.origin + top
-        place = tile.lane * self.heads, self.schedule.token(tile, "q", origin), tile.sequence.q.stop - origin
-        head, token, count = map(ptx.uniform, place)
+        tokens = self.terms_gmem.shape[2]
+        corner = tile.lane * self.heads * tokens + self.schedule.token(tile, "q", origin)
+        corner, count = ptx.uniform(corner), ptx.uniform(tile.sequence.q.stop - origin)
         k_slot, v_slot = self.keys[number].wait(), self.values[number].wait()
         k, v = k_slot.factor(dim).rows(skip, 64), v_slot.factor(v_dim).rows(skip, 64)
 
@@ -59,7 +60,9 @@ class SinglePass(KeyKernel):
             self.d_scores[step].release(when=due)
             block, member = self.block(end - 1 - step)
             row = block * self.sizes.queries
-            ptx.add_chunks(self.dq_gmem, head + member, token + row, jnp.where(due, count - row, 0), left, dq)
+            ptx.add_chunks(
+                self.dq_gmem, corner + member * tokens + row, jnp.where(due, count - row, 0), left, dq
+            )
 
         def block(step: Index, sums: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
             q_slot, do_slot = self.queries[step].wait(), self.d_outs[step]

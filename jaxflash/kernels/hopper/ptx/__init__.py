@@ -21,8 +21,8 @@ from jaxflash.kernels.hopper.ptx.lanes import (
 )
 from jaxflash.kernels.hopper.ptx.matmul import Pending, matmul
 from jaxflash.kernels.hopper.ptx.memory import (
-    CHUNK,
     add_chunks,
+    chunked,
     load_chunks,
     load_column,
     load_rows,
@@ -47,7 +47,6 @@ from jaxflash.kernels.hopper.ptx.transfer import Place, fetch_rows, fetch_vector
 from jaxflash.kernels.hopper.ptx.windows import Window
 
 __all__ = [
-    "CHUNK",
     "PANEL",
     "Argument",
     "Barrier",
@@ -60,6 +59,7 @@ __all__ = [
     "add_chunks",
     "any_above",
     "barrier_scratch",
+    "chunked",
     "claim",
     "column_index",
     "commit_writes",

@@ -18,9 +18,8 @@ from jax.experimental import pallas as pl
 from jaxflash.indices import Index
 from jaxflash.kernels.hopper.ptx.inline import Pointer, asm, group, like, twin
 from jaxflash.kernels.hopper.ptx.registers import PLACE, zeros
-from jaxflash.sizes import is_fixed
 
-CHUNK = 16
+_CHUNK = 16
 
 
 def _locate(
@@ -154,8 +153,13 @@ def load_rows(ref: Any, first: Index, count: Index) -> jax.Array:
     return asm(load, ref.at[pl.ds(first, 1)], count, returns=like((64, columns), ref.dtype), read_only=True)
 
 
-# A chunked array is fp32 `[columns / 16, rows, 16]`, with each 16 values in the order in which a quad
-# holds them. A warp's access is then 512 adjacent bytes with no shuffle, and rows need no padding.
+# A chunked array is fp32 `[rows, columns]`, but lies in memory as `[rows / 8, columns / 16, 8, 16]`, with
+# each 16 values in the order in which a quad holds them. A warp's access is then 512 adjacent bytes, with no
+# shuffle, and no stride depends on a length.
+
+
+def chunked(rows: int, columns: int) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct((pl.cdiv(rows, 8) * 8, pl.cdiv(columns, _CHUNK) * _CHUNK), jnp.float32)
 
 
 def _of_row(chunk: tuple[str, ...], half: int) -> str:
@@ -163,77 +167,53 @@ def _of_row(chunk: tuple[str, ...], half: int) -> str:
 
 
 def _chunk_accesses(
-    instruction: str, base: Pointer, count: str, rows: Any, chunks: Any, tile: list[str]
+    instruction: str, tile: list[str], base: Pointer, first: str, count: str, left: Any, columns: Any
 ) -> Iterator[str]:
-    yield _locate(base, count, 4 * CHUNK, 16)
+    """From column `left`, for no more than so many `columns`."""
+    yield f"""{PLACE}
+        .reg .b64 at; .reg .b32 token; .reg .pred go;
+        add.s32 token, row, {first}; and.b32 scratch, token, 7; shr.u32 token, token, 3;
+        mad.lo.s32 scratch, scratch, 4, place; mad.lo.s32 scratch, {left}, 2, scratch;
+        mad.wide.u32 at, scratch, 16, {base}; mad.wide.u32 at, token, {8 * base.strides[0]}, at;
+        sub.s32 scratch, {count}, row;"""
     for half in range(2):
-        yield f"@!counts{half} bra done{half};"
+        yield f"setp.le.s32 go, scratch, {8 * half}; @go bra done;"
         for chunk, values in enumerate(itertools.batched(tile, 8)):
-            yield f"setp.le.s32 go, {chunks}, {chunk}; @go bra done{half};"
-            yield instruction.format(address=f"[at{half}]", values=_of_row(values, half))
-            yield f"mad.wide.u32 at{half}, {rows}, {4 * CHUNK}, at{half};"
-        yield f"done{half}:"
+            address = f"[at + {8 * half * base.strides[0] + 512 * chunk}]"
+            yield f"setp.le.s32 go, {columns}, {_CHUNK * chunk}; @go bra next{half};"
+            yield instruction.format(address=address, values=_of_row(values, half))
+        yield f"next{half}:"
+    yield "done:"
 
 
-def _add_chunks(ref: Any, plane: Index, first: Index, count: Index, left: Index, tile: jax.Array) -> None:
-    ref, first_chunk = ref.at[plane], left // CHUNK
-
+def _add_chunks(ref: Any, first: Index, count: Index, left: Index, tile: jax.Array) -> None:
     def visit(top: Index, size: int) -> None:
         rows = lax.dynamic_slice_in_dim(tile, top, size)
 
-        @pl.loop(first_chunk, jnp.minimum(first_chunk + tile.shape[1] // CHUNK, ref.shape[0]))
+        @pl.loop(0, jnp.minimum(tile.shape[1], ref.shape[1] - left) // _CHUNK)
         def _(chunk: Index) -> None:
-            values = lax.dynamic_slice_in_dim(rows, (chunk - first_chunk) * CHUNK, CHUNK, 1)
-            ref[chunk, pl.ds(first + top, size)] += values
+            values = lax.dynamic_slice_in_dim(rows, chunk * _CHUNK, _CHUNK, 1)
+            ref[pl.ds(first + top, size), pl.ds(left + chunk * _CHUNK, _CHUNK)] += values
 
     _in_pieces(count, visit)
 
 
 @twin(_add_chunks)
-def add_chunks(ref: Any, plane: Index, first: Index, count: Index, left: Index, tile: jax.Array) -> None:
-    """Adds a tile to the chunked `ref[plane]` from column `left`, atomically. Spare columns are dropped."""
-    (_, chunks, rows, _), first_chunk = ref.shape, left >> 4
-    fits = chunks % (tile.shape[1] // CHUNK) == 0
+def add_chunks(ref: Any, first: Index, count: Index, left: Index, tile: jax.Array) -> None:
+    """Adds a tile to a chunked array from column `left`, atomically. Columns past the array's are dropped."""
     add = functools.partial(_chunk_accesses, "red.global.add.v4.f32 {address}, {values};")
-    # With strides that arrive at launch, one index takes fewer instructions. No GPU holds 2^31 such rows.
-    corner = (
-        (plane, first_chunk, first)
-        if is_fixed(rows)
-        else (0, 0, (plane * chunks + first_chunk) * rows + first)
-    )
-    asm(
-        add,
-        ref.at[*corner[:2], pl.ds(corner[2], 1)],
-        count,
-        rows,
-        chunks if fits else chunks - first_chunk,
-        tile,
-    )
+    columns = ref.shape[1] - left if ref.shape[1] % tile.shape[1] else tile.shape[1]
+    asm(add, tile, ref, first, count, left, columns)
 
 
-def _zero_chunks(ref: Any, first: Index, count: Index) -> None:
-    def visit(top: Index, size: int) -> None:
-        ref[:, pl.ds(first + top, size)] = jnp.zeros((ref.shape[0], size, CHUNK), jnp.float32)
-
-    _in_pieces(count, visit)
-
-
-@twin(_zero_chunks)
+@twin(lambda ref, first, count: _store(ref, first, count, jnp.zeros((64, ref.shape[1]), jnp.float32)))
 def zero_chunks(ref: Any, first: Index, count: Index) -> None:
     store = functools.partial(_chunk_accesses, "st.global.v4.f32 {address}, {values};")
-    asm(store, ref.at[:, pl.ds(first, 1)], count, ref.shape[1], ref.shape[0], zeros(64, ref.shape[0] * CHUNK))
+    asm(store, zeros(64, ref.shape[1]), ref, first, count, 0, ref.shape[1])
 
 
-def _load_chunks(ref: Any, first: Index, count: Index) -> jax.Array:
-    return jnp.concatenate([_load(ref.at[chunk], first, count) for chunk in range(ref.shape[0])], axis=1)
-
-
-@twin(_load_chunks)
+@twin(_load)
 def load_chunks(ref: Any, first: Index, count: Index) -> jax.Array:
     """Rows from `count` on are 0."""
-
-    def load(tile: list[str], base: Pointer, count: str, rows: Any, chunks: int) -> Iterator[str]:
-        return _chunk_accesses("ld.global.nc.v4.f32 {values}, {address};", base, count, rows, chunks, tile)
-
-    operands = ref.at[:, pl.ds(first, 1)], count, ref.shape[1], ref.shape[0]
-    return asm(load, *operands, updates=zeros(64, ref.shape[0] * CHUNK), read_only=True)
+    load = functools.partial(_chunk_accesses, "ld.global.nc.v4.f32 {values}, {address};")
+    return asm(load, ref, first, count, 0, ref.shape[1], updates=zeros(64, ref.shape[1]), read_only=True)

@@ -162,12 +162,15 @@ def prefetch_rows(source: Any, place: Place, height: int) -> None:
 
 def _fetch_vector(source: Any, first: Index, count: Index, target: Any, fill: float) -> None:
     size = target.shape[0]
-    target[...] = jnp.where(jnp.arange(size) < count, _leading(source[...], first, count, size), fill)
+    target[...] = jnp.where(jnp.arange(size) < count, _leading(source[...].ravel(), first, count, size), fill)
 
 
 @twin(_fetch_vector)
 def fetch_vector(source: Any, first: Index, count: Index, target: Any, fill: float) -> None:
-    """Starts to copy `count` fp32 values from `first`, for `Barrier.await_copies`. `fill` follows them."""
+    """Starts to copy `count` fp32 values, for `Barrier.await_copies`. `fill` follows them.
+
+    The source is row-major, and `first` counts through all its axes.
+    """
 
     def copy(source: Any, count: str, target: Any) -> Iterator[str]:
         yield f"""
@@ -183,4 +186,4 @@ def fetch_vector(source: Any, first: Index, count: Index, target: Any, fill: flo
                 @!exists st.shared.b32 [to + {4 * i}], {np.float32(fill).view(np.uint32)};"""
 
     size = target.shape[0]
-    asm(copy, source.at[pl.ds(first, 1)], count, target, read_only=True)
+    asm(copy, source.at[*(0 for _ in source.shape[1:]), pl.ds(first, 1)], count, target, read_only=True)

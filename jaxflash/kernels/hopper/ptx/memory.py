@@ -162,19 +162,24 @@ def chunked(rows: int, columns: int) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct((pl.cdiv(rows, 8) * 8, pl.cdiv(columns, _CHUNK) * _CHUNK), jnp.float32)
 
 
+def _from_group(ref: Any, first: Index, left: Index = 0) -> tuple[Any, Index]:
+    """Where the group of 8 rows that holds the first has column `left`, and which of them that row is."""
+    return ref.at[pl.ds(first & -8, 1), pl.ds(8 * left, 1)], first & 7
+
+
 def _of_row(chunk: tuple[str, ...], half: int) -> str:
     return group(chunk[i + 2 * half] for i in (0, 1, 4, 5))
 
 
 def _chunk_accesses(
-    instruction: str, tile: list[str], base: Pointer, first: str, count: str, left: Any, columns: Any
+    instruction: str, tile: list[str], base: Pointer, first: str, count: str, columns: Any
 ) -> Iterator[str]:
-    """From column `left`, for no more than so many `columns`."""
+    """For no more than so many `columns`. See `_from_group`."""
     yield f"""{PLACE}
-        .reg .b64 at; .reg .b32 token; .reg .pred go;
-        add.s32 token, row, {first}; and.b32 scratch, token, 7; shr.u32 token, token, 3;
-        mad.lo.s32 scratch, scratch, 4, place; mad.lo.s32 scratch, {left}, 2, scratch;
-        mad.wide.u32 at, scratch, 16, {base}; mad.wide.u32 at, token, {8 * base.strides[0]}, at;
+        .reg .b64 at; .reg .b32 piece; .reg .pred go;
+        add.s32 piece, row, {first}; shr.u32 scratch, piece, 3; mad.lo.s32 piece, piece, 4, place;
+        mad.lo.s32 piece, scratch, {base.strides[0] // 2 - 32}, piece;
+        mad.wide.u32 at, piece, 16, {base};
         sub.s32 scratch, {count}, row;"""
     for half in range(2):
         yield f"setp.le.s32 go, scratch, {8 * half}; @go bra done;"
@@ -203,17 +208,18 @@ def add_chunks(ref: Any, first: Index, count: Index, left: Index, tile: jax.Arra
     """Adds a tile to a chunked array from column `left`, atomically. Columns past the array's are dropped."""
     add = functools.partial(_chunk_accesses, "red.global.add.v4.f32 {address}, {values};")
     columns = ref.shape[1] - left if ref.shape[1] % tile.shape[1] else tile.shape[1]
-    asm(add, tile, ref, first, count, left, columns)
+    asm(add, tile, *_from_group(ref, first, left), count, columns)
 
 
 @twin(lambda ref, first, count: _store(ref, first, count, jnp.zeros((64, ref.shape[1]), jnp.float32)))
 def zero_chunks(ref: Any, first: Index, count: Index) -> None:
     store = functools.partial(_chunk_accesses, "st.global.v4.f32 {address}, {values};")
-    asm(store, zeros(64, ref.shape[1]), ref, first, count, 0, ref.shape[1])
+    asm(store, zeros(64, ref.shape[1]), *_from_group(ref, first), count, ref.shape[1])
 
 
 @twin(_load)
 def load_chunks(ref: Any, first: Index, count: Index) -> jax.Array:
     """Rows from `count` on are 0."""
     load = functools.partial(_chunk_accesses, "ld.global.nc.v4.f32 {values}, {address};")
-    return asm(load, ref, first, count, 0, ref.shape[1], updates=zeros(64, ref.shape[1]), read_only=True)
+    tile = zeros(64, ref.shape[1])
+    return asm(load, *_from_group(ref, first), count, ref.shape[1], updates=tile, read_only=True)

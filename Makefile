@@ -10,6 +10,9 @@ ifeq ($(shell nvidia-smi -L 2>/dev/null | grep GPU),)
 export JAX_PLATFORMS ?= cpu
 endif
 
+# Without cached bytecode, every process of the tests would spend 20 seconds importing JAX and PyTorch.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test test-slow test-newest test-cuda12 lint install
 
 demo: install

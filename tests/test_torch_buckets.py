@@ -16,7 +16,7 @@ from jaxflash.ops.paged import paged_call
 from jaxflash.ops.varlen import packed_call
 from tests import problems
 from tests.tensors import DEVICE, DIM, HEADS, KV_HEADS, assert_tensors_accurate, inputs, one_worker, to_numpy
-from torch_bridge import buckets, dlpack, steps, xla
+from torch_bridge import buckets, dlpack, plan_paged, steps, xla
 
 pytestmark = one_worker
 PAGES, PAGE_SIZE, WILD = 12, 8, 1000
@@ -188,14 +188,13 @@ def test_an_append_writes_what_jax_writes_and_no_more(case):
 
 
 @pytest.mark.parametrize(("q_len", "offsets"), [(1, None), (70, None), (1, [0, 1, 200, 203])])
+@pytest.mark.usefixtures("transport")
 def test_a_plan_is_that_of_the_real_sequences(q_len, offsets):
     static = {"heads": HEADS, "kv_heads": KV_HEADS, "q_len": q_len}
     arrays = {"kv_lengths": [90_000, 300, 20_000], "kv_starts": 7} | (
         {"cu_seqlens_q": offsets} if offsets else {}
     )
-    splits = xla.plan(
-        tuple(static.items()), {name: integers(x) for name, x in arrays.items()}, torch.device(DEVICE)
-    )
+    splits = plan_paged(**static, **{name: integers(x) for name, x in arrays.items()}).splits
     assert_own_memory(splits)
     assert splits.tolist() == jaxflash.plan_paged(**static, **arrays).splits.tolist()
 

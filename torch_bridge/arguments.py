@@ -68,6 +68,8 @@ class StandIns:
         return next((number for number, y in enumerate(self._stand_ins) if x is y), None)
 
     def _to_jax(self, name: str, x: Any) -> Any:
+        if isinstance(x, torch.Size):
+            x = list(x)
         if isinstance(x, torch.dtype):
             return jax_dtype(x)
         if name == "window" and isinstance(x, tuple | list):

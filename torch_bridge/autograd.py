@@ -49,16 +49,12 @@ def pull_back(
     (spec, q, k, v, extras), (_, *numbers, places) = verdict.call(tensors), verdict.numbered
     learned = {name: n for name in REAL if (n := getattr(places, name)) is not None and wanted[n]}
     if learned or deterministic:
-        spec = dataclasses.replace(
-            spec, learned=frozenset(learned), deterministic=deterministic or spec.deterministic
-        )
-    extras = expanded.without_repeats(
-        extras, ("mask",) if whole_bias and "bias" in learned else ("bias", "mask")
-    )
+        deterministic |= spec.deterministic
+        spec = dataclasses.replace(spec, learned=frozenset(learned), deterministic=deterministic)
+    shrunk = ("mask",) if whole_bias and "bias" in learned else ("bias", "mask")
+    results = transport.backward(spec, q, k, v, expanded.without_repeats(extras, shrunk), saved)
     gradients: list[Any] = [None] * len(tensors)
-    for n, x in zip(
-        (*numbers, *learned.values()), transport.backward(spec, q, k, v, extras, saved), strict=True
-    ):
+    for n, x in zip((*numbers, *learned.values()), results, strict=True):
         gradients[n] = expanded.share_out(x.to(tensors[n].device), tensors[n].shape)
     return gradients
 
@@ -75,11 +71,8 @@ class _Attention(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, d_out: torch.Tensor | None, d_lse: torch.Tensor | None) -> tuple[Any, ...]:
         (out, lse, *tensors), (verdict, deterministic, node) = ctx.saved_tensors, ctx.settings
-        saved, wanted, whole_bias = (
-            (out, lse, d_out, d_lse),
-            ctx.needs_input_grad[1:],
-            not expanded.is_reached(node),
-        )
+        saved, wanted = (out, lse, d_out, d_lse), ctx.needs_input_grad[1:]
+        whole_bias = not expanded.is_reached(node)
         run = functools.partial(pull_back, verdict, tensors, wanted, saved, deterministic, whole_bias)
         return None, *(_Backward.apply(run, *saved) if is_differentiated(*saved) else run())
 

@@ -170,14 +170,14 @@ def confine_places(places: Places, sequences: int, sizes: jax.Array) -> Places:
     return places._replace(kv_lengths=_or_empty(places.kv_lengths, sequences, real.batch))
 
 
-def confine_plan(arrays: dict[str, Any], sizes: jax.Array) -> dict[str, Any]:
-    """Arguments of `plan_paged` in which the sequences that are padding are empty."""
-    arrays, real = dict(arrays), Sizes(*sizes)
-    if arrays.get("kv_starts") is not None:
-        arrays["kv_starts"] = _or_empty(arrays["kv_starts"], len(arrays["kv_lengths"]), real.batch)
-    if arrays.get("cu_seqlens_q") is not None:
-        arrays["cu_seqlens_q"] = _level(arrays["cu_seqlens_q"], real.batch, FAR)
-    return arrays
+def confine_plan(extras: Extras, sizes: jax.Array) -> Extras:
+    """A plan's extras, in which the sequences that are padding are empty."""
+    sequences = Sizes(*sizes).batch
+    if extras.kv_starts is not None:
+        extras = extras._replace(kv_starts=_or_empty(extras.kv_starts, len(extras.kv_lengths), sequences))
+    return (
+        extras._replace(cu_seqlens_q=_level(extras.cu_seqlens_q, sequences, FAR)) if extras.packed else extras
+    )
 
 
 def _level(offsets: jax.Array, sequences: jax.Array, tokens: Any) -> jax.Array:

@@ -18,13 +18,14 @@ from typing import Any
 import jax
 import torch
 
+from torch_bridge.arguments import narrowed
+
 # XLA reads this when JAX starts its backends, and would otherwise take 75% of a GPU's memory.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 type Step = Callable[..., Sequence[jax.Array]]
 
 ALIGNMENT = {"cpu": 64, "cuda": 256}  # That of XLA's own buffers, in bytes.
-INT32 = torch.iinfo(torch.int32)
 
 
 def run(step: Step, spec: Hashable, *operands: Any) -> list[torch.Tensor]:
@@ -60,7 +61,7 @@ def _plain(tensor: torch.Tensor) -> torch.Tensor:
     """The tensor as XLA takes it: row-major, aligned, and with integers that saturate to 32 bits."""
     tensor = tensor.detach().resolve_neg()  # DLPack would drop a lazy negation.
     if tensor.dtype == torch.int64:
-        tensor = tensor.clamp(INT32.min, INT32.max).int()
+        tensor = narrowed(tensor)
     if not reason_to_copy(tensor):
         # An axis of size 1 may have any stride, which XLA would read as another layout.
         return tensor.view(-1).view(tensor.shape)

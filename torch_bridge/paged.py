@@ -11,7 +11,6 @@ from jaxflash.spec import Backend
 from torch_bridge import library, serving
 from torch_bridge.arguments import Integers, Reals, Window, autocast_dtype, cast, common_device
 from torch_bridge.autograd import is_differentiated, without_derivative
-from torch_bridge.transport import reason_to_copy  # noqa: F401
 
 
 def paged_attention(

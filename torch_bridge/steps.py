@@ -4,15 +4,13 @@ The two halves of jaxflash's `custom_vjp` are separate ones, so that PyTorch kee
 Where a step is given `sizes`, its operands are padded, and those are their real `buckets.Sizes`.
 """
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 
 from jaxflash.autodiff import Residuals, pull_back
 from jaxflash.call import arrange, flash_attention
 from jaxflash.ops.appending import Layout, Tokens, prepare
-from jaxflash.ops.plan import plan_paged
+from jaxflash.ops.plan import choose_splits
 from jaxflash.spec import Extras, Spec
 from torch_bridge import buckets
 
@@ -53,13 +51,9 @@ def backward(
     return dq[..., : q.shape[-1]], dk[..., : k.shape[-1]], dv[..., : v.shape[-1]], *learned
 
 
-def plan(
-    static: tuple[tuple[str, Any], ...], arrays: dict[str, Any], sizes: jax.Array | None = None
-) -> tuple[jax.Array]:
-    """Returns `(splits,)` for the arguments of `plan_paged`."""
-    if sizes is not None:
-        arrays = buckets.confine_plan(arrays, sizes)
-    return (plan_paged(**dict(static), **arrays).splits,)
+def plan(static: tuple[Spec, int, int], extras: Extras, sizes: jax.Array) -> tuple[jax.Array]:
+    """Returns `(splits,)` for the members of a `plan_call`."""
+    return (choose_splits(*static, buckets.confine_plan(extras, sizes)),)
 
 
 def writes(layout: Layout, tokens: Tokens, sizes: jax.Array | None = None) -> list[jax.Array]:

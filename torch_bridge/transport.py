@@ -92,13 +92,7 @@ def plan(device: torch.device, spec: Spec, heads: int, kv_heads: int, extras: Ex
     if gpu := direct_gpu(device):
         return _direct().plan(gpu, spec, heads, kv_heads, extras)
     _refuse_capture(device)
-    assert spec.paging is not None
-    static = {"heads": heads, "kv_heads": kv_heads, "q_len": 1 if extras.packed else spec.paging.q_len}
-    static |= {name: getattr(spec, name) for name in ("sm_margin", "num_splits", "causal")}
-    arrays = {name: getattr(extras, name) for name in ("kv_lengths", "cu_seqlens_q", "kv_starts")}
-    bounds = (spec.window_left, extras.window_left), (spec.window_right, extras.window_right)
-    arrays["window"] = [traced if x is None else min(x, dlpack.INT32.max) for x, traced in bounds]
-    return xla.plan(tuple(static.items()), arrays, device)
+    return xla.plan(device, spec, heads, kv_heads, extras)
 
 
 def append(layout: Layout, k_pages: torch.Tensor, v_pages: Any, tokens: Tokens) -> torch.Tensor | None:

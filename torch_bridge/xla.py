@@ -11,7 +11,6 @@ import jax
 import torch
 
 from jaxflash.ops.appending import Layout, Places, Tokens
-from jaxflash.sequences import FAR
 from jaxflash.spec import Extras, Spec
 from torch_bridge import buckets, dlpack, steps
 from torch_bridge.buckets import FEW, Axes, Bucket, Sizes, trim
@@ -43,17 +42,15 @@ def backward(
     return [trim(dx, x.shape) for dx, x in zip(results, inputs, strict=True)]
 
 
-def plan(static: tuple[tuple[str, Any], ...], arrays: dict[str, Any], device: torch.device) -> torch.Tensor:
-    """A plan's splits, for the arguments of `plan_paged`."""
-    arrays, options = _as_tensors(arrays, device), dict(static)
-    sequences, offsets, q_len = len(arrays["kv_lengths"]), arrays.get("cu_seqlens_q"), options.get("q_len")
-    if offsets is not None and len(offsets) != sequences + 1:
-        return dlpack.run(steps.plan, static, arrays)[0]  # It raises, and names the shapes as they came.
-    if offsets is None and isinstance(q_len, int) and FEW < q_len <= FAR:
-        arrays["cu_seqlens_q"], options["q_len"] = buckets.even_offsets(sequences, q_len, device), 1
+def plan(device: torch.device, spec: Spec, heads: int, kv_heads: int, extras: Extras) -> torch.Tensor:
+    """A plan's splits."""
+    members, sequences = _as_tensors(extras._asdict(), device), len(extras.kv_lengths)
+    if spec.paging is not None and (q_len := spec.paging.q_len or 0) > FEW:
+        spec = dataclasses.replace(spec, paging=spec.paging._replace(q_len=None))
+        members["cu_seqlens_q"] = buckets.even_offsets(sequences, q_len, device)
     bucket = Bucket.of(Sizes(sequences, 0, 0), ())
-    arrays = bucket.pad_each(arrays, buckets.axes_of(("batch",)))
-    (splits,) = dlpack.run(steps.plan, tuple(options.items()), arrays, bucket.sizes_on(device))
+    extras = Extras(**bucket.pad_each(members, buckets.axes_of(("batch",))))
+    (splits,) = dlpack.run(steps.plan, (spec, heads, kv_heads), extras, bucket.sizes_on(device))
     return trim(splits, [sequences])
 
 

@@ -73,8 +73,7 @@ def plan_paged(
         num_splits=num_splits,
         sm_margin=sm_margin,
     )
-    splits = _splits(spec, heads, kv_heads, spec.usable(devices.processors()), extras)
-    return PagedPlan(splits, spec.num_splits, spec.sm_margin)
+    return PagedPlan(choose_splits(spec, heads, kv_heads, extras), spec.num_splits, spec.sm_margin)
 
 
 def plan_call(
@@ -114,6 +113,10 @@ def plan_call(
         sm_margin=count("sm_margin", sm_margin, 0),
     )
     return spec, heads, kv_heads, check_values(extras._replace(**members), FAR, FAR)
+
+
+def choose_splits(spec: Spec, heads: int, kv_heads: int, extras: Extras) -> jax.Array:
+    return _splits(spec, heads, kv_heads, spec.usable(devices.processors()), extras)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2, 3))

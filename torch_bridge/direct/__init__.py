@@ -2,7 +2,8 @@
 
 | Module | Job |
 |---|---|
-| `calls` | copies the few tensors that a kernel cannot use as they are, and adds up small gradients |
+| `calls`, `tables` | copy the few tensors that a kernel cannot use as they are |
+| `small_sums` | adds up the gradients of the options |
 | `programs` | runs the launches of a step, which it has worked out once for each set of layouts |
 | `steps`, `layouts`, `recording` | work those out, by running jaxflash's host code without data |
 | `kernels`, `mosaic` | compile each kernel once, for all sizes and strides |

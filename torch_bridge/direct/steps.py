@@ -134,13 +134,13 @@ class Paged(Step):
         (q, k, v), given, paging = self.given[:3], Extras(*self.given[3:]), self.static.paging
         q, (k, v) = q.tokens(), _halves(k, v or k)
         sequences = given.cu_seqlens_q.shape[0] - 1 if given.packed else q.shape[0] // paging.q_len
+        # Other sizes multiply the room for each sequence's keys.
         sequences, tokens, room = map(Size, sizes or (sequences, q.shape[0], 1))
         (k, strides), (v, _), width = k.pages(), v.pages(), _width(given.page_table)
         q_len = None if given.packed else tokens // sequences
         # A page that holds a whole sequence is as long as one, and any other has a size worth compiling in.
-        page_size, width = (
-            (paging.page_size, width * room) if isinstance(width, Size) else (paging.page_size * room, 1)
-        )
+        page_size = paging.page_size if isinstance(width, Size) else paging.page_size * room
+        width = width * room if isinstance(width, Size) else 1
         spec = _with_sizes(
             self.static,
             page_size=page_size,
@@ -190,10 +190,8 @@ class Append(Step):
 
     def launch(self, *sizes: int) -> Sequence[Any]:
         k_pages, v_pages, k, v, q, cos, sin, k_descale, v_descale, *places = self.given
-        (table, lengths, offsets, starts, slots, positions), (k_pages, v_pages) = (
-            places,
-            _halves(k_pages, v_pages),
-        )
+        table, lengths, offsets, starts, slots, positions = places
+        k_pages, v_pages = _halves(k_pages, v_pages)
         token = (1, *map(Size, k.shape[:-2]))[-2:]
         sequences = Size(offsets.shape[0] - 1) if offsets else token[0]
 

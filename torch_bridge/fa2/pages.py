@@ -7,7 +7,8 @@ import torch
 
 from torch_bridge.fa2 import arguments
 from torch_bridge.fa2.arguments import Names
-from torch_bridge.paged import paged_attention, reason_to_copy
+from torch_bridge.paged import paged_attention
+from torch_bridge.transport import reason_to_copy
 
 CACHE = "blocks", "block_size", "kv_heads", "dim"
 TABLE = "batch", "blocks"

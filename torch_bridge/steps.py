@@ -1,7 +1,7 @@
 """The JAX programs that run on PyTorch's tensors.
 
 The two halves of jaxflash's `custom_vjp` are separate ones, so that PyTorch keeps what lies between.
-Where a step is given `sizes`, its operands are padded, and those are their real `buckets.Sizes`.
+A step's operands are padded, and `sizes` are their real `buckets.Sizes`.
 """
 
 import jax
@@ -16,11 +16,10 @@ from torch_bridge import buckets
 
 
 def forward(
-    spec: Spec, q: jax.Array, k: jax.Array, v: jax.Array, extras: Extras, sizes: jax.Array | None = None
+    spec: Spec, q: jax.Array, k: jax.Array, v: jax.Array, extras: Extras, sizes: jax.Array
 ) -> tuple[jax.Array, ...]:
     """Returns `(out, lse)` for the members of a `Call`."""
-    if sizes is not None:
-        extras = buckets.confine(spec, q, extras, sizes)
+    extras = buckets.confine(spec, q, extras, sizes)
     return flash_attention(spec, q, k, v, extras, True)
 
 
@@ -34,11 +33,10 @@ def backward(
     lse: jax.Array,
     d_out: jax.Array | None,
     d_lse: jax.Array | None,
-    sizes: jax.Array | None = None,
+    sizes: jax.Array,
 ) -> tuple[jax.Array, ...]:
     """Returns `(dq, dk, dv)`, and after them the gradients of `spec.learned` in the order of `Extras`."""
-    if sizes is not None:
-        extras = buckets.confine(spec, q, extras, sizes)
+    extras = buckets.confine(spec, q, extras, sizes)
     inputs = arrange(q, k, v, extras)
     padding = [(0, 0)] * (v.ndim - 1) + [(0, inputs[2].shape[-1] - v.shape[-1])]
     out, d_out = jax.tree.map(lambda x: jnp.pad(x, padding), (out, d_out))
@@ -56,13 +54,12 @@ def plan(static: tuple[Spec, int, int], extras: Extras, sizes: jax.Array) -> tup
     return (choose_splits(*static, buckets.confine_plan(extras, sizes)),)
 
 
-def writes(layout: Layout, tokens: Tokens, sizes: jax.Array | None = None) -> list[jax.Array]:
+def writes(layout: Layout, tokens: Tokens, sizes: jax.Array) -> list[jax.Array]:
     """Returns `(page, row, any_live, k, v, q)` for an append, without the last two where they are absent.
 
     PyTorch's indexing cannot skip a write, so each skipped token repeats that of the first live one.
     """
-    if sizes is not None:
-        tokens = tokens._replace(places=buckets.confine_places(tokens.places, len(tokens.k), sizes))
+    tokens = tokens._replace(places=buckets.confine_places(tokens.places, len(tokens.k), sizes))
     slot, k, v, q = prepare(layout, tokens)
     live = slot >= 0
     source = jnp.where(live, jnp.arange(len(slot)), jnp.argmax(jnp.append(live, True)) % max(len(slot), 1))

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 
 from torch_bridge.dropout import draw_dropout_key
+from torch_bridge.expanded import repeated_axes
 from torch_bridge.fa2.probabilities import BLOCK, padded
 
 
@@ -21,7 +22,7 @@ def check_buffer(name: str, x: torch.Tensor | None, like: torch.Tensor, dim: int
     """An optional tensor to write into, which is as `like` but for its last axis."""
     if x is not None:
         check_like(name, x, (*like.shape[:-1], dim), like.dtype, like.device)
-        if x.numel() and any(size > 1 and not step for size, step in zip(x.shape, x.stride(), strict=True)):
+        if x.numel() and repeated_axes(x):
             raise ValueError(f"{name} is expanded, with strides {x.stride()}, so it cannot be written.")
 
 

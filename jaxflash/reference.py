@@ -6,6 +6,7 @@ are rounded to the dtype of the inputs, so pass float32 or float64 inputs to get
 """
 
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -21,6 +22,8 @@ class _Scores(NamedTuple):
     scale: Any
     softcap: float | None
     added: list[Any]
+    score_mod: Callable[..., Any] | None
+    indices: list[jax.Array]  # What a user's function gets: batch, head, q and kv.
     visible: jax.Array
     sinks: Any
     kept: jax.Array | None
@@ -44,7 +47,8 @@ def reference(
     softcap: float | None = None,
     alibi_slopes: ArrayLike | None = None,
     sinks: ArrayLike | None = None,
-    mask: ArrayLike | None = None,
+    mask: ArrayLike | Callable[..., Any] | None = None,
+    score_mod: Callable[..., Any] | None = None,
     dropout_rate: float = 0.0,
     dropout_key: Any = None,
     batch_ids: Any = None,
@@ -59,6 +63,9 @@ def reference(
     q, k, v = jnp.asarray(q), jnp.asarray(k), jnp.asarray(v)
     queries, keys = q.shape[-3], k.shape[-3]
     i, j = jnp.arange(queries), jnp.arange(keys)
+    sequence = jnp.arange(math.prod(q.shape[:-3])).reshape(q.shape[:-3])
+    if q_offset is None:
+        q_offset = getattr(mask, "q_offset", None)
 
     def per_sequence(x: Any, default: int) -> jax.Array:
         return jnp.asarray(default if x is None else x)[..., None]
@@ -72,19 +79,19 @@ def reference(
         q_ids, kv_ids = map(jnp.asarray, segment_ids if paired else (segment_ids, segment_ids))
         q_exists &= q_ids >= 0
         visible &= q_ids[..., None, :, None] == kv_ids[..., None, None, :]
+    indices = _indices(sequence[..., None, None, None], q, position, j)
     if mask is not None:
-        visible &= jnp.asarray(mask)
+        visible &= jnp.vectorize(mask)(*indices) if callable(mask) else jnp.asarray(mask)
 
     added, kept = [] if bias is None else [jnp.asarray(bias)], None
     if alibi_slopes is not None:
         added.append(-_wide(alibi_slopes, q)[..., None, None] * abs(j - position))
     if dropout_rate:
-        batch = q.shape[:-3]
-        ids = jnp.arange(math.prod(batch)).reshape(batch) if batch_ids is None else jnp.asarray(batch_ids)
+        ids = sequence if batch_ids is None else jnp.asarray(batch_ids)
         kept = dropout.mask(
             dropout_key, dropout_rate, ids[..., None, None, None], _heads(head_ids, q), position, j
         )
-    scores = _Scores(scale, softcap, added, visible, sinks, kept, dropout_rate)
+    scores = _Scores(scale, softcap, added, score_mod, indices, visible, sinks, kept, dropout_rate)
     out, lse = _attend(q, k, v, q_exists, kv_exists, scores, out_dtype)
     return (out, lse) if return_lse else out
 
@@ -104,6 +111,8 @@ def varlen_reference(
     softcap: float | None = None,
     alibi_slopes: ArrayLike | None = None,
     sinks: ArrayLike | None = None,
+    mask: Callable[..., Any] | None = None,
+    score_mod: Callable[..., Any] | None = None,
     dropout_rate: float = 0.0,
     dropout_key: Any = None,
     batch_ids: Any = None,
@@ -138,6 +147,10 @@ def varlen_reference(
     position = i + of_own_sequence(q_member, key_end - cu_q[1:])  # As a row of k.
     visible = of_own_sequence(q_member, ids) == of_own_sequence(kv_member, ids).T
     visible &= _in_reach(j.T - position, causal, window)
+    first = of_own_sequence(q_member, cu_k[:-1])
+    indices = _indices(of_own_sequence(q_member, ids), q, position - first, j.T - first)
+    if mask is not None:
+        visible &= jnp.vectorize(mask)(*indices)
 
     added, kept = [], None
     if alibi_slopes is not None:
@@ -145,11 +158,10 @@ def varlen_reference(
         added.append(-jnp.where(q_member, slopes.T[:, None], 0).sum(-1, keepdims=True) * abs(j.T - position))
     if dropout_rate:
         sequence = of_own_sequence(q_member, ids if batch_ids is None else jnp.asarray(batch_ids))
-        first = of_own_sequence(q_member, cu_k[:-1])
         kept = dropout.mask(
             dropout_key, dropout_rate, sequence, _heads(head_ids, q), position - first, j.T - first
         )
-    scores = _Scores(scale, softcap, added, visible, sinks, kept, dropout_rate)
+    scores = _Scores(scale, softcap, added, score_mod, indices, visible, sinks, kept, dropout_rate)
     out, lse = _attend(q, k, v, q_member.any(axis=1), kv_member.any(axis=1), scores, out_dtype)
     return (out, lse) if return_lse else out
 
@@ -160,6 +172,33 @@ def _wide(x: Any, q: jax.Array) -> jax.Array:
 
 def _heads(head_ids: Any, q: jax.Array) -> jax.Array:
     return (jnp.arange(q.shape[-2]) if head_ids is None else jnp.asarray(head_ids))[..., None, None]
+
+
+def _indices(sequence: jax.Array, q: jax.Array, position: jax.Array, key: jax.Array) -> list[jax.Array]:
+    return [x.astype(jnp.int32) for x in (sequence, _heads(None, q), position, key)]
+
+
+def _modified(
+    scores: jax.Array, visible: jax.Array, score_mod: Callable[..., Any], indices: list[jax.Array]
+) -> jax.Array:
+    """The scores after `score_mod`, and -inf where they are hidden.
+
+    The function's derivative at a hidden score may be NaN, which a cotangent of 0 would not remove. So
+    there it is given the arguments of a visible score instead.
+    """
+
+    def apply(*arguments: jax.Array) -> jax.Array:
+        return jnp.vectorize(score_mod)(*arguments).astype(scores.dtype)
+
+    def at_visible_scores() -> jax.Array:
+        spot = jnp.unravel_index(visible.argmax(), visible.shape)
+        arguments = jnp.broadcast_arrays(scores, *indices)
+        return jnp.where(visible, apply(*(jnp.where(visible, x, x[spot]) for x in arguments)), -jnp.inf)
+
+    if not scores.size:
+        return scores
+    visible &= apply(scores, *indices) != -jnp.inf
+    return jax.lax.cond(visible.any(), at_visible_scores, lambda: jnp.full_like(scores, -jnp.inf))
 
 
 def _in_reach(ahead: jax.Array, causal: bool, window: Any) -> jax.Array:
@@ -193,7 +232,10 @@ def _attend(
     if how.softcap is not None:
         scores = how.softcap * jnp.tanh(scores / how.softcap)
     scores = sum((x.astype(wide) for x in how.added), scores)
-    scores = jnp.where(how.visible & q_exists & kv_exists[..., None, None, :], scores, -jnp.inf)
+    visible = how.visible & q_exists & kv_exists[..., None, None, :]
+    if how.score_mod is not None:
+        scores = _modified(scores, visible, how.score_mod, how.indices)
+    scores = jnp.where(visible, scores, -jnp.inf)
     sink = (
         -jnp.inf if how.sinks is None else jnp.where(q_exists, _wide(how.sinks, q)[..., None, None], -jnp.inf)
     )

@@ -66,7 +66,7 @@ def paged_reference(
         kv_lengths=kv_lengths,
         kv_starts=kv_starts,
         q_offset=kv_lengths - q_lengths,
-        mask=found[:, None, None, :],
+        segment_ids=(jnp.ones(queries.shape[:2], int), found.astype(int)),  # Hides the missing pages.
         return_lse=True,
         **options,
     )

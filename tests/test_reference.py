@@ -109,6 +109,70 @@ def test_packed_form_agrees_with_each_sequence_alone():
     assert (results["out"][[0, 15, 16]] == 0).all() and (results["lse"][[0, 15, 16]] == -np.inf).all()
 
 
+def test_functions_agree_with_a_mask_array_and_a_bias():
+    """The batch is flattened, and the ids of dropout reach neither function."""
+    seen, table = np.random.default_rng(0).random((6, 4, 14, 9)) < 0.6, normal(6, 4, 14, 9)
+    shared = {"softcap": 2.0, "batch_ids": 7, "head_ids": np.arange(4)[::-1], **dropout(0.25)}
+    problem = dense(5, 9, batch=(2, 3), **SMALL, **shared)
+
+    def mask(*indices):
+        assert {(x.dtype.name, x.shape) for x in indices} == {("int32", ())}
+        return jnp.asarray(seen)[indices]
+
+    mask.q_offset = 8
+    functions = {"mask": mask, "score_mod": lambda score, *indices: score + jnp.asarray(table)[indices]}
+    results = evaluate(jaxflash.reference, problem.with_options(**functions))
+    seen_here, bias = (x[:, :, 8:13].reshape(2, 3, 4, 5, 9) for x in (seen, table))
+    assert_accurate(results, *problem.arrays, mask=seen_here, bias=bias, q_offset=8, **shared)
+
+
+def test_functions_see_each_packed_or_paged_sequence_alone():
+    cu_q, cu_k, pages = np.int32([0, 1, 6]), np.int32([0, 8, 16]), np.int32([[2, 0], [3, 1]])
+    lengths = {"kv_starts": np.int32([2, 0]), "kv_lengths": np.int32([7, 6])}
+    q, (k, v) = normal(6, 4, 16), normal(2, 4, 4, 2, 16)
+    functions = {
+        "mask": lambda batch, head, q, kv: (batch + head + q + 2 * kv) % 3 > 0,
+        "score_mod": lambda score, batch, head, q, kv: score * jnp.cos(batch + 2 * head + 3 * q + 5 * kv),
+    }
+    keys, values = (x[pages].reshape(16, 2, 16) for x in (k, v))
+    packed_out = jax.jit(functools.partial(jaxflash.varlen_reference, **lengths, **functions))(
+        q, keys, values, cu_q, cu_k
+    )
+    paged_out = jax.jit(functools.partial(jaxflash.paged_reference, **lengths, **functions))(
+        q, k, v, pages, cu_seqlens_q=cu_q
+    )
+    for batch, (start, length) in enumerate(zip(*lengths.values(), strict=True)):
+        rows, own = slice(*cu_q[batch : batch + 2]), slice(cu_k[batch] + start, cu_k[batch] + length)
+        head, position, kv = np.ogrid[:4, length - len(q[rows]) : length, start:length]
+        factor = np.cos(batch + 2 * head + 3 * position + 5 * kv)
+        scores = np.einsum("qhd,khd->hqk", q[rows], keys[own].repeat(2, 1)) / 4 * factor
+        weights = np.exp(scores) * functions["mask"](batch, head, position, kv)
+        exact = np.einsum("hqk,khd->qhd", weights / weights.sum(-1, keepdims=True), values[own].repeat(2, 1))
+        np.testing.assert_allclose([packed_out[rows], paged_out[rows]], [exact, exact], atol=1e-5)
+
+
+@pytest.mark.parametrize("kv_lengths", [0, 7])
+def test_a_score_function_may_misbehave_at_hidden_scores(kv_lengths):
+    """The wild one gives NaN above the diagonal, and on it -inf with infinite derivatives."""
+
+    def wild(gain, score, batch, head, q, kv):
+        return jnp.log(gain[head] * jnp.exp(score) * (q - kv))
+
+    def tame(gain, score, batch, head, q, kv):
+        return jnp.log(gain[head] * jnp.maximum(q - kv, 1)) + score
+
+    def results(function, **options):
+        def attend(q, k, v, gain, **options):
+            return jaxflash.reference(q, k, v, score_mod=functools.partial(function, gain), **options)
+
+        options |= {"gain": np.float32([1, 2, 3, 4]), "learn": ("gain",), "kv_lengths": kv_lengths}
+        return evaluate(attend, dense(9, lse_gradient=True, **SMALL).with_options(**options))
+
+    expected = results(tame, mask=np.tri(9, k=-1, dtype=bool))
+    for name, x in results(wild, causal=True).items():
+        np.testing.assert_allclose(x, expected[name], atol=1e-5, equal_nan=False, err_msg=name)
+
+
 def test_padding_full_of_nan_is_as_if_cut_off():
     problem = dense(12, 17, q_lengths=9, kv_starts=2, kv_lengths=13, lse_gradient=True, **SMALL)
     results = evaluate(jaxflash.reference, poisoned(problem))

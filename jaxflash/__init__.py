@@ -1,10 +1,12 @@
 """Flash attention for JAX, written in Pallas."""
 
+from jaxflash import masks
 from jaxflash.autodiff import RESIDUAL_NAMES
 from jaxflash.backends import FallbackWarning
 from jaxflash.ops.append import append_kv
 from jaxflash.ops.attention import attention
 from jaxflash.ops.backend_for import backend_for
+from jaxflash.ops.block_mask import BlockMask, block_mask
 from jaxflash.ops.dropout_mask import dropout_mask
 from jaxflash.ops.merge import merge_attention
 from jaxflash.ops.paged import paged_attention
@@ -16,13 +18,16 @@ from jaxflash.reference_paged import paged_reference
 
 __all__ = [
     "RESIDUAL_NAMES",
+    "BlockMask",
     "FallbackWarning",
     "PagedPlan",
     "append_kv",
     "attention",
     "backend_for",
+    "block_mask",
     "debug_checks",
     "dropout_mask",
+    "masks",
     "merge_attention",
     "paged_attention",
     "paged_reference",

@@ -25,7 +25,7 @@ class Residuals:
     inputs: tuple[jax.Array, jax.Array, jax.Array, Extras]
     out: jax.Array
     lse: jax.Array
-    learned: frozenset[str] = dataclasses.field(metadata={"static": True})  # As in `Spec`.
+    learned: frozenset[str | int] = dataclasses.field(metadata={"static": True})  # As in `Spec`.
 
 
 def attend(spec: Spec, q: jax.Array, k: jax.Array, v: jax.Array, extras: Extras) -> tuple[jax.Array, ...]:
@@ -46,7 +46,8 @@ def _attend(spec: Spec, q: jax.Array, k: jax.Array, v: jax.Array, extras: Extras
 
 
 def _forward(spec: Spec, q: Any, k: Any, v: Any, extras: Extras) -> tuple[Any, Residuals]:
-    learned = frozenset(name for name in REAL if (x := getattr(extras, name)) is not None and x.perturbed)
+    floats = *((name, getattr(extras, name)) for name in REAL), *enumerate(extras.score_arrays or ())
+    learned = frozenset(name for name, x in floats if x is not None and x.perturbed)
     inputs = custom_vjp_primal_tree_values((q, k, v, extras))
     out, lse = map(checkpoint_name, run_step("forward", spec, _mark(final_p, inputs)), RESIDUAL_NAMES)
     return (out, lse), Residuals(inputs, out, lse, learned)
@@ -59,7 +60,7 @@ def pull_back(spec: Spec, residuals: Residuals, cotangents: tuple[Any, Any]) -> 
     if d_out is None:
         d_out = jnp.zeros_like(out)
     spec = dataclasses.replace(spec, learned=learned)
-    dq, dk, dv, delta, d_slopes, d_bias = run_step(
+    dq, dk, dv, delta, d_slopes, d_bias, d_arrays = run_step(
         "backward", spec, _mark(final_p, (*residuals.inputs, out, lse, d_out, d_lse))
     )
 
@@ -69,6 +70,9 @@ def pull_back(spec: Spec, residuals: Residuals, cotangents: tuple[Any, Any]) -> 
         return transpose(parts)[0]
 
     d_extras = {"bias": d_bias}
+    if d_arrays is not None:
+        by_number = dict(zip(spec.learned_arrays, d_arrays, strict=True))
+        d_extras["score_arrays"] = tuple(map(by_number.get, range(len(extras.score_arrays))))
     if "scale" in learned:  # The scores depend on `scale` and q only through their product.
         parts = (q.astype(dq.dtype) * dq).sum(-1)
         d_extras["scale"] = summed(parts, lambda x: x[..., None, None], extras.scale)

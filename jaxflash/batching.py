@@ -34,6 +34,9 @@ def run_step(step: Step, spec: Spec, operands: Operands) -> tuple[jax.Array, ...
             k, v = spread((k, v))
         if "bias" in spec.learned:  # Each entry of the batch wants a gradient of its own.
             extras = extras._replace(bias=spread(extras.bias))
+        if learned := spec.learned_arrays:
+            arrays = (spread(x) if i in learned else x for i, x in enumerate(extras.score_arrays))
+            extras = extras._replace(score_arrays=tuple(arrays))
         results = run_step(step, spec, shard_together((q, k, v, extras, *saved)))
         return results, jax.tree.map(lambda _: True, results)
 

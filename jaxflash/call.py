@@ -10,8 +10,9 @@ import numpy as np
 
 from jaxflash import dropout
 from jaxflash.autodiff import attend, attend_only
-from jaxflash.sharding import shard_together
-from jaxflash.spec import AXES, DESCALES, REAL, Extras, Spec
+from jaxflash.manual import vary_together
+from jaxflash.sharding import replicated, shard_together
+from jaxflash.spec import AXES, CLOSED_OVER, DESCALES, REAL, Extras, Spec
 
 DIM_MULTIPLE = 8
 INT32 = np.iinfo(np.int32)
@@ -34,22 +35,22 @@ class Call(NamedTuple):
 def flash_attention(spec: Spec, q: Any, k: Any, v: Any, extras: Extras, return_lse: bool) -> Any:
     """Runs the members of a `Call`."""
     if spec.paging is not None:
-        out, lse = attend_only(spec, *_vary_together(shard_together(arrange_paged(q, k, v, extras))))
+        out, lse = attend_only(spec, *vary_together(shard_together(arrange_paged(spec, q, k, v, extras))))
         out, lse = out.reshape(*q.shape[:-1], spec.paging.v_dim), lse.reshape(q.shape[:-1])
         return (out, lse) if return_lse else out
-    out, lse = attend(spec, *_vary_together(shard_together(arrange(q, k, v, extras))))
+    out, lse = attend(spec, *vary_together(shard_together(arrange(spec, q, k, v, extras))))
     out = out[..., : v.shape[-1]]
     if extras.sinks is not None and extras.q_segment_ids is not None:
         lse = jnp.where(extras.q_segment_ids[..., None] < 0, -jnp.inf, lse)  # Padding has no sink.
     return (out, lse) if return_lse else out
 
 
-def arrange(q: Any, k: Any, v: Any, extras: Extras) -> tuple[Any, Any, Any, Extras]:
+def arrange(spec: Spec, q: Any, k: Any, v: Any, extras: Extras) -> tuple[Any, Any, Any, Extras]:
     """Pads odd head dims, and arranges the extras."""
-    return _pad_dim(q), _pad_dim(k), _pad_dim(v), _arrange_extras(q, extras)
+    return _pad_dim(q), _pad_dim(k), _pad_dim(v), _arrange_extras(spec, q, extras)
 
 
-def arrange_paged(q: Any, k: Any, v: Any, extras: Extras) -> tuple[Any, Any, Any, Extras]:
+def arrange_paged(spec: Spec, q: Any, k: Any, v: Any, extras: Extras) -> tuple[Any, Any, Any, Extras]:
     """Makes a packed call over the cache's rows, by reshapes and constants alone."""
 
     def rows(x: Any) -> jax.Array:
@@ -60,20 +61,25 @@ def arrange_paged(q: Any, k: Any, v: Any, extras: Extras) -> tuple[Any, Any, Any
     table = np.arange(extras.sequences, dtype=np.int32) if extras.page_table is None else extras.page_table
     extras = extras._replace(page_table=table[:, None] if table.ndim == 1 else table)
     q, k = rows(q), rows(k)
-    return q, k, k if v is None else rows(v), _arrange_extras(q, extras)
+    return q, k, k if v is None else rows(v), _arrange_extras(spec, q, extras)
 
 
-def _arrange_extras(q: Any, extras: Extras) -> Extras:
+def _arrange_extras(spec: Spec, q: Any, extras: Extras) -> Extras:
     """Gives each its dtype, its own axes and as many batch axes as q."""
     batch, heads = q.shape[:-3], q.shape[-2]
     members = {name: x for name, x in extras._asdict().items() if x is not None}
-    if extras.dropout_key is not None:
-        sequences = (extras.cu_seqlens_q.size - 1,) if extras.packed else batch
+    sequences = (extras.cu_seqlens_q.size - 1,) if extras.packed else batch
+    for axis, shape in (("batch", sequences), ("head", (heads,))):
         # As arrays, the indices are sharded along with what they count.
-        members.setdefault("batch_ids", np.arange(math.prod(sequences), dtype=np.int32).reshape(sequences))
-        members.setdefault("head_ids", np.arange(heads, dtype=np.int32))
+        indices = np.arange(math.prod(shape), dtype=np.int32).reshape(shape)
+        if extras.dropout_key is not None:
+            members.setdefault(f"{axis}_ids", indices)
+        if any(axis in function.arguments for function in spec.functions):
+            members[f"{axis}_numbers"] = indices
 
-    def member(name: str, x: Any) -> jax.Array:
+    def member(name: str, x: Any) -> Any:
+        if name in CLOSED_OVER:
+            return tuple(flat(array).reshape(*(1,) * len(batch), -1) for array in x)
         x, axes = _in_kernel_dtype(name, x), AXES[name]
         if name == "q_segment_ids":
             x = jnp.maximum(x, -1)[..., None, :, None]
@@ -87,10 +93,15 @@ def _arrange_extras(q: Any, extras: Extras) -> Extras:
     return Extras(**{name: member(name, x) for name, x in members.items()})
 
 
+def flat(x: Any) -> jax.Array:
+    """An array that a function closes over, as its graph reads it."""
+    return jnp.ravel(replicated(x))
+
+
 def _in_kernel_dtype(name: str, x: Any) -> Any:
     if name == "dropout_key":
         return dropout.key_words(x)
-    if name == "mask" or (name == "bias" and x.dtype in (jnp.bfloat16, jnp.float16)):
+    if name in ("mask", "block_kinds") or (name == "bias" and x.dtype in (jnp.bfloat16, jnp.float16)):
         return x
     return x.astype(jnp.float32) if name in REAL + DESCALES else to_int32(x)
 
@@ -106,18 +117,3 @@ def _pad_dim(x: jax.Array) -> jax.Array:
     """Appends zeros to the last axis, which change neither the scores nor the other outputs."""
     missing = -x.shape[-1] % DIM_MULTIPLE if x.shape[-1] else DIM_MULTIPLE
     return jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, missing)]) if missing else x
-
-
-def _vary_together[T](operands: T) -> T:
-    """Inside `shard_map`, marks each operand as varying over every mesh axis that any of them does.
-
-    The transpose of this cast is what sums the gradient of a replicated operand over the devices.
-    """
-
-    def varying(x: jax.Array) -> frozenset[Any]:
-        return jax.typeof(x).manual_axis_type.varying
-
-    axes = frozenset().union(*map(varying, jax.tree.leaves(operands)))
-    return jax.tree.map(
-        lambda x: jax.lax.pcast(x, tuple(sorted(axes - varying(x), key=str)), to="varying"), operands
-    )

@@ -18,7 +18,7 @@ from jax.interpreters import mlir
 from jax.sharding import AbstractMesh, PartitionSpec
 
 from jaxflash import backends, devices
-from jaxflash.spec import TABLES, Extras, Gradients, Spec
+from jaxflash.spec import CLOSED_OVER, TABLES, Extras, Gradients, Spec
 from jaxflash.tables import Table
 
 type Step = Literal["forward", "backward"]
@@ -49,12 +49,12 @@ def flatten_batch(operands: Operands) -> Operands:
             return x.reshape(1, *rest)
         return jnp.broadcast_to(x, batch + rest).reshape(math.prod(batch), *rest)
 
-    tables = {
-        name: Table(x.reshape(math.prod(x.shape[:-3]), *x.shape[-3:]), batch, x.shape[:-3])
-        for name in TABLES
-        if (x := getattr(extras, name)) is not None
-    }
-    extras = jax.tree.map(flatten, extras._replace(**dict.fromkeys(TABLES)))._replace(**tables)
+    def table(x: jax.Array) -> Table:
+        own = x.shape[: len(batch)]
+        return Table(x.reshape(math.prod(own), *x.shape[len(batch) :]), batch, own)
+
+    tables = {name: jax.tree.map(table, getattr(extras, name)) for name in TABLES + CLOSED_OVER}
+    extras = jax.tree.map(flatten, extras._replace(**dict.fromkeys(tables)))._replace(**tables)
     return *map(flatten, (q, k, v)), extras, *jax.tree.map(flatten, saved)
 
 
@@ -69,7 +69,8 @@ def result_types(step: Step, spec: Spec, operands: Operands) -> tuple[Any, ...]:
         return wide.update(shape=(*q.shape[:-1], spec.v_dim(v)), dtype=spec.out_dtype), rows
     optional = {"sinks": rows, "alibi_slopes": rows, "bias": extras.bias}
     asked = (x if name in spec.learned else None for name, x in optional.items())
-    return Gradients(wide if spec.raw_dq else q, k, v, *asked)
+    arrays = tuple(extras.score_arrays[number] for number in spec.learned_arrays)
+    return Gradients(wide if spec.raw_dq else q, k, v, *asked, arrays or None)
 
 
 def type_of(x: Any) -> Any:

@@ -1,10 +1,10 @@
 """What the options do to a tile of scores, forward and backward. Every kernel traces these functions.
 
-S = softcap(scale * Q K^T) + bias - slope * distance        P = softmax(S)        O = dropout(P) V
+S = score_mod(softcap(scale * Q K^T) + bias - slope * distance)      P = softmax(S)      O = dropout(P) V
 """
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -13,8 +13,12 @@ from jax import lax
 
 from jaxflash import dropout, softmax
 from jaxflash.indices import Index
+from jaxflash.programs.derivatives import ONE, derivative, reads_of
+from jaxflash.programs.graph import BATCH, HEAD, KV, SCORE, Node, Q
+from jaxflash.programs.on_tiles import TILE, OnTile, Part, Tools
 from jaxflash.sequences import Sequence, entry, read_scale
 from jaxflash.spec import Extras, Spec
+from jaxflash.tables import entry_of
 
 
 class Scores(NamedTuple):
@@ -24,14 +28,44 @@ class Scores(NamedTuple):
     factor: float
     base: softmax.Base
     tanh: jax.Array | None
+    modified: OnTile | None
     hide: Callable[[jax.Array], jax.Array] = lambda x: x  # If that was left for `weights` to do.
 
     def weights(self, shift: jax.Array) -> jax.Array:
         """P, given a tile of the rows' `backward_shift`."""
         return self.base.exp(self.hide(self.values * self.factor + shift))
 
+    @property
+    def is_unmodified(self) -> bool:
+        """Whether `through_function` does nothing."""
+        return self.modified is None or derivative(self.modified.function, SCORE) is ONE
+
+    def to_products(self, d_scores: jax.Array) -> jax.Array:
+        """From the gradient of S to that of `scale * Q K^T`."""
+        return self.through_softcap(self.through_function(d_scores))
+
+    def through_function(self, d_scores: jax.Array) -> jax.Array:
+        """From the gradient of S to that of what the score function was given."""
+        return d_scores if self.is_unmodified else self._through(d_scores, SCORE)
+
+    def to_arrays(
+        self, d_scores: jax.Array, arrays: tuple[int, ...]
+    ) -> Iterator[tuple[int, Part, jax.Array]]:
+        """For each read of these arrays: the array's number, the index, and each score's part of the gradient."""
+        assert self.modified is not None
+        for read in reads_of(self.modified.function, arrays):
+            yield read.detail, self.modified.part(read.inputs[0]), self._through(d_scores, read)
+
+    def _through(self, d_scores: jax.Array, variable: Node) -> jax.Array:
+        """At a hidden key, the derivative may be anything."""
+        assert self.modified is not None
+        if (slope := derivative(self.modified.function, variable)) is ONE:
+            return d_scores
+        product = d_scores * self.modified.tile(slope)
+        return jnp.where(d_scores == 0, 0.0, product) if slope.arguments else product
+
     def through_softcap(self, d_scores: jax.Array) -> jax.Array:
-        """From the gradient of S to that of `scale * Q K^T`. The tanh of a hidden key may be -inf or NaN."""
+        """From there to that of `scale * Q K^T`. The tanh of a hidden key may be -inf or NaN."""
         if self.tanh is None:
             return d_scores
         slope = 1 - self.tanh * self.tanh
@@ -49,6 +83,8 @@ class Scorer:
     seeds: dropout.Seeds | None
     offset: Index
     v_scale: jax.Array | None = None
+    mask: OnTile | None = None
+    function: OnTile | None = None
     queries: Any = None  # Their positions.
     keys: Any = None
     transposed: bool = False
@@ -62,6 +98,7 @@ class Scorer:
         head: Index,
         kv_head: Index = None,
         gather: Callable[..., jax.Array] = entry,
+        tools: Tools = Tools(),  # noqa: B008
     ) -> "Scorer":
         """In a forward without dropout `head` may be a column, with which `gather` reads as `entry` does."""
         slopes, key = extras.alibi_slopes, extras.dropout_key
@@ -79,7 +116,10 @@ class Scorer:
         )
         scale = read_scale(spec, extras, batch)
         scale = scale if k_scale is None else scale * k_scale
-        return Scorer(spec, softmax.base_for(extras), scale, slope, seeds, sequence.offset, v_scale)
+        functions = _functions(spec, extras, batch, sequence, head, tools)
+        return Scorer(
+            spec, softmax.base_for(extras), scale, slope, seeds, sequence.offset, v_scale, *functions
+        )
 
     def at(self, queries: jax.Array, keys: jax.Array, transposed: bool = False) -> "Scorer":
         """For the tile of these rows of the sequence. A transposed tile has a row for each key."""
@@ -93,16 +133,25 @@ class Scorer:
         if (cap := self.spec.softcap) is not None:
             values = tanh = jnp.tanh(products * (self.scale / cap))
             factor = cap
-        if bias is not None or not (isinstance(factor, float) and factor > 2**-20):
+        if bias is not None or self.function or not (isinstance(factor, float) and factor > 2**-20):
             values, factor = values * factor, 1.0
         if bias is not None:
             values += bias.astype(jnp.float32)
         if self.slope is not None:
             slope = self.slope * (1 / factor)
             values -= self.distances * (softmax.across(slope, values) if slope.ndim else slope)
+        modified = self.function and self._placed(self.function, {SCORE: Part(values, TILE)})
+        values = modified.tile() if modified else values
         hidden = hide(values)
         # Where one tile can serve as both, it saves the backward a tile of registers.
-        return Scores(hidden, factor * self.base.unit, self.base, hidden if values is tanh else tanh)
+        return Scores(
+            hidden, factor * self.base.unit, self.base, hidden if values is tanh else tanh, modified
+        )
+
+    def shown(self) -> jax.Array:
+        """The mask function's tile."""
+        assert self.mask is not None
+        return self._placed(self.mask, {}).tile()
 
     def dropped(self, tile: jax.Array) -> jax.Array:
         """Zeroes what dropout drops. The `gain` on the rest is left to whatever is summed from the tile."""
@@ -137,6 +186,14 @@ class Scorer:
             *self._spread(*self.seeds.words(self.queries, self.keys)), self.spec.dropout_rate
         )
 
+    def _placed(self, function: OnTile, more: dict[Node, Part]) -> OnTile:
+        (q_axis, kv_axis), shape = (
+            (x[::-1] if self.transposed else x) for x in (TILE, (self.queries.size, self.keys.size))
+        )
+        return function.given(
+            {Q: Part(self.queries, (q_axis,)), KV: Part(self.keys, (kv_axis,)), **more}, shape
+        )
+
     def _spread(self, per_query: jax.Array, per_key: jax.Array) -> tuple[jax.Array, jax.Array]:
         """Both as tiles."""
         shape = (per_query.size, per_key.size)[:: -1 if self.transposed else 1]
@@ -144,6 +201,32 @@ class Scorer:
             lax.broadcast_in_dim(per_query, shape, [int(self.transposed)]),
             lax.broadcast_in_dim(per_key, shape, [int(not self.transposed)]),
         )
+
+
+def is_linear(spec: Spec) -> bool:
+    """Whether `Scores.to_products` needs no more of the scores than where they lie."""
+    function = spec.score_function
+    return spec.softcap is None and (function is None or "score" not in derivative(function, SCORE).arguments)
+
+
+def _functions(
+    spec: Spec, extras: Extras, batch: Index, sequence: Sequence, head: Index, tools: Tools
+) -> Iterator[OnTile | None]:
+    """The mask function and the score function. What a whole head shares of the latter is worked out here."""
+    known, axes = {}, (0,) * jnp.ndim(head)
+    if extras.batch_numbers is not None:
+        known[BATCH] = Part(entry(extras.batch_numbers, batch, sequence.number))
+    if (heads := extras.head_numbers) is not None:
+        known[HEAD] = Part(tools.read(heads, entry_of(heads, batch), head, axes), axes)
+    yield spec.mask_function and OnTile(spec.mask_function, tools, extras.mask_arrays, batch, known)
+    if spec.score_function is None:
+        yield None
+        return
+    function = OnTile(spec.score_function, tools, extras.score_arrays, batch, {**known}, jnp.shape(head))
+    for node in spec.score_function.nodes():
+        if node.arguments <= {"batch", "head"}:
+            function.part(node)
+    yield function
 
 
 def read_sink(

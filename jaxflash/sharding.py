@@ -81,6 +81,12 @@ def shard_together(operands: Operands) -> Operands:
         return jax.tree.unflatten(tree, map(aligned, leaves, axes, splits))
 
 
+def replicated(x: jax.Array) -> jax.Array:
+    """Whole on each device, if its type says that it is sharded."""
+    sharding = jax.typeof(x).sharding
+    return jax.sharding.reshard(x, sharding.update(spec=PartitionSpec())) if any(sharding.spec) else x
+
+
 def _mesh_of(operands: Operands) -> AbstractMesh:
     current = jax.sharding.get_abstract_mesh()
     meshes = current, *(type_of(x).sharding.mesh for x in jax.tree.leaves(operands))
@@ -108,7 +114,7 @@ def _dividing(mesh: Any, mesh_axes: MeshAxes, size: int) -> MeshAxes:
 
 _Q, _KV, _ROWS = ("q", "heads", "dim"), ("kv", "kv_heads", "dim"), ("q", "heads")
 _OWN_AXES = {"q": _Q, "k": _KV, "v": _KV, **AXES, "out": _Q, "lse": _ROWS, "d_out": _Q, "d_lse": _ROWS}
-_GRADIENT_AXES = Gradients(_Q, _KV, _KV, _ROWS, _ROWS, AXES["bias"])
+_GRADIENT_AXES = Gradients(_Q, _KV, _KV, _ROWS, _ROWS, AXES["bias"], AXES["score_arrays"])
 
 
 def _can_split(axis: str) -> bool:
@@ -122,7 +128,9 @@ def _batch_axes(q: Any) -> tuple[str, ...]:
 def _operand_names(operands: Operands) -> list[str]:
     q, k, v, extras, *saved = operands
     names = "q", "k", "v", *Extras._fields, "out", "lse", "d_out", "d_lse"
-    return [name for name, x in zip(names, (q, k, v, *extras, *saved), strict=False) if x is not None]
+    return [
+        name for name, x in zip(names, (q, k, v, *extras, *saved), strict=False) for _ in jax.tree.leaves(x)
+    ]
 
 
 def _operand_axes(operands: Operands) -> list[tuple[str, ...]]:
@@ -132,7 +140,11 @@ def _operand_axes(operands: Operands) -> list[tuple[str, ...]]:
 def _result_axes(step: Step, spec: Spec, operands: Operands) -> list[tuple[str, ...]]:
     own = (_Q, _ROWS) if step == "forward" else _GRADIENT_AXES
     types = result_types(step, spec, operands)
-    return [_batch_axes(operands[0]) + axes for axes, t in zip(own, types, strict=True) if t is not None]
+    return [
+        _batch_axes(operands[0]) + axes
+        for axes, t in zip(own, types, strict=True)
+        for _ in jax.tree.leaves(t)
+    ]
 
 
 def _agree(mesh: Any, names: list[str], axes: list[tuple[str, ...]], splits: list[list[MeshAxes]]) -> Layout:

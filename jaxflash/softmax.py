@@ -61,6 +61,6 @@ NATURAL = Base(1.0, jnp.exp, jnp.log)
 
 
 def base_for(extras: Extras) -> Base:
-    """Base 2 saves a multiplication. But a bias often hides keys with -1e9 or the lowest float, and
-    rounding such a score to another unit moves it by more than `exp` can take."""
-    return TWO if extras.bias is None else NATURAL
+    """Base 2 saves a multiplication. But a bias or a score function often hides keys with -1e9 or the
+    lowest float, and rounding such a score to another unit moves it by more than `exp` can take."""
+    return TWO if extras.bias is None and extras.score_arrays is None else NATURAL

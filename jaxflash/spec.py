@@ -7,6 +7,7 @@ import jax
 import numpy as np
 
 from jaxflash.paging import Paging
+from jaxflash.programs.graph import Node
 from jaxflash.sizes import greatest
 
 type Backend = Literal["hopper", "portable"]
@@ -24,10 +25,13 @@ class Spec:
         window_left: how far back a query sees, or None when that is open or in `Extras`.
         window_right: the same, looking ahead.
         softcap: the bound that a tanh puts on the scaled scores, if any.
+        mask_function: the graph of a `mask` that is a function.
+        score_function: that of `score_mod`.
         dropout_rate: the share of the weights that are dropped.
         deterministic: whether the gradients must have the same bits on every run.
         tf32: whether fp32 inputs may be multiplied in TF32.
-        learned: the members of `Extras` whose gradients the backward is to serve.
+        learned: the members of `Extras` whose gradients the backward is to serve, and the numbers of
+            such `score_arrays`.
         paging: how the cache is laid out, in a paged call.
         num_splits: into how many parts each sequence's keys are cut, if the caller has said.
         batch_invariant: whether that number may depend on nothing but the sequence itself.
@@ -41,10 +45,12 @@ class Spec:
     window_left: int | None = None
     window_right: int | None = None
     softcap: float | None = None
+    mask_function: Node | None = None
+    score_function: Node | None = None
     dropout_rate: float = 0.0
     deterministic: bool = False
     tf32: bool = False
-    learned: frozenset[str] = frozenset()
+    learned: frozenset[str | int] = frozenset()
     paging: Paging | None = None
     num_splits: int | None = None
     batch_invariant: bool = False
@@ -55,6 +61,14 @@ class Spec:
     def raw_dq(self) -> bool:
         """Whether dQ comes in fp32 and without the factor `scale`, whose own gradient follows from that."""
         return "scale" in self.learned
+
+    @property
+    def learned_arrays(self) -> tuple[int, ...]:
+        return tuple(sorted(x for x in self.learned if isinstance(x, int)))
+
+    @property
+    def functions(self) -> list[Node]:
+        return [x for x in (self.mask_function, self.score_function) if x is not None]
 
     def usable(self, processors: int) -> int:
         """How many of a device's multiprocessors the call may take."""
@@ -95,6 +109,11 @@ class Extras(NamedTuple):
     splits: Any = None  # From a plan.
     k_descale: Any = None  # fp32
     v_descale: Any = None  # fp32
+    mask_arrays: Any = None  # A tuple of the arrays that a mask function reads, if there is such a function.
+    score_arrays: Any = None  # The same for a score function.
+    batch_numbers: Any = None  # With `head_numbers`, what those functions know a sequence and a head by.
+    head_numbers: Any = None
+    block_kinds: Any = None  # int8, from a `BlockMask`.
 
     @property
     def packed(self) -> bool:
@@ -107,7 +126,11 @@ class Extras(NamedTuple):
 
     @property
     def sparse(self) -> bool:
-        """Whether data hides keys, so that the blocks to visit must be listed."""
+        """Whether data or a function hides keys, so that the blocks to visit must be listed."""
+        return self.hides_by_tables or self.mask_arrays is not None
+
+    @property
+    def hides_by_tables(self) -> bool:
         return self.mask is not None or self.q_segment_ids is not None
 
 
@@ -117,26 +140,32 @@ REAL = ("scale", "alibi_slopes", "sinks", "bias")
 DESCALES = ("k_descale", "v_descale")
 # These have a value for each score, and reach a kernel set as a `Table`. Packed calls have none.
 TABLES = ("bias", "mask", "q_segment_ids", "kv_segment_ids")
+# These are tuples of flat arrays in any dtype, which reach a kernel set as `Table`s too.
+CLOSED_OVER = ("mask_arrays", "score_arrays")
 AXES: dict[str, tuple[str, ...]] = {
     **dict.fromkeys(("cu_seqlens_q", "cu_seqlens_k"), ("offsets",)),
-    **dict.fromkeys(("q_lengths", "kv_lengths", "kv_starts", "batch_ids", "splits"), ("sequences",)),
+    **dict.fromkeys(("q_lengths", "kv_lengths", "kv_starts", "splits"), ("sequences",)),
+    **dict.fromkeys(("batch_ids", "batch_numbers"), ("sequences",)),
     **dict.fromkeys(("q_offset", "window_left", "window_right", "scale"), ()),
-    **dict.fromkeys(("sinks", "head_ids"), ("heads",)),
+    **dict.fromkeys(("sinks", "head_ids", "head_numbers"), ("heads",)),
     "alibi_slopes": ("sequences", "heads"),
     "dropout_key": ("words",),
     "page_table": ("sequences", "pages"),
     **dict.fromkeys(DESCALES, ("sequences", "kv_heads")),
     **dict.fromkeys(TABLES, ("heads", "q", "kv")),
+    **dict.fromkeys(CLOSED_OVER, ("entries",)),
+    "block_kinds": ("heads", "q", "kv"),
 }
 
 
 class Gradients(NamedTuple):
-    """What a backward step gives. The last three are None unless `Spec.learned` asks for them.
+    """What a backward step gives. The last four are None unless `Spec.learned` asks for them.
 
     Attributes:
         delta: for "sinks". Each row's `dO·O - d_lse`, shaped like the lse and undefined where that is -inf.
         d_slopes: for "alibi_slopes". Each row's part of its slope's gradient, shaped likewise.
         d_bias: for "bias", in its shape and dtype.
+        d_arrays: a tuple, with the same for each of `Spec.learned_arrays`.
     """
 
     dq: Any
@@ -145,3 +174,4 @@ class Gradients(NamedTuple):
     delta: Any = None
     d_slopes: Any = None
     d_bias: Any = None
+    d_arrays: Any = None

@@ -65,7 +65,7 @@ class Splitting:
         """Whether a forward goes this way. A dense or packed one must have few queries and many keys."""
         if self.spec.paging is not None:
             return True
-        if self.extras.sparse or self.extras.bias is not None or self.spec.dropout_rate:
+        if self.extras.hides_by_tables or self.extras.bias is not None or self.spec.dropout_rate:
             return False
         rows, keys = self.q_rows * self.group / self.extras.sequences, self.kv_rows / self.extras.sequences
         idle = self.batch * self.q_rows * self.heads < _ROWS * self.processors
@@ -157,6 +157,13 @@ def narrowed(
 ) -> Sequence:
     """With only one part of the keys that the queries `first <= i <= last` see, in whole blocks if it can."""
     begin, end = sequence.keys_seen(first)[0], sequence.keys_seen(last)[1]
-    blocks, spare = divide(ceil_divide(jnp.maximum(end - begin, 0), block), splits)
-    start, stop = (begin + block * (n * blocks + jnp.minimum(n, spare)) for n in (part, part + 1))
+    start, stop = (
+        begin + block * n for n in share(ceil_divide(jnp.maximum(end - begin, 0), block), part, splits)
+    )
     return sequence._replace(kv=sequence.kv._replace(start=start, stop=jnp.minimum(stop, end)))
+
+
+def share(blocks: Index, part: Index, splits: Index) -> tuple[Index, Index]:
+    """Which of so many blocks a part takes: `begin <= i < end`."""
+    each, spare = divide(blocks, splits)
+    return part * each + jnp.minimum(part, spare), (part + 1) * each + jnp.minimum(part + 1, spare)

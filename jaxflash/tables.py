@@ -15,10 +15,11 @@ from jaxflash.spec import Extras
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Table:
-    """A bias, a mask or one side's segment ids.
+    """A bias, a mask, one side's segment ids, or an array that a function reads.
 
     Attributes:
         data: `[entries, heads, q, kv]`, or its ref. Any of the last three axes may have size 1.
+            A function's array has one flat axis in their place.
         batch: the call's batch axes, before they were merged into one. A single one may be left out.
         own: the table's, merged into `entries`. Each is the call's, or 1.
     """

@@ -17,7 +17,8 @@ import jaxflash
 EPS32 = float(np.finfo(np.float32).eps)
 # The options that are never traced. `learn` names the options whose gradients are wanted too.
 STATIC = ("causal", "out_dtype", "softcap", "dropout_rate", "deterministic", "precision", "learn")
-STATIC += ("v_dim", "batch_invariant")
+# `functions` makes the options `mask` and `score_mod` from the option `table`, which they may close over.
+STATIC += ("v_dim", "batch_invariant", "functions")
 # Left to itself, XLA would skip some of the plain algorithm's roundings, and take longer to compile.
 AS_WRITTEN = {"xla_allow_excess_precision": False, "xla_backend_optimization_level": 0}
 
@@ -73,7 +74,10 @@ def differentiate(function, q, k, v, d_out=None, d_lse=None, learn=(), **options
     inputs = q, k, v, *(options.pop(name) for name in learn)
 
     def outputs(q, k, v, *learned):
-        out, lse = function(q, k, v, return_lse=True, **options, **dict(zip(learn, learned, strict=True)))
+        given = options | dict(zip(learn, learned, strict=True))
+        if "functions" in given:
+            given |= given.pop("functions")(given.pop("table", None))
+        out, lse = function(q, k, v, return_lse=True, **given)
         return (out if d_lse is None else (out, lse)), {"out": out, "lse": lse}
 
     if d_out is None:

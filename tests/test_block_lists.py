@@ -20,7 +20,7 @@ SCORES = *BATCH, HEADS, *ROWS
 def lists_for(static, layout, options):
     q, k = (np.zeros((*BATCH, rows, HEADS, 8), np.float32) for rows in ROWS)
     spec, *operands = dense_call(q, k, k, **dict(static), **options)
-    return list_blocks(spec, flatten_batch(arrange(*operands))[3], ROWS, SIZES, *layout)
+    return list_blocks(spec, flatten_batch(arrange(spec, *operands))[3], ROWS, SIZES, *layout)
 
 
 def visible(causal=False, window=(99, 99), mask=True, segment_ids=None, **lengths):

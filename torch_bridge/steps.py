@@ -37,7 +37,7 @@ def backward(
 ) -> tuple[jax.Array, ...]:
     """Returns `(dq, dk, dv)`, and after them the gradients of `spec.learned` in the order of `Extras`."""
     extras = buckets.confine(spec, q, extras, sizes)
-    inputs = arrange(q, k, v, extras)
+    inputs = arrange(spec, q, k, v, extras)
     padding = [(0, 0)] * (v.ndim - 1) + [(0, inputs[2].shape[-1] - v.shape[-1])]
     out, d_out = jax.tree.map(lambda x: jnp.pad(x, padding), (out, d_out))
     dq, dk, dv, d_extras = pull_back(spec, Residuals(inputs, out, lse, spec.learned), (d_out, d_lse))

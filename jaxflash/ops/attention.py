@@ -1,5 +1,6 @@
 """Attention over a dense batch."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,7 @@ from jax.typing import ArrayLike, DTypeLike
 from jaxflash.call import Call, flash_attention
 from jaxflash.ops import arguments
 from jaxflash.ops.arguments import Integers, Window
+from jaxflash.ops.block_mask import BlockMask, fit
 from jaxflash.ops.options import check_options
 from jaxflash.ops.values import check_values
 from jaxflash.spec import Backend
@@ -31,7 +33,8 @@ def attention(
     softcap: float | None = None,
     alibi_slopes: ArrayLike | None = None,
     sinks: ArrayLike | None = None,
-    mask: ArrayLike | None = None,
+    mask: ArrayLike | Callable[..., Any] | None = None,
+    score_mod: Callable[..., Any] | None = None,
     dropout_rate: float = 0.0,
     dropout_key: ArrayLike | None = None,
     batch_ids: Integers | None = None,
@@ -67,7 +70,10 @@ def attention(
         softcap: bounds the scaled scores, as `softcap * tanh(score / softcap)`.
         alibi_slopes: `[heads]` or `[*batch, heads]`. Adds `-slope * abs(position - key)` to the scores.
         sinks: `[heads]`. A logit that joins each row's softmax and has no value.
-        mask: booleans that broadcast to `[*batch, heads, queries, keys]`. False hides a key.
+        mask: booleans that broadcast to `[*batch, heads, queries, keys]`, or a function from
+            `(batch, head, q, kv)` to one, or its `block_mask`. False hides a key.
+        score_mod: from `(score, batch, head, q, kv)` to the score that the softmax gets, after the softcap,
+            the bias and ALiBi. In both functions `q` is a position, and `batch` counts over all batch axes.
         dropout_rate: the share of the weights to drop. The others are divided by `1 - dropout_rate`.
         dropout_key: a key of `jax.random`. `dropout_mask` tells which weights it keeps.
         batch_ids: `[*batch]`. The number by which dropout knows each sequence, by default its index.
@@ -81,7 +87,7 @@ def attention(
     Returns:
         The output, `[*batch, queries, heads, v_dim]`. With `return_lse`, a pair of that and the
         natural log-sum-exp, `[*batch, queries, heads]` in float32. Both are differentiable in every
-        array of floats.
+        array of floats, also those that `score_mod` closes over.
     """
     call = dense_call(
         q,
@@ -94,6 +100,7 @@ def attention(
         segment_ids=segment_ids,
         bias=bias,
         mask=mask,
+        score_mod=score_mod,
         causal=causal,
         window=window,
         scale=scale,
@@ -129,21 +136,25 @@ def dense_call(
     """Checks the arguments of `attention`."""
     q, k, v = arguments.check_tensors(q, k, v, packed=False)
     batch, (queries, heads), keys = q.shape[:-3], q.shape[-3:-1], k.shape[-3]
-    spec, extras = check_options(q, batch, "*batch", **options)
+    function, mask = (mask, None) if callable(mask) else (None, mask)
+    spec, extras = check_options(q, batch, "*batch", mask=function, **options)
     members = arguments.per_sequence(
         batch, "[*batch]", q_lengths=q_lengths, kv_lengths=kv_lengths, kv_starts=kv_starts, q_offset=q_offset
     )
+    scores = (*batch, heads, queries, keys), "[*batch, heads, q, kv]"
+    if isinstance(function, BlockMask):
+        members |= fit(function, scores[0], members.get("q_offset"))
 
     bounds = (spec.window_left, spec.window_right, extras.window_left, extras.window_right)
     uses_positions = spec.causal or any(x is not None for x in (*bounds, extras.alibi_slopes))
-    if uses_positions and kv_lengths is not None and q_offset is None and queries != keys:
+    uses_positions |= any("q" in x.arguments for x in spec.functions)
+    if uses_positions and kv_lengths is not None and members.get("q_offset") is None and queries != keys:
         raise ValueError(
-            f"With {queries} queries, {keys} keys and kv_lengths, causal, window and ALiBi need a q_offset. "
-            f"Pass q_offset=kv_lengths - {queries} if the queries are each sequence's last tokens, "
-            "or q_offset=0 if they are its first."
+            f"With {queries} queries, {keys} keys and kv_lengths, causal, window, ALiBi and functions need a "
+            f"q_offset. Pass q_offset=kv_lengths - {queries} if the queries are each sequence's last "
+            "tokens, or q_offset=0 if they are its first."
         )
 
-    scores = (*batch, heads, queries, keys), "[*batch, heads, q, kv]"
     if segment_ids is not None:
         members |= _segment_ids(segment_ids, batch, queries, keys)
     if bias is not None:

@@ -29,7 +29,7 @@ def backend_for(q: Any, k: Any, v: Any, *cu_seqlens: Any, **options: Any) -> Bac
     check: Callable[..., Call] = packed_call if cu_seqlens or "cu_seqlens_q" in options else dense_call
     check, prepare = (paged_call, arrange_paged) if "page_table" in options else (check, arrange)
     spec, *operands = check(q, k, v, *cu_seqlens, **options)
-    shapes = jax.eval_shape(lambda *operands: flatten_batch(prepare(*operands)), *operands)
+    shapes = jax.eval_shape(lambda *operands: flatten_batch(prepare(spec, *operands)), *operands)
     if isinstance(q, jax.Array) and not isinstance(q, jax.core.Tracer):
         target = devices.target_of(next(iter(q.devices())))
     else:

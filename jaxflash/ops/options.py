@@ -8,6 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxflash.ops.arguments import as_array, dtype_of, flag, integers, is_real, per_sequence, reals
+from jaxflash.ops.block_mask import unpack
+from jaxflash.ops.functions import trace_score
 from jaxflash.spec import Extras, Spec
 
 
@@ -22,6 +24,8 @@ def check_options(
     softcap: Any = None,
     alibi_slopes: Any = None,
     sinks: Any = None,
+    mask: Any = None,
+    score_mod: Any = None,
     dropout_rate: Any = 0.0,
     dropout_key: Any = None,
     batch_ids: Any = None,
@@ -37,10 +41,14 @@ def check_options(
     heads, (left, right) = q.shape[-2], _window(window)
     values = {"scale": _scale(scale, q.shape[-1]), "window_left": left, "window_right": right}
     static: dict[str, Any] = {name: x if isinstance(x, int | float) else None for name, x in values.items()}
+    mask_function, mask_arrays = (None, None) if mask is None else unpack(mask)
+    score_function, score_arrays = (None, None) if score_mod is None else trace_score(score_mod)
     spec = Spec(
         out_dtype=_out_dtype(out_dtype, dtype_of(q)),
         causal=flag("causal", causal),
         softcap=_softcap(softcap),
+        mask_function=mask_function,
+        score_function=score_function,
         dropout_rate=check_rate(dropout_rate),
         deterministic=flag("deterministic", deterministic),
         tf32=_allows_tf32(precision) and dtype_of(q) == jnp.float32,
@@ -56,7 +64,7 @@ def check_options(
     ids |= per_sequence((heads,), "[heads]", head_ids=head_ids)
     if spec.dropout_rate:
         members |= {"dropout_key": check_key(dropout_key), **ids}
-    return spec, Extras(**members)
+    return spec, Extras(**members, mask_arrays=mask_arrays, score_arrays=score_arrays)
 
 
 def check_rate(rate: Any) -> float:

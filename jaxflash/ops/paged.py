@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections.abc import Callable
 from typing import Any
 
 from jax.lax import PrecisionLike
@@ -35,6 +36,8 @@ def paged_attention(
     softcap: float | None = None,
     alibi_slopes: ArrayLike | None = None,
     sinks: ArrayLike | None = None,
+    mask: Callable[..., Any] | None = None,
+    score_mod: Callable[..., Any] | None = None,
     k_descale: ArrayLike | None = None,
     v_descale: ArrayLike | None = None,
     precision: PrecisionLike = None,
@@ -72,6 +75,10 @@ def paged_attention(
         softcap: bounds the scaled scores, as `softcap * tanh(score / softcap)`.
         alibi_slopes: `[heads]` or `[sequences, heads]`. Adds `-slope * abs(position - key)` to the scores.
         sinks: `[heads]`. A logit that joins each row's softmax and has no value.
+        mask: from `(sequence, head, q, kv)` to whether the key is seen. `q` and `kv` are positions within
+            the sequence.
+        score_mod: from `(score, sequence, head, q, kv)` to the score that the softmax gets, after the
+            softcap and ALiBi.
         k_descale: a factor on the cache's keys that broadcasts to `[sequences, kv_heads]`, by default 1.
         v_descale: the same for the values. In latent attention it is `k_descale` by default.
         precision: as in `jax.lax.dot`. A level below the highest lets float32 be multiplied in TF32.
@@ -100,6 +107,8 @@ def paged_attention(
         softcap=softcap,
         alibi_slopes=alibi_slopes,
         sinks=sinks,
+        mask=mask,
+        score_mod=score_mod,
         k_descale=k_descale,
         v_descale=v_descale,
         precision=precision,

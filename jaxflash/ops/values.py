@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxflash.call import INT32, to_int32
 from jaxflash.sequences import FAR
-from jaxflash.spec import DESCALES, REAL, Extras, Spec
+from jaxflash.spec import CLOSED_OVER, DESCALES, REAL, Extras, Spec
 
 debugging = jax.make_user_context(os.environ.get("JAXFLASH_DEBUG_CHECKS", "0") not in ("", "0"))
 
@@ -29,7 +29,7 @@ def check_values(extras: Extras, q_rows: int, kv_rows: int, paged: Spec | None =
 
     A paged call gives its spec too.
     """
-    unchecked = (*REAL, *DESCALES, "mask", "dropout_key")
+    unchecked = (*REAL, *DESCALES, *CLOSED_OVER, "mask", "block_kinds", "dropout_key")
     members = {name: x for name, x in extras._asdict().items() if x is not None and name not in unchecked}
     on_host = {name: x for name, x in members.items() if isinstance(x, np.ndarray)}
     given = frozenset(members)

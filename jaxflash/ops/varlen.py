@@ -1,5 +1,6 @@
 """Attention over sequences that are packed end to end."""
 
+from collections.abc import Callable
 from typing import Any
 
 from jax.lax import PrecisionLike
@@ -28,6 +29,8 @@ def varlen_attention(
     softcap: float | None = None,
     alibi_slopes: ArrayLike | None = None,
     sinks: ArrayLike | None = None,
+    mask: Callable[..., Any] | None = None,
+    score_mod: Callable[..., Any] | None = None,
     dropout_rate: float = 0.0,
     dropout_key: ArrayLike | None = None,
     batch_ids: Integers | None = None,
@@ -60,6 +63,10 @@ def varlen_attention(
         softcap: bounds the scaled scores, as `softcap * tanh(score / softcap)`.
         alibi_slopes: `[heads]` or `[sequences, heads]`. Adds `-slope * abs(position - key)` to the scores.
         sinks: `[heads]`. A logit that joins each row's softmax and has no value.
+        mask: from `(sequence, head, q, kv)` to whether the key is seen. `q` and `kv` are positions within
+            the sequence.
+        score_mod: from `(score, sequence, head, q, kv)` to the score that the softmax gets, after the
+            softcap and ALiBi.
         dropout_rate: the share of the weights to drop. The others are divided by `1 - dropout_rate`.
         dropout_key: a key of `jax.random`. `dropout_mask` tells which weights it keeps.
         batch_ids: `[sequences]`. The number by which dropout knows each sequence, by default its index.
@@ -73,7 +80,7 @@ def varlen_attention(
     Returns:
         The output, `[q_tokens, heads, v_dim]`. With `return_lse`, a pair of that and the natural
         log-sum-exp, `[q_tokens, heads]` in float32. Both are differentiable in every
-        array of floats.
+        array of floats, also those that `score_mod` closes over.
     """
     call = packed_call(
         q,
@@ -89,6 +96,8 @@ def varlen_attention(
         softcap=softcap,
         alibi_slopes=alibi_slopes,
         sinks=sinks,
+        mask=mask,
+        score_mod=score_mod,
         dropout_rate=dropout_rate,
         dropout_key=dropout_key,
         batch_ids=batch_ids,

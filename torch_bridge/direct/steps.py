@@ -116,7 +116,7 @@ class Backward(Forward):
             d_out.rows(*q.shape[:2]),
             spread(d_lse, q.shape[:3]),
         )
-        return launch_backward(spec, q, k, v, extras, *saved)
+        return launch_backward(spec, q, k, v, extras, *saved)[:-1]  # No call with a function comes this way.
 
     def other_sizes(self) -> Iterator[tuple[int, ...]]:
         packed = Extras(*self.given[3:-4]).packed

@@ -6,7 +6,8 @@ import jax.numpy as jnp
 
 from jaxflash.kernels.hopper.backward import backward
 from jaxflash.kernels.hopper.forward import forward
-from jaxflash.kernels.hopper.ptx import interpreted, is_interpreted
+from jaxflash.kernels.hopper.ptx import OPERATIONS, interpreted, is_interpreted
+from jaxflash.programs import graph
 from jaxflash.spec import Extras, Spec
 
 __all__ = ["backward", "forward", "interpreted", "is_interpreted", "unsupported"]
@@ -23,4 +24,8 @@ def unsupported(spec: Spec, q: Any, k: Any, v: Any, extras: Extras) -> str | Non
         return "the Hopper kernels need a multiple of 16 bytes in each head of the cache"
     if spec.paging is not None and spec.paging.v_dim % 8:
         return "the Hopper kernels need a v_dim that is a multiple of 8"
+    for name, function in (("mask", spec.mask_function), ("score_mod", spec.score_function)):
+        used = {node.op for node in function.nodes()} if function else set()
+        if lacking := sorted(used & graph.OPERATIONS.keys() - OPERATIONS):
+            return f"{name} uses {', '.join(lacking)}, which the Hopper kernels cannot lower"
     return None

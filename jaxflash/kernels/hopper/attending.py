@@ -141,7 +141,7 @@ class _Consumer:
                 return score(ptx.matmul(q.afresh(), k.afresh()).result(), step, False)[1]
 
             def repaired() -> _State:
-                mended, shrink = weights.repaired(self.number, rescore)
+                mended, shrink = weights.repaired(self.number, scorer.base, rescore)
                 return fold(state, out, mended.dropped(here), shrink)
 
             products, pending = start(step, state)
@@ -174,6 +174,8 @@ class _Consumer:
             sink = jnp.where(exists, sink, -jnp.inf)
         factor, lse = scorer.base.conclude(state.peak, jnp.where(exists, state.total.sum(axis=1), 0.0), sink)
         out = state.out * softmax.across(scorer.gain(factor), state.out)
+        if scorer.function is not None:  # It may have made NaN of a padded row.
+            out, lse = jnp.where(softmax.across(exists, out), out, 0.0), jnp.where(exists, lse, -jnp.inf)
         kernel.store(tile, self.number, out, lse)
         kernel.tiles[number].release()
         return out

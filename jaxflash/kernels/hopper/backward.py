@@ -21,12 +21,15 @@ from jaxflash.spec import Extras, Gradients, Spec
 
 
 def backward(spec: Spec, q: jax.Array, k: jax.Array, v: jax.Array, extras: Extras, *saved: Any) -> Gradients:
-    dq, dk, dv, terms, d_slopes, d_bias = launch_backward(spec, q, k, v, extras, *saved)
+    dq, dk, dv, terms, d_slopes, d_bias, sums = launch_backward(spec, q, k, v, extras, *saved)
     if d_bias is not None:
         d_bias = bias_cells.gradient(d_bias, extras.bias.data.shape, k.shape[1]).astype(
             extras.bias.data.dtype
         )
-    return Gradients(dq, dk, dv, delta_from(terms, q.shape[:3]), d_slopes, d_bias)
+    d_arrays = sums and tuple(
+        x.sum(0).astype(extras.score_arrays[i].data.dtype) for i, x in sorted(sums.items())
+    )
+    return Gradients(dq, dk, dv, delta_from(terms, q.shape[:3]), d_slopes, d_bias, d_arrays)
 
 
 def launch_backward(
@@ -40,21 +43,22 @@ def launch_backward(
     d_out: jax.Array,
     d_lse: jax.Array | None,
 ) -> Gradients:
-    """In place of `delta` and `d_bias`, it gives what `backward` makes those from."""
+    """In place of `delta`, `d_bias` and `d_arrays`, it gives what `backward` makes those from."""
     saved = Saved(out, lse, d_out, d_lse)
     call = spec, q, k, v, extras, rounded(d_out, q)
-    needs_query_pass = spec.deterministic or "alibi_slopes" in spec.learned or extras.sparse
+    sums_rows = "alibi_slopes" in spec.learned or bool(spec.learned_arrays)
+    needs_query_pass = spec.deterministic or sums_rows or extras.hides_by_tables
     sizes = None if needs_query_pass else SinglePass.choose(tuning.SINGLE_PASS, spec, k, v, extras)
     if sizes is not None and _sum_stays_in_cache(spec, extras, q.shape[2] // k.shape[2]):
         terms, dq_sum = prepare(softmax.base_for(extras), q, saved)
         dq_sum, dk, dv = SinglePass.run(*call, terms, sizes, updates={"dq_gmem": dq_sum})
-        dq, d_slopes = finish(spec, q, extras, dq_sum), None
+        dq, d_slopes, sums = finish(spec, q, extras, dq_sum), None, None
     else:
-        dq, terms, d_slopes = query_pass(*call, saved)
+        dq, terms, d_slopes, sums = query_pass(*call, saved)
         dk, dv = key_pass(*call, terms)
     delta = terms if "sinks" in spec.learned else None
     d_bias = bias_pass(*call, terms) if "bias" in spec.learned else None
-    return Gradients(dq, rounded(dk, k), rounded(dv, v), delta, d_slopes, d_bias)
+    return Gradients(dq, rounded(dk, k), rounded(dv, v), delta, d_slopes, d_bias, sums)
 
 
 def delta_from(terms: Any, shape: tuple[int, ...]) -> Any:

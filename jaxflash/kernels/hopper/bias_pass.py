@@ -110,6 +110,7 @@ class _BiasPass(GradientKernel):
             )
             weights = scores.weights(softmax.across(shift, total))
             d_scores = scorer.d_scores(weights, d_weights.result(), softmax.across(delta, total))
+            d_scores = scores.through_function(d_scores)
             # Padding comes as it is, and may be NaN.
             exists = softmax.across(ptx.row_index(), total) < tile.existing - skip
             total = ptx.settle(total + jnp.where(exists & (weights != 0), d_scores, 0.0))

@@ -13,7 +13,7 @@ from jaxflash.kernels.hopper import ptx
 from jaxflash.kernels.hopper.attending import Attending
 from jaxflash.kernels.hopper.rings import Ring
 from jaxflash.kernels.hopper.schedule import Tile
-from jaxflash.kernels.hopper.scoring import Patch, Scoring
+from jaxflash.kernels.hopper.scoring import TOOLS, Patch, Scoring
 from jaxflash.kernels.hopper.split_schedule import SplitSchedule
 from jaxflash.scores import Scorer, read_sink
 
@@ -26,7 +26,7 @@ class _GroupScoring(Scoring):
 
     def scorer(self, tile: Tile, head: Index) -> Scorer:
         spec, extras = self.schedule.spec, self.schedule.extras
-        return Scorer.read(spec, extras, tile.batch, tile.sequence, head, tile.lane, ptx.gather_column)
+        return Scorer.read(spec, extras, tile.batch, tile.sequence, head, tile.lane, ptx.gather_column, TOOLS)
 
     def sink(self, tile: Tile, head: Index) -> jax.Array | None:
         sink = read_sink(self.schedule.extras, tile.batch, head, ptx.gather_column)
@@ -57,7 +57,7 @@ class GroupKernel(Attending):
         return tile.lane * self.schedule.group + divide(row, self.schedule.group)[1], 64 * consumer
 
     def patch(self, tile: Tile, consumer: Index, step: Index, key: Index) -> Patch:
-        return Patch(tile, None, 64 * consumer, key, self.present[step], consumer)
+        return Patch(tile, *self.share(tile, consumer), key, self.present[step], consumer)
 
     def first_row(self, tile: Tile) -> Index:
         """Where the tile's sequence begins, in an array whose tokens and heads are one axis."""

@@ -22,7 +22,7 @@ def key_pass(
 ) -> tuple[Any, ...]:
     """dK and dV, which may still have to be `rounded`."""
     sizes = _OneGradientEach.choose(tuning.KEY_PASS, spec, k, v, extras)
-    plain = spec.softcap is None and not spec.dropout_rate and extras.alibi_slopes is None
+    plain = spec.softcap is None and not (spec.dropout_rate or spec.functions) and extras.alibi_slopes is None
     kernel = _PackedGradients if extras.packed and plain and not sizes.tight else _BothGradients
     return (_OneGradientEach if sizes.split else kernel).run(spec, q, k, v, extras, d_out, terms, sizes)
 
@@ -55,7 +55,7 @@ class _BothGradients(KeyKernel):
             here, scores = score(step, products.result(later=int(d_weights is not None)))
             weights = scores.weights(shift())
             delta = self.term(step, DELTA)
-            kept, weights = here.dropped(weights).astype(dtype), scores.through_softcap(weights)
+            kept, weights = here.dropped(weights).astype(dtype), scores.to_products(weights)
             if d_weights is None:  # Only once P is rounded is there room for dP.
                 kept, weights = lax.optimization_barrier((kept, weights.astype(dtype)))
                 d_weights = start_d_weights()
@@ -115,7 +115,7 @@ class _OneGradientEach(KeyKernel):
             q_slot.release()
             k_slot.release(when=step == end - 1)
             shared = self.weights[step].acquire()
-            ptx.hand_over(shared.ref, scores.through_softcap(weights))
+            ptx.hand_over(shared.ref, scores.to_products(weights))
             shared.publish()
             kept = here.dropped(weights).astype(self.q_gmem.dtype)
             dv = ptx.matmul(kept, do_slot.wait().matrix(v_dim), onto=dv).result()

@@ -23,7 +23,7 @@ from jaxflash.kernels.hopper.rowwise import DELTA, SHIFT
 from jaxflash.kernels.hopper.schedule import Claim, Part, Schedule, Tile
 from jaxflash.kernels.hopper.scoring import Patch, table_buffers
 from jaxflash.kernels.hopper.tuning import KeyTiles
-from jaxflash.scores import Scorer, Scores
+from jaxflash.scores import Scorer, Scores, is_linear
 from jaxflash.spec import Extras, Spec
 
 
@@ -182,7 +182,7 @@ class KeyKernel(Kernel):
         """A function from a step's `K Q^T` to its scorer and scores, for a tile whose steps stop at `end`."""
         only = self.scorer(number) if self.heads == 1 else None
         # Hiding late is faster, if there are registers for it.
-        late = not self.sizes.tight and self.schedule.spec.softcap is None
+        late = not self.sizes.tight and is_linear(self.schedule.spec)
 
         def score(step: Index, products: jax.Array) -> tuple[Scorer, Scores]:
             def patch() -> Patch:

@@ -11,6 +11,7 @@ from jax.experimental import pallas as pl
 from jaxflash import softmax
 from jaxflash.indices import Index
 from jaxflash.kernels.hopper import ptx, tuning
+from jaxflash.kernels.hopper.array_sums import ArraySums, empty_sums
 from jaxflash.kernels.hopper.query_tiles import GradientKernel
 from jaxflash.kernels.hopper.rings import pass_over
 from jaxflash.kernels.hopper.rowwise import RowTile, Saved, row_terms
@@ -21,8 +22,8 @@ from jaxflash.spec import Extras, Spec
 
 def query_pass(
     spec: Spec, q: jax.Array, k: jax.Array, v: jax.Array, extras: Extras, d_out: jax.Array, saved: Saved
-) -> tuple[jax.Array, jax.Array, jax.Array | None]:
-    """dQ, the `row_terms` of every query that is no padding, and `Gradients.d_slopes`."""
+) -> tuple[Any, ...]:
+    """dQ, the `row_terms` of every query that is no padding, `Gradients.d_slopes`, and the arrays' sums."""
     batch, rows, heads, _ = q.shape
     per_row = jax.ShapeDtypeStruct(q.shape[:3], jnp.float32)
     writes = {
@@ -31,8 +32,11 @@ def query_pass(
         **({"d_slopes_gmem": per_row} if "alibi_slopes" in spec.learned else {}),
     }
     reads = {"d_out_gmem": d_out, "saved_gmem": saved}
-    dq, terms, *d_slopes = _QueryPass.run(spec, q, k, v, extras, tuning.QUERY_PASS, writes, reads)
-    return dq, terms, d_slopes[0] if d_slopes else None
+    updates = {"sums_gmem": empty_sums(spec, extras) or None}
+    sums, dq, terms, *d_slopes = _QueryPass.run(
+        spec, q, k, v, extras, tuning.QUERY_PASS, writes, reads, updates
+    )
+    return dq, terms, d_slopes[0] if d_slopes else None, sums
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,6 +44,7 @@ class _QueryPass(GradientKernel):
     name = "jaxflash_backward_queries"
     saved_gmem: Saved
     dq_gmem: Any
+    sums_gmem: Any
     d_slopes_gmem: Any = None
 
     def produce(self, producer: Index) -> None:
@@ -83,33 +88,54 @@ class _QueryPass(GradientKernel):
             tile = self.tile(number)
             return self.patch(tile, consumer, first + block, self.schedule.block_row(tile, block))
 
-        def step(block: Index, sums: tuple[jax.Array, Any]) -> tuple[jax.Array, Any]:
-            (dq, d_slope), k_slot, v_slot = sums, self.keys[first + block].wait(), self.values[first + block]
+        def arrays() -> ArraySums:
+            return ArraySums(
+                self.schedule.spec, self.schedule.extras, self.sums_gmem, consumer, self.tile(number).batch
+            )
+
+        def without_padding(x: jax.Array) -> jax.Array:
+            """A score function may make NaN of a padded row."""
+            exists = ptx.row_index() < self.queries_of(self.tile(number), consumer)[1]
+            return x if scorer.function is None else jnp.where(softmax.across(exists, x), x, 0.0)
+
+        def step(block: Index, sums: tuple[Any, ...]) -> tuple[Any, ...]:
+            (dq, d_slope, held), k_slot, v_slot = (
+                sums,
+                self.keys[first + block].wait(),
+                self.values[first + block],
+            )
             products = ptx.matmul(q, k_slot.factor(dim).T)
             d_weights = ptx.matmul(d_out, v_slot.wait().factor(v_dim).T)
             here, scores = self.scoring.score(
                 scorer, products.result(later=1), lambda: patch(block), part.masks(block)
             )
             weights = scores.weights(softmax.across(shift, scores.values))
-            # The softcap's factor goes in early, unless the slope needs dS without it.
-            weights = ptx.settle(scores.through_softcap(weights) if d_slope is None else weights)
+            # The chain rule's factors go in early, unless a gradient needs dS without them.
+            early = d_slope is None and not held
+            weights = ptx.settle(scores.to_products(weights) if early else weights)
             d_weights = d_weights.result()
             v_slot.release()
             d_scores = here.d_scores(weights, d_weights, softmax.across(delta, weights))
-            if d_slope is not None:
-                d_slope, d_scores = d_slope + here.d_slope(d_scores), scores.through_softcap(d_scores)
+            if held:
+                held = arrays().add(held, scores, without_padding(d_scores))
+            if not early:
+                d_scores = scores.through_function(d_scores)
+                d_slope = None if d_slope is None else d_slope + here.d_slope(d_scores)
+                d_scores = scores.through_softcap(d_scores)
             dq = ptx.matmul(d_scores.astype(dtype), k_slot.matrix(dim), onto=dq).result()
             k_slot.release()
-            return dq, d_slope
+            return dq, d_slope, held
 
         pass_over(first, first + part.begin, self.keys, self.values)
-        zeros = ptx.zeros(64, dim), None if self.d_slopes_gmem is None else ptx.zeros(64)
-        dq, d_slope = lax.fori_loop(part.begin, part.end, step, zeros)
+        zeros = ptx.zeros(64, dim), None if self.d_slopes_gmem is None else ptx.zeros(64), arrays().start()
+        dq, d_slope, held = lax.fori_loop(part.begin, part.end, step, zeros)
         for slot in slots:
             slot.release()
         pass_over(first + part.end, end, self.keys, self.values)
 
         place, count = self.results_of(self.tile(number), consumer)
+        arrays().finish(held)
+        dq = without_padding(dq)
         dq = dq if self.schedule.spec.raw_dq else (dq * scorer.scale).astype(dtype)
         ptx.store_rows(*ptx.from_place(self.dq_gmem, place), count, dq)
         if d_slope is not None:

@@ -54,6 +54,7 @@ class QueryKernel(Kernel):
         table: list[Row[QueryTiles]],
         writes: Mapping[str, Any],
         reads: Mapping[str, Any] = {},
+        updates: Mapping[str, Any] = {},
     ) -> tuple[jax.Array, ...]:
         """Launches the kernel, with what a subclass adds to the fields above."""
         (batch, q_rows, heads, _), (_, kv_rows, kv_heads, _) = q.shape, v.shape
@@ -68,7 +69,8 @@ class QueryKernel(Kernel):
             lanes=heads // stacked,
             siblings=group // stacked,
         )
-        return cls.launch(schedule.planned(), sizes, {"q_gmem": q, "k_gmem": k, "v_gmem": v, **reads}, writes)
+        reads = {"q_gmem": q, "k_gmem": k, "v_gmem": v, **reads}
+        return cls.launch(schedule.planned(), sizes, reads, writes, updates)
 
     def share(self, tile: Tile, consumer: Index) -> tuple[Index, Index]:
         """A consumer's head, and how far into the tile its rows begin."""

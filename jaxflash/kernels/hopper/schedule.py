@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 
-from jaxflash.block_lists import BlockLists, list_blocks
+from jaxflash.block_lists import BlockLists, first_tile, list_blocks
 from jaxflash.indices import Index, ceil_divide, divide
 from jaxflash.kernels.hopper import listing, ptx, tuning
 from jaxflash.kernels.hopper.launching import launcher, multiprocessors
@@ -29,7 +29,8 @@ class Span(NamedTuple):
     `edges` of them get a mask: the `trailing` ones at the end, and the rest at the start. If there are
     any, every row that meets the span meets one of them, and so has a maximum once they are done.
 
-    With block lists, `origin` is the tile's number in those, and that last promise does not hold.
+    With block lists, `origin` is the tile's number in those, and that last promise does not hold. A
+    negative `trailing` then skips the first blocks of the list.
     """
 
     origin: Index
@@ -118,7 +119,7 @@ class Schedule:
         tile_rows, block_rows: the height of a tile, and of a block of the other side.
         siblings: how many adjacent lanes read the same blocks, and so should run together.
         grid: how many blocks of threads share the tiles.
-        lists: with a mask or segment ids, the blocks that each tile meets.
+        lists: with any mask or with segment ids, the blocks that each tile meets.
     """
 
     meets_padding: ClassVar[bool] = False  # Whether a block of keys may begin before `kv_starts`.
@@ -145,14 +146,14 @@ class Schedule:
         most, processors = self.batch * self.lanes * tiles, multiprocessors(self.spec)
         return least(most, processors) if self.uneven else pl.cdiv(most, pl.cdiv(most, processors))
 
-    def _listed(self) -> BlockLists | None:
+    def _listed(self, group: int = 1) -> BlockLists | None:
         if not self.extras.sparse:
             return None
         rows, sizes = (self.q_rows, self.kv_rows), (self.tile_rows, self.block_rows)
         sizes = sizes if self.side == "q" else (self.block_rows, self.tile_rows)
         if not launcher.get().has_xla:
             return listing.list_blocks(self.spec, self.extras, rows, sizes, self.side, self.lanes)
-        return list_blocks(self.spec, self.extras, rows, sizes, self.side, self.lanes, from_kv_start=True)
+        return list_blocks(self.spec, self.extras, rows, sizes, self.side, self.lanes, True, group)
 
     @property
     def _rows(self) -> Index:
@@ -293,10 +294,14 @@ class Schedule:
         if self.lists is None:
             span = self._span(sequence, top, existing)
         else:
-            number = place if self.side == "q" else rank
-            blocks, masked = self.lists.tally(batch, lane, number)
+            number = self._first_list(sequence, rows.first) + (place if self.side == "q" else rank)
+            blocks, masked = self.lists.tally(batch, lane, number, existing > 0)
             span = Span(number, jnp.maximum(blocks, 1), jnp.where(blocks > 0, masked, 1), 0)
         return Tile(batch, lane, top, jnp.maximum(end - top, 0), existing, sequence, span)
+
+    def _first_list(self, sequence: Sequence, first_row: Index) -> Index:
+        spare = self.side == "kv" and self.extras.kv_starts is not None
+        return first_tile(first_row, sequence.number, self.tile_rows, spare) if self.extras.packed else 0
 
     def _span(self, sequence: Sequence, top: Index, existing: Index) -> Span:
         (origin, all_end), (all_begin, _) = (self._meets(sequence, row) for row in (top, top + existing - 1))

@@ -13,9 +13,12 @@ from jaxflash.indices import Index
 from jaxflash.kernels.hopper import ptx
 from jaxflash.kernels.hopper.rings import Slot
 from jaxflash.kernels.hopper.schedule import Schedule, Tile
+from jaxflash.programs.on_tiles import Tools
 from jaxflash.scores import Scorer, Scores, read_sink
 from jaxflash.spec import TABLES, Extras
 from jaxflash.tables import allowed
+
+TOOLS = Tools(ptx.read_at, ptx.run_node)
 
 
 class Patch(NamedTuple):
@@ -54,7 +57,9 @@ class Scoring:
         return self.schedule.side == "kv"
 
     def scorer(self, tile: Tile, head: Index) -> Scorer:
-        return Scorer.read(self.schedule.spec, self.schedule.extras, tile.batch, tile.sequence, head)
+        return Scorer.read(
+            self.schedule.spec, self.schedule.extras, tile.batch, tile.sequence, head, tools=TOOLS
+        )
 
     def sink(self, tile: Tile, head: Index) -> jax.Array | None:
         return read_sink(self.schedule.extras, tile.batch, head)
@@ -110,15 +115,18 @@ class Scoring:
     def hide(self, scores: jax.Array, patch: Patch) -> jax.Array:
         """Puts -inf where a query does not see a key."""
         tile, row = patch.tile, patch.skip + ptx.row_index()
-        bounded = tile.sequence.low is not None
+        spec, bounded = self.schedule.spec, tile.sequence.low is not None
         if self.transposed:
             begin, end = (x - patch.block for x in tile.sequence.queries_seeing(self.held(patch)))
             begin = jnp.where(row < tile.existing, begin, scores.shape[1])
-            scores = ptx.hide_outside(scores, begin, end if bounded else None)
+            # A padded query's shift hides it, unless a function has made its score NaN.
+            scores = ptx.hide_outside(scores, begin, end if bounded or spec.score_function else None)
         else:
             begin, end = (x - patch.block for x in tile.sequence.keys_seen(self.held(patch)))
             scores = ptx.hide_outside(scores, begin if bounded or self.schedule.meets_padding else None, end)
-        if not self.schedule.extras.sparse:
+        if spec.mask_function is not None:
+            scores = jnp.where(self.place(self.scorer(tile, patch.head), patch).shown(), scores, -jnp.inf)
+        if not self.schedule.extras.hides_by_tables:
             return scores
         seen = allowed(self.schedule.extras, lambda name: self._window(name, patch).read(self.transposed))
         return jnp.where(seen, scores, -jnp.inf)

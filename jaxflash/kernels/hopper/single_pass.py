@@ -40,12 +40,11 @@ class SinglePass(KeyKernel):
 
     def differentiate(self, consumer: Index, number: Index, first: Index, end: Index) -> None:
         (dim, v_dim), dtype, skip = self.dims, self.q_gmem.dtype, 64 * consumer
-        assert self.schedule.lists is None, "dQ's rows are found by arithmetic"
         tile = self.tile(number)
         score = self.score_steps(number, consumer, self.schedule.part(tile, skip), end)
         # A block's dQ is two squares of 64, above each other or side by side.
         top, left = (skip, 0) if dim <= 64 else (0, skip)
-        origin = tile.span.origin + top
+        origin = top + (tile.span.origin if self.schedule.lists is None else 0)
         tokens = self.terms_gmem.shape[2]
         corner = tile.lane * self.heads * tokens + self.schedule.token(tile, "q", origin)
         corner, count = ptx.uniform(corner), ptx.uniform(tile.sequence.q.stop - origin)
@@ -59,7 +58,11 @@ class SinglePass(KeyKernel):
         def add_dq(step: Index, dq: jax.Array, due: Any) -> None:
             self.d_scores[step].release(when=due)
             block, member = self.block(end - 1 - step)
-            row = block * self.sizes.queries
+            row = (
+                self.schedule.block_row(self.tile(number), block)
+                if self.schedule.lists
+                else block * self.sizes.queries
+            )
             ptx.add_chunks(
                 self.dq_gmem, corner + member * tokens + row, jnp.where(due, count - row, 0), left, dq
             )
@@ -72,13 +75,11 @@ class SinglePass(KeyKernel):
             here, scores = score(step, products.result(later=1))
             weights = scores.weights(shift())
             delta = self.term(step, DELTA)
-            if scores.tanh is None:
+            if scores.tanh is None and scores.is_unmodified:
                 weights = ptx.settle(weights)
                 kept = here.dropped(weights)
             else:
-                kept, weights = ptx.settle(
-                    (here.dropped(weights).astype(dtype), scores.through_softcap(weights))
-                )
+                kept, weights = ptx.settle((here.dropped(weights).astype(dtype), scores.to_products(weights)))
             d_scores = here.d_scores(weights, d_weights.result(), delta()).astype(dtype)
             v_slot.release(when=step == end - 1)
 

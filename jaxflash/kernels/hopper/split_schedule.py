@@ -13,9 +13,9 @@ from jax.experimental import pallas as pl
 from jaxflash.indices import Index, ceil_divide, divide
 from jaxflash.kernels.hopper import ptx
 from jaxflash.kernels.hopper.launching import Launch
-from jaxflash.kernels.hopper.schedule import Schedule, Tile
+from jaxflash.kernels.hopper.schedule import Schedule, Span, Tile
 from jaxflash.sequences import Sequence
-from jaxflash.splitting import Splitting, narrowed
+from jaxflash.splitting import Splitting, narrowed, share
 
 _TOGETHER = 4
 
@@ -55,7 +55,7 @@ class SplitSchedule(Schedule):
 
     @staticmethod
     def of(splitting: Splitting, tile_rows: int, block_rows: int, v_dim: int) -> "SplitSchedule":
-        return SplitSchedule(
+        schedule = SplitSchedule(
             *(splitting.spec, splitting.extras, splitting.batch, splitting.q_rows, splitting.kv_rows),
             side="q",
             tile_rows=tile_rows,
@@ -69,6 +69,7 @@ class SplitSchedule(Schedule):
             most_splits=splitting.most_splits,
             partial_rows=splitting.partial_rows,
         )
+        return dataclasses.replace(schedule, lists=schedule._listed(splitting.group))
 
     @property
     def splitting(self) -> Splitting:
@@ -136,6 +137,12 @@ class SplitSchedule(Schedule):
         counter[0] = jnp.int32(self.grid)
         lax.fori_loop(0, rounds, fill, (jnp.float32(0), *(jnp.int32(0),) * 3))
 
+    def block_row(self, tile: Tile, block: Index) -> Index:
+        """The producer looks one block past the last."""
+        return super().block_row(
+            tile, block if self.lists is None else jnp.minimum(block, self.lists.rows.shape[3] - 1)
+        )
+
     def _tiles_of(self, sequence: Sequence) -> Index:
         return ceil_divide(sequence.q.count * self.group, self.tile_rows)
 
@@ -155,7 +162,19 @@ class SplitSchedule(Schedule):
         )
         first, end = divide(top, self.group)[0], ceil_divide(top + existing, self.group)
         partial = jnp.where(entry.splits > 1, entry.partial + split * sequence.q.count * splitting.heads, -1)
-        sequence = narrowed(sequence, first, end - 1, split, entry.splits, self.block_rows)
-        span = self._span(sequence, first, jnp.where(existing > 0, end - first, 0))
+        if self.lists is None:
+            sequence = narrowed(sequence, first, end - 1, split, entry.splits, self.block_rows)
+            span = self._span(sequence, first, jnp.where(existing > 0, end - first, 0))
+        else:
+            listed = (
+                self._first_list(sequence, sequence.q.first * self.group) + divide(top, self.tile_rows)[0]
+            )
+            blocks, masked = self.lists.tally(batch, kv_head, listed, existing > 0)
+            begin, end = share(blocks, split, entry.splits)
+            sequence = sequence._replace(
+                kv=sequence.kv._replace(stop=jnp.where(begin < end, sequence.kv.stop, 0))
+            )
+            edges = jnp.where(begin < end, jnp.clip(masked - begin, 0, end - begin), 1)
+            span = Span(listed, jnp.maximum(end - begin, 1), edges, -begin)
         owned = jnp.where(number < splitting.count, owned, -1)
         return Tile(batch, kv_head, top, owned, existing, sequence, span, split, partial)

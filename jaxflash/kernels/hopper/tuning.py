@@ -125,7 +125,9 @@ BAND = 8  # Those go in bands of an eighth of a sequence's tiles, and of at most
 
 def look_up[T](table: list[Row[T]], spec: Spec, k: Any, v: Any, extras: Extras) -> list[T]:
     """The tiles of the rows that serve a call, best first."""
-    keys = min(_keys_seen(spec, k.shape[1] / extras.sequences), SPARSE_KEYS if extras.sparse else math.inf)
+    keys = min(
+        _keys_seen(spec, k.shape[1] / extras.sequences), SPARSE_KEYS if extras.hides_by_tables else math.inf
+    )
     return [r.tiles for r in table if k.shape[-1] <= r.dim and v.shape[-1] <= r.v_dim and keys >= r.keys]
 
 
@@ -137,4 +139,4 @@ def split_forward(few_rows: bool, fp8: bool) -> list[Row[SplitTiles]]:
 def _keys_seen(spec: Spec, length: float) -> float:
     """A guess at how many keys a query sees, from what is known without reading the lengths."""
     left, right = (math.inf if x is None else x for x in (spec.window_left, spec.window_right))
-    return min(length / 2, left) if spec.causal else min(length, left + right)
+    return min(length / 2, left) if spec.causal or spec.mask_function else min(length, left + right)

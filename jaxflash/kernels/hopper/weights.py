@@ -27,8 +27,12 @@ _OVERFLOW = 2.0**120
 
 
 def may_reuse_peak(spec: Spec, extras: Extras) -> bool:
-    """Not where scores are expected to outgrow it: with a bias, or as ALiBi nears the query's position."""
-    return extras.bias is None and (extras.alibi_slopes is None or spec.causal)
+    """Not where scores are expected to outgrow it: with a bias, or as ALiBi nears the query's position.
+
+    A score function is taken to be like ALiBi, and a mask function to have an edge there, as `causal` has.
+    """
+    by_distance = extras.alibi_slopes is not None or spec.score_function is not None
+    return extras.bias is None and (not by_distance or spec.causal or spec.mask_function is not None)
 
 
 class Weights(NamedTuple):
@@ -63,14 +67,16 @@ class Weights(NamedTuple):
     def outgrown(self, consumer: Index) -> jax.Array:
         return ptx.any_above(self.sums, _LIMIT, consumer)
 
-    def repaired(self, consumer: Index, rescore: Callable[[], Scores]) -> tuple["Weights", jax.Array]:
+    def repaired(
+        self, consumer: Index, base: softmax.Base, rescore: Callable[[], Scores]
+    ) -> tuple["Weights", jax.Array]:
         """What `online` would have returned. It needs the scores again only if a weight overflowed."""
 
         def renormalise() -> tuple[Weights, jax.Array]:
             largest = jnp.maximum(self.values.max(axis=1), 1.0)
             shrink = 1 / largest
             values, sums = (x * softmax.across(shrink, x) for x in (self.values, self.sums))
-            return Weights(values, sums, self.peak + jnp.log2(largest)), shrink
+            return Weights(values, sums, self.peak + base.log(largest)), shrink
 
         overflowed = ptx.any_above(self.sums, _OVERFLOW, consumer)
         return lax.cond(overflowed, lambda: Weights.online(rescore(), self.peak), renormalise)

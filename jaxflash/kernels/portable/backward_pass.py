@@ -5,7 +5,8 @@ With the weights `P = exp(S - lse)` and `delta = rowsum(dO * O) - d_lse`:
     dS = P * (dO V^T - delta)      dQ = scale dS K      dK = scale dS^T Q      dV = P^T dO
 
 Both kernels rebuild P and dS. That costs seven products where five would do, but each gradient is
-summed in one program's registers: no atomics, no fp32 copy of dQ, and the same bits on every run.
+summed in one program's registers: no atomics, no fp32 copy of dQ, and the same bits on every run. Only
+the gradients of a score function's arrays are added atomically.
 
 The interpreter runs one program at a time, so there the dQ kernel adds up dK and dV as it goes.
 """
@@ -48,6 +49,7 @@ def _dq_kernel(
     terms: RowTerms[Tensor],
     dq: Tensor,
     d_slopes: Tensor | None,
+    d_arrays: dict[int, Tensor],
 ) -> None:
     q, k, v, d_out = operands
     program = this_program(spec, extras, lists, tiles, q.shape[1], k.shape[1])
@@ -67,8 +69,12 @@ def _dq_kernel(
     def visit(keys: Block, acc: _Pair) -> _Pair:
         k_tile, v_tile = k.load(batch, keys, kv_head), v.load(batch, keys, kv_head)
         tile, scores = program.score(scorer, head, keys, pairwise(spec, q_tile, k_tile))
-        weights = scores.weights(shift[:, None])
+        weights = program.weights(scores, shift)
         d_scores = tile.d_scores(weights, pairwise(spec, d_out_tile, v_tile), minus_delta[:, None])
+        for array, index, values in scores.to_arrays(d_scores, spec.learned_arrays) if d_arrays else ():
+            values = values.sum(tuple(axis for axis in (0, 1) if axis not in index.axes))
+            d_arrays[array].add_at(extras.score_arrays[array].entry(batch), index.array, values)
+        d_scores = scores.through_function(d_scores)
         d_products = scores.through_softcap(d_scores)
         if sums is not None:
             sums.dk.add(batch, keys, kv_head, tile=weighted_sum(spec, d_products.T, q_tile) * scorer.scale)
@@ -110,7 +116,7 @@ def _dkv_kernel(
             weights = scores.weights(shift)
             d_scores = tile.d_scores(weights, pairwise(spec, v_tile, d_out_tile), minus_delta)
             return (
-                acc[0] + weighted_sum(spec, scores.through_softcap(d_scores), q_tile),
+                acc[0] + weighted_sum(spec, scores.to_products(d_scores), q_tile),
                 acc[1] + weighted_sum(spec, tile.dropped(weights), d_out_tile),
             )
 
@@ -147,13 +153,22 @@ def backward(
     dq = jax.ShapeDtypeStruct(q.shape, jnp.float32 if spec.raw_dq else q.dtype)
     d_slopes = jax.ShapeDtypeStruct(lse.shape, jnp.float32) if "alibi_slopes" in spec.learned else None
 
+    learned = {number: extras.score_arrays[number].data for number in spec.learned_arrays}
+    d_arrays = {number: jnp.zeros(x.shape, jnp.float32) for number, x in learned.items()}
+
     tiles = choose_tiles("dq", q, v, extras, interpret)
-    sums, terms, dq, d_slopes = launch(
+    sums, terms, dq, d_slopes, d_arrays = launch(
         functools.partial(_dq_kernel, spec, tiles),
         extras,
         lists_for(spec, extras, q, k, tiles),
         (operands, out, lse, d_lse),
-        (jax.tree.map(jnp.zeros_like, of_keys) if interpret else None, RowTerms(term, term), dq, d_slopes),
+        (
+            jax.tree.map(jnp.zeros_like, of_keys) if interpret else None,
+            RowTerms(term, term),
+            dq,
+            d_slopes,
+            d_arrays,
+        ),
         name="portable_dq",
         grid=grid_over(q, extras, tiles),
         tiles=tiles,
@@ -173,4 +188,5 @@ def backward(
     )
     delta = -terms.minus_delta.swapaxes(1, 2) if "sinks" in spec.learned else None
     d_bias = bias_pass(spec, extras, operands, terms, interpret) if "bias" in spec.learned else None
-    return Gradients(dq, dk, dv, delta, d_slopes, d_bias)
+    in_own_dtypes = tuple(d_arrays[number].astype(x.dtype) for number, x in learned.items())
+    return Gradients(dq, dk, dv, delta, d_slopes, d_bias, in_own_dtypes or None)

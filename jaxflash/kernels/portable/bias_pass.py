@@ -44,13 +44,12 @@ def _kernel(
         )
 
         def with_block() -> jax.Array:
-            shift, minus_delta = (term.load(batch, head, queries)[:, None] for term in terms)
+            shift, minus_delta = (term.load(batch, head, queries) for term in terms)
             products = pairwise(spec, q.load(*here), k.load(*there))
             tile, scores = program.score(program.scorer(head), head, keys, products)
-            weights = scores.weights(jnp.where(queries.exists[:, None], shift, -jnp.inf))
-            return total + tile.d_scores(
-                weights, pairwise(spec, d_out.load(*here), v.load(*there)), minus_delta
-            )
+            d_weights = pairwise(spec, d_out.load(*here), v.load(*there))
+            d_scores = tile.d_scores(program.weights(scores, shift), d_weights, minus_delta[:, None])
+            return total + scores.through_function(d_scores)
 
         seen = sequence.sees_some(top, top + cells.height, left, left + cells.width)
         return lax.cond(seen, with_block, lambda: total)

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 
-from jaxflash.block_lists import BlockLists, list_blocks
+from jaxflash.block_lists import BlockLists, first_tile, list_blocks
 from jaxflash.indices import Index
 from jaxflash.kernels.portable.target import Block
 from jaxflash.kernels.portable.tiles import Tiles
@@ -146,14 +146,22 @@ class Program:
 
     def _listed(self) -> list[_Loop]:
         assert self.lists is not None
-        tile = self.batch, self.head, _floor(self.held.begin, self.held.size)
-        (blocks, masked), row = self.lists.tally(*tile), functools.partial(self.lists.row, *tile)
+        rows, size = self.held.rows, self.held.size
+        first = first_tile(rows.first, self.sequence.number, size) if self.extras.packed else 0
+        tile = self.batch, self.head, first + _floor(self.held.begin, size)
+        blocks, masked = self.lists.tally(*tile, self.held.begin < rows.stop)
+        row = functools.partial(self.lists.row, *tile)
         if self.single_step:
             return [(jnp.int32(0), blocks, row, False)]
         return [(masked, blocks, row, True), (jnp.int32(0), masked, row, False)]
 
     def scorer(self, head: Index) -> Scorer:
         return Scorer.read(self.spec, self.extras, self.batch, self.sequence, head)
+
+    def weights(self, scores: Scores, shift: jax.Array) -> jax.Array:
+        """P, for a block of queries. A padded one's shift hides it, unless a function has made its score NaN."""
+        weights = scores.weights(jnp.where(self.held.exists, shift, -jnp.inf)[:, None])
+        return jnp.where(self.held.exists[:, None], weights, 0.0) if scores.modified else weights
 
     def score(self, scorer: Scorer, head: Index, block: Block, products: jax.Array) -> tuple[Scorer, Scores]:
         """The scores of the held block against `block`, and the scorer of that tile."""
@@ -173,9 +181,8 @@ class Program:
                 return scores
             begin, end = self.reach(self.held.positions[:, None])
             seen = (block.positions[None, :] >= begin) & (block.positions[None, :] < end)
-            return jnp.where(
-                seen & allowed(self.extras, tile_of) if self.extras.sparse else seen, scores, -jnp.inf
-            )
+            seen = seen & allowed(self.extras, tile_of) if self.extras.hides_by_tables else seen
+            return jnp.where(seen & scorer.shown() if scorer.mask else seen, scores, -jnp.inf)
 
         scorer = scorer.at(queries.positions, keys.positions, self.holds_keys)
         return scorer, scorer.scores(products, None if self.extras.bias is None else tile_of("bias"), hide)

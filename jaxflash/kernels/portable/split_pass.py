@@ -5,6 +5,7 @@ A tile holds a whole group of heads, as `splitting.py` has it, and walks over on
 
 import dataclasses
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -12,6 +13,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 
+from jaxflash.block_lists import BlockLists, first_tile, list_blocks
 from jaxflash.indices import Index, ceil_divide, divide
 from jaxflash.kernels.portable import fp8
 from jaxflash.kernels.portable.merge_pass import Results, merge
@@ -22,14 +24,17 @@ from jaxflash.kernels.portable.tiles import SMALLEST, Tiles, split_tiles
 from jaxflash.scores import Scorer, read_sink
 from jaxflash.sequences import Sequence, entry
 from jaxflash.spec import Extras
-from jaxflash.splitting import Splitting, narrowed
+from jaxflash.splitting import Splitting, narrowed, share
 
 type _State = tuple[jax.Array, jax.Array, jax.Array]
 
 
 @dataclasses.dataclass(frozen=True)
 class _Tile:
-    """Pairs of a query and a head, one for each row. The sequence has only this part's keys."""
+    """Pairs of a query and a head, one for each row.
+
+    Without block lists, the sequence has only this part's keys. With them, the tile has that `number` there.
+    """
 
     batch: Index
     sequence: Sequence
@@ -37,6 +42,8 @@ class _Tile:
     part: Index
     queries: jax.Array
     heads: jax.Array
+    splits: Index
+    number: Index
 
     @staticmethod
     def find(splitting: Splitting, tiles: Tiles, number: Index, rank: Index, splits: Index) -> "_Tile":
@@ -46,10 +53,36 @@ class _Tile:
         rank, part = divide(rank, splits)
         top = (ceil_divide(sequence.q.count * group, tiles.held) - 1 - rank) * tiles.held
         first, end = divide(top, group)[0], jnp.minimum(ceil_divide(top + tiles.held, group), sequence.q.stop)
-        sequence = narrowed(sequence, first, end - 1, part, splits, tiles.step)
+        if not splitting.extras.sparse:
+            sequence = narrowed(sequence, first, end - 1, part, splits, tiles.step)
         keys = sequence.kv._replace(stop=jnp.where(first < end, sequence.kv.stop, 0))
         queries, member = divide(top + lax.iota(jnp.int32, tiles.held), group)
-        return _Tile(batch, sequence._replace(kv=keys), kv_head, part, queries, kv_head * group + member)
+        number = (
+            first_tile(sequence.q.first * group, sequence.number, tiles.held) + divide(top, tiles.held)[0]
+        )
+        heads = kv_head * group + member
+        return _Tile(batch, sequence._replace(kv=keys), kv_head, part, queries, heads, splits, number)
+
+    def walk(
+        self, lists: BlockLists | None, step: int, visit: Callable[..., _State], state: _State
+    ) -> _State:
+        """Folds `visit(block, masked, state)` over this part's keys. Only a mask function heeds `masked`."""
+        keys, place = self.sequence.kv, (self.batch, self.kv_head, self.number)
+
+        def run(begin: Index, end: Index, masked: bool, state: _State) -> _State:
+            def one(i: Index, state: _State) -> _State:
+                return visit(
+                    Block(keys, lists.row(*place, i) if lists else keys.start + i * step, step), masked, state
+                )
+
+            return lax.fori_loop(begin, end, one, state)
+
+        if lists is None:
+            return run(jnp.int32(0), ceil_divide(jnp.maximum(keys.stop - keys.start, 0), step), False, state)
+        blocks, masked = lists.tally(*place, keys.stop > 0)
+        begin, end = share(blocks, self.part, self.splits)
+        middle = jnp.clip(masked, begin, end)
+        return run(middle, end, False, run(begin, middle, True, state))
 
     def rows(self, first: Index, heads: int, wanted: Any = True) -> Scattered:
         """In an array whose queries and heads are one axis, where the sequence begins at row `first`."""
@@ -75,7 +108,14 @@ def _pieces(dim: int) -> list[range]:
 
 
 def _attend(
-    splitting: Splitting, tiles: Tiles, tile: _Tile, q: Tensor, k: Tensor, v: Tensor | None, out: Tensor
+    splitting: Splitting,
+    tiles: Tiles,
+    lists: BlockLists | None,
+    tile: _Tile,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor | None,
+    out: Tensor,
 ) -> Results:
     """Without `v`, the values are the first columns of the keys."""
     spec, extras, sequence = splitting.spec, splitting.extras, tile.sequence
@@ -90,24 +130,23 @@ def _attend(
         found = fp8.load(x, columns, tile.batch if x.shape[0] > 1 else 0, run, *kv_head)
         return found.astype(q.ref.dtype)
 
-    def visit(i: Index, state: _State) -> _State:
+    def visit(block: Block, masked: bool, state: _State) -> _State:
         acc, peak, total = state
-        block = Block(sequence.kv, sequence.kv.start + i * tiles.step, tiles.step)
         keys, values = _look_up(splitting, tile, block)
         k_tiles = [load(k, keys, piece) for piece in pieces]
         products = functools.reduce(jnp.add, map(functools.partial(pairwise, spec), q_tiles, k_tiles))
         seen = keys.exists[None, :] & (block.positions[None, :] >= begin) & (block.positions[None, :] < end)
-        scores = scorer.at(tile.queries, block.positions).scores(
-            products, None, lambda x: jnp.where(seen, x, -jnp.inf)
+        here = scorer.at(tile.queries, block.positions)
+        scores = here.scores(
+            products, None, lambda x: jnp.where(seen & here.shown() if masked else seen, x, -jnp.inf)
         )
         weights, peak, shrink = scorer.base.advance(scores.values, peak, scores.factor)
         v_tile = k_tiles[0] if values_are_keys else load(v or k, values, range(out.shape[-1]))
         acc = acc * shrink[:, None] + weighted_sum(spec, weights, v_tile)
         return acc, peak, total * shrink + weights.sum(axis=1)
 
-    blocks = ceil_divide(jnp.maximum(sequence.kv.stop - sequence.kv.start, 0), tiles.step)
     acc, total = jnp.zeros((tiles.held, out.width), jnp.float32), jnp.zeros(tiles.held, jnp.float32)
-    acc, peak, total = lax.fori_loop(jnp.int32(0), blocks, visit, (acc, total - jnp.inf, total))
+    acc, peak, total = tile.walk(lists, tiles.step, visit, (acc, total - jnp.inf, total))
     if (sink := read_sink(extras, tile.batch, tile.heads)) is not None:
         sink = jnp.where(tile.part == 0, sink, -jnp.inf)
     norm, lse = scorer.base.conclude(peak, total, sink)
@@ -119,19 +158,20 @@ def _kernel(
     tiles: Tiles,
     crew: Crew,
     extras: Extras,
-    tickets: Tickets,
+    plans: tuple[Tickets, BlockLists | None],
     q: Tensor,
     k: Tensor,
     v: Tensor | None,
     results: Results,
     partials: Results | None,
 ) -> None:
+    tickets, lists = plans
     splitting, heads = dataclasses.replace(splitting, extras=extras), splitting.heads
 
     def task(number: Index, rank: Index) -> None:
         splits = tickets.splits[number]
         tile = _Tile.find(splitting, tiles, number, rank, splits)
-        found, own = _attend(splitting, tiles, tile, q, k, v, results.out), tile.sequence.q
+        found, own = _attend(splitting, tiles, lists, tile, q, k, v, results.out), tile.sequence.q
         results.store(tile.batch, tile.rows(own.first * heads, heads, splits == 1), found)
         if partials is not None:
             first = tickets.partial[number] + tile.part * own.count * heads
@@ -148,6 +188,10 @@ def split_forward(
     latent = v_dim < v.shape[-1]
     tiles = split_tiles(splitting, q, v_dim, interpret)
     tickets = Tickets.tabulate(splitting, tiles.held)
+    lists = None
+    if splitting.extras.sparse:
+        sizes = (splitting.q_rows, splitting.kv_rows), (tiles.held, tiles.step)
+        lists = list_blocks(spec, splitting.extras, *sizes, "q", splitting.kv_heads, group=splitting.group)
     unsplit = batch * rows // tiles.held + splitting.count * splitting.kv_heads
     crew = Crew.of(splitting, unsplit + splitting.partial_rows // min(splitting.group, tiles.held), interpret)
 
@@ -158,7 +202,7 @@ def split_forward(
     results, partials = launch(
         functools.partial(_kernel, splitting, tiles, crew),
         splitting.extras,
-        tickets,
+        (tickets, lists),
         (q.reshape(batch, rows, -1),),
         (
             Results.shaped(batch, rows, v_dim, spec.out_dtype),

@@ -157,6 +157,17 @@ class Tensor:
         rows = jnp.where(block.exists, block.places, self.shape[1])
         self.ref[...] = self.ref[...].at[batch, rows, head].add(tile, mode="drop")
 
+    def add_at(self, row: Index, index: Any, values: jax.Array) -> None:
+        """`ref[row, index] += values`, atomically. A clipped table has one index for most whole tiles."""
+        if self.interpret:
+            self.ref[...] = self.ref[...].at[row, index].add(values)
+            return
+        if values.ndim:
+            common = index.min()
+            _triton().atomic_add(self.ref, (row, index), values, mask=(index != common) & (values != 0))
+            index, values = common, jnp.where(index == common, values, 0.0).sum()
+        _triton().atomic_add(self.ref, (row, index), values)
+
     def _address(
         self, index: tuple[Index | Run, ...], allowed: Callable[[Run], jax.Array | None]
     ) -> tuple[tuple[Index, ...], jax.Array | None]:

@@ -5,6 +5,7 @@ takes its place in the Mosaic interpreter. A tile is an array of 64 rows held by
 layout of a wgmma accumulator; a column is an array with one value for each of those rows.
 """
 
+from jaxflash.kernels.hopper.ptx.elements import OPERATIONS, add_at, no_sums, read_at, run_node, send_sums
 from jaxflash.kernels.hopper.ptx.gather import gather_rows, hide_absent, note_present, own_row, widen
 from jaxflash.kernels.hopper.ptx.inline import interpreted, is_interpreted
 from jaxflash.kernels.hopper.ptx.lanes import (
@@ -47,6 +48,7 @@ from jaxflash.kernels.hopper.ptx.transfer import Place, fetch_rows, fetch_vector
 from jaxflash.kernels.hopper.ptx.windows import Window
 
 __all__ = [
+    "OPERATIONS",
     "PANEL",
     "Argument",
     "Barrier",
@@ -56,6 +58,7 @@ __all__ = [
     "Strided",
     "Turns",
     "Window",
+    "add_at",
     "add_chunks",
     "any_above",
     "barrier_scratch",
@@ -82,15 +85,19 @@ __all__ = [
     "load_rows",
     "look_up",
     "matmul",
+    "no_sums",
     "note_present",
     "over_lanes",
     "own_row",
     "prefetch_rows",
     "range_of_flags",
     "read_across",
+    "read_at",
     "receive",
     "row_index",
+    "run_node",
     "running_sum",
+    "send_sums",
     "settle",
     "store_column",
     "store_record",

@@ -43,7 +43,7 @@ def _parser() -> argparse.ArgumentParser:
         "patterns",
         nargs="*",
         help="row names, shell-style patterns, or groups: dense, varlen, decode (the default is all three), "
-        "options, serving",
+        "flex, options, serving",
     )
     add("--list", action="store_true", help="print the matching rows and stop")
     add("--backends", type=partial(_among, BACKENDS), default="hopper", help="hopper (default), portable")
@@ -65,23 +65,21 @@ def _among(known: Mapping[str, Contender], text: str) -> list[Contender]:
 
 def _run(chosen: Sequence[rows.Row], options: argparse.Namespace, command: str, directory: Path) -> Results:
     started = time.perf_counter()
-    # XLA reads these as it starts. It must leave memory to PyTorch, and launch kernels one by one as PyTorch
-    # does, not as CUDA graphs.
-    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-    os.environ["XLA_FLAGS"] = f"--xla_gpu_enable_command_buffer= {os.environ.get('XLA_FLAGS', '')}"
     import jax
     import torch
 
     from benchmarks import runner, timing
     from benchmarks.compiling import Compiler
 
+    timing.configure_xla()
     if not torch.cuda.is_available() or jax.default_backend() != "gpu":
         sys.exit(
             "Timing needs an NVIDIA GPU that both JAX and PyTorch can use. --list and --report need none."
         )
     directions = [options.direction] if options.direction else rows.DIRECTIONS
-    ours = [job for row in chosen for job in runner.jobs_for(options.backends, row, directions)]
-    compiler = Compiler(ours, options.jobs)
+    slow = options.backends + [peer for peer in options.peers if peer.caches_on_disk]
+    jobs = [job for row in chosen for job in runner.jobs_for(slow, row, directions)]
+    compiler = Compiler([job for job in jobs if not job.contender.refusal(*job[1:])], options.jobs)
     backends, peers = ([each.name for each in side] for side in (options.backends, options.peers))
     results = Results(torch.cuda.get_device_name(), runner.versions(), command, backends, peers)
     directory.mkdir(parents=True, exist_ok=True)

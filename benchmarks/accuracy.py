@@ -11,7 +11,7 @@ import torch
 
 import jaxflash
 from benchmarks.calls import Inputs, hidden_keys, synchronize
-from benchmarks.rows import Direction, Row
+from benchmarks.rows import TABLE_REACH, Direction, Row
 
 _SCORES_AT_ONCE = 1 << 28
 # Errors are judged for each head and block of tokens, so that one wrong tile cannot hide in a large norm.
@@ -52,9 +52,9 @@ def plain_attention(row: Row, inputs: Inputs, dtype: torch.dtype) -> dict[str, t
     k, v = (x.repeat_interleave(group, dim=1) for x in (k, v))
     out, dq, dk, dv = (torch.empty_like(x) for x in (d_out, q, k, v))
     by_head = {
-        name: x[0] if name == "bias" else x[:, None, None]
+        name: x[0] if name == "bias" else x.view(row.heads, 1, -1)
         for name, x in inputs.extras.items()
-        if name in ("bias", "alibi_slopes", "sinks")
+        if name in ("bias", "alibi_slopes", "sinks", "slopes", "table")
     }
     sums = {name: torch.zeros_like(by_head[name], dtype=torch.float32) for name in row.learned}
     for sequence, (start, end) in enumerate(itertools.pairwise([0, *itertools.accumulate(row.lengths)])):
@@ -105,13 +105,21 @@ def _softmax(
         scores = row.softcap * torch.tanh(scores / row.softcap)
     if row.bias:
         scores = scores + terms["bias"]
-    if row.alibi:
+    if row.score == "table":
+        scores = scores + _by_distance(terms["table"][:, 0], len(hidden))
+    if row.alibi or row.score == "slopes":  # The latter is causal, so no visible distance is negative.
         key = torch.arange(len(hidden), device=hidden.device)
-        scores = scores - terms["alibi_slopes"] * (key[:, None] - key).abs()
+        scores = scores - terms[row.score or "alibi_slopes"] * (key[:, None] - key).abs()
     scores = scores.masked_fill(hidden, -math.inf)
     if row.sinks:
         return torch.cat([scores, terms["sinks"].expand(-1, len(hidden), 1)], -1).softmax(-1)[..., :-1]
     return scores.softmax(-1)
+
+
+def _by_distance(table: torch.Tensor, length: int) -> torch.Tensor:
+    """`table[head, clip(query - key)]`, by diagonals. An index for each score makes a very slow gradient."""
+    distances = torch.arange(1 - length, length, device=table.device).clip(0, TABLE_REACH)
+    return table.float()[:, distances].unfold(1, length, 1).flip(2).to(table.dtype)
 
 
 def _kept(row: Row, inputs: Inputs, sequence: int) -> torch.Tensor:
@@ -125,8 +133,8 @@ def _kept(row: Row, inputs: Inputs, sequence: int) -> torch.Tensor:
 
 
 def _by_token(name: str, x: torch.Tensor) -> torch.Tensor:
-    """A result as `[tokens, heads, dim]`. The sinks are judged together: one number's error is luck."""
-    if name == "dsinks":
+    """A result as `[tokens, heads, dim]`. A small array is judged whole: one number's error is luck."""
+    if name in ("dsinks", "dslopes", "dtable"):
         return x.reshape(1, 1, -1)
     return x.flatten(0, -3).transpose(0, 1) if name == "dbias" else x.flatten(0, -3)
 

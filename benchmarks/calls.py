@@ -39,6 +39,10 @@ def make_inputs(row: Row, device: str, seed: int = 0) -> Inputs:
                 x = torch.repeat_interleave(torch.tensor(row.lengths))
             case "alibi_slopes":
                 x = 2 ** (-8 * torch.arange(1, row.heads + 1) / row.heads)
+            case "document":
+                x = torch.repeat_interleave(torch.tensor(row.documents))
+            case "slopes":
+                x = 2 ** (-torch.arange(1, row.heads + 1) / 2)
             case "dropout_key":
                 x = torch.tensor([0, seed])
             case "mask":
@@ -65,17 +69,21 @@ def make_inputs(row: Row, device: str, seed: int = 0) -> Inputs:
 
 
 def hidden_keys(row: Row, length: int, device: torch.device | str, q_len: int | None = None) -> torch.Tensor:
-    """True where `causal` or the window hides a key, as `[queries, keys]`. `q_len` keeps the last queries."""
+    """True where the row's mask hides a key, as `[queries, keys]`. `q_len` keeps the last queries."""
     key = torch.arange(length, device=device)
     query = key[-(q_len or length) :, None]
     left = length if row.window_left is None else row.window_left
     right = 0 if row.causal else length
-    return (key < query - left) | (key > query + right)
+    hidden = (key < query - left) | (key > query + right)
+    hidden[:, : row.prefix] = False
+    for end in itertools.accumulate(row.documents):
+        hidden[end:, :end] = True
+    return hidden
 
 
 def bind(job: Job, inputs: Inputs, compiler: Compiler) -> Bound:
     """For a backward, this runs the forward once, and the call starts from what that saved."""
-    return _bind_jax(job, inputs, compiler) if job.contender.framework == "jax" else _bind_torch(job, inputs)
+    return _bind_jax(job, inputs, compiler) if job.contender.framework == "jax" else bind_torch(job, inputs)
 
 
 def tensors_from(call: Bound) -> list[torch.Tensor]:
@@ -89,23 +97,34 @@ def synchronize(device: str) -> None:
         torch.cuda.synchronize()
 
 
-def _bind_jax(job: Job, inputs: Inputs, compiler: Compiler) -> Bound:
+def as_jax(inputs: Inputs) -> Any:
+    """Views the inputs as JAX arrays."""
     # XLA has its own stream, and must not read the inputs before PyTorch has written them.
     synchronize(inputs.q.device.type)
-    q, k, v, d_out, extras = jax.tree.map(jax.dlpack.from_dlpack, inputs)
+    return jax.tree.map(jax.dlpack.from_dlpack, inputs)
+
+
+def _bind_jax(job: Job, inputs: Inputs, compiler: Compiler) -> Bound:
+    q, k, v, d_out, extras = as_jax(inputs)
+    programs = compiler.programs(job)
+    if job.builds_block_mask:
+        build, *programs = programs
+        extras = extras | {"block_mask": jax.block_until_ready(build(q, extras))}
     if job.direction == "forward":
-        (forward,) = compiler.programs(job)
+        (forward,) = programs
         return partial(forward, q, k, v, extras)
-    save, pull = compiler.programs(job)
+    save, pull = programs
     return partial(pull, jax.block_until_ready(save(q, k, v, extras)), d_out)
 
 
-def _bind_torch(job: Job, inputs: Inputs) -> Bound:
+def bind_torch(job: Job, inputs: Inputs) -> Bound:
     row, qkv, extras = job.row, inputs[:3], inputs.extras
     if job.contender.folds_mask:
         hidden = hidden_keys(row, row.lengths[0], inputs.q.device)
         extras = extras | {"bias": extras["bias"].masked_fill(hidden, -torch.inf)}
         row = dataclasses.replace(row, causal=False, window_left=None)
+    if job.builds_block_mask:
+        extras = extras | {"block_mask": job.contender.block_mask(row, inputs.q, extras)}
     attend = partial(job.contender.attend, row)
     if job.direction == "forward":
         return lambda: (attend(*qkv, extras),)

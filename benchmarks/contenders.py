@@ -10,10 +10,11 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, Literal
 
-from benchmarks.rows import Direction, Row
+from benchmarks import flex
+from benchmarks.rows import Direction, Kind, Row
 
 NO_PEERS = "jaxflash is compared with itself"
-OTHER_KIND = "decode has peers of its own"
+OTHER_KIND = "runs another kind of row"
 _SPLIT_COUNTS = (1, 2, 4, 8, 16, 32, 64)  # flash-attn3-jax cannot choose its own.
 
 
@@ -27,7 +28,10 @@ class Contender:
     limits: Callable[[Row, Direction], str | None] | None = None
     takes: tuple[str, ...] = ()  # Those of `Row.options` that a peer's `attend` passes on.
     folds_mask: bool = False  # Whether `causal` is put into the bias as -inf, before the timing.
-    paged: bool = False  # Whether a peer runs the paged rows, and no others.
+    kind: Kind = "plain"  # The only rows that a peer runs.
+    # (row, q, extras) -> what `attend` finds as `extras["block_mask"]`, where that is built beforehand.
+    block_mask: Callable[..., Any] | None = None
+    caches_on_disk: bool = False  # Whether a peer's first call in one process shortens that in another.
 
     @property
     def ours(self) -> bool:
@@ -39,7 +43,7 @@ class Contender:
             return None
         if not row.has_peers:
             return NO_PEERS
-        if self.paged != bool(row.page_size):
+        if self.kind != row.kind:
             return OTHER_KIND
         if missing := [option for option in row.options if option not in self.takes]:
             return f"takes no {missing[0]}"
@@ -53,6 +57,11 @@ class Contender:
 def _jaxflash(backend: str, row: Row, q: Any, k: Any, v: Any, extras: Any) -> Any:
     import jaxflash
 
+    if row.function:
+        mask = extras["block_mask"] if row.function == "beforehand" else flex.mask_function(row, extras)
+        return jaxflash.attention(
+            q, k, v, mask=mask, score_mod=flex.score_function(row, extras), backend=backend
+        )
     window = None if row.window_left is None else (row.window_left, None)
     options: dict[str, Any] = {} if row.mask else {"causal": row.causal, "window": window}
     if row.page_size:
@@ -174,7 +183,8 @@ def _flash_window(row: Row) -> tuple[int, int]:
 
 
 BACKENDS = {
-    name: Contender(name, "jax", "jaxflash", partial(_jaxflash, name)) for name in ("hopper", "portable")
+    name: Contender(name, "jax", "jaxflash", partial(_jaxflash, name), block_mask=flex.jaxflash_block_mask)
+    for name in ("hopper", "portable")
 }
 PEERS = {
     peer.name: peer
@@ -189,9 +199,23 @@ PEERS = {
         Contender(
             "efficient-folded", "torch", "torch", _efficient, _folded_limits, ("bias",), folds_mask=True
         ),
+        Contender(
+            "flex",
+            "torch",
+            "torch",
+            flex.torch_attention,
+            kind="flex",
+            block_mask=flex.torch_block_mask,
+            caches_on_disk=True,
+        ),
         *(
             Contender(
-                f"fa3-split{n}", "jax", "flash_attn3_jax", partial(_fa3_paged, n), _fa3_jax_limits, paged=True
+                f"fa3-split{n}",
+                "jax",
+                "flash_attn3_jax",
+                partial(_fa3_paged, n),
+                _fa3_jax_limits,
+                kind="paged",
             )
             for n in _SPLIT_COUNTS
         ),

@@ -9,7 +9,7 @@ from typing import Literal, Self
 
 from benchmarks.rows import Direction
 
-Board = Direction | Literal["decode"]  # A table of the scoreboard.
+Board = Direction | Literal["decode", "flex forward", "flex backward"]  # A table of the scoreboard.
 
 
 @dataclasses.dataclass
@@ -33,7 +33,7 @@ class Race:
     """Every contender on one direction of one row.
 
     A variant's race also times jaxflash on the row's baseline, under the name that `on_baseline` gives.
-    Decode has `kv_bytes`, and is scored by them.
+    Decode has `kv_bytes`, and is scored by them. The `flex` rows have tables, and means, of their own.
     """
 
     row: str
@@ -42,12 +42,15 @@ class Race:
     outcomes: dict[str, Outcome]
     baseline: str | None = None
     kv_bytes: int | None = None
+    flex: bool = False
 
     @property
     def board(self) -> Board | None:
         """None for a variant."""
         if self.baseline:
             return None
+        if self.flex:
+            return "flex forward" if self.direction == "forward" else "flex backward"
         return "decode" if self.kv_bytes else self.direction
 
 

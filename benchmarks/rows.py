@@ -8,8 +8,10 @@ from pathlib import Path
 from typing import Any, Literal
 
 Direction = Literal["forward", "backward"]
+Kind = Literal["plain", "paged", "flex"]
 DIRECTIONS: tuple[Direction, ...] = ("forward", "backward")
 _OPTIONS = ("softcap", "alibi", "sinks", "deterministic", "dropout", "bias", "mask", "segment_ids", "fp8")
+TABLE_REACH = 128  # Longer distances share the last entry of a table of relative positions.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,6 +26,12 @@ class Row:
         page_size: if given, K and V lie in shuffled pages of this size, and the row is causal.
         q_len: in a paged row, how many of each sequence's last tokens are queries.
         fp8: whether the pages hold e4m3, with a descale for each KV head.
+        function: if given, the mask comes as a function in place of `causal`: with its block mask built
+            "beforehand", or "plain", which leaves that to the call.
+        prefix: with a function, how many of the first keys every query sees.
+        documents: with a function, the lengths of the documents in the sequence, which do not see each other.
+        score: the array that a score function reads, by head and by distance.
+        learns_score: whether the backward gives that array's gradient.
     """
 
     name: str
@@ -47,6 +55,16 @@ class Row:
     page_size: int | None = None
     q_len: int = 1
     fp8: bool = False
+    function: Literal["beforehand", "plain"] | None = None
+    prefix: int = 0
+    documents: tuple[int, ...] = ()
+    score: Literal["slopes", "table"] | None = None
+    learns_score: bool = False
+
+    @property
+    def kind(self) -> Kind:
+        """Each kind of row has peers of its own."""
+        return "paged" if self.page_size else "flex" if self.function else "plain"
 
     @property
     def directions(self) -> tuple[Direction, ...]:
@@ -73,12 +91,14 @@ class Row:
     @property
     def learned(self) -> list[str]:
         """The extras whose gradients the backward gives, after those of Q, K and V."""
+        if self.score and self.learns_score:
+            return [self.score]
         return ["sinks"] * self.sinks + ["bias"] * (self.bias == "learned")
 
     @property
     def has_peers(self) -> bool:
         """Other variants are compared with their baseline alone."""
-        return not self.baseline or bool(self.dropout or self.bias)
+        return not self.baseline or bool(self.dropout or self.bias or self.learns_score)
 
     def shapes(self) -> tuple[tuple[int, ...], ...]:
         """The shapes of Q, K, V and the output."""
@@ -94,7 +114,7 @@ class Row:
         )
 
     def extras(self) -> dict[str, tuple[tuple[int, ...], str]]:
-        """The shape and dtype of each other array of a call, by the name of jaxflash's argument."""
+        """The shape and dtype of each other array of a call, named as jaxflash's argument if it is one."""
         scores = (self.lengths[0], self.lengths[0])
         arrays = {
             "cu_seqlens_q": (self.packed, (len(self.lengths) + 1,), "int32"),
@@ -108,12 +128,16 @@ class Row:
             "kv_lengths": (self.page_size, (len(self.lengths),), "int32"),
             "k_descale": (self.fp8, (self.kv_heads,), "float32"),
             "v_descale": (self.fp8, (self.kv_heads,), "float32"),
+            "document": (self.documents, (self.lengths[0],), "int32"),
+            "slopes": (self.score == "slopes", (self.heads,), "float32"),
+            "table": (self.score == "table", (self.heads, TABLE_REACH + 1), "float32"),
         }
         return {name: (shape, dtype) for name, (given, shape, dtype) in arrays.items() if given}
 
     def flops(self, direction: Direction) -> int:
         """Counts visible query-key pairs only. The backward has five matrix products to the forward's two."""
-        pairs = sum(map(self._visible_pairs, self.lengths))
+        pairs = sum(map(self._visible_pairs, self.documents * len(self.lengths) or self.lengths))
+        pairs += len(self.lengths) * self.prefix * (self.prefix - 1) // 2
         if self.page_size:
             pairs -= sum(self._visible_pairs(length - self.q_len) for length in self.lengths)
         forward = 2 * (self.d + self.dv) * self.heads * pairs
@@ -141,8 +165,33 @@ def _decode(lengths: list[int], **fields: Any) -> Row:
     return Row(group="decode", lengths=tuple(lengths), causal=True, **fields)
 
 
+# The scoreboard's formulas, which `flex.py` writes as functions.
+_MASKS: dict[str, dict[str, Any]] = {
+    "kv <= q": {},
+    "kv <= q or kv < 2048": {"prefix": 2048},
+    "kv <= q and document[q] == document[kv]": {},
+}
+_SCORES: dict[str | None, dict[str, Any]] = {
+    None: {},
+    "score - (q - kv) * slope[head], with slope[h] = 2 ** (-(h + 1) / 2)": {"score": "slopes"},
+}
+
+
+def _flex(
+    batch: int, seq: int, mask: str, score: str | None = None, documents: Sequence[int] = (), **fields: Any
+) -> Row:
+    fields |= {"documents": tuple(documents), **_MASKS[mask], **_SCORES[score]}
+    return Row(group="flex", lengths=(seq,) * batch, causal=True, function="beforehand", **fields)
+
+
 # A group is offered once it has a reader here.
-_READERS: dict[str, Callable[..., Row]] = {"dense": _dense, "varlen": _varlen, "decode": _decode}
+_READERS: dict[str, Callable[..., Row]] = {
+    "dense": _dense,
+    "varlen": _varlen,
+    "decode": _decode,
+    "flex": _flex,
+}
+_DEFAULT = ("dense", "varlen", "decode")
 # The variants of a row of the scoreboard. The first is the baseline of the others.
 _VARIANTS: dict[str, dict[str, dict[str, Any]]] = {
     "d128-s4k-causal": {
@@ -157,6 +206,14 @@ _VARIANTS: dict[str, dict[str, dict[str, Any]]] = {
         "mask": {"mask": True},
     },
     "packed-long": {"plain-varlen": {}, "segment-ids": {"segment_ids": True}},
+    "flex-causal": {"built-in-causal": {"function": None}, "causal-function": {}},
+    "flex-documents": {"built-beforehand": {}, "built-in-the-call": {"function": "plain"}},
+    # Shorter, since FlexAttention sums these gradients with an atomic for each score, on a few addresses.
+    "flex-relative-score": {
+        "fixed-slopes-4k": {"lengths": (4096,)},
+        "learned-slopes-4k": {"lengths": (4096,), "learns_score": True},
+        "learned-table-4k": {"lengths": (4096,), "score": "table", "learns_score": True},
+    },
 }
 _SERVING: dict[str, dict[str, dict[str, Any]]] = {
     "b64-4k-page16": {"plain-decode": {}, "fp8-cache": {"fp8": True}},
@@ -183,13 +240,13 @@ def variants() -> list[Row]:
 
 
 def select(patterns: Sequence[str]) -> list[Row]:
-    """The rows whose name or group matches any of the shell-style patterns. No pattern means the scoreboard.
+    """The rows whose name or group matches any of the shell-style patterns. By default, those of `_DEFAULT`.
 
-    The variants are the groups "options" and "serving", and each brings its baseline along.
+    The variants are the groups "options" and "serving" and a part of "flex". Each brings its baseline along.
     """
     rows = offered() + variants()
     chosen: set[str | None] = set()
-    for pattern in patterns or _READERS:
+    for pattern in patterns or _DEFAULT:
         matches = [row for row in rows if fnmatch.filter((row.name, _listed_under(row)), pattern)]
         if not matches:
             names = ", ".join([*_READERS, "options", "serving", *(row.name for row in rows)])
@@ -199,4 +256,4 @@ def select(patterns: Sequence[str]) -> list[Row]:
 
 
 def _listed_under(row: Row) -> str:
-    return "options" if row.baseline and row.group != "serving" else row.group
+    return "options" if row.baseline and row.group not in ("serving", "flex") else row.group

@@ -54,7 +54,8 @@ def run(
             beside = baselines.get((row.baseline, direction))
             outcomes = _race(jobs, inputs, reference, compiler, measure, beside)
             kv_bytes = row.kv_bytes() if row.page_size and row.q_len < min(row.lengths) else None
-            yield Race(row.name, direction, row.flops(direction), outcomes, row.baseline, kv_bytes)
+            flex = row.kind == "flex"
+            yield Race(row.name, direction, row.flops(direction), outcomes, row.baseline, kv_bytes, flex)
             if row.name == row.baseline:
                 baselines[row.name, direction] = {
                     on_baseline(job.contender.name): bind(job, inputs, compiler)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from benchmarks.contenders import NO_PEERS, OTHER_KIND
 from benchmarks.results import Board, Race, Results, on_baseline, speed_over, total_seconds
-from benchmarks.rows import DIRECTIONS, Direction
+from benchmarks.rows import DIRECTIONS
 
 
 def markdown(results: Results) -> str:
@@ -32,22 +32,23 @@ def progress_line(results: Results, race: Race) -> str:
 
 
 def _scoreboard(results: Results) -> list[str]:
-    tables = [_table(results, direction) for direction in DIRECTIONS if results.races_in(direction)]
+    boards: list[Board] = [*DIRECTIONS, "flex forward", "flex backward"]
+    tables = [_table(results, board) for board in boards if results.races_in(board)]
     legend = "Speeds are in TFLOP/s. A ratio is jaxflash's speed over that of the row's best peer."
     return [legend, *tables] if tables else []
 
 
-def _table(results: Results, direction: Direction) -> str:
-    races, backends = results.races_in(direction), results.backends
+def _table(results: Results, board: Board) -> str:
+    races, backends = results.races_in(board), results.backends
     peers = [name for name in results.peers if any(race.outcomes[name].status != "skipped" for race in races)]
     names = backends + peers
-    header = [direction.capitalize(), *names, "best peer", *(f"{backend} ratio" for backend in backends)]
+    header = [board.capitalize(), *names, "best peer", *(f"{backend} ratio" for backend in backends)]
     lines = []
     for race in races:
         speeds = [_speed(race, name) for name in names]
         ratios = [_number(results.ratio(race, backend)) for backend in backends]
         lines.append([race.row, *speeds, results.best_peer(race) or "-", *ratios])
-    return _grid(header, lines + _summary(results, direction, len(header)))
+    return _grid(header, lines + _summary(results, board, len(header)))
 
 
 def _decode(results: Results) -> list[str]:

@@ -1,6 +1,7 @@
 """Device time of JAX and PyTorch calls, read from CUPTI through `torch.profiler`."""
 
 import dataclasses
+import os
 import statistics
 import time
 from collections import defaultdict
@@ -41,6 +42,15 @@ class Timing:
     seconds: float  # The median round.
     kernels: dict[str, float]  # That round by kernel name, in launch order. Sums to `seconds`.
     rounds: list[float]
+
+
+def configure_xla() -> None:
+    """XLA must leave memory to PyTorch, and launch kernels one by one as PyTorch does, not as CUDA graphs.
+
+    It reads these settings when JAX first uses a device.
+    """
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    os.environ["XLA_FLAGS"] = f"--xla_gpu_enable_command_buffer= {os.environ.get('XLA_FLAGS', '')}"
 
 
 def measure(

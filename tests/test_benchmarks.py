@@ -45,7 +45,9 @@ def test_rows_are_chosen_by_name_pattern_or_group():
     assert len(names()) == 33
     assert names("varlen") == ["packed-long", "packed-short"]
     assert names("vit-577", "d64-s1k-*", "vit*") == ["d64-s1k-full", "d64-s1k-causal", "vit-577"]
-    assert names("options", "serving") == [row.name for row in rows.variants()]
+    assert names("flex", "options", "serving")[4:] == [row.name for row in rows.variants()]
+    assert names("flex")[:4] == names("flex-*") == [row.name for row in rows.offered()[33:]]
+    assert not set(names("flex")) & set(names("options"))
     assert names("serving") == ["plain-decode", "fp8-cache", "plain-prefill", "paged-prefill"]
     assert len(names("decode")) == 7
     assert not set(names("options")) & set(names())
@@ -63,6 +65,8 @@ def test_no_peer_runs_a_row_without_its_option():
     assert entrants("dropout") == ["cudnn", "fa2", "efficient"]
     assert entrants("learned-bias") == ["cudnn", "efficient", "cudnn-folded", "efficient-folded"]
     assert entrants("alibi") == entrants("plain") == entrants("fp8-cache") == []
+    assert entrants("flex-documents") == entrants("learned-table-4k") == ["flex"]
+    assert entrants("built-in-causal") == entrants("built-in-the-call") == []
     assert entrants("b8-2k-page16") == [f"fa3-split{2**i}" for i in range(7)]
 
 

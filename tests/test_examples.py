@@ -4,7 +4,7 @@ import sys
 
 import numpy as np
 
-from examples import demo, generate, torch_llama
+from examples import demo, generate, torch_llama, vllm_flex
 
 
 def test_the_demo_names_its_kernels_and_follows_the_stock_attention(monkeypatch, capsys):
@@ -43,3 +43,20 @@ def test_continuous_batching_matches_uncached_generation(monkeypatch, capsys):
     lengths = np.array([batch.kv_lengths for batch in batches])
     later_chunk = ((counts > 1) & (lengths > counts)).any(1)
     assert (later_chunk & (counts == 1).any(1)).any(), "no step mixed chunked prefill with decode"
+
+
+def test_the_vllm_backend_matches_the_oracle_and_compiles_once(monkeypatch, capsys):
+    assert vllm_flex.main() == 0
+    printed = capsys.readouterr().out
+    assert "4 of 4 calls match" in printed
+    assert "[1, 130, 75, 1]" in printed, "no step mixed prefill with decode"
+    assert vllm_flex.decoder._cache_size() == 1
+
+    metadata = vllm_flex.metadata
+
+    def with_the_images_of_other_requests(*arguments):
+        batch = metadata(*arguments)
+        return batch._replace(image_ranges=batch.image_ranges[::-1])
+
+    monkeypatch.setattr(vllm_flex, "metadata", with_the_images_of_other_requests)
+    assert vllm_flex.main() == 1

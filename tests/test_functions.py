@@ -1,5 +1,7 @@
 """Mask and score functions in dense, packed and paged calls, on both kernel sets."""
 
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -9,7 +11,8 @@ from jax import lax
 import jaxflash
 from jaxflash import masks
 from tests import caches
-from tests.problems import check, dense, documents, dropout, normal, packed, patchy_mask, slopes
+from tests.accuracy import assert_accurate
+from tests.problems import check, dense, documents, dropout, normal, packed, patchy_mask, run, slopes
 
 interpret, ragged, slow = pytest.mark.interpret, pytest.mark.ragged, pytest.mark.slow
 IDS = documents([(0, 130), (1, 300), (2, 70)], [(5, 64), (-1, 136), (2, 300)])
@@ -187,29 +190,30 @@ def test_float32():
     check(dense(150, batch=(2,), dtype=jnp.float32, **using(streaming, gated, normal(2, 150))), "portable")
 
 
-def every_operation(t, s, b, h, q, kv):
-    x, n = jnp.tanh(s / 4) * 0.9, q - kv
-    circular = jnp.sin(x) + jnp.cos(x) + jnp.tan(x) + jnp.arcsin(x) + jnp.arccos(x / 2) + jnp.arctan2(x, 2.0)
-    powers = jnp.sqrt(x + 1) + lax.rsqrt(x + 2) + jnp.cbrt(x + 2) + (x + 2) ** x + jnp.exp2(x) + jnp.expm1(x)
-    logarithms = jnp.log(x + 2) + jnp.log1p(x) + jnp.log2(q + 1.0) + jnp.sinh(x) + jnp.cosh(x) + jnp.arctan(x)
-    whole = (
-        n // 7 % 5 + lax.population_count(n) + lax.clz(kv) + (n >> 5) + ((q << 2) & 9 ^ ~h) + abs(n) % (h + 2)
-    )
-    hashed = lax.shift_right_logical(-n, 30) + (
-        (kv.astype(jnp.uint32) * jnp.uint32(2654435761)) >> 30
-    ).astype(int)
-    rest = (
-        jnp.floor(n / 4) % 3 + jnp.round(kv / 2) % 2 + t[q % 9] + t.astype(jnp.int8)[kv % 9] + (t > 0)[n % 9]
-    )
-    return (circular + powers + logarithms + whole + hashed + rest + jnp.maximum(x, -x / 2) + lax.erf(x)) / 8
+SMALL = np.int16([3, -2, 0, 1, 5, -7, 2, 2])
+# Of a float between -1 and 1, and of an integer of either sign.
+OPERATIONS = {
+    "circular": lambda x, n: jnp.sin(x) + jnp.cos(x) + jnp.tan(x),
+    "inverse": lambda x, n: jnp.arcsin(x) + jnp.arccos(x / 2) + jnp.arctan(x) + jnp.arctan2(x, 2.0),
+    "powers": lambda x, n: jnp.sqrt(x + 1) + lax.rsqrt(x + 2) + jnp.cbrt(x + 2) + (x + 2) ** x + jnp.exp2(x),
+    "logarithms": lambda x, n: jnp.log1p(x) + jnp.log(abs(n) + 1.0) + jnp.log2(x + 2) + jnp.floor(n / 4) / 9,
+    "hyperbolic": lambda x, n: jnp.sinh(x) + jnp.cosh(x) + jnp.expm1(x) + lax.erf(x) + jnp.maximum(x, -x / 2),
+    "integers": lambda x, n: n // 7 % 5 + abs(n) % (n * n % 3 + 2) + (n >> 5) + ((n << 2) & 9 ^ ~n | 1) / 32,
+    "bits": lambda x, n: (lax.population_count(n) + lax.clz(n)) / 8 + lax.shift_right_logical(n, 30),
+    "unsigned": lambda x, n: (n.astype(jnp.uint32) * jnp.uint32(2654435761)) >> 30,
+    "narrow": lambda x, n: sum(x * jnp.asarray(SMALL, kind)[n & 7] for kind in (np.int16, np.int8, bool)),
+}
 
 
 @slow
-def test_every_operation(backend):
-    check(
-        dense(70, heads=(2, 2), **using(None, every_operation, np.int16([3, -2, 0, 1, 5, -7, 2, 2, 0]))),
-        backend,
-    )
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", OPERATIONS)
+def test_every_operation(backend, name):
+    def score_mod(t, s, b, h, q, kv):
+        return s + OPERATIONS[name](kv / 40 - 0.9, q - kv)
+
+    problem = dataclasses.replace(dense(70, dims=(256, 256), **using(None, score_mod)), d_out=None)
+    assert_accurate(run(problem, backend), *problem.arrays, **problem.options)
 
 
 @slow

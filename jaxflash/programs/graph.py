@@ -22,6 +22,7 @@ OPERATIONS: dict[str, Callable[..., jax.Array]] = {
     **{op: getattr(lax, op) for op in f"{_ARITHMETIC} {_BITS} {_EXPONENTIAL} {_CIRCULAR}".split()},
     **{op: getattr(lax, op) for op in COMPARISONS},
     **{op: getattr(lax, f"bitwise_{op}") for op in ("and", "or", "xor", "not")},
+    "fmod": lax.rem,  # Of floats.
     "log2": jax.numpy.log2,
     "select": lax.select,
 }
@@ -103,7 +104,9 @@ _NEUTRAL = {"add": 0, "mul": 1, "or": 0}
 def apply(op: str, *inputs: Node) -> Node:
     """An operation's node, unless constants settle it. Most of those stand for static indices."""
     first, last, dtype = inputs[0], inputs[-1], BOOL if op in COMPARISONS else inputs[-1].dtype
-    if op == "select":
+    if op == "rem" and dtype == FLOAT:
+        op = "fmod"
+    elif op == "select":
         if first.value is not None:
             return inputs[1] if first.value else last
         if dtype == BOOL:

@@ -128,7 +128,10 @@ def look_up[T](table: list[Row[T]], spec: Spec, k: Any, v: Any, extras: Extras) 
     keys = min(
         _keys_seen(spec, k.shape[1] / extras.sequences), SPARSE_KEYS if extras.hides_by_tables else math.inf
     )
-    return [r.tiles for r in table if k.shape[-1] <= r.dim and v.shape[-1] <= r.v_dim and keys >= r.keys]
+    dim = k.shape[-1]
+    if spec.learned_arrays:  # Their sums need the registers that small tiles leave.
+        dim, keys = max(dim, 128), 0
+    return [r.tiles for r in table if dim <= r.dim and v.shape[-1] <= r.v_dim and keys >= r.keys]
 
 
 def split_forward(few_rows: bool, fp8: bool) -> list[Row[SplitTiles]]:

@@ -82,7 +82,7 @@ def run_node(axes: Axes, node: Node, *inputs: jax.Array) -> jax.Array:
     op = node.op
     if op == "logistic":
         return _each(_quotient, FLOAT, axes, jnp.ones_like(inputs[0]), 1 + jnp.exp(-inputs[0]))
-    emit = {"div": _quotient, "rem": arith.remf, **_FROM_LIBRARY} if node.dtype == FLOAT else _ON_INTEGERS
+    emit = {"div": _quotient, **_FROM_LIBRARY} if node.dtype == FLOAT else _ON_INTEGERS
     return _each(emit[op], node.dtype, axes, *inputs) if op in emit else graph.run(node, *inputs)
 
 
@@ -127,14 +127,23 @@ def add_at(ref: Any, sums: Any, index: jax.Array, values: jax.Array) -> tuple[ja
     def add(
         total: list[str], held: list[str], base: Pointer, index: list[str], values: list[str]
     ) -> Iterator[str]:
-        yield ".reg .b64 at; .reg .pred moves, sends; .reg .b32 last<2>;"
+        entries = [
+            (f"last{i // 2 % 2}", total[i // 2 % 2 * 2], *x)
+            for i, x in enumerate(zip(index, values, strict=True))
+        ]
+        yield ".reg .b64 at; .reg .pred moves, sends; .reg .b32 last<2>; mov.pred moves, 0;"
         yield from (f"mov.b32 last{half}, {held[2 * half]};" for half in range(2))
-        for i, (place, value) in enumerate(zip(index, values, strict=True)):
-            last, sum_ = f"last{i // 2 % 2}", total[i // 2 % 2 * 2]
+        yield from (f"setp.ne.or.s32 moves, {place}, {last}, moves;" for last, _, place, _ in entries)
+        yield "vote.sync.any.pred moves, moves, 0xffffffff; @moves bra.uni changing;"
+        yield from (f"add.f32 {sum_}, {sum_}, {value};" for _, sum_, _, value in entries)
+        yield "bra.uni done; changing:"
+        for last, sum_, place, value in entries:
             yield f"""
                 setp.ne.s32 moves, {place}, {last}; setp.neu.and.f32 sends, {sum_}, 0f00000000, moves;
                 mad.wide.u32 at, {last}, 4, {base}; @sends red.global.add.f32 [at], {sum_};
-                selp.f32 {sum_}, 0f00000000, {sum_}, moves; add.f32 {sum_}, {sum_}, {value}; mov.b32 {last}, {place};"""
+                selp.f32 {sum_}, 0f00000000, {sum_}, moves; add.f32 {sum_}, {sum_}, {value};
+                mov.b32 {last}, {place};"""
+        yield "done:"
 
     def last_of(held: list[str], index: list[str]) -> Iterator[str]:
         yield from (f"mov.b32 {register}, {index[-3 + i // 2 * 2]};" for i, register in enumerate(held))

@@ -13,6 +13,7 @@ from torch_bridge.fa2.varlen import (
     flash_attn_varlen_kvpacked_func,
     flash_attn_varlen_qkvpacked_func,
 )
+from torch_bridge.flex.attention import flex_attention
 from torch_bridge.functions import flash_attn, varlen_attention
 from torch_bridge.huggingface import register_transformers
 from torch_bridge.merge import merge_attention
@@ -32,6 +33,7 @@ __all__ = [
     "flash_attn_varlen_kvpacked_func",
     "flash_attn_varlen_qkvpacked_func",
     "flash_attn_with_kvcache",
+    "flex_attention",
     "get_scheduler_metadata",
     "merge_attention",
     "ops",

@@ -74,7 +74,7 @@ class _Attention(torch.autograd.Function):
         saved, wanted = (out, lse, d_out, d_lse), ctx.needs_input_grad[1:]
         whole_bias = not expanded.is_reached(node)
         run = functools.partial(pull_back, verdict, tensors, wanted, saved, deterministic, whole_bias)
-        return None, *(_Backward.apply(run, *saved) if is_differentiated(*saved) else run())
+        return None, *(Backward.apply(run, *saved) if is_differentiated(*saved) else run())
 
     @staticmethod
     def jvp(ctx: Any, *tangents: Any) -> NoReturn:
@@ -91,7 +91,7 @@ def _summing_node(verdict: Verdict, tensors: Sequence[torch.Tensor]) -> Any:
     return expanded.summing_node(tensors[number]) if expanded.repeated_axes(tensors[number]) else None
 
 
-class _Backward(torch.autograd.Function):
+class Backward(torch.autograd.Function):
     """The backward step as a node of the graph, so that every path to a second derivative meets an error."""
 
     @staticmethod

@@ -53,7 +53,7 @@ def _shortcut(finder: str, verdict: Verdict, tensors: Sequence[torch.Tensor], *i
         gpu, program = direct_gpu(verdict.device), None
         if gpu and verdict.needs_nothing_sent(tensors):
             static, *operands = verdict.call(tensors)
-            static = _leaving_room(static, operands[0]) if isinstance(static, Spec) else static
+            static = leaving_room(static, operands[0]) if isinstance(static, Spec) else static
             program = getattr(_direct(), finder)(gpu, static, *operands, *into)
         verdict.shortcuts[key] = program
     return verdict.shortcuts[key]
@@ -63,7 +63,7 @@ def forward(
     spec: Spec, q: torch.Tensor, k: torch.Tensor, v: Any, extras: Extras, into: Buffers = ()
 ) -> Sequence[torch.Tensor]:
     """`(out, lse)`."""
-    spec, gpu = _leaving_room(spec, q), direct_gpu(q.device)
+    spec, gpu = leaving_room(spec, q), direct_gpu(q.device)
     if gpu and _direct().serves(spec, q, k, v, extras):
         return _deliver(_direct().forward(gpu, spec, q, k, v, extras, into), into)
     _refuse_capture(q.device)
@@ -80,7 +80,7 @@ def backward(
     into: Buffers = (),
 ) -> Sequence[torch.Tensor]:
     """From `(out, lse, d_out, d_lse)` to `(dq, dk, dv)` and the gradients of `spec.learned`."""
-    spec, gpu = _leaving_room(_as_deterministic_as_asked(spec), q), direct_gpu(q.device)
+    spec, gpu = leaving_room(_as_deterministic_as_asked(spec), q), direct_gpu(q.device)
     if gpu and _direct().serves(spec, q, k, v, extras):
         return _deliver(_direct().backward(gpu, spec, q, k, v, extras, saved, into), into)
     _refuse_capture(q.device)
@@ -158,7 +158,7 @@ def _refuse_capture(device: torch.device) -> None:
         )
 
 
-def _leaving_room(spec: Spec, q: torch.Tensor) -> Spec:
+def leaving_room(spec: Spec, q: torch.Tensor) -> Spec:
     """Follows PyTorch's carve-out of multiprocessors."""
     carved = torch._C._get_sm_carveout_experimental() or 0
     return dataclasses.replace(spec, sm_margin=carved) if carved > spec.sm_margin and q.is_cuda else spec

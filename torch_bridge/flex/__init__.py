@@ -1,0 +1,1 @@
+"""FlexAttention's interface. Its functions are traced into graphs of aten operators, which JAX evaluates."""

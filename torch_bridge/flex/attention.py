@@ -1,0 +1,126 @@
+"""The public function."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from jax.lax import PrecisionLike
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
+from torch.nn.attention.flex_attention import AuxOutput, AuxRequest, BlockMask, and_masks
+from torch.utils._python_dispatch import _disable_current_modes
+
+from jaxflash.ops.arguments import flag
+from jaxflash.spec import Backend
+from torch_bridge import expanded
+from torch_bridge.arguments import autocast_dtype, cast, check_number, common_device
+from torch_bridge.autograd import refuse
+from torch_bridge.flex import blocks
+from torch_bridge.flex.autograd import attend
+from torch_bridge.flex.graphs import Graph
+from torch_bridge.flex.steps import Operands, Program
+from torch_bridge.flex.tracing import Traced, trace_mask, trace_score
+from torch_bridge.verdicts import judge_attention
+
+type Function = Callable[..., Any]
+
+
+def flex_attention(
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    score_mod: Function | None = None,
+    block_mask: BlockMask | None = None,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+    return_lse: bool = False,
+    kernel_options: Any = None,
+    *,
+    mask_mod: Function | None = None,
+    return_aux: AuxRequest | None = None,
+    deterministic: bool = False,
+    precision: PrecisionLike = None,
+    backend: Backend | None = None,
+) -> Any:
+    """PyTorch's `flex_attention`, on jaxflash's kernels.
+
+    The functions are written with PyTorch's operations on scalars, and may close over tensors. They are
+    traced in each call, and only a new structure compiles. Queries and keys both count from 0.
+
+    Args:
+        query: `[batch, heads, queries, dim]` in bfloat16, float16 or float32, on a CPU or a CUDA device.
+        key: `[batch or 1, kv_heads, keys, dim]`.
+        value: `[batch or 1, kv_heads, keys, v_dim]`.
+        score_mod: from `(score, batch, head, q, kv)` to the score that the softmax gets.
+        block_mask: PyTorch's. Both its blocks and its `mask_mod` apply.
+        scale: the factor on `q·k`, by default `dim ** -0.5`.
+        enable_gqa: lets `kv_heads` be any divisor of `heads`.
+        return_lse: whether to return the log-sum-exp of each row's scores too.
+        kernel_options: ignored.
+        mask_mod: from `(batch, head, q, kv)` to whether the key is seen. It needs no `block_mask`.
+        return_aux: asks for an `AuxOutput` after the output. Only its `lse` is served.
+        deterministic: as in `flash_attn`, like `precision` and `backend`.
+
+    Returns:
+        The output, `[batch, heads, queries, v_dim]`. With `return_lse`, a pair of that and the natural
+        log-sum-exp, `[batch, heads, queries]` in float32. Both are differentiable in the query, the key, the
+        value and what `score_mod` closes over. In memory their queries come before their heads.
+    """
+    if return_aux is not None and return_lse:
+        raise ValueError("Pass return_lse or return_aux, but not both.")
+    if return_aux is not None and return_aux.max_scores:
+        raise NotImplementedError("return_aux asks for max_scores, but torch_bridge has only the lse.")
+    options = {"scale": scale, "deterministic": deterministic, "precision": precision, "backend": backend}
+    out, lse = _attend(query, key, value, score_mod, mask_mod, block_mask, enable_gqa, options)
+    if return_aux is not None:
+        return out, AuxOutput(lse=lse if return_aux.lse else None)
+    return (out, lse) if flag("return_lse", return_lse) else out
+
+
+@torch.compiler.disable(reason="torch_bridge.flex_attention traces its functions itself, in each call.")
+def _attend(
+    q: Any, k: Any, v: Any, score_mod: Any, mask_mod: Any, block_mask: Any, gqa: bool, options: dict[str, Any]
+) -> tuple[torch.Tensor, torch.Tensor]:
+    if torch._C._are_functorch_transforms_active():
+        refuse("torch.func transforms")
+    if get_proxy_mode() is not None or torch._C._get_tracing_state() is not None:
+        raise NotImplementedError("torch_bridge.flex_attention cannot be exported, or traced into a graph.")
+    device = common_device(query=q, key=k, value=v)
+    check_number("scale", options["scale"])
+    q, k, v = _in_kernel_layout(q, k, v, flag("enable_gqa", gqa))
+    verdict, _ = judge_attention({"q": q, "k": k, "v": v, **options})
+
+    with _disable_current_modes():
+        if block_mask is not None:
+            listed = blocks.as_function(block_mask, (len(q), q.shape[2], q.shape[1], k.shape[1]))
+            mask_mod = listed if mask_mod is None else and_masks(listed, mask_mod)
+        mask, of_mask = _traced(trace_mask, mask_mod, device)
+        score, of_score = _traced(trace_score, score_mod, device)
+    program = Program(verdict.call((q, k, v)).spec, mask, score)
+    out, lse = attend(program, Operands(q, k, v, of_mask, of_score))
+    return out.transpose(1, 2), lse.transpose(1, 2)
+
+
+def _in_kernel_layout(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, gqa: bool) -> list[torch.Tensor]:
+    """Views of shape `[batch, rows, heads, dim]`, or under autocast copies."""
+    for name, x in (("query", q), ("key", k), ("value", v)):
+        if x.ndim != 4:
+            raise ValueError(f"{name} must be [batch, heads, seq, dim], but has shape {tuple(x.shape)}.")
+        if len(x) not in (1, len(q)):
+            raise ValueError(f"{name} has a batch of {len(x)}, but needs the query's {len(q)}, or 1.")
+    if not gqa and q.shape[1] != k.shape[1]:
+        raise ValueError(f"query has {q.shape[1]} heads and key has {k.shape[1]}. Pass enable_gqa=True.")
+    tensors = [x.transpose(1, 2) for x in (q, k, v)]
+    if (dtype := autocast_dtype(q)) is not None:
+        tensors = [cast(x, dtype) for x in tensors]
+    return [x if len(x) == len(q) else x.expand(len(q), -1, -1, -1) for x in tensors]
+
+
+def _traced(
+    trace: Callable[[Function, torch.device], Traced], function: Function | None, device: torch.device
+) -> tuple[Graph | None, tuple[torch.Tensor, ...]]:
+    """A function's graph, and its tensors as JAX can take them."""
+    if function is None:
+        return None, ()
+    graph, tensors = trace(function, device)
+    narrow = (x.float() if x.dtype == torch.float64 else x for x in tensors)
+    return graph, tuple(expanded.to_device(x, device) for x in narrow)

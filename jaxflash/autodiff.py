@@ -46,8 +46,9 @@ def _attend(spec: Spec, q: jax.Array, k: jax.Array, v: jax.Array, extras: Extras
 
 
 def _forward(spec: Spec, q: Any, k: Any, v: Any, extras: Extras) -> tuple[Any, Residuals]:
-    floats = *((name, getattr(extras, name)) for name in REAL), *enumerate(extras.score_arrays or ())
-    learned = frozenset(name for name, x in floats if x is not None and x.perturbed)
+    floats: dict[str | int, Any] = {name: getattr(extras, name) for name in REAL}
+    floats.update(enumerate(extras.score_arrays or ()))
+    learned = frozenset(name for name, x in floats.items() if x is not None and x.perturbed)
     inputs = custom_vjp_primal_tree_values((q, k, v, extras))
     out, lse = map(checkpoint_name, run_step("forward", spec, _mark(final_p, inputs)), RESIDUAL_NAMES)
     return (out, lse), Residuals(inputs, out, lse, learned)
@@ -69,7 +70,7 @@ def pull_back(spec: Spec, residuals: Residuals, cotangents: tuple[Any, Any]) -> 
         _, transpose = jax.vjp(lambda x: jnp.where(lse == -jnp.inf, 0, to_rows(x)), like)
         return transpose(parts)[0]
 
-    d_extras = {"bias": d_bias}
+    d_extras: dict[str, Any] = {"bias": d_bias}
     if d_arrays is not None:
         by_number = dict(zip(spec.learned_arrays, d_arrays, strict=True))
         d_extras["score_arrays"] = tuple(map(by_number.get, range(len(extras.score_arrays))))

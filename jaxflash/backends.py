@@ -42,8 +42,9 @@ def choose(target: Target, spec: Spec, q: Any, k: Any, v: Any, extras: Extras) -
         raise ValueError(f"jaxflash runs on NVIDIA GPUs and on CPUs, but this call is for {target.platform}.")
     if target.platform == "cuda" and spec.deterministic and spec.learned_arrays:
         raise ValueError(
-            "deterministic=True cannot serve the gradient of an array that score_mod closes over, since a GPU "
-            "sums that atomically. Pass the array as bias or alibi_slopes, or through jax.lax.stop_gradient."
+            "deterministic=True cannot serve the gradient of an array that score_mod closes over, since a "
+            "GPU sums that atomically. Pass the array as bias or alibi_slopes, or through "
+            "jax.lax.stop_gradient."
         )
     if spec.backend == "hopper":
         reason = objection()

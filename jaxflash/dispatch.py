@@ -68,9 +68,9 @@ def result_types(step: Step, spec: Spec, operands: Operands) -> tuple[Any, ...]:
     if step == "forward":
         return wide.update(shape=(*q.shape[:-1], spec.v_dim(v)), dtype=spec.out_dtype), rows
     optional = {"sinks": rows, "alibi_slopes": rows, "bias": extras.bias}
-    asked = (x if name in spec.learned else None for name, x in optional.items())
+    delta, d_slopes, d_bias = (x if name in spec.learned else None for name, x in optional.items())
     arrays = tuple(extras.score_arrays[number] for number in spec.learned_arrays)
-    return Gradients(wide if spec.raw_dq else q, k, v, *asked, arrays or None)
+    return Gradients(wide if spec.raw_dq else q, k, v, delta, d_slopes, d_bias, arrays or None)
 
 
 def type_of(x: Any) -> Any:

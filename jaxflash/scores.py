@@ -51,7 +51,7 @@ class Scores(NamedTuple):
     def to_arrays(
         self, d_scores: jax.Array, arrays: tuple[int, ...]
     ) -> Iterator[tuple[int, Part, jax.Array]]:
-        """For each read of these arrays: the array's number, the index, and each score's part of the gradient."""
+        """For each read of these arrays: its array's number, its index, and each score's gradient in it."""
         assert self.modified is not None
         for read in reads_of(self.modified.function, arrays):
             yield read.detail, self.modified.part(read.inputs[0]), self._through(d_scores, read)
@@ -116,9 +116,9 @@ class Scorer:
         )
         scale = read_scale(spec, extras, batch)
         scale = scale if k_scale is None else scale * k_scale
-        functions = _functions(spec, extras, batch, sequence, head, tools)
+        mask, function = _functions(spec, extras, batch, sequence, head, tools)
         return Scorer(
-            spec, softmax.base_for(extras), scale, slope, seeds, sequence.offset, v_scale, *functions
+            spec, softmax.base_for(extras), scale, slope, seeds, sequence.offset, v_scale, mask, function
         )
 
     def at(self, queries: jax.Array, keys: jax.Array, transposed: bool = False) -> "Scorer":
@@ -211,22 +211,23 @@ def is_linear(spec: Spec) -> bool:
 
 def _functions(
     spec: Spec, extras: Extras, batch: Index, sequence: Sequence, head: Index, tools: Tools
-) -> Iterator[OnTile | None]:
+) -> tuple[OnTile | None, OnTile | None]:
     """The mask function and the score function. What a whole head shares of the latter is worked out here."""
     known, axes = {}, (0,) * jnp.ndim(head)
     if extras.batch_numbers is not None:
         known[BATCH] = Part(entry(extras.batch_numbers, batch, sequence.number))
     if (heads := extras.head_numbers) is not None:
         known[HEAD] = Part(tools.read(heads, entry_of(heads, batch), head, axes), axes)
-    yield spec.mask_function and OnTile(spec.mask_function, tools, extras.mask_arrays, batch, known)
+    mask = None
+    if spec.mask_function is not None:
+        mask = OnTile(spec.mask_function, tools, extras.mask_arrays, batch, known)
     if spec.score_function is None:
-        yield None
-        return
+        return mask, None
     function = OnTile(spec.score_function, tools, extras.score_arrays, batch, {**known}, jnp.shape(head))
     for node in spec.score_function.nodes():
         if node.arguments <= {"batch", "head"}:
             function.part(node)
-    yield function
+    return mask, function
 
 
 def read_sink(

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -23,7 +23,7 @@ from jaxflash.spec import Extras
 from jaxflash.tables import Table
 
 _PICTURE = 32  # Blocks a side, at most.
-_static = functools.partial(dataclasses.field, metadata={"static": True})
+_STATIC = {"static": True}
 
 
 @jax.tree_util.register_dataclass
@@ -41,9 +41,9 @@ class BlockMask:
     kinds: jax.Array
     q_offset: Any
     _arrays: tuple[jax.Array, ...]
-    queries: int = _static()
-    keys: int = _static()
-    _function: Node = _static()
+    queries: int = dataclasses.field(metadata=_STATIC)
+    keys: int = dataclasses.field(metadata=_STATIC)
+    _function: Node = dataclasses.field(metadata=_STATIC)
 
     def __call__(self, batch: Any, head: Any, q: Any, kv: Any) -> jax.Array:
         known = {
@@ -101,7 +101,9 @@ def block_mask(
     for name, argument, size in (("batch", "batch", batch), ("heads", "head", heads)):
         if size is None and argument in function.arguments:
             raise ValueError(f"The mask depends on its {argument} argument, so block_mask needs {name}.")
-    sizes = np.shape(q_offset) if batch is None else batch if isinstance(batch, tuple | list) else (batch,)
+    if batch is None:
+        batch = np.shape(cast(Any, q_offset))
+    sizes = batch if isinstance(batch, tuple | list) else (batch,)
     shape = (
         *(arguments.count("batch", n, 0) for n in sizes),
         arguments.count("heads", 1 if heads is None else heads, 0),

@@ -41,6 +41,6 @@ def _traced(name: str, function: Any, arguments: Sequence[Node]) -> tuple[Node, 
         raise TypeError(f"{name} is traced, so use jnp.where, & and | in place of if, and, or.") from error
     except (jax.errors.TracerArrayConversionError, jax.errors.TracerIntegerConversionError) as error:
         raise TypeError(
-            f"{name} is traced, so NumPy cannot take its arguments. Use jax.numpy, and pass a list or a NumPy "
-            "array through jnp.asarray before indexing it."
+            f"{name} is traced, so NumPy cannot take its arguments. Use jax.numpy, and pass a list or a "
+            "NumPy array through jnp.asarray before indexing it."
         ) from error

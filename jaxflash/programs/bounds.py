@@ -1,8 +1,8 @@
 """Which blocks a mask function leaves empty and which full, without asking it about every score.
 
 This is plain JAX. Each node gets a least and a greatest value for each block, by interval arithmetic. What
-depends on the queries alone or on the keys alone is worked out for each of them. If that leaves a node with no
-rule, such as a read at `[q, kv]`, the blocks that are still in doubt are looked at score by score.
+depends on the queries alone or on the keys alone is worked out for each of them. If that leaves a node with
+no rule, such as a read at `[q, kv]`, the blocks that are still in doubt are looked at score by score.
 """
 
 import dataclasses

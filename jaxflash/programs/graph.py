@@ -116,9 +116,9 @@ def apply(op: str, *inputs: Node) -> Node:
             return constant(_FOLDS[op](*(x.value for x in inputs)), dtype)
     elif last.dtype == BOOL and op not in ("and", "or", "xor", "not"):
         return convert(apply(op, *(convert(x, INT) for x in inputs)), BOOL)
-    elif (neutral := True if (op, dtype) == ("and", BOOL) else _NEUTRAL.get(op)) is not None:
-        if neutral in (first.value, last.value):
-            return last if first.value == neutral else first
+    neutral = True if (op, dtype) == ("and", BOOL) else _NEUTRAL.get(op)
+    if neutral is not None and neutral in (first.value, last.value):
+        return last if first.value == neutral else first
     return make(op, inputs, dtype)
 
 
@@ -132,7 +132,7 @@ def run(node: Node, *inputs: Any) -> Any:
 
 
 def evaluate[T](node: Node, known: dict[Node, T], compute: Callable[..., T]) -> T:
-    """Runs `compute(node, *inputs)` for each node that is needed and not yet `known`, and adds it to those."""
+    """Runs `compute(node, *inputs)` for each node that is needed and not yet `known`, and adds it there."""
     if node not in known:
         known[node] = compute(
             node, *map(functools.partial(evaluate, known=known, compute=compute), node.inputs)

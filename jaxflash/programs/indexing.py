@@ -101,10 +101,8 @@ def _squeeze(index: Index, x: Array, *, dimensions: Any) -> Node:
 
 
 def _rev(index: Index, x: Array, *, dimensions: Any) -> Node:
-    ends = (constant(size - 1) for size in x.shape)
-    return x.at(
-        [apply("sub", n, i) if axis in dimensions else i for axis, (n, i) in enumerate(zip(ends, index))]
-    )  # noqa: B905
+    axes = enumerate(zip(x.shape, index, strict=True))
+    return x.at([apply("sub", constant(n - 1), i) if axis in dimensions else i for axis, (n, i) in axes])
 
 
 def _slice(index: Index, x: Array, *, start_indices: Any, strides: Any, **_: Any) -> Node:

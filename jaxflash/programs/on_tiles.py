@@ -68,7 +68,7 @@ class OnTile:
         if node.op != "read":
             return Part(self.tools.run(axes, node, *operands), axes)
         table = self.arrays[node.detail]
-        found = self.tools.read(table.data, table.entry(self.batch), *operands, axes)
+        found = self.tools.read(table.data, table.entry(self.batch), operands[0], axes)
         return Part(
             found != 0 if node.dtype == BOOL and found.dtype != BOOL else found.astype(node.dtype), axes
         )

@@ -108,7 +108,8 @@ class _Tracer:
         def value(x: Any) -> _Value:
             if not isinstance(x, Literal):
                 return values[x]
-            return self.closed_over(x.val) if x.aval.shape else self.literal(np.asarray(x.val, x.aval.dtype))
+            kind: Any = x.aval
+            return self.closed_over(x.val) if kind.shape else self.literal(np.asarray(x.val, kind.dtype))
 
         for equation in jaxpr.eqns:
             results = self.equation(equation, [*map(value, equation.invars)])
@@ -155,8 +156,8 @@ class _Tracer:
             branches = [self.jaxpr(branch, rest) for branch in equation.params["branches"]]
             return [
                 _Value(_each(indexing.choose, x.shape, [which, *cases]))
-                for x, *cases in zip(types, *branches)
-            ]  # noqa: B905
+                for x, *cases in zip(types, *branches, strict=True)
+            ]
         if not independent:
             return [_Value(self.result(equation, operands, i)) for i in range(len(types))]
 
@@ -227,8 +228,8 @@ class _Tracer:
 
     def refusal(self, what: str) -> NotImplementedError:
         return NotImplementedError(
-            f"{self.name} uses {what}, which no kernel can lower. Compute that part beforehand into an array, "
-            "and index the array in the function."
+            f"{self.name} uses {what}, which no kernel can lower. Compute that part beforehand into an "
+            "array, and index the array in the function."
         )
 
 

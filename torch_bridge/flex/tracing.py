@@ -47,7 +47,7 @@ class Symbol(torch.Tensor):
     edits: list[Ref]
     edits_seen: int
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return f"Symbol({list(self.shape)}, {self.dtype})"
 
     @classmethod

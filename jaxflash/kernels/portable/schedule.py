@@ -159,7 +159,7 @@ class Program:
         return Scorer.read(self.spec, self.extras, self.batch, self.sequence, head)
 
     def weights(self, scores: Scores, shift: jax.Array) -> jax.Array:
-        """P, for a block of queries. A padded one's shift hides it, unless a function has made its score NaN."""
+        """P, for a block of queries. A padded one's shift hides it, unless a function gives it a NaN."""
         weights = scores.weights(jnp.where(self.held.exists, shift, -jnp.inf)[:, None])
         return jnp.where(self.held.exists[:, None], weights, 0.0) if scores.modified else weights
 

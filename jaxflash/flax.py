@@ -11,7 +11,7 @@ import numpy as np
 from flax import nnx
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxflash import attention
+from jaxflash import BlockMask, attention, masks
 from jaxflash.ops.arguments import Integers, Window, check_broadcasts, flag
 from jaxflash.ops.options import check_rate
 from jaxflash.spec import Backend
@@ -25,7 +25,7 @@ def dot_product_attention(
     key: jax.Array,
     value: jax.Array,
     bias: ArrayLike | None = None,
-    mask: ArrayLike | None = None,
+    mask: ArrayLike | masks.Mask | None = None,
     broadcast_dropout: bool = True,
     dropout_rng: jax.Array | None = None,
     dropout_rate: float = 0.0,
@@ -46,6 +46,7 @@ def dot_product_attention(
     softcap: float | None = None,
     alibi_slopes: ArrayLike | None = None,
     sinks: ArrayLike | None = None,
+    score_mod: Callable[..., Any] | None = None,
     deterministic_gradients: bool = False,
     backend: Backend | None = None,
 ) -> jax.Array:
@@ -58,7 +59,7 @@ def dot_product_attention(
         key: `[*batch, kv_length, kv_heads, dim]`.
         value: `[*batch, kv_length, kv_heads, v_dim]`.
         bias: added to the scores. It broadcasts to `[*batch, heads, q_length, kv_length]`.
-        mask: broadcasts likewise. Of any dtype: zero hides a key.
+        mask: broadcasts likewise. Of any dtype: zero hides a key. Or a mask function, or its `block_mask`.
         broadcast_dropout: whether all sequences and heads drop the same weights.
         dropout_rng: the key for dropout. It drops other weights than in Flax's own function.
         dropout_rate: the share of the weights to drop.
@@ -72,9 +73,11 @@ def dot_product_attention(
         force_fp32_for_softmax: the softmax is in fp32 either way.
         qk_attn_weights_einsum: must be None.
         attn_weights_value_einsum: must be None.
-        q_offset: the first query's position among the keys. It is 0 with `is_causal` or equal lengths.
-            A single query with a mask, as in decoding, stands at the last key that the mask shows.
-        segment_ids, window, scale, softcap, alibi_slopes, sinks, backend: as in `jaxflash.attention`.
+        q_offset: the first query's position among the keys. By default it is a `BlockMask`'s own, or 0 with
+            `is_causal` or equal lengths. A single query with a mask array, as in decoding, stands at the last
+            key that the mask shows.
+        segment_ids, window, scale, softcap, alibi_slopes, sinks, score_mod, backend: as in
+            `jaxflash.attention`.
         deterministic_gradients: what `jaxflash.attention` calls `deterministic`.
 
     Returns:
@@ -103,11 +106,15 @@ def dot_product_attention(
     if check_rate(dropout_rate) and dropout_rng is None:
         raise ValueError(f"dropout_rate is {dropout_rate}, which needs a dropout_rng or deterministic=True.")
 
-    mask = None if mask is None else jnp.asarray(mask, bool)
+    shown = None if mask is None or callable(mask) else jnp.asarray(mask, bool)
+    if q_offset is None and isinstance(mask, BlockMask):
+        q_offset = mask.q_offset
     if q_offset is None and is_causal:
         q_offset = 0
-    elif q_offset is None and (window is not None or alibi_slopes is not None):
-        q_offset = _position_of_queries(query, key, mask)
+    elif q_offset is None and (
+        callable(mask) or any(x is not None for x in (window, alibi_slopes, score_mod))
+    ):
+        q_offset = _position_of_queries(query, key, shown)
     dtype = jnp.result_type(query, key, value) if dtype is None else dtype
     return attention(
         query.astype(dtype),
@@ -122,7 +129,8 @@ def dot_product_attention(
         softcap=softcap,
         alibi_slopes=alibi_slopes,
         sinks=sinks,
-        mask=mask,
+        mask=mask if shown is None else shown,
+        score_mod=score_mod,
         dropout_rate=dropout_rate,
         dropout_key=dropout_rng,
         batch_ids=0 if broadcast_dropout else None,
@@ -141,8 +149,8 @@ def _position_of_queries(query: jax.Array, key: jax.Array, mask: jax.Array | Non
         return 0
     if queries != 1 or mask is None:
         raise ValueError(
-            f"With {queries} queries and {keys} keys, window and alibi_slopes need a q_offset: the position "
-            "of the first query among the keys."
+            f"With {queries} queries and {keys} keys, window, alibi_slopes and functions need a q_offset: "
+            "the position of the first query among the keys."
         )
     check_broadcasts("mask", mask, (*batch, heads, 1, keys), "[*batch, heads, q, kv]")
     return jnp.where(mask, jnp.arange(keys)[None, None], 0).max((-3, -2, -1), initial=0)
@@ -211,13 +219,22 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
         segment_ids: Integers | tuple[Integers, Integers] | None = None,
         q_offset: Integers | None = None,
         window: Window | None = None,
+        score_mod: Callable[..., Any] | None = None,
         **kwargs: Any,
     ) -> jax.Array:
         """The stock call, with more of the arguments of `dot_product_attention`.
 
-        `window` replaces the module's own, and here its bounds may be traced.
+        `window` replaces the module's own, and here its bounds may be traced. `mask` may be a function,
+        also while decoding.
         """
-        options = {"bias": bias, "segment_ids": segment_ids, "q_offset": q_offset, "window": window}
+        options = {
+            "bias": bias,
+            "segment_ids": segment_ids,
+            "q_offset": q_offset,
+            "window": window,
+            "score_mod": score_mod,
+            "mask_function": kwargs.pop("mask") if callable(kwargs.get("mask")) else None,
+        }
         for name in ("alibi_slopes", "sinks"):
             if (variable := getattr(self, name, None)) is not None:
                 options[name] = variable[...]
@@ -247,5 +264,12 @@ class _AttentionFn:
 
     options: tuple[tuple[str, Any], ...]
 
-    def __call__(self, *args: Any, **kwargs: Any) -> jax.Array:
+    def __call__(self, *args: Any, mask_function: masks.Mask | None = None, **kwargs: Any) -> jax.Array:
+        """`mask_function` has gone round the stock call, whose `mask` tells how full its cache is."""
+        if mask_function is not None:
+            if (filled := kwargs.get("mask")) is not None:
+                last = jnp.where(filled, jnp.arange(filled.shape[-1]), 0).max(initial=0)
+                mask_function = masks.and_masks(mask_function, lambda b, h, q, kv: kv <= last)
+                kwargs.setdefault("q_offset", last)
+            kwargs["mask"] = mask_function
         return dot_product_attention(*args, **dict(self.options) | kwargs)

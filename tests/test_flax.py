@@ -182,6 +182,63 @@ def test_decoding_with_a_window_and_alibi_gives_the_rows_of_the_whole_sequence()
     assert_follows_stock(decode, whole)
 
 
+def lookahead(b, h, q, kv):
+    return (kv <= q + 2) & (q - kv < 4 + h + b)
+
+
+def sloped(table):
+    return lambda score, b, h, q, kv: score - table[h] * (q - kv)
+
+
+@pytest.mark.parametrize("prepared", [False, True], ids=["function", "block_mask"])
+def test_the_module_takes_functions_and_learns_what_they_read(prepared):
+    x = normal(2, ROWS, WIDTH)
+    mask = jaxflash.block_mask(lookahead, ROWS, ROWS, batch=2, heads=HEADS) if prepared else lookahead
+
+    def ours(dtype):
+        def layer(table):
+            module = jaxflash.flax.MultiHeadAttention(HEADS, WIDTH, decode=False, dtype=dtype, **fixed())
+            return module(x, mask=mask, score_mod=sloped(table))
+
+        return with_gradients(layer, SLOPES)
+
+    def stock(dtype):
+        def layer(table):
+            def attention_fn(q, k, v, **_):
+                return jaxflash.reference(q, k, v, mask=lookahead, score_mod=sloped(table))
+
+            return nnx.MultiHeadAttention(
+                HEADS, WIDTH, decode=False, dtype=dtype, attention_fn=attention_fn, **fixed()
+            )(x)
+
+        return with_gradients(layer, SLOPES)
+
+    assert_both_follow_stock(ours, stock)
+
+
+def test_decoding_with_functions_gives_the_rows_of_the_whole_sequence():
+    tokens, functions = normal(2, 7, WIDTH), {"mask": lookahead, "score_mod": sloped(jnp.asarray(SLOPES))}
+    module = jaxflash.flax.MultiHeadAttention(HEADS, WIDTH, **fixed())
+    whole = nnx.jit(lambda module: module(tokens, decode=False, is_causal=True, **functions))(module)
+    module.init_cache((2, ROWS, WIDTH))
+    step = nnx.jit(lambda module, token: module(token, decode=True, **functions))
+    rows = np.concatenate([step(module, tokens[:, [i]]) for i in range(7)], axis=1)
+    np.testing.assert_allclose(rows, whole, atol=1e-4)
+
+
+def test_functions_need_to_know_where_the_queries_stand():
+    q, k = normal(5, HEADS, 8), normal(ROWS, HEADS, 8)
+    for options in ({"mask": lookahead}, {"score_mod": sloped(jnp.asarray(SLOPES))}):
+        with pytest.raises(ValueError, match="functions need a q_offset"):
+            jaxflash.flax.dot_product_attention(q, k, k, **options)
+    mask = jaxflash.block_mask(jaxflash.masks.sliding_window(2), 5, ROWS, q_offset=7)
+    np.testing.assert_allclose(
+        jaxflash.flax.dot_product_attention(q, k, k, mask=mask, is_causal=True),
+        jaxflash.reference(q, k, k, window=(2, 0), q_offset=7),
+        atol=1e-4,
+    )
+
+
 @pytest.mark.parametrize("broadcast", [True, False])
 def test_linen_dropout_drops_what_dropout_mask_says(broadcast):
     """Each key's value is a unit vector, so the output of the attention is its weights."""
@@ -254,6 +311,10 @@ class TestOptionsOfBoth:
     def test_sowing_the_weights_raises(self, trace):
         with pytest.raises(NotImplementedError, match="sow_weights"):
             trace({}, {"sow_weights": True})
+
+    def test_a_mask_function_reaches_the_kernels(self, trace, calls):
+        trace({}, {"mask": jaxflash.masks.causal})
+        assert calls[-1].mask_function is not None
 
     def test_deterministic_only_turns_dropout_off(self, trace, calls):
         out = trace({"dropout_rate": 0.1}, {"deterministic": True})

@@ -25,6 +25,7 @@ from jaxflash.indices import Index
 from jaxflash.ops import arguments
 from jaxflash.ops.arguments import Integers
 from jaxflash.sequences import FAR
+from jaxflash.sharding import replicated
 
 __all__ = [
     "Mask",
@@ -128,7 +129,7 @@ def bidirectional_ranges(ranges: Integers) -> Mask:
         ranges: `[ranges, 2]` or `[sequences, ranges, 2]`. Each is `(start, end)`, without the end itself.
             They may overlap, and come in any order. Pad with empty ones, such as `(0, 0)`.
     """
-    table = arguments.integers("ranges", ranges)
+    table = _integers("ranges", ranges)
     if table.shape[-1:] == (0,) and not table.size:  # An empty list, or one for each sequence.
         return or_masks()
     if table.ndim not in (2, 3) or table.shape[-1] != 2:
@@ -230,9 +231,15 @@ def _subtrees(parents: jax.Array) -> tuple[jax.Array, jax.Array]:
     return enter, enter + sizes
 
 
+def _integers(name: str, x: Any) -> Any:
+    """Whole on each device, since JAX refuses most lookups along an explicitly sharded axis."""
+    x = arguments.integers(name, x)
+    return replicated(x) if isinstance(x, jax.Array) else x
+
+
 def _rows(name: str, x: Any, axis: str | None = None) -> Any:
     """Checks integers that have one axis of their own or none, and gives them one for the sequences."""
-    x, rank = arguments.integers(name, x), int(axis is not None)
+    x, rank = _integers(name, x), int(axis is not None)
     if x.ndim not in (rank, rank + 1) or not x.size:
         shapes = f"[{axis}] or [sequences, {axis}]" if axis else "a scalar or [sequences]"
         raise ValueError(f"{name} must be {shapes}, and not empty, but has shape {x.shape}.")

@@ -15,6 +15,7 @@ from tests.accuracy import assert_accurate
 from tests.problems import check, dense, documents, dropout, normal, packed, patchy_mask, run, slopes
 
 interpret, ragged, slow = pytest.mark.interpret, pytest.mark.ragged, pytest.mark.slow
+gpu = pytest.mark.gpu  # Some cases reach a path of their own only there, and on a CPU repeat another.
 IDS = documents([(0, 130), (1, 300), (2, 70)], [(5, 64), (-1, 136), (2, 300)])
 OFFSETS = [3, 8, 140, 140, 433], [0, 70, 205, 230, 600]
 
@@ -111,6 +112,7 @@ DENSE = [
     case(
         "rising",
         lambda: dense(900, dims=(128, 128), **using(causal, lambda t, s, b, h, q, kv: s + (q - kv) / 8)),
+        gpu,
     ),
     case(
         "exact-fit",
@@ -125,6 +127,7 @@ DENSE = [
             heads=(2, 1),
             **using(streaming, lambda t, s, b, h, q, kv: s * jax.nn.sigmoid(s)),
         ),
+        gpu,
     ),
     case(
         "single-pass",
@@ -135,9 +138,12 @@ DENSE = [
             q_lengths=[3000],
             **using(streaming, lambda t, s, *_: 9 * jnp.tanh(s / 9)),
         ),
+        gpu,
     ),
     case(
-        "few-queries", lambda: dense(3, 2100, batch=(2,), heads=(4, 1), **using(streaming, alibi, slopes(4)))
+        "few-queries",
+        lambda: dense(3, 2100, batch=(2,), heads=(4, 1), **using(streaming, alibi, slopes(4))),
+        gpu,
     ),
     case(
         "every-option",
@@ -176,6 +182,7 @@ DENSE = [
         lambda: packed(
             [0, 3500, 6200], dims=(128, 128), **using(lambda t, b, h, q, kv: q // 700 >= kv // 700 + b)
         ),
+        gpu,
     ),
 ]
 
@@ -206,7 +213,7 @@ OPERATIONS = {
 
 
 @slow
-@pytest.mark.gpu
+@gpu
 @pytest.mark.parametrize("name", OPERATIONS)
 def test_every_operation(backend, name):
     def score_mod(t, s, b, h, q, kv):
@@ -322,6 +329,23 @@ def test_a_sharded_call_counts_the_whole_batch_and_all_heads(axis_type):
         )
     for actual, wanted in zip(ours, expected, strict=True):
         np.testing.assert_allclose(actual, wanted, rtol=1e-3, atol=1e-3)
+
+
+def test_ready_made_masks_and_block_masks_take_explicitly_sharded_arrays():
+    mesh = jax.make_mesh((2,), ("b",), (jax.sharding.AxisType.Explicit,), devices=jax.devices("cpu")[:2])
+    ranges, parents, offsets = np.int32([[[3, 9]], [[20, 33]]]), np.int32([[-1, 0, 0], [-1, -1, 1]]), [0, -4]
+    arrays = normal(2, 40, 2, 8), IDS[:, 50:90], ranges, parents, np.int32([37, 30]), np.int32(offsets)
+
+    @jax.jit(static_argnums=0)
+    def attend(function, q, ids, ranges, parents, start, offsets):
+        mask = masks.or_masks(masks.tree(parents, start), masks.bidirectional_ranges(ranges))
+        mask = masks.and_masks(mask, masks.documents(ids))
+        return function(q, q, q, mask=jaxflash.block_mask(mask, 40, 40, q_offset=offsets, batch=2))
+
+    expected = attend(jaxflash.reference, *arrays)
+    with jax.set_mesh(mesh):
+        ours = attend(jaxflash.attention, *jax.device_put(arrays, jax.P("b")))
+    np.testing.assert_allclose(ours, expected, atol=1e-4)
 
 
 def test_in_a_shard_map_the_gradient_of_a_shared_array_is_summed():

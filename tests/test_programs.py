@@ -1,11 +1,14 @@
 """Functions as graphs, against JAX's own evaluation of them."""
 
+import math
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
 
+from jaxflash import masks
 from jaxflash.ops.functions import trace_mask, trace_score
 from jaxflash.programs.bounds import everywhere
 from jaxflash.programs.derivatives import derivative
@@ -45,6 +48,7 @@ FUNCTIONS = {
     "custom": lambda s, b, h, q, kv: jax.nn.softplus(s) + jax.nn.relu(s * TABLE[h]).max() + halve_gradient(s),
     "stopped": lambda s, b, h, q, kv: s * lax.stop_gradient(s) + jnp.where(q > kv, s * jnp.sqrt(abs(s)), s),
     "rewritten": lambda s, b, h, q, kv: lax.erf(s) + s**3 + (s + 9) ** -2 + jnp.sign(s) + jnp.ceil(s),
+    "gelu": lambda s, b, h, q, kv: jax.nn.gelu(s, approximate=False),
     "rounded": lambda s, b, h, q, kv: jnp.round((q - kv) / 2) + lax.round((kv - q) / 2) + jnp.isfinite(1 / q),
     "integers": lambda s, b, h, q, kv: (q - kv) // 2 + (q - kv) % 3 + (BYTES[q] + BYTES[kv]) + (q << kv ^ 5),
     "unsigned": lambda s, b, h, q, kv: (q.astype(jnp.uint32) * jnp.uint32(0x9E3779B9)) >> 28,
@@ -112,6 +116,8 @@ def test_static_indices_cost_nothing():
         (lambda s, b, h, q, kv: None, TypeError, "returned None"),
         (lambda s, b, h, q, kv: q > kv, TypeError, "To hide keys, use mask"),
         (lambda b, h, q, kv: 1.0, TypeError, r"of \(score, batch, head, q, kv\), but takes \(b, h, q, kv\)"),
+        (masks.chunks, TypeError, r"takes \(size\). If it makes such a function, call it first"),
+        (lambda s, b, h, q, kv: math.tanh(s), TypeError, "int, float and math cannot take its arguments"),
         (np.ones(3), TypeError, "must be a function"),
     ],
 )

@@ -19,6 +19,7 @@ from jaxflash.ops.values import check_values
 from jaxflash.programs.bounds import EMPTY, FULL, Blocks, Run, classify, everywhere
 from jaxflash.programs.graph import INDICES, Node
 from jaxflash.sequences import FAR
+from jaxflash.sharding import replicated
 from jaxflash.spec import Extras
 from jaxflash.tables import Table
 
@@ -130,7 +131,7 @@ def _kinds(
         return Run(first + offset, jnp.minimum(first + CELL, size) - 1 + offset, CELL)
 
     batch, head = (np.arange(math.prod(n), dtype=np.int32).reshape(n) for n in (shape[:-1], shape[-1:]))
-    offset = rows[1] - rows[0] if offset is None else padded(jnp.clip(to_int32(offset), -FAR, FAR), 3)
+    offset = rows[1] - rows[0] if offset is None else padded(to_int32(replicated(offset)).clip(-FAR, FAR), 3)
     sides = run(rows[0], 1, offset), run(rows[1], 0, 0)
     blocks = Blocks(padded(np.int32(0), 0), padded(batch, 3), padded(head, 2), *sides)
     kinds = classify(function, _tables(arrays), blocks, wanted=np.ones((1,) * rank, bool), exact=True)

@@ -32,9 +32,14 @@ def _traced(name: str, function: Any, arguments: Sequence[Node]) -> tuple[Node, 
     if not callable(function):
         raise TypeError(f"{wanted}, but is of type {type(function).__name__}.")
     try:
-        inspect.signature(function).bind(*arguments)
+        (signature := inspect.signature(function)).bind(*arguments)
+    except ValueError:  # Some built-in functions have none.
+        pass
     except TypeError:
-        raise TypeError(f"{wanted}, but takes {inspect.signature(function)}.") from None
+        takes = ", ".join(signature.parameters)
+        raise TypeError(
+            f"{wanted}, but takes ({takes}). If it makes such a function, call it first."
+        ) from None
     try:
         return trace(name, function, arguments)
     except jax.errors.TracerBoolConversionError as error:
@@ -43,4 +48,8 @@ def _traced(name: str, function: Any, arguments: Sequence[Node]) -> tuple[Node, 
         raise TypeError(
             f"{name} is traced, so NumPy cannot take its arguments. Use jax.numpy, and pass a list or a "
             "NumPy array through jnp.asarray before indexing it."
+        ) from error
+    except jax.errors.ConcretizationTypeError as error:
+        raise TypeError(
+            f"{name} is traced, so int, float and math cannot take its arguments. Use astype and jax.numpy."
         ) from error

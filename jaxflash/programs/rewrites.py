@@ -44,6 +44,7 @@ REWRITES: dict[str, Callable[..., Any]] = {
     "ceil": lambda x: -lax.floor(-x),
     "clamp": lambda low, x, high: lax.min(lax.max(x, low), high),
     "erf": _erf,
+    "erfc": lambda x: 1 - _erf(x),
     "integer_pow": _integer_pow,
     "is_finite": lambda x: abs(x) < jnp.inf,
     "one_minus_square": lambda x, **_: (1 - x) * (1 + x),

@@ -117,6 +117,48 @@ def test_dropping_to_portable_on_hopper_warns_once():
     assert "float32" in str(warning.message)
 
 
+LACKING = {
+    "score_mod uses asinh": {"score_mod": lambda s, b, h, q, kv: jnp.arcsinh(s)},
+    "mask uses fmod": {"mask": lambda b, h, q, kv: (q - kv) % 2.5 < 1},
+}
+
+
+def test_functions_keep_the_hopper_kernels():
+    slope, shapes = jnp.asarray(slopes(1)), [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in HALF]
+    functions = {"mask": jaxflash.masks.chunks(9), "score_mod": lambda s, b, h, q, kv: s + slope[h] * kv}
+    q, k, v = HALF
+    with aimed_at(H100):
+        assert jaxflash.backend_for(*shapes, **functions) == "hopper"
+        assert jaxflash.backend_for(q[0], k[0], v[0], [0, 5, 128], **functions) == "hopper"
+        assert jaxflash.backend_for(q[:, :1], k, v, None, [99], **functions) == "hopper"
+
+
+@needs_triton
+@pytest.mark.parametrize("reason", LACKING)
+def test_the_warning_names_an_operation_that_hopper_lacks(reason):
+    backends.warn_once.cache_clear()
+    with aimed_at(H100):
+        assert jaxflash.backend_for(*HALF, **LACKING[reason]) == "portable"
+    with pytest.warns(jaxflash.FallbackWarning, match=reason):
+        assert "triton" in lower(H100, jaxflash.attention, *HALF, **LACKING[reason])
+
+
+@pytest.mark.parametrize("reason", LACKING)
+def test_so_does_the_error_of_a_named_backend(reason):
+    with pytest.raises(ValueError, match=f"backend='hopper' cannot serve this call: {reason}"):
+        lower(H100, jaxflash.attention, *HALF, backend="hopper", **LACKING[reason])
+
+
+@pytest.mark.parametrize("kind", [H100, pytest.param(A100, marks=needs_triton)])
+def test_a_gpu_has_no_deterministic_gradient_for_an_array_that_a_function_reads(kind):
+    def loss(table):
+        out = jaxflash.attention(*HALF, score_mod=lambda s, b, h, q, kv: s + table[kv], deterministic=True)
+        return out.sum()
+
+    with pytest.raises(ValueError, match="deterministic=True cannot serve the gradient of an array"):
+        lower(kind, jax.grad(loss), normal(128))
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("layout", ["dense", "packed"])
 def test_nothing_moves_data_around_the_hopper_kernels(layout):

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import jaxflash
+from jaxflash import masks
 from jaxflash.kernels.hopper import tuning
 from jaxflash.spec import Extras, Spec
 from tests import offline, problems
@@ -86,6 +87,24 @@ def test_options_compile_cleanly(options, kernels, compiled_cleanly):
     assert (
         compiled_cleanly(functools.partial(problems.forward_and_backward, static), *arguments)[1] == kernels
     )
+
+
+@pytest.mark.slow
+def test_functions_compile_cleanly(compiled_cleanly):
+    def both_passes(q, k, v, d_out, ids, table):
+        def attend(q, k, v, table):
+            mask = masks.and_masks(masks.causal, masks.documents(ids))
+
+            def relative(score, b, h, q, kv):
+                return score + table[h, jnp.clip(q - kv, 0, 127)]
+
+            return jaxflash.attention(q, k, v, mask=mask, score_mod=relative, backend="hopper")
+
+        out, pullback = jax.vjp(attend, q, k, v, table)
+        return out, pullback(d_out)
+
+    ids, table = jax.ShapeDtypeStruct((4, 4096), jnp.int32), jax.ShapeDtypeStruct((8, 128), jnp.float32)
+    assert compiled_cleanly(both_passes, *arrays(128, 128, 4096, 1, False)[:4], ids, table)[1] == 3
 
 
 @pytest.mark.parametrize(("dim", "queries", "fp8"), [(256, 512, False), (256, 1, True), (128, 512, True)])

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from jax.experimental import pallas as pl
 
+import jaxflash
 from jaxflash.kernels import portable
 from jaxflash.kernels.portable import forward_pass, target, tiles
 from tests import caches
@@ -166,3 +167,15 @@ def test_triton_compiles_the_kernels(problem):
     static, arguments = split_arguments(problem, "portable")
     program = compile_for_h100(functools.partial(forward_and_backward, static), *arguments)
     assert program.as_text().count("__gpu$xla.gpu.triton") == 3 + ("bias" in problem.options)
+
+
+@needs_triton
+@without_gpu
+def test_triton_compiles_a_mask_function_over_split_keys():
+    """The keys have a constant count, which Triton takes for a boolean if it is weakly typed."""
+    pytest.importorskip("jax_plugins.xla_cuda13", reason="compiling needs JAX's CUDA plugin")
+    from tests.offline import compile_for_h100
+
+    problem = dense(3, 2100, heads=(4, 1))
+    attend = functools.partial(jaxflash.attention, mask=jaxflash.masks.causal, backend="portable")
+    assert "portable_split_forward" in compile_for_h100(attend, *problem.arrays[:3]).as_text()

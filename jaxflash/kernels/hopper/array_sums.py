@@ -19,7 +19,7 @@ type Held = list[tuple[jax.Array, jax.Array]]  # For each read, what `ptx.add_at
 
 
 def empty_sums(spec: Spec, extras: Extras) -> dict[int, jax.Array]:
-    """`[copies, entries, size]`, by the array's number. The interpreter has no atomics, and so needs copies."""
+    """`[copies, entries, size]`, by the array's number. The interpreter needs copies, for want of atomics."""
     copies = max(row.tiles.consumers for row in tuning.QUERY_PASS) if ptx.is_interpreted() else 1
     return {
         i: jnp.zeros((copies, *extras.score_arrays[i].data.shape), jnp.float32) for i in spec.learned_arrays

@@ -115,6 +115,7 @@ BIAS_PASS = [
 
 SINGLE_PASS_GROUP = 4  # The largest group of heads whose sum of dQ stays in the L2 cache.
 SPARSE_KEYS = 1024  # A guess at how many keys a mask or a document leaves a query.
+FUNCTION_KEYS = 2048  # The same for a mask function.
 BIAS_WAVES = 4  # Of cells, below which their sums are split.
 LEAST_WAVES = 1.8  # Of key tiles, below which a group is split. A causal tile costs up to twice the mean.
 MERGE_BLOCKS = 4  # On each multiprocessor.
@@ -142,4 +143,6 @@ def split_forward(few_rows: bool, fp8: bool) -> list[Row[SplitTiles]]:
 def _keys_seen(spec: Spec, length: float) -> float:
     """A guess at how many keys a query sees, from what is known without reading the lengths."""
     left, right = (math.inf if x is None else x for x in (spec.window_left, spec.window_right))
-    return min(length / 2, left) if spec.causal or spec.mask_function else min(length, left + right)
+    if spec.mask_function is not None:
+        return min(length / 2, left, FUNCTION_KEYS)
+    return min(length / 2, left) if spec.causal else min(length, left + right)

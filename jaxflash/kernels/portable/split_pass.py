@@ -55,7 +55,7 @@ class _Tile:
         first, end = divide(top, group)[0], jnp.minimum(ceil_divide(top + tiles.held, group), sequence.q.stop)
         if not splitting.extras.sparse:
             sequence = narrowed(sequence, first, end - 1, part, splits, tiles.step)
-        keys = sequence.kv._replace(stop=jnp.where(first < end, sequence.kv.stop, 0))
+        keys = sequence.kv._replace(stop=jnp.where(first < end, jnp.int32(sequence.kv.stop), 0))
         queries, member = divide(top + lax.iota(jnp.int32, tiles.held), group)
         number = (
             first_tile(sequence.q.first * group, sequence.number, tiles.held) + divide(top, tiles.held)[0]

@@ -16,6 +16,7 @@ from jaxflash.indices import Index
 from jaxflash.kernels.hopper.ptx.inline import COLUMN, TILE, Pointer, address, asm, twin
 from jaxflash.kernels.hopper.ptx.registers import zeros
 from jaxflash.kernels.hopper.ptx.strided import READ_ONLY, SCALAR
+from jaxflash.kernels.hopper.ptx.sync import ELECT
 from jaxflash.programs import graph
 from jaxflash.programs.graph import FLOAT, Node
 from jaxflash.programs.on_tiles import Axes
@@ -23,12 +24,9 @@ from jaxflash.programs.on_tiles import Axes
 _LAYOUTS = {(): SCALAR, (0,): COLUMN, (1,): TILE.reduce(0), (0, 1): TILE}
 
 # Pallas lacks these, or has only approximations that would move a bucket's edge.
-_FROM_LIBRARY = {
-    **{op: getattr(math, op) for op in "floor sqrt cbrt expm1 log log2 log1p sinh cosh".split()},
-    **{op: getattr(math, op) for op in "sin cos tan asin acos atan atan2".split()},
-    "pow": math.powf,
-}
-_ON_INTEGERS = {
+_IN_LIBRARY = "floor sqrt cbrt expm1 log log2 log1p sinh cosh sin cos tan asin acos atan atan2"
+_FROM_LIBRARY = {op: getattr(math, op) for op in _IN_LIBRARY.split()} | {"pow": math.powf}
+_ON_INTEGERS: dict[str, Any] = {
     "shift_left": arith.shli,
     "shift_right_logical": arith.shrui,
     "shift_right_arithmetic": arith.shrsi,
@@ -158,12 +156,22 @@ def _send(ref: Any, index: jax.Array, values: jax.Array) -> None:
 
 @twin(_send)
 def send_sums(ref: Any, index: jax.Array, values: jax.Array) -> None:
-    """Adds a tile of values to a flat fp32 array, with an atomic addition for each that is not 0."""
+    """Adds a tile of values to a flat fp32 array, with an atomic addition for each that is not 0.
+
+    Those queue up at one address, so a warp whose indices are all equal sends only its total.
+    """
 
     def send(base: Pointer, index: list[str], values: list[str]) -> Iterator[str]:
-        yield ".reg .b64 at; .reg .pred sends;"
+        yield f""".reg .b64 at; .reg .pred sends, same; .reg .f32 total, other; .reg .b32 first;
+            shfl.sync.idx.b32 first, {index[0]}, 0, 31, 0xffffffff; mov.pred same, 1; mov.b32 total, 0;"""
         for place, value in zip(index, values, strict=True):
-            yield f"""setp.neu.f32 sends, {value}, 0f00000000; mad.wide.u32 at, {place}, 4, {base};
+            yield f"setp.eq.and.s32 same, {place}, first, same; add.f32 total, total, {value};"
+        for distance in (1, 2, 4, 8, 16):
+            yield f"shfl.sync.bfly.b32 other, total, {distance}, 31, 0xffffffff; add.f32 total, total, other;"
+        yield f"""vote.sync.all.pred same, same, 0xffffffff; {ELECT} and.pred sends, same, leader;
+            mad.wide.u32 at, first, 4, {base}; @sends red.global.add.f32 [at], total;"""
+        for place, value in zip(index, values, strict=True):
+            yield f"""setp.neu.and.f32 sends, {value}, 0f00000000, !same; mad.wide.u32 at, {place}, 4, {base};
                 @sends red.global.add.f32 [at], {value};"""
 
     asm(send, ref, index, values)

@@ -110,12 +110,13 @@ class Scorer:
                 entry(extras.batch_ids, batch, sequence.number),
                 entry(extras.head_ids, batch, head),
             )
-        k_scale, v_scale = (
+        *factors, v_scale = (
             None if x is None else entry(x, batch, sequence.number, kv_head)
-            for x in (extras.k_descale, extras.v_descale)
+            for x in (extras.q_descale, extras.k_descale, extras.v_descale)
         )
         scale = read_scale(spec, extras, batch)
-        scale = scale if k_scale is None else scale * k_scale
+        for factor in factors:
+            scale = scale if factor is None else scale * factor
         mask, function = _functions(spec, extras, batch, sequence, head, tools)
         return Scorer(
             spec, softmax.base_for(extras), scale, slope, seeds, sequence.offset, v_scale, mask, function
@@ -170,7 +171,7 @@ class Scorer:
         return -(d_scores * self.distances).sum(axis=int(not self.transposed))
 
     def gain(self, x: jax.Array) -> jax.Array:
-        """Applies the factors that dropout and an fp8 cache put on the output."""
+        """Applies the factors that dropout and fp8 put on the output."""
         x = x if self.v_scale is None else x * self.v_scale
         return x if self.seeds is None else x * dropout.gain(self.spec.dropout_rate)
 

@@ -33,6 +33,8 @@ class Spec:
         learned: the members of `Extras` whose gradients the backward is to serve, and the numbers of
             such `score_arrays`.
         paging: how the cache is laid out, in a paged call.
+        block_size: how many keys a block has, in a call with `Extras.selected`.
+        with_peak: whether such a call's forward also gives each row's largest score.
         num_splits: into how many parts each sequence's keys are cut, if the caller has said.
         batch_invariant: whether that number may depend on nothing but the sequence itself.
         sm_margin: how many multiprocessors to leave free.
@@ -52,6 +54,8 @@ class Spec:
     tf32: bool = False
     learned: frozenset[str | int] = frozenset()
     paging: Paging | None = None
+    block_size: int | None = None
+    with_peak: bool = False
     num_splits: int | None = None
     batch_invariant: bool = False
     sm_margin: int = 0
@@ -107,6 +111,7 @@ class Extras(NamedTuple):
     kv_segment_ids: Any = None  # and -2 here, so that it equals nothing.
     page_table: Any = None
     splits: Any = None  # From a plan.
+    q_descale: Any = None  # fp32
     k_descale: Any = None  # fp32
     v_descale: Any = None  # fp32
     mask_arrays: Any = None  # A tuple of the arrays that a mask function reads, if there is such a function.
@@ -114,6 +119,7 @@ class Extras(NamedTuple):
     batch_numbers: Any = None  # With `head_numbers`, what those functions know a sequence and a head by.
     head_numbers: Any = None
     block_kinds: Any = None  # int8, from a `BlockMask`.
+    selected: Any = None  # Each query's blocks, as `selection.py` arranges them.
 
     @property
     def packed(self) -> bool:
@@ -136,8 +142,8 @@ class Extras(NamedTuple):
 
 # These are floats, and differentiable.
 REAL = ("scale", "alibi_slopes", "sinks", "bias")
-# These are the factors on an fp8 cache.
-DESCALES = ("k_descale", "v_descale")
+# These are the factors on arrays in fp8.
+DESCALES = ("q_descale", "k_descale", "v_descale")
 # These have a value for each score, and reach a kernel set as a `Table`. Packed calls have none.
 TABLES = ("bias", "mask", "q_segment_ids", "kv_segment_ids")
 # These are tuples of flat arrays in any dtype, which reach a kernel set as `Table`s too.
@@ -155,6 +161,7 @@ AXES: dict[str, tuple[str, ...]] = {
     **dict.fromkeys(TABLES, ("heads", "q", "kv")),
     **dict.fromkeys(CLOSED_OVER, ("entries",)),
     "block_kinds": ("heads", "q", "kv"),
+    "selected": ("q", "kv_heads", "choices"),
 }
 
 

@@ -14,7 +14,6 @@ from jaxflash.manual import vary_together
 from jaxflash.sharding import replicated, shard_together
 from jaxflash.spec import AXES, CLOSED_OVER, DESCALES, REAL, Extras, Spec
 
-DIM_MULTIPLE = 8
 INT32 = np.iinfo(np.int32)
 
 
@@ -38,7 +37,8 @@ def flash_attention(spec: Spec, q: Any, k: Any, v: Any, extras: Extras, return_l
         out, lse = attend_only(spec, *vary_together(shard_together(arrange_paged(spec, q, k, v, extras))))
         out, lse = out.reshape(*q.shape[:-1], spec.paging.v_dim), lse.reshape(q.shape[:-1])
         return (out, lse) if return_lse else out
-    out, lse = attend(spec, *vary_together(shard_together(arrange(spec, q, k, v, extras))))
+    run = attend_only if q.dtype == jnp.float8_e4m3fn else attend
+    out, lse = run(spec, *vary_together(shard_together(arrange(spec, q, k, v, extras))))
     out = out[..., : v.shape[-1]]
     if extras.sinks is not None and extras.q_segment_ids is not None:
         lse = jnp.where(extras.q_segment_ids[..., None] < 0, -jnp.inf, lse)  # Padding has no sink.
@@ -113,7 +113,13 @@ def to_int32(x: Any) -> Any:
     return x.astype(np.int32)
 
 
+def dim_multiple(itemsize: int) -> int:
+    """What the kernels' head dims are multiples of."""
+    return 16 if itemsize == 1 else 8
+
+
 def _pad_dim(x: jax.Array) -> jax.Array:
     """Appends zeros to the last axis, which change neither the scores nor the other outputs."""
-    missing = -x.shape[-1] % DIM_MULTIPLE if x.shape[-1] else DIM_MULTIPLE
+    multiple = dim_multiple(x.dtype.itemsize)
+    missing = -x.shape[-1] % multiple if x.shape[-1] else multiple
     return jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, missing)]) if missing else x

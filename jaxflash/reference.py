@@ -2,6 +2,7 @@
 
 It shares nothing with the kernels or the argument checks but the dropout bits. Both matrix products
 are rounded to the dtype of the inputs, so pass float32 or float64 inputs to get a ground truth.
+In fp8 only the weights are rounded, as in FlashAttention-3, and descales serve inputs of any dtype.
 `deterministic`, `precision` and `backend` have no effect.
 """
 
@@ -14,6 +15,8 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxflash import dropout
+
+_FP8 = jnp.float8_e4m3fn
 
 
 class _Scores(NamedTuple):
@@ -28,6 +31,7 @@ class _Scores(NamedTuple):
     sinks: Any
     kept: jax.Array | None
     dropout_rate: float
+    descales: list[Any]  # Those of q, k and v, for each query: `[*batch, heads, queries, 1]`.
 
 
 def reference(
@@ -53,6 +57,9 @@ def reference(
     dropout_key: Any = None,
     batch_ids: Any = None,
     head_ids: Any = None,
+    q_descale: ArrayLike | None = None,
+    k_descale: ArrayLike | None = None,
+    v_descale: ArrayLike | None = None,
     deterministic: bool = False,
     precision: Any = None,
     out_dtype: DTypeLike | None = None,
@@ -91,7 +98,8 @@ def reference(
         kept = dropout.mask(
             dropout_key, dropout_rate, ids[..., None, None, None], _heads(head_ids, q), position, j
         )
-    scores = _Scores(scale, softcap, added, score_mod, indices, visible, sinks, kept, dropout_rate)
+    descales = [_by_head(x, q, k, q.shape[:-3])[..., None, None] for x in (q_descale, k_descale, v_descale)]
+    scores = _Scores(scale, softcap, added, score_mod, indices, visible, sinks, kept, dropout_rate, descales)
     out, lse = _attend(q, k, v, q_exists, kv_exists, scores, out_dtype)
     return (out, lse) if return_lse else out
 
@@ -117,6 +125,9 @@ def varlen_reference(
     dropout_key: Any = None,
     batch_ids: Any = None,
     head_ids: Any = None,
+    q_descale: ArrayLike | None = None,
+    k_descale: ArrayLike | None = None,
+    v_descale: ArrayLike | None = None,
     deterministic: bool = False,
     precision: Any = None,
     out_dtype: DTypeLike | None = None,
@@ -143,6 +154,10 @@ def varlen_reference(
     def of_own_sequence(member: jax.Array, x: jax.Array) -> jax.Array:
         return jnp.where(member, x, 0).sum(axis=1, keepdims=True)
 
+    def for_each_query(x: jax.Array) -> jax.Array:
+        """From `[sequences, heads]` to `[heads, queries, 1]`."""
+        return jnp.where(q_member, x.T[:, None], 0).sum(-1, keepdims=True)
+
     ids = jnp.arange(len(cu_q) - 1)
     position = i + of_own_sequence(q_member, key_end - cu_q[1:])  # As a row of k.
     visible = of_own_sequence(q_member, ids) == of_own_sequence(kv_member, ids).T
@@ -155,19 +170,30 @@ def varlen_reference(
     added, kept = [], None
     if alibi_slopes is not None:
         slopes = jnp.broadcast_to(_wide(alibi_slopes, q), (len(ids), q.shape[1]))
-        added.append(-jnp.where(q_member, slopes.T[:, None], 0).sum(-1, keepdims=True) * abs(j.T - position))
+        added.append(-for_each_query(slopes) * abs(j.T - position))
     if dropout_rate:
         sequence = of_own_sequence(q_member, ids if batch_ids is None else jnp.asarray(batch_ids))
         kept = dropout.mask(
             dropout_key, dropout_rate, sequence, _heads(head_ids, q), position - first, j.T - first
         )
-    scores = _Scores(scale, softcap, added, score_mod, indices, visible, sinks, kept, dropout_rate)
+    descales = [for_each_query(_by_head(x, q, k, ids.shape)) for x in (q_descale, k_descale, v_descale)]
+    scores = _Scores(scale, softcap, added, score_mod, indices, visible, sinks, kept, dropout_rate, descales)
     out, lse = _attend(q, k, v, q_member.any(axis=1), kv_member.any(axis=1), scores, out_dtype)
     return (out, lse) if return_lse else out
 
 
+def wide_dtype(q: jax.Array) -> DTypeLike:
+    return jnp.float32 if q.dtype == _FP8 else jnp.promote_types(q.dtype, jnp.float32)
+
+
 def _wide(x: Any, q: jax.Array) -> jax.Array:
-    return jnp.asarray(x, jnp.promote_types(q.dtype, jnp.float32))
+    return jnp.asarray(x, wide_dtype(q))
+
+
+def _by_head(descale: Any, q: jax.Array, k: jax.Array, sequences: tuple[int, ...]) -> jax.Array:
+    """As `[*sequences, heads]`."""
+    descale = jnp.broadcast_to(_wide(1 if descale is None else descale, q), (*sequences, k.shape[-2]))
+    return descale.repeat(q.shape[-2] // max(k.shape[-2], 1), axis=-1)
 
 
 def _heads(head_ids: Any, q: jax.Array) -> jax.Array:
@@ -221,7 +247,9 @@ def _attend(
     how: _Scores,
     out_dtype: DTypeLike | None,
 ) -> tuple[jax.Array, jax.Array]:
-    wide = jnp.promote_types(q.dtype, jnp.float32)
+    wide, in_fp8, (q_descale, k_descale, v_descale) = wide_dtype(q), q.dtype == _FP8, how.descales
+    if in_fp8:
+        q, k, v, out_dtype = _wide(q, q), _wide(k, q), _wide(v, q), out_dtype or jnp.bfloat16
     group = q.shape[-2] // max(k.shape[-2], 1)
     scale = max(q.shape[-1], 1) ** -0.5 if how.scale is None else how.scale
     q = jnp.where(q_exists[..., None, None], q, 0)
@@ -229,6 +257,7 @@ def _attend(
     q_exists = q_exists[..., None, :, None]
 
     scores = jnp.einsum("...qhd,...khd->...hqk", q, k, precision="highest").astype(wide) * _wide(scale, q)
+    scores *= q_descale * k_descale
     if how.softcap is not None:
         scores = how.softcap * jnp.tanh(scores / how.softcap)
     scores = sum((x.astype(wide) for x in how.added), scores)
@@ -245,12 +274,16 @@ def _attend(
     empty = peak == -jnp.inf
     weights, sink = (jnp.exp(x - jnp.where(empty, 0, peak)) for x in (scores, sink))
     total = jnp.where(empty, 1, weights.sum(axis=-1, keepdims=True) + sink)
+    if in_fp8:
+        top = jnp.where(best == -jnp.inf, 0, best)
+        weights = _wide((jnp.exp(scores - top) * 256).astype(_FP8), q) / 256
+        weights *= jnp.exp(best - jnp.where(empty, 0, peak))
     weights /= total
     if how.kept is not None:
         weights = jnp.where(how.kept, weights / ((1 - how.dropout_rate) or 1), 0)
 
     weights = weights.astype(v.dtype)
     out = jnp.einsum("...hqk,...khd->...qhd", weights, v, precision="highest", preferred_element_type=wide)
-    out = jnp.where((best == -jnp.inf).swapaxes(-2, -3), 0, out)
+    out = jnp.where((best == -jnp.inf).swapaxes(-2, -3), 0, out * v_descale.swapaxes(-2, -3))
     lse = jnp.where(empty, -jnp.inf, peak + jnp.log(total))
     return out.astype(v.dtype if out_dtype is None else out_dtype), lse[..., 0].swapaxes(-1, -2)

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from jaxflash.reference import reference
+from jaxflash.reference import reference, wide_dtype
 
 
 def paged_reference(
@@ -28,7 +28,7 @@ def paged_reference(
 ) -> Any:
     """What `paged_attention` computes, in plain `jax.numpy`. It takes the same options.
 
-    The cache is descaled and rounded to the dtype of q, so pass q in float32 or float64 to get a
+    Unless q is fp8, the cache is descaled and rounded to its dtype. Pass q in float32 or float64 to get a
     ground truth. `plan` and `batch_invariant` have no effect. With `cu_seqlens_q` it takes memory
     for every sequence to have all the queries.
     """
@@ -37,6 +37,9 @@ def paged_reference(
         k_pages, v_pages = k_pages
     elif v_pages is None:
         v_pages, v_descale = k_pages[..., :v_dim], k_descale if v_descale is None else v_descale
+    if q.dtype == jnp.float8_e4m3fn:
+        options |= {"k_descale": k_descale, "v_descale": v_descale}
+        k_descale = v_descale = None
     sequences = len(q) if cu_seqlens_q is None else len(cu_seqlens_q) - 1
     table = jnp.arange(sequences) if page_table is None else jnp.asarray(page_table)
     table = table[:, None] if table.ndim == 1 else table
@@ -44,7 +47,7 @@ def paged_reference(
     found = ((table >= 0) & (table < pages)).repeat(page_size, axis=1)  # [sequences, keys]
 
     def gathered(x: Any, descale: Any) -> jax.Array:
-        x = jnp.asarray(x).astype(jnp.promote_types(q.dtype, jnp.float32))
+        x = jnp.asarray(x).astype(wide_dtype(q))
         x = jnp.pad(x, [(0, 1), (0, 0), (0, 0), (0, 0)])[table.clip(0, pages)]
         x = jnp.where(found[..., None, None], x.reshape(*found.shape, *x.shape[-2:]), 0)
         if descale is not None:

@@ -1,7 +1,8 @@
 """The one rule by which results are judged, which is FlashAttention's.
 
 Against the reference in a wider dtype, our largest error may be twice that of the same reference
-run in the inputs' dtype, plus a floor for rounding. No test sets a tolerance.
+run in the inputs' dtype, plus a floor for rounding. No test sets a tolerance. In fp8, the reference
+rounds the weights to e4m3, as FlashAttention-3 does.
 """
 
 import contextlib
@@ -15,6 +16,8 @@ import numpy as np
 import jaxflash
 
 EPS32 = float(np.finfo(np.float32).eps)
+FP8 = jnp.float8_e4m3fn
+EPS_FP8_SUM = 2.0**-12  # Hopper's tensor cores sum products of fp8 in about 13 bits.
 # The options that are never traced. `learn` names the options whose gradients are wanted too.
 STATIC = ("causal", "out_dtype", "softcap", "dropout_rate", "deterministic", "precision", "learn")
 # `functions` makes the options `mask` and `score_mod` from the option `table`, which they may close over.
@@ -54,13 +57,24 @@ def assert_accurate(results, q, k, v, d_out=None, d_lse=None, **options):
     exact, plain = _references(q, k, v, d_out, d_lse, options)
     # Even exact products are summed in fp32, and weights are recovered from an fp32 lse.
     summing = EPS32 * math.sqrt(max(q.shape[-1], exact["out"].shape[-1]))
-    rounding = float(jnp.finfo(q.dtype).eps) + summing + EPS32 * largest(exact["lse"])
+    eps, of_scores = float(jnp.finfo(q.dtype).eps), 0.0
+    if q.dtype == FP8:  # The inputs are exact, and the plain algorithm rounds the weights.
+        eps = float(jnp.finfo(plain["out"].dtype).eps) + EPS_FP8_SUM
+        of_scores = EPS_FP8_SUM * _score_bound(q, k, options)
+    rounding = eps + summing + of_scores + EPS32 * largest(exact["lse"])
     for name, actual in results.items():
         if name == "lse":
-            floor = (EPS32 + summing) * max(1, largest(exact["lse"]))
+            floor = (EPS32 + summing) * max(1, largest(exact["lse"])) + of_scores
         else:
             floor = rounding * max(largest(exact[name]), largest(exact.get(f"cancelled_{name}", 0)))
         assert_within_rule(actual, exact[name], plain[name], floor=floor, name=name)
+
+
+def _score_bound(q, k, options):
+    """What no partial sum of a scaled `q·k` exceeds."""
+    factors = [np.linalg.norm(np.asarray(x, np.float32), axis=-1) for x in (q, k)]
+    factors += [options.get("scale", q.shape[-1] ** -0.5), *(options.get(f"{x}_descale", 1) for x in "qk")]
+    return math.prod(map(largest, factors))
 
 
 def largest(x):

@@ -4,10 +4,9 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxflash
-from tests.accuracy import assert_accurate
-from tests.problems import Problem, run
+from tests.accuracy import FP8, assert_accurate
+from tests.problems import Problem, out_dtype, run
 
-FP8 = jnp.float8_e4m3fn
 INT_MIN, INT_MAX = -(2**31), 2**31 - 1
 
 
@@ -87,7 +86,7 @@ def check(problem, backend):
 
 
 def judge(problem, results):
-    assert results["out"].dtype == problem.options.get("out_dtype", problem.q.dtype)
+    assert results["out"].dtype == out_dtype(problem)
     assert results["lse"].dtype == np.float32
     options = {name: np.asarray(x) if isinstance(x, list) else x for name, x in problem.options.items()}
     assert_accurate(results, problem.q, problem.k, problem.v, **options)

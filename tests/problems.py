@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxflash
-from tests.accuracy import STATIC, assert_accurate, differentiate
+from tests.accuracy import FP8, STATIC, assert_accurate, differentiate
 
 
 @dataclasses.dataclass
@@ -85,6 +85,16 @@ def _draw(q_rows, kv_rows, *, heads=(1, 1), dims=(64, 64), dtype=jnp.bfloat16, l
     return Problem(*(x.astype(dtype) for x in (q, k, v, d_out)), d_lse, options)
 
 
+def in_fp8(problem):
+    """The forward alone, on inputs in e4m3 that use much of its range, with descales that differ by head."""
+    q, options = problem.q, problem.options
+    sequences = (len(options["cu_seqlens_q"]) - 1,) if "cu_seqlens_q" in options else q.shape[:-3]
+    descales = np.random.default_rng(1).uniform(0.5, 1.5, (3, *sequences, problem.k.shape[-2])) / 64
+    descales = dict(zip(("q_descale", "k_descale", "v_descale"), descales.astype(np.float32), strict=True))
+    arrays = jax.tree.map(lambda x: (np.float32(64) * x).clip(-448, 448).astype(FP8), problem.arrays[:3])
+    return Problem(*arrays, None, None, descales | options)
+
+
 def check(problem, backend):
     """Runs a problem with NaN in all its padding, judges the results, and returns them."""
     results = run(poisoned(problem), backend)
@@ -94,15 +104,21 @@ def check(problem, backend):
 
 def judge(problem, results):
     """Asserts that results are accurate and of the right dtypes, and exactly 0 where they must be."""
-    assert results["out"].dtype == problem.options.get("out_dtype", problem.q.dtype)
+    assert results["out"].dtype == out_dtype(problem)
     assert results["lse"].dtype == np.float32
-    assert all(results[name].dtype == problem.q.dtype for name in ("dq", "dk", "dv"))
+    gradients = () if problem.d_out is None else ("dq", "dk", "dv")
+    assert all(results[name].dtype == problem.q.dtype for name in gradients)
     assert_accurate(results, *problem.arrays, **_as_arrays(problem.options))
     for name in problem.options.get("learn", ()):
         assert results[f"d_{name}"].dtype == problem.options[name].dtype
     no_key, (_, kv_padding) = results["lse"] == -np.inf, padding(problem)
     for name, rows in (("out", no_key), ("dq", no_key), ("dk", kv_padding), ("dv", kv_padding)):
-        assert (results[name][rows] == 0).all(), f"{name} is not exactly 0 in a row that takes no part"
+        if name in ("out", *gradients):
+            assert (results[name][rows] == 0).all(), f"{name} is not exactly 0 in a row that takes no part"
+
+
+def out_dtype(problem):
+    return problem.options.get("out_dtype", jnp.bfloat16 if problem.q.dtype == FP8 else problem.q.dtype)
 
 
 def run(problem, backend):

@@ -20,6 +20,7 @@ type Window = tuple[ArrayLike | None, ArrayLike | None]
 
 MAX_DIM = 512
 DTYPES = tuple(map(jnp.dtype, ("bfloat16", "float16", "float32")))
+FP8 = jnp.dtype(jnp.float8_e4m3fn)
 
 
 def as_array(name: str, x: Any) -> Any:
@@ -94,14 +95,19 @@ def flag(name: str, x: Any) -> bool:
     return bool(x)
 
 
-def check_tensors(q: Any, k: Any, v: Any, *, packed: bool) -> tuple[Any, Any, Any]:
+def check_dtype(name: str, x: Any, *, fp8: bool) -> None:
+    if dtype_of(x) not in DTYPES and not (fp8 and x.dtype == FP8):
+        quantized = f", or quantize it to {FP8}" if fp8 else ""
+        raise TypeError(f"{name} has dtype {x.dtype}. Cast it to bfloat16, float16 or float32{quantized}.")
+
+
+def check_tensors(q: Any, k: Any, v: Any, *, packed: bool, fp8: bool = False) -> tuple[Any, Any, Any]:
     q, k, v = as_array("q", q), as_array("k", k), as_array("v", v)
     layout = "[tokens, heads, dim]" if packed else "[*batch, seq, heads, dim]"
     for name, x in (("q", q), ("k", k), ("v", v)):
         if x.ndim < 3 or (packed and x.ndim > 3):
             raise ValueError(f"{name} must be {layout}, but has shape {x.shape}.")
-        if dtype_of(x) not in DTYPES:
-            raise TypeError(f"{name} has dtype {x.dtype}. Cast it to bfloat16, float16 or float32.")
+        check_dtype(name, x, fp8=fp8)
         if x.shape[-1] > MAX_DIM:
             raise ValueError(f"{name} has head dim {x.shape[-1]}, but at most {MAX_DIM} is supported.")
         if x.shape[-3] > FAR:

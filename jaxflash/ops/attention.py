@@ -11,6 +11,7 @@ from jaxflash.call import Call, flash_attention
 from jaxflash.ops import arguments
 from jaxflash.ops.arguments import Integers, Window
 from jaxflash.ops.block_mask import BlockMask, fit
+from jaxflash.ops.descales import check_descales
 from jaxflash.ops.options import check_options
 from jaxflash.ops.values import check_values
 from jaxflash.spec import Backend
@@ -39,6 +40,9 @@ def attention(
     dropout_key: ArrayLike | None = None,
     batch_ids: Integers | None = None,
     head_ids: Integers | None = None,
+    q_descale: ArrayLike | None = None,
+    k_descale: ArrayLike | None = None,
+    v_descale: ArrayLike | None = None,
     deterministic: bool = False,
     precision: PrecisionLike = None,
     out_dtype: DTypeLike | None = None,
@@ -52,7 +56,8 @@ def attention(
     they hold NaN. Those that only `mask` or `segment_ids` hide must be finite.
 
     Args:
-        q: `[*batch, queries, heads, dim]` in bfloat16, float16 or float32, with `dim <= 512`.
+        q: `[*batch, queries, heads, dim]` in bfloat16, float16, float32 or float8_e4m3fn, with
+            `dim <= 512`.
         k: `[*batch, keys, kv_heads, dim]`, where `kv_heads` divides `heads`.
         v: `[*batch, keys, kv_heads, v_dim]`, with `v_dim <= 512`.
         q_lengths: `[*batch]`. Queries from this index on are padding.
@@ -78,16 +83,21 @@ def attention(
         dropout_key: a key of `jax.random`. `dropout_mask` tells which weights it keeps.
         batch_ids: `[*batch]`. The number by which dropout knows each sequence, by default its index.
         head_ids: `[heads]`. The same for heads. Equal ids drop the same weights.
+        q_descale: for inputs in fp8, a factor on q that broadcasts to `[*batch, kv_heads]`. See
+            `quantize_fp8`. One that is missing counts as 1, with a warning.
+        k_descale: the same for k.
+        v_descale: the same for v.
         deterministic: whether the gradients must have the same bits on every run.
         precision: as in `jax.lax.dot`. A level below the highest lets float32 be multiplied in TF32.
-        out_dtype: the dtype of q (the default), or float32.
+        out_dtype: the dtype of q (the default), or float32. In fp8, bfloat16 (the default), float16
+            or float32.
         return_lse: whether to return the log-sum-exp of each row's scores too.
         backend: "hopper" or "portable". None picks the fastest that supports the call.
 
     Returns:
         The output, `[*batch, queries, heads, v_dim]`. With `return_lse`, a pair of that and the
         natural log-sum-exp, `[*batch, queries, heads]` in float32. Both are differentiable in every
-        array of floats, also those that `score_mod` closes over.
+        array of floats, also those that `score_mod` closes over. A call in fp8 has no derivative.
     """
     call = dense_call(
         q,
@@ -111,6 +121,9 @@ def attention(
         dropout_key=dropout_key,
         batch_ids=batch_ids,
         head_ids=head_ids,
+        q_descale=q_descale,
+        k_descale=k_descale,
+        v_descale=v_descale,
         deterministic=deterministic,
         precision=precision,
         out_dtype=out_dtype,
@@ -131,16 +144,21 @@ def dense_call(
     segment_ids: Any = None,
     bias: Any = None,
     mask: Any = None,
+    q_descale: Any = None,
+    k_descale: Any = None,
+    v_descale: Any = None,
     **options: Any,
 ) -> Call:
     """Checks the arguments of `attention`."""
-    q, k, v = arguments.check_tensors(q, k, v, packed=False)
+    q, k, v = arguments.check_tensors(q, k, v, packed=False, fp8=True)
     batch, (queries, heads), keys = q.shape[:-3], q.shape[-3:-1], k.shape[-3]
     function, mask = (mask, None) if callable(mask) else (None, mask)
     spec, extras = check_options(q, batch, "*batch", mask=function, **options)
     members = arguments.per_sequence(
         batch, "[*batch]", q_lengths=q_lengths, kv_lengths=kv_lengths, kv_starts=kv_starts, q_offset=q_offset
     )
+    descales = q_descale, k_descale, v_descale
+    members |= check_descales(q, descales, (*batch, k.shape[-2]), "[*batch, kv_heads]")
     scores = (*batch, heads, queries, keys), "[*batch, heads, q, kv]"
     if isinstance(function, BlockMask):
         members |= fit(function, scores[0], members.get("q_offset"))

@@ -7,7 +7,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxflash.ops.arguments import as_array, dtype_of, flag, integers, is_real, per_sequence, reals
+from jaxflash.ops.arguments import (
+    DTYPES,
+    FP8,
+    as_array,
+    dtype_of,
+    flag,
+    integers,
+    is_real,
+    per_sequence,
+    reals,
+)
 from jaxflash.ops.block_mask import unpack
 from jaxflash.ops.functions import trace_score
 from jaxflash.spec import Extras, Spec
@@ -154,11 +164,13 @@ def _window(window: Any) -> list[Any]:
 
 
 def _out_dtype(out_dtype: Any, dtype: np.dtype) -> np.dtype:
+    allowed = DTYPES if dtype == FP8 else (dtype, jnp.dtype("float32"))
     if out_dtype is None:
-        return dtype
+        return allowed[0]
     try:
-        if jnp.dtype(out_dtype) in (dtype, jnp.float32):
+        if jnp.dtype(out_dtype) in allowed:
             return jnp.dtype(out_dtype)
     except TypeError:
         pass
-    raise TypeError(f"out_dtype must be float32 or the dtype of q ({dtype}), but got {out_dtype!r}.")
+    others = "for inputs in fp8 bfloat16 or float16" if dtype == FP8 else f"the dtype of q ({dtype})"
+    raise TypeError(f"out_dtype must be float32 or {others}, but got {out_dtype!r}.")

@@ -11,6 +11,7 @@ from jax.typing import ArrayLike, DTypeLike
 from jaxflash.call import Call, flash_attention
 from jaxflash.ops import arguments, pages
 from jaxflash.ops.arguments import Integers, Window
+from jaxflash.ops.descales import check_descales
 from jaxflash.ops.options import check_options
 from jaxflash.ops.plan import PagedPlan
 from jaxflash.ops.values import check_values
@@ -38,6 +39,7 @@ def paged_attention(
     sinks: ArrayLike | None = None,
     mask: Callable[..., Any] | None = None,
     score_mod: Callable[..., Any] | None = None,
+    q_descale: ArrayLike | None = None,
     k_descale: ArrayLike | None = None,
     v_descale: ArrayLike | None = None,
     precision: PrecisionLike = None,
@@ -53,7 +55,7 @@ def paged_attention(
 
     Args:
         q: `[sequences, q_len, heads, dim]`, or `[tokens, heads, dim]` with `cu_seqlens_q`, in bfloat16,
-            float16 or float32.
+            float16, float32 or float8_e4m3fn.
         k_pages: `[pages, page_size, kv_heads, dim]`, with `dim <= 512`. It has the dtype of q, or under
             bfloat16 and float16 may be float8_e4m3fn.
         v_pages: `[pages, page_size, kv_heads, v_dim]`. If None, `k_pages` is either keys and values stacked
@@ -79,10 +81,13 @@ def paged_attention(
             the sequence.
         score_mod: from `(score, sequence, head, q, kv)` to the score that the softmax gets, after the
             softcap and ALiBi.
-        k_descale: a factor on the cache's keys that broadcasts to `[sequences, kv_heads]`, by default 1.
+        q_descale: for q in fp8, a factor on it that broadcasts to `[sequences, kv_heads]`. Such a call warns
+            if any of the three descales is missing.
+        k_descale: the same for the cache's keys, whatever the dtype of q. By default it is 1.
         v_descale: the same for the values. In latent attention it is `k_descale` by default.
         precision: as in `jax.lax.dot`. A level below the highest lets float32 be multiplied in TF32.
-        out_dtype: the dtype of q (the default), or float32.
+        out_dtype: the dtype of q (the default), or float32. In fp8, bfloat16 (the default), float16
+            or float32.
         return_lse: whether to return the log-sum-exp of each row's scores too.
         backend: "hopper" or "portable". None picks the fastest that supports the call.
 
@@ -109,6 +114,7 @@ def paged_attention(
         sinks=sinks,
         mask=mask,
         score_mod=score_mod,
+        q_descale=q_descale,
         k_descale=k_descale,
         v_descale=v_descale,
         precision=precision,
@@ -130,6 +136,7 @@ def paged_call(
     plan: Any = None,
     batch_invariant: Any = False,
     v_dim: Any = None,
+    q_descale: Any = None,
     k_descale: Any = None,
     v_descale: Any = None,
     **options: Any,
@@ -145,9 +152,8 @@ def paged_call(
     members = arguments.per_sequence((sequences,), "[sequences]", kv_lengths=kv_lengths, kv_starts=kv_starts)
     if v is None and not paging.fused and v_descale is None:
         v_descale = k_descale
-    for name, x in (("k_descale", k_descale), ("v_descale", v_descale)):
-        if x is not None:
-            members[name] = arguments.reals(name, x, (sequences, k.shape[-2]), "[sequences, kv_heads]")
+    descales = q_descale, k_descale, v_descale
+    members |= check_descales(q, descales, (sequences, k.shape[-2]), "[sequences, kv_heads]", paged=True)
 
     spec, extras = check_options(q, (sequences,), "sequences", **options)
     invariant = arguments.flag("batch_invariant", batch_invariant)

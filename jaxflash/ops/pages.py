@@ -5,12 +5,11 @@ from typing import Any
 
 import jax.numpy as jnp
 
-from jaxflash.ops.arguments import DTYPES, MAX_DIM, as_array, count, dtype_of, integers
+from jaxflash.ops.arguments import DTYPES, FP8, MAX_DIM, as_array, check_dtype, count, dtype_of, integers
 from jaxflash.paging import Paging
 from jaxflash.sequences import FAR
 
 MAX_LATENT_DIM = 576
-FP8 = jnp.dtype(jnp.float8_e4m3fn)
 _PAGES = "[pages, page_size, kv_heads, dim]"
 
 
@@ -21,8 +20,7 @@ def check_queries(q: Any, *, packed: bool) -> Any:
             "q must be [sequences, q_len, heads, dim], or [tokens, heads, dim] with cu_seqlens_q, but has "
             f"shape {q.shape} {'with' if packed else 'without'} it."
         )
-    if dtype_of(q) not in DTYPES:
-        raise TypeError(f"q has dtype {q.dtype}. Cast it to bfloat16, float16 or float32.")
+    check_dtype("q", q, fp8=True)
     if (tokens := math.prod(q.shape[:-2])) > FAR:
         raise ValueError(f"q has {tokens} tokens, but at most {FAR} are supported.")
     return q

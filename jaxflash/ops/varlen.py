@@ -9,6 +9,7 @@ from jax.typing import ArrayLike, DTypeLike
 from jaxflash.call import Call, flash_attention
 from jaxflash.ops import arguments
 from jaxflash.ops.arguments import Integers, Window
+from jaxflash.ops.descales import check_descales
 from jaxflash.ops.options import check_options
 from jaxflash.ops.values import check_values
 from jaxflash.spec import Backend
@@ -35,6 +36,9 @@ def varlen_attention(
     dropout_key: ArrayLike | None = None,
     batch_ids: Integers | None = None,
     head_ids: Integers | None = None,
+    q_descale: ArrayLike | None = None,
+    k_descale: ArrayLike | None = None,
+    v_descale: ArrayLike | None = None,
     deterministic: bool = False,
     precision: PrecisionLike = None,
     out_dtype: DTypeLike | None = None,
@@ -48,7 +52,8 @@ def varlen_attention(
     if it holds NaN.
 
     Args:
-        q: `[q_tokens, heads, dim]` in bfloat16, float16 or float32, with `dim <= 512`.
+        q: `[q_tokens, heads, dim]` in bfloat16, float16, float32 or float8_e4m3fn, with
+            `dim <= 512`.
         k: `[kv_tokens, kv_heads, dim]`, where `kv_heads` divides `heads`.
         v: `[kv_tokens, kv_heads, v_dim]`, with `v_dim <= 512`.
         cu_seqlens_q: `[sequences + 1]`. Sequence `s` has the queries from `cu_seqlens_q[s]` up to
@@ -71,16 +76,21 @@ def varlen_attention(
         dropout_key: a key of `jax.random`. `dropout_mask` tells which weights it keeps.
         batch_ids: `[sequences]`. The number by which dropout knows each sequence, by default its index.
         head_ids: `[heads]`. The same for heads. Equal ids drop the same weights.
+        q_descale: for inputs in fp8, a factor on q that broadcasts to `[sequences, kv_heads]`. See
+            `quantize_fp8`. One that is missing counts as 1, with a warning.
+        k_descale: the same for k.
+        v_descale: the same for v.
         deterministic: whether the gradients must have the same bits on every run.
         precision: as in `jax.lax.dot`. A level below the highest lets float32 be multiplied in TF32.
-        out_dtype: the dtype of q (the default), or float32.
+        out_dtype: the dtype of q (the default), or float32. In fp8, bfloat16 (the default), float16
+            or float32.
         return_lse: whether to return the log-sum-exp of each row's scores too.
         backend: "hopper" or "portable". None picks the fastest that supports the call.
 
     Returns:
         The output, `[q_tokens, heads, v_dim]`. With `return_lse`, a pair of that and the natural
         log-sum-exp, `[q_tokens, heads]` in float32. Both are differentiable in every
-        array of floats, also those that `score_mod` closes over.
+        array of floats, also those that `score_mod` closes over. A call in fp8 has no derivative.
     """
     call = packed_call(
         q,
@@ -102,6 +112,9 @@ def varlen_attention(
         dropout_key=dropout_key,
         batch_ids=batch_ids,
         head_ids=head_ids,
+        q_descale=q_descale,
+        k_descale=k_descale,
+        v_descale=v_descale,
         deterministic=deterministic,
         precision=precision,
         out_dtype=out_dtype,
@@ -119,10 +132,13 @@ def packed_call(
     *,
     kv_lengths: Any = None,
     kv_starts: Any = None,
+    q_descale: Any = None,
+    k_descale: Any = None,
+    v_descale: Any = None,
     **options: Any,
 ) -> Call:
     """Checks the arguments of `varlen_attention`."""
-    q, k, v = arguments.check_tensors(q, k, v, packed=True)
+    q, k, v = arguments.check_tensors(q, k, v, packed=True, fp8=True)
     q_tokens, kv_tokens = q.shape[0], k.shape[0]
     if cu_seqlens_k is None and q_tokens != kv_tokens:
         raise ValueError(f"cu_seqlens_k is needed, because q has {q_tokens} tokens and k has {kv_tokens}.")
@@ -136,5 +152,7 @@ def packed_call(
     sequences = cu_seqlens_q.shape[0] - 1
     spec, extras = check_options(q, (sequences,), "sequences", **options)
     members = arguments.per_sequence((sequences,), "[sequences]", kv_lengths=kv_lengths, kv_starts=kv_starts)
+    descales = q_descale, k_descale, v_descale
+    members |= check_descales(q, descales, (sequences, k.shape[-2]), "[sequences, kv_heads]")
     extras = extras._replace(cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=cu_seqlens_k, **members)
     return Call(spec, q, k, v, check_values(extras, q_tokens, kv_tokens))

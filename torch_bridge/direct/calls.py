@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import torch
 
-from jaxflash.call import DIM_MULTIPLE
+from jaxflash.call import dim_multiple
 from jaxflash.kernels import hopper
 from jaxflash.ops import appending
 from jaxflash.spec import AXES, DESCALES, REAL, TABLES, Extras, Spec
@@ -156,11 +156,12 @@ def _is_empty(q: torch.Tensor, k: torch.Tensor, extras: Extras) -> bool:
 def _is_plain(q: torch.Tensor, v: torch.Tensor) -> bool:
     """Whether there is at most one batch axis, and no head dim to pad."""
     dim, v_dim = q.shape[-1], v.shape[-1]
-    return q.ndim < 5 and dim > 0 and v_dim > 0 and not (dim | v_dim) % DIM_MULTIPLE
+    return q.ndim < 5 and dim > 0 and v_dim > 0 and not (dim | v_dim) % dim_multiple(q.dtype.itemsize)
 
 
 def _plain(x: torch.Tensor) -> torch.Tensor:
-    missing = -x.shape[-1] % DIM_MULTIPLE if x.shape[-1] else DIM_MULTIPLE
+    multiple = dim_multiple(x.dtype.itemsize)
+    missing = -x.shape[-1] % multiple if x.shape[-1] else multiple
     x = torch.nn.functional.pad(x, (0, missing)) if missing else x
     return x.flatten(0, -4) if x.ndim > 4 else x
 

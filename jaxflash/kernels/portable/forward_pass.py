@@ -8,6 +8,7 @@ from jax import lax
 
 from jaxflash.block_lists import BlockLists
 from jaxflash.devices import processors
+from jaxflash.kernels.portable import fp8
 from jaxflash.kernels.portable.products import pairwise, weighted_sum
 from jaxflash.kernels.portable.schedule import grid_over, in_order, lists_for, this_program
 from jaxflash.kernels.portable.split_pass import split_forward
@@ -34,7 +35,7 @@ def _kernel(
     program = this_program(spec, extras, lists, tiles, q.shape[1], k.shape[1])
     batch, queries, head = program.batch, program.held, program.head
     kv_head = lax.div(head, jnp.int32(q.shape[2] // k.shape[2]))
-    scorer, q_tile = program.scorer(head), q.load(batch, queries, head)
+    scorer, q_tile = program.scorer(head, kv_head), q.load(batch, queries, head)
 
     def visit(keys: Block, state: _State) -> _State:
         acc, peak, total = state
@@ -55,10 +56,11 @@ def forward(
     spec: Spec, q: jax.Array, k: jax.Array, v: jax.Array, extras: Extras, *, interpret: bool
 ) -> tuple[jax.Array, jax.Array]:
     """The output and its lse. With `interpret`, as plain XLA operations, which a CPU can run."""
-    extras = in_order(extras)
+    q, extras = fp8.widened(q), in_order(extras)
     splitting = Splitting.of(spec, q, k, extras, spec.usable(processors("cpu" if interpret else "cuda")))
     if spec.paging is not None or (splitting.applies and not interpret):
         return split_forward(splitting, q, k, v, interpret)
+    k, v = fp8.widened(k), fp8.widened(v)  # Once, since every block of queries reads them.
     tiles = choose_tiles("forward", q, v, extras, interpret)
     out, lse = launch(
         functools.partial(_kernel, spec, tiles),

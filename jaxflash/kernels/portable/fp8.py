@@ -1,4 +1,4 @@
-"""Reads a cache that may be float8_e4m3fn. That goes as integers, since no GPU before sm_89 converts it."""
+"""Reads arrays that may be float8_e4m3fn. They go as integers, since no GPU before sm_89 converts it."""
 
 import jax
 import jax.numpy as jnp
@@ -7,6 +7,13 @@ from jax import lax
 from jaxflash.indices import Index
 from jaxflash.kernels.portable import target
 from jaxflash.kernels.portable.target import Run, Tensor
+
+
+def widened(x: jax.Array) -> jax.Array:
+    """The same values in bfloat16. From the bits, or XLA might skip the rounding that made them."""
+    if x.dtype != jnp.float8_e4m3fn:
+        return x
+    return _decode(lax.bitcast_convert_type(x, jnp.uint8)).astype(jnp.bfloat16)
 
 
 def as_codes(x: jax.Array, interpret: bool) -> jax.Array:

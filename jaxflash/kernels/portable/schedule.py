@@ -155,8 +155,8 @@ class Program:
             return [(jnp.int32(0), blocks, row, False)]
         return [(masked, blocks, row, True), (jnp.int32(0), masked, row, False)]
 
-    def scorer(self, head: Index) -> Scorer:
-        return Scorer.read(self.spec, self.extras, self.batch, self.sequence, head)
+    def scorer(self, head: Index, kv_head: Index = None) -> Scorer:
+        return Scorer.read(self.spec, self.extras, self.batch, self.sequence, head, kv_head)
 
     def weights(self, scores: Scores, shift: jax.Array) -> jax.Array:
         """P, for a block of queries. A padded one's shift hides it, unless a function gives it a NaN."""

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 import jaxflash
+from benchmarks import fp8, selection
 from benchmarks.calls import Inputs, hidden_keys, synchronize
 from benchmarks.rows import TABLE_REACH, Direction, Row
 
@@ -20,7 +21,10 @@ _dropout_mask = jax.jit(jaxflash.dropout_mask, static_argnums=(1, 2))
 
 
 class Reference:
-    """Allows twice the error of the plain algorithm in bf16, plus one rounding of the result."""
+    """Allows twice the error of the plain algorithm in bf16, plus one rounding of the result.
+
+    Where Q, K and V are all e4m3, that algorithm rounds its weights to e4m3 and nothing else.
+    """
 
     def __init__(self, row: Row, inputs: Inputs) -> None:
         self._names = {"forward": ["out"], "backward": [f"d{name}" for name in ("q", "k", "v", *row.learned)]}
@@ -42,11 +46,19 @@ class Reference:
             shares[name] = math.inf if math.isnan(worst) else worst
         return shares
 
+    def rms_error(self, out: torch.Tensor) -> float:
+        return fp8.rms_error(_by_token("out", out.detach()), self._exact["out"])
+
 
 def plain_attention(row: Row, inputs: Inputs, dtype: torch.dtype) -> dict[str, torch.Tensor]:
     """The output and the gradients, each laid out by `_by_token`, from whole score matrices."""
     if row.page_size:
         return {"out": torch.cat([_from_pages(row, inputs, i, dtype) for i in range(len(row.lengths))])}
+    if row.blocks:
+        return selection.plain_attention(row, inputs[:4], inputs.extras["block_indices"], dtype)
+    if row.all_fp8:
+        q, k, v = fp8.dequantize(inputs[:3], inputs.extras)
+        return {"out": fp8.plain_attention(q, k, v, row.causal, rounded=dtype != torch.float32).flatten(0, 1)}
     group = row.heads // row.kv_heads
     q, k, v, d_out = (x.flatten(0, -3).to(dtype) for x in inputs[:4])
     k, v = (x.repeat_interleave(group, dim=1) for x in (k, v))

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import jax
 import torch
 
+from benchmarks import fp8, selection
 from benchmarks.compiling import Compiler, Job
 from benchmarks.rows import Row
 
@@ -25,7 +26,7 @@ class Inputs(NamedTuple):
 
 
 def make_inputs(row: Row, device: str, seed: int = 0) -> Inputs:
-    """Standard normal tensors, in bf16 but for an fp8 cache. Every contender reads this same memory."""
+    """Standard normal tensors, in bf16 or quantised to e4m3. Every contender reads this same memory."""
     generator = torch.Generator(device).manual_seed(seed)
 
     def normal(shape: tuple[int, ...], dtype: torch.dtype = torch.bfloat16) -> torch.Tensor:
@@ -59,6 +60,11 @@ def make_inputs(row: Row, device: str, seed: int = 0) -> Inputs:
         return x.to(device, dtype).view(shape)
 
     q, k, v, d_out = map(normal, row.shapes())
+    if row.blocks:
+        return Inputs(q, k, v, d_out, selection.choose_blocks(row, generator))
+    if row.all_fp8:
+        (q, k, v), descales = zip(*(fp8.quantize(x, row.kv_heads) for x in (q, k, v)), strict=True)
+        return Inputs(q, k, v, d_out, dict(zip(fp8.DESCALES, descales, strict=True)))
     extras = {
         name: extra(name, shape, getattr(torch, dtype)) for name, (shape, dtype) in row.extras().items()
     }

@@ -41,7 +41,7 @@ def compile_job(job: Job) -> list[Compiled]:
     A block mask that is built beforehand has a program ahead of those, `(q, extras) -> leaves`.
     """
     attend, learned = partial(job.contender.attend, job.row), job.row.learned
-    dtypes = (jnp.bfloat16, job.row.kv_dtype, job.row.kv_dtype, jnp.bfloat16)
+    dtypes = (job.row.q_dtype, job.row.kv_dtype, job.row.kv_dtype, jnp.bfloat16)
     q, k, v, d_out = map(jax.ShapeDtypeStruct, job.row.shapes(), dtypes)
     extras = {name: jax.ShapeDtypeStruct(*array) for name, array in job.row.extras().items()}
     building = []

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, Literal
 
-from benchmarks import flex
+from benchmarks import fla_peer, flex
 from benchmarks.rows import Direction, Kind, Row
 
 NO_PEERS = "jaxflash is compared with itself"
@@ -61,6 +61,10 @@ def _jaxflash(backend: str, row: Row, q: Any, k: Any, v: Any, extras: Any) -> An
         mask = extras["block_mask"] if row.function == "beforehand" else flex.mask_function(row, extras)
         return jaxflash.attention(
             q, k, v, mask=mask, score_mod=flex.score_function(row, extras), backend=backend
+        )
+    if row.blocks:
+        return jaxflash.selection_attention(
+            q, k, v, **extras, block_size=row.block_size, causal=row.causal, backend=backend
         )
     window = None if row.window_left is None else (row.window_left, None)
     options: dict[str, Any] = {} if row.mask else {"causal": row.causal, "window": window}
@@ -146,7 +150,7 @@ def _fa3(row: Row, q: Any, k: Any, v: Any, extras: Any) -> Any:
     if row.packed:
         starts, longest = extras["cu_seqlens_q"], max(row.lengths)
         return fa3.flash_attn_varlen_func(q, k, v, starts, starts, longest, longest, **options)
-    return fa3.flash_attn_func(q, k, v, **options)
+    return fa3.flash_attn_func(q, k, v, **extras, **options)  # The extras are the descales, if any.
 
 
 def _fa3_limits(row: Row, direction: Direction) -> str | None:
@@ -189,7 +193,7 @@ BACKENDS = {
 PEERS = {
     peer.name: peer
     for peer in (
-        Contender("fa3", "torch", "fa3_fwd_interface", _fa3, _fa3_limits, ("softcap",)),
+        Contender("fa3", "torch", "fa3_fwd_interface", _fa3, _fa3_limits, ("softcap", "fp8")),
         Contender("fa3-jax", "jax", "flash_attn3_jax", _fa3_jax, _fa3_jax_limits),
         Contender("cudnn", "torch", "torch", _cudnn, _cudnn_limits, ("dropout", "bias")),
         Contender("cudnn-jax", "jax", "jax", _cudnn_jax, _cudnn_jax_limits),
@@ -208,6 +212,7 @@ PEERS = {
             block_mask=flex.torch_block_mask,
             caches_on_disk=True,
         ),
+        Contender("fla", "torch", fla_peer.MODULE, fla_peer.attend, fla_peer.limits, kind="selection"),
         *(
             Contender(
                 f"fa3-split{n}",

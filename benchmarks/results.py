@@ -9,7 +9,9 @@ from typing import Literal, Self
 
 from benchmarks.rows import Direction
 
-Board = Direction | Literal["decode", "flex forward", "flex backward"]  # A table of the scoreboard.
+Board = (
+    str  # A table of the scoreboard: a direction, "decode", or a group and a direction, as "flex forward".
+)
 
 
 @dataclasses.dataclass
@@ -22,6 +24,7 @@ class Outcome:
     seconds: float | None = None
     rounds: list[float] = dataclasses.field(default_factory=list)
     kernels: dict[str, float] = dataclasses.field(default_factory=dict)
+    rms_error: float | None = None  # Of an fp8 row's output, against fp32 on the dequantised inputs.
 
     @property
     def failed(self) -> bool:
@@ -33,7 +36,7 @@ class Race:
     """Every contender on one direction of one row.
 
     A variant's race also times jaxflash on the row's baseline, under the name that `on_baseline` gives.
-    Decode has `kv_bytes`, and is scored by them. The `flex` rows have tables, and means, of their own.
+    Decode has `kv_bytes`, and is scored by them. A group that is `apart` has tables and means of its own.
     """
 
     row: str
@@ -42,15 +45,15 @@ class Race:
     outcomes: dict[str, Outcome]
     baseline: str | None = None
     kv_bytes: int | None = None
-    flex: bool = False
+    apart: str | None = None
 
     @property
     def board(self) -> Board | None:
         """None for a variant."""
         if self.baseline:
             return None
-        if self.flex:
-            return "flex forward" if self.direction == "forward" else "flex backward"
+        if self.apart:
+            return f"{self.apart} {self.direction}"
         return "decode" if self.kv_bytes else self.direction
 
 
@@ -101,6 +104,12 @@ class Results:
     def ratio(self, race: Race, backend: str) -> float | None:
         """The backend's speed over the best peer's. Above 1, jaxflash leads."""
         return speed_over([race], backend, self.peers)
+
+    def error_ratio(self, race: Race, backend: str) -> float | None:
+        """The backend's RMS error over the best peer's. Below 1, jaxflash is the more exact."""
+        best = self.best_peer(race)
+        ours, theirs = race.outcomes[backend].rms_error, race.outcomes[best].rms_error if best else None
+        return ours / theirs if ours is not None and theirs else None
 
     def ratios(self, board: Board, backend: str) -> list[float]:
         return [ratio for race in self.races_in(board) if (ratio := self.ratio(race, backend))]

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 Direction = Literal["forward", "backward"]
-Kind = Literal["plain", "paged", "flex"]
+Kind = Literal["plain", "paged", "flex", "selection"]
 DIRECTIONS: tuple[Direction, ...] = ("forward", "backward")
 _OPTIONS = ("softcap", "alibi", "sinks", "deterministic", "dropout", "bias", "mask", "segment_ids", "fp8")
 TABLE_REACH = 128  # Longer distances share the last entry of a table of relative positions.
@@ -16,7 +16,7 @@ TABLE_REACH = 128  # Longer distances share the last entry of a table of relativ
 
 @dataclasses.dataclass(frozen=True)
 class Row:
-    """Self-attention over sequences of the given lengths, in bf16.
+    """Self-attention over sequences of the given lengths, in bf16 unless `fp8`.
 
     Attributes:
         bias: one of `[1, heads, q, kv]`. The backward gives its gradient if it is "learned".
@@ -25,13 +25,14 @@ class Row:
         baseline: for a variant, the name of the plain one that it is compared with. None on the scoreboard.
         page_size: if given, K and V lie in shuffled pages of this size, and the row is causal.
         q_len: in a paged row, how many of each sequence's last tokens are queries.
-        fp8: whether the pages hold e4m3, with a descale for each KV head.
+        fp8: whether K and V hold e4m3, with a descale for each KV head. Without pages, so does Q.
         function: if given, the mask comes as a function in place of `causal`: with its block mask built
             "beforehand", or "plain", which leaves that to the call.
         prefix: with a function, how many of the first keys every query sees.
         documents: with a function, the lengths of the documents in the sequence, which do not see each other.
         score: the array that a score function reads, by head and by distance.
         learns_score: whether the backward gives that array's gradient.
+        blocks: if not 0, each token and KV head sees at most so many blocks of `block_size` keys.
     """
 
     name: str
@@ -60,20 +61,33 @@ class Row:
     documents: tuple[int, ...] = ()
     score: Literal["slopes", "table"] | None = None
     learns_score: bool = False
+    blocks: int = 0
+    block_size: int = 64
 
     @property
     def kind(self) -> Kind:
         """Each kind of row has peers of its own."""
+        if self.blocks:
+            return "selection"
         return "paged" if self.page_size else "flex" if self.function else "plain"
 
     @property
     def directions(self) -> tuple[Direction, ...]:
-        return ("forward",) if self.group in ("decode", "serving") else DIRECTIONS
+        return ("forward",) if self.group in ("decode", "serving", "fp8") else DIRECTIONS
 
     @property
     def page_counts(self) -> list[int]:
         """How many pages each sequence has."""
         return [-(-length // self.page_size) for length in self.lengths] if self.page_size else []
+
+    @property
+    def all_fp8(self) -> bool:
+        """Whether Q is in e4m3 too, so that both products are."""
+        return self.fp8 and not self.page_size
+
+    @property
+    def q_dtype(self) -> str:
+        return self.kv_dtype if self.all_fp8 else "bfloat16"
 
     @property
     def kv_dtype(self) -> str:
@@ -116,6 +130,8 @@ class Row:
     def extras(self) -> dict[str, tuple[tuple[int, ...], str]]:
         """The shape and dtype of each other array of a call, named as jaxflash's argument if it is one."""
         scores = (self.lengths[0], self.lengths[0])
+        descales = (len(self.lengths), self.kv_heads) if self.all_fp8 else (self.kv_heads,)
+        choosers = (len(self.lengths), self.lengths[0], self.kv_heads)
         arrays = {
             "cu_seqlens_q": (self.packed, (len(self.lengths) + 1,), "int32"),
             "alibi_slopes": (self.alibi, (self.heads,), "float32"),
@@ -126,8 +142,11 @@ class Row:
             "segment_ids": (self.segment_ids, (1, sum(self.lengths)), "int32"),
             "page_table": (self.page_size, (len(self.lengths), max(self.page_counts, default=0)), "int32"),
             "kv_lengths": (self.page_size, (len(self.lengths),), "int32"),
-            "k_descale": (self.fp8, (self.kv_heads,), "float32"),
-            "v_descale": (self.fp8, (self.kv_heads,), "float32"),
+            "q_descale": (self.all_fp8, descales, "float32"),
+            "k_descale": (self.fp8, descales, "float32"),
+            "v_descale": (self.fp8, descales, "float32"),
+            "block_indices": (self.blocks, (*choosers, self.blocks), "int32"),
+            "block_counts": (self.blocks, choosers, "int32"),
             "document": (self.documents, (self.lengths[0],), "int32"),
             "slopes": (self.score == "slopes", (self.heads,), "float32"),
             "table": (self.score == "table", (self.heads, TABLE_REACH + 1), "float32"),
@@ -148,6 +167,9 @@ class Row:
         return sum(self.lengths) * self.kv_heads * (self.d + self.dv) * (1 if self.fp8 else 2)
 
     def _visible_pairs(self, length: int) -> int:
+        if self.blocks:  # A chosen block counts whole.
+            size = self.block_size
+            return size * sum(min(token // size + 1, self.blocks) for token in range(length))
         after = length * (length - 1) // 2 if self.causal else 0
         distant = 0 if self.window_left is None else max(length - 1 - self.window_left, 0)
         return length * length - after - distant * (distant + 1) // 2
@@ -163,6 +185,14 @@ def _varlen(lengths: list[int], **fields: Any) -> Row:
 
 def _decode(lengths: list[int], **fields: Any) -> Row:
     return Row(group="decode", lengths=tuple(lengths), causal=True, **fields)
+
+
+def _fp8(batch: int, seq: int, **fields: Any) -> Row:
+    return Row(group="fp8", lengths=(seq,) * batch, fp8=True, **fields)
+
+
+def _selection(seq: int, **fields: Any) -> Row:
+    return Row(group="selection", lengths=(seq,), **fields)
 
 
 # The scoreboard's formulas, which `flex.py` writes as functions.
@@ -190,6 +220,8 @@ _READERS: dict[str, Callable[..., Row]] = {
     "varlen": _varlen,
     "decode": _decode,
     "flex": _flex,
+    "fp8": _fp8,
+    "selection": _selection,
 }
 _DEFAULT = ("dense", "varlen", "decode")
 # The variants of a row of the scoreboard. The first is the baseline of the others.

@@ -22,7 +22,7 @@ _NO_KERNEL = "No available kernel"  # What SDPA raises when the chosen backend d
 
 def versions() -> dict[str, str]:
     found = {"cuda": str(torch.version.cuda), "cudnn": str(torch.backends.cudnn.version())}
-    for package in ("jaxflash", "jax", "torch", "fa3-fwd", "flash-attn3-jax"):
+    for package in ("jaxflash", "jax", "torch", "fa3-fwd", "flash-attn3-jax", "fla-core"):
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             found[package] = importlib.metadata.version(package)
     return found
@@ -54,8 +54,8 @@ def run(
             beside = baselines.get((row.baseline, direction))
             outcomes = _race(jobs, inputs, reference, compiler, measure, beside)
             kv_bytes = row.kv_bytes() if row.page_size and row.q_len < min(row.lengths) else None
-            flex = row.kind == "flex"
-            yield Race(row.name, direction, row.flops(direction), outcomes, row.baseline, kv_bytes, flex)
+            apart = "fp8" if row.all_fp8 else row.kind if row.kind in ("flex", "selection") else None
+            yield Race(row.name, direction, row.flops(direction), outcomes, row.baseline, kv_bytes, apart)
             if row.name == row.baseline:
                 baselines[row.name, direction] = {
                     on_baseline(job.contender.name): bind(job, inputs, compiler)
@@ -121,7 +121,8 @@ def _judge(job: Job, results: Sequence[torch.Tensor], reference: Reference) -> O
         return Outcome("unchecked", "its dropout mask is unknown")
     errors = reference.errors(job.direction, results)
     wrong = [f"{name} has {share:.3g} times the allowed error" for name, share in errors.items() if share > 1]
-    return Outcome("wrong" if wrong else "ok", ", ".join(wrong) or None, errors)
+    rms_error = reference.rms_error(results[0]) if job.row.all_fp8 else None
+    return Outcome("wrong" if wrong else "ok", ", ".join(wrong) or None, errors, rms_error=rms_error)
 
 
 def _crash(error: Exception) -> Outcome:

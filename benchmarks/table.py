@@ -32,9 +32,12 @@ def progress_line(results: Results, race: Race) -> str:
 
 
 def _scoreboard(results: Results) -> list[str]:
-    boards: list[Board] = [*DIRECTIONS, "flex forward", "flex backward"]
+    groups = dict.fromkeys(race.apart for race in results.races if race.apart)
+    boards = [*DIRECTIONS, *(f"{group} {direction}" for group in groups for direction in DIRECTIONS)]
     tables = [_table(results, board) for board in boards if results.races_in(board)]
     legend = "Speeds are in TFLOP/s. A ratio is jaxflash's speed over that of the row's best peer."
+    if "fp8" in groups:
+        legend += " An error ratio is jaxflash's RMS error against fp32 over that peer's."
     return [legend, *tables] if tables else []
 
 
@@ -42,13 +45,27 @@ def _table(results: Results, board: Board) -> str:
     races, backends = results.races_in(board), results.backends
     peers = [name for name in results.peers if any(race.outcomes[name].status != "skipped" for race in races)]
     names = backends + peers
-    header = [board.capitalize(), *names, "best peer", *(f"{backend} ratio" for backend in backends)]
+    details = [_details(results, race, names) for race in races]
+    header = [
+        board.capitalize(),
+        *names,
+        *details[0],
+        "best peer",
+        *(f"{backend} ratio" for backend in backends),
+    ]
     lines = []
-    for race in races:
+    for race, detail in zip(races, details, strict=True):
         speeds = [_speed(race, name) for name in names]
         ratios = [_number(results.ratio(race, backend)) for backend in backends]
-        lines.append([race.row, *speeds, results.best_peer(race) or "-", *ratios])
+        lines.append([race.row, *speeds, *detail.values(), results.best_peer(race) or "-", *ratios])
     return _grid(header, lines + _summary(results, board, len(header)))
+
+
+def _details(results: Results, race: Race, names: Sequence[str]) -> dict[str, str]:
+    """The cells that only some groups have, by their headings."""
+    if race.apart == "fp8":
+        return {f"{name} error ratio": _number(results.error_ratio(race, name)) for name in results.backends}
+    return {f"{name} µs": _time([race], name) for name in names} if race.apart == "selection" else {}
 
 
 def _decode(results: Results) -> list[str]:

@@ -46,7 +46,7 @@ def test_rows_are_chosen_by_name_pattern_or_group():
     assert names("varlen") == ["packed-long", "packed-short"]
     assert names("vit-577", "d64-s1k-*", "vit*") == ["d64-s1k-full", "d64-s1k-causal", "vit-577"]
     assert names("flex", "options", "serving")[4:] == [row.name for row in rows.variants()]
-    assert names("flex")[:4] == names("flex-*") == [row.name for row in rows.offered()[33:]]
+    assert names("flex")[:4] == names("flex-*") == [row.name for row in rows.offered()[33:37]]
     assert not set(names("flex")) & set(names("options"))
     assert names("serving") == ["plain-decode", "fp8-cache", "plain-prefill", "paged-prefill"]
     assert len(names("decode")) == 7
@@ -67,12 +67,12 @@ def test_no_peer_runs_a_row_without_its_option():
     assert entrants("alibi") == entrants("plain") == entrants("fp8-cache") == []
     assert entrants("flex-documents") == entrants("learned-table-4k") == ["flex"]
     assert entrants("built-in-causal") == entrants("built-in-the-call") == []
+    assert entrants("fp8-d256-16k-causal") == ["fa3"]
+    assert (entrants("nsa-64k-group16"), entrants("nsa-16k-group4")) == (["fla"], [])
     assert entrants("b8-2k-page16") == [f"fa3-split{2**i}" for i in range(7)]
 
 
-@pytest.mark.parametrize(
-    "arguments", [["softcap-8k"], ["selection"], ["--peers", "fa9"], ["--report", "absent"]]
-)
+@pytest.mark.parametrize("arguments", [["softcap-8k"], ["fp4"], ["--peers", "fa9"], ["--report", "absent"]])
 def test_bad_arguments_are_named(arguments, capsys):
     with pytest.raises(SystemExit):
         main(arguments)

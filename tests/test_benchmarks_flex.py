@@ -121,6 +121,6 @@ def test_flex_rows_have_tables_and_means_of_their_own():
         outcomes = {"hopper": Outcome("ok", seconds=1.0), "flex": Outcome("ok", seconds=seconds)}
         return Race(name, "forward", 10**14, outcomes, **fields)
 
-    results = Results("H100", {}, "", ["hopper"], ["flex"], [race("a", 1.0), race("b", 2.0, flex=True)])
+    results = Results("H100", {}, "", ["hopper"], ["flex"], [race("a", 1.0), race("b", 2.0, apart="flex")])
     assert (results.ratios("forward", "hopper"), results.ratios("flex forward", "hopper")) == ([1.0], [2.0])
     assert "| b | 100 | 50 | flex | 2.00 |" in table.markdown(results).split("| Flex forward |")[1]

@@ -7,19 +7,23 @@ from jaxflash.ops.append import append_kv
 from jaxflash.ops.attention import attention
 from jaxflash.ops.backend_for import backend_for
 from jaxflash.ops.block_mask import BlockMask, block_mask
+from jaxflash.ops.descales import MissingDescaleWarning
 from jaxflash.ops.dropout_mask import dropout_mask
 from jaxflash.ops.merge import merge_attention
 from jaxflash.ops.paged import paged_attention
 from jaxflash.ops.plan import PagedPlan, plan_paged
+from jaxflash.ops.selection import selection_attention
 from jaxflash.ops.values import debug_checks
 from jaxflash.ops.varlen import varlen_attention
 from jaxflash.reference import reference, varlen_reference
 from jaxflash.reference_paged import paged_reference
+from jaxflash.reference_selection import selection_reference
 
 __all__ = [
     "RESIDUAL_NAMES",
     "BlockMask",
     "FallbackWarning",
+    "MissingDescaleWarning",
     "PagedPlan",
     "append_kv",
     "attention",
@@ -33,6 +37,8 @@ __all__ = [
     "paged_reference",
     "plan_paged",
     "reference",
+    "selection_attention",
+    "selection_reference",
     "varlen_attention",
     "varlen_reference",
 ]

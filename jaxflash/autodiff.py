@@ -29,15 +29,19 @@ class Residuals:
 
 
 def attend(spec: Spec, q: jax.Array, k: jax.Array, v: jax.Array, extras: Extras) -> tuple[jax.Array, ...]:
-    """`(out, lse)`, both differentiable once, in reverse mode, in q, k, v and the extras that are floats."""
+    """`(out, lse)`, both differentiable once, in reverse mode, in q, k, v and the extras that are floats.
+
+    With `Spec.with_peak` the peak follows, whose cotangent is ignored.
+    """
     return _attend(spec, *_mark(reverse_only_p, (q, k, v, extras)))
 
 
 def attend_only(
     spec: Spec, q: jax.Array, k: jax.Array, v: jax.Array, extras: Extras
 ) -> tuple[jax.Array, ...]:
-    """`(out, lse)` of a paged call, which has no derivative."""
-    return run_step("forward", spec, _mark(constant_p, (q, k, v, extras)))
+    """`(out, lse)` of a call that is paged or in fp8, and so has no derivative."""
+    mark = quantized_p if q.dtype == jnp.float8_e4m3fn else constant_p
+    return run_step("forward", spec, _mark(mark, (q, k, v, extras)))
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
@@ -50,14 +54,16 @@ def _forward(spec: Spec, q: Any, k: Any, v: Any, extras: Extras) -> tuple[Any, R
     floats.update(enumerate(extras.score_arrays or ()))
     learned = frozenset(name for name, x in floats.items() if x is not None and x.perturbed)
     inputs = custom_vjp_primal_tree_values((q, k, v, extras))
-    out, lse = map(checkpoint_name, run_step("forward", spec, _mark(final_p, inputs)), RESIDUAL_NAMES)
-    return (out, lse), Residuals(inputs, out, lse, learned)
+    out, *rows = run_step("forward", spec, _mark(final_p, inputs))
+    out = checkpoint_name(out, RESIDUAL_NAMES[0])
+    lse, *peak = (checkpoint_name(x, RESIDUAL_NAMES[1]) for x in rows)
+    return (out, lse, *peak), Residuals(inputs, out, lse, learned)
 
 
-def pull_back(spec: Spec, residuals: Residuals, cotangents: tuple[Any, Any]) -> tuple[Any, ...]:
+def pull_back(spec: Spec, residuals: Residuals, cotangents: tuple[Any, ...]) -> tuple[Any, ...]:
     """The gradients of q, k, v and the extras, from those of `(out, lse)`, either of which may be None."""
     (q, _, _, extras), out, lse, learned = residuals.inputs, residuals.out, residuals.lse, residuals.learned
-    d_out, d_lse = (None if isinstance(x, SymbolicZero) else x for x in cotangents)
+    d_out, d_lse = (None if isinstance(x, SymbolicZero) else x for x in cotangents[:2])
     if d_out is None:
         d_out = jnp.zeros_like(out)
     spec = dataclasses.replace(spec, learned=learned)
@@ -132,9 +138,16 @@ def _refuse_any_derivative(*_: Any) -> NoReturn:
     )
 
 
+def _refuse_fp8_derivative(*_: Any) -> NoReturn:
+    raise NotImplementedError(
+        "Attention in fp8 has no derivative. Train in bfloat16 or float16, or put jax.lax.stop_gradient on "
+        "its arguments."
+    )
+
+
 _WAY_ROUND = (
-    "jaxflash.reference or jaxflash.varlen_reference, which have every derivative but take memory quadratic "
-    "in the sequence length."
+    "jaxflash.reference, varlen_reference or selection_reference, which have every derivative but take "
+    "memory quadratic in the sequence length."
 )
 
 # Marks a tangent on its way into the `custom_vjp`. Reverse mode transposes the mark away. Forward mode
@@ -156,3 +169,7 @@ ad.primitive_jvps[final_p] = _refuse_second_derivative
 # Marks the operands of a paged call.
 constant_p = _identity("jaxflash_constant")
 ad.primitive_jvps[constant_p] = _refuse_any_derivative
+
+# Marks the operands of a call in fp8.
+quantized_p = _identity("jaxflash_quantized")
+ad.primitive_jvps[quantized_p] = _refuse_fp8_derivative

@@ -32,6 +32,7 @@ def run_step(step: Step, spec: Spec, operands: Operands) -> tuple[jax.Array, ...
         q, *saved = spread((q, *saved))
         if spec.paging is None or any(mapped[0][1:3]):
             k, v = spread((k, v))
+        extras = extras._replace(selected=spread(extras.selected))
         if "bias" in spec.learned:  # Each entry of the batch wants a gradient of its own.
             extras = extras._replace(bias=spread(extras.bias))
         if learned := spec.learned_arrays:

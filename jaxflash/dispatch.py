@@ -29,7 +29,7 @@ kernels_p.multiple_results = True
 
 
 def dispatch(step: Step, spec: Spec, operands: Operands) -> tuple[jax.Array, ...]:
-    """Runs a step, giving `(out, lse)` or `Gradients`."""
+    """Runs a step, giving `(out, lse)`, those and the peak, or `Gradients`."""
     if backends.hopper_is_interpreted(spec):
         # The interpreter's callbacks are ordered effects, which JAX must see while it traces.
         return _launch(devices.current_target(), step, spec, operands)
@@ -66,7 +66,8 @@ def result_types(step: Step, spec: Spec, operands: Operands) -> tuple[Any, ...]:
         shape=q.shape[:-1], sharding=q.sharding.update(spec=PartitionSpec(*q.sharding.spec[:-1]))
     )
     if step == "forward":
-        return wide.update(shape=(*q.shape[:-1], spec.v_dim(v)), dtype=spec.out_dtype), rows
+        out = wide.update(shape=(*q.shape[:-1], spec.v_dim(v)), dtype=spec.out_dtype)
+        return (out, rows, rows) if spec.with_peak else (out, rows)
     optional = {"sinks": rows, "alibi_slopes": rows, "bias": extras.bias}
     delta, d_slopes, d_bias = (x if name in spec.learned else None for name, x in optional.items())
     arrays = tuple(extras.score_arrays[number] for number in spec.learned_arrays)
@@ -92,7 +93,7 @@ def _launch(target: devices.Target, step: Step, spec: Spec, operands: Operands) 
             return (
                 results._replace(delta=-d_lse) if "sinks" in spec.learned and d_lse is not None else results
             )
-        return results[0], _lse_without_keys(q, extras).reshape(types[1].shape)
+        return results[0], *(_lse_without_keys(q, extras).reshape(t.shape) for t in types[1:])
 
     backend, fallback = backends.choose(target, spec, q, k, v, extras)
     if fallback is not None:

@@ -68,7 +68,8 @@ def shard_together(operands: Operands) -> Operands:
     leaves, tree = jax.tree.flatten(operands)
     axes = _operand_axes(operands)
     splits = [_split_of(jax.typeof(x).sharding.spec) for x in leaves]
-    layout = _agree(mesh, _operand_names(operands), axes, splits)
+    names = ["block_indices" if name == "selected" else name for name in _operand_names(operands)]
+    layout = _agree(mesh, names, axes, splits)
 
     def aligned(x: jax.Array, axes: Sequence[str], own: Sequence[MeshAxes]) -> jax.Array:
         split = [
@@ -138,8 +139,8 @@ def _operand_axes(operands: Operands) -> list[tuple[str, ...]]:
 
 
 def _result_axes(step: Step, spec: Spec, operands: Operands) -> list[tuple[str, ...]]:
-    own = (_Q, _ROWS) if step == "forward" else _GRADIENT_AXES
     types = result_types(step, spec, operands)
+    own = (_Q, _ROWS, _ROWS)[: len(types)] if step == "forward" else _GRADIENT_AXES
     return [
         _batch_axes(operands[0]) + axes
         for axes, t in zip(own, types, strict=True)
@@ -190,7 +191,7 @@ def _on_shard(
         results = _over_shared_cache(spec, (q, k, v, *rest), sharing)
     else:
         own = _own_kv_heads(q.shape[-2], kv_heads, sharing)
-        results = jax.tree.leaves(dispatch(step, spec, (q, k[..., own, :], v[..., own, :], *rest)))
+        results = jax.tree.leaves(dispatch(step, spec, _with_kv_heads((q, k, v, *rest), own)))
         if step == "backward":  # Not a scatter, which would add atomically.
             place = (jnp.arange(kv_heads)[:, None] == own)[..., None]
             results[1:3] = (jnp.where(place, x[..., None, :, :], 0).sum(-2) for x in results[1:3])
@@ -200,6 +201,18 @@ def _on_shard(
         return jax.lax.psum(x, tuple(name for name in sum(q_split, ()) if name not in kept))
 
     return list(map(summed, results, out_specs))
+
+
+def _with_kv_heads(operands: Operands, own: jax.Array) -> Operands:
+    """Leaves these KV heads in every operand that has such an axis."""
+
+    def picked(x: jax.Array, axes: tuple[str, ...]) -> jax.Array:
+        if "kv_heads" not in axes or x.shape[axis := axes.index("kv_heads")] == 1:
+            return x
+        return x[(slice(None),) * axis + (own,)]
+
+    leaves, tree = jax.tree.flatten(operands)
+    return jax.tree.unflatten(tree, map(picked, leaves, _operand_axes(operands)))
 
 
 def _over_shared_cache(spec: Spec, operands: Operands, sharing: MeshAxes) -> list[jax.Array]:

@@ -39,17 +39,27 @@ def check_values(extras: Extras, q_rows: int, kv_rows: int, paged: Spec | None =
         if paged is not None and "page_table" in known and given - known.keys() <= {"splits", "window_right"}:
             _check_pages(paged, Extras(**{name: to_int32(np.asarray(x)) for name, x in known.items()}))
 
-    if on_host:
+    _when_known(check, members)
+    return extras._replace(**{name: to_int32(x) for name, x in on_host.items()})
+
+
+def check_choices(tokens: int, choices: int, **members: Any) -> None:
+    """Checks the `block_counts` and `cu_seqlens` of selection attention, either of which may be None."""
+    given = {name: x for name, x in members.items() if x is not None}
+    _when_known(lambda known: _check(tokens, tokens, known, choices), given)
+
+
+def _when_known(check: Any, members: dict[str, Any]) -> None:
+    if on_host := {name: x for name, x in members.items() if isinstance(x, np.ndarray)}:
         check(on_host)
     if debugging.value and len(on_host) < len(members):
         if any(isinstance(x, jax.core.Tracer) for x in members.values()):
             jax.debug.callback(check, members)
         else:
             check(members)
-    return extras._replace(**{name: to_int32(x) for name, x in on_host.items()})
 
 
-def _check(q_rows: int, kv_rows: int, members: dict[str, Any]) -> None:
+def _check(q_rows: int, kv_rows: int, members: dict[str, Any], choices: int = 0) -> None:
     known = {name: np.asarray(x) for name, x in members.items()}
 
     def within(name: str, low: int, high: Any, meaning: str) -> None:
@@ -61,7 +71,9 @@ def _check(q_rows: int, kv_rows: int, members: dict[str, Any]) -> None:
                 f"{name} holds {x[bad][0]}, but must lie from {low} to {high[bad][0]}, {meaning}."
             )
 
-    for name, rows, tensor in (("cu_seqlens_q", q_rows, "q"), ("cu_seqlens_k", kv_rows, "k")):
+    within("block_counts", 0, choices, "the number of choices in block_indices")
+    for suffix, rows, tensor in (("", q_rows, "q"), ("_q", q_rows, "q"), ("_k", kv_rows, "k")):
+        name = f"cu_seqlens{suffix}"
         within(name, 0, rows, f"the number of tokens in {tensor}")
         if name in known and (falls := np.flatnonzero(known[name][1:] < known[name][:-1])).size:
             before, after = known[name][falls[0] : falls[0] + 2]

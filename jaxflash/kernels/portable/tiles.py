@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple
 import jax
 from jax.experimental import pallas as pl
 
-from jaxflash.spec import Extras
+from jaxflash.spec import Extras, Spec
 from jaxflash.splitting import Splitting
 
 type Kernel = Literal["forward", "dq", "dkv"]
@@ -72,6 +72,18 @@ def choose_tiles(kernel: Kernel, q: jax.Array, v: jax.Array, extras: Extras, int
 
     held, walked = (v, q) if kernel == "dkv" else (q, v)
     return tiles._replace(held=fit(tiles.held, held.shape[1]), step=fit(tiles.step, walked.shape[1]))
+
+
+def selection_tiles(kernel: Kernel, spec: Spec, q: jax.Array, v: jax.Array, interpret: bool) -> Tiles:
+    """The table's entry, cut down to a block of keys, and where it holds queries to a group of heads."""
+    assert spec.block_size is not None
+    width, group = max(64, pl.next_power_of_2(max(q.shape[3], v.shape[3]))), q.shape[2] // v.shape[2]
+    tiles = CPU if interpret else GPU[q.dtype.itemsize, width][kernel]
+    if kernel == "dkv":
+        return tiles._replace(held=min(tiles.held, spec.block_size))
+    held = min(tiles.held, group if interpret else max(SMALLEST, pl.next_power_of_2(group)))
+    warps = tiles.warps if held == tiles.held else 4
+    return Tiles(held, min(tiles.step, spec.block_size), warps, tiles.stages)
 
 
 def split_tiles(splitting: Splitting, q: jax.Array, v_dim: int, interpret: bool) -> Tiles:

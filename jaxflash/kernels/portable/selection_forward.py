@@ -1,0 +1,148 @@
+"""The forward of selection attention: the heads of one token walk over the blocks that it has chosen."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+
+from jaxflash import selection
+from jaxflash.indices import Index, divide
+from jaxflash.kernels.portable.products import pairwise, weighted_sum
+from jaxflash.kernels.portable.target import Block, Tensor, launch
+from jaxflash.kernels.portable.tiles import Tiles, selection_tiles
+from jaxflash.scores import Scorer, Scores
+from jaxflash.sequences import Rows, entry, read_sequence
+from jaxflash.spec import Extras, Spec
+
+type _State = tuple[jax.Array, jax.Array, jax.Array]
+
+
+class Directory(NamedTuple):
+    """What a program looks up about its token.
+
+    Attributes:
+        counts: `[batch, rows, kv_heads]`, how many blocks it has.
+        numbers: `[batch or 1, rows]`, its sequence in a packed call.
+    """
+
+    counts: Any
+    numbers: Any
+
+    @staticmethod
+    def of(extras: Extras) -> "Directory":
+        counts = (extras.selected != selection.NONE).sum(axis=-1, dtype=jnp.int32)
+        numbers = selection.owners(extras.cu_seqlens_q, counts.shape[1]).number if extras.packed else None
+        return Directory(counts, numbers)
+
+
+def token_grid(q: jax.Array, k: jax.Array, tiles: Tiles) -> tuple[int, int, int]:
+    """Tokens, tiles of heads and batch entries. Programs that run together read the same KV head."""
+    batch, rows, heads, _ = q.shape
+    return rows, k.shape[2] * pl.cdiv(heads // k.shape[2], tiles.held), batch
+
+
+@dataclasses.dataclass(frozen=True)
+class Token:
+    """One program's share of the work: the heads of a token that share a KV head, or a tile of them."""
+
+    scorer: Scorer
+    batch: Index
+    row: Index
+    heads: Block
+    kv_head: Index
+    keys: Rows  # Those of its sequence, up to the last that it may see.
+    selected: Any
+    blocks: Index
+    step: int
+
+    @staticmethod
+    def running(
+        spec: Spec, tiles: Tiles, extras: Extras, directory: Directory, q: Tensor, k: Tensor
+    ) -> "Token":
+        """The running program of a `token_grid`."""
+        row, tile, batch = (pl.program_id(axis) for axis in range(3))
+        group = q.shape[2] // k.shape[2]
+        kv_head, part = divide(tile, pl.cdiv(group, tiles.held))
+        heads = Block(Rows(kv_head * group, group, 0, group), part * tiles.held, tiles.held)
+        number = entry(directory.numbers, batch, row) if extras.packed else 0
+        sequence = read_sequence(spec, extras, batch, number, q.shape[1], k.shape[1])
+        keys = sequence.kv._replace(stop=sequence.keys_seen(row - sequence.q.first)[1])
+        scorer = Scorer.read(spec, extras, batch, sequence, heads.rows.first)
+        blocks = directory.counts[batch, row, kv_head]
+        return Token(scorer, batch, row, heads, kv_head, keys, extras.selected, blocks, tiles.step)
+
+    @property
+    def here(self) -> tuple[Index, Index, Block]:
+        return self.batch, self.row, self.heads
+
+    def walk[T](self, visit: Callable[[Block, T], T], state: T) -> T:
+        """Folds `visit` over the chosen keys. A block takes one step or several."""
+        size = self.scorer.spec.block_size
+        assert size is not None
+
+        def step(i: Index, state: T) -> T:
+            choice, part = divide(i, size // self.step)
+            block = self.selected[self.batch, self.row, self.kv_head, choice]
+            return visit(Block(self.keys, block * size + part * self.step, self.step), state)
+
+        return lax.fori_loop(jnp.int32(0), self.blocks * (size // self.step), step, state)
+
+    def score(self, keys: Block, products: jax.Array) -> Scores:
+        return self.scorer.scores(products, None, lambda x: jnp.where(keys.exists[None, :], x, -jnp.inf))
+
+
+def _kernel(
+    spec: Spec,
+    tiles: Tiles,
+    extras: Extras,
+    directory: Directory,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    out: Tensor,
+    lse: Tensor,
+    peaks: Tensor | None = None,
+) -> None:
+    token = Token.running(spec, tiles, extras, directory, q, k)
+    base, q_tile = token.scorer.base, q.load(*token.here)
+
+    def visit(keys: Block, state: _State) -> _State:
+        acc, peak, total = state
+        there = token.batch, keys, token.kv_head
+        scores = token.score(keys, pairwise(spec, q_tile, k.load(*there)))
+        weights, peak, shrink = base.advance(scores.values, peak, scores.factor)
+        acc = acc * shrink[:, None] + weighted_sum(spec, weights, v.load(*there))
+        return acc, peak, total * shrink + weights.sum(axis=1)
+
+    acc, total = jnp.zeros((tiles.held, v.width), jnp.float32), jnp.zeros(tiles.held, jnp.float32)
+    acc, peak, total = token.walk(visit, (acc, jnp.full_like(total, -jnp.inf), total))
+    norm, lse_tile = base.conclude(peak, total)
+    out.store(*token.here, tile=acc * norm[:, None])
+    lse.store(*token.here, tile=lse_tile)
+    if peaks is not None:
+        peaks.store(*token.here, tile=peak * (1 / base.unit))
+
+
+def forward(
+    spec: Spec, q: jax.Array, k: jax.Array, v: jax.Array, extras: Extras, *, interpret: bool
+) -> tuple[jax.Array, ...]:
+    """The output, its lse, and with `Spec.with_peak` each row's largest score."""
+    tiles = selection_tiles("forward", spec, q, v, interpret)
+    out = jax.ShapeDtypeStruct((*q.shape[:3], v.shape[3]), spec.out_dtype)
+    rows = jax.ShapeDtypeStruct(q.shape[:3], jnp.float32)
+    return launch(
+        functools.partial(_kernel, spec, tiles),
+        extras,
+        Directory.of(extras),
+        (q, k, v),
+        (out, rows, rows) if spec.with_peak else (out, rows),
+        name="portable_selection_forward",
+        grid=token_grid(q, k, tiles),
+        tiles=tiles,
+        interpret=interpret,
+    )

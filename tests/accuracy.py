@@ -21,7 +21,7 @@ EPS_FP8_SUM = 2.0**-12  # Hopper's tensor cores sum products of fp8 in about 13 
 # The options that are never traced. `learn` names the options whose gradients are wanted too.
 STATIC = ("causal", "out_dtype", "softcap", "dropout_rate", "deterministic", "precision", "learn")
 # `functions` makes the options `mask` and `score_mod` from the option `table`, which they may close over.
-STATIC += ("v_dim", "batch_invariant", "functions")
+STATIC += ("v_dim", "batch_invariant", "functions", "block_size")
 # Left to itself, XLA would skip some of the plain algorithm's roundings, and take longer to compile.
 AS_WRITTEN = {"xla_allow_excess_precision": False, "xla_backend_optimization_level": 0}
 

@@ -149,9 +149,16 @@ def split_arguments(problem, backend):
 
 @functools.partial(jax.jit, static_argnums=0)
 def forward_and_backward(static, arrays, traced):
-    function = jaxflash.varlen_attention if "cu_seqlens_q" in traced else jaxflash.attention
-    function = jaxflash.paged_attention if "page_table" in traced else function
-    return differentiate(function, *arrays, **dict(static), **traced)
+    return differentiate(function_for(traced), *arrays, **dict(static), **traced)
+
+
+def function_for(options):
+    """The public function that takes such options."""
+    if "block_indices" in options:
+        return jaxflash.selection_attention
+    if "page_table" in options:
+        return jaxflash.paged_attention
+    return jaxflash.varlen_attention if "cu_seqlens_q" in options else jaxflash.attention
 
 
 def _as_arrays(options):

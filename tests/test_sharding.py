@@ -14,7 +14,17 @@ from jax.sharding import PartitionSpec as P
 import jaxflash
 from tests import caches
 from tests.accuracy import assert_accurate, differentiate, on_cpu
-from tests.problems import dense, documents, dropout, judge, normal, packed, slopes, split_arguments
+from tests.problems import (
+    dense,
+    documents,
+    dropout,
+    function_for,
+    judge,
+    normal,
+    packed,
+    slopes,
+    split_arguments,
+)
 
 AUTO, EXPLICIT = AxisType.Auto, AxisType.Explicit
 BOTH, HEADS, BATCH = P("x", None, "y"), P(None, None, "y"), P("x")
@@ -42,8 +52,7 @@ def collectives(program):
 def place(mesh, problem, q_spec, kv_spec, **specs):
     """The program of a problem, and its arguments on a mesh. An option without a spec is replicated."""
     static, (arrays, options) = split_arguments(problem, None)
-    function = jaxflash.varlen_attention if "cu_seqlens_q" in options else jaxflash.attention
-    function = jaxflash.paged_attention if "page_table" in options else function
+    function = function_for(options)
 
     def put(x, spec):
         return jax.tree.map(lambda x: jax.device_put(x, NamedSharding(mesh, P(*spec[: x.ndim]))), x)

@@ -25,7 +25,7 @@ class Scores(NamedTuple):
     """The scores are `values * factor`, in the unit of `base`. The factor is left to a later multiply-add."""
 
     values: jax.Array
-    factor: float
+    factor: Any
     base: softmax.Base
     tanh: jax.Array | None
     modified: OnTile | None
@@ -88,6 +88,7 @@ class Scorer:
     queries: Any = None  # Their positions.
     keys: Any = None
     transposed: bool = False
+    is_scale_positive: bool = False  # A promise about one that is traced.
 
     @staticmethod
     def read(
@@ -134,7 +135,10 @@ class Scorer:
         if (cap := self.spec.softcap) is not None:
             values = tanh = jnp.tanh(products * (self.scale / cap))
             factor = cap
-        if bias is not None or self.function or not (isinstance(factor, float) and factor > 2**-20):
+        can_wait = (
+            factor > 2**-20 if isinstance(factor, float) else self.is_scale_positive and self.slope is None
+        )
+        if bias is not None or self.function or not can_wait:
             values, factor = values * factor, 1.0
         if bias is not None:
             values += bias.astype(jnp.float32)

@@ -16,8 +16,8 @@ MAX_DIM = 256
 
 
 def unsupported(spec: Spec, q: Any, k: Any, v: Any, extras: Extras) -> str | None:
-    if q.dtype not in (jnp.bfloat16, jnp.float16):
-        return f"the inputs are {q.dtype}, and the Hopper kernels take bfloat16 or float16"
+    if q.dtype not in (jnp.bfloat16, jnp.float16, jnp.float8_e4m3fn):
+        return f"the inputs are {q.dtype}, and the Hopper kernels take bfloat16, float16 or float8_e4m3fn"
     if (dim := max(q.shape[-1], v.shape[-1])) > MAX_DIM:
         return f"the head dim is {dim}, and the Hopper kernels go up to {MAX_DIM}"
     if spec.paging is not None and any(x.shape[-1] * x.dtype.itemsize % 16 for x in (k, v)):

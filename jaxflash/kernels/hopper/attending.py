@@ -8,16 +8,19 @@ tiles: a tile's last `P V` and its results go out during the first step of the n
 import abc
 import dataclasses
 import functools
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.experimental import pallas as pl
 
 from jaxflash import softmax
 from jaxflash.indices import Index
 from jaxflash.kernels.hopper import ptx
+from jaxflash.kernels.hopper.attending_fp8 import Fp8Consumer
 from jaxflash.kernels.hopper.query_tiles import QueryKernel
+from jaxflash.kernels.hopper.rings import Ring, Slot, Slots
 from jaxflash.kernels.hopper.schedule import Tile
 from jaxflash.kernels.hopper.scoring import Patch
 from jaxflash.kernels.hopper.weights import Weights, may_reuse_peak
@@ -27,16 +30,89 @@ from jaxflash.scores import Scorer, Scores
 @dataclasses.dataclass(frozen=True)
 class Attending(QueryKernel):
     """The rings of tiles and of values each open with a blank, which the very first step takes for the
-    tile and the block before it. So `keys[step]` and `values[step]` are used in the same step."""
+    tile and the block before it. So `keys[step]` and `values[step]` are used in the same step.
 
+    In fp8 no block is left for the next step, and there is no blank of values. Those land in `raw_values`,
+    and reach `values` transposed.
+    """
+
+    converting_warps: ClassVar[int]
     out_gmem: Any
     lse_gmem: Any
+    _: dataclasses.KW_ONLY
+    raw_values: Ring | None = None
+
+    @property
+    def is_fp8(self) -> bool:
+        return self.q_gmem.dtype.itemsize == 1
+
+    @classmethod
+    def rings(cls, sizes: Any, k: Any, v: Any) -> dict[str, Slots]:
+        rings = super().rings(sizes, k, v)
+        if v.dtype.itemsize == 1:
+            values, rows = rings["values"], pl.cdiv(v.shape[-1], 32) * 32
+            warps = cls.converting_warps
+            rings["raw_values"] = dataclasses.replace(values, count=sizes.raw, readers=warps)
+            rings["values"] = Slots.of_matrices(
+                values.count, rows, sizes.keys, v.dtype, values.readers, warps
+            )
+        return rings
 
     @abc.abstractmethod
     def store(self, tile: Tile, consumer: Index, out: jax.Array, lse: jax.Array) -> None: ...
 
     def consume(self, consumer: Index) -> None:
-        _Consumer(self, consumer).run()
+        (Fp8Consumer if self.is_fp8 else _Consumer)(self, consumer).run()
+
+    def convert(self, *streams: tuple[Any, Ring]) -> None:
+        """Brings each step's fp8 slots into the form that wgmma takes, from one ring to another."""
+
+        def step(number: Index, streams: Any = streams) -> None:
+            for raw, ready in streams:
+                source, target = raw[number].wait(), ready[number].acquire()
+                if self.is_fp8:
+                    ptx.transpose(source.ref, target.ref, self.converting_warps)
+                else:
+                    ptx.widen(source.ref, target.ref)
+                ptx.commit_writes()
+                target.publish()
+                source.release()
+
+        def one(number: Index, first: Index) -> Index:
+            end = first + ptx.uniform(self.tile(number).span.blocks)
+            self.tiles[number].release()
+            pl.loop(first, end)(step)
+            return end
+
+        self.tiles[0].wait().release()
+        end = self.follow(one, jnp.int32(0), first=1)[1]
+        if not self.is_fp8:
+            step(end, [x for x in streams if x[1] is self.values])
+
+    def query_slot(self, number: Index, consumer: Index) -> Slot:
+        return self.queries[(number - 1) * self.sizes.consumers + consumer]
+
+    def visited(self, number: Index, consumer: Index, step: Index, visit: Index) -> Patch:
+        """The patch of a step, which is the tile's `visit`."""
+        tile = self.tile(number)
+        return self.patch(tile, consumer, step, self.schedule.block_row(tile, tile.span.edges_first(visit)))
+
+    def write(
+        self, number: Index, consumer: Index, out: jax.Array, peak: jax.Array, total: jax.Array
+    ) -> jax.Array:
+        """Normalises and stores a consumer's output, and returns it. That ends its use of the tile."""
+        tile = self.tile(number)
+        head, skip = self.share(tile, consumer)
+        scorer, exists = self.scoring.scorer(tile, head), ptx.row_index() < tile.existing - skip
+        if (sink := self.scoring.sink(tile, head)) is not None:
+            sink = jnp.where(exists, sink, -jnp.inf)
+        factor, lse = scorer.base.conclude(peak, jnp.where(exists, total.sum(axis=1), 0.0), sink)
+        out = out * softmax.across(scorer.gain(factor), out)
+        if scorer.function is not None:  # It may have made NaN of a padded row.
+            out, lse = jnp.where(softmax.across(exists, out), out, 0.0), jnp.where(exists, lse, -jnp.inf)
+        self.store(tile, consumer, out, lse)
+        self.tiles[number].release()
+        return out
 
 
 class _State(NamedTuple):
@@ -79,7 +155,7 @@ class _Consumer:
         kernel, tile = self.kernel, self.kernel.tile(number)
         blocks, edges = ptx.uniform(tile.span.blocks), ptx.uniform(tile.span.edges)
         scorer = kernel.scoring.scorer(tile, kernel.share(tile, self.number)[0])
-        q_slot = kernel.queries[(number - 1) * kernel.sizes.consumers + self.number].wait()
+        q_slot = kernel.query_slot(number, self.number).wait()
 
         def factors(step: Index) -> tuple[ptx.Matrix, ptx.Matrix]:
             dim = kernel.q_gmem.shape[-1]
@@ -92,13 +168,10 @@ class _Consumer:
             self.turns.pass_on()
             return scores.result(later=1), out
 
-        def patch(step: Index) -> Patch:
-            tile = kernel.tile(number)
-            key = kernel.schedule.block_row(tile, tile.span.edges_first(step - first))
-            return kernel.patch(tile, self.number, step, key)
-
         def score(products: jax.Array, step: Index, masked: Any) -> tuple[Scorer, Scores]:
-            return kernel.scoring.score(scorer, products, lambda: patch(step), masked)
+            return kernel.scoring.score(
+                scorer, products, lambda: kernel.visited(number, self.number, step, step - first), masked
+            )
 
         def release_keys(step: Index) -> None:
             kernel.keys[step].release()
@@ -167,15 +240,4 @@ class _Consumer:
 
     def write(self, number: Index, state: _State) -> jax.Array:
         """Returns the finished output, whose registers the next tile takes over."""
-        kernel, tile = self.kernel, self.kernel.tile(number)
-        head, skip = kernel.share(tile, self.number)
-        scorer, exists = kernel.scoring.scorer(tile, head), ptx.row_index() < tile.existing - skip
-        if (sink := kernel.scoring.sink(tile, head)) is not None:
-            sink = jnp.where(exists, sink, -jnp.inf)
-        factor, lse = scorer.base.conclude(state.peak, jnp.where(exists, state.total.sum(axis=1), 0.0), sink)
-        out = state.out * softmax.across(scorer.gain(factor), state.out)
-        if scorer.function is not None:  # It may have made NaN of a padded row.
-            out, lse = jnp.where(softmax.across(exists, out), out, 0.0), jnp.where(exists, lse, -jnp.inf)
-        kernel.store(tile, self.number, out, lse)
-        kernel.tiles[number].release()
-        return out
+        return self.kernel.write(number, self.number, state.out, state.peak, state.total)

@@ -11,6 +11,7 @@ from jax.experimental import pallas as pl
 from jaxflash.indices import Index
 from jaxflash.kernels.hopper import ptx, tuning
 from jaxflash.kernels.hopper.attending import Attending
+from jaxflash.kernels.hopper.kernel import Role
 from jaxflash.kernels.hopper.launching import multiprocessors
 from jaxflash.kernels.hopper.schedule import Claim, Tile
 from jaxflash.kernels.hopper.split_forward import split_forward
@@ -27,7 +28,8 @@ def forward(
         "out_gmem": jax.ShapeDtypeStruct((*q.shape[:3], v.shape[-1]), spec.out_dtype),
         "lse_gmem": jax.ShapeDtypeStruct(q.shape[:3], jnp.float32),
     }
-    out, lse = _Forward.run(spec, q, k, v, extras, tuning.FORWARD, writes)
+    kernel, table = (_Fp8Forward, tuning.FP8_FORWARD) if q.dtype.itemsize == 1 else (_Forward, tuning.FORWARD)
+    out, lse = kernel.run(spec, q, k, v, extras, table, writes)
     return out, lse
 
 
@@ -40,7 +42,7 @@ class _Forward(Attending):
 
         def fetch_values(step: Index, owed: tuple[Index, ...]) -> None:
             *place, count = owed
-            self.values[step].acquire().fetch(
+            (self.raw_values or self.values)[step].acquire().fetch(
                 self.v_gmem, tuple(place), count if self.schedule.ragged("kv") else None
             )
 
@@ -56,7 +58,7 @@ class _Forward(Attending):
                 key = self.schedule.block_row(tile, tile.span.edges_first(visit))
                 place, count = self.keys_from(tile, key)
                 self.fetch_keys(step + visit, tile, key, visit < tile.span.edges, None)
-                fetch_values(step + visit, owed)
+                fetch_values(step + visit, (*place, count) if self.is_fp8 else owed)
                 if sizes.slots[0] == 1:
                     pl.when(visit == 0)(fetch_queries)
                 return *place, count
@@ -66,9 +68,29 @@ class _Forward(Attending):
 
         self.tiles[0].send(self.schedule.blank)
         zero = jnp.int32(0)
-        fetch_values(*self.announce(fetch, (zero, (zero, zero, zero, zero + sizes.keys)), first=1))
+        last = self.announce(fetch, (zero, (zero, zero, zero, zero + sizes.keys)), first=1)
+        if not self.is_fp8:
+            fetch_values(*last)
 
     def store(self, tile: Tile, consumer: Index, out: jax.Array, lse: jax.Array) -> None:
         place, count = self.results_of(tile, consumer)
         ptx.store_rows(*ptx.from_place(self.out_gmem, place), count, out.astype(self.out_gmem.dtype))
         ptx.store_column(*ptx.from_place(self.lse_gmem, place), count, lse)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Fp8Forward(_Forward):
+    """The three warps that the producer leaves idle transpose V."""
+
+    name = "jaxflash_fp8_forward"
+    converting_warps = 3
+
+    @classmethod
+    def roles(cls, sizes: Any) -> list[Role]:
+        consumers, producer = super().roles(sizes)
+        if ptx.is_interpreted():  # There a warpgroup is one thread.
+            return [consumers, producer, Role("transpose", 1, None)]
+        return [consumers, producer._replace(beside="transpose")]
+
+    def transpose(self, _: Index) -> None:
+        self.convert((self.raw_values, self.values))

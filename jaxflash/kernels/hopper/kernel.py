@@ -30,13 +30,20 @@ class Role(NamedTuple):
 
     Attributes:
         registers: for each thread, if that is to change. A block has 65,536, and starts with equal shares.
-        alone: only their first warp works, and announces the tiles.
+        alone: only their first warp calls it, and announces the tiles.
+        beside: what the other three warps call then. They follow the tiles.
     """
 
     method: str
     warpgroups: int
     registers: int | None
     alone: bool = False
+    beside: str | None = None
+
+    @property
+    def followers(self) -> int:
+        """In warps."""
+        return self.warpgroups * (WARPGROUP if not self.alone else WARPGROUP - 1 if self.beside else 0)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -78,6 +85,8 @@ class Kernel(abc.ABC):
                     role.registers, action="increase" if role.registers > share else "decrease"
                 )
             work = functools.partial(getattr(self, role.method), warpgroup - first)
+            if role.beside:
+                return lax.cond(ptx.first_warp(), work, lambda: getattr(self, role.beside)(0))
             pl.when(ptx.first_warp() if role.alone else True)(work)
 
         if not others:
@@ -150,9 +159,7 @@ class Kernel(abc.ABC):
     ) -> tuple[jax.Array, ...]:
         """Runs the kernel. The keys name its fields. Returns what it updated in place, then what it wrote."""
         roles, rings = cls.roles(sizes), rings or cls.rings(sizes, reads["k_gmem"], reads["v_gmem"])
-        tiles = Slots(
-            _TILE_SLOTS, (32,), jnp.int32, WARPGROUP * sum(x.warpgroups for x in roles if not x.alone)
-        )
+        tiles = Slots(_TILE_SLOTS, (32,), jnp.int32, sum(x.followers for x in roles))
         barriers = [(s.count, warps) for s in (*rings.values(), tiles) for warps in (s.writers, s.readers)]
         assert sum(count for count, _ in barriers) <= 64
         # There is no kilobyte to spare, so the barriers lie behind the tiles.

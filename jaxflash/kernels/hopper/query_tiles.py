@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 import jax
 from jax.experimental import pallas as pl
 
-from jaxflash.indices import Index, divide
+from jaxflash.indices import Index
 from jaxflash.kernels.hopper import ptx
 from jaxflash.kernels.hopper.kernel import Kernel
 from jaxflash.kernels.hopper.rings import WARPGROUP, Ring, Slots
@@ -96,7 +96,7 @@ class QueryKernel(Kernel):
     def keys_from(self, tile: Tile, key: Index) -> tuple[ptx.Place, Index]:
         """Where one of the tile's keys lies, and how many exist from there on."""
         kv = tile.sequence.kv
-        return (tile.batch, kv.first + key, divide(tile.lane, self.schedule.siblings)[0]), kv.stop - key
+        return (tile.batch, kv.first + key, self.scoring.kv_head(tile)), kv.stop - key
 
     def fetch_keys(self, step: Index, tile: Tile, key: Index, masked: Any, count: Index | None) -> None:
         """Fills a step's slot with the block that begins at `key`, and with its tables."""

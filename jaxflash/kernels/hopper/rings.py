@@ -31,7 +31,9 @@ class Slots:
     def of_matrices(
         count: int, rows: int, dim: int, dtype: Any, readers: int, writers: int = PRODUCER
     ) -> "Slots":
-        return Slots(count, (rows, pl.cdiv(dim, ptx.PANEL) * ptx.PANEL), dtype, readers, writers)
+        return Slots(
+            count, (rows, pl.cdiv(dim, ptx.panel(dtype)) * ptx.panel(dtype)), dtype, readers, writers
+        )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -68,8 +70,9 @@ class Slot:
         return ptx.Matrix(self.buffer, self.index, rows, width or columns)
 
     def factor(self, dim: int) -> ptx.Matrix:
-        """The columns that a product over the head dim contracts, 16 at a time. Those past `dim` are 0."""
-        return self.matrix(pl.cdiv(dim, 16) * 16)
+        """The columns that a product over the head dim contracts, in runs of 32 bytes. Spare ones are 0."""
+        run = 32 // self.buffer.dtype.itemsize
+        return self.matrix(pl.cdiv(dim, run) * run)
 
     def fetch(self, source: Any, place: tuple[Index, Index, Index], count: Index | None) -> None:
         """Starts to fill the slot from global memory. It is published when the rows have landed."""

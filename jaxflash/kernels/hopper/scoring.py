@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 
-from jaxflash.indices import Index
+from jaxflash.indices import Index, divide
 from jaxflash.kernels.hopper import ptx
 from jaxflash.kernels.hopper.rings import Slot
 from jaxflash.kernels.hopper.schedule import Schedule, Tile
@@ -57,9 +57,12 @@ class Scoring:
         return self.schedule.side == "kv"
 
     def scorer(self, tile: Tile, head: Index) -> Scorer:
-        return Scorer.read(
-            self.schedule.spec, self.schedule.extras, tile.batch, tile.sequence, head, tools=TOOLS
-        )
+        spec, extras = self.schedule.spec, self.schedule.extras
+        return Scorer.read(spec, extras, tile.batch, tile.sequence, head, self.kv_head(tile), tools=TOOLS)
+
+    def kv_head(self, tile: Tile) -> Index:
+        """Of a tile of queries."""
+        return divide(tile.lane, self.schedule.siblings)[0]
 
     def sink(self, tile: Tile, head: Index) -> jax.Array | None:
         return read_sink(self.schedule.extras, tile.batch, head)

@@ -2,7 +2,7 @@
 
 Its consumers are the ordinary ones. But a tile holds a whole group of heads and may meet only a part of the
 keys, and the producer is a warpgroup that gathers row by row, so that a page may have any size. An fp8
-cache lands in rings of its own, from which further warpgroups widen it.
+cache lands in rings of its own, from which further warpgroups widen it, or transpose V if Q is fp8 too.
 """
 
 import dataclasses
@@ -33,7 +33,7 @@ def split_forward(
     spec, extras = splitting.spec, splitting.extras
     v_dim = spec.v_dim(v)
     widened = [jax.ShapeDtypeStruct((*k.shape[:-1], dim), q.dtype) for dim in (k.shape[-1], v_dim)]
-    table = tuning.split_forward(few_rows=splitting.most_rows <= 64, fp8=k.dtype != q.dtype)
+    table = tuning.split_forward(few_rows=splitting.most_rows <= 64, q=q, k=k)
     sizes = _SplitForward.choose(table, spec, widened[0], widened[1], extras)
     schedule = SplitSchedule.of(splitting, 64 * sizes.consumers, sizes.keys, v_dim)
     reads = {"q_gmem": q, "k_gmem": k, "v_gmem": v}
@@ -56,7 +56,7 @@ def split_forward(
 @dataclasses.dataclass(frozen=True)
 class _SplitForward(GroupKernel):
     name = "jaxflash_split_forward"
-    # For the producer, a consumer and the widener, by the number of consumers and of wideners.
+    # For the producer, a consumer and a converter, by the number of consumers and of converters.
     split_registers: ClassVar = {
         (1, 0): (None, None, None),
         (2, 0): (56, 224, None),
@@ -64,10 +64,10 @@ class _SplitForward(GroupKernel):
         (1, 2): (64, 240, 96),
         (2, 1): (40, 208, 56),
     }
+    converting_warps = WARPGROUP
     sizes: tuning.SplitTiles
     table_gmem: Any
     raw_keys: Ring | None = None
-    raw_values: Ring | None = None
 
     @classmethod
     def rings(cls, sizes: Any, k: Any, v: Any) -> dict[str, Slots]:
@@ -75,18 +75,19 @@ class _SplitForward(GroupKernel):
             name: dataclasses.replace(x, writers=WARPGROUP) for name, x in super().rings(sizes, k, v).items()
         }
         rings["present"] = Slots(sizes.raw + sizes.slots[1] + 1, (sizes.keys,), jnp.int8, WARPGROUP)
-        for name, x in (("raw_keys", k), ("raw_values", v)) if sizes.raw else ():
-            shape = sizes.keys, pl.cdiv(x.shape[-1], 2 * ptx.PANEL) * 2 * ptx.PANEL
-            rings[name] = Slots(sizes.raw, shape, jnp.float8_e4m3fn, WARPGROUP, WARPGROUP)
+        for name, x in (("raw_keys", k), ("raw_values", v)) if sizes.raw and k.dtype.itemsize > 1 else ():
+            rings[name] = Slots.of_matrices(
+                sizes.raw, sizes.keys, x.shape[-1], jnp.float8_e4m3fn, WARPGROUP, WARPGROUP
+            )
         return rings
 
     @classmethod
     def roles(cls, sizes: Any) -> list[Role]:
-        producer, consumer, widener = cls.split_registers[sizes.consumers, sizes.wideners]
+        producer, consumer, converter = cls.split_registers[sizes.consumers, sizes.converters]
         return [
             Role("consume", sizes.consumers, consumer),
             Role("produce", 1, producer),
-            *([Role("widen", sizes.wideners, widener)] if sizes.raw else []),
+            *([Role("convert_cache", sizes.converters, converter)] if sizes.raw else []),
         ]
 
     def produce(self, producer: Index) -> None:
@@ -107,8 +108,9 @@ class _SplitForward(GroupKernel):
         pl.when(leads)(lambda: self.tiles[0].send(self.schedule.blank))
         announce(1, jnp.int32(lax.axis_index("block")))
         self.tiles[0].wait().release()
-        nowhere = ptx.own_row(self.sizes.keys) | -1
-        (self.raw_values or self.values)[0].acquire().gather(self.v_gmem.at[0, :, 0], 0, nowhere)
+        if not self.is_fp8:
+            nowhere = ptx.own_row(self.sizes.keys) | -1
+            (self.raw_values or self.values)[0].acquire().gather(self.v_gmem.at[0, :, 0], 0, nowhere)
         self.follow(one, jnp.int32(0), first=1)
 
     def fetch(self, number: Index, claim: Claim, first: Index) -> tuple[Index, Index]:
@@ -138,7 +140,7 @@ class _SplitForward(GroupKernel):
             if paging is not None:
                 ptx.note_present(self.present[step].ref, row)
             keys.gather(self.k_gmem.at[batch, :, tile.lane], origin, row)
-            values = (self.raw_values or self.values)[step + 1].acquire()
+            values = (self.raw_values or self.values)[step if self.is_fp8 else step + 1].acquire()
             values.gather(self.v_gmem.at[batch, :, tile.lane], paging.first_value if paging else origin, row)
             if sizes.slots[0] == 1:  # Q must wait for the tile before to end, and must not hold up the rest.
                 pl.when(visit == 0)(lambda: self.gather_queries(number))
@@ -156,31 +158,14 @@ class _SplitForward(GroupKernel):
             first, spare = divide(tile.top, group)
             token, member = divide(spare + row, group)
             index = jnp.where(row < tile.existing, token, -1), tile.lane * group + member
-            slot = self.queries[(number - 1) * self.sizes.consumers + consumer].acquire()
+            slot = self.query_slot(number, consumer).acquire()
             slot.gather(self.q_gmem.at[tile.batch], tile.sequence.q.first + first, *index)
 
-    def widen(self, widener: Index) -> None:
-        """Converts each step's slots in the order in which consumers use them."""
-
-        def follow(*streams: tuple[Any, Ring]) -> None:
-            def convert(step: Index, streams: Any = streams) -> None:
-                for raw, wide in streams:
-                    source, target = raw[step].wait(), wide[step].acquire()
-                    ptx.widen(source.ref, target.ref)
-                    ptx.commit_writes()
-                    target.publish()
-                    source.release()
-
-            def one(number: Index, first: Index) -> Index:
-                end = first + ptx.uniform(self.tile(number).span.blocks)
-                self.tiles[number].release()
-                pl.loop(first, end)(convert)
-                return end
-
-            self.tiles[0].wait().release()
-            convert(self.follow(one, jnp.int32(0), first=1)[1], [x for x in streams if x is values])
-
+    def convert_cache(self, converter: Index) -> None:
         keys, values = (self.raw_keys, self.keys), (self.raw_values, self.values)
-        if self.sizes.wideners == 1:
-            return follow(keys, values)
-        lax.cond(widener == 0, lambda: follow(keys), lambda: follow(values))
+        if self.is_fp8:
+            self.convert(values)
+        elif self.sizes.converters == 1:
+            self.convert(keys, values)
+        else:
+            lax.cond(converter == 0, lambda: self.convert(keys), lambda: self.convert(values))

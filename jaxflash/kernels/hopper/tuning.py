@@ -18,12 +18,12 @@ class QueryTiles:
     consumers: int
     keys: int
     slots: tuple[int, int, int]  # For each consumer's Q, for K and for V.
+    raw: int = 0  # Slots for fp8 that has yet to be widened or transposed.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class SplitTiles(QueryTiles):
-    raw: int = 0  # Slots for K and for V in fp8.
-    wideners: int = 0  # Warpgroups that convert those: one for both, or one for each.
+    converters: int = 0  # Warpgroups that do so: one for K and V, or one for each.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -64,6 +64,12 @@ FORWARD = [
     Row(256, 256, 0, QueryTiles(consumers=2, keys=64, slots=(1, 2, 2))),
     Row(256, 256, 0, QueryTiles(consumers=2, keys=32, slots=(1, 2, 2))),
 ]
+FP8_FORWARD = [
+    Row(128, 128, 0, QueryTiles(consumers=3, keys=128, slots=(2, 3, 3), raw=3)),
+    Row(256, 128, 0, QueryTiles(consumers=3, keys=128, slots=(1, 2, 2), raw=2)),
+    Row(256, 256, 0, QueryTiles(consumers=2, keys=128, slots=(1, 2, 2), raw=2)),
+    Row(256, 256, 0, QueryTiles(consumers=2, keys=64, slots=(1, 2, 1), raw=2)),
+]
 # A sequence must get the same bits from decode and from prefill, so both take as many keys a step.
 DECODE = [
     Row(64, 64, 0, SplitTiles(consumers=1, keys=128, slots=(2, 4, 4))),
@@ -75,13 +81,21 @@ PREFILL = [
     Row(128, 128, 0, SplitTiles(consumers=2, keys=128, slots=(2, 2, 3))),
     Row(256, 256, 0, SplitTiles(consumers=2, keys=64, slots=(1, 2, 3))),
 ]
+WIDENED_DECODE = [
+    Row(128, 128, 0, SplitTiles(consumers=1, keys=128, slots=(1, 2, 2), raw=2, converters=2)),
+    Row(256, 256, 0, SplitTiles(consumers=1, keys=64, slots=(1, 2, 2), raw=2, converters=1)),
+]
+WIDENED_PREFILL = [
+    Row(128, 128, 0, SplitTiles(consumers=2, keys=128, slots=(1, 2, 2), raw=2, converters=1)),
+    WIDENED_DECODE[1],  # With four warpgroups, ptxas refuses a matmul that is 256 wide.
+]
 FP8_DECODE = [
-    Row(128, 128, 0, SplitTiles(consumers=1, keys=128, slots=(1, 2, 2), raw=2, wideners=2)),
-    Row(256, 256, 0, SplitTiles(consumers=1, keys=64, slots=(1, 2, 2), raw=2, wideners=1)),
+    Row(128, 128, 0, SplitTiles(consumers=1, keys=128, slots=(2, 4, 2), raw=4, converters=1)),
+    Row(256, 256, 0, SplitTiles(consumers=1, keys=128, slots=(1, 2, 2), raw=2, converters=1)),
 ]
 FP8_PREFILL = [
-    Row(128, 128, 0, SplitTiles(consumers=2, keys=128, slots=(1, 2, 2), raw=2, wideners=1)),
-    FP8_DECODE[1],  # With four warpgroups, ptxas refuses a matmul that is 256 wide.
+    Row(256, 128, 0, SplitTiles(consumers=2, keys=128, slots=(1, 3, 2), raw=3, converters=1)),
+    FP8_DECODE[1],
 ]
 SINGLE_PASS: list[Row[KeyTiles | None]] = [
     Row(64, 64, 768, KeyTiles(queries=128, slots=(3, 2, 1), tight=True)),
@@ -135,9 +149,11 @@ def look_up[T](table: list[Row[T]], spec: Spec, k: Any, v: Any, extras: Extras) 
     return [r.tiles for r in table if dim <= r.dim and v.shape[-1] <= r.v_dim and keys >= r.keys]
 
 
-def split_forward(few_rows: bool, fp8: bool) -> list[Row[SplitTiles]]:
+def split_forward(few_rows: bool, q: Any, k: Any) -> list[Row[SplitTiles]]:
     """`few_rows` means that no sequence has more than one consumer takes."""
-    return ((PREFILL, DECODE), (FP8_PREFILL, FP8_DECODE))[fp8][few_rows]
+    if k.dtype != q.dtype:
+        return WIDENED_DECODE if few_rows else WIDENED_PREFILL
+    return ((PREFILL, DECODE), (FP8_PREFILL, FP8_DECODE))[q.dtype.itemsize == 1][few_rows]
 
 
 def _keys_seen(spec: Spec, length: float) -> float:

@@ -6,6 +6,7 @@ layout of a wgmma accumulator; a column is an array with one value for each of t
 """
 
 from jaxflash.kernels.hopper.ptx.elements import OPERATIONS, add_at, no_sums, read_at, run_node, send_sums
+from jaxflash.kernels.hopper.ptx.fp8 import to_fp8, transpose
 from jaxflash.kernels.hopper.ptx.gather import gather_rows, hide_absent, note_present, own_row, widen
 from jaxflash.kernels.hopper.ptx.inline import interpreted, is_interpreted
 from jaxflash.kernels.hopper.ptx.lanes import (
@@ -32,7 +33,7 @@ from jaxflash.kernels.hopper.ptx.memory import (
     zero_chunks,
 )
 from jaxflash.kernels.hopper.ptx.registers import column_index, hide_outside, row_index, settle, zeros
-from jaxflash.kernels.hopper.ptx.shared import PANEL, Matrix, commit_writes, hand_over, read_across, receive
+from jaxflash.kernels.hopper.ptx.shared import Matrix, commit_writes, hand_over, panel, read_across, receive
 from jaxflash.kernels.hopper.ptx.strided import Argument, Strided
 from jaxflash.kernels.hopper.ptx.sync import (
     Barrier,
@@ -49,7 +50,6 @@ from jaxflash.kernels.hopper.ptx.windows import Window
 
 __all__ = [
     "OPERATIONS",
-    "PANEL",
     "Argument",
     "Barrier",
     "Matrix",
@@ -89,6 +89,7 @@ __all__ = [
     "note_present",
     "over_lanes",
     "own_row",
+    "panel",
     "prefetch_rows",
     "range_of_flags",
     "read_across",
@@ -104,6 +105,8 @@ __all__ = [
     "store_rows",
     "store_value",
     "threads",
+    "to_fp8",
+    "transpose",
     "uniform",
     "widen",
     "zero_chunks",

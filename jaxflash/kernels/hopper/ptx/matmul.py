@@ -15,7 +15,7 @@ from jax import lax
 from jaxflash.kernels.hopper.ptx.inline import HALVES, asm, group, like, twin
 from jaxflash.kernels.hopper.ptx.shared import ROW_BYTES, Matrix
 
-_STEP = 16  # One instruction contracts this many elements.
+_STEP = 32  # One instruction contracts this many bytes.
 _DESCRIPTOR_HIGH = 1 << 30 | 8 * ROW_BYTES // 16  # The 128-byte swizzle, and the stride of 8 rows.
 
 
@@ -50,30 +50,31 @@ def matmul(
 ) -> Pending:
     """Starts `onto + a @ b` in fp32. `a` has 64 rows, and is a tile or lies in shared memory.
 
+    In fp8, `b` must be transposed and `a` must not.
     Unless it `adds`, it only takes the registers of `onto`, which saves zeroing them.
     A tile must not serve as `a` in more than one step of a loop: ptxas 13.0 overwrites its registers.
     The result is undefined unless it is `needed`. The matmul runs all the same, since ptxas would
     serialise every matmul if one stood in a branch.
     """
     depth, width = b.shape
-    kind = HALVES[b.dtype.name]
+    size = b.dtype.itemsize
+    kind = "e4m3" if size == 1 else HALVES[b.dtype.name]
+    instruction = f"wgmma.mma_async.sync.aligned.m64n{width}k{_STEP // size}.f32.{kind}.{kind}"
 
     def issue(acc: list[str], adds: Any, b_base: Any, b_offset: str, *a_operands: Any) -> Iterator[str]:
         yield _declare("b", b, b_base, b_offset)
         if isinstance(a, Matrix):
             yield _declare("a", a, *a_operands)
         yield "wgmma.fence.sync.aligned;"
-        for step in range(depth // _STEP):
+        for step in range(depth * size // _STEP):
             yield _describe("b", b, step, along_rows=not b.transposed)
             if isinstance(a, Matrix):
                 yield _describe("a", a, step, along_rows=a.transposed)
-                left, transposes = "a", f"{int(a.transposed)}, {int(not b.transposed)}"
+                left, transposes = "a", f", {int(a.transposed)}, {int(not b.transposed)}"
             else:
-                left, transposes = group(a_operands[0][4 * step : 4 * step + 4]), f"{int(not b.transposed)}"
-            yield (
-                f"wgmma.mma_async.sync.aligned.m64n{width}k16.f32.{kind}.{kind} {group(acc)}, {left}, b,"
-                f" {1 if step else adds}, 1, 1, {transposes};"
-            )
+                left, transposes = group(a_operands[0][4 * step : 4 * step + 4]), f", {int(not b.transposed)}"
+            options = f"{1 if step else adds}, 1, 1{transposes if size == 2 else ''}"
+            yield f"{instruction} {group(acc)}, {left}, b, {options};"
         yield "wgmma.commit_group.sync.aligned;"
 
     operands = (b.buffer, b.offset, *((a.buffer, a.offset) if isinstance(a, Matrix) else (a,)))
@@ -93,7 +94,7 @@ def _declare(name: str, matrix: Matrix, base: Any, offset: str) -> str:
 
 def _describe(name: str, matrix: Matrix, step: int, along_rows: bool) -> str:
     """The descriptor for one step of a contraction that runs down the stored rows, or along them."""
-    offset = step * _STEP * ROW_BYTES if along_rows else step // 4 * matrix.panel_bytes + step % 4 * 32
+    offset = step * 16 * ROW_BYTES if along_rows else step // 4 * matrix.panel_bytes + step % 4 * _STEP
     return f"""
         add.s32 {name}_low, {name}_origin, {offset // 16};
         mov.b64 {name}, {{{name}_low, {_DESCRIPTOR_HIGH}}};"""

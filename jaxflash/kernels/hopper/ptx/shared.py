@@ -1,7 +1,7 @@
 """Matrices in shared memory, and moves between it and registers.
 
-On the GPU a buffer `[slots, rows, columns]` holds each slot as panels of 64 columns, one behind the
-other. A panel's row is 128 bytes, whose eight 16-byte pieces are permuted by the row's number (the
+On the GPU a buffer `[slots, rows, columns]` holds each slot as panels, one behind the other.
+A panel's row is 128 bytes, whose eight 16-byte pieces are permuted by the row's number (the
 128-byte swizzle). TMA writes that form at any row, and wgmma reads it either way round.
 """
 
@@ -19,13 +19,17 @@ from jaxflash.kernels.hopper.ptx.inline import INT, asm, group, like, twin
 from jaxflash.kernels.hopper.ptx.registers import PLACE
 from jaxflash.kernels.hopper.ptx.sync import uniform
 
-PANEL = 64
 ROW_BYTES = 128
+
+
+def panel(dtype: Any) -> int:
+    """How many columns a panel has."""
+    return ROW_BYTES // jnp.dtype(dtype).itemsize
 
 
 @dataclasses.dataclass(frozen=True)
 class Matrix:
-    """A rectangle in one slot of a buffer. It starts at a multiple of 8 rows and of 64 columns."""
+    """A rectangle in one slot of a buffer. It starts at a multiple of 8 rows, and with a panel."""
 
     buffer: Any
     slot: Index
@@ -60,14 +64,19 @@ class Matrix:
         return self.buffer.dtype
 
     @property
+    def panels(self) -> int:
+        """In a whole slot."""
+        return self.buffer.shape[2] // panel(self.dtype)
+
+    @property
     def panel_bytes(self) -> int:
         return self.buffer.shape[1] * ROW_BYTES
 
     @property
     def offset(self) -> Index:
         """Bytes from the start of the buffer."""
-        slot_bytes = self.panel_bytes * self.buffer.shape[2] // PANEL
-        return self.slot * slot_bytes + self.left * (self.panel_bytes // PANEL) + self.top * ROW_BYTES
+        slot_bytes, column_bytes = self.panel_bytes * self.panels, self.panel_bytes // panel(self.dtype)
+        return self.slot * slot_bytes + self.left * column_bytes + self.top * ROW_BYTES
 
     @property
     def plain(self) -> Any:

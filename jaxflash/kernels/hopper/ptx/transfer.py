@@ -17,7 +17,7 @@ from jaxlib.mlir.dialects import arith
 from jaxflash.indices import Index
 from jaxflash.kernels.hopper.ptx import strided
 from jaxflash.kernels.hopper.ptx.inline import asm, twin
-from jaxflash.kernels.hopper.ptx.shared import PANEL, ROW_BYTES, Matrix
+from jaxflash.kernels.hopper.ptx.shared import ROW_BYTES, Matrix
 from jaxflash.kernels.hopper.ptx.strided import READ_ONLY, SCALAR
 from jaxflash.kernels.hopper.ptx.sync import Barrier
 
@@ -50,7 +50,7 @@ def fetch_rows(source: Any, place: Place, count: Index | None, target: Matrix, b
     Rows and columns past the array's end become 0. So do the rows from `count` on, if it is given:
     they may hold NaN, which even a weight of 0 would let through.
     """
-    height, panels = target.height, target.buffer.shape[2] // PANEL
+    height, panels = target.height, target.panels
 
     def expect(rows: Index) -> None:
         barrier.expect(rows * (panels * ROW_BYTES))
@@ -78,24 +78,25 @@ def fetch_rows(source: Any, place: Place, count: Index | None, target: Matrix, b
 
 def _copy(source: Any, place: Place, top: Index, height: int, target: Matrix, barrier: Barrier) -> None:
     """One TMA copy a panel, of `height` rows from row `top` of the tile."""
-    slots, rows, columns = target.buffer.shape
+    (slots, rows, columns), panels = target.buffer.shape, target.panels
+    width = columns // panels
 
     def issue(copy: Any, buffer: Any, batch: Any, first: Any, head: Any, line: Any) -> None:
-        lines = mgpu.memref_reshape(buffer, (slots * rows * columns // PANEL, PANEL))
-        for panel in range(columns // PANEL):
+        lines = mgpu.memref_reshape(buffer, (slots * rows * panels, width))
+        for panel in range(panels):
             copy(
                 gmem_slice=(
                     _index(batch),
                     mgpu.ds(_index(first), height),
                     _index(head),
-                    mgpu.ds(panel * PANEL, PANEL),
+                    mgpu.ds(panel * width, width),
                 ),
                 dst_ref=mgpu.memref_slice(lines, mgpu.ds(_index(line + panel * rows), height)),
                 swizzle=ROW_BYTES,
             )
 
     batch, first, head = place
-    line = target.slot * (rows * columns // PANEL) + top
+    line = target.slot * (rows * panels) + top
     _with_tma(issue, source, target.buffer, barrier, batch, first + top, head, line)
 
 
@@ -142,7 +143,7 @@ def _zero_from(top: Index, target: Matrix) -> None:
             again: setp.lt.s32 inside, piece, {8 * target.height};
             mad.lo.s32 at, piece, 16, {offset};
             add.s32 at, at, {base};"""
-        for panel in range(target.buffer.shape[2] // PANEL):
+        for panel in range(target.panels):
             yield f"@inside st.shared.v4.b32 [at + {panel * target.panel_bytes}], {{0, 0, 0, 0}};"
         yield """
             add.s32 piece, piece, 32;

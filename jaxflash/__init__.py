@@ -12,6 +12,7 @@ from jaxflash.ops.dropout_mask import dropout_mask
 from jaxflash.ops.merge import merge_attention
 from jaxflash.ops.paged import paged_attention
 from jaxflash.ops.plan import PagedPlan, plan_paged
+from jaxflash.ops.quantize import quantize_fp8
 from jaxflash.ops.selection import selection_attention
 from jaxflash.ops.values import debug_checks
 from jaxflash.ops.varlen import varlen_attention
@@ -36,6 +37,7 @@ __all__ = [
     "paged_attention",
     "paged_reference",
     "plan_paged",
+    "quantize_fp8",
     "reference",
     "selection_attention",
     "selection_reference",

@@ -26,6 +26,13 @@ LAYOUTS = {
     "packed": packed([2, 5, 5, 11], tokens=(14, 14), **SIZES),
     "packed-lengths": packed([0, 3, 9], [1, 8, 20], kv_lengths=[5, 12], kv_starts=[0, 4], **SIZES),
 }
+EMPTY = {
+    "queries": dense(0, 5),
+    "batch": dense(3, batch=(0,)),
+    "heads": dense(3, heads=(0, 0)),
+    "tokens": packed([0]),
+    "sequences": packed([2], tokens=(4, 4)),
+}
 
 
 def uneven(problem):
@@ -114,12 +121,9 @@ def test_a_value_that_is_not_finite_becomes_nan_and_spoils_no_other(bad):
     assert_identical(quantized(problem), expected)
 
 
-@pytest.mark.parametrize(
-    "problem",
-    [dense(0, 5), dense(3, batch=(0,)), dense(3, heads=(0, 0)), packed([0]), packed([2], tokens=(4, 4))],
-    ids=["queries", "batch", "heads", "tokens", "sequences"],
-)
-def test_empty_axes(problem):
+@pytest.mark.parametrize("name", EMPTY)
+def test_empty_axes(name):
+    problem = EMPTY[name]
     assert_quantizes(problem, quantized(problem, hadamard=True), hadamard_matrix(64))
 
 

@@ -49,17 +49,18 @@ OPTIONS = (
     "deterministic=False return_attn_probs=False"
 )
 LENGTHS = "cu_seqlens_q cu_seqlens_k max_seqlen_q max_seqlen_k"
+DESCALES = "q_descale=None k_descale=None v_descale=None"  # From FlashAttention-3.
 SIGNATURES = {
-    "flash_attn_func": f"q k v {OPTIONS}",
+    "flash_attn_func": f"q k v {OPTIONS} {DESCALES}",
     "flash_attn_qkvpacked_func": f"qkv {OPTIONS}",
     "flash_attn_kvpacked_func": f"q kv {OPTIONS}",
-    "flash_attn_varlen_func": f"q k v {LENGTHS} {OPTIONS} block_table=None",
+    "flash_attn_varlen_func": f"q k v {LENGTHS} {OPTIONS} block_table=None {DESCALES}",
     "flash_attn_varlen_qkvpacked_func": f"qkv cu_seqlens max_seqlen {OPTIONS}",
     "flash_attn_varlen_kvpacked_func": f"q kv {LENGTHS} {OPTIONS}",
     "flash_attn_with_kvcache": "q k_cache v_cache k=None v=None rotary_cos=None rotary_sin=None "
     "cache_seqlens=None cache_batch_idx=None cache_leftpad=None block_table=None softmax_scale=None "
     "causal=False window_size=(-1,-1) softcap=0.0 rotary_interleaved=True alibi_slopes=None num_splits=0 "
-    "return_softmax_lse=False scheduler_metadata=None",
+    f"return_softmax_lse=False scheduler_metadata=None {DESCALES}",
     "get_scheduler_metadata": "batch_size max_seqlen_q max_seqlen_k num_heads_q num_heads_kv headdim "
     "cache_seqlens qkv_dtype=torch.bfloat16 headdim_v=None cu_seqlens_q=None cu_seqlens_k_new=None "
     "cache_leftpad=None page_size=None max_seqlen_k_new=0 causal=False window_size=(-1,-1) attention_chunk=0 "

@@ -110,7 +110,7 @@ def next_key(seed):
 
 def test_registering_activates_nothing_and_restoring_undoes_activating():
     def kernels():
-        names = *OPERATORS, "aten::_flash_attention_forward.quantized"
+        names = *OPERATORS, *(f"{name}.quantized" for name in OPERATORS[::2])
         tables = (torch._C._dispatch_dump_table(name).splitlines() for name in names)
         return [[line for line in table if line.startswith("CUDA:")] for table in tables]
 
@@ -122,7 +122,7 @@ def test_registering_activates_nothing_and_restoring_undoes_activating():
     try:
         for _ in range(2):
             attention.activate_flash_attention_impl("pallas")
-            assert [x != y for x, y in zip(kernels(), stock, strict=True)] == [True] * 4 + [False]
+            assert [x != y for x, y in zip(kernels(), stock, strict=True)] == [True] * 6
     finally:
         attention.restore_flash_attention_impl()
     assert kernels() == stock

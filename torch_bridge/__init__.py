@@ -18,7 +18,9 @@ from torch_bridge.functions import flash_attn, varlen_attention
 from torch_bridge.huggingface import register_transformers
 from torch_bridge.merge import merge_attention
 from torch_bridge.paged import paged_attention, plan_paged
+from torch_bridge.quantize import quantize_fp8
 from torch_bridge.sdpa import register_sdpa
+from torch_bridge.selection.attention import selection_attention
 
 __all__ = [
     "PagedPlan",
@@ -40,8 +42,10 @@ __all__ = [
     "pad_input",
     "paged_attention",
     "plan_paged",
+    "quantize_fp8",
     "register_sdpa",
     "register_transformers",
+    "selection_attention",
     "unpad_input",
     "varlen_attention",
 ]

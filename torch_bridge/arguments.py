@@ -17,6 +17,7 @@ type Integers = torch.Tensor | int | Sequence[Any]
 type Reals = torch.Tensor | float | Sequence[Any]
 type Window = tuple[torch.Tensor | int | None, torch.Tensor | int | None]
 
+FP8 = torch.float8_e4m3fn
 INT32 = torch.iinfo(torch.int32)
 _UNCHECKED = (*REAL, *DESCALES, "plan.splits")  # Integers whose values are never read on the host.
 _COMPILED_IN = ("softcap", "dropout_rate", "heads", "kv_heads", "q_len", "num_splits", "sm_margin")
@@ -38,6 +39,11 @@ def common_device(**tensors: Any) -> torch.device:
 def check_number(name: str, x: Any) -> None:
     if isinstance(x, torch.Tensor):
         raise TypeError(f"{name} is compiled in, so it must be a Python number, but got a tensor.")
+
+
+def result_dtype(q: torch.Tensor) -> torch.dtype:
+    """That of the output, unless the call names one."""
+    return torch.bfloat16 if q.dtype == FP8 else q.dtype
 
 
 def autocast_dtype(x: Any) -> torch.dtype | None:

@@ -37,6 +37,9 @@ def flash_attn(
     dropout_key: torch.Tensor | None = None,
     batch_ids: Integers | None = None,
     head_ids: Integers | None = None,
+    q_descale: Reals | None = None,
+    k_descale: Reals | None = None,
+    v_descale: Reals | None = None,
     deterministic: bool = False,
     precision: PrecisionLike = None,
     out_dtype: torch.dtype | None = None,
@@ -48,7 +51,8 @@ def flash_attn(
     The call is ordered on the current stream, and the tensors may have any strides.
 
     Args:
-        q: `[*batch, queries, heads, dim]` in bfloat16, float16 or float32, on a CPU or a CUDA device.
+        q: `[*batch, queries, heads, dim]` in bfloat16, float16, float32 or float8_e4m3fn, on a CPU or a
+            CUDA device.
         k: `[*batch, keys, kv_heads, dim]`, where `kv_heads` divides `heads`.
         v: `[*batch, keys, kv_heads, v_dim]`.
         generator: draws the dropout key. By default PyTorch's generator for the device does.
@@ -58,7 +62,7 @@ def flash_attn(
     Returns:
         The output, `[*batch, queries, heads, v_dim]`. With `return_lse`, a pair of that and the
         log-sum-exp, `[*batch, queries, heads]` in float32. Both are differentiable in every tensor
-        of floats.
+        of floats. A call in fp8 has no derivative.
     """
     return _attend(
         q=q,
@@ -82,6 +86,9 @@ def flash_attn(
         dropout_key=dropout_key,
         batch_ids=batch_ids,
         head_ids=head_ids,
+        q_descale=q_descale,
+        k_descale=k_descale,
+        v_descale=v_descale,
         deterministic=deterministic,
         precision=precision,
         out_dtype=out_dtype,
@@ -110,6 +117,9 @@ def varlen_attention(
     dropout_key: torch.Tensor | None = None,
     batch_ids: Integers | None = None,
     head_ids: Integers | None = None,
+    q_descale: Reals | None = None,
+    k_descale: Reals | None = None,
+    v_descale: Reals | None = None,
     deterministic: bool = False,
     precision: PrecisionLike = None,
     out_dtype: torch.dtype | None = None,
@@ -121,7 +131,8 @@ def varlen_attention(
     The call is ordered on the current stream, and the tensors may have any strides.
 
     Args:
-        q: `[q_tokens, heads, dim]` in bfloat16, float16 or float32, on a CPU or a CUDA device.
+        q: `[q_tokens, heads, dim]` in bfloat16, float16, float32 or float8_e4m3fn, on a CPU or a
+            CUDA device.
         k: `[kv_tokens, kv_heads, dim]`, where `kv_heads` divides `heads`.
         v: `[kv_tokens, kv_heads, v_dim]`.
         cu_seqlens_q: `[sequences + 1]`, where each sequence's queries start, and where the last one's end.
@@ -132,7 +143,8 @@ def varlen_attention(
 
     Returns:
         The output, `[q_tokens, heads, v_dim]`. With `return_lse`, a pair of that and the log-sum-exp,
-        `[q_tokens, heads]` in float32. Both are differentiable in every tensor of floats.
+        `[q_tokens, heads]` in float32. Both are differentiable in every tensor of floats. A call in fp8 has
+        no derivative.
     """
     return _attend(
         q=q,
@@ -153,6 +165,9 @@ def varlen_attention(
         dropout_key=dropout_key,
         batch_ids=batch_ids,
         head_ids=head_ids,
+        q_descale=q_descale,
+        k_descale=k_descale,
+        v_descale=v_descale,
         deterministic=deterministic,
         precision=precision,
         out_dtype=out_dtype,

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.library import custom_op
 
 from torch_bridge import serving, transport
+from torch_bridge.arguments import result_dtype
 from torch_bridge.autograd import pull_back, refuse
 from torch_bridge.encoding import decode, encode
 from torch_bridge.verdicts import device_of_qkv, judge_attention
@@ -47,7 +48,8 @@ def _(*encoded: Any) -> tuple[Tensor, Tensor]:
 
 
 def _results(q: Tensor, v_dim: int, dtype: torch.dtype | None) -> tuple[Tensor, Tensor]:
-    return q.new_empty((*q.shape[:-1], v_dim), dtype=dtype), q.new_empty(q.shape[:-1], dtype=torch.float32)
+    out = q.new_empty((*q.shape[:-1], v_dim), dtype=dtype or result_dtype(q))
+    return out, q.new_empty(q.shape[:-1], dtype=torch.float32)
 
 
 @custom_op("torch_bridge::attention_backward", mutates_args=())

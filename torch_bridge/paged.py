@@ -9,7 +9,7 @@ from jaxflash.ops.arguments import flag
 from jaxflash.ops.plan import PagedPlan
 from jaxflash.spec import Backend
 from torch_bridge import library, serving
-from torch_bridge.arguments import Integers, Reals, Window, autocast_dtype, cast, common_device
+from torch_bridge.arguments import FP8, Integers, Reals, Window, autocast_dtype, cast, common_device
 from torch_bridge.autograd import is_differentiated, without_derivative
 
 
@@ -31,6 +31,7 @@ def paged_attention(
     softcap: float | None = None,
     alibi_slopes: Reals | None = None,
     sinks: Reals | None = None,
+    q_descale: Reals | None = None,
     k_descale: Reals | None = None,
     v_descale: Reals | None = None,
     precision: PrecisionLike = None,
@@ -71,6 +72,7 @@ def paged_attention(
         softcap=softcap,
         alibi_slopes=alibi_slopes,
         sinks=sinks,
+        q_descale=q_descale,
         k_descale=k_descale,
         v_descale=v_descale,
         precision=precision,
@@ -80,7 +82,7 @@ def paged_attention(
     if not (isinstance(q, torch.Tensor) and isinstance(k_pages, torch.Tensor)):
         common_device(q=q, k_pages=k_pages)
     if (dtype := autocast_dtype(q)) is not None:
-        arguments["q"] = cast(q, dtype if k_pages.dtype == torch.float8_e4m3fn else k_pages.dtype)
+        arguments["q"] = cast(q, dtype if k_pages.dtype == FP8 else k_pages.dtype)
     if library.is_watched(q) and not is_differentiated(*arguments.values()):
         out, lse = library.paged_attention(*library.encode(arguments))
     else:

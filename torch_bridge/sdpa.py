@@ -1,18 +1,21 @@
 """Puts these kernels behind PyTorch's own flash attention operators.
 
-The four functions below have the schemas of the `aten` operators that they replace, and run beneath
+The public functions below have the schemas of the `aten` operators that they replace, and run beneath
 autograd. `torch.compile` knows those operators by their meta kernels alone, so every result is allocated
 here, with the strides that these predict.
 """
 
 import dataclasses
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.attention import register_flash_attention_impl
 
+from jaxflash.spec import DESCALES
 from torch_bridge import raw
+from torch_bridge.arguments import result_dtype
 from torch_bridge.dropout import draw_dropout_key
 from torch_bridge.fa2 import probabilities
 
@@ -36,12 +39,16 @@ class Override:
 
 def override(dispatch_key: str = "CUDA") -> Override:
     library = torch.library.Library("aten", "IMPL", dispatch_key)
-    for name, kernel in (
-        ("_flash_attention_forward", flash_forward),
-        ("_flash_attention_backward", flash_backward),
-        ("_scaled_dot_product_flash_attention", sdpa_forward),
-        ("_scaled_dot_product_flash_attention_backward", sdpa_backward),
-    ):
+    kernels: dict[str, Any] = {
+        "_flash_attention_forward": flash_forward,
+        "_flash_attention_backward": flash_backward,
+        "_scaled_dot_product_flash_attention": sdpa_forward,
+        "_scaled_dot_product_flash_attention_backward": sdpa_backward,
+    }
+    if "quantized" in torch.ops.aten._flash_attention_forward.overloads():  # Older releases lack them.
+        kernels["_flash_attention_forward.quantized"] = flash_forward
+        kernels["_scaled_dot_product_flash_attention.quantized"] = sdpa_quantized
+    for name, kernel in kernels.items():
         # Between two graphs of a compiled function, Dynamo would try to trace the kernel.
         library.impl(name, torch.compiler.disable(kernel))
     return Override(library)
@@ -58,18 +65,22 @@ def flash_forward(
     dropout_p: float,
     is_causal: bool,
     return_debug_mask: bool,
-    *,
+    *descales: Tensor | None,
     scale: float | None = None,
     window_size_left: int | None = None,
     window_size_right: int | None = None,
     seqused_k: Tensor | None = None,
     alibi_slopes: Tensor | None = None,
 ) -> tuple[Tensor, ...]:
-    """`(out, lse, rng_state, unused, debug_mask)`, for `[batch, seq, heads, dim]` or packed tensors."""
+    """`(out, lse, rng_state, unused, debug_mask)`, for `[batch, seq, heads, dim]` or packed tensors.
+
+    The `.quantized` overload adds the descales of q, k and v.
+    """
     _check(query, value, cum_seq_q, cum_seq_k)
     rng_state = _rng_state(query, dropout_p)
     options = _options(cum_seq_q, cum_seq_k, dropout_p, rng_state, scale)
     options |= _band(is_causal, window_size_left, window_size_right)
+    options |= dict(zip(DESCALES, descales, strict=False))
     if seqused_k is not None or alibi_slopes is not None:
         _refuse_gradients(query, key, value)
         options |= {"kv_lengths": seqused_k, "alibi_slopes": alibi_slopes}
@@ -77,9 +88,10 @@ def flash_forward(
             options["q_offset"] = seqused_k.clamp(0, key.shape[1]) - query.shape[1]
 
     *batch, rows, heads, _ = query.shape
-    out, lse = torch.empty_like(query), query.new_empty((*batch, heads, rows), dtype=torch.float32)
+    out = torch.empty_like(query, dtype=result_dtype(query))
+    lse = query.new_empty((*batch, heads, rows), dtype=torch.float32)
     raw.forward(query, key, value, into=(out, lse.mT), **options)
-    debug_mask = _debug_mask(query, key, max_q, max_k, options) if return_debug_mask else query.new_empty(0)
+    debug_mask = _debug_mask(query, key, max_q, max_k, options) if return_debug_mask else out.new_empty(0)
     return out, lse, rng_state, rng_state.new_empty(()), debug_mask
 
 
@@ -122,13 +134,22 @@ def sdpa_forward(
     is_causal: bool = False,
     return_debug_mask: bool = False,
     *,
+    descales: Sequence[Tensor | None] = (),
     scale: float | None = None,
 ) -> tuple[Any, ...]:
     """`flash_forward` for `[batch, heads, seq, dim]`. The offsets and lengths follow the lse."""
     q, k, v = _swap_heads(query, key, value)
     lengths = None, None, q.shape[1], k.shape[1]
-    out, lse, *rest = flash_forward(q, k, v, *lengths, dropout_p, is_causal, return_debug_mask, scale=scale)
+    options = dropout_p, is_causal, return_debug_mask
+    out, lse, *rest = flash_forward(q, k, v, *lengths, *options, *descales, scale=scale)
     return out.transpose(1, 2), lse, *lengths, *rest
+
+
+def sdpa_quantized(
+    query: Tensor, key: Tensor, value: Tensor, *rest: Any, scale: float | None = None
+) -> tuple[Any, ...]:
+    """`sdpa_forward` with the descales of q, k and v before its other arguments."""
+    return sdpa_forward(query, key, value, *rest[3:], descales=rest[:3], scale=scale)
 
 
 def sdpa_backward(

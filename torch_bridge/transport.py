@@ -18,6 +18,7 @@ from jaxflash.backends import FallbackWarning
 from jaxflash.ops.appending import Layout, Tokens
 from jaxflash.spec import Extras, Spec
 from torch_bridge import dlpack, xla
+from torch_bridge.arguments import FP8
 from torch_bridge.expanded import without_repeats
 from torch_bridge.verdicts import Verdict, signature
 
@@ -80,6 +81,11 @@ def backward(
     into: Buffers = (),
 ) -> Sequence[torch.Tensor]:
     """From `(out, lse, d_out, d_lse)` to `(dq, dk, dv)` and the gradients of `spec.learned`."""
+    if q.dtype == FP8:
+        raise NotImplementedError(
+            "Attention in fp8 has no derivative. Train in bfloat16 or float16, or call it under "
+            "torch.no_grad()."
+        )
     spec, gpu = leaving_room(_as_deterministic_as_asked(spec), q), direct_gpu(q.device)
     if gpu and _direct().serves(spec, q, k, v, extras):
         return _deliver(_direct().backward(gpu, spec, q, k, v, extras, saved, into), into)
@@ -154,7 +160,7 @@ def _refuse_capture(device: torch.device) -> None:
     if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
         raise RuntimeError(
             "This call of torch_bridge goes through DLPack, and cannot be captured in a CUDA graph. Only "
-            "direct launch can, which needs a Hopper GPU, bfloat16 or float16, and a head dim up to 256."
+            "direct launch can, which needs a Hopper GPU, inputs of 8 or 16 bits, and a head dim up to 256."
         )
 
 

@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 
+from torch_bridge.arguments import Reals
 from torch_bridge.dropout import draw_dropout_key
 from torch_bridge.fa2 import arguments, probabilities
 from torch_bridge.fa2.arguments import DENSE, Names, WindowSize
@@ -22,6 +23,9 @@ def flash_attn_func(
     alibi_slopes: torch.Tensor | None = None,
     deterministic: bool = False,
     return_attn_probs: bool = False,
+    q_descale: Reals | None = None,
+    k_descale: Reals | None = None,
+    v_descale: Reals | None = None,
 ) -> Any:
     """`flash_attn` under flash-attn 2's signature. The last query stands at the position of the last key.
 
@@ -37,6 +41,8 @@ def flash_attn_func(
         alibi_slopes: `[heads]` or `[batch, heads]`. Adds `-slope * abs(position - key)` to the scores.
         deterministic: whether the gradients must have the same bits on every run.
         return_attn_probs: whether to return `(out, lse, S_dmask)`.
+        q_descale: with `k_descale` and `v_descale`, the factors on inputs in fp8, as in FlashAttention-3.
+            Each broadcasts to `[batch, kv_heads]`.
 
     Returns:
         The output, `[batch, queries, heads, v_dim]`. The lse is `[batch, heads, queries]`. `S_dmask` is
@@ -46,6 +52,7 @@ def flash_attn_func(
     arguments.check_axes(DENSE, q=q, k=k, v=v)
     options = arguments.score_options(softmax_scale, causal, window_size, softcap, alibi_slopes)
     options["dropout_rate"] = dropout_p
+    options |= {"q_descale": q_descale, "k_descale": k_descale, "v_descale": v_descale}
     with Names(arguments.OPTION_NAMES):
         if not return_attn_probs:
             return flash_attn(q, k, v, deterministic=deterministic, **options)

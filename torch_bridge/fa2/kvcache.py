@@ -6,6 +6,7 @@ import torch
 
 from jaxflash import PagedPlan
 from torch_bridge.append import append_kv
+from torch_bridge.arguments import FP8, Reals
 from torch_bridge.fa2 import arguments, pages, rotary, scheduling
 from torch_bridge.fa2.arguments import DENSE, Length, Names, WindowSize
 from torch_bridge.paged import paged_attention
@@ -44,6 +45,9 @@ def flash_attn_with_kvcache(
     num_splits: int = 0,
     return_softmax_lse: bool = False,
     scheduler_metadata: PagedPlan | None = None,
+    q_descale: Reals | None = None,
+    k_descale: Reals | None = None,
+    v_descale: Reals | None = None,
 ) -> Any:
     """Writes k and v into the cache in place, and attends over it. `flash_attn_func` describes the options.
 
@@ -66,6 +70,9 @@ def flash_attn_with_kvcache(
         rotary_interleaved: whether neighbouring columns pair up. If not, the halves of `rotary_dim` do.
         num_splits: cuts every sequence's keys into so many parts, up to 128. 0 chooses by length.
         scheduler_metadata: from `get_scheduler_metadata`.
+        q_descale: the factor on a q in fp8. It broadcasts to `[batch, kv_heads]`.
+        k_descale: the same for `k_cache`. New keys are divided by it, unless they are in fp8 already.
+        v_descale: the same for `v_cache`.
 
     Returns:
         The output, `[batch, queries, heads, v_dim]`. With `return_softmax_lse`, a pair of that and the
@@ -81,7 +88,8 @@ def flash_attn_with_kvcache(
     keys, values = pages.usable("k_cache", k_cache), pages.usable("v_cache", v_cache)
 
     with Names(_CONTIGUOUS_NAMES if block_table is None else _PAGED_NAMES):
-        if k is not None:
+        if k is not None and v is not None:
+            (k, k_divisor), (v, v_divisor) = _to_append(k, k_descale), _to_append(v, v_descale)
             lengths = held + k.shape[1]
             # flash-attn takes a window that reaches past the whole cache for no window.
             advancing = q.shape[1] == 1 or causal or 0 <= window_size[0] < room or 0 <= window_size[1] < room
@@ -97,6 +105,8 @@ def flash_attn_with_kvcache(
                 rotary_cos=rotary_cos,
                 rotary_sin=rotary_sin,
                 rotary_interleaved=rotary_interleaved,
+                k_descale=k_divisor,
+                v_descale=v_divisor,
             )
             if with_keys:
                 q = appended[2]
@@ -106,6 +116,7 @@ def flash_attn_with_kvcache(
                 if written is not cache:
                     cache.detach().copy_(written.detach())
         options |= {"kv_starts": cache_leftpad, "plan": plan, "return_lse": bool(return_softmax_lse)}
+        options |= {"q_descale": q_descale, "k_descale": k_descale, "v_descale": v_descale}
         result = paged_attention(q, keys, values, table, lengths, **options)
     return (result[0], arguments.heads_first(result[1])) if return_softmax_lse else result
 
@@ -122,12 +133,19 @@ def _table(block_table: Any, cache_batch_idx: Any, block_size: int) -> tuple[tor
     return block_table, block_size * block_table.shape[1]
 
 
+def _to_append(x: torch.Tensor, descale: Reals | None) -> tuple[torch.Tensor, Reals | None]:
+    """New tokens as `append_kv` takes them, and what it is to divide them by. fp8 widens exactly."""
+    return (x.bfloat16(), None) if x.dtype == FP8 else (x, descale)
+
+
 def _check_new_tokens(q: torch.Tensor, k: Any, v: Any, cache_seqlens: Any, rotating: bool) -> None:
     if k is None and v is None:
         if rotating:
             raise ValueError("rotary_cos and rotary_sin need k and v. They turn new keys, and q with them.")
         return
     arguments.check_axes(DENSE, k=k, v=v)
+    if rotating and FP8 in (q.dtype, k.dtype):
+        raise TypeError("rotary_cos and rotary_sin cannot turn a q or k in fp8. Turn them before quantizing.")
     if cache_seqlens is None:
         raise ValueError("k and v need cache_seqlens, which tells where in the cache they go.")
     if k.shape[0] != q.shape[0] or k.shape[3] != q.shape[3] or k.device != q.device:

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from torch_bridge.arguments import FP8
 from torch_bridge.dropout import dropout_mask
 from torch_bridge.fa2.arguments import Length
 
@@ -56,6 +57,8 @@ def _signed_weights(
     options: dict[str, Any],
 ) -> torch.Tensor:
     """A sequence is its queries, its keys, and how many of those are left padding, which gets no column."""
+    if like.dtype == FP8:
+        raise NotImplementedError("A call in fp8 cannot return its weights (S_dmask, or the debug mask).")
     shape = len(sequences), like.shape[-2], padded(rows), padded(columns)
     result = like.new_zeros(shape)
     if not result.numel():

@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 
+from torch_bridge.arguments import Reals
 from torch_bridge.dropout import draw_dropout_key
 from torch_bridge.fa2 import arguments, pages, probabilities
 from torch_bridge.fa2.arguments import OFFSETS, PACKED, Length, Names, WindowSize
@@ -30,6 +31,9 @@ def flash_attn_varlen_func(
     deterministic: bool = False,
     return_attn_probs: bool = False,
     block_table: torch.Tensor | None = None,
+    q_descale: Reals | None = None,
+    k_descale: Reals | None = None,
+    v_descale: Reals | None = None,
 ) -> Any:
     """`varlen_attention` under flash-attn 2's signature. `flash_attn_func` describes the options.
 
@@ -50,6 +54,7 @@ def flash_attn_varlen_func(
     arguments.check_axes(PACKED, q=q)
     options = arguments.score_options(softmax_scale, causal, window_size, softcap, alibi_slopes)
     options |= {"cu_seqlens_q": cu_seqlens_q, "return_lse": bool(return_attn_probs)}
+    options |= {"q_descale": q_descale, "k_descale": k_descale, "v_descale": v_descale}
     with Names(_NAMES):
         if block_table is not None:
             options["kv_lengths"] = pages.key_counts(k, v, block_table, cu_seqlens_q, cu_seqlens_k)

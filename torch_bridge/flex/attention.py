@@ -12,7 +12,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 from jaxflash.ops.arguments import flag
 from jaxflash.spec import Backend
 from torch_bridge import expanded
-from torch_bridge.arguments import autocast_dtype, cast, check_number, common_device
+from torch_bridge.arguments import FP8, autocast_dtype, cast, check_number, common_device
 from torch_bridge.autograd import refuse
 from torch_bridge.flex import blocks
 from torch_bridge.flex.autograd import attend
@@ -105,6 +105,10 @@ def _in_kernel_layout(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, gqa: bo
     for name, x in (("query", q), ("key", k), ("value", v)):
         if x.ndim != 4:
             raise ValueError(f"{name} must be [batch, heads, seq, dim], but has shape {tuple(x.shape)}.")
+        if x.dtype == FP8:
+            raise TypeError(
+                f"{name} is in fp8, but flex_attention has no descales. Use flash_attn, or cast it."
+            )
         if len(x) not in (1, len(q)):
             raise ValueError(f"{name} has a batch of {len(x)}, but needs the query's {len(q)}, or 1.")
     if not gqa and q.shape[1] != k.shape[1]:

@@ -4,15 +4,24 @@ from typing import Any
 
 import jax.numpy as jnp
 
-from jaxflash.kernels.hopper.backward import backward
-from jaxflash.kernels.hopper.forward import forward
+from jaxflash.kernels.hopper import selection
+from jaxflash.kernels.hopper.backward import backward as _backward
+from jaxflash.kernels.hopper.forward import forward as _forward
 from jaxflash.kernels.hopper.ptx import OPERATIONS, interpreted, is_interpreted
 from jaxflash.programs import graph
-from jaxflash.spec import Extras, Spec
+from jaxflash.spec import Extras, Gradients, Spec
 
 __all__ = ["backward", "forward", "interpreted", "is_interpreted", "unsupported"]
 
 MAX_DIM = 256
+
+
+def forward(spec: Spec, *operands: Any) -> tuple[Any, ...]:
+    return (_forward if spec.block_size is None else selection.forward)(spec, *operands)
+
+
+def backward(spec: Spec, *operands: Any) -> Gradients:
+    return (_backward if spec.block_size is None else selection.backward)(spec, *operands)
 
 
 def unsupported(spec: Spec, q: Any, k: Any, v: Any, extras: Extras) -> str | None:

@@ -115,5 +115,5 @@ class Fp8Consumer:
                 slot.release()
             pieces.append(out[:, left : left + piece] * softmax.across(shrink, product) + product)
             if len(pending) < len(lefts):
-                pieces[-1] = lax.optimization_barrier(pieces[-1])
+                pieces[-1] = ptx.settle(pieces[-1])
         return jnp.concatenate(pieces, axis=1)

@@ -21,10 +21,10 @@ def key_pass(
     spec: Spec, q: jax.Array, k: jax.Array, v: jax.Array, extras: Extras, d_out: jax.Array, terms: jax.Array
 ) -> tuple[Any, ...]:
     """dK and dV, which may still have to be `rounded`."""
-    sizes = _OneGradientEach.choose(tuning.KEY_PASS, spec, k, v, extras)
+    sizes = OneGradientEach.choose(tuning.KEY_PASS, spec, k, v, extras)
     plain = spec.softcap is None and not (spec.dropout_rate or spec.functions) and extras.alibi_slopes is None
     kernel = _PackedGradients if extras.packed and plain and not sizes.tight else _BothGradients
-    return (_OneGradientEach if sizes.split else kernel).run(spec, q, k, v, extras, d_out, terms, sizes)
+    return (OneGradientEach if sizes.split else kernel).run(spec, q, k, v, extras, d_out, terms, sizes)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -85,7 +85,7 @@ class _PackedGradients(_BothGradients):
 
 
 @dataclasses.dataclass(frozen=True)
-class _OneGradientEach(KeyKernel):
+class OneGradientEach(KeyKernel):
     """Wide heads leave a consumer room for one gradient only. One makes P and dV, the other dS and dK."""
 
     name = "jaxflash_backward_wide_keys"

@@ -126,6 +126,20 @@ BIAS_PASS = [
     Row(256, 256, 0, QueryTiles(consumers=2, keys=64, slots=(1, 1, 1))),
     Row(256, 256, 0, QueryTiles(consumers=2, keys=32, slots=(1, 1, 1))),
 ]
+SELECTION_FORWARD = [
+    Row(128, 128, 0, QueryTiles(consumers=3, keys=64, slots=(1, 5, 6))),
+    Row(192, 128, 0, QueryTiles(consumers=3, keys=64, slots=(1, 3, 4))),
+    Row(256, 256, 0, QueryTiles(consumers=2, keys=64, slots=(1, 2, 3))),
+]
+SELECTION_QUERY_PASS = [
+    Row(128, 128, 0, QueryTiles(consumers=3, keys=64, slots=(1, 4, 4))),
+    Row(192, 128, 0, QueryTiles(consumers=2, keys=64, slots=(1, 4, 3))),
+    Row(256, 256, 0, QueryTiles(consumers=2, keys=32, slots=(1, 3, 3))),
+]
+SELECTION_KEY_PASS = [
+    Row(128, 128, 0, KeyTiles(queries=64, slots=(5, 1, 1), split=True)),
+    Row(256, 256, 0, KeyTiles(queries=64, slots=(2, 1, 1), split=True)),
+]
 
 SINGLE_PASS_GROUP = 4  # The largest group of heads whose sum of dQ stays in the L2 cache.
 SPARSE_KEYS = 1024  # A guess at how many keys a mask or a document leaves a query.

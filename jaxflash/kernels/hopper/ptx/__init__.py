@@ -7,14 +7,25 @@ layout of a wgmma accumulator; a column is an array with one value for each of t
 
 from jaxflash.kernels.hopper.ptx.elements import OPERATIONS, add_at, no_sums, read_at, run_node, send_sums
 from jaxflash.kernels.hopper.ptx.fp8 import to_fp8, transpose
-from jaxflash.kernels.hopper.ptx.gather import gather_rows, hide_absent, note_present, own_row, widen
+from jaxflash.kernels.hopper.ptx.gather import (
+    gather_entries,
+    gather_rows,
+    hide_absent,
+    note_present,
+    own_row,
+    store_entries,
+    widen,
+)
 from jaxflash.kernels.hopper.ptx.inline import interpreted, is_interpreted
 from jaxflash.kernels.hopper.ptx.lanes import (
+    ballot,
     gather_column,
     lanes,
     last_at_most,
+    least_of_lanes,
     look_up,
     over_lanes,
+    own_lane,
     range_of_flags,
     running_sum,
     store_record,
@@ -61,6 +72,7 @@ __all__ = [
     "add_at",
     "add_chunks",
     "any_above",
+    "ballot",
     "barrier_scratch",
     "chunked",
     "claim",
@@ -71,6 +83,7 @@ __all__ = [
     "first_warp",
     "from_place",
     "gather_column",
+    "gather_entries",
     "gather_rows",
     "hand_over",
     "hide_absent",
@@ -80,6 +93,7 @@ __all__ = [
     "is_interpreted",
     "lanes",
     "last_at_most",
+    "least_of_lanes",
     "load_chunks",
     "load_column",
     "load_rows",
@@ -88,6 +102,7 @@ __all__ = [
     "no_sums",
     "note_present",
     "over_lanes",
+    "own_lane",
     "own_row",
     "panel",
     "prefetch_rows",
@@ -101,6 +116,7 @@ __all__ = [
     "send_sums",
     "settle",
     "store_column",
+    "store_entries",
     "store_record",
     "store_rows",
     "store_value",

@@ -10,6 +10,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.experimental import pallas as pl
 
 from jaxflash.indices import Index
@@ -66,6 +67,31 @@ def gather_rows(target: Any, source: Any, first: Index, row: jax.Array, *head: j
                 yield f"cp.async.cg.shared.global [to{i % 2} + {to}], [at + {left}], 16, blank;"
 
     asm(copy, target, source.at[pl.ds(first, 1)], row, *head, read_only=True)
+
+
+def _gather_entries(target: Any, source: Any, index: jax.Array, fill: float) -> None:
+    target[...] = jnp.where(index < 0, fill, jnp.take(source[...], index, mode="clip"))
+
+
+@twin(_gather_entries)
+def gather_entries(target: Any, source: Any, index: jax.Array, fill: float) -> None:
+    """The same for a vector of fp32, which gets `fill` where `index` is negative."""
+    text = f""".reg .b32 to; .reg .b64 from; .reg .pred absent;
+        mad.lo.s32 to, {{3}}, 4, {{0}}; mad.wide.s32 from, {{2}}, 4, {{1}}; setp.lt.s32 absent, {{2}}, 0;
+        @!absent cp.async.ca.shared.global [to], [from], 4;
+        @absent st.shared.b32 [to], {np.float32(fill).view(np.uint32)};"""
+    asm(text.format, target, source, index, own_row(target.shape[0]), read_only=True)
+
+
+def _store_entries(target: Any, value: jax.Array) -> None:
+    target[...] = value
+
+
+@twin(_store_entries)
+def store_entries(target: Any, value: jax.Array) -> None:
+    """Each thread sets its `own_row` of a vector of fp32."""
+    text = ".reg .b32 to; mad.lo.s32 to, {2}, 4, {0}; st.shared.f32 [to], {1};"
+    asm(text.format, target, value, own_row(target.shape[0]))
 
 
 def _note_present(ref: Any, row: jax.Array) -> None:

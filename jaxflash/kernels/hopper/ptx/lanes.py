@@ -23,6 +23,24 @@ def lanes() -> tuple[Index, int]:
     return asm(lambda lane: f"mov.b32 {lane}, %laneid;", returns=INT), 32
 
 
+@twin(lambda: jnp.arange(32))
+def own_lane() -> jax.Array:
+    """This thread's lane, for work that needs all 32 in the interpreter too."""
+    return lanes()[0]
+
+
+@twin(jnp.min)
+def least_of_lanes(x: jax.Array) -> jax.Array:
+    """Of values that follow from `own_lane`."""
+    return over_lanes("min", x)
+
+
+@twin(lambda flag: (flag.astype(jnp.int32) << jnp.arange(32)).sum())
+def ballot(flag: jax.Array) -> jax.Array:
+    """A bit for each lane, of flags that follow from `own_lane`."""
+    return asm("vote.sync.ballot.b32 {}, {}, 0xffffffff;".format, flag, returns=INT)
+
+
 @twin(lambda: (0, 1))
 def threads() -> tuple[Index, int]:
     """This thread's number, and how many there are, in a block of one warpgroup."""

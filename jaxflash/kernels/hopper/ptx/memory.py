@@ -2,7 +2,7 @@
 
 Results leave this way rather than by TMA, which would need shared memory to stage them. Each helper
 takes a ref whose rows it addresses, the tile's first row, and how many of the 64 rows to touch. The
-two plain stores also take a column with a row's number for each, in place of the first.
+plain loads and stores also take a column with a row's number for each, in place of the first.
 """
 
 import functools
@@ -38,7 +38,7 @@ def _locate(
 
 
 def _from(ref: Any, first: Index) -> tuple[Any, ...]:
-    """The operands that say where a store goes."""
+    """The operands that say where the rows lie."""
     return (ref, first) if jnp.ndim(first) else (ref.at[pl.ds(first, 1)],)
 
 
@@ -63,9 +63,8 @@ def _store(ref: Any, first: Index, count: Index, value: jax.Array) -> None:
 
 def _load(ref: Any, first: Index, count: Index) -> jax.Array:
     rows = jnp.arange(64)
-    return jnp.take(
-        ref[...], jnp.where(rows < count, first + rows, ref.shape[0]), 0, mode="fill", fill_value=0
-    )
+    index = jnp.where(rows < count, first if jnp.ndim(first) else first + rows, ref.shape[0])
+    return jnp.take(ref[...], index, 0, mode="fill", fill_value=0)
 
 
 @twin(_store)
@@ -82,12 +81,12 @@ def store_column(ref: Any, first: Index, count: Index, column: jax.Array) -> Non
 def load_column(ref: Any, first: Index, count: Index) -> jax.Array:
     """Rows from `count` on are 0."""
 
-    def load(column: list[str], base: Pointer, count: str) -> Iterator[str]:
-        yield _locate(base, count, base.strides[0], 0)
+    def load(column: list[str], count: str, base: Pointer, *rows: Any) -> Iterator[str]:
+        yield _locate(base, count, base.strides[0], 0, *rows)
         for half, value in enumerate(column):
             yield f"@counts{half} ld.global.nc.f32 {value}, [at{half}];"
 
-    return asm(load, ref.at[pl.ds(first, 1)], count, updates=zeros(64), read_only=True)
+    return asm(load, count, *_from(ref, first), updates=zeros(64), read_only=True)
 
 
 # A thread's two adjacent 16-bit values are only 4 bytes. Transposing four such pairs within the quad
@@ -136,21 +135,21 @@ def store_rows(ref: Any, first: Index, count: Index, tile: jax.Array) -> None:
 def load_rows(ref: Any, first: Index, count: Index) -> jax.Array:
     """Rows from `count` on are 0. 16-bit rows come permuted and padded with zeros, all in the same way."""
 
-    def load_fp32(tile: list[str], base: Pointer, count: str) -> Iterator[str]:
-        yield _locate(base, count, base.strides[0], 8)
+    def load_fp32(tile: list[str], count: str, base: Pointer, *rows: Any) -> Iterator[str]:
+        yield _locate(base, count, base.strides[0], 8, *rows)
         for i, pair in enumerate(itertools.batched(tile, 2)):
             yield from (f"mov.b32 {value}, 0;" for value in pair)
             yield f"@counts{i % 2} ld.global.nc.v2.f32 {group(pair)}, [at{i % 2} + {i // 2 * 32}];"
 
-    def load_16_bit(tile: list[str], base: Pointer, count: str) -> Iterator[str]:
-        yield _locate(base, count, base.strides[0], 16)
+    def load_16_bit(tile: list[str], count: str, base: Pointer, *rows: Any) -> Iterator[str]:
+        yield _locate(base, count, base.strides[0], 16, *rows)
         for guard, address, pairs in _quad_runs(tile, width):
             yield from (f"mov.b32 {pair}, 0;" for pair in pairs)
             yield guard + f"@go ld.global.nc.v4.b32 {group(pairs)}, {address};"
 
     width = ref.shape[1]
     load, columns = (load_fp32, width) if ref.dtype == jnp.float32 else (load_16_bit, pl.cdiv(width, 32) * 32)
-    return asm(load, ref.at[pl.ds(first, 1)], count, returns=like((64, columns), ref.dtype), read_only=True)
+    return asm(load, count, *_from(ref, first), returns=like((64, columns), ref.dtype), read_only=True)
 
 
 # A chunked array is fp32 `[rows, columns]`, but lies in memory as `[rows / 8, columns / 16, 8, 16]`, with

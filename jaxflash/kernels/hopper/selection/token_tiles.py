@@ -1,0 +1,211 @@
+"""What the kernels share that hold a tile of tokens while the blocks that those chose stream by.
+
+One token's heads are too few rows to pay for fetching a block: the L2 cache would be the limit. So a tile
+has as many tokens as the registers hold, and fetches a block once however many of them chose it. A consumer
+lets a block go by unless one of its own tokens did, and then hides it from the others.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any, ClassVar, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+
+from jaxflash.indices import Index, divide
+from jaxflash.kernels.hopper import ptx
+from jaxflash.kernels.hopper.query_tiles import QueryKernel
+from jaxflash.kernels.hopper.rings import WARPGROUP, Ring, Slot, Slots
+from jaxflash.kernels.hopper.schedule import Claim, Schedule, Tile
+from jaxflash.kernels.hopper.tuning import QueryTiles, Row
+from jaxflash.scores import Scores
+from jaxflash.selection import NONE
+from jaxflash.sequences import broadcast_index
+from jaxflash.spec import Extras, Spec
+
+
+class Note(NamedTuple):
+    """Of a step: its first key, whether it ends its tile, and for each consumer a bit for each token."""
+
+    key: Index
+    is_last: Index
+    chosen: tuple[Index, ...]
+
+
+class Step(NamedTuple):
+    """A block that a consumer needs. It must release both slots."""
+
+    keys: Slot
+    values: Slot
+    score: Callable[[jax.Array], Scores]
+
+
+class FlatRows(NamedTuple):
+    """A consumer's rows, in arrays whose batch, tokens and heads are one axis. It serves as a `RowTile`."""
+
+    token: jax.Array
+    count: Index
+    head: int = 0
+
+    def of(self, ref: Any) -> tuple[Any, Index, Index]:
+        return ref, self.token, self.count
+
+
+def _shape_of_rows(group: int) -> tuple[int, int]:
+    """How many tokens a consumer has, and how many heads of each. A token takes a lane of the producer."""
+    members = pl.cdiv(group, pl.cdiv(group, 64))
+    return min(64 // members, 32), members
+
+
+@dataclasses.dataclass(frozen=True)
+class TokenKernel(QueryKernel):
+    """A lane is a KV head, or a part of its group if that has more than 64 heads."""
+
+    held: ClassVar[tuple[str, ...]] = ("queries",)  # The rings that consumers fill for themselves.
+    selected_gmem: Any
+    notes: Ring
+
+    @classmethod
+    def rings(cls, sizes: QueryTiles, k: Any, v: Any) -> dict[str, Slots]:
+        rings = super().rings(sizes, k, v)
+        rings |= {name: dataclasses.replace(rings[name], writers=WARPGROUP) for name in cls.held}
+        return rings | {"notes": Slots(sizes.slots[1], (8,), jnp.int32, WARPGROUP * sizes.consumers)}
+
+    @classmethod
+    def run(
+        cls,
+        spec: Spec,
+        q: jax.Array,
+        k: jax.Array,
+        v: jax.Array,
+        extras: Extras,
+        table: list[Row[QueryTiles]],
+        writes: Mapping[str, Any],
+        reads: Mapping[str, Any] = {},
+        updates: Mapping[str, Any] = {},
+    ) -> tuple[jax.Array, ...]:
+        assert spec.block_size is not None
+        (batch, q_rows, heads, _), (_, kv_rows, kv_heads, _) = q.shape, v.shape
+        sizes = cls.choose(table, spec, k, v, extras)
+        sizes = dataclasses.replace(sizes, keys=min(sizes.keys, spec.block_size))
+        tokens, members = _shape_of_rows(heads // kv_heads)
+        parts = pl.cdiv(heads // kv_heads, members)
+        schedule = Schedule(
+            *(spec, extras._replace(selected=None), batch, q_rows, kv_rows),
+            side="q",
+            tile_rows=tokens * sizes.consumers,
+            block_rows=sizes.keys,
+            lanes=kv_heads * parts,
+            siblings=parts,
+        )
+        selected = extras.selected.reshape(len(extras.selected), -1)
+        reads = {"q_gmem": q, "k_gmem": k, "v_gmem": v, "selected_gmem": selected, **reads}
+        return cls.launch(schedule.planned(), sizes, reads, writes, updates)
+
+    @property
+    def group(self) -> int:
+        return self.q_gmem.shape[2] // self.k_gmem.shape[2]
+
+    def produce(self, producer: Index) -> None:
+        def fetch(number: Index, tile: Tile, claim: Claim, first: Index) -> tuple[Index, Index]:
+            return claim.during(1, lambda _, step: self.fetch_blocks(tile, step), first)
+
+        self.announce(fetch, jnp.int32(0))
+
+    def fetch_blocks(self, tile: Tile, first: Index) -> Index:
+        """Merges the tokens' ascending lists, and fetches each block once. Returns the next step.
+
+        A lane follows one token of each consumer. A tile without blocks still takes a step, to end it.
+        """
+        kv_heads, keys, lane = self.k_gmem.shape[2], self.sizes.keys, ptx.own_lane()
+        choices = self.selected_gmem.shape[1] // (self.schedule.q_rows * kv_heads)
+        tokens, _ = _shape_of_rows(self.group)
+        lists = self.selected_gmem.at[broadcast_index(self.selected_gmem, tile.batch)]
+
+        def next_key(consumer: int, taken: Index) -> Index:
+            token, block_size = consumer * tokens + lane, self.schedule.spec.block_size
+            choice, part = divide(taken, block_size // keys)
+            own = (tile.sequence.q.first + tile.top + token) * kv_heads + self.scoring.kv_head(tile)
+            wanted = (lane < tokens) & (token < tile.existing) & (choice < choices)
+            block = ptx.look_up(lists, own * choices + choice, wanted)
+            return jnp.where((block < 0) | (block == NONE), NONE, block * block_size + part * keys)
+
+        def look(taken: list[Index]) -> tuple[list[Index], list[Index], Index]:
+            heads = [next_key(consumer, x) for consumer, x in enumerate(taken)]
+            return taken, heads, ptx.least_of_lanes(functools.reduce(jnp.minimum, heads))
+
+        def step(carry: Any) -> Any:
+            number, (taken, heads, key) = carry
+            chosen = [(head == key) & (key != NONE) for head in heads]
+            place, count = self.keys_from(tile, jnp.where(key == NONE, 0, key))
+            following = look([x + c.astype(jnp.int32) for x, c in zip(taken, chosen, strict=True)])
+            self.notes[number].send(Note(key, following[2] == NONE, tuple(map(ptx.ballot, chosen))))
+            for ring, source in ((self.keys, self.k_gmem), (self.values, self.v_gmem)):
+                ring[number].acquire().fetch(source, place, count if self.schedule.ragged("kv") else None)
+            return number + 1, following
+
+        start = first, look([lane * 0] * self.sizes.consumers)
+        return lax.while_loop(lambda c: (c[0] == first) | (c[1][2] != NONE), step, start)[0]
+
+    def locate(self, tile: Tile, consumer: Index, row: Index) -> tuple[Index, Index]:
+        """The token in the tile, and the head, of one of a consumer's rows."""
+        tokens, members = _shape_of_rows(self.group)
+        (token, member), (kv_head, part) = divide(row, members), divide(tile.lane, self.schedule.siblings)
+        return consumer * tokens + jnp.minimum(
+            token, tokens - 1
+        ), kv_head * self.group + part * members + member
+
+    def count(self, tile: Tile, consumer: Index, of_tokens: Index) -> Index:
+        """How many of a consumer's rows belong to the first so many tokens of the tile."""
+        tokens, members = _shape_of_rows(self.group)
+        members = jnp.minimum(members, self.group - divide(tile.lane, self.schedule.siblings)[1] * members)
+        return jnp.clip(of_tokens - consumer * tokens, 0, tokens) * members
+
+    def rows(self, number: Index, consumer: Index) -> FlatRows:
+        """Those that it writes."""
+        tile = self.tile(number)
+        token, head = self.locate(tile, consumer, ptx.row_index())
+        flat = self.schedule.token(tile, "q", tile.top + token) * self.q_gmem.shape[2] + head
+        return FlatRows(flat, self.count(tile, consumer, tile.owned))
+
+    def gather(self, ring: Ring, source: Any, number: Index, consumer: Index) -> Slot:
+        """Starts to fill a consumer's own slot with its rows."""
+        tile, row = self.tile(number), ptx.own_row(64)
+        token, head = self.locate(tile, consumer, row)
+        token = jnp.where(row < self.count(tile, consumer, tile.existing), token, -1)
+        slot = ring[number * self.sizes.consumers + consumer].acquire()
+        slot.gather(source.at[tile.batch], tile.sequence.q.first + tile.top, token, head)
+        return slot
+
+    def walk[T](
+        self, number: Index, consumer: Index, first: Index, visit: Callable[[Step, T], T], state: T
+    ) -> tuple[Index, T]:
+        """Folds `visit` over the tile's steps that a consumer needs. Also returns the step after them all."""
+        tile, (tokens, _) = self.tile(number), _shape_of_rows(self.group)
+        scorer, (token, _) = self.scoring.scorer(tile, 0), self.locate(tile, consumer, ptx.row_index())
+        bit = 1 << (token - consumer * tokens)
+        end = tile.sequence.keys_seen(tile.top + token)[1] + ptx.zeros(64, dtype=jnp.int32)
+
+        def step(carry: tuple[Index, Index, T]) -> tuple[Index, Index, T]:
+            step, _, state = carry
+            note = self.notes[step].wait()
+            key, is_last, chosen = (ptx.uniform(note.buffer[note.index, i]) for i in (0, 1, 2 + consumer))
+            note.release()
+            keys, values = self.keys[step].wait(), self.values[step]
+
+            def hide(scores: jax.Array) -> jax.Array:
+                return ptx.hide_outside(scores, None, jnp.where(chosen & bit != 0, end - key, 0))
+
+            def skip(state: T) -> T:
+                keys.release()
+                values.wait().release()
+                return state
+
+            block = Step(keys, values, lambda products: scorer.scores(products, None, hide))
+            return step + 1, is_last, lax.cond(chosen != 0, lambda x: visit(block, x), skip, state)
+
+        following, _, state = lax.while_loop(lambda c: c[1] == 0, step, (first, jnp.int32(0), state))
+        return following, state

@@ -1,0 +1,1 @@
+"""Selection attention on tensors. It always goes through DLPack."""

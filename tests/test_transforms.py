@@ -182,18 +182,19 @@ def test_gradient_of_lse_alone(backend):
     compare(program, dense(50).arrays[:3], backend)
 
 
+def steps(jaxpr):
+    for equation in jaxpr.eqns:
+        yield equation.params.get("step")
+        for inner in jaxprs_in_params(equation.params):
+            yield from steps(inner)
+
+
 @newest
 @pytest.mark.parametrize(("saved", "forwards"), [((), 2), (jaxflash.RESIDUAL_NAMES, 1)])
 def test_a_remat_policy_can_spare_the_second_forward(saved, forwards):
     def program(attend, *arrays):
         policy = jax.checkpoint_policies.save_only_these_names(*saved)
         return gradients(jax.checkpoint(functools.partial(attend, causal=True), policy=policy), *arrays)
-
-    def steps(jaxpr):
-        for equation in jaxpr.eqns:
-            yield equation.params.get("step")
-            for inner in jaxprs_in_params(equation.params):
-                yield from steps(inner)
 
     arrays = dense(40).arrays[:4]
     traced = jax.make_jaxpr(functools.partial(program, jaxflash.attention))(*arrays)

@@ -3,8 +3,9 @@
 import sys
 
 import numpy as np
+from flax import nnx
 
-from examples import demo, generate, torch_llama, vllm_flex
+from examples import demo, generate, nsa, torch_llama, vllm_flex
 
 
 def test_the_demo_names_its_kernels_and_follows_the_stock_attention(monkeypatch, capsys):
@@ -60,3 +61,29 @@ def test_the_vllm_backend_matches_the_oracle_and_compiles_once(monkeypatch, caps
 
     monkeypatch.setattr(vllm_flex, "metadata", with_the_images_of_other_requests)
     assert vllm_flex.main() == 1
+
+
+def test_the_nsa_model_learns(capsys):
+    assert nsa.main(steps=6) == 0
+    losses = [float(line.split()[1]) for line in capsys.readouterr().out.splitlines()[-6:]]
+    assert losses[-1] < losses[0] - 1
+
+
+def test_the_nsa_layer_is_causal():
+    layer = nsa.NativeSparseAttention(nsa.default_dtype(), nnx.Rngs(0))
+    x, other = np.random.default_rng(0).standard_normal((2, 1, 128, nsa.WIDTH), np.float32)
+    run = nnx.jit(lambda layer, x: layer(x).astype("float32"))
+    out = np.asarray(run(layer, x))
+    assert np.isfinite(out).all()
+    for start in (1, 15, 16, 17, 90, 95, 96, 127):  # At the edges of blocks, and within them.
+        changed = np.asarray(run(layer, np.concatenate([x[:, :start], 3 * other[:, start:]], axis=1)))
+        np.testing.assert_array_equal(changed[:, :start], out[:, :start])
+        assert (changed != out)[:, start:].any(-1).all()
+
+
+def test_nsa_chooses_the_first_block_its_own_and_the_weightiest():
+    q = np.ones((1, 128, nsa.HEADS, nsa.DIM), np.float32)
+    summaries = np.ones((1, 8, 1, nsa.DIM), np.float32) * np.float32([0, 1, 4, 2, 3, 0, 0, 9])[:, None, None]
+    indices, counts = nsa.choose_blocks(q, summaries, np.full(q.shape[:-1], 40, np.float32))
+    chosen = {token: sorted(indices[0, token, 0, : counts[token, 0]].tolist()) for token in (0, 16, 100)}
+    assert chosen == {0: [0], 16: [0, 1], 100: [0, 2, 4, 6]}

@@ -68,6 +68,7 @@ def selected(
         counts: int32, which broadcasts to `[..., q_rows, kv_heads]`, or None for all the choices.
         offsets: `[sequences + 1]`, in a packed call.
     """
+    assert spec.block_size is not None
     q_rows, _, choices = indices.shape[-3:]
     if choices == 0:
         return jnp.pad(indices, [(0, 0)] * (indices.ndim - 1) + [(0, 1)], constant_values=NONE)

@@ -26,7 +26,7 @@ def backward(spec: Spec, tensors: Any, extras: Extras, choices: Choices, sizes: 
     q, k, v, out, lse, d_out, d_lse = tensors
     inputs = arrange_selected(spec, q, k, v, extras, _confined(spec, q, choices, sizes))
     added = [(0, 0)] * (v.ndim - 1) + [(0, inputs[2].shape[-1] - v.shape[-1])]
-    out, d_out = (x if x is None else jnp.pad(x, added) for x in (out, d_out))
+    out, d_out = jnp.pad(out, added), None if d_out is None else jnp.pad(d_out, added)
     *gradients, d_extras = pull_back(spec, Residuals(inputs, out, lse, spec.learned), (d_out, d_lse))
     gradients = [dx[..., : x.shape[-1]] for dx, x in zip(gradients, (q, k, v), strict=True)]
     return [*gradients, d_extras.scale.reshape(())] if spec.learned else gradients

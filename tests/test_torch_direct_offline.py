@@ -2,6 +2,7 @@
 
 import ctypes
 import dataclasses
+import functools
 import random
 
 import jax
@@ -10,8 +11,10 @@ import torch
 
 from jaxflash.ops.append import append_call
 from jaxflash.ops.paged import paged_call
+from jaxflash.spec import DESCALES
 from tests import offline
 from tests.direct_offline import PROCESSORS, compile_for_h100, kernels_of, step
+from torch_bridge.arguments import FP8
 from torch_bridge.direct import layouts, programs, steps, tables, trial
 from torch_bridge.verdicts import judge, judge_attention
 
@@ -62,6 +65,21 @@ def serving(batch, queries, keys, page_size=None):
     ]
 
 
+def in_fp8(batch, queries, keys, layout):
+    rows = [(batch * n,) if layout == "packed" else (batch, n) for n in (queries, keys)]
+    q, k = (empty(*x, heads, 128, dtype=FP8) for x, heads in zip(rows, (8, 2), strict=True))
+    options = {"causal": True} | dict.fromkeys(DESCALES, empty(batch, 2, dtype=torch.float32))
+    if layout == "cache":
+        places = {"k_pages": k, "v_pages": k, "page_table": None, "kv_lengths": integers(batch)}
+        spec, *tensors, extras = checked(paged_call, q=q, **places, **options)
+        return [step(steps.Paged, spec, *tensors, *extras)]
+    if layout == "packed":
+        options |= dict.fromkeys(("cu_seqlens_q", "cu_seqlens_k"), integers(batch + 1))
+    verdict, tensors = judge_attention({"q": q, "k": k, "v": k, **options})
+    spec, *tensors, extras = verdict.call(tensors)
+    return [step(steps.Forward, spec, *tensors, *extras)]
+
+
 CALLS = {
     "dense": lambda b, q, k: training((b, q), (b, k)),
     "dense, dim 64, no groups": lambda b, q, k: training(
@@ -84,6 +102,7 @@ CALLS = {
     ),
     "paged": lambda b, q, k: serving(b, q, k, page_size=16),
     "contiguous cache": serving,
+    **{f"fp8, {x}": functools.partial(in_fp8, layout=x) for x in ("dense", "packed", "cache")},
 }
 
 
@@ -107,6 +126,9 @@ def test_the_first_call_compiles_the_kernels_of_all_sizes(call):
         ("contiguous cache", (4, 1, 4096)),
         pytest.param("dense", (2, 512, 512), marks=pytest.mark.slow),
         pytest.param("tables", (2, 500, 500), marks=pytest.mark.slow),
+        pytest.param("fp8, dense", (2, 4096, 4096), marks=pytest.mark.slow),
+        pytest.param("fp8, packed", (16, 4096, 4096), marks=pytest.mark.slow),
+        pytest.param("fp8, cache", (4, 1, 4096), marks=pytest.mark.slow),
     ],
 )
 def test_kernels_compile_cleanly(call, sizes, capfd, monkeypatch):
@@ -115,7 +137,7 @@ def test_kernels_compile_cleanly(call, sizes, capfd, monkeypatch):
         compile_for_h100(kernel)
     ctypes.CDLL(None).fflush(None)
     assembled = offline.kernels_in(capfd.readouterr().out)
-    assert any("HGMMA" in x.sass for x in assembled)
+    assert any(("QGMMA" if "fp8" in call else "HGMMA") in x.sass for x in assembled)
     for x in assembled:
         assert not x.complaints and x.spilled_bytes <= SPILL_BUDGET, x
 

@@ -233,7 +233,11 @@ def test_quantize(layout, hadamard):
 @pytest.mark.parametrize("layout", ["lengths", "packed-lengths"])
 def test_quantize_compiles(layout):
     problem = uneven(LAYOUTS[layout])
-    results = quantized(problems.poisoned(problem), compiled(quantize_fp8, dynamic=True), hadamard=True)
+
+    def two_layers(*tensors, **options):
+        return [quantize_fp8(*tensors, **options, hadamard=True) for _ in range(2)]
+
+    _, results = quantized(problems.poisoned(problem), compiled(two_layers, dynamic=True))
     assert_quantizes(problem, results, hadamard_matrix(24))
 
 

@@ -1,6 +1,5 @@
 """`jaxflash.quantize_fp8` in plain PyTorch, which `torch.compile` fuses."""
 
-import functools
 import operator
 from typing import Any
 
@@ -10,7 +9,6 @@ from jaxflash.ops.arguments import flag
 from jaxflash.ops.quantize import LARGEST, LEAST_DESCALE, Side, quantize_call
 from jaxflash.rotation import hadamard_matrix
 from jaxflash.spec import DESCALES
-from torch_bridge import library
 from torch_bridge.arguments import FP8, Integers, StandIns, common_device
 
 
@@ -45,32 +43,23 @@ def quantize_fp8(
     queries = Side(*[_on(device, x) for x in (cu_seqlens_q, None, q_lengths, ids[0])])
     keys = Side(*[_on(device, x) for x in (cu_seqlens_k, kv_starts, kv_lengths, ids[1])])
     if hadamard:
-        q, k = _rotated(q), _rotated(k)
+        q, k = _rotated(q, k)
     results = [_quantize(x, side, k.shape[-2]) for x, side in ((q, queries), (k, keys), (v, keys))]
     (q, k, v), descales = zip(*results, strict=True)
     return q, k, v, dict(zip(DESCALES, descales, strict=True))
 
 
 def _on(device: torch.device, x: Any) -> torch.Tensor | None:
-    if isinstance(x, int | torch.SymInt):  # A copy from the host cannot be captured in a CUDA graph.
+    if isinstance(x, int):  # A copy from the host cannot be captured in a CUDA graph.
         return torch.full((), x, device=device)
     return None if x is None else torch.as_tensor(x, dtype=torch.int64, device=device)
 
 
-def _rotated(x: torch.Tensor) -> torch.Tensor:
-    dim = operator.index(x.shape[-1])  # A compiler then takes it for a constant.
-    matrix = (_matrix if library.is_watched(x) else _kept_matrix)(dim, x.device)
-    with torch.autocast(x.device.type, enabled=False):
-        return x.float() @ matrix
-
-
-@torch.compiler.assume_constant_result
-def _matrix(dim: int, device: torch.device) -> torch.Tensor:
-    with torch.inference_mode(False):  # A later call may record it for autograd.
-        return torch.tensor(hadamard_matrix(dim), device=device)
-
-
-_kept_matrix = functools.cache(_matrix)
+def _rotated(q: torch.Tensor, k: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    dim = operator.index(q.shape[-1])  # A compiler then takes it for a constant.
+    matrix = hadamard_matrix(dim, torch, device=q.device)
+    with torch.autocast(q.device.type, enabled=False):
+        return q.float() @ matrix, k.float() @ matrix
 
 
 def _quantize(x: torch.Tensor, side: Side, kv_heads: int) -> tuple[torch.Tensor, torch.Tensor]:

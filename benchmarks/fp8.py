@@ -33,7 +33,8 @@ def plain_attention(
     """In fp32. `rounded` rounds as an fp8 kernel must: the weights to e4m3, and the output to bf16."""
     out = q.new_empty((*q.shape[:-1], v.shape[-1]))
     group = q.shape[2] // k.shape[2]
-    later = torch.ones(q.shape[1], k.shape[1], dtype=torch.bool, device=q.device).triu(1)
+    later = torch.ones(q.shape[1], k.shape[1], dtype=torch.bool, device=q.device)
+    later = later.triu_(1 + k.shape[1] - q.shape[1])
     for b, h in itertools.product(range(len(q)), range(q.shape[2])):
         scores = (q[b, :, h] * q.shape[-1] ** -0.5) @ k[b, :, h // group].T
         if causal:

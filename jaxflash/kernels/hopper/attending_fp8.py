@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 
 _LARGEST_WEIGHT = 256  # Instead of 1, which would leave half of e4m3's exponents unused.
 _LEAST_SCALE = 2.0**-100  # As good as 0, but keeps a hidden score at -inf.
-KNOBS = {"piece": 64, "ahead": 1, "turn": "pv"}
+KNOBS: dict[str, Any] = {"piece": 64, "ahead": 1, "turn": "pv"}
 
 
 class _State(NamedTuple):

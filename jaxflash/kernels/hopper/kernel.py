@@ -86,7 +86,7 @@ class Kernel(abc.ABC):
                 )
             work = functools.partial(getattr(self, role.method), warpgroup - first)
             if role.beside:
-                return lax.cond(ptx.first_warp(), work, lambda: getattr(self, role.beside)(0))
+                return lax.cond(ptx.first_warp(), work, functools.partial(getattr(self, role.beside), 0))
             pl.when(ptx.first_warp() if role.alone else True)(work)
 
         if not others:

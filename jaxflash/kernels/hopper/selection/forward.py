@@ -42,7 +42,7 @@ class _Forward(TokenKernel):
         dim, v_dim = self.k_gmem.shape[-1], self.v_gmem.shape[-1]
         q_slot = self.gather(self.queries, self.q_gmem, number, consumer).wait()
 
-        def visit(step: Step, state: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+        def visit(step: Step, state: Any) -> Any:
             out, peak, total = state
             products = ptx.matmul(q_slot.factor(dim), step.keys.factor(dim).T).result()
             step.keys.release()

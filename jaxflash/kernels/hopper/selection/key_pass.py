@@ -102,8 +102,9 @@ class _KeyPass(OneGradientEach):
     def produce(self, producer: Index) -> None:
         def fetch(number: Index, tile: Tile, claim: Claim, first: Index) -> tuple[Index, Index]:
             place = tile.batch, tile.sequence.kv.first + tile.top, tile.lane
-            self.keys[number].acquire().fetch(self.k_gmem, place, tile.existing)
-            self.values[number].acquire().fetch(self.v_gmem, place, tile.existing)
+            count = jnp.where(self.schedule.list_of(tile)[1] > 0, tile.existing, 0)  # Or it may hold NaN.
+            self.keys[number].acquire().fetch(self.k_gmem, place, count)
+            self.values[number].acquire().fetch(self.v_gmem, place, count)
             return claim.during(tile.span.blocks, *self.gathering(tile, first))[0], first + tile.span.blocks
 
         self.announce(fetch, jnp.int32(0))

@@ -19,6 +19,7 @@ from jaxflash.indices import Index, divide
 from jaxflash.kernels.hopper import ptx
 from jaxflash.kernels.hopper.query_tiles import QueryKernel
 from jaxflash.kernels.hopper.rings import WARPGROUP, Ring, Slot, Slots
+from jaxflash.kernels.hopper.rowwise import RowTile
 from jaxflash.kernels.hopper.schedule import Claim, Schedule, Tile
 from jaxflash.kernels.hopper.tuning import QueryTiles, Row
 from jaxflash.scores import Scores
@@ -43,12 +44,8 @@ class Step(NamedTuple):
     score: Callable[[jax.Array], Scores]
 
 
-class FlatRows(NamedTuple):
-    """A consumer's rows, in arrays whose batch, tokens and heads are one axis. It serves as a `RowTile`."""
-
-    token: jax.Array
-    count: Index
-    head: int = 0
+class _FlatRows(RowTile):
+    """In arrays whose batch, tokens and heads are one axis, along which `token` has each row's index."""
 
     def of(self, ref: Any) -> tuple[Any, Index, Index]:
         return ref, self.token, self.count
@@ -122,12 +119,12 @@ class TokenKernel(QueryKernel):
         """
         kv_heads, keys, lane = self.k_gmem.shape[2], self.sizes.keys, ptx.own_lane()
         choices = self.selected_gmem.shape[1] // (self.schedule.q_rows * kv_heads)
-        tokens, _ = _shape_of_rows(self.group)
+        (tokens, _), block_size = _shape_of_rows(self.group), self.schedule.spec.block_size
+        assert block_size is not None
         lists = self.selected_gmem.at[broadcast_index(self.selected_gmem, tile.batch)]
 
         def next_key(consumer: int, taken: Index) -> Index:
-            token, block_size = consumer * tokens + lane, self.schedule.spec.block_size
-            choice, part = divide(taken, block_size // keys)
+            token, (choice, part) = consumer * tokens + lane, divide(taken, block_size // keys)
             own = (tile.sequence.q.first + tile.top + token) * kv_heads + self.scoring.kv_head(tile)
             wanted = (lane < tokens) & (token < tile.existing) & (choice < choices)
             block = ptx.look_up(lists, own * choices + choice, wanted)
@@ -154,9 +151,8 @@ class TokenKernel(QueryKernel):
         """The token in the tile, and the head, of one of a consumer's rows."""
         tokens, members = _shape_of_rows(self.group)
         (token, member), (kv_head, part) = divide(row, members), divide(tile.lane, self.schedule.siblings)
-        return consumer * tokens + jnp.minimum(
-            token, tokens - 1
-        ), kv_head * self.group + part * members + member
+        head = kv_head * self.group + part * members + member
+        return consumer * tokens + jnp.minimum(token, tokens - 1), head
 
     def count(self, tile: Tile, consumer: Index, of_tokens: Index) -> Index:
         """How many of a consumer's rows belong to the first so many tokens of the tile."""
@@ -164,12 +160,12 @@ class TokenKernel(QueryKernel):
         members = jnp.minimum(members, self.group - divide(tile.lane, self.schedule.siblings)[1] * members)
         return jnp.clip(of_tokens - consumer * tokens, 0, tokens) * members
 
-    def rows(self, number: Index, consumer: Index) -> FlatRows:
+    def rows(self, number: Index, consumer: Index) -> RowTile:
         """Those that it writes."""
         tile = self.tile(number)
         token, head = self.locate(tile, consumer, ptx.row_index())
         flat = self.schedule.token(tile, "q", tile.top + token) * self.q_gmem.shape[2] + head
-        return FlatRows(flat, self.count(tile, consumer, tile.owned))
+        return _FlatRows((0, 0, 0), flat, self.count(tile, consumer, tile.owned))
 
     def gather(self, ring: Ring, source: Any, number: Index, consumer: Index) -> Slot:
         """Starts to fill a consumer's own slot with its rows."""

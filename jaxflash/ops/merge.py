@@ -1,6 +1,5 @@
 """Joins the results of attention over separate sets of keys."""
 
-import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
+from jaxflash.merging import merge
 from jaxflash.ops.arguments import as_array, dtype_of
 
 
@@ -28,7 +28,7 @@ def merge_attention(
     Returns:
         The output and the lse, both computed in float32 and differentiable in every part.
     """
-    return _merge(*check_parts(parts, out_dtype))
+    return merge(*check_parts(parts, out_dtype))
 
 
 def check_parts(parts: Sequence[Any], out_dtype: Any) -> tuple[list[tuple[Any, Any]], np.dtype]:
@@ -60,19 +60,3 @@ def _check_pair(name: str, part: Any) -> tuple[Any, Any]:
             "shaped as the output without its last axis."
         )
     return out, lse
-
-
-@functools.partial(jax.jit, static_argnums=1)
-def _merge(parts: list[tuple[jax.Array, jax.Array]], out_dtype: np.dtype) -> tuple[jax.Array, jax.Array]:
-    wide = jnp.result_type(jnp.float32, *jax.tree.leaves(parts))
-    parts = jax.tree.map(lambda x: x.astype(wide), parts)
-    highest = jax.lax.stop_gradient(functools.reduce(jnp.maximum, (lse for _, lse in parts)))
-    total, weighted = jnp.zeros_like(highest), jnp.zeros_like(parts[0][0])
-    for out, lse in parts:
-        # The inner selections keep NaN out of the gradients.
-        empty = lse == -jnp.inf
-        weight = jnp.where(empty, 0, jnp.exp(jnp.where(empty, 0, lse - highest)))
-        total += weight
-        weighted += weight[..., None] * jnp.where(empty[..., None], 0, out)
-    total = jnp.where(highest == -jnp.inf, 1, total)
-    return (weighted / total[..., None]).astype(out_dtype), highest + jnp.log(total)

@@ -13,9 +13,11 @@ from jaxflash.ops.merge import merge_attention
 from jaxflash.ops.paged import paged_attention
 from jaxflash.ops.plan import PagedPlan, plan_paged
 from jaxflash.ops.quantize import quantize_fp8
+from jaxflash.ops.ring import ring_attention
 from jaxflash.ops.selection import selection_attention
 from jaxflash.ops.values import debug_checks
 from jaxflash.ops.varlen import varlen_attention
+from jaxflash.ops.zigzag import from_zigzag, to_zigzag
 from jaxflash.reference import reference, varlen_reference
 from jaxflash.reference_paged import paged_reference
 from jaxflash.reference_selection import selection_reference
@@ -32,6 +34,7 @@ __all__ = [
     "block_mask",
     "debug_checks",
     "dropout_mask",
+    "from_zigzag",
     "masks",
     "merge_attention",
     "paged_attention",
@@ -39,8 +42,10 @@ __all__ = [
     "plan_paged",
     "quantize_fp8",
     "reference",
+    "ring_attention",
     "selection_attention",
     "selection_reference",
+    "to_zigzag",
     "varlen_attention",
     "varlen_reference",
 ]

@@ -1,4 +1,4 @@
-"""The one `custom_vjp`, which serves dense and packed calls on every kernel set, and its limits."""
+"""The one `custom_vjp`, which serves dense, packed and ring calls on every kernel set, and its limits."""
 
 import dataclasses
 import functools
@@ -13,7 +13,10 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from jaxflash.batching import run_step
+from jaxflash.dispatch import Operands, Step
 from jaxflash.spec import REAL, Extras, Spec
+
+type Run = Callable[[Step, Spec, Operands], tuple[jax.Array, ...]]  # `run_step`, or what a ring makes of it.
 
 # For `jax.checkpoint_policies.save_only_these_names`. With both saved, remat runs no second forward.
 RESIDUAL_NAMES = ("jaxflash_out", "jaxflash_lse")
@@ -28,12 +31,14 @@ class Residuals:
     learned: frozenset[str | int] = dataclasses.field(metadata={"static": True})  # As in `Spec`.
 
 
-def attend(spec: Spec, q: jax.Array, k: jax.Array, v: jax.Array, extras: Extras) -> tuple[jax.Array, ...]:
+def attend(
+    spec: Spec, q: jax.Array, k: jax.Array, v: jax.Array, extras: Extras, run: Run = run_step
+) -> tuple[jax.Array, ...]:
     """`(out, lse)`, both differentiable once, in reverse mode, in q, k, v and the extras that are floats.
 
     With `Spec.with_peak` the peak follows, whose cotangent is ignored.
     """
-    return _attend(spec, *_mark(reverse_only_p, (q, k, v, extras)))
+    return _attend(run, spec, *_mark(reverse_only_p, (q, k, v, extras)))
 
 
 def attend_only(
@@ -44,30 +49,34 @@ def attend_only(
     return run_step("forward", spec, _mark(mark, (q, k, v, extras)))
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _attend(spec: Spec, q: jax.Array, k: jax.Array, v: jax.Array, extras: Extras) -> tuple[jax.Array, ...]:
-    return run_step("forward", spec, (q, k, v, extras))
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
+def _attend(
+    run: Run, spec: Spec, q: jax.Array, k: jax.Array, v: jax.Array, extras: Extras
+) -> tuple[jax.Array, ...]:
+    return run("forward", spec, (q, k, v, extras))
 
 
-def _forward(spec: Spec, q: Any, k: Any, v: Any, extras: Extras) -> tuple[Any, Residuals]:
+def _forward(run: Run, spec: Spec, q: Any, k: Any, v: Any, extras: Extras) -> tuple[Any, Residuals]:
     floats: dict[str | int, Any] = {name: getattr(extras, name) for name in REAL}
     floats.update(enumerate(extras.score_arrays or ()))
     learned = frozenset(name for name, x in floats.items() if x is not None and x.perturbed)
     inputs = custom_vjp_primal_tree_values((q, k, v, extras))
-    out, *rows = run_step("forward", spec, _mark(final_p, inputs))
+    out, *rows = run("forward", spec, _mark(final_p, inputs))
     out = checkpoint_name(out, RESIDUAL_NAMES[0])
     lse, *peak = (checkpoint_name(x, RESIDUAL_NAMES[1]) for x in rows)
     return (out, lse, *peak), Residuals(inputs, out, lse, learned)
 
 
-def pull_back(spec: Spec, residuals: Residuals, cotangents: tuple[Any, ...]) -> tuple[Any, ...]:
+def pull_back(
+    spec: Spec, residuals: Residuals, cotangents: tuple[Any, ...], run: Run = run_step
+) -> tuple[Any, ...]:
     """The gradients of q, k, v and the extras, from those of `(out, lse)`, either of which may be None."""
     (q, _, _, extras), out, lse, learned = residuals.inputs, residuals.out, residuals.lse, residuals.learned
     d_out, d_lse = (None if isinstance(x, SymbolicZero) else x for x in cotangents[:2])
     if d_out is None:
         d_out = jnp.zeros_like(out)
     spec = dataclasses.replace(spec, learned=learned)
-    dq, dk, dv, delta, d_slopes, d_bias, d_arrays = run_step(
+    dq, dk, dv, delta, d_slopes, d_bias, d_arrays = run(
         "backward", spec, _mark(final_p, (*residuals.inputs, out, lse, d_out, d_lse))
     )
 
@@ -103,7 +112,7 @@ def _of_own_sequence(offsets: jax.Array | None, rows: int, x: jax.Array) -> jax.
     return jnp.where(member[..., None], x, 0).sum(-2)
 
 
-_attend.defvjp(_forward, pull_back, symbolic_zeros=True)
+_attend.defvjp(_forward, lambda run, spec, saved, d: pull_back(spec, saved, d, run), symbolic_zeros=True)
 
 
 def _identity(name: str) -> Primitive:

@@ -23,6 +23,11 @@ def backend_for(q: Any, k: Any, v: Any, *cu_seqlens: Any, **options: Any) -> Bac
     Nothing is compiled or run, and a `jax.ShapeDtypeStruct` may stand for any array. The answer is
     for the device that holds q, or else for the default device. It raises where the call would.
     """
+    return choice_for(q, k, v, *cu_seqlens, **options).backend
+
+
+def choice_for(q: Any, k: Any, v: Any, *cu_seqlens: Any, **options: Any) -> backends.Choice:
+    """The same, with the reason if a Hopper GPU does not get its own kernels."""
     options.pop("return_lse", None)
     if len(cu_seqlens) == 2 and np.ndim(k) > 3:
         options, cu_seqlens = options | dict(zip(("page_table", "kv_lengths"), cu_seqlens, strict=True)), ()
@@ -34,4 +39,4 @@ def backend_for(q: Any, k: Any, v: Any, *cu_seqlens: Any, **options: Any) -> Bac
         target = devices.target_of(next(iter(q.devices())))
     else:
         target = devices.current_target()
-    return backends.choose(target, spec, *shapes).backend
+    return backends.choose(target, spec, *shapes)

@@ -1,0 +1,101 @@
+"""`python -m jaxflash`: the versions, the device, the kernels that typical calls get, and a self-check."""
+
+import functools
+import importlib.metadata
+import os
+import platform
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import jaxflash
+from jaxflash.devices import current_target
+from jaxflash.ops.backend_for import choice_for
+
+PACKAGES = "jaxflash", "jax", "jaxlib", "jax-cuda12-plugin", "jax-cuda13-plugin", "flax", "torch"
+
+
+def versions() -> Iterator[str]:
+    yield f"Python {platform.python_version()}"
+    for package in PACKAGES:
+        try:
+            yield f"{package} {importlib.metadata.version(package)}"
+        except importlib.metadata.PackageNotFoundError:
+            continue
+
+
+def typical_calls() -> dict[str, tuple[tuple[Any, ...], dict[str, Any]]]:
+    """The arguments and the options of each, by its description."""
+
+    def tensors(q_rows: tuple[int, ...], kv_rows: tuple[int, ...], dim: int, dtype: Any) -> tuple[Any, ...]:
+        k = jax.ShapeDtypeStruct((*kv_rows, 8, dim), dtype)
+        return jax.ShapeDtypeStruct((*q_rows, 32, dim), dtype), k, k
+
+    dense = functools.partial(tensors, (2, 4096), (2, 4096))
+    integers = functools.partial(jax.ShapeDtypeStruct, dtype=jnp.int32)
+    packed = *tensors((8192,), (8192,), 64, jnp.float16), integers((9,))
+    paged = *tensors((8, 1), (2048, 16), 128, jnp.bfloat16), integers((8, 256)), integers((8,))
+    descales = {f"{name}_descale": 1.0 for name in "qkv"}
+    return {
+        "attention, bfloat16, dim 128, causal": (dense(128, jnp.bfloat16), {"causal": True}),
+        "attention, float8_e4m3fn, dim 128": (dense(128, jnp.float8_e4m3fn), descales),
+        "attention, float32, dim 64": (dense(64, jnp.float32), {}),
+        "attention, bfloat16, dim 512": (dense(512, jnp.bfloat16), {}),
+        "varlen_attention, float16, dim 64": (packed, {"causal": True}),
+        "paged_attention, bfloat16, dim 128": (paged, {}),
+    }
+
+
+def kernels_for(arguments: tuple[Any, ...], options: dict[str, Any]) -> str:
+    try:
+        backend, fallback = choice_for(*arguments, **options)
+    except ValueError as error:
+        return f"none. {error}"
+    return backend if backend == "hopper" else f"{backend}: {fallback or 'the device is no Hopper GPU'}"
+
+
+def self_check() -> bool:
+    """Applies FlashAttention's rule: twice the error of the plain algorithm in bfloat16, plus a rounding."""
+    random = np.random.default_rng(0)
+    inputs = [random.standard_normal((2, 200, heads, 64)).astype(jnp.bfloat16) for heads in (4, 2, 2, 4)]
+
+    def results(function: Callable[..., Any], dtype: Any) -> list[np.ndarray]:
+        def both_passes(q: Any, k: Any, v: Any, d_out: Any) -> tuple[Any, ...]:
+            out, pull_back = jax.vjp(functools.partial(function, causal=True), q, k, v)
+            return out, *pull_back(d_out)
+
+        # Left to itself, XLA would skip some of the plain algorithm's roundings.
+        program = jax.jit(both_passes, compiler_options={"xla_allow_excess_precision": False})
+        return [np.asarray(x).astype(np.float32) for x in program(*(x.astype(dtype) for x in inputs))]
+
+    print(f"\nSelf-check, causal in bfloat16 on the {jaxflash.backend_for(*inputs[:3], causal=True)} kernels")
+    ours = results(jaxflash.attention, jnp.bfloat16)
+    exact, plain = (results(jaxflash.reference, dtype) for dtype in (jnp.float32, jnp.bfloat16))
+    passed = True
+    for name, x, wide, narrow in zip(("out", "dq", "dk", "dv"), ours, exact, plain, strict=True):
+        error = np.abs(x - wide).max()
+        allowed = 2 * np.abs(narrow - wide).max() + float(jnp.finfo(jnp.bfloat16).eps) * np.abs(wide).max()
+        passed &= (within := bool(error <= allowed))
+        print(f"  {name:3}  error {error:.1e}, allowed {allowed:.1e}  {'ok' if within else 'WRONG'}")
+    return passed
+
+
+def main() -> int:
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # The GPU may be in use.
+    print(f"Versions: {', '.join(versions())}")
+    capability = current_target().capability
+    details = f", compute capability {capability}" if capability else ""
+    print(f"Device: {jax.devices()[0].device_kind}{details} ({jax.device_count()} in all)\n\nKernels")
+    for name, call in typical_calls().items():
+        print(f"  {name:38}{kernels_for(*call)}", flush=True)
+    passed = self_check()
+    print("The self-check passed." if passed else "The self-check FAILED.")
+    return int(not passed)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -23,8 +23,8 @@ from jaxflash.programs.on_tiles import Axes
 
 _LAYOUTS = {(): SCALAR, (0,): COLUMN, (1,): TILE.reduce(0), (0, 1): TILE}
 
-# Pallas lacks these, or has only approximations that would move a bucket's edge.
-_IN_LIBRARY = "floor sqrt cbrt expm1 log log2 log1p sinh cosh sin cos tan asin acos atan atan2"
+# Pallas lacks these, or has only approximations that would move a bucket's edge, or the lse.
+_IN_LIBRARY = "floor sqrt cbrt expm1 log log2 log1p sinh cosh tanh sin cos tan asin acos atan atan2"
 _FROM_LIBRARY = {op: getattr(math, op) for op in _IN_LIBRARY.split()} | {"pow": math.powf}
 _ON_INTEGERS: dict[str, Any] = {
     "shift_left": arith.shli,
@@ -33,7 +33,7 @@ _ON_INTEGERS: dict[str, Any] = {
     "population_count": math.ctpop,
     "clz": math.ctlz,
 }
-_IN_PALLAS = "add sub mul div rem neg abs max min rsqrt exp exp2 tanh logistic and or xor not select"
+_IN_PALLAS = "add sub mul div rem neg abs max min rsqrt exp exp2 logistic and or xor not select"
 OPERATIONS = frozenset((*_FROM_LIBRARY, *_ON_INTEGERS, *_IN_PALLAS.split(), *graph.COMPARISONS))
 
 

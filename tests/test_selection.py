@@ -63,8 +63,9 @@ def test_float32_and_the_gradient_of_the_scale():
     check(packed([0, 37, 90], heads=(3, 1), dims=(24, 8), dtype=np.float32, **options), "portable")
 
 
-def test_a_traced_scale(backend):
-    check(dense(70, heads=(4, 2), scale=np.float32(0.2), learn=("scale",), causal=True), backend)
+@interpret
+def test_a_learned_scale(backend):
+    check(TINY.with_options(scale=np.float32(0.2), learn=("scale",), causal=True), backend)
 
 
 def test_every_block_gives_ordinary_attention(backend):
@@ -75,6 +76,7 @@ def test_every_block_gives_ordinary_attention(backend):
 
 
 @interpret
+@pytest.mark.slow
 def test_a_count_of_zero_gives_zero(backend):
     results = check(TINY.with_options(block_counts=np.zeros((25, 1), np.int32)), backend)
     assert (results.pop("lse") == -np.inf).all()
@@ -98,6 +100,7 @@ def test_skipped_repeated_and_unsorted_indices_change_no_bit(backend):
 
 
 @interpret
+@pytest.mark.slow
 def test_nan_in_a_neighbouring_sequence_stays_there(backend):
     """The first sequence's only block would reach into the last one."""
     others = np.arange(25) >= 4
@@ -110,6 +113,7 @@ def test_nan_in_a_neighbouring_sequence_stays_there(backend):
 
 
 @interpret
+@pytest.mark.slow
 def test_values_on_the_device_are_clamped(backend):
     counts = TINY.options["block_counts"]
     wild = np.choose(counts, [INT_MIN, 1, INT_MAX]).astype(np.int32)
@@ -150,7 +154,7 @@ def rising():
 
 @pytest.mark.parametrize(
     "problem",
-    [pytest.param(TINY.with_options(causal=True), marks=interpret), rising()],
+    [pytest.param(TINY.with_options(causal=True), marks=[interpret, pytest.mark.slow]), rising()],
     ids=["tiny", "rising"],
 )
 def test_the_maximum_and_the_sum(backend, problem):

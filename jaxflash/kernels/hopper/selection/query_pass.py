@@ -22,7 +22,7 @@ def query_pass(
     """The terms are `[1, 2, batch * tokens * heads]`."""
     rows = math.prod(q.shape[:3])
     writes = {
-        "dq_gmem": jax.ShapeDtypeStruct((rows, q.shape[-1]), q.dtype),
+        "dq_gmem": jax.ShapeDtypeStruct((rows, q.shape[-1]), jnp.float32 if spec.raw_dq else q.dtype),
         "terms_gmem": jax.ShapeDtypeStruct((1, 2, rows), jnp.float32),
     }
     reads = {"d_out_gmem": d_out, "saved_gmem": jax.tree.map(lambda x: x.reshape(rows, *x.shape[3:]), saved)}
@@ -64,6 +64,7 @@ class _QueryPass(TokenKernel, GradientKernel):
         end, dq = self.walk(number, consumer, first, visit, ptx.zeros(64, dim))
         q_slot.release()
         do_slot.release()
-        ptx.store_rows(*self.rows(number, consumer).of(self.dq_gmem), (dq * scorer.scale).astype(dtype))
+        dq = dq if self.schedule.spec.raw_dq else (dq * scorer.scale).astype(dtype)
+        ptx.store_rows(*self.rows(number, consumer).of(self.dq_gmem), dq)
         self.tiles[number].release()
         return end

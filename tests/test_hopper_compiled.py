@@ -59,7 +59,7 @@ def compiled_cleanly(capfd, monkeypatch):
         for kernel in kernels:
             assert kernel.complaints == [], kernel.name
             assert kernel.spilled_bytes <= SPILL_BUDGET, kernel.name
-        return program, sum("HGMMA" in kernel.sass for kernel in kernels)
+        return program, sum("GMMA" in kernel.sass for kernel in kernels)
 
     return compile
 
@@ -120,6 +120,32 @@ def test_paged_kernels_compile_cleanly_with_nothing_between_them(dim, queries, f
     program, multiplying = compiled_cleanly(two_layers, q, pages, pages, table, lengths)
     assert multiplying == 1
     assert offline.operations_in(program) - offline.NO_WORK - {"constant"} == {"custom-call"}
+
+
+@pytest.mark.parametrize("dim", [128, pytest.param(256, marks=pytest.mark.slow)])
+def test_fp8_compiles_cleanly_with_nothing_beside_it(dim, compiled_cleanly):
+    x = jax.ShapeDtypeStruct((4, 4096, 8, dim), jnp.float8_e4m3fn)
+    descales = dict.fromkeys(("q_descale", "k_descale", "v_descale"), np.ones((4, 8), np.float32))
+
+    def attend(x, descales):
+        return jaxflash.attention(x, x, x, causal=True, backend="hopper", **descales)
+
+    program, multiplying = compiled_cleanly(attend, x, descales)
+    assert multiplying == 1
+    assert offline.operations_in(program) - offline.NO_WORK == {"custom-call"}
+
+
+@pytest.mark.parametrize("dim", [128, pytest.param(256, marks=pytest.mark.slow)])
+def test_selection_compiles_cleanly(dim, compiled_cleanly):
+    def both_passes(q, k, v, d_out, indices):
+        def attend(*qkv):
+            return jaxflash.selection_attention(*qkv, indices, None, causal=True, backend="hopper")
+
+        out, pullback = jax.vjp(attend, q, k, v)
+        return out, pullback(d_out)
+
+    indices = jax.ShapeDtypeStruct((4, 4096, 8, 16), jnp.int32)
+    assert compiled_cleanly(both_passes, *arrays(dim, dim, 4096, 16, False)[:4], indices)[1] == 3
 
 
 @pytest.mark.parametrize("table", ["FORWARD", "SINGLE_PASS", "QUERY_PASS", "KEY_PASS"])

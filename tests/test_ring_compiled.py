@@ -78,16 +78,23 @@ def test_only_neighbours_talk():
     assert pairs == {",".join(f"{{{d},{(d + 1) % 8}}}" for d in range(8))}
 
 
-def test_a_step_makes_one_transfer_which_neither_waits_for_its_kernels_nor_holds_them_up():
+def test_each_transfer_has_kernels_beside_it_that_neither_wait_for_it_nor_hold_it_up():
+    """But for the last, which takes the sums of dK and dV home."""
     found = computations(on_cpus(8, 4096))
-    forward, backward = loop_bodies(found)
-    for body in (forward, backward):
-        transfers = {x.name for x in body if x.operation == "collective-permute"}
-        # An interpreted kernel is a loop over its grid.
-        kernels = {x.name for x in body if reaches(found, x, lambda x: x.operation == "while")}
-        assert len(transfers) == 1 and len(kernels) >= 2
-        assert not transfers & downstream(body, kernels)
-        assert not kernels & downstream(body, transfers)
+    (body,) = (xs for xs in found.values() if any(x.operation == "collective-permute" for x in xs))
+    *transfers, _ = (x.name for x in body if x.operation == "collective-permute")
+    assert len(transfers) == 7 + 8
+    # An interpreted kernel is a loop over its grid.
+    kernels = [x.name for x in body if reaches(found, x, lambda x: x.operation == "while")]
+    after = {name: downstream(body, {name}) for name in (*transfers, *kernels)}
+    beside = [[x for x in kernels if x not in after[name] and name not in after[x]] for name in transfers]
+    assert all(beside)
+    assert sum(len(xs) for xs in beside) <= 2 * len(kernels), "transfers may run far ahead of their steps"
+
+
+def test_on_cpus_no_loop_holds_a_transfer():
+    """XLA would start the next transfer without waiting for such a loop, and hang."""
+    assert not loop_bodies(computations(on_cpus(8, 4096)))
 
 
 def scratch(program):
@@ -103,8 +110,7 @@ def test_memory_follows_the_shard_and_not_the_sequence():
 def test_no_array_is_as_long_as_the_sequence():
     program = on_cpus(8, 4096)
     fp32_q = 4096 * 4 * 64 * 4
-    print(scratch(program) / fp32_q)
-    assert scratch(program) < 16 * fp32_q
+    assert scratch(program) < 8 * fp32_q
     assert not re.search(rf"\[1,{8 * 4096},", program.as_text().split("\n", 1)[1])
 
 
@@ -155,7 +161,6 @@ def test_on_h100s_the_kernels_run_while_a_transfer_is_in_flight(zigzag):
 @pytest.mark.slow
 def test_on_h100s_memory_does_not_grow_with_the_ring():
     few, many = (lowered(h100s(n), 16384, 128, causal=True, zigzag=True).compile() for n in (8, 64))
-    print(scratch(few) / 16384 / 4 / 128, scratch(many))
     assert scratch(many) < 1.01 * scratch(few)
 
 

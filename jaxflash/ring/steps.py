@@ -14,6 +14,7 @@ from jaxflash.batching import run_step
 from jaxflash.dispatch import Operands, Step, result_types
 from jaxflash.indices import Index
 from jaxflash.merging import merge
+from jaxflash.ring import order
 from jaxflash.ring.route import Kind, Slot
 from jaxflash.spec import Spec
 
@@ -97,11 +98,25 @@ def differentiate(
 
 def _call(step: Step, spec: Spec, operands: Operands, turn: Turn, keys: Keys) -> Any:
     """Runs the kernels on a patch. On a device that has none, it gives what no key at all would."""
-    q, _, _, extras, *saved = operands
-    kind, batch = turn.kind, q.ndim - 3
+    kind = turn.kind
     spec = dataclasses.replace(
         spec, causal=kind.right == 0, window_left=kind.left, window_right=kind.right or None
     )
+
+    def run() -> Any:
+        return _run_step(step, spec, _cut(operands, turn, keys))
+
+    def skip() -> Any:
+        patch = _cut(operands, turn, keys)
+        return no_results(spec, patch) if step == "forward" else _zeros(step, spec, patch)
+
+    return order.when(turn.needed, run, skip)
+
+
+def _cut(operands: Operands, turn: Turn, keys: Keys) -> Operands:
+    """The operands of a patch."""
+    q, _, _, extras, *saved = operands
+    kind, batch = turn.kind, q.ndim - 3
     q, *saved = (_rows(x, turn.q_start, kind.queries, batch) for x in (q, *saved))
     k, v = (_rows(x, turn.kv_start, kind.keys, batch) for x in (keys.k, keys.v))
     extras = extras._replace(
@@ -109,15 +124,7 @@ def _call(step: Step, spec: Spec, operands: Operands, turn: Turn, keys: Keys) ->
         q_segment_ids=_rows(extras.q_segment_ids, turn.q_start, kind.queries, batch + 1),
         kv_segment_ids=_rows(keys.segment_ids, turn.kv_start, kind.keys, batch + 2),
     )
-    operands = q, k, v, extras, *saved
-
-    def run() -> Any:
-        return _run_step(step, spec, operands)
-
-    def skip() -> Any:
-        return no_results(spec, operands) if step == "forward" else _zeros(step, spec, operands)
-
-    return run() if isinstance(turn.needed, int) else lax.cond(turn.needed != 0, run, skip)
+    return q, k, v, extras, *saved
 
 
 def _zeros(step: Step, spec: Spec, operands: Operands) -> Any:

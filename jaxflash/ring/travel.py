@@ -1,7 +1,6 @@
 """The forward and the backward of a ring: loops over its steps, and the transfers beside them.
 
-No transfer needs what its own step computes, so XLA may run the two at once. The steps are a loop, not
-unrolled: else XLA could start every transfer at the outset, and hold the whole sequence on each device.
+No transfer needs what its own step computes, so XLA may run the two at once.
 """
 
 import dataclasses
@@ -14,7 +13,7 @@ from jax import lax
 
 from jaxflash.dispatch import Operands, Step
 from jaxflash.indices import Index
-from jaxflash.ring import parcels, steps
+from jaxflash.ring import order, parcels, steps
 from jaxflash.ring.route import Leg, Route, legs
 from jaxflash.ring.steps import Keys, Pair
 from jaxflash.spec import Gradients, Spec
@@ -49,7 +48,7 @@ class Ring:
     def backward(self, spec: Spec, operands: Operands) -> Gradients:
         """The fp32 sums of dK and dV follow their keys a step behind, and go home at the end."""
         # The first transfer needs nothing but the inputs. Left free, that of every layer could run early.
-        operands = lax.optimization_barrier(operands)
+        operands = order.barrier(operands)
         q, k, v, extras, *_ = operands
         step = functools.partial(self.backward_step, spec, operands)
         nothing = steps.no_gradient(k), steps.no_gradient(v)
@@ -100,7 +99,5 @@ class Ring:
 
 def _walk[T](leg: Leg, step: Callable[[Leg, Index, T], T], state: T) -> T:
     # Else the transfer of a step that is no loop may start beside that of the step before, and block.
-    state = lax.optimization_barrier(state) if leg.shift and (leg.onward or leg.behind) else state
-    if leg.steps == 1:
-        return step(leg, 0, state)
-    return lax.fori_loop(0, leg.steps, functools.partial(step, leg), state)
+    state = order.barrier(state) if leg.shift and (leg.onward or leg.behind) else state
+    return order.repeat(leg.steps, functools.partial(step, leg), state)

@@ -35,7 +35,7 @@ def test_edge_blocks_hold_every_hidden_key_and_give_every_query_a_maximum():
 
     def visits(low, high, start, stop, top, existing):
         sequence = Sequence(Rows(0, 20, 0, 20), Rows(0, 20, start, stop), low, high)
-        span = schedule()._span(sequence, top, existing)
+        span = schedule().span(sequence, top, existing)
         return span, span.origin + 4 * span.edges_first(jnp.arange(8))
 
     spans, firsts = jax.device_get(jax.vmap(visits)(*cases.T))

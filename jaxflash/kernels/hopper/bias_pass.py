@@ -16,7 +16,8 @@ from jaxflash.kernels.hopper import ptx, tuning
 from jaxflash.kernels.hopper.launching import multiprocessors
 from jaxflash.kernels.hopper.query_tiles import GradientKernel
 from jaxflash.kernels.hopper.rowwise import DELTA, SHIFT
-from jaxflash.kernels.hopper.schedule import Schedule, Span, Tile
+from jaxflash.kernels.hopper.schedule import Schedule, Tile
+from jaxflash.kernels.hopper.spans import Span
 from jaxflash.sequences import read_sequence
 from jaxflash.sizes import least
 from jaxflash.spec import Extras, Spec

@@ -20,8 +20,9 @@ from jaxflash.kernels.hopper.kernel import Kernel
 from jaxflash.kernels.hopper.launching import multiprocessors
 from jaxflash.kernels.hopper.rings import WARPGROUP, Ring, Slots
 from jaxflash.kernels.hopper.rowwise import DELTA, SHIFT
-from jaxflash.kernels.hopper.schedule import Claim, Part, Schedule, Tile
+from jaxflash.kernels.hopper.schedule import Claim, Schedule, Tile
 from jaxflash.kernels.hopper.scoring import Patch, table_buffers
+from jaxflash.kernels.hopper.spans import Part
 from jaxflash.kernels.hopper.tuning import KeyTiles
 from jaxflash.scores import Scorer, Scores, is_linear
 from jaxflash.spec import Extras, Spec

@@ -1,4 +1,4 @@
-"""Which tile a block of threads works on next, and which part of the other side that tile meets.
+"""Which tile a block of threads works on next.
 
 A tile is some rows of one sequence in one lane, that is, one head or a few that go together. Tiles
 are numbered by tickets, and the producer warp turns a ticket into a tile by arithmetic on the lengths.
@@ -17,30 +17,10 @@ from jaxflash.block_lists import BlockLists, first_tile, list_blocks
 from jaxflash.indices import Index, ceil_divide, divide
 from jaxflash.kernels.hopper import listing, ptx, tuning
 from jaxflash.kernels.hopper.launching import launcher, multiprocessors
+from jaxflash.kernels.hopper.spans import Band, Part, Span
 from jaxflash.sequences import Rows, Sequence, owned_rows, read_sequence
 from jaxflash.sizes import least
 from jaxflash.spec import Extras, Spec
-
-
-class Span(NamedTuple):
-    """The blocks of the other side that a tile meets, from row `origin` on.
-
-    A tile that meets none still visits one, which lies past the sequence's end and so reads as zeros.
-    `edges` of them get a mask: the `trailing` ones at the end, and the rest at the start. If there are
-    any, every row that meets the span meets one of them, and so has a maximum once they are done.
-
-    With block lists, `origin` is the tile's number in those, and that last promise does not hold. A
-    negative `trailing` then skips the first blocks of the list.
-    """
-
-    origin: Index
-    blocks: Index
-    edges: Index
-    trailing: Index
-
-    def edges_first(self, visit: Index) -> Index:
-        """A block's number, in an order that leaves the unmasked blocks for last."""
-        return jnp.where(visit < self.trailing, self.blocks - 1 - visit, visit - self.trailing)
 
 
 class Tile(NamedTuple):
@@ -58,21 +38,6 @@ class Tile(NamedTuple):
     span: Span
     split: Index = None
     partial: Index = None
-
-
-class Part(NamedTuple):
-    """Of a span's blocks, counted from its origin, those that some rows of the tile meet.
-
-    They are `begin <= i < end`, and `clear_begin <= i < clear_end` need no mask.
-    """
-
-    begin: Index
-    end: Index
-    clear_begin: Index
-    clear_end: Index
-
-    def masks(self, block: Index) -> jax.Array:
-        return (block < self.clear_begin) | (block >= self.clear_end)
 
 
 class Claim(NamedTuple):
@@ -166,15 +131,8 @@ class Schedule:
         low = spec.window_left is not None or extras.window_left is not None
         high = spec.causal or spec.window_right is not None or extras.window_right is not None
         nothing = Rows(0, 0, 0, 0)
-        return Tile(
-            0,
-            0,
-            0,
-            0,
-            0,
-            Sequence(nothing, nothing, 0 if low else None, 0 if high else None),
-            Span(0, 0, 0, 0),
-        )
+        sequence = Sequence(nothing, nothing, 0 if low else None, 0 if high else None)
+        return Tile(0, 0, 0, 0, 0, sequence, Span(0, 0, 0, 0))
 
     def ragged(self, side: str) -> bool:
         """Whether a sequence's rows may end before the array's do."""
@@ -292,7 +250,7 @@ class Schedule:
         top, end = jnp.maximum(top, 0), jnp.minimum(top + self.tile_rows, rows.count)
         existing = jnp.where(top < rows.start, 0, jnp.clip(rows.stop - top, 0, self.tile_rows))
         if self.lists is None:
-            span = self._span(sequence, top, existing)
+            span = self.span(sequence, top, existing)
         else:
             number = self._first_list(sequence, rows.first) + (place if self.side == "q" else rank)
             blocks, masked = self.lists.tally(batch, lane, number, existing > 0)
@@ -303,17 +261,9 @@ class Schedule:
         spare = self.side == "kv" and self.extras.kv_starts is not None
         return first_tile(first_row, sequence.number, self.tile_rows, spare) if self.extras.packed else 0
 
-    def _span(self, sequence: Sequence, top: Index, existing: Index) -> Span:
-        (origin, all_end), (all_begin, _) = (self._meets(sequence, row) for row in (top, top + existing - 1))
-        part = self._part(sequence, origin, top, existing, self.tile_rows)
-        interior, blocks = jnp.maximum(part.clear_end - part.clear_begin, 0), jnp.maximum(part.end, 1)
-        trailing = jnp.where(interior > 0, blocks - part.clear_end, blocks)
-        # The first or the last row may meet the interior and nothing else.
-        first = (part.clear_begin == 0) & (origin + part.clear_end * self.block_rows == all_end)
-        last = (trailing == 0) & (origin + part.clear_begin * self.block_rows == all_begin)
-        unmet = (interior > 0) & (interior < blocks) & (first | last)
-        origin = jnp.where(part.end > 0, origin, (sequence.kv if self.side == "q" else sequence.q).stop)
-        return Span(origin, blocks, blocks - interior + unmet.astype(jnp.int32), trailing)
+    def span(self, sequence: Sequence, top: Index, existing: Index) -> Span:
+        """That of a tile without block lists."""
+        return Band(sequence, self.side, self.block_rows).span(top, existing, self.tile_rows)
 
     def part(self, tile: Tile, skip: Index) -> Part:
         """What a consumer has to do, whose 64 rows begin `skip` rows into the tile."""
@@ -321,22 +271,5 @@ class Schedule:
             blocks = ptx.uniform(tile.span.blocks)
             return Part(jnp.int32(0), blocks, ptx.uniform(tile.span.edges), blocks)
         existing = jnp.clip(tile.existing - skip, 0, 64)
-        return Part(
-            *map(ptx.uniform, self._part(tile.sequence, tile.span.origin, tile.top + skip, existing, 64))
-        )
-
-    def _part(self, sequence: Sequence, origin: Index, top: Index, existing: Index, height: int) -> Part:
-        (begin, all_end), (all_begin, end) = (self._meets(sequence, row) for row in (top, top + existing - 1))
-        some = (existing > 0) & (begin < end)
-        # A padded key must be masked in every block. A padded query only spoils its own row.
-        clear = some if self.side == "q" else existing == height
-
-        def block(row: Index, rounding: int = 0) -> Index:
-            return divide(jnp.maximum(row - origin, 0) + rounding, self.block_rows)[0]
-
-        up = self.block_rows - 1
-        begin, end = jnp.where(some, block(begin), 0), jnp.where(some, block(end, up), 0)
-        return Part(begin, end, block(all_begin, up), jnp.where(clear, block(all_end), 0))
-
-    def _meets(self, sequence: Sequence, row: Index) -> tuple[Index, Index]:
-        return sequence.keys_seen(row) if self.side == "q" else sequence.queries_seeing(row)
+        band = Band(tile.sequence, self.side, self.block_rows)
+        return Part(*map(ptx.uniform, band.part(tile.span.origin, tile.top + skip, existing, 64)))

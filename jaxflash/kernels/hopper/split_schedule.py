@@ -13,7 +13,8 @@ from jax.experimental import pallas as pl
 from jaxflash.indices import Index, ceil_divide, divide
 from jaxflash.kernels.hopper import ptx
 from jaxflash.kernels.hopper.launching import Launch
-from jaxflash.kernels.hopper.schedule import Schedule, Span, Tile
+from jaxflash.kernels.hopper.schedule import Schedule, Tile
+from jaxflash.kernels.hopper.spans import Span
 from jaxflash.sequences import Sequence
 from jaxflash.splitting import Splitting, narrowed, share
 
@@ -164,7 +165,7 @@ class SplitSchedule(Schedule):
         partial = jnp.where(entry.splits > 1, entry.partial + split * sequence.q.count * splitting.heads, -1)
         if self.lists is None:
             sequence = narrowed(sequence, first, end - 1, split, entry.splits, self.block_rows)
-            span = self._span(sequence, first, jnp.where(existing > 0, end - first, 0))
+            span = self.span(sequence, first, jnp.where(existing > 0, end - first, 0))
         else:
             listed = (
                 self._first_list(sequence, sequence.q.first * self.group) + divide(top, self.tile_rows)[0]

@@ -19,7 +19,8 @@ from jaxflash.kernels.hopper.kernel import Role
 from jaxflash.kernels.hopper.key_pass import OneGradientEach
 from jaxflash.kernels.hopper.rings import WARPGROUP, Slots
 from jaxflash.kernels.hopper.rowwise import DELTA, SHIFT
-from jaxflash.kernels.hopper.schedule import Claim, Part, Schedule, Span, Tile
+from jaxflash.kernels.hopper.schedule import Claim, Schedule, Tile
+from jaxflash.kernels.hopper.spans import Part, Span
 from jaxflash.scores import Scorer, Scores
 from jaxflash.selection import Choosers, choosers
 from jaxflash.sequences import broadcast_index, entry

@@ -10,6 +10,7 @@ from jaxflash.block_lists import BlockLists
 from jaxflash.devices import processors
 from jaxflash.kernels.portable import fp8
 from jaxflash.kernels.portable.products import pairwise, weighted_sum
+from jaxflash.kernels.portable.running import Running
 from jaxflash.kernels.portable.schedule import grid_over, in_order, lists_for, this_program
 from jaxflash.kernels.portable.split_pass import split_forward
 from jaxflash.kernels.portable.target import Block, Tensor, launch
@@ -17,8 +18,6 @@ from jaxflash.kernels.portable.tiles import Tiles, choose_tiles
 from jaxflash.scores import read_sink
 from jaxflash.spec import Extras, Spec
 from jaxflash.splitting import Splitting
-
-type _State = tuple[jax.Array, jax.Array, jax.Array]
 
 
 def _kernel(
@@ -37,16 +36,11 @@ def _kernel(
     kv_head = lax.div(head, jnp.int32(q.shape[2] // k.shape[2]))
     scorer, q_tile = program.scorer(head, kv_head), q.load(batch, queries, head)
 
-    def visit(keys: Block, state: _State) -> _State:
-        acc, peak, total = state
+    def visit(keys: Block, state: Running) -> Running:
         tile, scores = program.score(scorer, head, keys, pairwise(spec, q_tile, k.load(batch, keys, kv_head)))
-        weights, peak, shrink = scorer.base.advance(scores.values, peak, scores.factor)
-        acc = acc * shrink[:, None] + weighted_sum(spec, tile.dropped(weights), v.load(batch, keys, kv_head))
-        return acc, peak, total * shrink + weights.sum(axis=1)
+        return state.add(scores, lambda p: weighted_sum(spec, tile.dropped(p), v.load(batch, keys, kv_head)))
 
-    acc = jnp.zeros((queries.size, v.width), jnp.float32)
-    total = jnp.zeros(queries.size, jnp.float32)
-    acc, peak, total = program.walk(visit, (acc, jnp.full_like(total, -jnp.inf), total))
+    acc, peak, total = program.walk(visit, Running.empty(queries.size, v.width))
     norm, lse_tile = scorer.base.conclude(peak, total, read_sink(extras, batch, head))
     out.store(batch, queries, head, tile=acc * scorer.gain(norm)[:, None])
     lse.store(batch, queries, head, tile=lse_tile, padding=-jnp.inf)

@@ -103,9 +103,7 @@ class Program:
     sequence: Sequence
     step: int
     holds_keys: bool = False
-    single_step: bool = (
-        False  # One step covers the other side, so a second loop would only cost compile time.
-    )
+    single_step: bool = False  # One step covers the other side, so a second loop only costs compile time.
     lists: BlockLists | None = None
 
     def reach(self, position: Index) -> tuple[Index, Index]:

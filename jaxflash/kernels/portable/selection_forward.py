@@ -13,13 +13,12 @@ from jax.experimental import pallas as pl
 from jaxflash import selection
 from jaxflash.indices import Index, divide
 from jaxflash.kernels.portable.products import pairwise, weighted_sum
+from jaxflash.kernels.portable.running import Running
 from jaxflash.kernels.portable.target import Block, Tensor, launch
 from jaxflash.kernels.portable.tiles import Tiles, selection_tiles
 from jaxflash.scores import Scorer, Scores
 from jaxflash.sequences import Rows, entry, read_sequence
 from jaxflash.spec import Extras, Spec
-
-type _State = tuple[jax.Array, jax.Array, jax.Array]
 
 
 class Directory(NamedTuple):
@@ -111,16 +110,12 @@ def _kernel(
     token = Token.running(spec, tiles, extras, directory, q, k)
     base, q_tile = token.scorer.base, q.load(*token.here)
 
-    def visit(keys: Block, state: _State) -> _State:
-        acc, peak, total = state
+    def visit(keys: Block, state: Running) -> Running:
         there = token.batch, keys, token.kv_head
         scores = token.score(keys, pairwise(spec, q_tile, k.load(*there)))
-        weights, peak, shrink = base.advance(scores.values, peak, scores.factor)
-        acc = acc * shrink[:, None] + weighted_sum(spec, weights, v.load(*there))
-        return acc, peak, total * shrink + weights.sum(axis=1)
+        return state.add(scores, lambda p: weighted_sum(spec, p, v.load(*there)))
 
-    acc, total = jnp.zeros((tiles.held, v.width), jnp.float32), jnp.zeros(tiles.held, jnp.float32)
-    acc, peak, total = token.walk(visit, (acc, jnp.full_like(total, -jnp.inf), total))
+    acc, peak, total = token.walk(visit, Running.empty(tiles.held, v.width))
     norm, lse_tile = base.conclude(peak, total)
     out.store(*token.here, tile=acc * norm[:, None])
     lse.store(*token.here, tile=lse_tile)

@@ -18,6 +18,7 @@ from jaxflash.indices import Index, ceil_divide, divide
 from jaxflash.kernels.portable import fp8
 from jaxflash.kernels.portable.merge_pass import Results, merge
 from jaxflash.kernels.portable.products import pairwise, weighted_sum
+from jaxflash.kernels.portable.running import Running
 from jaxflash.kernels.portable.target import Block, Run, Scattered, Tensor, launch
 from jaxflash.kernels.portable.tickets import Crew, Tickets
 from jaxflash.kernels.portable.tiles import SMALLEST, Tiles, split_tiles
@@ -25,8 +26,6 @@ from jaxflash.scores import Scorer, read_sink
 from jaxflash.sequences import Sequence, entry
 from jaxflash.spec import Extras
 from jaxflash.splitting import Splitting, narrowed, share
-
-type _State = tuple[jax.Array, jax.Array, jax.Array]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,13 +63,13 @@ class _Tile:
         return _Tile(batch, sequence._replace(kv=keys), kv_head, part, queries, heads, splits, number)
 
     def walk(
-        self, lists: BlockLists | None, step: int, visit: Callable[..., _State], state: _State
-    ) -> _State:
+        self, lists: BlockLists | None, step: int, visit: Callable[..., Running], state: Running
+    ) -> Running:
         """Folds `visit(block, masked, state)` over this part's keys. Only a mask function heeds `masked`."""
         keys, place = self.sequence.kv, (self.batch, self.kv_head, self.number)
 
-        def run(begin: Index, end: Index, masked: bool, state: _State) -> _State:
-            def one(i: Index, state: _State) -> _State:
+        def run(begin: Index, end: Index, masked: bool, state: Running) -> Running:
+            def one(i: Index, state: Running) -> Running:
                 return visit(
                     Block(keys, lists.row(*place, i) if lists else keys.start + i * step, step), masked, state
                 )
@@ -130,8 +129,7 @@ def _attend(
         found = fp8.load(x, columns, tile.batch if x.shape[0] > 1 else 0, run, *kv_head)
         return found.astype(q.ref.dtype)
 
-    def visit(block: Block, masked: bool, state: _State) -> _State:
-        acc, peak, total = state
+    def visit(block: Block, masked: bool, state: Running) -> Running:
         keys, values = _look_up(splitting, tile, block)
         k_tiles = [load(k, keys, piece) for piece in pieces]
         products = functools.reduce(jnp.add, map(functools.partial(pairwise, spec), q_tiles, k_tiles))
@@ -140,13 +138,14 @@ def _attend(
         scores = here.scores(
             products, None, lambda x: jnp.where(seen & here.shown() if masked else seen, x, -jnp.inf)
         )
-        weights, peak, shrink = scorer.base.advance(scores.values, peak, scores.factor)
-        v_tile = k_tiles[0] if values_are_keys else load(v or k, values, range(out.shape[-1]))
-        acc = acc * shrink[:, None] + weighted_sum(spec, weights, v_tile)
-        return acc, peak, total * shrink + weights.sum(axis=1)
 
-    acc, total = jnp.zeros((tiles.held, out.width), jnp.float32), jnp.zeros(tiles.held, jnp.float32)
-    acc, peak, total = tile.walk(lists, tiles.step, visit, (acc, total - jnp.inf, total))
+        def weigh(weights: jax.Array) -> jax.Array:
+            v_tile = k_tiles[0] if values_are_keys else load(v or k, values, range(out.shape[-1]))
+            return weighted_sum(spec, weights, v_tile)
+
+        return state.add(scores, weigh)
+
+    acc, peak, total = tile.walk(lists, tiles.step, visit, Running.empty(tiles.held, out.width))
     if (sink := read_sink(extras, tile.batch, tile.heads)) is not None:
         sink = jnp.where(tile.part == 0, sink, -jnp.inf)
     norm, lse = scorer.base.conclude(peak, total, sink)

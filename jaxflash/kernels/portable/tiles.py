@@ -56,16 +56,29 @@ MERGE = Tiles(1, 16, 4, 1)  # One row, and so many of its parts at a time.
 PROGRAMS = 32  # For each multiprocessor, the most that those two kernels start.
 
 
+def _width(*dims: int) -> int:
+    """The head dim by which the tables go."""
+    return max(64, pl.next_power_of_2(max(dims)))
+
+
+def _entry(kernel: Kernel, q: jax.Array, v: jax.Array, interpret: bool) -> Tiles:
+    return CPU if interpret else GPU[q.dtype.itemsize, _width(q.shape[3], v.shape[3])][kernel]
+
+
+def _holding(rows: int) -> int:
+    """The shortest side that Triton takes for so many rows."""
+    return max(SMALLEST, pl.next_power_of_2(rows))
+
+
 def choose_tiles(kernel: Kernel, q: jax.Array, v: jax.Array, extras: Extras, interpret: bool) -> Tiles:
     """The table's entry, cut down where the sequences would leave much of a tile empty."""
-    width = max(64, pl.next_power_of_2(max(q.shape[3], v.shape[3])))
-    tiles = CPU if interpret else GPU[q.dtype.itemsize, width][kernel]
+    tiles = _entry(kernel, q, v, interpret)
     if (extras.mask or extras.bias) and not interpret:  # Makes room for their tiles in shared memory.
         tiles = tiles._replace(step=max(SMALLEST, tiles.step // 2))
 
     def fit(size: int, rows: int) -> int:
         if not interpret:
-            return min(size, max(SMALLEST, pl.next_power_of_2(rows)))
+            return min(size, _holding(rows))
         # A CPU takes tiles of any size, so it cuts the average sequence into equal ones.
         length = pl.cdiv(rows, extras.sequences)
         return SMALLEST * pl.cdiv(length, SMALLEST * pl.cdiv(length, size))
@@ -77,19 +90,18 @@ def choose_tiles(kernel: Kernel, q: jax.Array, v: jax.Array, extras: Extras, int
 def selection_tiles(kernel: Kernel, spec: Spec, q: jax.Array, v: jax.Array, interpret: bool) -> Tiles:
     """The table's entry, cut down to a block of keys, and where it holds queries to a group of heads."""
     assert spec.block_size is not None
-    width, group = max(64, pl.next_power_of_2(max(q.shape[3], v.shape[3]))), q.shape[2] // v.shape[2]
-    tiles = CPU if interpret else GPU[q.dtype.itemsize, width][kernel]
+    tiles, group = _entry(kernel, q, v, interpret), q.shape[2] // v.shape[2]
     if kernel == "dkv":
         return tiles._replace(held=min(tiles.held, spec.block_size))
-    held = min(tiles.held, group if interpret else max(SMALLEST, pl.next_power_of_2(group)))
+    held = min(tiles.held, group if interpret else _holding(group))
     warps = tiles.warps if held == tiles.held else 4
     return Tiles(held, min(tiles.step, spec.block_size), warps, tiles.stages)
 
 
 def split_tiles(splitting: Splitting, q: jax.Array, v_dim: int, interpret: bool) -> Tiles:
     """The table's entry, cut down to a sequence's rows unless the result must not depend on those."""
-    width = min(max(64, pl.next_power_of_2(max(q.shape[3], v_dim))), 512)
+    width = min(_width(q.shape[3], v_dim), 512)
     tiles = SPLIT_CPU if interpret else SPLIT[q.dtype.itemsize, width]
     if splitting.spec.batch_invariant:
         return tiles
-    return tiles._replace(held=min(tiles.held, max(SMALLEST, pl.next_power_of_2(splitting.most_rows))))
+    return tiles._replace(held=min(tiles.held, _holding(splitting.most_rows)))

@@ -239,3 +239,11 @@ def read_sink(
     extras: Extras, batch: Index, head: Index, gather: Callable[..., jax.Array] = entry
 ) -> jax.Array | None:
     return None if extras.sinks is None else gather(extras.sinks, batch, head)
+
+
+def allowed(extras: Extras, tile_of: Callable[[str], jax.Array]) -> jax.Array:
+    """Which scores the mask and the segment ids let through. `tile_of` reads the table of a name."""
+    if extras.q_segment_ids is None:
+        return tile_of("mask") != 0
+    same = tile_of("q_segment_ids") == tile_of("kv_segment_ids")
+    return same if extras.mask is None else same & (tile_of("mask") != 0)

@@ -1,7 +1,6 @@
 """Arrays with a value for each score, which stay as small as the caller gave them."""
 
 import dataclasses
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -9,7 +8,6 @@ import jax.numpy as jnp
 
 from jaxflash.indices import Index, ravel, unravel
 from jaxflash.sizes import is_fixed, is_single
-from jaxflash.spec import Extras
 
 
 @jax.tree_util.register_dataclass
@@ -42,11 +40,3 @@ def entry_of(ref: Any, batch: Index) -> Index:
     """The index on a first axis that is the batch or 1, even if only the launch tells which."""
     entries = ref.shape[0]
     return 0 if is_single(entries) else batch if is_fixed(entries) else jnp.minimum(batch, entries - 1)
-
-
-def allowed(extras: Extras, tile_of: Callable[[str], jax.Array]) -> jax.Array:
-    """Which scores the mask and the segment ids let through. `tile_of` reads the table of a name."""
-    if extras.q_segment_ids is None:
-        return tile_of("mask") != 0
-    same = tile_of("q_segment_ids") == tile_of("kv_segment_ids")
-    return same if extras.mask is None else same & (tile_of("mask") != 0)

@@ -14,9 +14,8 @@ from jaxflash.kernels.hopper import ptx
 from jaxflash.kernels.hopper.rings import Slot
 from jaxflash.kernels.hopper.schedule import Schedule, Tile
 from jaxflash.programs.on_tiles import Tools
-from jaxflash.scores import Scorer, Scores, read_sink
+from jaxflash.scores import Scorer, Scores, allowed, read_sink
 from jaxflash.spec import TABLES, Extras
-from jaxflash.tables import allowed
 
 TOOLS = Tools(ptx.read_at, ptx.run_node)
 

@@ -14,10 +14,9 @@ from jaxflash.block_lists import BlockLists, first_tile, list_blocks
 from jaxflash.indices import Index
 from jaxflash.kernels.portable.target import Block
 from jaxflash.kernels.portable.tiles import Tiles
-from jaxflash.scores import Scorer, Scores
+from jaxflash.scores import Scorer, Scores, allowed
 from jaxflash.sequences import Sequence, owned_rows, read_sequence
 from jaxflash.spec import Extras, Spec
-from jaxflash.tables import allowed
 
 type _Loop = tuple[Index, Index, Callable[[Index], Index], bool]  # Its range, each block's row, and `whole`.
 

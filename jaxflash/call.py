@@ -12,7 +12,7 @@ from jaxflash import dropout
 from jaxflash.autodiff import attend, attend_only
 from jaxflash.manual import vary_together
 from jaxflash.sharding import replicated, shard_together
-from jaxflash.spec import AXES, CLOSED_OVER, DESCALES, REAL, Extras, Spec
+from jaxflash.spec import AXES, CLOSED_OVER, DESCALES, KV_PADDING, Q_PADDING, REAL, Extras, Spec
 
 INT32 = np.iinfo(np.int32)
 
@@ -47,7 +47,7 @@ def flash_attention(spec: Spec, q: Any, k: Any, v: Any, extras: Extras, return_l
 
 def arrange(spec: Spec, q: Any, k: Any, v: Any, extras: Extras) -> tuple[Any, Any, Any, Extras]:
     """Pads odd head dims, and arranges the extras."""
-    return _pad_dim(q), _pad_dim(k), _pad_dim(v), _arrange_extras(spec, q, extras)
+    return pad_dim(q), pad_dim(k), pad_dim(v), _arrange_extras(spec, q, extras)
 
 
 def arrange_paged(spec: Spec, q: Any, k: Any, v: Any, extras: Extras) -> tuple[Any, Any, Any, Extras]:
@@ -82,9 +82,9 @@ def _arrange_extras(spec: Spec, q: Any, extras: Extras) -> Extras:
             return tuple(flat(array).reshape(*(1,) * len(batch), -1) for array in x)
         x, axes = _in_kernel_dtype(name, x), AXES[name]
         if name == "q_segment_ids":
-            x = jnp.maximum(x, -1)[..., None, :, None]
+            x = jnp.maximum(x, Q_PADDING)[..., None, :, None]
         elif name == "kv_segment_ids":
-            x = jnp.where(x < 0, -2, x)[..., None, None, :]
+            x = jnp.where(x < 0, KV_PADDING, x)[..., None, None, :]
         elif "sequences" in axes and not extras.packed and x.ndim >= len(axes):
             at = x.ndim + 1 - len(axes)
             x = jnp.reshape(x, (*x.shape[:at], 1, *x.shape[at:]))
@@ -113,13 +113,13 @@ def to_int32(x: Any) -> Any:
     return x.astype(np.int32)
 
 
-def dim_multiple(itemsize: int) -> int:
-    """What the kernels' head dims are multiples of."""
-    return 16 if itemsize == 1 else 8
+def missing_columns(x: Any) -> int:
+    """What an array of any kind lacks of a head dim that the kernels take."""
+    multiple = 16 if x.dtype.itemsize == 1 else 8
+    return -x.shape[-1] % multiple if x.shape[-1] else multiple
 
 
-def _pad_dim(x: jax.Array) -> jax.Array:
+def pad_dim(x: jax.Array) -> jax.Array:
     """Appends zeros to the last axis, which change neither the scores nor the other outputs."""
-    multiple = dim_multiple(x.dtype.itemsize)
-    missing = -x.shape[-1] % multiple if x.shape[-1] else multiple
+    missing = missing_columns(x)
     return jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, missing)]) if missing else x

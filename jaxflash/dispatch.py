@@ -78,9 +78,10 @@ def type_of(x: Any) -> Any:
     return x if isinstance(x, jax.core.ShapedArray) else jax.typeof(x)
 
 
-def is_empty(q: jax.Array, k: jax.Array, extras: Extras) -> bool:
-    no_pages = extras.page_table is not None and extras.page_table.size == 0
-    return q.size == 0 or k.size == 0 or extras.sequences == 0 or no_pages
+def is_empty(q: Any, k: Any, extras: Extras) -> bool:
+    """Whether there is no score to compute. It reads only shapes, so it serves any kind of array."""
+    no_pages = extras.page_table is not None and 0 in extras.page_table.shape
+    return 0 in q.shape[:-1] or 0 in k.shape[:-1] or extras.sequences == 0 or no_pages
 
 
 def _launch(target: devices.Target, step: Step, spec: Spec, operands: Operands) -> tuple[jax.Array, ...]:

@@ -107,8 +107,8 @@ class Extras(NamedTuple):
     head_ids: Any = None
     bias: Any = None  # bf16, fp16 or fp32
     mask: Any = None  # bool
-    q_segment_ids: Any = None  # Padding is -1 here,
-    kv_segment_ids: Any = None  # and -2 here, so that it equals nothing.
+    q_segment_ids: Any = None  # Padding is `Q_PADDING` here,
+    kv_segment_ids: Any = None  # and `KV_PADDING` here.
     page_table: Any = None
     splits: Any = None  # From a plan.
     q_descale: Any = None  # fp32
@@ -140,6 +140,8 @@ class Extras(NamedTuple):
         return self.mask is not None or self.q_segment_ids is not None
 
 
+# The segment ids of padding, which differ so that it equals nothing.
+Q_PADDING, KV_PADDING = -1, -2
 # These are floats, and differentiable.
 REAL = ("scale", "alibi_slopes", "sinks", "bias")
 # These are the factors on arrays in fp8.

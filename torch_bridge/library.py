@@ -13,7 +13,7 @@ from torch.library import custom_op
 from torch_bridge import serving, transport
 from torch_bridge.arguments import result_dtype
 from torch_bridge.autograd import pull_back, refuse
-from torch_bridge.encoding import decode, encode
+from torch_bridge.encoding import decode, encode, no_gradients
 from torch_bridge.verdicts import device_of_qkv, judge_attention
 
 _PLAIN = (Tensor, torch.nn.Parameter)
@@ -102,10 +102,8 @@ def _pull_back(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None) -> tuple[An
     gradients = iter(
         attention_backward(out, lse, d_out, d_lse, wanted, ctx.text, tensors, ctx.ints, ctx.floats)
     )
-    nothing: Any = [
-        None if x else [] for x in (ctx.ints, ctx.floats)
-    ]  # PyTorch takes [] for a list of tensors.
-    return None, [next(gradients) if is_wanted else None for is_wanted in wanted], *nothing
+    d_tensors = [next(gradients) if is_wanted else None for is_wanted in wanted]
+    return None, d_tensors, *no_gradients(ctx.ints, ctx.floats)
 
 
 attention.register_autograd(_pull_back, setup_context=_save)

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxflash.autodiff import Residuals, pull_back
-from jaxflash.call import arrange, flash_attention
+from jaxflash.call import arrange, flash_attention, pad_dim
 from jaxflash.ops.appending import Layout, Tokens, prepare
 from jaxflash.ops.plan import choose_splits
 from jaxflash.spec import Extras, Spec
@@ -38,8 +38,7 @@ def backward(
     """Returns `(dq, dk, dv)`, and after them the gradients of `spec.learned` in the order of `Extras`."""
     extras = buckets.confine(spec, q, extras, sizes)
     inputs = arrange(spec, q, k, v, extras)
-    padding = [(0, 0)] * (v.ndim - 1) + [(0, inputs[2].shape[-1] - v.shape[-1])]
-    out, d_out = jax.tree.map(lambda x: jnp.pad(x, padding), (out, d_out))
+    out, d_out = jax.tree.map(pad_dim, (out, d_out))
     dq, dk, dv, d_extras = pull_back(spec, Residuals(inputs, out, lse, spec.learned), (d_out, d_lse))
     learned = (
         dx.reshape(x.shape).astype(x.dtype)

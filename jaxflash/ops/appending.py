@@ -47,7 +47,7 @@ class Tokens(NamedTuple):
 
 
 def nothing_to_write(places: Places, shape: tuple[int, ...]) -> bool:
-    return 0 in shape or (places.cu_seqlens_q is not None and places.cu_seqlens_q.size == 1)
+    return 0 in shape or (places.cu_seqlens_q is not None and len(places.cu_seqlens_q) == 1)
 
 
 def locate(xp: Any, places: Places, shape: tuple[int, ...]) -> tuple[Any, Any, Any, Any]:

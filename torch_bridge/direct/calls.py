@@ -9,7 +9,8 @@ from typing import Any
 import jax
 import torch
 
-from jaxflash.call import dim_multiple
+from jaxflash.call import missing_columns
+from jaxflash.dispatch import is_empty
 from jaxflash.kernels import hopper
 from jaxflash.ops import appending
 from jaxflash.spec import AXES, DESCALES, REAL, TABLES, Extras, Spec
@@ -44,7 +45,7 @@ def forward(
     gpu: Gpu, spec: Spec, q: torch.Tensor, k: torch.Tensor, v: Any, extras: Extras, into: Sequence[Any]
 ) -> Sequence[torch.Tensor]:
     """`(out, lse)`. Each is written into its buffer, if it has one that will do."""
-    if _is_empty(q, k, extras):
+    if is_empty(q, k, extras):
         out = q.new_zeros((*q.shape[:-1], spec.v_dim(v)), dtype=getattr(torch, spec.out_dtype.name))
         return out, small_sums.without_sinks_in_padding(small_sums.lse_without_keys(q, extras), extras)
     if spec.paging is not None:
@@ -66,7 +67,7 @@ def forward_program(
 ) -> Program | None:
     """All that `forward` does, if it takes the tensors and the buffers as they are."""
     given = q, k, v, *extras
-    if not serves(spec, q, k, v, extras) or _is_empty(q, k, extras) or not _are(_DTYPES, extras):
+    if not serves(spec, q, k, v, extras) or is_empty(q, k, extras) or not _are(_DTYPES, extras):
         return None
     if any(x is not None and obstacle(x) for x in (q, k, v)) or not tables.are_arranged(extras):
         return None
@@ -88,7 +89,7 @@ def backward(
 ) -> Sequence[torch.Tensor]:
     """From `(out, lse, d_out, d_lse)` to `(dq, dk, dv)` and the gradients of `spec.learned`."""
     out, lse, d_out, d_lse = saved
-    if _is_empty(q, k, extras):
+    if is_empty(q, k, extras):
         dq, dk, dv = (x.new_zeros(x.shape) for x in (q, k, v))
         parts = [None, torch.zeros_like(lse), None]
     else:
@@ -143,25 +144,16 @@ def append_program(
 
 
 def _has_no_tokens(tokens: appending.Tokens) -> bool:
-    offsets = tokens.places.cu_seqlens_q
-    return not tokens.k.numel() or (offsets is not None and len(offsets) == 1)
-
-
-def _is_empty(q: torch.Tensor, k: torch.Tensor, extras: Extras) -> bool:
-    no_sequences = extras.cu_seqlens_q is not None and extras.cu_seqlens_q.numel() == 1
-    no_pages = extras.page_table is not None and not extras.page_table.numel()
-    return 0 in q.shape[:-1] or 0 in k.shape[:-1] or no_sequences or no_pages
+    return appending.nothing_to_write(tokens.places, tokens.k.shape)
 
 
 def _is_plain(q: torch.Tensor, v: torch.Tensor) -> bool:
     """Whether there is at most one batch axis, and no head dim to pad."""
-    dim, v_dim = q.shape[-1], v.shape[-1]
-    return q.ndim < 5 and dim > 0 and v_dim > 0 and not (dim | v_dim) % dim_multiple(q.dtype.itemsize)
+    return q.ndim < 5 and not (missing_columns(q) or missing_columns(v))
 
 
 def _plain(x: torch.Tensor) -> torch.Tensor:
-    multiple = dim_multiple(x.dtype.itemsize)
-    missing = -x.shape[-1] % multiple if x.shape[-1] else multiple
+    missing = missing_columns(x)
     x = torch.nn.functional.pad(x, (0, missing)) if missing else x
     return x.flatten(0, -4) if x.ndim > 4 else x
 

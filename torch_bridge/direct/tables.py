@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from jaxflash.spec import Extras, Spec
+from jaxflash.spec import KV_PADDING, Q_PADDING, Extras, Spec
 from torch_bridge import expanded
 from torch_bridge.arguments import narrowed
 from torch_bridge.direct.layouts import PIECE
@@ -26,9 +26,9 @@ def arranged(spec: Spec, extras: Extras) -> Extras:
     if extras.mask is not None:
         tables["mask"] = _in_pieces(extras.mask)
     if extras.q_segment_ids is not None:
-        q_ids, kv_ids = narrowed(extras.q_segment_ids).clamp(min=-1), narrowed(extras.kv_segment_ids)
+        q_ids, kv_ids = narrowed(extras.q_segment_ids).clamp(min=Q_PADDING), narrowed(extras.kv_segment_ids)
         tables["q_segment_ids"] = _in_pieces(q_ids[..., None, :, None])
-        tables["kv_segment_ids"] = _in_pieces(torch.where(kv_ids < 0, -2, kv_ids)[..., None, None, :])
+        tables["kv_segment_ids"] = _in_pieces(torch.where(kv_ids < 0, KV_PADDING, kv_ids)[..., None, None, :])
     return extras._replace(**tables) if tables else extras
 
 

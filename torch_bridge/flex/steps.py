@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax.custom_derivatives import custom_vjp_primal_tree_values
 
 from jaxflash.autodiff import Residuals, pull_back
-from jaxflash.call import Call, arrange, flash_attention
+from jaxflash.call import Call, arrange, flash_attention, pad_dim
 from jaxflash.ops.attention import dense_call
 from jaxflash.spec import Extras, Spec
 from torch_bridge import buckets
@@ -91,8 +91,7 @@ def _resume(spec: Spec, inputs: Any, results: Any, cotangents: Any) -> Any:
 def _save(spec: Spec, inputs: Any, results: Any, cotangents: Any) -> Any:
     learned = frozenset(number for number, x in enumerate(inputs[3].score_arrays or ()) if x.perturbed)
     inputs, (out, lse), (d_out, d_lse) = custom_vjp_primal_tree_values((inputs, results, cotangents))
-    padding = [(0, 0)] * 3 + [(0, inputs[2].shape[-1] - out.shape[-1])]
-    out, d_out = jax.tree.map(lambda x: jnp.pad(x, padding), (out, d_out))
+    out, d_out = jax.tree.map(pad_dim, (out, d_out))
     return jnp.zeros(()), (Residuals(inputs, out, lse, learned), (d_out, d_lse))
 
 

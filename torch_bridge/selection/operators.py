@@ -13,7 +13,7 @@ from torch.library import custom_op
 
 from jaxflash.ops.selection import selection_call
 from torch_bridge.autograd import refuse
-from torch_bridge.encoding import decode, encode
+from torch_bridge.encoding import decode, encode, no_gradients
 from torch_bridge.selection import xla
 from torch_bridge.verdicts import device_of_qkv, judge
 
@@ -94,9 +94,8 @@ def _pull_back(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None, _: Any) -> 
     dq, dk, dv, *d_scale = selection_attention_backward(
         out, lse, d_out, d_lse, learn_scale, q, k, v, scale, ctx.text, tensors, ctx.ints, ctx.floats
     )
-    # PyTorch takes [] for a list of tensors.
-    nothing: Any = [None] * len(tensors), *(None if x else [] for x in (ctx.ints, ctx.floats))
-    return dq, dk, dv, d_scale[0] if learn_scale else None, None, *nothing
+    of_encoded = None, [None] * len(tensors), *no_gradients(ctx.ints, ctx.floats)
+    return dq, dk, dv, d_scale[0] if learn_scale else None, *of_encoded
 
 
 selection_attention.register_autograd(_pull_back, setup_context=_save)

@@ -6,9 +6,9 @@ A packed call's operands are padded, and `sizes` are their real `buckets.Sizes`.
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 
 from jaxflash.autodiff import Residuals, pull_back
+from jaxflash.call import pad_dim
 from jaxflash.ops.selection import Choices, arrange_selected, attend_selected
 from jaxflash.spec import Extras, Spec
 from torch_bridge import buckets
@@ -25,8 +25,7 @@ def backward(spec: Spec, tensors: Any, extras: Extras, choices: Choices, sizes: 
     """From `(q, k, v, out, lse, d_out, d_lse)` to `(dq, dk, dv)`, and the gradient of a learned scale."""
     q, k, v, out, lse, d_out, d_lse = tensors
     inputs = arrange_selected(spec, q, k, v, extras, _confined(spec, q, choices, sizes))
-    added = [(0, 0)] * (v.ndim - 1) + [(0, inputs[2].shape[-1] - v.shape[-1])]
-    out, d_out = jnp.pad(out, added), None if d_out is None else jnp.pad(d_out, added)
+    out, d_out = jax.tree.map(pad_dim, (out, d_out))
     *gradients, d_extras = pull_back(spec, Residuals(inputs, out, lse, spec.learned), (d_out, d_lse))
     gradients = [dx[..., : x.shape[-1]] for dx, x in zip(gradients, (q, k, v), strict=True)]
     return [*gradients, d_extras.scale.reshape(())] if spec.learned else gradients

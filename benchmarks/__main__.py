@@ -12,6 +12,7 @@ from pathlib import Path
 from benchmarks import rows, table
 from benchmarks.contenders import BACKENDS, PEERS, Contender
 from benchmarks.results import Results
+from benchmarks.row import DIRECTIONS, Row
 
 
 def main(argv: Sequence[str]) -> int:
@@ -48,7 +49,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--list", action="store_true", help="print the matching rows and stop")
     add("--backends", type=partial(_among, BACKENDS), default="hopper", help="hopper (default), portable")
     add("--peers", type=partial(_among, PEERS), default=",".join(PEERS), help="default: %(default)s")
-    add("--direction", choices=rows.DIRECTIONS, help="time one direction only")
+    add("--direction", choices=DIRECTIONS, help="time one direction only")
     add("--pause", type=float, default=0.1, help="seconds of rest before each round (default: %(default)s)")
     add("--jobs", type=int, default=min(os.cpu_count() or 1, 16), help="processes that compile; 0 for none")
     add("--out", type=Path, help="where to write (default: build/benchmarks, or beside the --report file)")
@@ -63,7 +64,7 @@ def _among(known: Mapping[str, Contender], text: str) -> list[Contender]:
     return [known[name] for name in names]
 
 
-def _run(chosen: Sequence[rows.Row], options: argparse.Namespace, command: str, directory: Path) -> Results:
+def _run(chosen: Sequence[Row], options: argparse.Namespace, command: str, directory: Path) -> Results:
     started = time.perf_counter()
     import jax
     import torch
@@ -76,7 +77,7 @@ def _run(chosen: Sequence[rows.Row], options: argparse.Namespace, command: str, 
         sys.exit(
             "Timing needs an NVIDIA GPU that both JAX and PyTorch can use. --list and --report need none."
         )
-    directions = [options.direction] if options.direction else rows.DIRECTIONS
+    directions = [options.direction] if options.direction else DIRECTIONS
     slow = options.backends + [peer for peer in options.peers if peer.caches_on_disk]
     jobs = [job for row in chosen for job in runner.jobs_for(slow, row, directions)]
     compiler = Compiler([job for job in jobs if not job.contender.refusal(*job[1:])], options.jobs)
@@ -97,7 +98,7 @@ def _report(results: Results, directory: Path) -> None:
     text = table.markdown(results)
     (directory / "table.md").write_text(text)
     print(f"\n{text}")
-    if not any(race.board in rows.DIRECTIONS for race in results.races):
+    if not any(race.board in DIRECTIONS for race in results.races):
         return
     try:
         from benchmarks import chart

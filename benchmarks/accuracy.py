@@ -12,7 +12,7 @@ import torch
 import jaxflash
 from benchmarks import fp8, selection
 from benchmarks.calls import Inputs, hidden_keys, synchronize
-from benchmarks.rows import TABLE_REACH, Direction, Row
+from benchmarks.row import TABLE_REACH, Direction, Row
 
 _SCORES_AT_ONCE = 1 << 28
 # Errors are judged for each head and block of tokens, so that one wrong tile cannot hide in a large norm.

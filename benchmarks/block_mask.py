@@ -18,6 +18,7 @@ from benchmarks.accuracy import Reference
 from benchmarks.calls import Inputs, as_jax, bind, make_inputs, synchronize, tensors_from
 from benchmarks.compiling import Compiler, Job
 from benchmarks.contenders import BACKENDS
+from benchmarks.row import Row
 from benchmarks.runner import Measure
 
 REPEATS = 8
@@ -25,7 +26,7 @@ BUILD, FORWARD = "jaxflash.block_mask", "one forward call with it"
 PEER = "PyTorch's create_block_mask, compiled"
 
 
-def long_row() -> rows.Row:
+def long_row() -> Row:
     (row,) = rows.select(["flex-documents"])
     return dataclasses.replace(row, lengths=(row.lengths[0] * REPEATS,), documents=row.documents * REPEATS)
 
@@ -57,7 +58,7 @@ def compare(job: Job, compiler: Compiler, measure: Measure, device: str) -> int:
     return 0
 
 
-def _working_peer(row: rows.Row, inputs: Inputs) -> Mapping[str, timing.Call]:
+def _working_peer(row: Row, inputs: Inputs) -> Mapping[str, timing.Call]:
     """Compiles the peer while jaxflash compiles. If it fails, the other figures still come."""
     call = partial(flex.torch_block_mask, row, inputs.q, inputs.extras, compiled=True)
     try:

@@ -11,7 +11,7 @@ import torch
 
 from benchmarks import fp8, selection
 from benchmarks.compiling import Compiler, Job
-from benchmarks.rows import Row
+from benchmarks.row import Row
 
 # Returns `(out,)` or `(dq, dk, dv, *gradients of Row.learned)`, as arrays of the contender's framework.
 Bound = Callable[[], Sequence[Any]]

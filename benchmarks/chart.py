@@ -7,7 +7,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from benchmarks.results import Results
-from benchmarks.rows import DIRECTIONS, Direction
+from benchmarks.row import DIRECTIONS, Direction
 
 _AHEAD, _BEHIND, _INK, _FAINT = "#2a78b8", "#d9722b", "#24292f", "#6e7781"
 

@@ -19,7 +19,7 @@ from jax.experimental import serialize_executable
 from jax.stages import Compiled
 
 from benchmarks.contenders import Contender
-from benchmarks.rows import Direction, Row
+from benchmarks.row import Direction, Row
 
 
 class Job(NamedTuple):

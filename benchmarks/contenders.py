@@ -11,7 +11,7 @@ from functools import partial
 from typing import Any, Literal
 
 from benchmarks import fla_peer, flex
-from benchmarks.rows import Direction, Kind, Row
+from benchmarks.row import Direction, Kind, Row
 
 NO_PEERS = "jaxflash is compared with itself"
 OTHER_KIND = "runs another kind of row"
@@ -66,13 +66,18 @@ def _jaxflash(backend: str, row: Row, q: Any, k: Any, v: Any, extras: Any) -> An
         return jaxflash.selection_attention(
             q, k, v, **extras, block_size=row.block_size, causal=row.causal, backend=backend
         )
-    window = None if row.window_left is None else (row.window_left, None)
-    options: dict[str, Any] = {} if row.mask else {"causal": row.causal, "window": window}
     if row.page_size:
-        return jaxflash.paged_attention(q, k, v, **extras, **options, softcap=row.softcap, backend=backend)
-    options |= {"softcap": row.softcap, "dropout_rate": row.dropout, "deterministic": row.deterministic}
+        return jaxflash.paged_attention(q, k, v, **extras, **keywords(row), backend=backend)
     attend = jaxflash.varlen_attention if row.packed else jaxflash.attention
-    return attend(q, k, v, **extras, **options, backend=backend)
+    return attend(q, k, v, **extras, **keywords(row), backend=backend)
+
+
+def keywords(row: Row) -> dict[str, Any]:
+    """A plain or paged row's static options, as jaxflash and torch_bridge name them."""
+    window = None if row.window_left is None else (row.window_left, None)
+    band = {} if row.mask else {"causal": row.causal, "window": window}
+    training = {} if row.page_size else {"dropout_rate": row.dropout, "deterministic": row.deterministic}
+    return {"softcap": row.softcap, **band, **training}
 
 
 def _sdpa(backend: str, row: Row, q: Any, k: Any, v: Any, extras: Any) -> Any:

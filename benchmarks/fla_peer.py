@@ -9,7 +9,7 @@ import importlib
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-from benchmarks.rows import Direction, Row
+from benchmarks.row import Direction, Row
 
 MODULE = "fla.ops.nsa.parallel"
 

@@ -7,7 +7,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from benchmarks.rows import TABLE_REACH, Row
+from benchmarks.row import TABLE_REACH, Row
 
 
 def mask_function(row: Row, extras: Any) -> Callable[..., Any]:

@@ -12,15 +12,14 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-os.environ["XLA_FLAGS"] = f"--xla_gpu_enable_command_buffer= {os.environ.get('XLA_FLAGS', '')}"
-
 import torch
 from torch.nn.functional import scaled_dot_product_attention
 
 import torch_bridge
 from benchmarks import calls, rows, timing
 from benchmarks.compiling import Compiler, Job
-from benchmarks.contenders import BACKENDS, Contender
+from benchmarks.contenders import BACKENDS, Contender, keywords
+from benchmarks.row import Row
 
 ROWS = (
     *("d64-s4k-causal", "d128-s1k-causal", "d128-s4k-causal", "d256-s4k-causal", "llama-gqa-8k"),
@@ -28,15 +27,11 @@ ROWS = (
 )
 
 
-def _attend(row: rows.Row, q: Any, k: Any, v: Any, extras: Any) -> Any:
-    window = None if row.window_left is None else (row.window_left, None)
-    options: Any = {"softcap": row.softcap, **extras} | (
-        {} if row.mask else {"causal": row.causal, "window": window}
-    )
+def _attend(row: Row, q: Any, k: Any, v: Any, extras: Any) -> Any:
     if row.page_size:
-        return torch_bridge.paged_attention(q, k, v, **options)
+        return torch_bridge.paged_attention(q, k, v, **extras, **keywords(row))
     attend = torch_bridge.varlen_attention if row.packed else torch_bridge.flash_attn
-    return attend(q, k, v, dropout_rate=row.dropout, deterministic=row.deterministic, **options)
+    return attend(q, k, v, **extras, **keywords(row))
 
 
 def host_seconds(call: Callable[[], object], calls: int = 100, rounds: int = 9) -> float:
@@ -105,6 +100,7 @@ def report_device(names: list[str]) -> None:
 
 
 if __name__ == "__main__":
+    timing.configure_xla()
     if not torch.cuda.is_available():
         sys.exit("Timing needs an NVIDIA GPU.")
     report_host()

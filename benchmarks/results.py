@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Literal, Self
 
-from benchmarks.rows import Direction
+from benchmarks.row import Direction
 
 Board = (
     str  # A table of the scoreboard: a direction, "decode", or a group and a direction, as "flex forward".

@@ -13,7 +13,7 @@ from benchmarks.calls import Bound, Inputs, bind, make_inputs, synchronize, tens
 from benchmarks.compiling import Compiler, Job
 from benchmarks.contenders import Contender
 from benchmarks.results import Outcome, Race, on_baseline
-from benchmarks.rows import Direction, Row
+from benchmarks.row import Direction, Row
 from benchmarks.timing import Timing
 
 Measure = Callable[[Mapping[str, Bound]], dict[str, Timing]]

@@ -4,7 +4,7 @@ import math
 
 import torch
 
-from benchmarks.rows import Row
+from benchmarks.row import Row
 
 _GATHERED_AT_ONCE = 1 << 28
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from benchmarks.contenders import NO_PEERS, OTHER_KIND
 from benchmarks.results import Board, Race, Results, on_baseline, speed_over, total_seconds
-from benchmarks.rows import DIRECTIONS
+from benchmarks.row import DIRECTIONS
 
 
 def markdown(results: Results) -> str:

@@ -18,7 +18,7 @@ from benchmarks.calls import bind, make_inputs, tensors_from
 from benchmarks.compiling import Compiler, Job
 from benchmarks.contenders import BACKENDS, PEERS, Contender
 from benchmarks.results import Outcome, Race, Results
-from benchmarks.rows import DIRECTIONS, Row
+from benchmarks.row import DIRECTIONS, Row
 
 DEVICE = "cuda" if jax.default_backend() == "gpu" else "cpu"
 SMALL = Row("small", "dense", (96,), heads=4, kv_heads=2, d=32, dv=32, causal=True)

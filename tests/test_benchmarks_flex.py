@@ -14,7 +14,7 @@ from benchmarks.calls import bind, hidden_keys, make_inputs, tensors_from
 from benchmarks.compiling import Compiler, Job
 from benchmarks.contenders import BACKENDS, PEERS, Contender
 from benchmarks.results import Outcome, Race, Results
-from benchmarks.rows import DIRECTIONS
+from benchmarks.row import DIRECTIONS
 from tests.test_benchmarks import DEVICE, one_second_each
 
 LENGTH = 160  # Beyond the table's reach.

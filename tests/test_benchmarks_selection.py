@@ -11,7 +11,7 @@ from benchmarks.calls import make_inputs
 from benchmarks.compiling import Compiler
 from benchmarks.contenders import BACKENDS, PEERS
 from benchmarks.results import Results
-from benchmarks.rows import DIRECTIONS
+from benchmarks.row import DIRECTIONS
 from tests.test_benchmarks import DEVICE, one_second_each
 
 SMALL = dataclasses.replace(

@@ -74,6 +74,22 @@ def transport(request, monkeypatch):
     return request.param
 
 
+@pytest.fixture
+def integers_on_the_device(monkeypatch):
+    """Without a GPU, sends integer tensors down the path that does not read them on the host."""
+    if jax.default_backend() != "gpu":
+        monkeypatch.setattr("torch.Tensor.is_cpu", False)
+
+
+@pytest.fixture
+def clean_kernels(capfd, monkeypatch):
+    """Gives the Mosaic kernels that the test has compiled so far, and asserts that each compiled cleanly."""
+    from tests import offline
+
+    monkeypatch.setenv("MOSAIC_GPU_DUMP_PTX", "1")
+    return lambda: offline.clean_kernels(capfd)
+
+
 @pytest.fixture(params=["portable", "hopper"])
 def backend(request):
     """The name of a kernel set, ready to run on this machine."""

@@ -15,7 +15,6 @@ import pytest
 
 import jaxflash
 from tests import offline
-from tests.test_hopper_compiled import SPILL_BUDGET
 
 
 def like(*shape, dtype=jnp.bfloat16):
@@ -34,18 +33,13 @@ def ptxas_of_the_extra(monkeypatch):
 
 
 @pytest.fixture
-def mosaic_kernels(capfd, monkeypatch):
+def mosaic_kernels(clean_kernels):
     """Compiles a function, and checks and returns its kernels."""
 
     def compile(function, *arguments):
-        monkeypatch.setenv("MOSAIC_GPU_DUMP_PTX", "1")
         offline.compile_for_h100(function, *arguments)
-        ctypes.CDLL(None).fflush(None)
-        kernels = offline.kernels_in(capfd.readouterr().out)
+        kernels = clean_kernels()
         print(*kernels, sep="\n")
-        for kernel in kernels:
-            assert kernel.complaints == [], kernel.name
-            assert kernel.spilled_bytes <= SPILL_BUDGET, kernel.name
         return kernels
 
     return compile

@@ -1,5 +1,6 @@
 """Compiles for an H100 on a machine that has none, and reads what ptxas made of each Mosaic kernel."""
 
+import ctypes
 import dataclasses
 import functools
 import re
@@ -11,6 +12,7 @@ import jax
 import nvidia
 from jax.experimental import topologies
 
+SPILL_BUDGET = 128  # Bytes. The producer has 24 registers, and may spill a few between tiles.
 _H100 = """
     platform_name: "CUDA"
     device_description_str: "NVIDIA H100 80GB HBM3"
@@ -55,6 +57,15 @@ class Kernel:
     spilled_bytes: int
     complaints: list[str]  # Such as that matmuls were serialised.
     sass: str = dataclasses.field(repr=False)
+
+
+def clean_kernels(capfd):
+    """Those that have been dumped since the last call. It asserts that ptxas made good code of each."""
+    ctypes.CDLL(None).fflush(None)
+    kernels = kernels_in(capfd.readouterr().out)
+    for kernel in kernels:
+        assert not kernel.complaints and kernel.spilled_bytes <= SPILL_BUDGET, kernel
+    return kernels
 
 
 def kernels_in(printed):

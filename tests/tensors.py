@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 import torch
 
+from tests import problems
 from tests.accuracy import assert_accurate
 
 DEVICE = "cuda" if jax.default_backend() == "gpu" else "cpu"
@@ -17,6 +18,14 @@ def inputs(rows=(BATCH, ROWS), *, dim=DIM, v_dim=DIM, dtype=torch.bfloat16, devi
     generator = torch.Generator().manual_seed(seed)
     tails = (HEADS, dim), (KV_HEADS, dim), (KV_HEADS, v_dim), (HEADS, v_dim)
     return [torch.randn(*rows, *tail, generator=generator).to(device, dtype) for tail in tails]
+
+
+def normal(*shape, dtype=torch.float32):
+    return torch.from_numpy(problems.normal(*shape)).to(DEVICE, dtype)
+
+
+def integers(values, dtype=torch.int64):
+    return torch.tensor(values, dtype=dtype, device=DEVICE)
 
 
 def to_numpy(x):

@@ -1,6 +1,5 @@
 """The Hopper kernels, compiled for an H100 whether or not there is one, and read as machine code."""
 
-import ctypes
 import functools
 
 import jax
@@ -16,7 +15,6 @@ from tests import offline, problems
 from tests.problems import documents, dropout, normal, slopes
 
 pytestmark = pytest.mark.skipif(jax.default_backend() != "cpu", reason="a GPU runs these kernels instead")
-SPILL_BUDGET = 128  # Bytes. The producer has 24 registers, and may spill a few between tiles.
 CALLS = [  # The head dims, the length, the group, and whether it is packed.
     (64, 64, 512, 1, False),
     (64, 64, 8192, 1, False),
@@ -48,18 +46,12 @@ def forward_and_backward(q, k, v, d_out, offsets):
 
 
 @pytest.fixture
-def compiled_cleanly(capfd, monkeypatch):
+def compiled_cleanly(clean_kernels):
     """Compiles a function, checks its kernels, and returns the program and how many of them multiply."""
 
     def compile(function, *arguments):
-        monkeypatch.setenv("MOSAIC_GPU_DUMP_PTX", "1")
         program = offline.compile_for_h100(function, *arguments)
-        ctypes.CDLL(None).fflush(None)
-        kernels = offline.kernels_in(capfd.readouterr().out)
-        for kernel in kernels:
-            assert kernel.complaints == [], kernel.name
-            assert kernel.spilled_bytes <= SPILL_BUDGET, kernel.name
-        return program, sum("GMMA" in kernel.sass for kernel in kernels)
+        return program, sum("GMMA" in kernel.sass for kernel in clean_kernels())
 
     return compile
 

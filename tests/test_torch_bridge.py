@@ -21,23 +21,13 @@ from tests.tensors import (
     assert_tensors_accurate,
     differentiate,
     inputs,
+    integers,
     one_worker,
     to_numpy,
 )
 from torch_bridge import flash_attn, varlen_attention
 
 pytestmark = [one_worker, pytest.mark.usefixtures("transport")]
-
-
-def integers(values, dtype=torch.int64):
-    return torch.tensor(values, dtype=dtype, device=DEVICE)
-
-
-@pytest.fixture
-def offsets_on_the_device(monkeypatch):
-    """Without a GPU, sends integer tensors down the path that does not read them on the host."""
-    if DEVICE == "cpu":
-        monkeypatch.setattr(torch.Tensor, "is_cpu", False)
 
 
 @pytest.mark.newest
@@ -50,7 +40,7 @@ def test_output_and_gradients(device):
     assert_tensors_accurate(results, *tensors, causal=True)
 
 
-@pytest.mark.usefixtures("offsets_on_the_device")
+@pytest.mark.usefixtures("integers_on_the_device")
 def test_lengths_window_odd_dims_and_the_gradient_of_lse():
     q, k, v, d_out = inputs(dim=60, v_dim=61, dtype=torch.float16)
     d_out, d_lse = d_out.float(), q[..., 0].float()
@@ -94,7 +84,7 @@ def test_mask_and_learned_scale_agree_with_sdpa():
     assert_within_rule(ours[4], exact[4], exact[4], floor=np.finfo(np.float32).eps * terms, name="d_scale")
 
 
-@pytest.mark.usefixtures("offsets_on_the_device")
+@pytest.mark.usefixtures("integers_on_the_device")
 def test_new_offsets_compile_nothing():
     tensors = inputs((BATCH * ROWS,))
     for offsets, forbid in (([0, 5, 5, 144], False), ([0, 100, 130, 141], True)):
@@ -104,7 +94,7 @@ def test_new_offsets_compile_nothing():
         assert_tensors_accurate(results, *tensors, **options)
 
 
-@pytest.mark.usefixtures("offsets_on_the_device")
+@pytest.mark.usefixtures("integers_on_the_device")
 def test_int64_offsets_saturate_instead_of_wrapping():
     q, k, v, _ = inputs((BATCH * ROWS,))
     wild, right = integers([0, 5, 5, 2**32 + 9]), integers([0, 5, 5, 144])
@@ -221,7 +211,7 @@ def test_the_jax_functions_point_tensors_to_the_bridge():
         jaxflash.attention(*inputs()[:3])
 
 
-@pytest.mark.usefixtures("offsets_on_the_device")
+@pytest.mark.usefixtures("integers_on_the_device")
 def test_debug_checks_reach_offsets_on_the_device():
     q, k, v, _ = inputs((BATCH * ROWS,))
     with jaxflash.debug_checks(), pytest.raises(ValueError, match="cu_seqlens_q falls from 9 to 5"):

@@ -14,16 +14,21 @@ from jaxflash.ops.append import append_call
 from jaxflash.ops.attention import dense_call
 from jaxflash.ops.paged import paged_call
 from jaxflash.ops.varlen import packed_call
-from tests import problems
-from tests.tensors import DEVICE, DIM, HEADS, KV_HEADS, assert_tensors_accurate, inputs, one_worker, to_numpy
+from tests.tensors import (
+    DEVICE,
+    DIM,
+    HEADS,
+    KV_HEADS,
+    assert_tensors_accurate,
+    inputs,
+    normal,
+    one_worker,
+    to_numpy,
+)
 from torch_bridge import buckets, dlpack, plan_paged, steps, xla
 
 pytestmark = one_worker
 PAGES, PAGE_SIZE, WILD = 12, 8, 1000
-
-
-def normal(*shape, dtype=torch.float32):
-    return torch.from_numpy(problems.normal(*shape)).to(DEVICE, dtype)
 
 
 def integers(values):

@@ -1,6 +1,5 @@
 """What can be known of direct launch without a GPU: which kernels a call takes, and that they compile."""
 
-import ctypes
 import dataclasses
 import functools
 import random
@@ -12,13 +11,10 @@ import torch
 from jaxflash.ops.append import append_call
 from jaxflash.ops.paged import paged_call
 from jaxflash.spec import DESCALES
-from tests import offline
 from tests.direct_offline import PROCESSORS, compile_for_h100, kernels_of, step
 from torch_bridge.arguments import FP8
 from torch_bridge.direct import layouts, programs, steps, tables, trial
 from torch_bridge.verdicts import judge, judge_attention
-
-SPILL_BUDGET = 128  # As for the kernels that JAX launches.
 
 
 def empty(*shape, dtype=torch.bfloat16):
@@ -131,15 +127,10 @@ def test_the_first_call_compiles_the_kernels_of_all_sizes(call):
         pytest.param("fp8, cache", (4, 1, 4096), marks=pytest.mark.slow),
     ],
 )
-def test_kernels_compile_cleanly(call, sizes, capfd, monkeypatch):
-    monkeypatch.setenv("MOSAIC_GPU_DUMP_PTX", "1")
+def test_kernels_compile_cleanly(call, sizes, clean_kernels):
     for kernel in dict.fromkeys(x for each in CALLS[call](*sizes) for x in kernels_of(each)):
         compile_for_h100(kernel)
-    ctypes.CDLL(None).fflush(None)
-    assembled = offline.kernels_in(capfd.readouterr().out)
-    assert any(("QGMMA" if "fp8" in call else "HGMMA") in x.sass for x in assembled)
-    for x in assembled:
-        assert not x.complaints and x.spilled_bytes <= SPILL_BUDGET, x
+    assert any(("QGMMA" if "fp8" in call else "HGMMA") in x.sass for x in clean_kernels())
 
 
 @pytest.mark.newest

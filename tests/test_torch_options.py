@@ -21,6 +21,7 @@ from tests.tensors import (
     assert_tensors_accurate,
     differentiate,
     inputs,
+    normal,
     one_worker,
     to_numpy,
 )
@@ -32,10 +33,6 @@ SCORES = BATCH, HEADS, ROWS, ROWS
 LEARNED = "bias", "sinks", "alibi_slopes"
 small = functools.partial(inputs, (BATCH, ROWS))
 with_dropout = functools.partial(flash_attn, dropout_rate=RATE, deterministic=True)
-
-
-def normal(*shape, dtype=torch.float32):
-    return torch.from_numpy(problems.normal(*shape)).to(DEVICE, dtype)
 
 
 def slopes(*shape):

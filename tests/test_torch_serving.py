@@ -7,16 +7,22 @@ import torch
 
 import jaxflash
 from tests.accuracy import assert_within_rule
-from tests.tensors import DEVICE, DIM, HEADS, KV_HEADS, assert_tensors_accurate, inputs, one_worker, to_numpy
+from tests.tensors import (
+    DEVICE,
+    DIM,
+    HEADS,
+    KV_HEADS,
+    assert_tensors_accurate,
+    inputs,
+    integers,
+    one_worker,
+    to_numpy,
+)
 from torch_bridge import append_kv, dlpack, merge_attention, paged_attention, plan_paged
 
 pytestmark = [one_worker, pytest.mark.usefixtures("transport")]
 FP8 = torch.float8_e4m3fn
 TABLE = [[4, 1, 6], [0, 5, 2]]
-
-
-def integers(values):
-    return torch.tensor(values, dtype=torch.int64, device=DEVICE)
 
 
 def nan_cache(dtype=torch.bfloat16):
@@ -25,13 +31,6 @@ def nan_cache(dtype=torch.bfloat16):
 
 def bits(x):
     return x.view(torch.uint8).cpu().numpy().copy() if torch.is_tensor(x) else np.asarray(x).view("uint8")
-
-
-@pytest.fixture
-def integers_on_the_device(monkeypatch):
-    """Without a GPU, sends integer tensors down the path that does not read them on the host."""
-    if DEVICE == "cpu":
-        monkeypatch.setattr(torch.Tensor, "is_cpu", False)
 
 
 @pytest.fixture

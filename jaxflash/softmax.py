@@ -29,20 +29,17 @@ class Base(NamedTuple):
     log: Callable[[Any], jax.Array]
 
     def advance(
-        self, scores: jax.Array, peak: jax.Array, factor: Any = 1.0, lift: float = 0.0
+        self, scores: jax.Array, peak: jax.Array, factor: Any = 1.0, highest: jax.Array | None = None
     ) -> tuple[jax.Array, jax.Array, jax.Array]:
         """Takes in a tile of scores, with -inf for hidden keys, given each row's maximum so far.
 
-        A positive `factor` on the scores is best given here, where it costs no instruction. With a `lift`,
-        the maximum is understated by so much, unless it is too large for that to be exact enough.
+        A positive `factor` on the scores is best given here, where it costs no instruction. `highest`
+        stands in for the tile's own maximum.
 
         Returns the unnormalised weights, the new maximum, and the factor by which everything that was
         accumulated under the old maximum shrinks.
         """
-        highest = scores.max(axis=1) * factor
-        if lift:
-            highest = jnp.where(jnp.abs(highest) < 2.0**20, highest - lift, highest)
-        new_peak = jnp.maximum(peak, highest)
+        new_peak = jnp.maximum(peak, scores.max(axis=1) * factor if highest is None else highest)
         shift = finite(new_peak)
         return self.exp(scores * factor - across(shift, scores)), new_peak, self.exp(peak - shift)
 

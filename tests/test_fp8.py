@@ -88,6 +88,15 @@ def test_forward(backend, name):
     check(CASES[name], backend)
 
 
+@pytest.mark.parametrize("signs", [(-1, -1, -1), (1, -1, -1), (-1, 1, -1)], ids=str)
+def test_blocks_of_negative_scores(backend, signs):
+    """Each block of keys has one sign, and later ones are far nearer to 0. `row_max` orders those apart."""
+    problem = dense(130, 384, heads=(2, 1), causal=True)
+    problem.q[:] = np.abs(problem.q)
+    problem.k[:] = np.abs(problem.k) * np.repeat(np.multiply(signs, [2, 1, 0.3]), 128)[:, None, None]
+    check(problem, backend)
+
+
 @pytest.mark.parametrize(
     "problem", [dense(40, dims=(320, 512)), paged([50, 9], dims=(40, 21))], ids=["wide", "odd-cache"]
 )

@@ -48,9 +48,11 @@ class Weights(NamedTuple):
         return Weights(values, functools.reduce(jnp.add, parts), peak)
 
     @staticmethod
-    def online(scores: Scores, peak: jax.Array, lift: float = 0.0) -> tuple["Weights", jax.Array]:
+    def online(
+        scores: Scores, peak: jax.Array, highest: jax.Array | None = None
+    ) -> tuple["Weights", jax.Array]:
         """Under the rows' new maximum. Also returns the factor by which all before must shrink."""
-        values, peak, shrink = scores.base.advance(scores.values, peak, scores.factor, lift)
+        values, peak, shrink = scores.base.advance(scores.values, peak, scores.factor, highest)
         return Weights._of(values, peak), shrink
 
     @staticmethod

@@ -43,7 +43,16 @@ from jaxflash.kernels.hopper.ptx.memory import (
     store_rows,
     zero_chunks,
 )
-from jaxflash.kernels.hopper.ptx.registers import column_index, hide_outside, row_index, settle, zeros
+from jaxflash.kernels.hopper.ptx.registers import (
+    any_but_one,
+    column_index,
+    hide_outside,
+    row_index,
+    row_max,
+    settle,
+    shrink_and_add,
+    zeros,
+)
 from jaxflash.kernels.hopper.ptx.shared import Matrix, commit_writes, hand_over, panel, read_across, receive
 from jaxflash.kernels.hopper.ptx.strided import Argument, Strided
 from jaxflash.kernels.hopper.ptx.sync import (
@@ -72,6 +81,7 @@ __all__ = [
     "add_at",
     "add_chunks",
     "any_above",
+    "any_but_one",
     "ballot",
     "barrier_scratch",
     "chunked",
@@ -111,10 +121,12 @@ __all__ = [
     "read_at",
     "receive",
     "row_index",
+    "row_max",
     "run_node",
     "running_sum",
     "send_sums",
     "settle",
+    "shrink_and_add",
     "store_column",
     "store_entries",
     "store_record",

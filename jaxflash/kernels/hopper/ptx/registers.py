@@ -1,5 +1,6 @@
 """Tiles in registers: where a thread's part lies, and the mask that follows from that."""
 
+import itertools
 from collections.abc import Iterator
 from typing import Any
 
@@ -8,7 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jaxflash.kernels.hopper.ptx.inline import COLUMN, LAYOUTS, TILE, asm, twin
+from jaxflash.kernels.hopper.ptx.inline import COLUMN, LAYOUTS, TILE, asm, like, twin
 
 # Declares, for the running thread: its index in the warpgroup, the upper of its two rows in a tile,
 # and its place in the quad, the four threads that share those rows.
@@ -50,6 +51,74 @@ def settle[T](arrays: T) -> T:
         again: mov.b32 id, %smid; setp.lt.s32 never, id, 0; @never bra.uni again;"""
     asm(lambda: branch)
     return arrays
+
+
+def _row_max(tile: jax.Array, known: jax.Array) -> jax.Array:
+    highest = tile.max(axis=1)
+    return jnp.where((highest < 0) & (known >= 0), tile.min(axis=1), highest)
+
+
+@twin(_row_max)
+def row_max(tile: jax.Array, known: jax.Array) -> jax.Array:
+    """Each row's maximum. A negative one may be understated in a row where `known` is not negative.
+
+    It takes half the usual instructions, since one compares three integers but only two floats. As integers,
+    negative floats are in reverse order, so those may need a second pass.
+    """
+
+    def reduce(results: list[str], values: list[str], known: list[str]) -> Iterator[str]:
+        def fold(name: str, operation: str) -> Iterator[str]:
+            for i, value in enumerate(values):
+                part = f"{name}{i % 4}"
+                yield f"mov.b32 bits, {value};"
+                yield f"mov.b32 {part}, bits;" if i < 4 else f"{operation}.s32 {part}, {part}, bits;"
+            for row in (0, 2):
+                yield f"{operation}.s32 {name}{row}, {name}{row}, {name}{row + 1};"
+
+        yield ".reg .b32 bits, high<4>, low<4>; .reg .pred reversed<2>, any;"
+        yield from fold("high", "max")
+        for row in range(2):
+            yield f"mov.b32 bits, {known[row]}; and.b32 bits, bits, high{2 * row};"
+            yield f"setp.lt.s32 reversed{row}, bits, 0;"
+        yield "or.pred any, reversed0, reversed1; vote.sync.any.pred any, any, 0xffffffff;"
+        yield "@!any bra.uni done;"
+        yield from fold("low", "min")
+        yield "selp.b32 high0, low0, high0, reversed0; selp.b32 high2, low2, high2, reversed1; done:"
+        for distance, high in itertools.product((1, 2), ("high0", "high2")):
+            yield f"shfl.sync.bfly.b32 bits, {high}, {distance}, 31, 0xffffffff;"
+            yield f"max.NaN.f32 {high}, {high}, bits;"
+        yield f"mov.b32 {results[0]}, high0; mov.b32 {results[1]}, high2;"
+
+    return asm(reduce, tile, known, returns=like((64,), jnp.float32))
+
+
+@twin(lambda column: jnp.any(column != 1))
+def any_but_one(column: jax.Array) -> jax.Array:
+    """Whether any of the warp's rows holds something other than 1."""
+
+    def vote(result: str, values: list[str]) -> str:
+        return f"""
+            .reg .pred other;
+            setp.neu.f32 other, {values[0]}, 1.0; setp.neu.or.f32 other, {values[1]}, 1.0, other;
+            vote.sync.any.pred {result}, other, 0xffffffff;"""
+
+    return asm(vote, column, returns=like((), jnp.bool_))
+
+
+@twin(lambda tile, shrink, addend, shrinks: jnp.where(shrinks, tile * shrink[:, None], tile) + addend)
+def shrink_and_add(tile: jax.Array, shrink: jax.Array, addend: jax.Array, shrinks: jax.Array) -> jax.Array:
+    """`tile * shrink + addend`. Unless the warp `shrinks` it only adds, which is faster beside a matmul."""
+
+    def update(sums: list[str], factors: list[str], addends: list[str], shrinks: str) -> Iterator[str]:
+        yield f"@{shrinks} bra.uni multiply;"
+        for x, y in zip(sums, addends, strict=True):
+            yield f"add.f32 {x}, {x}, {y};"
+        yield "bra.uni done; multiply:"
+        for i, (x, y) in enumerate(zip(sums, addends, strict=True)):
+            yield f"fma.rn.f32 {x}, {x}, {factors[i // 2 % 2]}, {y};"
+        yield "done:"
+
+    return asm(update, shrink, addend, shrinks, updates=tile)
 
 
 def _hide_outside(tile: jax.Array, begin: jax.Array | None, end: jax.Array | None) -> jax.Array:

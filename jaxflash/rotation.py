@@ -19,7 +19,7 @@ def hadamard_matrix(dim: int, xp: ModuleType = np, **where: Any) -> Any:
     flips = (row // odd) & (column // odd)
     for shift in (8, 4, 2, 1):  # Leaves the parity in the last bit.
         flips = flips ^ (flips >> shift)
-    flips = flips ^ ((row * row * row * 0x9E3779B1) >> 31)
+    flips = flips ^ (row * row * 1597 % 4093 // 2047)  # Small, since Inductor computes it in 32 bits.
     angles = xp.asarray(row * column % odd, dtype=xp.float32) * (2 * math.pi / odd)
     hartley = (xp.cos(angles) + xp.sin(angles)) / math.sqrt(max(dim, 1))
     return xp.where(flips % 2 == 0, hartley, -hartley)

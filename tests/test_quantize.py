@@ -135,6 +135,11 @@ def test_the_rotation_is_orthogonal_and_flat(dim):
     assert abs(np.ones(dim) @ matrix).max() < 5  # Without the signs it would be sqrt(dim).
 
 
+def test_the_rotation_needs_only_32_bit_integers():
+    """Inductor computes in those on a GPU."""
+    np.testing.assert_array_equal(hadamard_matrix(512, dtype=np.int32), hadamard_matrix(512))
+
+
 @pytest.mark.parametrize("dim", [96, 128])
 def test_the_rotation_helps_against_outliers(dim):
     q, k, v = dense(256, dims=(dim, dim), dtype=np.float32).arrays[:3]

@@ -78,6 +78,9 @@ class Spec:
         """How many of a device's multiprocessors the call may take."""
         return greatest(processors - self.sm_margin, 1)
 
+    def dq_dtype(self, q: Any) -> np.dtype:
+        return np.dtype(np.float32) if self.raw_dq else q.dtype
+
     def v_dim(self, v: Any) -> int:
         """How many columns of v are values."""
         return v.shape[-1] if self.paging is None else self.paging.v_dim

@@ -21,6 +21,11 @@ def refuse(what: str) -> NoReturn:
     )
 
 
+def refuse_functorch() -> None:
+    if torch._C._are_functorch_transforms_active():
+        refuse("torch.func transforms")
+
+
 def attend(verdict: Verdict, tensors: list[torch.Tensor]) -> Any:
     """`(out, lse)` of a call, both differentiable in every tensor of floats."""
     if is_differentiated(*tensors):

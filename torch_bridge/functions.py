@@ -9,7 +9,7 @@ from jaxflash.ops.arguments import flag
 from jaxflash.spec import Backend
 from torch_bridge import library
 from torch_bridge.arguments import Integers, Reals, Window, autocast_dtype, cast
-from torch_bridge.autograd import attend, refuse
+from torch_bridge.autograd import attend, refuse_functorch
 from torch_bridge.dropout import key_for_call
 from torch_bridge.verdicts import device_of_qkv, judge_attention
 
@@ -177,8 +177,7 @@ def varlen_attention(
 
 
 def _attend(generator: torch.Generator | None, return_lse: bool, **arguments: Any) -> Any:
-    if torch._C._are_functorch_transforms_active():
-        refuse("torch.func transforms")
+    refuse_functorch()
     q = arguments["q"]
     if (dtype := autocast_dtype(q)) is not None:
         arguments |= {name: cast(arguments[name], dtype) for name in "qkv"}

@@ -13,7 +13,7 @@ from jaxflash.ops import arguments, pages
 from jaxflash.ops.appending import Layout, Places, Tokens, append, locate, nothing_to_write
 from jaxflash.ops.arguments import DTYPES, Integers, as_array, dtype_of
 from jaxflash.ops.rotary import check_rotary
-from jaxflash.ops.values import check_values, debugging
+from jaxflash.ops.values import check_on_host, check_values, debugging
 from jaxflash.paging import Paging
 from jaxflash.spec import Extras
 
@@ -193,10 +193,7 @@ def _check_values(places: Places, shape: tuple[int, ...], paging: Paging, angles
     check = functools.partial(_check_targets, shape, paging, angles)
     check(places)
     if debugging.value and any(isinstance(x, jax.Array) for x in places):
-        if any(isinstance(x, jax.core.Tracer) for x in places):
-            jax.debug.callback(lambda places: check(jax.tree.map(np.asarray, places)), places)
-        else:
-            check(jax.tree.map(np.asarray, places))
+        check_on_host(check, places)
     return Places(*(to_int32(x) if isinstance(x, np.ndarray) else x for x in places))
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -37,7 +38,7 @@ def check_values(extras: Extras, q_rows: int, kv_rows: int, paged: Spec | None =
     def check(known: dict[str, Any]) -> None:
         _check(q_rows, kv_rows, known)
         if paged is not None and "page_table" in known and given - known.keys() <= {"splits", "window_right"}:
-            _check_pages(paged, Extras(**{name: to_int32(np.asarray(x)) for name, x in known.items()}))
+            _check_pages(paged, Extras(**{name: to_int32(x) for name, x in known.items()}))
 
     _when_known(check, members)
     return extras._replace(**{name: to_int32(x) for name, x in on_host.items()})
@@ -53,15 +54,22 @@ def _when_known(check: Any, members: dict[str, Any]) -> None:
     if on_host := {name: x for name, x in members.items() if isinstance(x, np.ndarray)}:
         check(on_host)
     if debugging.value and len(on_host) < len(members):
-        if any(isinstance(x, jax.core.Tracer) for x in members.values()):
-            jax.debug.callback(check, members)
-        else:
-            check(members)
+        check_on_host(check, members)
 
 
-def _check(q_rows: int, kv_rows: int, members: dict[str, Any], choices: int = 0) -> None:
-    known = {name: np.asarray(x) for name, x in members.items()}
+def check_on_host(check: Callable[[Any], None], arrays: Any) -> None:
+    """Gives `check` the pytree in NumPy: now, or if any of it is traced, when the program runs."""
 
+    def run(arrays: Any) -> None:
+        check(jax.tree.map(np.asarray, arrays))
+
+    if any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(arrays)):
+        jax.debug.callback(run, arrays)
+    else:
+        run(arrays)
+
+
+def _check(q_rows: int, kv_rows: int, known: dict[str, np.ndarray], choices: int = 0) -> None:
     def within(name: str, low: int, high: Any, meaning: str) -> None:
         if name not in known:
             return

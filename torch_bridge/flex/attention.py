@@ -13,7 +13,7 @@ from jaxflash.ops.arguments import flag
 from jaxflash.spec import Backend
 from torch_bridge import expanded
 from torch_bridge.arguments import FP8, autocast_dtype, cast, check_number, common_device
-from torch_bridge.autograd import refuse
+from torch_bridge.autograd import refuse_functorch
 from torch_bridge.flex import blocks
 from torch_bridge.flex.autograd import attend
 from torch_bridge.flex.graphs import Graph
@@ -80,8 +80,7 @@ def flex_attention(
 def _attend(
     q: Any, k: Any, v: Any, score_mod: Any, mask_mod: Any, block_mask: Any, gqa: bool, options: dict[str, Any]
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    if torch._C._are_functorch_transforms_active():
-        refuse("torch.func transforms")
+    refuse_functorch()
     if get_proxy_mode() is not None or torch._C._get_tracing_state() is not None:
         raise NotImplementedError("torch_bridge.flex_attention cannot be exported, or traced into a graph.")
     device = common_device(query=q, key=k, value=v)

@@ -8,7 +8,7 @@ from torch.autograd import forward_ad
 
 from jaxflash.spec import Backend
 from torch_bridge.arguments import Integers, autocast_dtype, cast, common_device
-from torch_bridge.autograd import refuse
+from torch_bridge.autograd import refuse, refuse_functorch
 from torch_bridge.selection import operators
 
 
@@ -75,8 +75,7 @@ def selection_attention(
 
 def _refuse_transforms(*operands: Any) -> None:
     """An operator would drop a tangent without a word."""
-    if torch._C._are_functorch_transforms_active():
-        refuse("torch.func transforms")
+    refuse_functorch()
     if torch.compiler.is_compiling():
         return
     if any(isinstance(x, torch.Tensor) and forward_ad.unpack_dual(x).tangent is not None for x in operands):

@@ -27,7 +27,7 @@ def query_pass(
     batch, rows, heads, _ = q.shape
     per_row = jax.ShapeDtypeStruct(q.shape[:3], jnp.float32)
     writes = {
-        "dq_gmem": jax.ShapeDtypeStruct(q.shape, jnp.float32 if spec.raw_dq else q.dtype),
+        "dq_gmem": jax.ShapeDtypeStruct(q.shape, spec.dq_dtype(q)),
         "terms_gmem": jax.ShapeDtypeStruct((heads, 2, batch * rows), jnp.float32),
         **({"d_slopes_gmem": per_row} if "alibi_slopes" in spec.learned else {}),
     }

@@ -114,7 +114,7 @@ def _round(rows: RowTile, wide: Any, narrow: Any) -> None:
 
 def finish(spec: Spec, q: jax.Array, extras: Extras, dq_sum: jax.Array) -> jax.Array:
     """Scales and rounds dQ's sum, and lays it out like `q`."""
-    dq = jax.ShapeDtypeStruct(q.shape, jnp.float32 if spec.raw_dq else q.dtype)
+    dq = jax.ShapeDtypeStruct(q.shape, spec.dq_dtype(q))
     return _over_tiles("jaxflash_finish", _finish, q, (spec, Extras(scale=extras.scale), dq_sum), dq)
 
 

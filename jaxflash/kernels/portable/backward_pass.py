@@ -150,7 +150,7 @@ def backward(
     batch, rows, heads, _ = q.shape
     term = jax.ShapeDtypeStruct((batch, heads, rows), jnp.float32)
     of_keys = _KeyGradients(*(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in (k, v)))
-    dq = jax.ShapeDtypeStruct(q.shape, jnp.float32 if spec.raw_dq else q.dtype)
+    dq = jax.ShapeDtypeStruct(q.shape, spec.dq_dtype(q))
     d_slopes = jax.ShapeDtypeStruct(lse.shape, jnp.float32) if "alibi_slopes" in spec.learned else None
 
     learned = {number: extras.score_arrays[number].data for number in spec.learned_arrays}

@@ -132,7 +132,7 @@ def backward(
         extras,
         Directory.of(extras),
         (Operands(q, k, v, d_out), out, lse, d_lse),
-        (RowTerms(term, term), jax.ShapeDtypeStruct(q.shape, jnp.float32 if spec.raw_dq else q.dtype)),
+        (RowTerms(term, term), jax.ShapeDtypeStruct(q.shape, spec.dq_dtype(q))),
         name="portable_selection_dq",
         grid=token_grid(q, k, tiles),
         tiles=tiles,

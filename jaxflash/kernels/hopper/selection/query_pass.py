@@ -22,7 +22,7 @@ def query_pass(
     """The terms are `[1, 2, batch * tokens * heads]`."""
     rows = math.prod(q.shape[:3])
     writes = {
-        "dq_gmem": jax.ShapeDtypeStruct((rows, q.shape[-1]), jnp.float32 if spec.raw_dq else q.dtype),
+        "dq_gmem": jax.ShapeDtypeStruct((rows, q.shape[-1]), spec.dq_dtype(q)),
         "terms_gmem": jax.ShapeDtypeStruct((1, 2, rows), jnp.float32),
     }
     reads = {"d_out_gmem": d_out, "saved_gmem": jax.tree.map(lambda x: x.reshape(rows, *x.shape[3:]), saved)}

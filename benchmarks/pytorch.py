@@ -49,10 +49,8 @@ def host_seconds(call: Callable[[], object], calls: int = 100, rounds: int = 9) 
 def report_host() -> None:
     q, k, v = torch.randn(3, 2, 1024, 8, 128, dtype=torch.bfloat16, device="cuda")
     leaves = [x.clone().requires_grad_() for x in (q, k, v)]
-    packed, offsets = (
-        [x.flatten(0, 1) for x in (q, k, v)],
-        torch.tensor([0, 900, 2048]).to("cuda", torch.int32),
-    )
+    packed = [x.flatten(0, 1) for x in (q, k, v)]
+    offsets = torch.tensor([0, 900, 2048]).to("cuda", torch.int32)
     token, lengths, new_lengths = q[:, :1].clone(), offsets.diff().clamp(max=1000), itertools.count(1)
     attend = partial(torch_bridge.flash_attn, causal=True)
 

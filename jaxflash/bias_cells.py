@@ -85,10 +85,8 @@ class Cells:
 
     @property
     def _shared(self) -> tuple[int, ...]:
-        batch, rest = (
-            zip(self._blocks, self._entries, strict=False),
-            zip(self._blocks[-3:], self._own[-3:], strict=True),
-        )
+        batch = zip(self._blocks, self._entries, strict=False)
+        rest = zip(self._blocks[-3:], self._own[-3:], strict=True)
         return *(size // own for size, own in batch), *(
             blocks if is_single(own) else 1 for blocks, own in rest
         )

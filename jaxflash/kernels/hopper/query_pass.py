@@ -72,10 +72,8 @@ class _QueryPass(GradientKernel):
         dim, v_dim, dtype = self.q_gmem.shape[-1], self.v_gmem.shape[-1], self.q_gmem.dtype
         tile = self.tile(number)
         (head, skip), (place, count) = self.share(tile, consumer), self.queries_of(tile, consumer)
-        scorer, rows = (
-            self.scoring.scorer(tile, head),
-            RowTile(place, self.first_token(tile, consumer), count),
-        )
+        scorer = self.scoring.scorer(tile, head)
+        rows = RowTile(place, self.first_token(tile, consumer), count)
         shift, delta = row_terms(scorer.base, self.saved_gmem, rows, dtype, self.terms_gmem)
         part, end = self.schedule.part(tile, skip), first + ptx.uniform(tile.span.blocks)
 
@@ -99,11 +97,9 @@ class _QueryPass(GradientKernel):
             return x if scorer.function is None else jnp.where(softmax.across(exists, x), x, 0.0)
 
         def step(block: Index, sums: tuple[Any, ...]) -> tuple[Any, ...]:
-            (dq, d_slope, held), k_slot, v_slot = (
-                sums,
-                self.keys[first + block].wait(),
-                self.values[first + block],
-            )
+            dq, d_slope, held = sums
+            k_slot = self.keys[first + block].wait()
+            v_slot = self.values[first + block]
             products = ptx.matmul(q, k_slot.factor(dim).T)
             d_weights = ptx.matmul(d_out, v_slot.wait().factor(v_dim).T)
             here, scores = self.scoring.score(

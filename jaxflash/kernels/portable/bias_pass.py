@@ -33,15 +33,11 @@ def _kernel(
     def add(member: Index, total: jax.Array) -> jax.Array:
         batch, head, top, left = cells.block(cell, member)
         sequence = read_sequence(spec, extras, batch, 0, cells.q_rows, cells.kv_rows)
-        queries, keys = (
-            Block(sequence.q, jnp.int32(top), cells.height),
-            Block(sequence.kv, jnp.int32(left), cells.width),
-        )
+        queries = Block(sequence.q, jnp.int32(top), cells.height)
+        keys = Block(sequence.kv, jnp.int32(left), cells.width)
         program = Program(spec, extras, batch, head, queries, sequence, cells.width)
-        here, there = (
-            (batch, queries, head),
-            (batch, keys, lax.div(jnp.int32(head), jnp.int32(q.shape[2] // k.shape[2]))),
-        )
+        here = (batch, queries, head)
+        there = (batch, keys, lax.div(jnp.int32(head), jnp.int32(q.shape[2] // k.shape[2])))
 
         def with_block() -> jax.Array:
             shift, minus_delta = (term.load(batch, head, queries) for term in terms)

@@ -122,7 +122,7 @@ def test_new_lengths_and_offsets_compile_nothing(backend):
         ({"causal": "yes"}, TypeError, "causal must be True or False"),
         ({"mask": np.zeros((6, 10), np.float32)}, TypeError, "mask must be boolean"),
         ({"mask": np.ones((2, 6, 10), bool)}, ValueError, r"mask has shape.*\(2, 4, 6, 10\)"),
-        ({"mask": lambda *_: True}, TypeError, "mask must be an array"),
+        ({"mask": "causal"}, TypeError, "mask must be an array"),
         ({"kv_lengths": [4, 4], "alibi_slopes": np.ones(4)}, ValueError, "need a q_offset"),
         ({"alibi_slopes": np.ones((3, 4))}, ValueError, r"alibi_slopes has shape \(3, 4\).*\(2, 4\)"),
         ({"bias": np.ones((6, 10), bool)}, TypeError, "bias .* Pass it as mask"),

@@ -156,10 +156,12 @@ def _agree(mesh: Any, names: list[str], axes: list[tuple[str, ...]], splits: lis
             if _can_split(axis):
                 claims.append((name, axis, mesh_axes))
             elif _shards(mesh, mesh_axes) > 1:
+                dense_sequence = name in ("q", "k", "v") and axis != "dim" and "cu_seqlens_q" not in names
+                ring = ", or call ring_attention inside jax.shard_map" if dense_sequence else ""
                 raise ValueError(
                     f"{name} is sharded along its {_plainly(axis)} axis, over the explicit mesh axes "
                     f"{mesh_axes}, but attention can be split only along {allowed}. "
-                    "Reshard it with jax.reshard."
+                    f"Reshard it with jax.reshard{ring}."
                 )
     claims.sort(key=lambda claim: len(claim[2]))
     for (name, axis, few), (other, other_axis, many) in itertools.combinations(claims, 2):

@@ -201,7 +201,7 @@ def test_automatic_mode_with_uneven_shards_and_parts_of_an_axis():
 @pytest.mark.parametrize(
     ("q_spec", "kv_spec", "bias_spec", "message"),
     [
-        (P(None, "y"), P(), P(), r"q is sharded along its sequence axis.*'y'.*batch and the heads"),
+        (P(None, "y"), P(), P(), r"q is sharded along its sequence axis.*'y'.*and the heads.*ring_attention"),
         (P(), P(None, None, None, "x"), P(), "k is sharded along its head dim axis"),
         (BATCH, BATCH, P(None, "y"), "bias is sharded along its sequence axis"),
         (

@@ -5,12 +5,14 @@ kernels, the slices, the fp32 sums, and the packing and unpacking of what travel
 is left out. The projection is arithmetic on those times, and no second GPU takes part in it.
 """
 
+import argparse
 import dataclasses
 import functools
 import importlib
 import math
 import os
-import sys
+import statistics
+import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
@@ -30,6 +32,7 @@ from jaxflash.ring.travel import Ring
 from jaxflash.spec import Extras
 
 TOKENS, GPUS = 1 << 20, (8, 16, 32, 64)
+MOST_TOKENS_ON_A_CPU = 4096
 HEADS, KV_HEADS, DIM = 8, 2, 128
 PASSES = "forward", "backward"
 # Bytes a second out of each GPU, as rated: an H100's NVLink, and one InfiniBand port of 400 Gb/s.
@@ -46,7 +49,7 @@ class Alone(Ring):
         return lax.optimization_barrier(parcel)
 
     def device(self) -> Index:
-        return lax.optimization_barrier(jnp.int32(self.number))  # As in a ring, XLA must not know it.
+        return self.number
 
 
 @dataclasses.dataclass(frozen=True)
@@ -101,21 +104,30 @@ def compile_step(case: Case, direction: str) -> Any:
     ring = Alone("ring", case.route, case.gpus // 2)
     step: Any = ring.forward_step if direction == "forward" else ring.backward_step
     loop = max(legs(case.route, direction == "backward"), key=lambda leg: leg.steps)
-    body = jax.jit(
-        lambda operands, keys, sums: step(spec, operands, loop, 0, (keys, *sums)), donate_argnums=2
-    )
+
+    @functools.partial(jax.jit, donate_argnums=2)
+    def body(operands: Any, keys: Keys, sums: Any) -> Any:
+        number = lax.optimization_barrier(jnp.int32(0))  # As in the loop, XLA must not know which step it is.
+        return step(spec, operands, loop, number, (keys, *sums))
+
     return serialize_executable.serialize(body.lower(operands, keys, sums).compile())
 
 
 def draw(case: Case, direction: str) -> Any:
-    """Standard normal arguments, and about the lse that they would give over half of the sequence."""
-    pool = np.random.default_rng(0).standard_normal(1_000_003, np.float32)
+    """Standard normal arguments, and about the lse that they would give over half of the sequence.
 
-    def array(x: jax.ShapeDtypeStruct) -> jax.Array:
-        values = pool if x.ndim == 4 else np.full_like(pool, math.log(case.tokens / 2) + 0.5)
-        return jax.device_put(np.resize(values.astype(x.dtype), x.shape))
+    They are gigabytes, so the device reads them from a small pool, each with a stride of its own.
+    """
+    types, tree = jax.tree.flatten(arguments_of(case, direction))
 
-    return jax.tree.map(array, arguments_of(case, direction))
+    def array(pool: jax.Array, stride: int, x: jax.ShapeDtypeStruct) -> jax.Array:
+        if x.ndim == 3:
+            return jnp.full(x.shape, math.log(case.tokens / 2) + 0.5, x.dtype)
+        index = jnp.arange(x.size, dtype=jnp.uint32) * stride % len(pool)
+        return pool[index].astype(x.dtype).reshape(x.shape)
+
+    arrays = jax.jit(lambda pool: [array(pool, 2 * i + 3, x) for i, x in enumerate(types)])
+    return tree.unflatten(arrays(np.random.default_rng(0).standard_normal(1 << 20, np.float32)))
 
 
 def repeating(serialised: Any, operands: Any, keys: Keys, sums: Any) -> Callable[[], Any]:
@@ -141,9 +153,24 @@ def steps_of(cases: Sequence[Case]) -> dict[tuple[Case, str], Callable[[], Any]]
     }
 
 
+def measure(call: Callable[[], Any], rounds: int = 3, round_seconds: float = 0.05) -> float:
+    """Seconds for a call, in the median round. They are by the clock, so the gaps between kernels count."""
+
+    def burst(calls: int) -> float:
+        started = time.perf_counter()
+        for _ in range(calls):
+            result = call()
+        jax.block_until_ready(result)
+        return (time.perf_counter() - started) / calls
+
+    burst(1)  # Loads the kernels.
+    calls = math.ceil(round_seconds / burst(1))
+    return statistics.median(burst(calls) for _ in range(rounds))
+
+
 def report(cases: Sequence[Case], seconds: Mapping[tuple[Case, str], float]) -> Iterator[str]:
     yield f"Causal, zigzag, bfloat16, {HEADS} query heads on {KV_HEADS} KV heads of dim {DIM}, batch 1."
-    yield "\nMEASURED on one GPU: one step without its transfer.\n"
+    yield "\nMEASURED on one device: one step without its transfer.\n"
     yield "| GPUs | Shard | Forward, ms | TFLOP/s | Backward, ms | TFLOP/s |\n|--:|--:|--:|--:|--:|--:|"
     for case in cases:
         cells = [f"{(t := seconds[case, x]) * 1e3:.2f} | {case.step_flops(x) / t / 1e12:.0f}" for x in PASSES]
@@ -168,19 +195,24 @@ def report(cases: Sequence[Case], seconds: Mapping[tuple[Case, str], float]) -> 
             yield f"| {case.gpus} | {link} | {' | '.join(cells)} |"
 
 
-def main() -> int:
-    from benchmarks import timing  # It loads PyTorch, which the processes that compile can do without.
+def main(argv: Sequence[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.ring", description=__doc__.split("\n")[0])
+    parser.add_argument("--tokens", type=int, default=TOKENS, help="the length of the whole sequence")
+    parser.add_argument("--gpus", type=int, nargs="+", default=GPUS, help="the sizes of the rings")
+    options = parser.parse_args(argv)
+    for gpus in options.gpus:
+        if gpus < 5:
+            parser.error(f"A ring of {gpus} has no steps that repeat. --gpus must be 5 or more.")
+        if options.tokens <= 0 or options.tokens % (2 * gpus):
+            parser.error(f"On {gpus} GPUs, --tokens must be a positive multiple of {2 * gpus}.")
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # The processes that compile share it.
+    if jax.default_backend() != "gpu" and options.tokens > MOST_TOKENS_ON_A_CPU:
+        parser.error(f"JAX finds no GPU. Without one, --tokens must be {MOST_TOKENS_ON_A_CPU} or less.")
 
-    timing.configure_xla()
-    if jax.default_backend() != "gpu":
-        sys.exit("Timing needs an NVIDIA GPU that both JAX and PyTorch can use.")
-    print(jax.devices()[0].device_kind, flush=True)
-    cases = [Case(TOKENS, gpus) for gpus in GPUS]
-    calls = steps_of(cases)
-    timings = timing.measure({str(key): call for key, call in calls.items()}, pause=0.05)
-    print("\n".join(report(cases, {key: timings[str(key)].seconds for key in calls})))
-    return 0
+    cases = [Case(options.tokens, gpus) for gpus in options.gpus]
+    seconds = {job: measure(call) for job, call in steps_of(cases).items()}
+    print(f"Device: {jax.devices()[0].device_kind}", *report(cases, seconds), sep="\n")
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    main()

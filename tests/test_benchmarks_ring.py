@@ -1,10 +1,14 @@
 """The benchmark of a ring's step, and the arithmetic of its projection."""
 
+import subprocess
+import sys
+
 import jax
 import numpy as np
 import pytest
 
 from benchmarks import ring
+from tests.processes import ROOT
 
 
 def test_the_steps_add_up_to_a_causal_pass():
@@ -40,3 +44,22 @@ def test_each_call_adds_to_the_sums_of_the_last():
         once, twice = (np.array(jax.tree.leaves(calls[case, direction]())[0]) for _ in range(2))
         assert np.isfinite(twice).all()
         assert (once != twice).any(-1)[:, case.shard // 2 :].all()
+
+
+@pytest.mark.slow
+def test_the_command_prints_both_tables():
+    command = sys.executable, "-m", "benchmarks.ring", "--tokens", "1024", "--gpus", "8"
+    printed = subprocess.run(command, cwd=ROOT, stdout=subprocess.PIPE, text=True, check=True).stdout
+    measured, projected = printed.split("PROJECTION, not measured: 1,024 tokens")
+    assert "| 8 | 128 | " in measured and "| 8 | NVLink | " in projected
+
+
+@pytest.mark.parametrize(
+    ("argv", "message"),
+    [(["--gpus", "2"], "must be 5 or more"), (["--tokens", "1000"], "multiple of 16"), ([], "finds no GPU")],
+)
+def test_bad_arguments(monkeypatch, capsys, argv, message):
+    monkeypatch.setattr(jax, "default_backend", lambda: "cpu")
+    with pytest.raises(SystemExit):
+        ring.main(argv)
+    assert message in capsys.readouterr().err

@@ -11,7 +11,7 @@ from jaxflash.autodiff import attend
 from jaxflash.ops.attention import dense_call
 from jaxflash.ring.route import Route
 from tests import rings
-from tests.accuracy import AS_WRITTEN, assert_within_rule, differentiate, on_cpu
+from tests.accuracy import assert_within_rule, differentiate
 from tests.problems import dense, documents, judge
 
 
@@ -48,11 +48,12 @@ def check_one_device_of_a_ring(backend, shard, dim, zigzag, devices=4, device=2)
         return jaxflash.reference(q, *(jnp.tile(x, (1, devices, 1, 1)) for x in (k, v)), mask=mask, **options)
 
     def reference(dtype):
+        """On the same device, since a CPU takes long at this size."""
         program = jax.jit(
-            lambda *x, mask: differentiate(repeated, *x, mask=mask), compiler_options=AS_WRITTEN
+            lambda *x, mask: differentiate(repeated, *x, mask=mask),
+            compiler_options={"xla_allow_excess_precision": False},
         )
-        with on_cpu():
-            return program(*(x.astype(dtype) for x in problem.arrays[:4]), mask=mask)
+        return program(*(x.astype(dtype) for x in problem.arrays[:4]), mask=mask)
 
     results = jax.jit(lambda *x: differentiate(ours, *x))(*problem.arrays[:4])
     exact, plain = reference(np.float32), reference(jnp.bfloat16)

@@ -131,6 +131,26 @@ def test_inputs_that_are_the_same_on_every_device():
     np.testing.assert_array_equal(np.exp(np.ravel(lse)).round(), np.arange(1, 17))
 
 
+@slow
+@pytest.mark.parametrize(
+    ("batch", "mode", "x64"), [((), AxisType.Auto, False), ((2, 1), AxisType.Explicit, True)], ids=str
+)
+def test_numpy_inputs_and_int64_ids_with_any_batch_axes(batch, mode, x64):
+    problem, ids = dense(16, batch=batch, heads=(2, 1), dims=(8, 8)), np.arange(16, dtype=np.int64) // 6
+    mesh, spec = mesh_of(mode, seq=4), P(*[None] * len(batch), "seq")
+
+    @jax.shard_map(mesh=mesh, in_specs=(spec, spec, spec, P("seq")), out_specs=spec)
+    def attend(q, k, v, ids):
+        return jaxflash.ring_attention(q, k, v, axis_name="seq", causal=True, zigzag=True, segment_ids=ids)
+
+    mixed = [jaxflash.to_zigzag(x, 4, axis=-3) for x in problem.arrays[:3]] + [jaxflash.to_zigzag(ids, 4, 0)]
+    with jax.set_mesh(mesh), jax.enable_x64(x64):
+        if mode == AxisType.Explicit:
+            mixed = jax.device_put(mixed, [spec, spec, spec, P("seq")])
+        out = np.asarray(jaxflash.from_zigzag(attend(*mixed), 4, axis=-3))
+    assert_accurate({"out": out}, *problem.arrays[:3], causal=True, segment_ids=ids)
+
+
 def rows(count, dtype="bfloat16"):
     return jax.ShapeDtypeStruct((1, 4 * count, 2, 8), dtype)
 

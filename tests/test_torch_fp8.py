@@ -259,6 +259,13 @@ def test_quantize_segments_zeros_and_values_that_are_not_finite():
         assert_identical(quantized(problem, segment_ids=given), expected)
 
 
+def test_quantize_takes_a_reversed_numpy_array():
+    problem = uneven(dense(9, batch=(2,), **SIZES))
+    assert_identical(
+        quantized(problem, kv_lengths=np.array([3, 9])[::-1]), quantized(problem, kv_lengths=[9, 3])
+    )
+
+
 def test_quantize_checks_its_arguments():
     call = functools.partial(quantize_fp8, **dict(zip("qkv", inputs(), strict=False)))
     with pytest.raises(ValueError, match="kv_lengths holds 99"):

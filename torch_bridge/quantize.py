@@ -3,6 +3,7 @@
 import operator
 from typing import Any
 
+import numpy as np
 import torch
 
 from jaxflash.ops.arguments import flag
@@ -52,6 +53,8 @@ def quantize_fp8(
 def _on(device: torch.device, x: Any) -> torch.Tensor | None:
     if isinstance(x, int):  # A copy from the host cannot be captured in a CUDA graph.
         return torch.full((), x, device=device)
+    if isinstance(x, np.ndarray):  # PyTorch refuses a reversed one, and warns of one that is read-only.
+        x = x.copy()
     return None if x is None else torch.as_tensor(x, dtype=torch.int64, device=device)
 
 

@@ -24,9 +24,6 @@ from jaxflash.tables import Table
 type Step = Literal["forward", "backward"]
 type Operands = tuple[Any, ...]  # (q, k, v, extras), and backward also (out, lse, d_out, d_lse).
 
-kernels_p = Primitive("jaxflash")
-kernels_p.multiple_results = True
-
 
 def dispatch(step: Step, spec: Spec, operands: Operands) -> tuple[jax.Array, ...]:
     """Runs a step, giving `(out, lse)`, those and the peak, or `Gradients`."""
@@ -117,15 +114,22 @@ def _lse_without_keys(q: jax.Array, extras: Extras) -> jax.Array:
     return jnp.where(exists[..., None], extras.sinks[:, None], lse)
 
 
-@kernels_p.def_abstract_eval
-def _abstract_eval(*types: Any, step: Step, spec: Spec, tree: Any) -> list[Any]:
-    return jax.tree.leaves(result_types(step, spec, tree.unflatten(types)))
+def step_primitive(name: str) -> Primitive:
+    """One that is bound to the leaves of a step's operands, with `step`, `spec` and their `tree`."""
 
+    def abstract_eval(*types: Any, step: Step, spec: Spec, tree: Any) -> list[Any]:
+        return jax.tree.leaves(result_types(step, spec, tree.unflatten(types)))
 
-def run_eagerly(primitive: Primitive, *leaves: jax.Array, **params: Any) -> list[jax.Array]:
-    """Reached only under `jax.disable_jit`. The kernels have to be compiled all the same."""
-    with jax.disable_jit(False):
-        return jax.jit(functools.partial(primitive.bind, **params))(*leaves)
+    def run_eagerly(*leaves: jax.Array, **params: Any) -> list[jax.Array]:
+        """Reached only under `jax.disable_jit`. The kernels have to be compiled all the same."""
+        with jax.disable_jit(False):
+            return jax.jit(functools.partial(primitive.bind, **params))(*leaves)
+
+    primitive = Primitive(name)
+    primitive.multiple_results = True
+    primitive.def_abstract_eval(abstract_eval)
+    primitive.def_impl(run_eagerly)
+    return primitive
 
 
 def without_mesh(mesh: AbstractMesh) -> contextlib.AbstractContextManager[Any]:
@@ -149,6 +153,6 @@ def _lower(platform: str, ctx: Any, *values: Any, step: Step, spec: Spec, tree: 
         return mlir.lower_fun(launch)(ctx.replace(avals_in=plain), *values)
 
 
-kernels_p.def_impl(functools.partial(run_eagerly, kernels_p))
+kernels_p = step_primitive("jaxflash")
 for _platform in ("cpu", "cuda", "rocm", "tpu"):
     mlir.register_lowering(kernels_p, functools.partial(_lower, _platform), platform=_platform)

@@ -112,7 +112,7 @@ class Scorer:
                 entry(extras.head_ids, batch, head),
             )
         *factors, v_scale = (
-            None if x is None else entry(x, batch, sequence.number, kv_head)
+            _read_descale(x, batch, sequence, kv_head)
             for x in (extras.q_descale, extras.k_descale, extras.v_descale)
         )
         scale = read_scale(spec, extras, batch)
@@ -212,6 +212,14 @@ def is_linear(spec: Spec) -> bool:
     """Whether `Scores.to_products` needs no more of the scores than where they lie."""
     function = spec.score_function
     return spec.softcap is None and (function is None or "score" not in derivative(function, SCORE).arguments)
+
+
+def _read_descale(descales: Any, batch: Index, sequence: Sequence, kv_head: Index) -> jax.Array | None:
+    """Without keys it is 1. An empty sequence's own may be anything, and spare rows have a neighbour's."""
+    if descales is None:
+        return None
+    has_keys = sequence.kv.start < sequence.kv.stop
+    return jnp.where(has_keys, entry(descales, batch, sequence.number, kv_head), 1.0)
 
 
 def _functions(

@@ -88,6 +88,22 @@ def test_forward(backend, name):
     check(CASES[name], backend)
 
 
+@pytest.mark.interpret
+@pytest.mark.slow
+@pytest.mark.parametrize("layout", ["packed", "paged"])
+def test_a_sequence_without_keys_ignores_its_descales(backend, layout):
+    """So do the spare tokens behind it."""
+    if layout == "packed":
+        problem = in_fp8(packed([0, 20, 30], [0, 20, 20], tokens=(40, 20)))
+    else:
+        problem = in_fp8(paged([20, 0], [2, 1], spare=(0, 3)))
+    wild = {name: problem.options[name] * np.float32([[1], [np.nan]]) for name in ONES}
+    results = problems.run(problem.with_options(**wild), backend)
+    first = problem.options["cu_seqlens_q"][1]
+    assert np.isfinite(results["out"].astype(np.float32)).all()
+    assert (results["out"][first:] == 0).all() and (results["lse"][first:] == -np.inf).all()
+
+
 @pytest.mark.parametrize("signs", [(-1, -1, -1), (1, -1, -1), (-1, 1, -1)], ids=str)
 def test_blocks_of_negative_scores(backend, signs):
     """Each block of keys has one sign, and later ones are far nearer to 0. `row_max` orders those apart."""

@@ -157,8 +157,9 @@ def test_a_gradient_is_refused(wrap):
 @pytest.mark.usefixtures("transport")
 def test_missing_descales_warn_and_bad_arguments_raise():
     (q, k, v), options = arguments(in_fp8(PROBLEMS["dense"]))
-    with pytest.warns(jaxflash.MissingDescaleWarning, match="no k_descale"):
+    with pytest.warns(jaxflash.MissingDescaleWarning, match="no k_descale") as caught:
         out = flash_attn(q, k, v, **options | {"k_descale": None})
+    assert caught.pop(jaxflash.MissingDescaleWarning).filename == __file__
     assert_same({"out": out}, {"out": flash_attn(q, k, v, **options | {"k_descale": 1.0})})
     with pytest.raises(TypeError, match="q has dtype float8_e5m2"):
         flash_attn(*(x.to(torch.float8_e5m2) for x in (q, k, v)), **options)

@@ -93,7 +93,7 @@ class StandIns:
         if x.layout != torch.strided or x.is_nested:
             raise TypeError(f"{name} must be a dense tensor, but is {'nested' if x.is_nested else x.layout}.")
         if x.dtype == torch.float64:
-            raise TypeError(f"{name} has dtype float64. Cast it to bfloat16, float16 or float32.")
+            raise TypeError(f"{name} has dtype float64. Cast it to a narrower float, or indices to integers.")
         dtype = jax_dtype(x.dtype)
         if dtype.kind in "iu" and name not in _UNCHECKED and (x.is_cpu or debugging.value):
             return x.cpu().numpy()

@@ -2,12 +2,13 @@
 
 import os
 import warnings
+from pathlib import Path
 from typing import Any
 
 from jaxflash.ops.arguments import FP8, reals
 from jaxflash.spec import DESCALES
 
-_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_PACKAGES = tuple(f"{Path(__file__).parents[2] / name}{os.sep}" for name in ("jaxflash", "torch_bridge"))
 
 
 class MissingDescaleWarning(UserWarning):
@@ -30,6 +31,6 @@ def check_descales(
             f"The inputs are {FP8}, but the call has no {' or '.join(missing)}, so 1 is used. "
             "quantize_fp8 gives descales that fit the data. Pass 1.0 to go without a warning.",
             MissingDescaleWarning,
-            skip_file_prefixes=(_PACKAGE,),
+            skip_file_prefixes=_PACKAGES,
         )
     return given

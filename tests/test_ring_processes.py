@@ -7,7 +7,6 @@ from pathlib import Path
 
 import jax
 import numpy as np
-import pytest
 from jax._src.lib import _jax
 
 import jaxflash
@@ -23,7 +22,6 @@ def problem():
     return dense(32, heads=(2, 1), dims=(8, 8), causal=True)
 
 
-@pytest.mark.slow
 def test_two_processes(tmp_path):
     run_ranks(__name__, PROCESSES, tmp_path, free_port(), JAX_NUM_CPU_DEVICES=str(DEVICES // PROCESSES))
     halves = [pickle.loads((tmp_path / f"{rank}.pickle").read_bytes()) for rank in range(PROCESSES)]

@@ -40,7 +40,6 @@ def gradients(model, batch):
     return [parameter.grad.clone() for parameter in model.parameters()]
 
 
-@pytest.mark.slow
 @pytest.mark.skipif(not distributed.is_available(), reason="needs torch.distributed")
 def test_gradients_are_those_of_one_process_on_the_whole_batch(tmp_path):
     loopback = next(name for _, name in socket.if_nameindex() if name in ("lo", "lo0"))

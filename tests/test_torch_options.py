@@ -234,3 +234,10 @@ def test_the_expanded_bias_itself_gets_a_gradient_for_each_copy(monkeypatch, ask
         loss.backward()
         d_bias = bias.grad
     assert torch.equal(d_bias, normal(*SCORES))
+
+
+@pytest.mark.parametrize("blocks", [False, True])
+def test_a_mask_function_is_pointed_to_flex_attention(blocks):
+    mask = jaxflash.block_mask(jaxflash.masks.causal, ROWS, ROWS) if blocks else jaxflash.masks.causal
+    with pytest.raises(TypeError, match=r"mask must be a tensor.*flex_attention"):
+        flash_attn(*small()[:3], mask=mask)

@@ -86,6 +86,11 @@ class StandIns:
             return jax.tree.map(lambda splits: self._to_jax("plan.splits", splits), x)
         if isinstance(x, jax.Array):
             raise TypeError(f"{name} must be a torch.Tensor or a value on the host, but got a JAX array.")
+        if name == "mask" and callable(x):
+            raise TypeError(
+                f"mask must be a tensor of booleans, but got a {type(x).__name__}. "
+                "torch_bridge.flex_attention takes a function, as mask_mod."
+            )
         if not isinstance(x, torch.Tensor):
             return x
         if name in _COMPILED_IN:

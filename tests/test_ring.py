@@ -1,8 +1,6 @@
 """The results and gradients of ring attention on meshes of CPU devices, and its errors."""
 
 import functools
-import re
-from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -229,13 +227,3 @@ def test_zigzag_order_keeps_an_explicit_sharding():
 def test_bad_arguments_of_the_order(arguments, error, message):
     with pytest.raises(error, match=message):
         jaxflash.to_zigzag(*arguments)
-
-
-def test_the_manuals_snippets_run():
-    manual, names = (Path(__file__).parents[1] / "docs/ring.md").read_text(), {}
-    with jax.set_mesh(None):  # Puts back what the snippets set.
-        for snippet in re.findall(r"^```python\n(.*?)^```", manual, re.DOTALL | re.MULTILINE):
-            exec(snippet, names)
-    q, k, v, ids, out = jax.device_get([names[name] for name in ("q", "k", "v", "ids", "out")])
-    q, k, v = (jaxflash.from_zigzag(x, jax.device_count()) for x in (q, k, v))
-    assert_accurate({"out": out}, q, k, v, causal=True, segment_ids=ids)

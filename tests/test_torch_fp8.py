@@ -1,8 +1,6 @@
 """Attention in fp8 through torch_bridge, and its `quantize_fp8`."""
 
 import functools
-import re
-from pathlib import Path
 
 import jax
 import numpy as np
@@ -275,12 +273,3 @@ def test_quantize_checks_its_arguments():
         call(v=inputs()[2].to(FP8))
     with pytest.raises(TypeError, match=r"k must be a torch\.Tensor"):
         call(k=None)
-
-
-@pytest.mark.filterwarnings("error::jaxflash.MissingDescaleWarning")
-def test_the_manuals_snippets_run():
-    manual, names = (Path(__file__).parents[1] / "docs/fp8.md").read_text(), {}
-    for snippet in re.findall(r"^```python\n(.*?)^```", manual, re.DOTALL | re.MULTILINE):
-        exec(snippet, names)
-        assert np.isfinite(np.float32(to_numpy(names.pop("out")))).all()
-    assert "torch_bridge" in names

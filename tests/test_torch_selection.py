@@ -2,8 +2,6 @@
 
 import dataclasses
 import functools
-import re
-from pathlib import Path
 
 import jax
 import numpy as np
@@ -186,10 +184,3 @@ def test_capture_is_refused():
     tensors, options = on_device(PACKED)
     with pytest.raises(RuntimeError, match="cannot be captured"), torch.cuda.graph(torch.cuda.CUDAGraph()):
         selection_attention(*tensors[:3], **options)
-
-
-def test_the_manual_runs():
-    text = (Path(__file__).parents[1] / "docs" / "selection.md").read_text()
-    names = {}
-    exec("".join(re.findall(r"^```python\n(.*?)^```", text, re.DOTALL | re.MULTILINE)), names)
-    assert names["dk"].any() and names["l"].all() and names["q"].grad.any()

@@ -67,7 +67,7 @@ FORWARD = [
 FP8_FORWARD = [
     Row(128, 128, 0, QueryTiles(consumers=3, keys=128, slots=(2, 3, 3), raw=3)),
     Row(256, 128, 0, QueryTiles(consumers=3, keys=128, slots=(1, 2, 2), raw=2)),
-    Row(256, 256, 0, QueryTiles(consumers=2, keys=128, slots=(1, 2, 2), raw=2)),
+    Row(256, 256, 0, QueryTiles(consumers=2, keys=128, slots=(1, 2, 3), raw=1)),
     Row(256, 256, 0, QueryTiles(consumers=2, keys=64, slots=(1, 2, 1), raw=2)),
 ]
 # A sequence must get the same bits from decode and from prefill, so both take as many keys a step.

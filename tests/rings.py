@@ -4,25 +4,19 @@ import functools
 
 import jax
 import numpy as np
-import pytest
-from jax.sharding import AxisType, Mesh
+from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
 
 import jaxflash
 from tests.accuracy import differentiate
+from tests.meshes import cpu_mesh
 from tests.problems import judge, split_arguments
 
 SEQUENCE = P(None, "seq")
 
 
 def mesh_of(mode=AxisType.Explicit, **sizes):
-    try:
-        devices = jax.devices("cpu")
-    except RuntimeError:
-        pytest.skip("JAX_PLATFORMS leaves the CPU out")
-    shape = tuple(sizes.values())
-    devices = np.reshape(devices[: np.prod(shape)][::-1], shape)  # Real meshes are not in the order of ids.
-    return Mesh(devices, tuple(sizes), axis_types=(mode,) * len(shape))
+    return cpu_mesh(sizes, (mode,) * len(sizes))
 
 
 def on_mesh(mesh, q_spec=SEQUENCE, kv_spec=None, **how):

@@ -14,6 +14,7 @@ from jax.sharding import PartitionSpec as P
 import jaxflash
 from tests import caches
 from tests.accuracy import assert_accurate, differentiate, on_cpu
+from tests.meshes import cpu_mesh
 from tests.problems import (
     dense,
     documents,
@@ -36,12 +37,7 @@ tiny = functools.partial(dense, 12, batch=(2,), heads=(4, 4), dims=(8, 8))
 
 def mesh_of(*modes, shape=(2, 4)):
     """Axes "x" and "y". One mode serves both."""
-    try:
-        devices = jax.devices("cpu")
-    except RuntimeError:
-        pytest.skip("JAX_PLATFORMS leaves the CPU out")
-    devices = np.reshape(devices[: np.prod(shape)][::-1], shape)  # Real meshes are not in the order of ids.
-    return Mesh(devices, ("x", "y"), axis_types=(modes * 2)[:2])
+    return cpu_mesh(dict(zip("xy", shape, strict=True)), (modes * 2)[:2])
 
 
 def collectives(program):

@@ -157,12 +157,16 @@ def differentiate(function, pattern, q, k, v, d_out, d_lse, **options):
     return {"out": out.detach(), "lse": lse.detach(), **dict(zip(leaves | learned, gradients, strict=True))}
 
 
+def in_float64(pattern):
+    return pattern[0], *(x.double() if x.is_floating_point() else x for x in pattern[1:])
+
+
 def assert_as_in_pytorch(results, pattern, *tensors, **options):
     """The rule of `tests.accuracy`, with its floors."""
     tensors = [x.cpu() for x in tensors]
     plain = differentiate(eager, pattern, *tensors, **options)
     q, k, v, d_out, d_lse = (x.double() for x in tensors)
-    wide = pattern[0], *(x.double() if x.is_floating_point() else x for x in pattern[1:])
+    wide = in_float64(pattern)
     exact = differentiate(eager, wide, q, k, v, d_out, d_lse, **options)
     weight = (d_out * exact["out"]).norm(dim=-1)
     cancelled = differentiate(eager, wide, q, k, v, 0 * d_out, weight, **options)
@@ -205,13 +209,14 @@ def test_the_oracle_is_pytorchs_public_function(name, monkeypatch):
     """That has no gradient for a chain of lookups, or for a tensor with no axes."""
 
     def public(q, k, v, score_mod=None, mask_mod=None):
-        mask = mask_mod and create_block_mask(mask_mod, BATCH, HEADS, ROWS, ROWS, DEVICE)
+        mask = mask_mod and create_block_mask(mask_mod, BATCH, HEADS, ROWS, ROWS, "cpu")
         return ours(q, k, v, pytorch.flex_attention, score_mod=score_mod, block_mask=mask)
 
     monkeypatch.setattr(pytorch, "_validate_device", lambda *_: None)  # It refuses gradients on a CPU.
     torch.compiler.reset()
-    tensors = problem(dtype=torch.float32)
-    assert_as_in_pytorch(differentiate(public, PATTERNS[name], *tensors), PATTERNS[name], *tensors)
+    # Its threads sum a captured tensor's gradient in any order, which float32 would show.
+    case = in_float64(PATTERNS[name]), *(x.cpu().double() for x in problem())
+    torch.testing.assert_close(differentiate(public, *case), differentiate(eager, *case))
 
 
 def test_new_contents_and_new_closures_compile_nothing():

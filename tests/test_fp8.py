@@ -13,6 +13,7 @@ import jaxflash
 from tests import caches, problems
 from tests.accuracy import FP8, assert_accurate, differentiate
 from tests.caches import paged
+from tests.meshes import cpu_mesh
 from tests.problems import dense, documents, dropout, in_fp8, normal, packed, patchy_mask, slopes
 
 ONES = {"q_descale": 1.0, "k_descale": 1.0, "v_descale": 1.0}
@@ -174,7 +175,7 @@ def test_vmap_maps_descales_or_shares_them():
 )
 def test_descales_are_sharded_with_their_heads(axis_type, kv_heads):
     """Two KV heads are shared between the devices."""
-    mesh = jax.make_mesh((2, 4), ("batch", "heads"), (axis_type,) * 2, devices=jax.devices("cpu"))
+    mesh = cpu_mesh({"batch": 2, "heads": 4}, (axis_type,) * 2)
     problem = in_fp8(dense(24, batch=(2,), heads=(8, kv_heads)))
 
     def place(x):

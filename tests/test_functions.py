@@ -12,6 +12,7 @@ import jaxflash
 from jaxflash import masks
 from tests import caches
 from tests.accuracy import assert_accurate
+from tests.meshes import cpu_mesh
 from tests.problems import check, dense, documents, dropout, normal, packed, patchy_mask, run, slopes
 
 interpret, ragged, slow = pytest.mark.interpret, pytest.mark.ragged, pytest.mark.slow
@@ -309,9 +310,7 @@ def test_gradients_reach_what_an_array_was_made_from_also_under_vmap():
 
 @pytest.mark.parametrize("axis_type", ["Auto", "Explicit"])
 def test_a_sharded_call_counts_the_whole_batch_and_all_heads(axis_type):
-    mesh = jax.make_mesh(
-        (2, 2), ("b", "h"), (jax.sharding.AxisType[axis_type],) * 2, devices=jax.devices("cpu")[:4]
-    )
+    mesh = cpu_mesh({"b": 2, "h": 2}, (jax.sharding.AxisType[axis_type],) * 2)
     q, table = normal(2, 150, 4, 8), normal(4, 41)
 
     @jax.jit(static_argnums=0)
@@ -332,7 +331,7 @@ def test_a_sharded_call_counts_the_whole_batch_and_all_heads(axis_type):
 
 
 def test_ready_made_masks_and_block_masks_take_explicitly_sharded_arrays():
-    mesh = jax.make_mesh((2,), ("b",), (jax.sharding.AxisType.Explicit,), devices=jax.devices("cpu")[:2])
+    mesh = cpu_mesh({"b": 2}, (jax.sharding.AxisType.Explicit,))
     ranges, parents, offsets = np.int32([[[3, 9]], [[20, 33]]]), np.int32([[-1, 0, 0], [-1, -1, 1]]), [0, -4]
     arrays = normal(2, 40, 2, 8), IDS[:, 50:90], ranges, parents, np.int32([37, 30]), np.int32(offsets)
 
@@ -349,7 +348,7 @@ def test_ready_made_masks_and_block_masks_take_explicitly_sharded_arrays():
 
 
 def test_in_a_shard_map_the_gradient_of_a_shared_array_is_summed():
-    mesh = jax.make_mesh((2,), ("b",), (jax.sharding.AxisType.Auto,), devices=jax.devices("cpu")[:2])
+    mesh = cpu_mesh({"b": 2}, (jax.sharding.AxisType.Auto,))
     q, table = normal(2, 70, 2, 8), normal(2, 41)
 
     def attend(function, q, table, ids):

@@ -15,6 +15,7 @@ from jaxflash.rotation import hadamard_matrix
 from jaxflash.spec import DESCALES
 from tests import problems
 from tests.accuracy import FP8
+from tests.meshes import cpu_mesh
 from tests.problems import Problem, dense, documents, packed
 
 SIZES = {"heads": (4, 2), "dims": (24, 16)}
@@ -166,7 +167,7 @@ def test_vmap():
 @pytest.mark.parametrize("layout", ["dense", "packed"])
 @pytest.mark.parametrize("kv_heads", [4, 2])
 def test_shards_stay_where_they_are(layout, axis_type, kv_heads):
-    mesh = jax.make_mesh((2, 4), ("batch", "heads"), (axis_type,) * 2, devices=jax.devices("cpu"))
+    mesh = cpu_mesh({"batch": 2, "heads": 4}, (axis_type,) * 2)
     sizes = {"heads": (8, kv_heads), "dims": (16, 16)}
     problem = (
         dense(6, batch=(2,), kv_lengths=[6, 2], **sizes) if layout == "dense" else packed([0, 2, 6], **sizes)

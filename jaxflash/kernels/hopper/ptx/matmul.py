@@ -16,7 +16,8 @@ from jaxflash.kernels.hopper.ptx.inline import HALVES, asm, group, like, twin
 from jaxflash.kernels.hopper.ptx.shared import ROW_BYTES, Matrix
 
 _STEP = 32  # One instruction contracts this many bytes.
-_DESCRIPTOR_HIGH = 1 << 30 | 8 * ROW_BYTES // 16  # The 128-byte swizzle, and the stride of 8 rows.
+_UNIT = 16  # A descriptor counts in units of this many bytes.
+_DESCRIPTOR_HIGH = 1 << 30 | 8 * ROW_BYTES // _UNIT  # The 128-byte swizzle, and the stride of 8 rows.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,14 +63,14 @@ def matmul(
     instruction = f"wgmma.mma_async.sync.aligned.m64n{width}k{_STEP // size}.f32.{kind}.{kind}"
 
     def issue(acc: list[str], adds: Any, b_base: Any, b_offset: str, *a_operands: Any) -> Iterator[str]:
-        yield _declare("b", b, b_base, b_offset)
+        yield _describe("b", b, b_base, b_offset)
         if isinstance(a, Matrix):
-            yield _declare("a", a, *a_operands)
+            yield _describe("a", a, *a_operands)
         yield "wgmma.fence.sync.aligned;"
         for step in range(depth * size // _STEP):
-            yield _describe("b", b, step, along_rows=not b.transposed)
+            yield _advance("b", b, step, along_rows=not b.transposed)
             if isinstance(a, Matrix):
-                yield _describe("a", a, step, along_rows=a.transposed)
+                yield _advance("a", a, step, along_rows=a.transposed)
                 left, transposes = "a", f", {int(a.transposed)}, {int(not b.transposed)}"
             else:
                 left, transposes = group(a_operands[0][4 * step : 4 * step + 4]), f", {int(not b.transposed)}"
@@ -77,24 +78,31 @@ def matmul(
             yield f"{instruction} {group(acc)}, {left}, b, {options};"
         yield "wgmma.commit_group.sync.aligned;"
 
-    operands = (b.buffer, b.offset, *((a.buffer, a.offset) if isinstance(a, Matrix) else (a,)))
+    operands = (b.buffer, b.offset(_UNIT), *((a.buffer, a.offset(_UNIT)) if isinstance(a, Matrix) else (a,)))
     adds = int(onto is not None) if adds is True else adds
     acc = asm(issue, adds, *operands, updates=onto, returns=like((64, width), jnp.float32))
     return Pending(lambda later=0: asm(lambda _: f"wgmma.wait_group.sync.aligned {later};", updates=acc))
 
 
-def _declare(name: str, matrix: Matrix, base: Any, offset: str) -> str:
-    """The low half of a descriptor: the address and the panel stride, in units of 16 bytes."""
+def _describe(name: str, matrix: Matrix, base: Any, offset: str) -> str:
+    """Declares a descriptor. Its low half holds the address and the panel stride."""
     return f"""
-        .reg .b64 {name}; .reg .b32 {name}_origin, {name}_low;
-        add.s32 {name}_origin, {base}, {offset};
-        bfe.u32 {name}_origin, {name}_origin, 4, 14;
-        or.b32 {name}_origin, {name}_origin, {matrix.panel_bytes // 16 << 16};"""
-
-
-def _describe(name: str, matrix: Matrix, step: int, along_rows: bool) -> str:
-    """The descriptor for one step of a contraction that runs down the stored rows, or along them."""
-    offset = step * 16 * ROW_BYTES if along_rows else step // 4 * matrix.panel_bytes + step % 4 * _STEP
-    return f"""
-        add.s32 {name}_low, {name}_origin, {offset // 16};
+        .reg .b64 {name}; .reg .b32 {name}_low, {name}_high;
+        bfe.u32 {name}_low, {base}, 4, 14;
+        add.s32 {name}_low, {name}_low, {matrix.panel_bytes // _UNIT << 16};
+        add.s32 {name}_low, {name}_low, {offset};
         mov.b64 {name}, {{{name}_low, {_DESCRIPTOR_HIGH}}};"""
+
+
+def _advance(name: str, matrix: Matrix, step: int, along_rows: bool) -> str:
+    """Moves a descriptor on to one step of a contraction that runs down the stored rows, or along them.
+
+    It is changed in place, or ptxas would set the high half anew for each step.
+    """
+
+    def offset(step: int) -> int:
+        return step * 16 * ROW_BYTES if along_rows else step // 4 * matrix.panel_bytes + step % 4 * _STEP
+
+    halves, distance = f"{{{name}_low, {name}_high}}", (offset(step) - offset(step - 1)) // _UNIT
+    move = f"mov.b64 {halves}, {name}; add.s32 {name}_low, {name}_low, {distance}; mov.b64 {name}, {halves};"
+    return move if step else ""

@@ -72,11 +72,12 @@ class Matrix:
     def panel_bytes(self) -> int:
         return self.buffer.shape[1] * ROW_BYTES
 
-    @property
-    def offset(self) -> Index:
-        """Bytes from the start of the buffer."""
-        slot_bytes, column_bytes = self.panel_bytes * self.panels, self.panel_bytes // panel(self.dtype)
-        return self.slot * slot_bytes + self.left * column_bytes + self.top * ROW_BYTES
+    def offset(self, unit: int = 1) -> Index:
+        """From the start of the buffer, in units of so many bytes."""
+        strides = self.panel_bytes * self.panels, self.panel_bytes // panel(self.dtype), ROW_BYTES
+        assert not any(stride % unit for stride in strides)
+        slot, column, row = (stride // unit for stride in strides)
+        return self.slot * slot + self.left * column + self.top * row
 
     @property
     def plain(self) -> Any:
@@ -113,7 +114,7 @@ class Matrix:
                 yield f"xor.b32 at, origin, {i % 4 * 32};"
                 yield f"stmatrix.sync.aligned.m8n8.x4.shared.b16 {address}, {group(registers)};"
 
-        asm(store, tile, self.buffer, self.offset)
+        asm(store, tile, self.buffer, self.offset())
 
 
 @twin(lambda: None)

@@ -151,7 +151,7 @@ def _zero_from(top: Index, target: Matrix) -> None:
             @inside bra.uni again;
             fence.proxy.async.shared::cta;"""
 
-    asm(zero, target.buffer, target.offset, top)
+    asm(zero, target.buffer, target.offset(), top)
 
 
 @twin(lambda source, place, height: None)

@@ -114,9 +114,12 @@ def test_paged_kernels_compile_cleanly_with_nothing_between_them(dim, queries, f
     assert offline.operations_in(program) - offline.NO_WORK - {"constant"} == {"custom-call"}
 
 
-@pytest.mark.parametrize("dim", [128, pytest.param(256, marks=pytest.mark.slow)])
-def test_fp8_compiles_cleanly_with_nothing_beside_it(dim, compiled_cleanly):
-    x = jax.ShapeDtypeStruct((4, 4096, 8, dim), jnp.float8_e4m3fn)
+@pytest.mark.parametrize(
+    ("dim", "length"),
+    [(128, 8192), *(pytest.param(*sizes, marks=pytest.mark.slow) for sizes in [(128, 1024), (256, 8192)])],
+)
+def test_fp8_compiles_cleanly_with_nothing_beside_it(dim, length, compiled_cleanly):
+    x = jax.ShapeDtypeStruct((4, length, 8, dim), jnp.float8_e4m3fn)
     descales = dict.fromkeys(("q_descale", "k_descale", "v_descale"), np.ones((4, 8), np.float32))
 
     def attend(x, descales):

@@ -15,6 +15,7 @@ from tests.problems import (
     dense,
     documents,
     dropout,
+    in_fp8,
     judge,
     normal,
     packed,
@@ -128,6 +129,24 @@ def test_the_smaller_tiles_that_leave_room_for_tables(backend, dim, length, bias
 def test_score_options_in_long_sequences(backend, dims, keys):
     options = {"softcap": 3.0, "alibi_slopes": slopes(4), "sinks": normal(4), **dropout(0.2)}
     check(dense(500, 700, heads=(4, 2), dims=dims, causal=True, learn=("sinks",), **options), backend)
+
+
+FP8_PROBLEMS = {
+    "window": dense(150, 700, dims=(96, 80), window=(520, 70), kv_starts=[131]),
+    "packed": packed(
+        [3, 8, 8, 270, 271], [0, 300, 399, 990, 990], tokens=(275, 991), dims=(128, 128), causal=True
+    ),
+    "options": dense(500, 700, heads=(4, 2), softcap=3.0, alibi_slopes=slopes(4), **dropout(0.2)),
+    "bias": dense(130, 600, dims=(128, 128), bias=normal(130, 600), causal=True),
+}
+
+
+@pytest.mark.parametrize("keys", [LONG])
+@pytest.mark.parametrize(
+    "name", [pytest.param("window", marks=[interpret, pytest.mark.slow]), "packed", "options", "bias"]
+)
+def test_fp8_in_long_sequences(backend, name):
+    check(in_fp8(FP8_PROBLEMS[name]), backend)
 
 
 @pytest.mark.parametrize("keys", [LONG])

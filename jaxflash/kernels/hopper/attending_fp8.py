@@ -27,7 +27,6 @@ if TYPE_CHECKING:
 
 _LARGEST_WEIGHT = 256  # Instead of 1, which would leave half of e4m3's exponents unused.
 _LEAST_SCALE = 2.0**-100  # As good as 0, but keeps a hidden score at -inf.
-_PIECE = 64  # Columns of the output. Two pieces fit in the registers that the scores leave.
 
 
 class _State(NamedTuple):
@@ -55,6 +54,7 @@ class Fp8Consumer:
         scale = jnp.maximum(jnp.abs(jnp.float32(scorer.scale)), _LEAST_SCALE)
         scorer = dataclasses.replace(scorer, scale=scale, is_scale_positive=True)
         q_slot, dim = kernel.query_slot(number, self.number).wait(), kernel.q_gmem.shape[-1]
+        holds_keys = bool(kernel.scoring.buffers) or kernel.out_gmem.shape[-1] <= 128
 
         def block(masked: bool, step: Index, state: _State) -> _State:
             def release_keys() -> None:
@@ -67,13 +67,13 @@ class Fp8Consumer:
             pending = ptx.matmul(q_slot.factor(dim), kernel.keys[step].factor(dim).T)
             values = kernel.values[step].wait()  # A later wait would part the softmax in two.
             products = pending.result()
-            if not kernel.scoring.buffers:
+            if not holds_keys:
                 release_keys()
             products = lax.cond(flips, jnp.negative, lambda x: x, products)
             patch = functools.partial(kernel.visited, number, self.number, step, step - first)
             here, scores = kernel.scoring.score(scorer, products, patch, masked)
             weights, shrink = Weights.online(scores, state.peak, _understated_maximum(scores, state.peak))
-            if kernel.scoring.buffers:
+            if holds_keys:
                 release_keys()
             total = state.total * softmax.across(shrink, state.total) + weights.sums
             rounded = ptx.to_fp8(weights.dropped(here).values)
@@ -93,18 +93,19 @@ class Fp8Consumer:
     ) -> jax.Array:
         """`out * shrink + weights @ V`. The next piece's matmul runs while one is added."""
         width, values = out.shape[1], slot.matrix(self.kernel.sizes.keys)
-        lefts, shrinks = range(0, width, _PIECE), ptx.any_but_one(shrink)
+        piece = max(self.kernel.sizes.keys // 2, 64)  # Two fit in the registers that the scores leave.
+        lefts, shrinks = range(0, width, piece), ptx.any_but_one(shrink)
         pending: list[ptx.Pending] = []
         pieces = []
         for i, left in enumerate(lefts):
             for top in lefts[len(pending) : i + 2]:
-                pending.append(ptx.matmul(weights, values.rows(top, min(_PIECE, width - top)).T))
+                pending.append(ptx.matmul(weights, values.rows(top, min(piece, width - top)).T))
             if i == 0:
                 meanwhile()
             product = pending[i].result(later=len(pending) - 1 - i)
             if left == lefts[-1]:
                 slot.release()
-            pieces.append(ptx.shrink_and_add(out[:, left : left + _PIECE], shrink, product, shrinks))
+            pieces.append(ptx.shrink_and_add(out[:, left : left + piece], shrink, product, shrinks))
         return jnp.concatenate(pieces, axis=1)
 
 

@@ -57,7 +57,12 @@ def transpose(source: Any, target: Any, warps: int) -> None:
             mad.lo.s32 y, y, 2, at; mad.lo.s32 y, x, 16, y;
             mad.lo.s32 to, y, {ROW_BYTES}, {target}; and.b32 y, y, 7; mad.lo.s32 to, y, 16, to;
             again: .pragma "nounroll";
-            mad.lo.s32 x, run, {16 * ROW_BYTES}, from; shl.b32 y, run, 4; xor.b32 y, y, to;"""
+            mad.lo.s32 x, run, {16 * ROW_BYTES}, from; shl.b32 y, run, 4;"""
+        if keys > ROW_BYTES:  # The target has several panels.
+            yield f"and.b32 y, y, {ROW_BYTES - 1}; xor.b32 y, y, to;"
+            yield f"shr.u32 at, run, 3; mad.lo.s32 y, at, {columns * ROW_BYTES}, y;"
+        else:
+            yield "xor.b32 y, y, to;"
         for lefts in itertools.batched(range(0, columns, 32), 2):
             loaded = [[f"in{4 * i + j}" for j in range(4)] for i in range(len(lefts))]
             for left, words in zip(lefts, loaded, strict=True):

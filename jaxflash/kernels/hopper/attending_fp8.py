@@ -40,9 +40,17 @@ class Fp8Consumer:
     kernel: "Attending"
     number: Index
 
+    @property
+    def turns(self) -> ptx.Turns:
+        sizes = self.kernel.sizes
+        return ptx.Turns(self.number, sizes.consumers if sizes.keys > 128 else 1)
+
     def run(self) -> None:
         self.kernel.tiles[0].wait().release()
+        self.turns.start()
+        self.turns.take()
         self.kernel.follow(self.attend, jnp.int32(0), first=1)
+        self.turns.pass_on()
 
     def attend(self, number: Index, first: Index) -> Index:
         """Goes through the blocks of one tile, from step `first`, and returns the next step."""
@@ -54,7 +62,7 @@ class Fp8Consumer:
         scale = jnp.maximum(jnp.abs(jnp.float32(scorer.scale)), _LEAST_SCALE)
         scorer = dataclasses.replace(scorer, scale=scale, is_scale_positive=True)
         q_slot, dim = kernel.query_slot(number, self.number).wait(), kernel.q_gmem.shape[-1]
-        holds_keys = bool(kernel.scoring.buffers) or kernel.out_gmem.shape[-1] <= 128
+        holds_keys = bool(kernel.scoring.buffers)
 
         def block(masked: bool, step: Index, state: _State) -> _State:
             def release_keys() -> None:
@@ -65,6 +73,7 @@ class Fp8Consumer:
                 kernel.keys[step + 1].wait(when=step + 1 < end)
 
             pending = ptx.matmul(q_slot.factor(dim), kernel.keys[step].factor(dim).T)
+            self.turns.pass_on()
             values = kernel.values[step].wait()  # A later wait would part the softmax in two.
             products = pending.result()
             if not holds_keys:
@@ -77,6 +86,9 @@ class Fp8Consumer:
                 release_keys()
             total = state.total * softmax.across(shrink, state.total) + weights.sums
             rounded = ptx.to_fp8(weights.dropped(here).values)
+            if self.turns.warpgroups > 1:
+                rounded = ptx.settle(rounded)
+            self.turns.take()
             return _State(
                 self.add_values(state.out, shrink, rounded, values, await_keys), weights.peak, total
             )

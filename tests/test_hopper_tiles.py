@@ -131,6 +131,13 @@ def test_score_options_in_long_sequences(backend, dims, keys):
     check(dense(500, 700, heads=(4, 2), dims=dims, causal=True, learn=("sinks",), **options), backend)
 
 
+def banded_table(table):
+    return {
+        "mask": lambda b, h, q, kv: abs(q - kv) < 200 + 150 * h,
+        "score_mod": lambda score, b, h, q, kv: score + table[(q - kv) % 16],
+    }
+
+
 FP8_PROBLEMS = {
     "window": dense(150, 700, dims=(96, 80), window=(520, 70), kv_starts=[131]),
     "packed": packed(
@@ -138,13 +145,17 @@ FP8_PROBLEMS = {
     ),
     "options": dense(500, 700, heads=(4, 2), softcap=3.0, alibi_slopes=slopes(4), **dropout(0.2)),
     "bias": dense(130, 600, dims=(128, 128), bias=normal(130, 600), causal=True),
+    "bias-of-keys": dense(130, 600, heads=(2, 1), bias=normal(1, 600)),
+    "segments": dense(600, heads=(2, 1), segment_ids=documents([(0, 400), (1, 170), (-1, 30)])),
+    "functions": dense(300, 900, heads=(2, 1), functions=banded_table, table=normal(16)),
 }
 
 
 @pytest.mark.parametrize("keys", [LONG])
 @pytest.mark.parametrize(
-    "name", [pytest.param("window", marks=[interpret, pytest.mark.slow]), "packed", "options", "bias"]
+    "name", [pytest.param(name, marks=[interpret] * (name == "window")) for name in FP8_PROBLEMS]
 )
+@pytest.mark.slow
 def test_fp8_in_long_sequences(backend, name):
     check(in_fp8(FP8_PROBLEMS[name]), backend)
 

@@ -42,8 +42,9 @@ class Fp8Consumer:
 
     @property
     def turns(self) -> ptx.Turns:
+        """A turn lasts from one block's `P V` to the next one's `Q K^T`."""
         sizes = self.kernel.sizes
-        return ptx.Turns(self.number, sizes.consumers if sizes.keys > 128 else 1)
+        return ptx.Turns(self.number, sizes.consumers if sizes.turns else 1)
 
     def run(self) -> None:
         self.kernel.tiles[0].wait().release()
@@ -62,7 +63,6 @@ class Fp8Consumer:
         scale = jnp.maximum(jnp.abs(jnp.float32(scorer.scale)), _LEAST_SCALE)
         scorer = dataclasses.replace(scorer, scale=scale, is_scale_positive=True)
         q_slot, dim = kernel.query_slot(number, self.number).wait(), kernel.q_gmem.shape[-1]
-        holds_keys = bool(kernel.scoring.buffers)
 
         def block(masked: bool, step: Index, state: _State) -> _State:
             def release_keys() -> None:
@@ -76,18 +76,18 @@ class Fp8Consumer:
             self.turns.pass_on()
             values = kernel.values[step].wait()  # A later wait would part the softmax in two.
             products = pending.result()
-            if not holds_keys:
+            if not kernel.scoring.buffers:
                 release_keys()
             products = lax.cond(flips, jnp.negative, lambda x: x, products)
             patch = functools.partial(kernel.visited, number, self.number, step, step - first)
             here, scores = kernel.scoring.score(scorer, products, patch, masked)
             weights, shrink = Weights.online(scores, state.peak, _understated_maximum(scores, state.peak))
-            if holds_keys:
+            if kernel.scoring.buffers:
                 release_keys()
             total = state.total * softmax.across(shrink, state.total) + weights.sums
             rounded = ptx.to_fp8(weights.dropped(here).values)
-            if self.turns.warpgroups > 1:
-                rounded = ptx.settle(rounded)
+            if kernel.sizes.turns:
+                rounded = ptx.settle(rounded)  # Or the softmax would sink into the turn.
             self.turns.take()
             return _State(
                 self.add_values(state.out, shrink, rounded, values, await_keys), weights.peak, total

@@ -19,6 +19,7 @@ class QueryTiles:
     keys: int
     slots: tuple[int, int, int]  # For each consumer's Q, for K and for V.
     raw: int = 0  # Slots for fp8 that has yet to be widened or transposed.
+    turns: bool = False  # Whether the consumers take turns in fp8, as they always do in 16 bits.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -65,7 +66,7 @@ FORWARD = [
     Row(256, 256, 0, QueryTiles(consumers=2, keys=32, slots=(1, 2, 2))),
 ]
 FP8_FORWARD = [
-    Row(128, 128, 3072, QueryTiles(consumers=2, keys=256, slots=(2, 2, 3), raw=1)),
+    Row(128, 128, 3072, QueryTiles(consumers=2, keys=256, slots=(2, 2, 3), raw=1, turns=True)),
     Row(128, 128, 0, QueryTiles(consumers=3, keys=128, slots=(2, 3, 3), raw=3)),
     Row(256, 128, 0, QueryTiles(consumers=3, keys=128, slots=(1, 2, 2), raw=2)),
     Row(256, 256, 0, QueryTiles(consumers=2, keys=128, slots=(1, 2, 3), raw=1)),

@@ -130,6 +130,16 @@ def test_fp8_compiles_cleanly_with_nothing_beside_it(dim, length, compiled_clean
     assert offline.operations_in(program) - offline.NO_WORK == {"custom-call"}
 
 
+def test_a_block_of_a_bias_may_be_wider_than_a_warp_copies_at_once(compiled_cleanly):
+    x, bias = jax.ShapeDtypeStruct((4, 8192, 8, 64), jnp.float8_e4m3fn), np.zeros((1, 8192), np.float32)
+
+    def attend(x, bias):
+        descales = dict.fromkeys(("q_descale", "k_descale", "v_descale"), 1.0)
+        return jaxflash.attention(x, x, x, bias=bias, backend="hopper", **descales)
+
+    assert compiled_cleanly(attend, x, bias)[1] == 1
+
+
 @pytest.mark.parametrize("dim", [128, pytest.param(256, marks=pytest.mark.slow)])
 def test_selection_compiles_cleanly(dim, compiled_cleanly):
     def both_passes(q, k, v, d_out, indices):

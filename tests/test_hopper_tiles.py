@@ -146,6 +146,9 @@ FP8_PROBLEMS = {
     "options": dense(500, 700, heads=(4, 2), softcap=3.0, alibi_slopes=slopes(4), **dropout(0.2)),
     "bias": dense(130, 600, dims=(128, 128), bias=normal(130, 600), causal=True),
     "bias-of-keys": dense(130, 600, heads=(2, 1), bias=normal(1, 600)),
+    "odd-bias-of-keys": dense(130, 603, heads=(2, 1), bias=normal(2, 1, 603)),
+    "short-bias-of-keys": dense(130, 603, heads=(2, 1), bias=normal(2, 1, 603, dtype=jnp.bfloat16)),
+    "narrow-mask": dense(300, 603, dims=(32, 32), mask=patchy_mask(300, 603)),
     "segments": dense(600, heads=(2, 1), segment_ids=documents([(0, 400), (1, 170), (-1, 30)])),
     "functions": dense(300, 900, heads=(2, 1), functions=banded_table, table=normal(16)),
 }

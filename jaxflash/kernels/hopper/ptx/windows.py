@@ -119,8 +119,8 @@ class Window:
                 .reg .pred go, exists, absent; mov.b32 lane, %laneid; mov.b64 corner, {source};"""
             for index, stride in zip(corner, source.strides, strict=False):
                 yield f"mov.b32 row, {index}; cvt.u64.u32 at, row; mad.lo.u64 corner, at, {stride}, corner;"
-            if pieces:
-                yield from self._sweep(source, buffer, count, length, 0, pieces, whole)
+            for first in range(0, pieces, 32):
+                yield from self._sweep(source, buffer, count, length, first, min(pieces - first, 32), whole)
             if not self._flush:
                 yield from self._sweep(source, buffer, count, length, pieces, 1, whole)
 
@@ -134,7 +134,7 @@ class Window:
     def _sweep(
         self, source: Pointer, buffer: Pointer, count: str, length: str, first: int, pieces: int, whole: bool
     ) -> Iterator[str]:
-        """Copies some pieces of each row, one a lane. Rows that lie alike share their arithmetic.
+        """Copies up to 32 pieces of each row, one a lane. Rows that lie alike share their arithmetic.
 
         If every piece is known to be `whole`, each takes one instruction instead of thirty.
         """

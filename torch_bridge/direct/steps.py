@@ -24,7 +24,7 @@ from jaxflash.tables import Table
 from torch_bridge.direct.layouts import Layout, layouts_of, spread
 from torch_bridge.direct.programs import Step
 
-_TUNED: list[Any] = [*tuning.FORWARD, *tuning.SINGLE_PASS, *tuning.QUERY_PASS]
+_TUNED: list[Any] = [*tuning.FORWARD, *tuning.FP8_FORWARD, *tuning.SINGLE_PASS, *tuning.QUERY_PASS]
 _THRESHOLDS = {row.keys * n for row in _TUNED for n in (1, 2)}
 # The lengths at which tiles change, with and without `causal`, and others close enough to meet every split.
 _LENGTHS = sorted({*_THRESHOLDS, *(round(128 * 1.3**n) for n in range(22))} - {0})

@@ -115,8 +115,7 @@ def test_paged_kernels_compile_cleanly_with_nothing_between_them(dim, queries, f
 
 
 @pytest.mark.parametrize(
-    ("dim", "length"),
-    [(128, 8192), *(pytest.param(*sizes, marks=pytest.mark.slow) for sizes in [(128, 1024), (256, 8192)])],
+    ("dim", "length"), [(128, 4096), (128, 8192), pytest.param(256, 4096, marks=pytest.mark.slow)]
 )
 def test_fp8_compiles_cleanly_with_nothing_beside_it(dim, length, compiled_cleanly):
     x = jax.ShapeDtypeStruct((4, length, 8, dim), jnp.float8_e4m3fn)

@@ -1,5 +1,7 @@
 """Direct launch on a Hopper GPU: one compilation for all sizes, no copies, graphs and threads."""
 
+import collections
+import ctypes
 import functools
 import os
 import random
@@ -27,8 +29,17 @@ from tests.tensors import (
     to_numpy,
 )
 from tests.test_torch_memory import LAYOUTS
-from torch_bridge import append_kv, flash_attn, paged_attention, plan_paged, raw, transport, varlen_attention
-from torch_bridge.direct import mosaic
+from torch_bridge import (
+    admission,
+    append_kv,
+    driver,
+    flash_attn,
+    paged_attention,
+    plan_paged,
+    raw,
+    varlen_attention,
+)
+from torch_bridge.direct import loading
 
 pytestmark = pytest.mark.hopper
 
@@ -78,8 +89,8 @@ def compilations(monkeypatch):
     monkeypatch.setattr(torch_bridge.verdicts, "remembered", {})
     torch_bridge.direct.programs._program.cache_clear()
     torch.manual_seed(0)
-    codes, load = [], mosaic.load
-    monkeypatch.setattr(mosaic, "load", lambda code: codes.append(code) or load(code))
+    codes, load = [], loading.load
+    monkeypatch.setattr(loading, "load", lambda name, code: codes.append(code) or load(name, code))
     return codes
 
 
@@ -387,17 +398,60 @@ def test_the_carve_out_of_multiprocessors_shrinks_the_grids(monkeypatch):
     assert_causal(results, *tensors)
 
 
-def test_a_failed_trial_falls_back_to_dlpack_with_one_warning(monkeypatch, compilations):
-    monkeypatch.delattr(mosaic.launch_context, "KERNEL_ARG_ID_ATTR")
-    transport.direct_gpu.cache_clear()
-    tensors = inputs(dtype=torch.float32)
+def test_a_failed_trial_falls_back_to_dlpack_until_one_succeeds(monkeypatch, compilations):
+    monkeypatch.setattr(admission, "_decided", {})
+    monkeypatch.setattr(admission, "_asked", collections.Counter())
+    tensors = inputs()
+    with monkeypatch.context() as broken, pytest.warns(jaxflash.FallbackWarning, match="a trial") as seen:
+        broken.setattr(loading, "load", None)
+        results = [differentiate(flash_attn, *tensors, causal=True) for _ in range(2)]
+    assert sum(x.category is jaxflash.FallbackWarning for x in seen) == 1 and not compilations
+    results += [differentiate(flash_attn, *tensors, causal=True) for _ in range(8)]
+    assert len(compilations) > 1
+    for x in (results[0], results[-1]):
+        assert_causal(x, *tensors)
+
+
+def test_hard_case_28_a_refused_launch_raises():
+    """A wait for the GPU ruins a capture, after which the driver takes no launch on that stream."""
+    subprocess.run([sys.executable, "-c", RUINED_CAPTURE], cwd=Path(__file__).parents[1], check=True)
+
+
+RUINED_CAPTURE = """
+import os, pytest, torch, torch_bridge
+q = torch.randn(2, 72, 4, 64, dtype=torch.bfloat16, device="cuda")
+torch_bridge.flash_attn(q, q, q)
+torch.cuda.set_stream(torch.cuda.Stream())
+torch.cuda.CUDAGraph.capture_begin(graph := torch.cuda.CUDAGraph())
+torch_bridge.flash_attn(q, q, q)  # The allocator keeps its memory for the next call.
+with pytest.raises(RuntimeError):
+    torch.cuda.synchronize()
+with pytest.raises(RuntimeError, match="kernel jaxflash_.*CUDA_ERROR_STREAM_CAPTURE_INVALIDATED"):
+    torch_bridge.flash_attn(q, q, q)
+os._exit(0)
+"""
+
+
+def current_context():
+    driver.call("cuCtxGetCurrent", ctypes.byref(context := ctypes.c_void_p()))
+    return context.value
+
+
+@pytest.mark.usefixtures("transport")
+def test_hard_case_36_a_green_context_serves_and_stays():
+    tensors, primary = inputs((2, 1000)), current_context()
+    torch.cuda.synchronize()
+    green = torch.cuda.GreenContext.create(num_sms=16, device_id=0)
+    green.set_context()
     try:
-        with pytest.warns(jaxflash.FallbackWarning, match="cannot launch kernels directly") as seen:
-            results = [differentiate(flash_attn, *tensors, backend="portable") for _ in range(2)]
+        context = current_context()
+        with torch.autograd.set_multithreading_enabled(False):  # The backward then runs in this thread too.
+            results = differentiate(flash_attn, *tensors, causal=True)
+        assert current_context() == context != primary
+        torch.cuda.current_stream().synchronize()
     finally:
-        transport.direct_gpu.cache_clear()
-    assert sum(x.category is jaxflash.FallbackWarning for x in seen) == 1
-    assert_tensors_accurate(results[1], *tensors)
+        green.pop_context()
+    assert_causal(results, *tensors)
 
 
 WITHOUT_JAX = """

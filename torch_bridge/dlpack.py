@@ -10,6 +10,7 @@ that a kernel on one of PyTorch's streams has yet to read it. So PyTorch allocat
 they are donated to XLA to be written in place.
 """
 
+import contextlib
 import functools
 import os
 from collections.abc import Callable, Hashable, Sequence
@@ -18,6 +19,7 @@ from typing import Any
 import jax
 import torch
 
+from torch_bridge import driver
 from torch_bridge.arguments import narrowed
 
 # XLA reads this when JAX starts its backends, and would otherwise take 75% of a GPU's memory.
@@ -34,7 +36,8 @@ def run(step: Step, spec: Hashable, *operands: Any) -> list[torch.Tensor]:
     device = tensors[0].device
     if device.type not in ALIGNMENT:
         raise ValueError(f"The tensors must be on a CPU or a CUDA device, but are on {device}.")
-    with torch.cuda.device_of(tensors[0]):
+    kept = driver.context_kept() if device.type == "cuda" else contextlib.nullcontext()
+    with kept, torch.cuda.device_of(tensors[0]):
         # This list keeps any copies alive until the caller's stream waits for the results.
         arrays = [jax.dlpack.from_dlpack(_plain(tensor)) for tensor in tensors]
         types = _result_types(step, spec, tree, tuple((x.shape, x.dtype) for x in arrays))

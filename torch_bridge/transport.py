@@ -4,20 +4,15 @@ Extras are tensors on the device, in the caller's shapes, or ints that the host 
 """
 
 import dataclasses
-import functools
-import importlib
-import os
-import warnings
 from collections.abc import Sequence
-from multiprocessing.pool import ThreadPool
 from typing import Any
 
 import torch
 
-from jaxflash.backends import FallbackWarning
 from jaxflash.ops.appending import Layout, Tokens
 from jaxflash.spec import Extras, Spec
 from torch_bridge import dlpack, xla
+from torch_bridge.admission import direct, direct_gpu
 from torch_bridge.arguments import FP8
 from torch_bridge.expanded import without_repeats
 from torch_bridge.verdicts import Verdict, signature
@@ -52,10 +47,12 @@ def _shortcut(finder: str, verdict: Verdict, tensors: Sequence[torch.Tensor], *i
     key = torch._C._get_sm_carveout_experimental(), *[signature(x, []) for x in into]
     if key not in verdict.shortcuts:
         gpu, program = direct_gpu(verdict.device), None
-        if gpu and verdict.needs_nothing_sent(tensors):
+        if gpu is None:  # A later trial may succeed.
+            return None
+        if verdict.needs_nothing_sent(tensors):
             static, *operands = verdict.call(tensors)
             static = leaving_room(static, operands[0]) if isinstance(static, Spec) else static
-            program = getattr(_direct(), finder)(gpu, static, *operands, *into)
+            program = getattr(direct(), finder)(gpu, static, *operands, *into)
         verdict.shortcuts[key] = program
     return verdict.shortcuts[key]
 
@@ -65,8 +62,8 @@ def forward(
 ) -> Sequence[torch.Tensor]:
     """`(out, lse)`."""
     spec, gpu = leaving_room(spec, q), direct_gpu(q.device)
-    if gpu and _direct().serves(spec, q, k, v, extras):
-        return _deliver(_direct().forward(gpu, spec, q, k, v, extras, into), into)
+    if gpu and direct().serves(spec, q, k, v, extras):
+        return _deliver(direct().forward(gpu, spec, q, k, v, extras, into), into)
     _refuse_capture(q.device)
     return _deliver(xla.forward(spec, q, k, v, extras), into)
 
@@ -87,8 +84,8 @@ def backward(
             "torch.no_grad()."
         )
     spec, gpu = leaving_room(_as_deterministic_as_asked(spec), q), direct_gpu(q.device)
-    if gpu and _direct().serves(spec, q, k, v, extras):
-        return _deliver(_direct().backward(gpu, spec, q, k, v, extras, saved, into), into)
+    if gpu and direct().serves(spec, q, k, v, extras):
+        return _deliver(direct().backward(gpu, spec, q, k, v, extras, saved, into), into)
     _refuse_capture(q.device)
     return _deliver(xla.backward(spec, q, k, v, extras, *saved), into)
 
@@ -96,7 +93,7 @@ def backward(
 def plan(device: torch.device, spec: Spec, heads: int, kv_heads: int, extras: Extras) -> torch.Tensor:
     """A plan's splits."""
     if gpu := direct_gpu(device):
-        return _direct().plan(gpu, spec, heads, kv_heads, extras)
+        return direct().plan(gpu, spec, heads, kv_heads, extras)
     _refuse_capture(device)
     return xla.plan(device, spec, heads, kv_heads, extras)
 
@@ -105,7 +102,7 @@ def append(layout: Layout, k_pages: torch.Tensor, v_pages: Any, tokens: Tokens) 
     """Writes into the cache, and returns the rotated queries, if any."""
     if gpu := direct_gpu(k_pages.device):
         torch.autograd.graph.increment_version([x for x in (k_pages, v_pages) if x is not None])
-        return _direct().append(gpu, layout, k_pages, v_pages, tokens)
+        return direct().append(gpu, layout, k_pages, v_pages, tokens)
     _refuse_capture(k_pages.device)
     return xla.append(layout, k_pages, v_pages, tokens)
 
@@ -117,7 +114,7 @@ def reason_to_copy(cache: torch.Tensor, backend: Any = None) -> str | None:
     size = cache.shape[-1] * cache.itemsize if cache.ndim > 3 else 1
     on_hopper = backend != "portable" and cache.itemsize < 4 and size % 16 == 0 and cache.shape[-1] <= 256
     if on_hopper and direct_gpu(cache.device):
-        return _direct().obstacle(cache) if cache.numel() else None
+        return direct().obstacle(cache) if cache.numel() else None
     return dlpack.reason_to_copy(cache)
 
 
@@ -126,34 +123,6 @@ def _as_deterministic_as_asked(spec: Spec) -> Spec:
     if torch.are_deterministic_algorithms_enabled():
         return dataclasses.replace(spec, deterministic=True)
     return spec
-
-
-@functools.cache
-def direct_gpu(device: torch.device) -> Any:
-    """The GPU, if kernels are launched on it directly. Its first use tries that."""
-    if device.type != "cuda" or os.environ.get("JAXFLASH_DIRECT_LAUNCH") == "0":
-        return None
-    if torch.cuda.get_device_capability(device) != (9, 0):
-        return None
-    try:
-        with ThreadPool(1) as elsewhere:  # Outside of the caller's modes.
-            return elsewhere.apply(_direct().tried, (device,))
-    except Exception as error:
-        if torch.cuda.is_current_stream_capturing():
-            raise RuntimeError("Call torch_bridge once before capturing it in a CUDA graph.") from error
-        warnings.warn(
-            f"torch_bridge cannot launch kernels directly with this JAX ({error!r}), and goes "
-            "through DLPack, which takes more host time and cannot be captured in a CUDA graph.",
-            FallbackWarning,
-            stacklevel=2,
-        )
-        return None
-
-
-@functools.cache
-def _direct() -> Any:
-    """Imported on first use, since Pallas and Mosaic take seconds to load."""
-    return importlib.import_module("torch_bridge.direct")
 
 
 def _refuse_capture(device: torch.device) -> None:

@@ -6,7 +6,7 @@
 | `small_sums` | adds up the gradients of the options |
 | `programs` | runs the launches of a step, which it has worked out once for each set of layouts |
 | `steps`, `layouts`, `recording` | work those out, by running jaxflash's host code without data |
-| `kernels`, `mosaic` | compile each kernel once, for all sizes and strides |
+| `kernels`, `mosaic`, `loading` | compile each kernel once, for all sizes and strides |
 | `devices`, `trial` | open a GPU, and try all of this on it |
 """
 

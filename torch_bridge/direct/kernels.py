@@ -13,7 +13,7 @@ import numpy as np
 from jaxflash.kernels.hopper import ptx
 from jaxflash.kernels.hopper.launching import Launch, ThroughXla
 from jaxflash.sizes import Size
-from torch_bridge.direct import mosaic
+from torch_bridge.direct import loading, mosaic
 from torch_bridge.direct.devices import Gpu
 from torch_bridge.direct.recording import Buffer
 
@@ -52,9 +52,12 @@ class Kernel(NamedTuple):
     tree: Any
     leaves: tuple[Any, ...]
 
+    @property
+    def launch(self) -> Launch:
+        return self.tree.unflatten(self.leaves)
+
     def lower(self) -> bytes:
-        launch: Launch = self.tree.unflatten(self.leaves)
-        arrays = [x for x in self.leaves if isinstance(x, _Array)]
+        launch, arrays = self.launch, [x for x in self.leaves if isinstance(x, _Array)]
 
         def body(_: Any, __: Any, refs: list[Any], *scratch: Any) -> None:
             seen = {x: x.seen_through(ref) for x, ref in zip(arrays, refs, strict=True)}
@@ -108,24 +111,24 @@ def bind(launch: Launch) -> Bound:
     )
 
 
-_compiled: dict[tuple[Gpu, Kernel], mosaic.Entry] = {}
+_compiled: dict[tuple[Gpu, Kernel], loading.Entry] = {}
 _compiling = threading.Lock()
 
 
-def compiled(gpu: Gpu, kernel: Kernel) -> mosaic.Entry | None:
+def compiled(gpu: Gpu, kernel: Kernel) -> loading.Entry | None:
     return _compiled.get((gpu, kernel))
 
 
 def compile_all(gpu: Gpu, kernels: Iterable[Kernel]) -> None:
     """Each kernel compiles while the next is lowered. New threads are also free of JAX's contexts."""
 
-    def load(code: bytes) -> mosaic.Entry:
+    def load(lowered: tuple[str, bytes]) -> loading.Entry:
         gpu.enter()
-        return mosaic.load(code)
+        return loading.load(*lowered)
 
     # Unlike an executor, this pool still serves a thread that outlives the main one.
     with _compiling, ThreadPool(_COMPILERS) as threads:
         missing = [x for x in dict.fromkeys(kernels) if compiled(gpu, x) is None]
         missing.sort(key=lambda x: -len(x.leaves))  # The large ones first.
-        entries = threads.imap(load, map(Kernel.lower, missing))
+        entries = threads.imap(load, ((x.launch.name, x.lower()) for x in missing))
         _compiled.update(zip(((gpu, x) for x in missing), entries, strict=True))

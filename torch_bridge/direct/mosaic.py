@@ -1,14 +1,12 @@
-"""Compiles a Pallas kernel for use without XLA. All use of JAX's private interfaces by this package is here.
+"""Lowers a Pallas kernel to a module that runs without XLA, through JAX's private interfaces.
 
-Mosaic lowers a kernel to a module with a host function, which takes a stream and an array of addresses,
-builds the TMA descriptors and launches. We append 64-bit integers to that array, and edit the module to take
-its sizes from them. The CUDA plugin's `MosaicGpuCompile` then turns it into a C function.
+Mosaic lowers a kernel to a module with a host function, which takes an array of addresses, builds the TMA
+descriptors and launches. We append 64-bit integers to that array, and edit the module to take its sizes from
+them.
 """
 
 import contextlib
-import ctypes
 import functools
-import importlib
 import io
 import types
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -16,15 +14,12 @@ from typing import Any
 from unittest import mock
 
 import jax
-from jax._src import xla_bridge
 from jax._src.lib import xla_client
 from jax.experimental.mosaic.gpu import core, launch_context
 from jax.interpreters import mlir
 from jaxlib.mlir import ir
 
 from jaxflash.kernels.hopper.ptx.strided import PLACEHOLDER
-
-type Entry = Callable[[int, bytes], None]  # Takes the stream, and the addresses followed by the integers.
 
 _PREFIX = "stable_mosaic_gpu."  # Of each operation in a serialised module.
 
@@ -46,10 +41,8 @@ def with_arguments(code: bytes, arrays: int, layouts: Mapping[int, Sequence[int]
         layouts: for an array's number, the numbers of the integers that are its sizes and then its strides.
         grid: the number of the integer that counts the blocks.
     """
-    context = mlir.make_ir_context()
-    context.allow_unregistered_dialects = True
-    with context, ir.Location.unknown():
-        module, i64 = ir.Module.parse(code), ir.IntegerType.get_signless(64)
+    with _parsed(code) as module:
+        i64 = ir.IntegerType.get_signless(64)
         (launch,) = _operations(module, _PREFIX + "gpu.launch")
         host = launch.parent.regions[0].blocks[0]
 
@@ -81,32 +74,28 @@ def with_arguments(code: bytes, arrays: int, layouts: Mapping[int, Sequence[int]
                 result.replace_all_uses_with(integer(number, as_index=True))
         if grid is not None:
             launch.operands[1] = integer(grid, as_index=True)  # The first is the stream.
-        module.operation.write_bytecode(edited := io.BytesIO(), desired_version=0)
-    return edited.getvalue()
+        return _bytecode(module)
 
 
-def load(code: bytes) -> Entry:
-    """Compiles a module for the current CUDA context. Other threads run meanwhile."""
-    compiled = plugin().MosaicGpuCompile(code, len(code))
-    if not compiled:
-        raise RuntimeError("Mosaic could not compile a kernel, and has logged why.")
-    launch = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_char_p)(compiled[1])
-    return functools.partial(launch, compiled[0])
+def with_function(code: bytes, function: str) -> bytes:
+    """Adds a function, given as MLIR's text, to a module."""
+    with _parsed(code) as module:
+        addition = core._run_serde_pass(ir.Module.parse(function), serialize=True)
+        module.body.append(addition.body.operations[0])
+        return _bytecode(module)
 
 
-@functools.cache
-def plugin() -> ctypes.CDLL:
-    xla_bridge._discover_and_register_pjrt_plugins()
-    library = ctypes.CDLL(_cuda_plugin()._get_library_path())
-    library.MosaicGpuCompile.argtypes = [ctypes.c_char_p, ctypes.c_int]
-    library.MosaicGpuCompile.restype = ctypes.POINTER(ctypes.c_void_p)
-    return library
+@contextlib.contextmanager
+def _parsed(code: bytes) -> Iterator[ir.Module]:
+    context = mlir.make_ir_context()
+    context.allow_unregistered_dialects = True
+    with context, ir.Location.unknown():
+        yield ir.Module.parse(code)
 
 
-def _cuda_plugin() -> Any:
-    with contextlib.suppress(ModuleNotFoundError):
-        return importlib.import_module("jax_plugins.xla_cuda13")
-    return importlib.import_module("jax_plugins.xla_cuda12")
+def _bytecode(module: ir.Module) -> bytes:
+    module.operation.write_bytecode(buffer := io.BytesIO(), desired_version=0)
+    return buffer.getvalue()
 
 
 @contextlib.contextmanager

@@ -13,10 +13,11 @@ import jax
 import torch
 
 from jaxflash.sizes import Size
+from torch_bridge import driver
 from torch_bridge.direct import kernels
 from torch_bridge.direct.devices import Gpu
 from torch_bridge.direct.layouts import Layout, keys_of, layouts_of
-from torch_bridge.direct.mosaic import Entry
+from torch_bridge.direct.loading import Entry
 from torch_bridge.direct.recording import Buffer, Recording, row_major
 
 _ALIGNMENT = 256  # Of each buffer in the scratch memory.
@@ -63,7 +64,7 @@ class Program:
         """Returns the step's results, on the current stream."""
         index = self.gpu.device.index
         if torch._C._cuda_getDevice() != index:
-            with torch.cuda.device(index):
+            with driver.context_kept(), torch.cuda.device(index):
                 return self(tensors)
         memories = [*tensors, *itertools.starmap(_allocate, self.new)]
         addresses, stream = [x.data_ptr() for x in memories], torch._C._cuda_getCurrentRawStream(index)

@@ -16,8 +16,8 @@ from jaxflash.indices import Index
 
 SCALAR = plgpu.Layout.WG_SPLAT  # One register. PTX may give each thread a value of its own.
 
-# From 0.12 on, JAX takes inline code to write every ref, unless it is told otherwise.
-_NOT_WRITTEN: dict[str, Any] = {"write": False} if jax.__version_info__ >= (0, 12) else {}
+# From 0.12.1 on, JAX takes inline code to write every ref, unless it is told otherwise.
+_NOT_WRITTEN: dict[str, Any] = {"write": False} if jax.__version_info__ >= (0, 12, 1) else {}
 READ_ONLY = plgpu.RefType(**_NOT_WRITTEN)
 
 PLACEHOLDER = "jaxflash.argument"  # The attribute that holds an `Argument`'s number.

@@ -1,5 +1,6 @@
 """What is known of the device that a call is compiled for."""
 
+import contextlib
 import re
 from typing import Any, NamedTuple
 
@@ -41,6 +42,13 @@ def current_target(platform: str | None = None) -> Target:
             return target
     assert platform is not None
     return Target(platform)
+
+
+def as_default(device: Any) -> contextlib.AbstractContextManager[Any]:
+    """Makes a GPU the default device, if that is of another kind. Pallas too lowers for the default."""
+    if device is None or device.platform == "cpu" or device.device_kind == get_default_device().device_kind:
+        return contextlib.nullcontext()
+    return jax.default_device(device)
 
 
 def processors(platform: str | None = None) -> int:

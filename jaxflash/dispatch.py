@@ -15,7 +15,7 @@ import jax.numpy as jnp
 from jax._src.config import _check_vma
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
-from jax.sharding import AbstractMesh, PartitionSpec
+from jax.sharding import AbstractMesh, Mesh, PartitionSpec
 
 from jaxflash import backends, devices
 from jaxflash.spec import CLOSED_OVER, TABLES, Extras, Gradients, Spec
@@ -137,14 +137,22 @@ def without_mesh(mesh: AbstractMesh) -> contextlib.AbstractContextManager[Any]:
     return jax.sharding.use_abstract_mesh(AbstractMesh((), (), abstract_device=mesh.abstract_device))
 
 
+def _device_of(axis_context: Any) -> Any:
+    """A device on which the program that is being lowered will run. An abstract mesh names none."""
+    if isinstance(mesh := getattr(axis_context, "mesh", None), Mesh):
+        return mesh.devices.flat[0]
+    assigned = getattr(axis_context, "device_assignment", None)
+    return assigned[0] if assigned else None
+
+
 def _lower(platform: str, ctx: Any, *values: Any, step: Step, spec: Spec, tree: Any) -> Any:
     """Traces the kernels on plain shapes: they work on one shard, and know nothing of a mesh."""
-    target = devices.current_target(platform)
 
     def launch(*leaves: jax.Array) -> list[jax.Array]:
-        return jax.tree.leaves(_launch(target, step, spec, tree.unflatten(leaves)))
+        return jax.tree.leaves(_launch(devices.current_target(platform), step, spec, tree.unflatten(leaves)))
 
     with (
+        devices.as_default(_device_of(ctx.module_context.axis_context)),
         without_mesh(jax.sharding.get_abstract_mesh()),
         _check_vma(False),  # Within `shard_map`, Pallas would ask over which mesh axes each result varies.
         jax.enable_x64(False),  # The kernels count in 32 bits, whatever the program around them does.

@@ -28,9 +28,18 @@ _H100 = """
 
 
 @functools.cache
-def h100():
+def _device(description):
     jax.devices()  # Loads the CUDA plugin.
-    return topologies.get_topology_desc("h100", "cuda", target_config=_H100, topology="1x1x1").devices[0]
+    return topologies.get_topology_desc("gpu", "cuda", target_config=description, topology="1x1x1").devices[0]
+
+
+def h100():
+    return _device(_H100)
+
+
+def a100():
+    """Enough of one to lower for."""
+    return _device(_H100.replace("H100 80GB HBM3", "A100-SXM4-80GB").replace("major: 9", "major: 8"))
 
 
 def compile_for_h100(function, *arguments):

@@ -14,8 +14,10 @@ import jaxflash
 from jaxflash import backends, devices
 from jaxflash.kernels import portable
 from jaxflash.spec import Gradients
+from tests import offline
 from tests.accuracy import differentiate, on_cpu
 from tests.problems import dense, dropout, normal, packed, slopes
+from torch_bridge.versions import cuda_plugin
 
 pytestmark = pytest.mark.newest
 needs_triton = pytest.mark.skipif(bool(portable.missing_lowering()), reason="this JAX has no Triton lowering")
@@ -77,6 +79,24 @@ def test_arrays_on_the_cpu_run_there_whatever_the_default_device():
     assert jaxflash.attention(*arrays).device.platform == "cpu"
     with pytest.raises(ValueError, match=r"needs a Hopper GPU.*CPU"):
         jaxflash.attention(*arrays, backend="hopper")
+
+
+@needs_triton
+@pytest.mark.skipif(cuda_plugin() is None, reason="needs JAX's CUDA plugin")
+@pytest.mark.parametrize("placed", ["alone", "on a mesh", "within shard_map"])
+@pytest.mark.parametrize(
+    ("own", "default", "compiler"), [("a100", "h100", "triton"), ("h100", "a100", "mosaic")]
+)
+def test_hard_case_35_the_arrays_device_decides(own, default, compiler, placed):
+    own, default = getattr(offline, own)(), getattr(offline, default)()
+    function, mesh, spec = jaxflash.attention, jax.sharding.Mesh([own], "x"), jax.P("x")
+    sharding = jax.sharding.SingleDeviceSharding(own) if placed == "alone" else jax.NamedSharding(mesh, spec)
+    if placed == "within shard_map":
+        function = jax.shard_map(function, mesh=mesh, in_specs=spec, out_specs=spec)
+    shapes = [jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding) for x in HALF]
+    with jax.default_device(default):
+        text = jax.jit(function).lower(*shapes).as_text()
+    assert re.findall(r"custom_call @\S*(triton|mosaic)", text) == [compiler]
 
 
 @pytest.mark.parametrize(

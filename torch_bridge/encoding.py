@@ -25,27 +25,27 @@ def encode(arguments: dict[str, Any]) -> Encoded:
 
 
 def _text(x: Any, lists: dict[str, list[Any]]) -> str:
-    if isinstance(x, np.ndarray | np.generic):
+    """Dynamo traces this. It cannot follow a union of types, nor ask whether a tensor is a NumPy dtype."""
+    if isinstance(x, (np.ndarray, np.generic)):
         x = torch.as_tensor(x.copy()) if x.ndim else x.item()
         x = x.float() if isinstance(x, torch.Tensor) and x.dtype == torch.float64 else x
+    if isinstance(x, torch.Tensor):
+        lists["Tensor"].append(x)
+        return "'Tensor'"
     if isinstance(x, enum.Enum):  # A precision.
         x = x.name if "_" in x.name else x.name.lower()
-    if isinstance(x, np.dtype | type):
+    if isinstance(x, (np.dtype, type)):
         x = f"torch.{np.dtype(x).name}"
     if isinstance(x, PagedPlan):
         return "{0: " + _text((x.splits, x.num_splits, x.sm_margin), lists) + "}"
-    if isinstance(x, tuple | list | range):
+    if isinstance(x, (tuple, list, range)):
         entries = "".join([_text(entry, lists) + ", " for entry in x])
         return f"({entries})" if isinstance(x, tuple) else f"[{entries}]"
     if x is None or isinstance(x, bool):
         return f"{x}"
-    if isinstance(x, str | torch.dtype):
+    if isinstance(x, (str, torch.dtype)):
         return f"'{x}'"
-    for kind, types in (
-        ("Tensor", torch.Tensor),
-        ("int", (int, torch.SymInt)),
-        ("float", (float, torch.SymFloat)),
-    ):
+    for kind, types in (("int", (int, torch.SymInt)), ("float", (float, torch.SymFloat))):
         if isinstance(x, types):
             lists[kind].append(x)
             return f"'{kind}'"

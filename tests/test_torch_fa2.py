@@ -5,6 +5,7 @@ import inspect
 import math
 
 import jax
+import numpy as np
 import pytest
 import torch
 
@@ -72,7 +73,8 @@ MASKING = "is_causal window_left window_right softcap"
 OP_ARGUMENTS = {
     "mha_fwd": f"q k v out alibi_slopes p_dropout softmax_scale {MASKING} return_softmax gen",
     "mha_varlen_fwd": "q k v out cu_seqlens_q cu_seqlens_k seqused_k leftpad_k block_table alibi_slopes "
-    f"max_seqlen_q max_seqlen_k p_dropout softmax_scale zero_tensors {MASKING} return_softmax gen",
+    f"max_seqlen_q max_seqlen_k p_dropout softmax_scale zero_tensors {MASKING} return_softmax gen "
+    "num_splits",
     "mha_bwd": f"dout q k v out lse dq dk dv alibi_slopes p_dropout softmax_scale {MASKING} deterministic "
     "gen rng_state",
     "mha_varlen_bwd": "dout q k v out lse dq dk dv cu_seqlens_q cu_seqlens_k alibi_slopes max_seqlen_q "
@@ -155,6 +157,25 @@ def test_the_defaults():
     assert_follows(oracle.dense, {"out": out}, q, *kv.unbind(2))
     out, _, probs, _ = ops.mha_fwd(q, *kv.unbind(2), return_softmax=True)
     assert_follows(oracle.dense, {"out": out, "probs": probs}, q, *kv.unbind(2), probs=probs.abs())
+
+
+@pytest.mark.parametrize("holder", [torch.tensor, int32, np.array])
+def test_hard_case_34_numbers_may_come_in_tensors_and_arrays(holder):
+    q, kv, _ = inputs("dense")
+    k, v = kv.unbind(2)
+    expected = torch_bridge.flash_attn_func(q, k, v, window_size=(5, 0), softcap=3.0)
+    window, softcap, no = holder([5, 0]), holder(3), holder(0)
+    for out in (
+        torch_bridge.flash_attn_func(q, k, v, no, causal=no, window_size=window, softcap=softcap),
+        torch_bridge.flash_attn_func(q, k, v, window_size=tuple(window), softcap=3.0, deterministic=no),
+        torch_bridge.flash_attn(q, k, v, window=(5, 0), softcap=softcap, dropout_rate=no, causal=no),
+        ops.mha_fwd(q, k, v, None, None, no, None, no, *window, softcap)[0],
+    ):
+        assert torch.equal(out, expected)
+    other = torch_bridge.flash_attn(q, k, v, window=(5, 0), softcap=holder(0) + 1)
+    assert not torch.equal(other, expected)
+    open_sides = torch_bridge.flash_attn_func(q, k, v, window_size=holder([-1, -1]), softcap=no)
+    assert torch.equal(open_sides, torch_bridge.flash_attn_func(q, k, v))
 
 
 @pytest.mark.parametrize("layout", ["dense", "varlen"])
@@ -273,6 +294,15 @@ def test_the_varlen_op_with_a_block_table(dropout_p):
     )
     assert_follows(expected, {"out": out, "lse": lse} | probs, *blocks())
     assert out is buffer
+
+
+def test_hard_case_34_the_varlen_op_takes_num_splits():
+    rest = None, 17, 22, 0.0, None, False, False, -1, -1, 0.0, False, None
+    out, *_ = ops.mha_varlen_fwd(*blocks(), None, CU_Q, CU_K, None, None, TABLE, *rest, 2)
+    assert_follows(functools.partial(paged, starts=[0, 0, 0], stops=[4, 6, 22]), {"out": out}, *blocks())
+    q, kv, _ = inputs("varlen")
+    out, *_ = ops.mha_varlen_fwd(q, *kv.unbind(1), None, CU_Q, CU_K, None, None, None, *rest, 0)
+    assert_follows(expectation("varlen"), {"out": out}, q, *kv.unbind(1))
 
 
 def test_padding_there_and_back():

@@ -105,6 +105,7 @@ def test_decode(held):
     [
         (3, {"causal": True}, True),
         (3, {"window_size": (-1, 1)}, True),
+        (3, {"window_size": torch.tensor([5, -1]), "num_splits": torch.tensor(2)}, True),
         (3, {}, False),
         (3, {"window_size": (ROOM, -1)}, False),
         (2, {"causal": True}, True),

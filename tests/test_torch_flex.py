@@ -360,7 +360,7 @@ def test_other_derivatives_and_export_raise():
         ({"query": lambda q: q[:, :3]}, ValueError, "3.*2|2.*3"),
         ({"query": lambda q: q[:1]}, ValueError, "key has a batch of 2"),
         ({"query": lambda q: None}, TypeError, "query must be a torch.Tensor"),
-        ({"scale": torch.tensor(1.0)}, TypeError, "scale.*Python number"),
+        ({"scale": torch.ones(2)}, TypeError, "scale must be one number"),
         ({"block_mask": causal}, TypeError, "Pass a function as mask_mod"),
         ({"block_mask": create_block_mask(causal, 1, 1, 128, ROWS, "cpu")}, ValueError, "made for shape"),
         ({"block_mask": create_block_mask(causal, 3, 1, ROWS, ROWS, "cpu")}, ValueError, "made for shape"),

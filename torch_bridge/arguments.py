@@ -1,6 +1,7 @@
 """Puts tensors through jaxflash's own argument checks, without handing them to JAX."""
 
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -21,6 +22,7 @@ FP8 = torch.float8_e4m3fn
 INT32 = torch.iinfo(torch.int32)
 _UNCHECKED = (*REAL, *DESCALES, "plan.splits")  # Integers whose values are never read on the host.
 _COMPILED_IN = ("softcap", "dropout_rate", "heads", "kv_heads", "q_len", "num_splits", "sm_margin")
+_COMPILED_IN += ("causal", "deterministic", "batch_invariant", "rotary_interleaved")
 
 
 def common_device(**tensors: Any) -> torch.device:
@@ -36,9 +38,15 @@ def common_device(**tensors: Any) -> torch.device:
     return devices[0]
 
 
-def check_number(name: str, x: Any) -> None:
-    if isinstance(x, torch.Tensor):
-        raise TypeError(f"{name} is compiled in, so it must be a Python number, but got a tensor.")
+def number(name: str, x: Any) -> Any:
+    """An argument that is compiled in. A tensor or array of one element is read on the host."""
+    if not isinstance(x, (torch.Tensor, np.ndarray)):
+        return x
+    if math.prod(x.shape) != 1:
+        raise TypeError(f"{name} must be one number, but has shape {tuple(x.shape)}.")
+    if getattr(x, "requires_grad", False):
+        raise TypeError(f"{name} is compiled in, so it cannot be a tensor that requires a gradient.")
+    return x.item()
 
 
 def result_dtype(q: torch.Tensor) -> torch.dtype:
@@ -71,7 +79,7 @@ class StandIns:
 
     def number_of(self, x: Any) -> int | None:
         """Which of the `tensors` it stands for, if any."""
-        return next((number for number, y in enumerate(self._stand_ins) if x is y), None)
+        return next((n for n, y in enumerate(self._stand_ins) if x is y), None)
 
     def _to_jax(self, name: str, x: Any) -> Any:
         if isinstance(x, torch.Size):
@@ -91,10 +99,9 @@ class StandIns:
                 f"mask must be a tensor of booleans, but got a {type(x).__name__}. "
                 "torch_bridge.flex_attention takes a function, as mask_mod."
             )
+        x = number(name, x) if name in _COMPILED_IN else x
         if not isinstance(x, torch.Tensor):
             return x
-        if name in _COMPILED_IN:
-            check_number(name, x)
         if x.layout != torch.strided or x.is_nested:
             raise TypeError(f"{name} must be a dense tensor, but is {'nested' if x.is_nested else x.layout}.")
         if x.dtype == torch.float64:

@@ -9,7 +9,7 @@ import torch
 
 import jaxflash
 from jaxflash.ops.options import check_rate
-from torch_bridge.arguments import Integers, check_number
+from torch_bridge.arguments import Integers, number
 
 # Hashes of the latest states in which callers' own generators gave a key.
 _STATES: collections.deque[int] = collections.deque(maxlen=1 << 16)
@@ -62,8 +62,7 @@ def key_for_call(device: torch.device, rate: Any, key: Any, generator: Any) -> t
         _check_key(key)
         return key
     if not (isinstance(rate, float) and 0 <= rate <= 1):
-        check_number("dropout_rate", rate)
-        rate = rate if torch.compiler.is_compiling() else check_rate(rate)
+        rate = rate if torch.compiler.is_compiling() else check_rate(number("dropout_rate", rate))
     return draw_dropout_key(device, generator) if rate else None
 
 

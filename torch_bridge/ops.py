@@ -10,7 +10,7 @@ import torch
 from torch import Generator, Tensor
 
 from torch_bridge import raw
-from torch_bridge.fa2 import arguments, pages, probabilities, results
+from torch_bridge.fa2 import arguments, pages, probabilities, results, scheduling
 from torch_bridge.fa2.arguments import DENSE, OFFSETS, PACKED, Length, Names, check_axes, score_options
 from torch_bridge.fa2.kvcache import flash_attn_with_kvcache
 
@@ -26,6 +26,7 @@ _NAMES = {
     "window_size": "(window_left, window_right)",
     "kv_lengths": "seqused_k",
     "kv_starts": "leftpad_k",
+    "plan.num_splits": "num_splits",
     "k_cache": "kcache",
     "v_cache": "vcache",
     "cache_seqlens": "seqlens_k",
@@ -88,11 +89,13 @@ def mha_varlen_fwd(
     softcap: float = 0.0,
     return_softmax: bool = False,
     gen: Generator | None = None,
+    num_splits: int = 0,
 ) -> Four:
     """The forward of `flash_attn_varlen_func`, with the results of `mha_fwd`.
 
     Of a sequence's keys, those from `leftpad_k` up to `seqused_k` exist. Tokens of no sequence always get
-    output 0 and lse `-inf`, which is what `zero_tensors` asks for.
+    output 0 and lse `-inf`, which is what `zero_tensors` asks for. As in flash-attn, `num_splits` counts only
+    with `block_table`.
     """
     with Names(_NAMES | {"kv_lengths": "cu_seqlens_k.diff()"} if seqused_k is None else _NAMES):
         check_axes(PACKED, q=q)
@@ -103,7 +106,8 @@ def mha_varlen_fwd(
         if block_table is not None:
             options["kv_lengths"] = pages.key_counts(k, v, block_table, cu_seqlens_q, cu_seqlens_k, seqused_k)
             if not (p_dropout or return_softmax):
-                result, lse = pages.attend(q, k, v, block_table, return_lse=True, **options)
+                plan = scheduling.plan_for(q, len(block_table), None, num_splits)
+                result, lse = pages.attend(q, k, v, block_table, plan=plan, return_lse=True, **options)
                 lse = arguments.heads_first(lse)
                 return _deliver(result, out), lse, q.new_empty(0), results.rng_state(q, None)
             k, v, cu_seqlens_k = pages.gather(k, v, block_table)

@@ -4,10 +4,13 @@ import numbers
 import re
 from typing import Any
 
+import numpy as np
 import torch
 
+from torch_bridge.arguments import number
+
 type Length = int | torch.Tensor
-type WindowSize = tuple[int, int]
+type WindowSize = tuple[Length, Length] | torch.Tensor
 
 
 class Names:
@@ -40,6 +43,7 @@ def score_options(
     """The options that every call has. As in flash-attn, the slopes are not trained."""
     if isinstance(alibi_slopes, torch.Tensor) and alibi_slopes.requires_grad:
         alibi_slopes = alibi_slopes.detach()
+    softcap = number("softcap", softcap)
     return {
         "scale": softmax_scale,
         "causal": causal,
@@ -50,8 +54,10 @@ def score_options(
 
 
 def window(window_size: WindowSize) -> tuple[int | None, int | None] | None:
-    if isinstance(window_size, (tuple, list)) and len(window_size) == 2:
-        left, right = window_size
+    """As in flash-attn, bounds that come in tensors are read on the host."""
+    sides = window_size.tolist() if isinstance(window_size, (torch.Tensor, np.ndarray)) else window_size
+    if isinstance(sides, (tuple, list)) and len(sides) == 2:
+        left, right = number("window_size", sides[0]), number("window_size", sides[1])
         if is_int(left) and is_int(right):
             bounds = None if left < 0 else left, None if right < 0 else right
             return None if left < 0 and right < 0 else bounds

@@ -81,7 +81,7 @@ def flash_attn_with_kvcache(
     arguments.check_axes(DENSE, q=q)
     arguments.check_axes(pages.CACHE, k_cache=k_cache, v_cache=v_cache)
     options = arguments.score_options(softmax_scale, causal, window_size, softcap, alibi_slopes)
-    plan = scheduling.plan_for(q, scheduler_metadata, num_splits)
+    plan = scheduling.plan_for(q, q.shape[0], scheduler_metadata, num_splits)
     table, room = _table(block_table, cache_batch_idx, k_cache.shape[1])
     held = lengths = room if cache_seqlens is None else scheduling.check_lengths(cache_seqlens)
     _check_new_tokens(q, k, v, cache_seqlens, rotary_cos is not None or rotary_sin is not None)
@@ -92,7 +92,8 @@ def flash_attn_with_kvcache(
             (k, k_divisor), (v, v_divisor) = _to_append(k, k_descale), _to_append(v, v_descale)
             lengths = held + k.shape[1]
             # flash-attn takes a window that reaches past the whole cache for no window.
-            advancing = q.shape[1] == 1 or causal or 0 <= window_size[0] < room or 0 <= window_size[1] < room
+            bounds = options["window"] or ()
+            advancing = q.shape[1] == 1 or causal or any(x is not None and x < room for x in bounds)
             with_keys = rotary_cos is not None and advancing and q.shape[1] == k.shape[1]
             appended = append_kv(
                 k,

@@ -8,7 +8,7 @@ import torch
 from torch_bridge.fa2 import arguments
 from torch_bridge.fa2.arguments import Names
 from torch_bridge.paged import paged_attention
-from torch_bridge.transport import reason_to_copy
+from torch_bridge.transport import direct_gpu, reason_to_copy
 
 CACHE = "blocks", "block_size", "kv_heads", "dim"
 TABLE = "batch", "blocks"
@@ -49,6 +49,25 @@ def attend(
 ) -> Any:
     with Names(_NAMES):
         return paged_attention(q, usable("k", k), usable("v", v), block_table, **options)
+
+
+def as_slots(k: torch.Tensor, v: torch.Tensor, cu_seqlens_k: Any, seqused_k: Any) -> dict[str, Any]:
+    """Dense or packed keys as a contiguous cache, in the arguments of `paged_attention`.
+
+    Packed sequences all lie in one slot, each from its own start.
+    """
+    if cu_seqlens_k is None:
+        lengths = k.new_full((len(k),), k.shape[1], dtype=torch.int32) if seqused_k is None else seqused_k
+        places = {"page_table": None, "kv_lengths": lengths}
+    else:
+        k, v, starts, ends = k[None], v[None], cu_seqlens_k[:-1], cu_seqlens_k[1:]
+        ends = ends if seqused_k is None else ends.minimum(starts + seqused_k)
+        places = {"page_table": torch.zeros_like(starts), "kv_starts": starts, "kv_lengths": ends}
+    if direct_gpu(k.device) is None:  # Over DLPack, each size of a cache compiles.
+        spare = (1 << (k.shape[1] - 1).bit_length()) - k.shape[1]
+        k, v = (torch.nn.functional.pad(x, (0, 0, 0, 0, 0, spare)) for x in (k, v))
+    k, v = (x.clone(memory_format=torch.contiguous_format) if reason_to_copy(x) else x for x in (k, v))
+    return places | {"k_pages": k, "v_pages": v}
 
 
 def gather(

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 
 from jaxflash import PagedPlan
+from torch_bridge.arguments import number
 from torch_bridge.fa2 import arguments
 from torch_bridge.fa2.arguments import Length, Names, WindowSize
 from torch_bridge.paged import plan_paged
@@ -80,19 +81,21 @@ def get_scheduler_metadata(
         )
 
 
-def plan_for(q: torch.Tensor, metadata: PagedPlan | None, num_splits: int) -> PagedPlan | None:
+def plan_for(
+    q: torch.Tensor, sequences: int, metadata: PagedPlan | None, num_splits: int
+) -> PagedPlan | None:
     """A call's own `num_splits` overrides that of its metadata. This launches nothing."""
     if metadata is not None and not isinstance(metadata, PagedPlan):
         raise TypeError(
             "scheduler_metadata must come from torch_bridge.get_scheduler_metadata, but got "
             f"{type(metadata).__name__}."
         )
-    if _splits(num_splits) is None:
+    if (splits := _splits(num_splits)) is None:
         return metadata
     if metadata is not None:
-        return PagedPlan(metadata.splits, num_splits, metadata.sm_margin)
-    unread: Any = q.new_empty(q.shape[0], dtype=torch.int32)
-    return PagedPlan(unread, num_splits)
+        return PagedPlan(metadata.splits, splits, metadata.sm_margin)
+    unread: Any = q.new_empty(sequences, dtype=torch.int32)
+    return PagedPlan(unread, splits)
 
 
 def check_lengths(cache_seqlens: Any) -> Length:
@@ -102,6 +105,7 @@ def check_lengths(cache_seqlens: Any) -> Length:
 
 
 def _splits(num_splits: int) -> int | None:
+    num_splits = number("num_splits", num_splits)
     if not arguments.is_int(num_splits):
         raise TypeError(f"num_splits must be an int, or 0 for any, but got {type(num_splits).__name__}.")
     return num_splits if num_splits > 0 else None

@@ -12,7 +12,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 from jaxflash.ops.arguments import flag
 from jaxflash.spec import Backend
 from torch_bridge import expanded
-from torch_bridge.arguments import FP8, autocast_dtype, cast, check_number, common_device
+from torch_bridge.arguments import FP8, autocast_dtype, cast, common_device, number
 from torch_bridge.autograd import refuse_functorch
 from torch_bridge.flex import blocks
 from torch_bridge.flex.autograd import attend
@@ -84,7 +84,7 @@ def _attend(
     if get_proxy_mode() is not None or torch._C._get_tracing_state() is not None:
         raise NotImplementedError("torch_bridge.flex_attention cannot be exported, or traced into a graph.")
     device = common_device(query=q, key=k, value=v)
-    check_number("scale", options["scale"])
+    options["scale"] = number("scale", options["scale"])
     q, k, v = _in_kernel_layout(q, k, v, flag("enable_gqa", gqa))
     verdict, _ = judge_attention({"q": q, "k": k, "v": v, **options})
 

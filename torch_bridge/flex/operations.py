@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import torch
 from jax import lax
 
 type Table = dict[str, Callable[..., Any]]
@@ -26,11 +27,19 @@ def _abs(x: Any) -> Any:
 
 
 def _clamp(x: Any, low: Any = None, high: Any = None) -> Any:
-    """PyTorch's has slope 1 at the bounds."""
+    """On a bound its slope is 1. From torch 2.14 on it is 0 on a number, and shared with a tensor."""
     if not _is_float(x):
         return jnp.clip(x, low, high)
-    x = x if low is None else jnp.where(x < low, low, x)
-    return x if high is None else jnp.where(x > high, high, x)
+    for bound, inside, nearer in ((low, operator.gt, jnp.maximum), (high, operator.lt, jnp.minimum)):
+        if bound is None:
+            continue
+        if torch.__version__ < "2.14":
+            x = jnp.where(inside(bound, x), bound, x)
+        elif isinstance(bound, jax.Array):
+            x = nearer(x, bound)
+        else:
+            x = jnp.where(inside(bound, x) | (x == bound), bound, x)
+    return x
 
 
 def _divide(x: Any, y: Any, rounding_mode: str | None = None) -> Any:

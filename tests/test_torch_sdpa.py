@@ -5,13 +5,14 @@ operators, their autograd formulas and `varlen_attn` reach them, but `scaled_dot
 """
 
 import functools
+import inspect
 import itertools
 
 import pytest
 import torch
 import torch.nn.functional as F
 from torch.nn import attention
-from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.attention import SDPBackend, sdpa_kernel, varlen
 from torch.nn.attention.bias import causal_lower_right
 from torch.nn.attention.varlen import AuxRequest, varlen_attn
 from torch.utils.checkpoint import checkpoint
@@ -26,10 +27,11 @@ from tests.tensors import (
     assert_same,
     assert_tensors_accurate,
     inputs,
+    normal,
     one_worker,
     to_numpy,
 )
-from torch_bridge import draw_dropout_key, dropout_mask, raw, sdpa, xla
+from torch_bridge import draw_dropout_key, dropout_mask, raw, sdpa, serving, xla
 
 pytestmark = [
     one_worker,
@@ -43,6 +45,9 @@ OPERATORS = [
     "aten::_scaled_dot_product_flash_attention",
     "aten::_scaled_dot_product_flash_attention_backward",
 ]
+VARLEN_TAKES = inspect.signature(varlen_attn).parameters
+GROUPED = {"enable_gqa": True} if "enable_gqa" in VARLEN_TAKES else {}
+needs_paging = pytest.mark.skipif("block_table" not in VARLEN_TAKES, reason="needs torch 2.12")
 
 
 @pytest.fixture
@@ -68,6 +73,7 @@ def ran(active, monkeypatch):
 
     for name in ("forward", "backward"):
         monkeypatch.setattr(raw, name, functools.partial(spy, getattr(raw, name), name))
+    monkeypatch.setattr(serving, "attend", functools.partial(spy, serving.attend, "paged"))
     return names
 
 
@@ -223,11 +229,75 @@ def test_varlen_attn(window_size, options, ran):
         **{"cu_seq_q": cu_q, "cu_seq_k": cu_k, "max_q": TOKENS - 30, "max_k": TOKENS - 60},
         window_size=window_size,
         scale=options.get("scale"),
+        **GROUPED,
     )
     results = differentiate(attend, *tensors)
     assert ran == ["forward", "backward"]
     results["lse"] = attend(*tensors[:3], return_aux=AuxRequest(lse=True))[1].T
     assert_tensors_accurate(results, *tensors, cu_seqlens_q=cu_q, cu_seqlens_k=cu_k, **options)
+
+
+def in_pages(packed, cu_k, page_size=16):
+    """Each sequence's keys in pages of its own, in reverse order, with NaN in the unused rows."""
+    width = -(-int(cu_k.diff().max()) // page_size)
+    slots = packed.new_full((len(cu_k) - 1, width * page_size, *packed.shape[1:]), torch.nan)
+    for slot, (start, stop) in zip(slots, itertools.pairwise(cu_k.tolist()), strict=True):
+        slot[: stop - start] = packed[start:stop]
+    table = torch.arange(len(slots) * width, dtype=torch.int32, device=DEVICE).flip(0).view(-1, width)
+    return slots.view(-1, page_size, *packed.shape[1:]).flip(0), table
+
+
+@needs_paging
+@pytest.mark.parametrize("into", [False, True], ids=["varlen_attn", "varlen_attn_out"])
+@pytest.mark.parametrize(("paged", "num_splits"), [(True, None), (True, 1), (False, 1), (False, 4)])
+def test_hard_case_31_varlen_attn_with_pages_splits_and_a_buffer(paged, num_splits, into, ran):
+    (q, k, v, _), cu_q, cu_k = inputs((TOKENS,)), offsets(0, 30, 30, TOKENS), offsets(0, 50, 60, TOKENS)
+    options = {
+        "window_size": (-1, 0),
+        "num_splits": num_splits,
+        "return_aux": AuxRequest(lse=True),
+        **GROUPED,
+    }
+    arguments = q, k, v, cu_q, cu_k, TOKENS, TOKENS
+    if paged:
+        (k_pages, table), (v_pages, _) = in_pages(k, cu_k), in_pages(v, cu_k)
+        arguments = q, k_pages, v_pages, cu_q, None, TOKENS, TOKENS
+        options |= {"block_table": table, "seqused_k": cu_k.diff()}
+    buffer = torch.stack([q * torch.nan] * 2, 1)[:, 0]
+    attend = functools.partial(varlen.varlen_attn_out, buffer) if into else varlen_attn
+    out, lse = attend(*arguments, **options)
+    assert ran == ["paged" if paged or num_splits == 1 else "forward"] and (out is buffer) == into
+    results = {"out": out, "lse": lse.T}
+    assert_tensors_accurate(results, q, k, v, cu_seqlens_q=cu_q, cu_seqlens_k=cu_k, causal=True)
+
+
+@pytest.mark.usefixtures("active")
+def test_one_split_gives_a_sequence_the_same_bits_in_any_batch_and_trains():
+    """It calls the operators' functions itself, so that it also runs on a PyTorch without `num_splits`."""
+    q, k, v, d_out = inputs((TOKENS,))
+
+    def attend(cu, *tensors):
+        return sdpa.flash_forward(*tensors, cu, cu, TOKENS, TOKENS, 0.0, True, False, num_splits=1)[:2]
+
+    out, lse = attend(cu := offsets(0, 5, 75, TOKENS), q, k, v)
+    alone = attend(offsets(0, 70), *(x[5:75] for x in (q, k, v)))
+    assert torch.equal(alone[0], out[5:75]) and torch.equal(alone[1], lse[:, 5:75])
+    d_lse, rest = normal(HEADS, TOKENS), (cu, cu, TOKENS, TOKENS, 0.0, True, None, None)
+    gradients = sdpa.flash_backward(d_out, q, k, v, out, lse, *rest, grad_logsumexp=d_lse)
+    results = dict(zip(("out", "dq", "dk", "dv"), (out, *gradients), strict=True))
+    assert_tensors_accurate(results, q, k, v, d_out, d_lse.T, cu_seqlens_q=cu, causal=True)
+
+
+@pytest.mark.usefixtures("active")
+def test_values_of_another_head_dim_run_if_the_meta_kernel_knows_them():
+    q, k, v, _ = inputs(v_dim=32)
+    arguments = None, None, ROWS, ROWS, 0.0, True, False
+    if aten._flash_attention_forward(*(x.to("meta") for x in (q, k, v)), *arguments)[0].shape == q.shape:
+        with pytest.raises(ValueError, match="same head dim"):
+            aten._flash_attention_forward(q, k, v, *arguments)
+    else:
+        out = like_meta(aten._flash_attention_forward, q, k, v, *arguments)[0]
+        assert_tensors_accurate({"out": out}, q, k, v, causal=True)
 
 
 @pytest.mark.usefixtures("active")
@@ -276,8 +346,10 @@ def test_seqused_k_and_alibi_serve_inference_and_refuse_training(packed):
 @pytest.mark.usefixtures("active")
 def test_what_the_operators_cannot_express_raises():
     q, k, v, _ = inputs()
-    with pytest.raises(ValueError, match="same head dim"):
-        operator()(q, k, v[..., :1])
+    with pytest.raises(ValueError, match="block_table needs seqused_k"):
+        sdpa.flash_forward(
+            q, k, v, None, None, ROWS, ROWS, 0.0, True, False, block_table=offsets(0, 1)[:, None]
+        )
     with pytest.raises(ValueError, match="given together"):
         aten._flash_attention_forward(q[0], k[0], v[0], offsets(0, ROWS), None, ROWS, ROWS, 0.0, True, False)
     with pytest.raises(ValueError, match="must have 4 axes"):

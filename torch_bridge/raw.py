@@ -30,13 +30,14 @@ def backward(
     lse: torch.Tensor,
     d_out: torch.Tensor,
     *,
+    d_lse: torch.Tensor | None = None,
     into: Buffers = (),
     **options: Any,
 ) -> Sequence[torch.Tensor]:
     """`(dq, dk, dv)`."""
     verdict, tensors = _judge(q, k, v, options)
     spec, q, k, v, extras = verdict.call(tensors)
-    return transport.backward(spec, q, k, v, extras, (out, lse, d_out, None), into)
+    return transport.backward(spec, q, k, v, extras, (out, lse, d_out, d_lse), into)
 
 
 def _judge(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, options: dict[str, Any]) -> Any:

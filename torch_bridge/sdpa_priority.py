@@ -1,0 +1,58 @@
+"""Makes PyTorch prefer its flash backend, which on Hopper it would rank behind cuDNN."""
+
+import contextlib
+from collections.abc import Iterator
+from unittest import mock
+
+import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+
+@contextlib.contextmanager
+def flash_first() -> Iterator[None]:
+    """Only the order changes: cuDNN keeps the calls that flash cannot take, and `sdpa_kernel` still wins."""
+    # The key of a compiled graph on disk leaves the order out, so an earlier run's choice would come back.
+    tag = torch.compiler.config.cache_key_tag + "+pallas"
+    with _in_sdpa(), _in_varlen_attn(), torch.compiler.config.patch(cache_key_tag=tag):
+        yield
+
+
+@contextlib.contextmanager
+def _in_sdpa() -> Iterator[None]:
+    """PyTorch ranks the backends anew in its first choice for CUDA tensors, whatever order was set before.
+
+    So we have it choose once, and put our order back. That waits until the program starts CUDA, since it may
+    yet fork or select its GPUs.
+    """
+    stock, active = torch._C._get_sdp_priority_order(), True
+
+    def settle() -> None:
+        nonlocal stock
+        if active:
+            before = torch._C._get_sdp_priority_order()
+            with torch._C._DisableTorchDispatch(), sdpa_kernel(SDPBackend.MATH):
+                torch._fused_sdp_choice(*[torch.empty(0, 1, 1, 8, device="cuda")] * 3)
+            if (ranked := torch._C._get_sdp_priority_order()) != before:
+                stock = ranked
+                _put_first(before[0])
+
+    _put_first(int(SDPBackend.FLASH_ATTENTION))
+    torch.cuda._lazy_call(settle)
+    try:
+        yield
+    finally:
+        active = False
+        torch._C._set_sdp_priority_order(stock)
+
+
+def _put_first(backend: int) -> None:
+    torch._C._set_sdp_priority_order(sorted(torch._C._get_sdp_priority_order(), key=backend.__ne__))
+
+
+def _in_varlen_attn() -> contextlib.AbstractContextManager[object]:
+    """It has an order of its own. From torch 2.15 on it follows SDPA's, if told that a user has set that."""
+    from torch.nn.attention import varlen  # It imports Dynamo, which takes seconds.
+
+    if hasattr(varlen, "_is_sdp_priority_order_active"):
+        return mock.patch.object(varlen, "_is_sdp_priority_order_active", lambda: True)
+    return mock.patch.object(varlen, "_should_use_cudnn", lambda device_index: False)

@@ -19,6 +19,9 @@ class Pattern:
     window: tuple[int | None, int | None] | None = None
     documents: torch.Tensor | None = None  # `[batch, tokens]`: which packed sequence each token is of.
     chunks: tuple[torch.Tensor, int] | None = None  # Where each row's first chunk starts, and their size.
+    # `[batch, tokens]`: the `position_ids` that the conditions compare, if they do not compare indices.
+    positions: torch.Tensor | None = None
+    placed: bool = False  # Whether a condition has settled `positions`.
 
 
 def recognise(predicate: Callable[..., Any]) -> Pattern | None:
@@ -34,29 +37,47 @@ def recognise(predicate: Callable[..., Any]) -> Pattern | None:
 
 def _narrow(pattern: Pattern, expression: Any) -> bool:
     """Adds a condition to `pattern`, and tells whether it could."""
-    ungrouped = pattern.documents is None and pattern.chunks is None
     match expression:
         case ("&", left, right):
             return _narrow(pattern, left) and _narrow(pattern, right)
         case ("true",) | (">=", "q", 0):
-            pass
-        case ("<=", "kv", "q"):
-            pattern.causal = True
-        case (">", "kv", ("-", "q", size)) if isinstance(size, int) and pattern.window is None:
-            pattern.window = size - 1, None
-        case ("<=", ("abs", ("-", "q", "kv")), reach) if isinstance(reach, int) and pattern.window is None:
-            pattern.window = reach, reach
-        case ("==", ("[]", ids, "batch", "q"), ("[]", kv_ids, "batch", "kv")) if ids is kv_ids and ungrouped:
+            return True
+        case (">=", ("[]", positions, "batch", "q"), 0):  # The bidirectional mask, of packed sequences.
+            q, kv = ("[]", positions, "batch", "q"), ("[]", positions, "batch", "kv")
+        case ("==", ("[]", ids, "batch", "q"), ("[]", kv_ids, "batch", "kv")) if pattern.documents is None:
             pattern.documents = ids
+            return ids is kv_ids
+        case (">", kv, ("-", q, size)) if isinstance(size, int) and pattern.window is None:
+            pattern.window = size - 1, None
+        case ("<=", ("abs", ("-", q, kv)), reach) if isinstance(reach, int) and pattern.window is None:
+            pattern.window = reach, reach
+        case ("<=", kv, q):
+            pattern.causal = True
         case (
             "==",
-            ("//", ("-", "kv", ("[]", kv_starts, "batch")), kv_size),
-            ("//", ("-", "q", ("[]", starts, "batch")), size),
-        ) if starts is kv_starts and isinstance(size, int) and size == kv_size and ungrouped:
+            ("//", ("-", kv, ("[]", kv_starts, "batch")), kv_size),
+            ("//", ("-", q, ("[]", starts, "batch")), size),
+        ) if starts is kv_starts and isinstance(size, int) and size == kv_size and pattern.chunks is None:
             pattern.chunks = starts, size
         case _:
             return False
-    return True
+    return _place_tokens(pattern, q, kv)
+
+
+def _place_tokens(pattern: Pattern, q: Any, kv: Any) -> bool:
+    """Whether `q` and `kv` are the query's and the key's places, counted as in the other conditions."""
+    match q, kv:
+        case "q", "kv":
+            positions = None
+        case ("[]", positions, "batch", "q"), ("[]", kv_positions, "batch", "kv") if (
+            positions is kv_positions
+        ):
+            pass
+        case _:
+            return False
+    if not pattern.placed:
+        pattern.placed, pattern.positions = True, positions
+    return pattern.positions is positions
 
 
 def _apply(operator: str, *operands: Any) -> "_Symbol":

@@ -9,6 +9,8 @@ from torch.utils._pytree import tree_map_only
 
 from torch_bridge.predicates import Pattern, recognise
 
+_ALL = slice(None)
+
 
 @dataclasses.dataclass(eq=False)
 class Visibility:
@@ -56,8 +58,8 @@ class Visibility:
         """This mask within the runs of equal numbers in `documents`, `[batch, tokens]`."""
         ids = documents.to(torch.int32)
         cu_seqlens = None
-        if _can_read(ids):
-            starts = (ids.diff(prepend=ids[:, :1] - 1) != 0).flatten()
+        if can_read(ids):
+            starts = _changes(ids).flatten()
             cu_seqlens = torch.cat([starts, starts.new_ones(1)]).nonzero().flatten().to(torch.int32)
         return self.with_segments(ids, ids, cu_seqlens)
 
@@ -71,7 +73,7 @@ class Visibility:
             return self
         if position_ids.ndim != 2 or position_ids.shape[1] != queries:
             return self
-        if not _can_read(position_ids):
+        if not can_read(position_ids):
             restarts = _restarts(position_ids, batch)
             if self.kv_starts is not None and self.kv_lengths is not None:  # They may hide nothing.
                 restarts = restarts & (self.kv_lengths - self.kv_starts == keys).all()
@@ -85,14 +87,14 @@ class Visibility:
             self._restarts = position_ids, self.packed(restarts.cumsum(-1)) if restarts[:, 1:].any() else None
         return self._restarts[1] or self
 
-    def additive(self) -> torch.Tensor:
-        """The whole mask: 0 where a key is seen, and the dtype's lowest number elsewhere."""
-        _, _, queries, keys = self.shape
+    def additive(self, rows: slice = _ALL) -> torch.Tensor:
+        """The mask of some or all queries: 0 where a key is seen, and the dtype's lowest number elsewhere."""
+        batch, _, queries, keys = self.shape
         kv = torch.arange(keys, device=self.device)
         offset = keys - queries if self.q_offset is None else self.q_offset
-        q = torch.arange(queries, device=self.device)[:, None] + _by_row(offset)
+        q = torch.arange(queries, device=self.device)[rows, None] + _by_row(offset)
         left, right = self.window or (None, None)
-        seen = torch.ones(self.shape, dtype=torch.bool, device=self.device)
+        seen = torch.ones((batch, 1, q.shape[-2], keys), dtype=torch.bool, device=self.device)
         if self.causal:
             seen &= kv <= q
         if left is not None:
@@ -102,9 +104,9 @@ class Visibility:
         if self.kv_lengths is not None:
             seen &= (kv >= _by_row(self.kv_starts)) & (kv < _by_row(self.kv_lengths))
         if self.segment_ids is not None:
-            seen &= self.segment_ids[0][:, None, :, None] == self.segment_ids[1][:, None, None, :]
+            seen &= self.segment_ids[0][:, None, rows, None] == self.segment_ids[1][:, None, None, :]
         if self.mask is not None:
-            seen &= self.mask
+            seen &= self.mask.expand(-1, -1, queries, -1)[:, :, rows]
         return torch.zeros_like(seen, dtype=self.dtype).masked_fill(~seen, torch.finfo(self.dtype).min)
 
     def to(self, *args: Any, **kwargs: Any) -> Any:
@@ -116,6 +118,16 @@ class Visibility:
             return self
         moved = tree_map_only(torch.Tensor, lambda x: x.to(target.device), vars(self))
         return Visibility(**moved | {"device": target.device, "_restarts": None})
+
+    def __getitem__(self, index: Any) -> Any:
+        """Gemma 4 slices out the queries whose logits it keeps. The other queries' rows are never built."""
+        slices = isinstance(index, tuple) and len(index) == 4 and all(isinstance(x, slice) for x in index)
+        if not slices or not all(_is_whole(index[axis]) for axis in (0, 1, 3)):
+            return self.additive()[index]
+        if _is_whole(index[2]):
+            return self
+        packed = None if self._restarts is None else self._restarts[1]  # As the layers before saw it.
+        return (packed or self).additive(index[2])
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or not hasattr(torch.Tensor, name):
@@ -133,13 +145,13 @@ def _on_additive(name: str) -> Callable[..., Any]:
 
 
 for _name in (
-    "getitem",
     "add",
     "radd",
     "sub",
     "rsub",
     "mul",
     "rmul",
+    "truediv",
     "neg",
     "eq",
     "ne",
@@ -178,7 +190,7 @@ def describe_mask(
     steady = q_length == 1 and not allow_is_causal_skip
     pattern = None if use_vmap else recognise(mask_function)  # `use_vmap` marks a model's own overlay.
     seen = Visibility((batch_size, 1, q_length, kv_length), dtype, torch.device(device))
-    if pattern is None:
+    if pattern is None or not _fits_kernels(pattern, q_length, kv_length):
         from transformers.masking_utils import sdpa_mask
 
         pattern = Pattern()
@@ -195,6 +207,11 @@ def describe_mask(
         seen.q_offset = offset
     if attention_mask is not None:
         _hide_padding(seen, attention_mask[:, kv_offset : kv_offset + kv_length], steady)
+    if pattern.chunks is not None and pattern.documents is not None:
+        starts, size = pattern.chunks
+        places = torch.arange(q_length, device=device) if pattern.positions is None else pattern.positions
+        ids = (_changes(pattern.documents) | _changes((places - starts[:, None]) // size)).cumsum(-1).int()
+        return seen.with_segments(ids, ids)
     if pattern.chunks is not None:
         starts, size = pattern.chunks
         q_ids, kv_ids = (
@@ -205,6 +222,22 @@ def describe_mask(
     return seen if pattern.documents is None else seen.packed(pattern.documents)
 
 
+def _fits_kernels(pattern: Pattern, queries: int, keys: int) -> bool:
+    """Whether the pattern's packing is of self-attention, and its positions differ as the indices do.
+
+    They do where positions rise by one within each packed sequence. transformers finds the sequences by that
+    rule, so a trace, which cannot look, relies on it.
+    """
+    documents, positions = pattern.documents, pattern.positions
+    if documents is None:
+        return positions is None
+    if not documents.shape[1] == queries == keys:
+        return False
+    if positions is None or not can_read(positions):
+        return True
+    return bool(((positions.diff() == 1) | (documents.diff() != 0)).all())
+
+
 def _hide_padding(seen: Visibility, present: torch.Tensor, steady: bool) -> None:
     """Bounds each row's keys, and adds a mask only for holes between the bounds."""
     keys = seen.shape[-1]
@@ -213,7 +246,7 @@ def _hide_padding(seen: Visibility, present: torch.Tensor, steady: bool) -> None
     ends = torch.where(present, index + 1, 0).amax(-1)
     starts = torch.where(present, index, ends[:, None]).amin(-1)
     padded = holes = True
-    if _can_read(present):
+    if can_read(present):
         count, spanned = torch.stack([present.sum(), (ends - starts).sum()]).tolist()
         padded, holes = count < present.numel(), count < spanned
     if padded or steady:
@@ -223,15 +256,24 @@ def _hide_padding(seen: Visibility, present: torch.Tensor, steady: bool) -> None
         seen.mask = present if seen.mask is None else seen.mask & present
 
 
+def _changes(ids: torch.Tensor) -> torch.Tensor:
+    """Where a run of equal numbers starts in each row of `ids`."""
+    return ids.diff(prepend=ids[:, :1] - 1) != 0
+
+
 def _restarts(position_ids: torch.Tensor, batch: int) -> torch.Tensor:
     return (position_ids == position_ids.amin(-1, keepdim=True)).expand(batch, -1)
+
+
+def _is_whole(index: slice) -> bool:
+    return index.start in (None, 0) and index.stop is None and index.step is None
 
 
 def _by_row(x: Any) -> Any:
     return x.view(-1, 1, 1, 1) if isinstance(x, torch.Tensor) else x
 
 
-def _can_read(x: torch.Tensor) -> bool:
+def can_read(x: torch.Tensor) -> bool:
     """Whether the host may wait for `x`: not while compiling, exporting or capturing a graph."""
     from transformers.utils.import_utils import is_tracing
 

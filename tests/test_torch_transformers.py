@@ -14,7 +14,7 @@ import transformers
 from transformers import AutoModel, AutoModelForCausalLM, AutoModelForSeq2SeqLM, AutoTokenizer, masking_utils
 
 from tests.tensors import DEVICE, one_worker
-from torch_bridge import huggingface, predicates, register_transformers, visibility
+from torch_bridge import huggingface, keywords, predicates, register_transformers, visibility
 from torch_bridge.visibility import Visibility, describe_mask
 
 pytestmark = one_worker
@@ -49,6 +49,29 @@ FAMILIES = {
     },
     "modernbert": {"local_attention": 6, "cls_token_id": None, "sep_token_id": None},
     "bloom": {},
+    "inkling2_text": {
+        "swa_num_attention_heads": 2,
+        "swa_num_key_value_heads": 1,
+        "swa_head_dim": DIM,
+        "sliding_window_size": WINDOW,
+        "layer_types": ["hybrid_sliding", "hybrid"],
+        "unpadded_vocab_size": VOCABULARY,
+        "moe_intermediate_size": 16,
+        "n_routed_experts": 2,
+        "num_experts_per_tok": 2,
+    },
+    "deepseek_v32": {
+        "num_hidden_layers": 1,  # So that the indexer's input, and its choice, is the same for any attention.
+        "num_key_value_heads": 2,
+        "head_dim": DIM // 2,
+        "qk_rope_head_dim": DIM // 2,
+        "qk_nope_head_dim": DIM // 2,
+        "v_head_dim": DIM,
+        "q_lora_rank": 16,
+        "kv_lora_rank": 16,
+        "index_head_dim": DIM,
+        "index_topk": 4,
+    },
 }
 
 
@@ -212,6 +235,69 @@ def test_a_model_with_attention_of_its_own_gets_the_eager_mask():
     assert_like_eager("bloom", forward(BOTH, attention_mask=BOTH))
 
 
+@pytest.mark.parametrize(
+    ("family", "sizes"),
+    [
+        ("falcon", {}),
+        ("gptj", {"rotary_dim": 8}),
+        ("gpt_neo", {"attention_types": [[["global"], 2]], "num_layers": 2}),
+        ("git", {"vision_config": {"hidden_size": 24, "intermediate_size": 8, "num_hidden_layers": 1}}),
+    ],
+)
+def test_hard_case_37_a_table_of_attention_classes_is_explained(family, sizes, monkeypatch):
+    monkeypatch.delitem(SIZES, "head_dim")  # Falcon derives it.
+    monkeypatch.setitem(FAMILIES, family, sizes)
+    source = vars(sys.modules[type(tiny(family, "eager")).__module__])
+    if any(name.endswith("ATTENTION_CLASSES") for name in source):
+        with pytest.raises(ValueError, match=r'AttentionInterface\. Use attn_implementation=.*"eager"'):
+            tiny(family)
+    else:  # transformers has moved the model to the interface.
+        assert_like_eager(family, forward(BOTH, attention_mask=BOTH))
+
+
+def test_hard_case_37_the_other_parts_of_such_a_model_take_pallas(calls):
+    sizes = {"hidden_size": 2 * DIM, "num_attention_heads": 2, "num_hidden_layers": 1, "image_size": 32}
+    config = transformers.GitVisionConfig(**sizes, attn_implementation="pallas")
+    model = transformers.GitVisionModel(config).to(DEVICE, DTYPE)
+    with torch.no_grad():
+        model(torch.ones(1, 3, 32, 32, dtype=DTYPE, device=DEVICE))
+    assert calls == [{"flash_attn"}]
+
+
+def test_registering_again_wraps_nothing_again():
+    check = transformers.PreTrainedModel.get_correct_attn_implementation
+    register_transformers()
+    assert transformers.PreTrainedModel.get_correct_attn_implementation is check
+
+
+@pytest.mark.skipif(
+    not hasattr(transformers, "Inkling2TextConfig"), reason="this transformers has no Inkling 2"
+)
+def test_hard_case_33_a_model_with_a_sink_for_each_query():
+    assert_like_eager("inkling2_text", forward(gradients=True))
+
+
+def test_hard_case_33_an_indexer_holds_or_is_refused():
+    if hasattr(masking_utils, "build_attention_mask_from_topk"):
+        assert_like_eager("deepseek_v32", forward(BOTH, attention_mask=BOTH))
+    else:  # The layer puts its top-k into the mask only for "eager" and "sdpa".
+        with pytest.raises(NotImplementedError, match="selects its keys by indices"):
+            tiny("deepseek_v32")(TOKENS)
+
+
+@pytest.mark.parametrize("compiled", [False, True], ids=["eager", "compiled"])
+def test_hard_case_33_keywords_for_others_pass_through(compiled):
+    extras = {"num_items_in_batch": TOKENS.sum(), "image_sizes": TOKENS, "sample_weights": TOKENS.float()}
+
+    def run(model):
+        if compiled:
+            torch.compiler.reset()
+            model.compile(fullgraph=True, backend="eager")
+        return forward(**extras, task="summary", use_cache=False)(model)
+
+    assert_like_eager("llama", run, forward(), num_hidden_layers=1)
+
+
 def test_dropout_follows_the_seed_and_only_in_training():
     model = tiny("llama", attention_dropout=0.5).train()
 
@@ -358,6 +444,93 @@ def test_packing_holds_in_a_compiled_model(inputs):
     assert_like_eager("llama", run, eager, num_hidden_layers=1)
 
 
+MAKERS = {
+    "causal": masking_utils.create_causal_mask,
+    "window": masking_utils.create_sliding_window_causal_mask,
+    "chunks": masking_utils.create_chunked_causal_mask,
+    "bidirectional": masking_utils.create_bidirectional_mask,
+    "two-sided window": masking_utils.create_bidirectional_sliding_window_mask,
+}
+
+
+def mask_config(attention):
+    sizes = {"sliding_window": WINDOW, "attention_chunk_size": 3}
+    return transformers.LlamaConfig(**SIZES, **sizes, attn_implementation=attention)
+
+
+def make_mask(name, config, queries, padding=None, cache=None, position_ids=None):
+    embeds = torch.zeros(2, queries, 1, device=DEVICE)
+    between = (None,) if "bidirectional" in MAKERS[name].__name__ else ()  # No encoder states.
+    return MAKERS[name](config, embeds, padding, *between, cache, position_ids=position_ids)
+
+
+def assert_eager_mask(seen, eager):
+    """Eager attention has no mask where every key is seen."""
+    assert torch.equal(seen.additive(), torch.zeros(seen.shape, device=DEVICE) if eager is None else eager)
+    assert seen.mask is None or seen.mask.shape[2] == 1
+
+
+def test_hard_case_32_a_long_packed_row_becomes_offsets():
+    positions = torch.arange(16384, device=DEVICE)[None] % 512
+    embeds = torch.zeros(1, 16384, 1, device=DEVICE)
+    seen = masking_utils.create_causal_mask(mask_config("pallas"), embeds, None, None, positions)
+    assert seen.causal and seen.mask is None and not seen.is_ragged
+    assert seen.cu_seqlens.tolist() == list(range(0, 16385, 512))
+
+
+@pytest.mark.parametrize("compiled", [False, True], ids=["eager", "compiled"])
+@pytest.mark.parametrize("name", MAKERS)
+def test_hard_case_32_no_stock_mask_is_dense(name, compiled):
+    torch.compiler.reset()
+    make = torch.compile(make_mask, fullgraph=True, backend="eager") if compiled else make_mask
+    ours, eager = mask_config("pallas"), mask_config("eager")
+    jumps = rows("234567123789", "000120123456")  # Sequences that start at other positions than 0.
+    for inputs in (
+        {},
+        {"padding": BOTH},
+        {"position_ids": POSITIONS},
+        {"position_ids": jumps},
+        {"position_ids": POSITIONS[:1]},
+    ):
+        assert_eager_mask(make(name, ours, LENGTH, **inputs), make_mask(name, eager, LENGTH, **inputs))
+
+
+@pytest.mark.parametrize("name", MAKERS)
+def test_hard_case_32_no_stock_mask_over_a_cache_is_dense(name):
+    ours, eager = mask_config("pallas"), mask_config("eager")
+    past = torch.zeros(2, 1, 9, DIM, device=DEVICE)
+    for cache in (
+        transformers.DynamicCache(),
+        transformers.DynamicCache(config=ours),  # It slides.
+        transformers.StaticCache(transformers.LlamaConfig(**SIZES), max_cache_len=16),
+    ):
+        cache.update(past, past, 0)
+        for queries in (1, 3):
+            inputs = queries, LEFT[:, : 9 + queries], cache
+            assert_eager_mask(make_mask(name, ours, *inputs), make_mask(name, eager, *inputs))
+
+
+@pytest.mark.parametrize("documents", [None, DOCUMENTS // 2], ids=["unpacked", "packed otherwise"])
+def test_hard_case_32_positions_that_are_not_the_packing_keep_their_meaning(documents):
+    def predicate(batch, head, q, kv):
+        seen = POSITIONS[batch, kv] <= POSITIONS[batch, q]
+        return seen if documents is None else seen & (documents[batch, q] == documents[batch, kv])
+
+    options = {"mask_function": predicate, "device": DEVICE}
+    seen = describe_mask(2, 12, 12, **options)
+    assert torch.equal(seen.additive(), masking_utils.eager_mask(2, 12, 12, **options))
+
+
+@pytest.mark.parametrize("name", ["window", "chunks", "images"])
+def test_hard_case_32_slicing_the_queries_builds_only_their_rows(name):
+    options = {"mask_function": PREDICATES[name][0](), "attention_mask": HOLES.bool(), "device": DEVICE}
+    seen = describe_mask(2, 12, 12, **options)
+    assert seen[:, :, 0:, :] is seen
+    last = seen[:, :, -3:, :]
+    assert torch.equal(last, masking_utils.eager_mask(2, 12, 12, **options)[:, :, -3:])
+    assert last.untyped_storage().nbytes() == last.nbytes
+
+
 def test_a_static_cache_may_count_on_after_the_mask_is_made():
     count = torch.tensor(4, dtype=torch.int32, device=DEVICE)
     seen = describe_mask(2, 1, 12, count, mask_function=CAUSAL, device=DEVICE)
@@ -370,6 +543,7 @@ def test_the_description_acts_as_a_tensor_but_moves_as_itself():
     whole = seen.additive()
     assert torch.equal(torch.cat([seen, seen]), torch.cat([whole, whole]))
     assert torch.equal(seen[:, 0, -1], whole[:, 0, -1])
+    assert torch.equal(seen / 2, whole / 2)
     assert torch.equal(seen == 0, ~seen.to(torch.bool))
     assert torch.equal(copy.deepcopy(seen).squeeze(1), whole.squeeze(1))
     moved = seen.to("meta")
@@ -399,6 +573,60 @@ def test_without_a_mask_the_layer_says_what_is_seen(causal, name, size, monkeypa
     assert [(options["causal"], options["window"]) for options in made] == [(seen.causal, seen.window)] * 2
 
 
+def attend_plainly(q, k, v, seen, sinks=None):
+    """Attention in float32, on `layer_inputs`. Sinks broadcast to `[batch, heads, queries, 1]`."""
+    scores = (q.float() @ k.float().mT * DIM**-0.5).masked_fill(~seen, -torch.inf)
+    if sinks is not None:
+        scores = torch.cat([scores, sinks.expand(*scores.shape[:3], 1)], -1)
+    return (scores.softmax(-1)[..., :LENGTH] @ v.float()).transpose(1, 2)
+
+
+def assert_near(ours, exact):
+    assert (ours.float() - exact).norm() <= max(4 * torch.finfo(DTYPE).eps, 1e-4) * exact.norm()
+
+
+@pytest.mark.parametrize("packed", [False, True], ids=["padded", "packed"])
+@pytest.mark.parametrize("shape", [(2,), (2, 2, LENGTH, 1)], ids=["by head", "by query"])
+def test_hard_case_33_sinks_are_applied(shape, packed):
+    sinks = torch.randn(shape, generator=torch.Generator().manual_seed(1)).to(DEVICE)
+    q, k, v, sinks = inputs = [x.requires_grad_() for x in (*layer_inputs(), sinks)]
+    padding, positions = (None, POSITIONS) if packed else (BOTH.bool(), None)  # Padding leaves empty rows.
+    mask = describe_mask(2, 12, 12, mask_function=CAUSAL, attention_mask=padding, device=DEVICE)
+    ours, _ = huggingface.attention(torch.nn.Module(), q, k, v, mask, sinks=sinks, position_ids=positions)
+    seen = SAME_DOCUMENT if packed else mask == 0
+    exact = attend_plainly(q, k, v, seen, sinks.view(2, 1, 1) if sinks.ndim == 1 else sinks)
+    results = ([out, *torch.autograd.grad(out.float().square().sum(), inputs)] for out in (ours, exact))
+    for x, y in zip(*results, strict=True):
+        assert_near(x, y.float())
+
+
+def test_hard_case_33_indices_narrow_a_mask_that_lacks_them():
+    index = torch.arange(LENGTH, device=DEVICE)
+    indices = torch.stack([index, index - 2, index + LENGTH], -1).expand(2, -1, -1)  # Some are out of range.
+    ours, _ = huggingface.attention(torch.nn.Module(), *layer_inputs(), SAME_DOCUMENT, indices=indices)
+    selected = (index[:, None] == index) | (index[:, None] - 2 == index)
+    assert_near(ours, attend_plainly(*layer_inputs(), SAME_DOCUMENT & selected))
+
+
+@pytest.mark.parametrize("name", ["temperature", "gate", "block_indices", "block_table"])
+def test_hard_case_33_a_keyword_that_changes_the_result_is_an_error(name, monkeypatch):
+    def eager_attention_forward(module, q, k, v, mask, temperature=None, **kwargs):
+        return attend_plainly(q / temperature, k, v, mask) * kwargs.get("gate")
+
+    model = tiny("llama")
+    monkeypatch.setattr(
+        sys.modules[type(model).__module__], "eager_attention_forward", eager_attention_forward
+    )
+    with pytest.raises(NotImplementedError, match=f"LlamaAttention passes {name} to"):
+        model(TOKENS, **{name: 2.0}, task="summary")
+
+
+def test_hard_case_33_without_an_eager_function_an_unknown_tensor_is_an_error():
+    others = {"cache_position": POSITIONS, "use_cache": True, "head_mask": None}
+    with pytest.raises(NotImplementedError, match="Module passes gate to"):
+        huggingface.attention(torch.nn.Module(), *layer_inputs(), None, gate=TOKENS, **others)
+
+
 def test_what_cannot_be_honoured_is_an_error():
     layer = torch.nn.Module(), *layer_inputs()
     with pytest.raises(TypeError, match="booleans or floats"):
@@ -407,6 +635,13 @@ def test_what_cannot_be_honoured_is_an_error():
         huggingface.attention(*layer, describe_mask(2, 12, 9, mask_function=CAUSAL))
     with pytest.raises(NotImplementedError, match="selects its keys by indices"):
         huggingface.attention(*layer, None, indices=POSITIONS)
+    with pytest.raises(ValueError, match=r"sinks has shape \(2, 12\)"):
+        huggingface.attention(*layer, None, sinks=TOKENS.float())
+    with pytest.raises(ValueError, match="Pass only one"):
+        huggingface.attention(*layer, None, sinks=torch.ones(2), s_aux=torch.ones(2))
+    with pytest.raises(NotImplementedError, match="more keys than cu_seq_lens_k counts"):
+        offsets = {"cu_seq_lens_q": CU_SEQLENS[:3], "cu_seq_lens_k": CU_SEQLENS[:3]}
+        huggingface.attention(layer[0], layer[1][:, :, :6], *layer[2:], SAME_DOCUMENT[:, :, :6], **offsets)
     with pytest.raises(ValueError, match=r"attention_mask has shape \(2, 12, 12\)"):
         tiny("llama")(TOKENS, attention_mask=SAME_DOCUMENT[:, 0])
 
@@ -419,6 +654,6 @@ def test_asking_for_the_weights_warns():
 def test_only_registering_needs_transformers(monkeypatch):
     for name in [name for name in sys.modules if name.partition(".")[0] == "transformers"]:
         monkeypatch.setitem(sys.modules, name, None)
-    *_, module = (runpy.run_path(x.__file__) for x in (predicates, visibility, huggingface))
+    *_, module = (runpy.run_path(x.__file__) for x in (keywords, predicates, visibility, huggingface))
     with pytest.raises(ImportError, match="needs transformers 5"):
         module["register_transformers"]()

@@ -1,12 +1,14 @@
 """`attn_implementation="pallas"` for Hugging Face transformers."""
 
+import functools
 import warnings
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 
 from torch_bridge.functions import flash_attn, varlen_attention
-from torch_bridge.visibility import Visibility, describe_mask
+from torch_bridge.keywords import dropped_keywords, eager_keywords, namespaces
+from torch_bridge.visibility import Visibility, can_read, describe_mask
 
 NAME = "pallas"  # transformers gives any name with "flash", "sdpa" or "flex_attention" in it their meaning.
 
@@ -14,13 +16,48 @@ NAME = "pallas"  # transformers gives any name with "flash", "sdpa" or "flex_att
 def register_transformers() -> None:
     """Lets transformers' models take `attn_implementation="pallas"`. No model's default changes."""
     try:
-        from transformers import AttentionInterface, AttentionMaskInterface
+        from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
     except ImportError as error:
         raise ImportError(
             "register_transformers needs transformers 5: pip install -U transformers"
         ) from error
     AttentionInterface.register(NAME, attention)
     AttentionMaskInterface.register(NAME, describe_mask)
+    torch.compiler.assume_constant_result(eager_keywords)  # Dynamo cannot trace it. Marking imports Dynamo.
+    _explain_attention_tables(PreTrainedModel)
+
+
+def _explain_attention_tables(base: Any) -> None:
+    """Some models look their attention class up in a table of their own, where `NAME` would be a KeyError.
+
+    transformers has no hook for that, so this wraps the check that a model makes before it builds its layers.
+    The error is an entry in the table, as other parts of the same model may take `NAME`.
+    """
+    check = base.get_correct_attn_implementation
+    if hasattr(check, "explains_attention_tables"):
+        return
+
+    @functools.wraps(check)
+    def checked(model: torch.nn.Module, *args: Any, **kwargs: Any) -> str:
+        name = check(model, *args, **kwargs)
+        if name == NAME:
+            for namespace in namespaces(type(model)):
+                for table in namespace.values():
+                    if type(table) is dict and isinstance(table.get("eager"), type):
+                        table.setdefault(NAME, functools.partial(_refuse_table, table))
+        return name
+
+    vars(checked)["explains_attention_tables"] = True
+    base.get_correct_attn_implementation = checked
+
+
+def _refuse_table(table: dict[str, Any], /, *_: Any, **__: Any) -> NoReturn:
+    choices = " or ".join(f'"{name}"' for name in ("sdpa", "eager") if name in table)
+    raise ValueError(
+        f'{table["eager"].__name__} cannot run with attn_implementation="{NAME}": its model picks attention '
+        "classes from a table of its own, and does not call transformers' AttentionInterface. "
+        f"Use attn_implementation={choices}."
+    )
 
 
 def attention(
@@ -36,18 +73,35 @@ def attention(
     sliding_window: int | None = None,
     softcap: float | None = None,
     s_aux: torch.Tensor | None = None,
+    sinks: torch.Tensor | None = None,
+    indices: torch.Tensor | None = None,
     position_bias: torch.Tensor | None = None,
     position_ids: torch.Tensor | None = None,
     cu_seq_lens_q: torch.Tensor | None = None,
     cu_seq_lens_k: torch.Tensor | None = None,
     deterministic: bool | None = None,
+    output_attentions: bool | None = None,
     **others: Any,
 ) -> tuple[torch.Tensor, None]:
     """The function for `AttentionInterface`, from `[batch, heads, seq, dim]` to `[batch, seq, heads, v_dim]`.
 
     As in eager attention, a mask has the last word: `is_causal` and `sliding_window` count only without one.
+    `s_aux` and `sinks` are one option: a logit for each head, or `[batch, heads, queries, 1]` of them.
     """
-    _check_unused(module, others)
+    if dropped := dropped_keywords(type(module), others):
+        raise NotImplementedError(
+            f'{type(module).__name__} passes {", ".join(dropped)} to its attention, which "{NAME}" cannot '
+            'apply. Use attn_implementation="eager".'
+        )
+    if output_attentions:
+        warnings.warn(
+            f'"{NAME}" never holds the weights. For output_attentions, use attn_implementation="eager".',
+            stacklevel=2,
+        )
+    if sinks is None:
+        sinks = s_aux
+    elif s_aux is not None and s_aux is not sinks:
+        raise ValueError("s_aux and sinks are two names for the attention sinks. Pass only one.")
     q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
 
     bias = position_bias
@@ -70,25 +124,51 @@ def attention(
             raise TypeError(
                 f"A 4-D attention_mask must hold booleans or floats, but has dtype {attention_mask.dtype}."
             )
+        if attention_mask is not None and cu_seq_lens_q is not None and k.shape[1] > q.shape[1]:
+            _check_keys_are_packed(module, cu_seq_lens_q, cu_seq_lens_k)
 
+    if indices is not None:
+        selected = _selected_keys(module, indices, attention_mask, k.shape[1])
+        seen.mask = selected if seen.mask is None else seen.mask & selected
+
+    query_sinks = None if sinks is None or sinks.ndim == 1 else _by_query(sinks, q)
     options: dict[str, Any] = {
         "causal": seen.causal,
         "window": seen.window,
         "scale": scaling,
         "softcap": softcap or None,
-        "sinks": s_aux,
+        "sinks": sinks if query_sinks is None else None,
+        "return_lse": query_sinks is not None,
         "dropout_rate": dropout,
         "deterministic": bool(deterministic),
     }
+    out = _attend(q, k, v, seen, bias, cu_seq_lens_q, cu_seq_lens_k, options)
+    if query_sinks is not None:  # A sink takes 1 - sigmoid(lse - sink) of its row's weight.
+        out, lse = out
+        lse = lse.reshape(q.shape[:3]).clamp_min(torch.finfo(lse.dtype).min)  # No NaN from -inf - -inf.
+        out = (out.reshape(*q.shape[:3], -1) * torch.sigmoid(lse[..., None] - query_sinks)).to(out.dtype)
+    return out.reshape(*q.shape[:3], v.shape[-1]).contiguous(), None
+
+
+def _attend(
+    q: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor,
+    seen: Visibility,
+    bias: torch.Tensor | None,
+    cu_seq_lens_q: torch.Tensor | None,
+    cu_seq_lens_k: torch.Tensor | None,
+    options: dict[str, Any],
+) -> Any:
+    """Calls `varlen_attention` on the flattened batch if offsets can say what is seen, else `flash_attn`."""
     cu_q, cu_k = (seen.cu_seqlens, None) if cu_seq_lens_q is None else (cu_seq_lens_q, cu_seq_lens_k)
     if cu_q is not None and bias is None and not seen.is_ragged:
-        out = varlen_attention(q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1), cu_q, cu_k, **options)
-        return out.unflatten(0, q.shape[:2]), None
+        return varlen_attention(q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1), cu_q, cu_k, **options)
     if cu_seq_lens_q is not None:
         seen = _within_sequences(
             seen, _sequence_ids(cu_q, q), _sequence_ids(cu_q if cu_k is None else cu_k, k)
         )
-    out = flash_attn(
+    return flash_attn(
         q,
         k,
         v,
@@ -100,7 +180,35 @@ def attention(
         bias=bias,
         **options,
     )
-    return out.contiguous(), None
+
+
+def _by_query(sinks: torch.Tensor, q: torch.Tensor) -> torch.Tensor:
+    """From sinks that broadcast to `[batch, heads, queries, 1]` to the layout of the output."""
+    batch, queries, heads, _ = q.shape
+    shape = batch, heads, queries, 1
+    if sinks.ndim != 4 or any(size not in (1, full) for size, full in zip(sinks.shape, shape, strict=True)):
+        raise ValueError(
+            f"sinks has shape {tuple(sinks.shape)}, but must be [heads] or broadcast to "
+            f"[batch, heads, queries, 1], which is {shape}."
+        )
+    return sinks.transpose(1, 2)
+
+
+def _selected_keys(module: torch.nn.Module, indices: torch.Tensor, mask: Any, keys: int) -> torch.Tensor:
+    """An indexer's top-k, `[batch, queries, k]` or `[batch, heads, queries, k]`, as a mask.
+
+    A layer that brings a tensor mask has usually put the selection in it, but not if the mask is the user's.
+    """
+    if not isinstance(mask, torch.Tensor) or indices.ndim not in (3, 4):
+        raise NotImplementedError(
+            f'{type(module).__name__} selects its keys by indices, and gives "{NAME}" no mask of them. '
+            'Use attn_implementation="sdpa" or "eager", or a newer transformers.'
+        )
+    indices = indices[:, None] if indices.ndim == 3 else indices
+    # Unused slots hold an index out of range. They go to a spare column.
+    columns = torch.where((indices >= 0) & (indices < keys), indices, keys).long()
+    selected = columns.new_zeros((*columns.shape[:-1], keys + 1), dtype=torch.bool)
+    return selected.scatter_(-1, columns, True)[..., :keys]
 
 
 def _sequence_ids(cu_seqlens: Any, x: torch.Tensor) -> torch.Tensor:
@@ -125,15 +233,10 @@ def _check_fits(seen: Visibility, queries: int, keys: int) -> None:
         )
 
 
-def _check_unused(module: torch.nn.Module, others: dict[str, Any]) -> None:
-    for name in ("indices", "block_indices"):
-        if others.get(name) is not None:
-            raise NotImplementedError(
-                f'{type(module).__name__} selects its keys by {name}, which "{NAME}" does not take. '
-                'Use attn_implementation="sdpa" or "eager".'
-            )
-    if others.get("output_attentions"):
-        warnings.warn(
-            f'"{NAME}" never holds the weights. For output_attentions, use attn_implementation="eager".',
-            stacklevel=3,
+def _check_keys_are_packed(module: torch.nn.Module, cu_q: torch.Tensor, cu_k: torch.Tensor | None) -> None:
+    """For a layer with more keys than queries. Keys that it adds, as by compression, have no offsets."""
+    if cu_k is None or cu_k is cu_q or (can_read(cu_k) and cu_k[-1] == cu_q[-1]):
+        raise NotImplementedError(
+            f"{type(module).__name__} attends to more keys than cu_seq_lens_k counts, so "
+            f'"{NAME}" cannot tell which sequence they are of. Pad the batch instead of packing it.'
         )

@@ -531,6 +531,16 @@ def test_hard_case_32_slicing_the_queries_builds_only_their_rows(name):
     assert last.untyped_storage().nbytes() == last.nbytes
 
 
+def test_a_compiled_model_may_compute_with_the_description():
+    def compute(padding):
+        seen = describe_mask(2, 12, 12, mask_function=CAUSAL, attention_mask=padding, device=DEVICE)
+        return seen[:, :, -2:, :], seen[:, 0], seen[:, :, :, :5]
+
+    torch.compiler.reset()
+    compiled = torch.compile(compute, fullgraph=True, backend="eager")
+    assert all(map(torch.equal, compiled(LEFT.bool()), compute(LEFT.bool())))
+
+
 def test_a_static_cache_may_count_on_after_the_mask_is_made():
     count = torch.tensor(4, dtype=torch.int32, device=DEVICE)
     seen = describe_mask(2, 1, 12, count, mask_function=CAUSAL, device=DEVICE)

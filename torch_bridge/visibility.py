@@ -9,8 +9,6 @@ from torch.utils._pytree import tree_map_only
 
 from torch_bridge.predicates import Pattern, recognise
 
-_ALL = slice(None)
-
 
 @dataclasses.dataclass(eq=False)
 class Visibility:
@@ -87,8 +85,9 @@ class Visibility:
             self._restarts = position_ids, self.packed(restarts.cumsum(-1)) if restarts[:, 1:].any() else None
         return self._restarts[1] or self
 
-    def additive(self, rows: slice = _ALL) -> torch.Tensor:
+    def additive(self, rows: slice | None = None) -> torch.Tensor:
         """The mask of some or all queries: 0 where a key is seen, and the dtype's lowest number elsewhere."""
+        rows = slice(None) if rows is None else rows  # Dynamo cannot trace a slice as a default.
         batch, _, queries, keys = self.shape
         kv = torch.arange(keys, device=self.device)
         offset = keys - queries if self.q_offset is None else self.q_offset

@@ -1,9 +1,17 @@
 # Each target installs what it needs. `make PYTHON=/path/to/python3.12 ...` chooses the interpreter.
+# `make test-gpu IN=/path/to/python` installs nothing, and tests that environment. So does `memcheck`.
 PYTHON ?= $(shell for python in python3.12 python3.13 python3; do \
 	$$python -c 'import sys; sys.exit(sys.version_info < (3, 12))' 2>/dev/null && echo $$python && break; done)
 WORKERS ?= 2
+GPU_WORKERS ?= $(shell n=$$(nproc); echo $$((n < 16 ? n : 16)))
 CUDA12_VENV ?= .venv-cuda12
 BIN := .venv/bin
+NEED_FLAX_OR_CUDA := flax examples docs install hopper_compiled ring_compiled torch_direct_offline
+, := ,
+
+# Makes the environment $(1) anew, with the packages $(2) and what the tests need.
+stack = $(BIN)/uv venv --quiet --clear --python $(BIN)/python $(1) && \
+	$(BIN)/uv pip install --python $(1) --refresh --group test $(2)
 
 # Without a GPU, JAX's CUDA plugin would print a traceback before it settles for the CPU.
 ifeq ($(shell nvidia-smi -L 2>/dev/null | grep GPU),)
@@ -13,7 +21,7 @@ endif
 # Without cached bytecode, every process of the tests would spend 20 seconds importing JAX and PyTorch.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-slow test-newest test-cuda12 lint install
+.PHONY: demo test test-slow test-gpu memcheck test-newest test-bounds test-cuda12 lint install
 
 demo: install
 	$(BIN)/python -m examples.demo
@@ -24,10 +32,30 @@ test: install
 test-slow: install
 	$(BIN)/python -m pytest -n $(WORKERS) --slow -m slow
 
+# The reference needs no tuning, and each worker has one core.
+test-gpu: export XLA_FLAGS := --xla_gpu_autotune_level=0 --xla_gpu_enable_triton_gemm=false $(XLA_FLAGS)
+test-gpu: export OMP_NUM_THREADS := 1
+test-gpu: $(if $(IN),,install)
+	$(or $(IN),$(BIN)/python) -m pytest -n $(GPU_WORKERS) --gpu-suite
+
+memcheck: $(if $(IN),,install)
+	$(or $(IN),$(BIN)/python) -m tests.memcheck $(GPU_WORKERS)
+
+# What the README's install command resolves to today.
 test-newest: $(BIN)/uv
-	$(BIN)/uv venv --quiet --allow-existing --python $(BIN)/python .venv-newest
-	$(BIN)/uv pip install --python .venv-newest --upgrade --group newest
-	.venv-newest/bin/python -m pytest -n $(WORKERS) --slow -m newest --ignore tests/test_flax.py --ignore tests/test_examples.py
+	$(call stack,.venv-newest,--editable ".[cuda13$(,)torch$(,)flax]")
+	.venv-newest/bin/python -m pytest -n $(WORKERS) --slow -m newest
+
+# The bounds in pyproject.toml that neither stack reaches, and the other releases that direct launch knows.
+test-bounds: $(BIN)/uv
+	$(call stack,.venv-bounds,--editable ".[torch]" "jax[cuda12]==0.11.2" torch==2.10.0 flax==0.12.10 setuptools==77.0.3)
+	.venv-bounds/bin/python -m pytest -n $(WORKERS) -m newest
+	$(call stack,.venv-bounds,--editable ".[torch]" jax==0.12.2)
+	.venv-bounds/bin/python -m pytest -n $(WORKERS) -m newest $(NEED_FLAX_OR_CUDA:%=--ignore tests/test_%.py)
+	for version in 0.12.0 0.12.0.1; do \
+		$(call stack,.venv-bounds,--editable ".[torch]" "jax[cuda13]==$$version") && \
+		.venv-bounds/bin/python -m pytest -n $(WORKERS) tests/test_torch_driver.py tests/test_hopper_compiled.py || exit; \
+	done
 
 test-cuda12: $(BIN)/uv
 	$(BIN)/uv venv --quiet --allow-existing --python $(BIN)/python $(CUDA12_VENV)

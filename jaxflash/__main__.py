@@ -2,6 +2,7 @@
 
 import functools
 import importlib.metadata
+import importlib.util
 import os
 import platform
 import sys
@@ -59,7 +60,7 @@ def kernels_for(arguments: tuple[Any, ...], options: dict[str, Any]) -> str:
 
 
 def self_check() -> bool:
-    """Applies FlashAttention's rule: twice the error of the plain algorithm in bfloat16, plus a rounding."""
+    """A causal forward and backward in bfloat16, from JAX and, if it is installed, from PyTorch."""
     random = np.random.default_rng(0)
     inputs = [random.standard_normal((2, 200, heads, 64)).astype(jnp.bfloat16) for heads in (4, 2, 2, 4)]
 
@@ -72,9 +73,30 @@ def self_check() -> bool:
         program = jax.jit(both_passes, compiler_options={"xla_allow_excess_precision": False})
         return [np.asarray(x).astype(np.float32) for x in program(*(x.astype(dtype) for x in inputs))]
 
-    print(f"\nSelf-check, causal in bfloat16 on the {jaxflash.backend_for(*inputs[:3], causal=True)} kernels")
-    ours = results(jaxflash.attention, jnp.bfloat16)
     exact, plain = (results(jaxflash.reference, dtype) for dtype in (jnp.float32, jnp.bfloat16))
+    print(f"\nSelf-check, causal in bfloat16 on the {jaxflash.backend_for(*inputs[:3], causal=True)} kernels")
+    passed = report(results(jaxflash.attention, jnp.bfloat16), exact, plain)
+    if importlib.util.find_spec("torch") is not None:
+        passed &= report(through_the_bridge(inputs), exact, plain)
+    return passed
+
+
+def through_the_bridge(inputs: list[np.ndarray]) -> list[np.ndarray]:
+    import torch
+
+    from torch_bridge import flash_attn, transport
+
+    on_gpu = torch.cuda.is_available() and current_target().platform == "cuda"
+    device = torch.device("cuda:0" if on_gpu else "cpu")
+    route = "direct launch" if transport.direct_gpu(device) else "DLPack"
+    print(f"\nThe same from PyTorch on {device}, by {route}")
+    *qkv, d_out = (torch.tensor(x.astype(np.float32)).to(device, torch.bfloat16) for x in inputs)
+    out = flash_attn(*(x.requires_grad_() for x in qkv), causal=True)
+    return [x.float().numpy(force=True) for x in (out, *torch.autograd.grad(out, qkv, d_out))]
+
+
+def report(ours: list[np.ndarray], exact: list[np.ndarray], plain: list[np.ndarray]) -> bool:
+    """Applies FlashAttention's rule: twice the error of the plain algorithm in bfloat16, plus a rounding."""
     passed = True
     for name, x, wide, narrow in zip(("out", "dq", "dk", "dv"), ours, exact, plain, strict=True):
         error = np.abs(x - wide).max()

@@ -37,7 +37,7 @@ def assert_within_rule(actual, exact, plain, *, floor=None, name="result"):
     with np.errstate(invalid="ignore"):
         error = np.where(actual == exact, 0, np.abs(actual - exact))  # Equal infinities are no error.
         plain_error = largest(plain - exact)
-    if error.max(initial=0) > 2 * plain_error + floor:
+    if error.max(initial=0) > allowed(plain_error, floor):
         worst = tuple(map(int, np.unravel_index(error.argmax(), error.shape)))
         raise AssertionError(
             f"{name}{list(worst)} is {actual[worst]:.6g}, not {exact[worst]:.6g}. The error "
@@ -55,19 +55,27 @@ def assert_accurate(results, q, k, v, d_out=None, d_lse=None, **options):
             `page_table` those of `paged_attention`.
     """
     exact, plain = _references(q, k, v, d_out, d_lse, options)
-    # Even exact products are summed in fp32, and weights are recovered from an fp32 lse.
-    summing = EPS32 * math.sqrt(max(q.shape[-1], exact["out"].shape[-1]))
-    eps, of_scores = float(jnp.finfo(q.dtype).eps), 0.0
-    if q.dtype == FP8:  # The inputs are exact, and the plain algorithm rounds the weights.
-        eps = float(jnp.finfo(plain["out"].dtype).eps) + EPS_FP8_SUM
-        of_scores = EPS_FP8_SUM * _score_bound(q, k, options)
-    rounding = eps + summing + of_scores + EPS32 * largest(exact["lse"])
+    bound = _score_bound(q, k, options) if q.dtype == FP8 else 0
+    sizes = {name: largest(x) for name, x in exact.items()}
+    floor = floors(sizes, q.dtype, plain["out"].dtype, max(q.shape[-1], exact["out"].shape[-1]), bound)
     for name, actual in results.items():
-        if name == "lse":
-            floor = (EPS32 + summing) * max(1, largest(exact["lse"])) + of_scores
-        else:
-            floor = rounding * max(largest(exact[name]), largest(exact.get(f"cancelled_{name}", 0)))
-        assert_within_rule(actual, exact[name], plain[name], floor=floor, name=name)
+        assert_within_rule(actual, exact[name], plain[name], floor=floor[name], name=name)
+
+
+def allowed(plain_error, floor):
+    return 2 * plain_error + floor
+
+
+def floors(sizes, dtype, out_dtype, dim, score_bound):
+    """Each result's floor for rounding, given the largest finite magnitude in each exact one."""
+    # Even exact products are summed in fp32, and weights are recovered from an fp32 lse.
+    summing = EPS32 * math.sqrt(dim)
+    eps, of_scores = float(jnp.finfo(dtype).eps), 0.0
+    if dtype == FP8:  # The inputs are exact, and the plain algorithm rounds the weights.
+        eps, of_scores = float(jnp.finfo(out_dtype).eps) + EPS_FP8_SUM, EPS_FP8_SUM * score_bound
+    rounding = eps + summing + of_scores + EPS32 * sizes["lse"]
+    found = {name: rounding * max(size, sizes.get(f"cancelled_{name}", 0)) for name, size in sizes.items()}
+    return found | {"lse": (EPS32 + summing) * max(1, sizes["lse"]) + of_scores}
 
 
 def _score_bound(q, k, options):

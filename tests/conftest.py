@@ -4,6 +4,7 @@ With a GPU they run for real. Without one, `portable` is interpreted, and `hoppe
 interpreter. That is slow, so it takes only the cases that are marked `interpret`.
 """
 
+import fnmatch
 import gc
 import os
 
@@ -26,31 +27,73 @@ MARKERS = {
     "hopper": "needs a Hopper GPU",
     "interpret": "small enough to run on `hopper` in the Mosaic interpreter when there is no Hopper GPU",
     "slow": "without a GPU it runs only under --slow. If it takes `backend`, that holds for `hopper` alone",
-    "ragged": "has lengths that end within a tile, which makes it worth running under compute-sanitizer",
+    "gpu_too": "runs anywhere, but reaches other code on a GPU, so `make test-gpu` has it",
+    "newest": "also runs on the newest stack, in `make test-newest`",
 }
+# Every test in these files counts as `newest`, since it touches the interface of a neighbour.
+NEIGHBOURS = (
+    "test_torch_*",
+    "*_compiled",
+    "test_flax",
+    "test_docs",
+    "test_install",
+    "test_examples",
+    "test_main",
+)
 
 
 def pytest_addoption(parser):
     parser.addoption("--slow", action="store_true", help="run the tests marked `slow` without a GPU too")
+    parser.addoption("--gpu-suite", action="store_true", help="run only what a machine without a GPU cannot")
 
 
 def pytest_configure(config):
     for name, meaning in MARKERS.items():
         config.addinivalue_line("markers", f"{name}: {meaning}")
+    if config.getoption("gpu_suite") and current_target().platform != "cuda":
+        raise pytest.UsageError("--gpu-suite needs an NVIDIA GPU, and JAX sees none.")
 
 
+@pytest.hookimpl(tryfirst=True)  # Before `-m` and xdist read the markers.
 def pytest_collection_modifyitems(config, items):
-    """Without a Hopper GPU, leaves out the `hopper` cases that are too large to interpret, and slow tests."""
+    for item in items:
+        if any(fnmatch.fnmatch(item.path.stem, pattern) for pattern in NEIGHBOURS):
+            item.add_marker("newest")
+        if current_target().platform == "cuda" and any(
+            x.args == ("torch",) for x in item.iter_markers("xdist_group")
+        ):
+            item.add_marker(pytest.mark.xdist_group(item.path.stem))  # There one worker would be too few.
 
-    def too_slow(item):
-        backend = item.callspec.params.get("backend") if hasattr(item, "callspec") else None
-        if item.get_closest_marker("slow") and backend != "portable" and not config.getoption("slow"):
-            return True
-        return backend == "hopper" and not any(map(item.get_closest_marker, ("interpret", "gpu")))
+    def is_wanted(item):
+        if config.getoption("gpu_suite"):
+            return in_gpu_suite(item)
+        return current_target().is_hopper or not too_slow_without_hopper(item, config.getoption("slow"))
 
-    if not current_target().is_hopper:
-        config.hook.pytest_deselected(items=[item for item in items if too_slow(item)])
-        items[:] = [item for item in items if not too_slow(item)]
+    config.hook.pytest_deselected(items=[item for item in items if not is_wanted(item)])
+    items[:] = filter(is_wanted, items)
+
+
+def parameter(item, name):
+    return item.callspec.params.get(name) if hasattr(item, "callspec") else None
+
+
+def has_marker(item, *names):
+    return any(map(item.get_closest_marker, names))
+
+
+def too_slow_without_hopper(item, slow_ones_too):
+    """The `hopper` cases that are too large to interpret, and slow tests."""
+    backend = parameter(item, "backend")
+    if has_marker(item, "slow") and backend != "portable" and not slow_ones_too:
+        return True
+    return backend == "hopper" and not has_marker(item, "interpret", "gpu")
+
+
+def in_gpu_suite(item):
+    """The Hopper kernels, direct launch, what needs a GPU, and the smallest cases of the portable kernels."""
+    if parameter(item, "backend") == "hopper" or parameter(item, "transport") == "direct":
+        return True
+    return has_marker(item, "gpu", "hopper", "gpu_too", "interpret")
 
 
 def pytest_report_header():

@@ -7,7 +7,7 @@ import pytest
 from tests.accuracy import assert_within_rule
 from tests.problems import check, dense, judge, poisoned, run
 
-interpret, ragged, newest = pytest.mark.interpret, pytest.mark.ragged, pytest.mark.newest
+interpret, newest = pytest.mark.interpret, pytest.mark.newest
 INT_MIN, INT_MAX = -(2**31), 2**31 - 1
 
 
@@ -54,7 +54,6 @@ def test_float32_output_is_not_rounded_on_the_way(backend):
 @pytest.mark.slow
 @newest
 @interpret
-@ragged
 def test_padding_full_of_nan_and_the_gradient_of_lse(backend):
     lengths = {"q_lengths": [130, 0, 37], "kv_starts": [0, 3, 129], "kv_lengths": [77, 140, 135]}
     check(dense(140, batch=(3,), lse_gradient=True, **lengths), backend)
@@ -70,7 +69,6 @@ def test_the_gradient_of_an_empty_rows_lse_may_be_nan(backend):
     judge(problem, run(given, backend))
 
 
-@ragged
 def test_causal_with_padding_on_both_sides(backend):
     lengths = {
         "q_lengths": [600, 1, 257, 600],
@@ -80,7 +78,6 @@ def test_causal_with_padding_on_both_sides(backend):
     check(dense(600, batch=(4,), heads=(2, 1), dims=(128, 128), causal=True, **lengths), backend)
 
 
-@ragged
 def test_lengths_and_offsets_on_the_device_are_clamped(backend):
     problem = dense(100, 140, batch=(4,), causal=True)
     wild = problem.with_options(

@@ -38,6 +38,7 @@ def check_ring(names):
     assert_accurate({"out": out}, q, k, v, causal=True, segment_ids=ids)
 
 
+@pytest.mark.gpu_too
 @pytest.mark.filterwarnings("error::jaxflash.MissingDescaleWarning")
 @pytest.mark.parametrize(
     "page", [page for page in PAGES if SNIPPET.search(page.read_text())], ids=lambda page: page.stem
@@ -70,7 +71,9 @@ def anchors(page):
     return {f"{x}-{n}" if (n := found[:i].count(x)) else x for i, x in enumerate(found)}
 
 
-@pytest.mark.parametrize("page", [ROOT / "README.md", *PAGES], ids=lambda page: page.stem)
+@pytest.mark.parametrize(
+    "page", [ROOT / "README.md", ROOT / "CHANGELOG.md", *PAGES], ids=lambda page: page.stem
+)
 def test_links_resolve(page):
     prose = re.sub(r"`[^`]*`", "", FENCED.sub("", page.read_text()))
     broken = []

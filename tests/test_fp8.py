@@ -83,7 +83,6 @@ def test_tiny(backend, name):
     check(TINY[name], backend)
 
 
-@pytest.mark.ragged
 @pytest.mark.parametrize("name", CASES)
 def test_forward(backend, name):
     check(CASES[name], backend)

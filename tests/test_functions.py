@@ -15,7 +15,7 @@ from tests.accuracy import assert_accurate
 from tests.meshes import cpu_mesh
 from tests.problems import check, dense, documents, dropout, normal, packed, patchy_mask, run, slopes
 
-interpret, ragged, slow = pytest.mark.interpret, pytest.mark.ragged, pytest.mark.slow
+interpret, slow = pytest.mark.interpret, pytest.mark.slow
 gpu = pytest.mark.gpu  # Some cases reach a path of their own only there, and on a CPU repeat another.
 IDS = documents([(0, 130), (1, 300), (2, 70)], [(5, 64), (-1, 136), (2, 300)])
 OFFSETS = [3, 8, 140, 140, 433], [0, 70, 205, 230, 600]
@@ -96,7 +96,7 @@ DENSE = [
         "gated",
         lambda: dense(200, batch=(2,), dtype=jnp.float16, causal=True, **using(None, gated, normal(2, 200))),
     ),
-    case("singular", lambda: dense(200, q_lengths=[150], **using(causal, singular)), interpret, ragged),
+    case("singular", lambda: dense(200, q_lengths=[150], **using(causal, singular)), interpret),
     case(
         "hiding",
         lambda: dense(
@@ -118,7 +118,6 @@ DENSE = [
     case(
         "exact-fit",
         lambda: dense(130, **using(None, lambda t, s, b, h, q, kv: s + t[q] * t[kv], normal(130))),
-        ragged,
     ),
     case(
         "wide",
@@ -176,7 +175,6 @@ DENSE = [
             **using(streaming, relative, normal(2, 41)),
         ),
         interpret,
-        ragged,
     ),
     case(
         "packed-long",
@@ -243,7 +241,6 @@ def test_every_operation(backend, name):
                 **using(streaming, relative, normal(6, 41)),
             ),
             interpret,
-            ragged,
         ),
         case(
             "prefill",

@@ -13,7 +13,7 @@ import jaxflash
 from tests.accuracy import assert_accurate, assert_within_rule
 from tests.problems import Problem, check, dense, documents, dropout, judge, packed, run
 
-interpret, ragged = pytest.mark.interpret, pytest.mark.ragged
+interpret = pytest.mark.interpret
 
 
 @interpret
@@ -36,7 +36,6 @@ def test_hard_case_01_empty_axis(backend, problem):
 
 
 @interpret
-@ragged
 def test_hard_case_02_sequences_with_keys_and_no_queries(backend):
     results = check(packed([0, 0, 12, 20, 20], [0, 25, 42, 51, 80], heads=(4, 1), dims=(256, 256)), backend)
     for name in ("dk", "dv"):
@@ -53,7 +52,6 @@ def test_hard_case_03_causal_with_one_key(backend):
     np.testing.assert_array_equal(results["out"][0, 33], problem.v[0, 0])
 
 
-@ragged
 def test_hard_case_05_spare_rows_behind_the_last_sequence(backend):
     results = check(packed([0, 144, 432, 944], tokens=(946, 946), heads=(16, 16)), backend)
     assert all((results[name][944:] == 0).all() for name in ("out", "dq", "dk", "dv"))
@@ -106,7 +104,7 @@ def test_hard_case_10_two_documents_in_one_row(backend, causal):
         judge(alone, {name: x[:, rows] for name, x in results.items()})
 
 
-@pytest.mark.parametrize("length", [1, 191, 192, pytest.param(257, marks=ragged), 4092])
+@pytest.mark.parametrize("length", [1, 191, 192, 257, 4092])
 def test_hard_case_11_awkward_lengths(backend, length):
     problem = dense(length, dims=(128, 128), causal=True)
     first, again = check(problem, backend), run(problem, backend)
@@ -117,7 +115,6 @@ def test_hard_case_11_awkward_lengths(backend, length):
         assert_within_rule(again[name], first[name], first[name], name=name)
 
 
-@ragged
 @pytest.mark.parametrize("dim", [72, 104])
 def test_hard_case_12_head_dims_that_fill_no_tile(backend, dim):
     check(dense(140, 100, heads=(2, 2), dims=(dim, dim)), backend)

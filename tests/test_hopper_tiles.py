@@ -25,7 +25,7 @@ from tests.problems import (
     slopes,
 )
 
-pytestmark = [pytest.mark.parametrize("backend", ["hopper"], indirect=True), pytest.mark.ragged]
+pytestmark = pytest.mark.parametrize("backend", ["hopper"], indirect=True)
 interpret, newest = pytest.mark.interpret, pytest.mark.newest
 SHORT, MEDIUM, LONG = 0, 1000, 10_000
 

@@ -38,6 +38,7 @@ def modules(root):
     return {path.relative_to(root) for name in PACKAGES for path in (root / name).rglob("*.py")}
 
 
+@pytest.mark.gpu_too
 def test_from_a_wheel(tmp_path):
     source, site = tmp_path / "source", tmp_path / "site"
     # A build leaves files beside its source, so it gets a copy.

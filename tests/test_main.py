@@ -1,6 +1,7 @@
 """`python -m jaxflash`."""
 
 import runpy
+import sys
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +12,7 @@ from jaxflash import __main__ as command
 from jaxflash.devices import Target, current_target
 
 
+@pytest.mark.gpu_too
 @pytest.mark.filterwarnings("ignore:'jaxflash.__main__' found in sys.modules")
 def test_it_reports_and_passes(capsys):
     with pytest.raises(SystemExit, match=r"^0$"):
@@ -19,7 +21,21 @@ def test_it_reports_and_passes(capsys):
     assert f"jax {jax.__version__}" in printed and f"Device: {jax.devices()[0].device_kind}" in printed
     assert f"on the {'hopper' if current_target().is_hopper else 'portable'} kernels" in printed
     assert all(name in printed for name in command.typical_calls())
-    assert printed.count(" ok\n") == 4 and printed.endswith("The self-check passed.\n")
+    assert f", by {'direct launch' if current_target().is_hopper else 'DLPack'}\n" in printed
+    assert printed.count(" ok\n") == 8 and printed.endswith("The self-check passed.\n")
+
+
+def test_it_fails_on_a_wrong_result_from_pytorch(monkeypatch, capsys):
+    monkeypatch.setattr("torch_bridge.flash_attn", lambda q, k, v, causal: q + k.mean() + v.mean())
+    assert command.main() == 1
+    of_jax, of_torch = capsys.readouterr().out.split("from PyTorch")
+    assert "WRONG" not in of_jax and "WRONG" in of_torch
+
+
+def test_it_needs_no_pytorch(monkeypatch, capsys):
+    monkeypatch.setitem(sys.modules, "torch", None)
+    assert command.main() == 0
+    assert "PyTorch" not in capsys.readouterr().out
 
 
 def test_it_fails_on_a_wrong_gradient(monkeypatch, capsys):

@@ -7,7 +7,7 @@ import pytest
 from tests.accuracy import assert_within_rule
 from tests.problems import Problem, check, dense, documents, dropout, normal, packed, patchy_mask, run, slopes
 
-interpret, ragged = pytest.mark.interpret, pytest.mark.ragged
+interpret = pytest.mark.interpret
 OFFSETS = [0, 5, 140, 140, 333], [0, 70, 205, 230, 500]
 
 
@@ -53,7 +53,6 @@ SCORES = [
             **learning(sinks=normal(2), alibi_slopes=slopes(4, 2)),
         ),
         interpret,
-        ragged,
     ),
 ]
 
@@ -76,13 +75,11 @@ def test_score_options(backend, problem):
     ],
     ids=str,
 )
-@ragged
 def test_bias_broadcasts_over_any_axis(backend, shape, dtype):
     bias = learning(bias=normal(*shape, dtype=dtype))
     check(dense(150, 201, batch=(2, 3), heads=(2, 1), causal=True, lse_gradient=True, **bias), backend)
 
 
-@ragged
 def test_bias_beside_tiles_that_meet_no_key(backend):
     """Such a tile visits the end of the keys, where TMA could not start."""
     lengths = {"kv_lengths": [37], "q_offset": [37 - 400], "causal": True}
@@ -125,7 +122,6 @@ SPARSE = [
     case(
         "mask-left-padded",
         lambda: dense(600, batch=(2,), kv_starts=[77, 300], mask=patchy_mask(600, 600)),
-        ragged,
     ),
     case(
         "segments",
@@ -169,7 +165,6 @@ SPARSE = [
             **learning(bias=normal(150, 333), sinks=normal(2), scale=np.float32(0.2)),
         ),
         interpret,
-        ragged,
     ),
 ]
 

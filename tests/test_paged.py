@@ -13,7 +13,6 @@ from tests.caches import FP8, INT_MAX, INT_MIN, check, descales, paged, planned
 from tests.problems import normal, run, slopes
 from tests.test_properties import few_examples
 
-pytestmark = pytest.mark.ragged
 interpret = pytest.mark.interpret
 CASES = {
     "page1-group8-d128": paged([200, 1, 129], page_size=1, heads=(16, 2), dims=(128, 128)),

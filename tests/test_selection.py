@@ -14,7 +14,6 @@ from tests.problems import forward_and_backward, run, split_arguments
 from tests.selections import check, dense, judge, judge_stats, packed, poisoned
 from tests.test_portable import needs_triton, tiny_tiles, without_gpu  # noqa: F401
 
-pytestmark = pytest.mark.ragged
 interpret = pytest.mark.interpret
 INT_MIN, INT_MAX = -(2**31), 2**31 - 1
 

@@ -15,8 +15,6 @@ from tests import problems
 from tests.caches import INT_MAX, check, judge, paged, planned
 from tests.problems import normal, slopes
 
-pytestmark = pytest.mark.ragged
-
 
 def test_a_sink_counts_once_among_many_parts(backend):
     """Some parts are empty, and the second sequence has nothing but its sink."""

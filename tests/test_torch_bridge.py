@@ -30,7 +30,6 @@ from torch_bridge import flash_attn, varlen_attention
 pytestmark = [one_worker, pytest.mark.usefixtures("transport")]
 
 
-@pytest.mark.newest
 @pytest.mark.parametrize("device", sorted({"cpu", DEVICE}))
 def test_output_and_gradients(device):
     tensors = inputs(device=device)

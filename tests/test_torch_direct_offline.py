@@ -133,7 +133,6 @@ def test_kernels_compile_cleanly(call, sizes, clean_kernels):
     assert any(("QGMMA" if "fp8" in call else "HGMMA") in x.sass for x in clean_kernels())
 
 
-@pytest.mark.newest
 def test_the_trial_kernel_lowers_and_can_be_edited():
     (kernel,) = kernels_of(step(trial.Trial, None, empty(3, 1, 32, dtype=torch.float32)))
     assert b"jaxflash_trial" in kernel.lower()

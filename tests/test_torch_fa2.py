@@ -94,6 +94,7 @@ def test_signatures_are_those_of_flash_attn():
 
 
 @pytest.mark.parametrize("layout", ["dense", "varlen"])
+@pytest.mark.gpu_too
 def test_results_probabilities_and_gradients(layout):
     q, kv, dout = inputs(layout)
     function, lengths = torch_bridge.flash_attn_kvpacked_func, {}
@@ -160,6 +161,7 @@ def test_the_defaults():
 
 
 @pytest.mark.parametrize("holder", [torch.tensor, int32, np.array])
+@pytest.mark.gpu_too
 def test_hard_case_34_numbers_may_come_in_tensors_and_arrays(holder):
     q, kv, _ = inputs("dense")
     k, v = kv.unbind(2)
@@ -296,6 +298,7 @@ def test_the_varlen_op_with_a_block_table(dropout_p):
     assert out is buffer
 
 
+@pytest.mark.gpu_too
 def test_hard_case_34_the_varlen_op_takes_num_splits():
     rest = None, 17, 22, 0.0, None, False, False, -1, -1, 0.0, False, None
     out, *_ = ops.mha_varlen_fwd(*blocks(), None, CU_Q, CU_K, None, None, TABLE, *rest, 2)

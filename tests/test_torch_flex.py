@@ -192,6 +192,7 @@ def check(pattern, tensors, **options):
 
 @each_pattern
 @pytest.mark.parametrize("kernels", KERNELS)
+@pytest.mark.gpu_too
 def test_results_and_gradients_are_pytorchs(name, kernels):
     check(PATTERNS[name], problem(), backend=kernels)
 

@@ -35,6 +35,7 @@ from torch_bridge import draw_dropout_key, dropout_mask, raw, sdpa, serving, xla
 
 pytestmark = [
     one_worker,
+    pytest.mark.gpu_too,
     pytest.mark.filterwarnings("ignore:(?s).*Overriding a previously registered kernel"),
 ]
 aten = torch.ops.aten

@@ -54,6 +54,7 @@ def run(problem, function=selection_attention, **changes):
     ],
     ids=["packed", "dense", "few-queries", "learned-scale"],
 )
+@pytest.mark.gpu_too
 def test_results_and_gradients(problem):
     judge(problem, run(poisoned(problem)))
 

@@ -6,7 +6,6 @@ import pytest
 
 from tests.problems import check, judge, packed, poisoned, run
 
-pytestmark = pytest.mark.ragged
 interpret = pytest.mark.interpret
 INT_MIN, INT_MAX = -(2**31), 2**31 - 1
 

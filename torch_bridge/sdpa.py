@@ -90,7 +90,8 @@ def flash_forward(
     _check(query, cum_seq_q, cum_seq_k if block_table is None else cum_seq_q)
     if seqused_k is not None or alibi_slopes is not None or block_table is not None:
         _refuse_gradients(query, key, value)
-    options = {"scale": scale, "alibi_slopes": alibi_slopes} | dict(zip(DESCALES, descales, strict=False))
+    options: dict[str, Any] = {"scale": scale, "alibi_slopes": alibi_slopes}
+    options |= dict(zip(DESCALES, descales, strict=False))
     options |= _band(is_causal, window_size_left, window_size_right)
     *batch, rows, heads, _ = query.shape
     out = _new_output(query, value) if out is None else out

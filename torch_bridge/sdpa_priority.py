@@ -13,7 +13,8 @@ def flash_first() -> Iterator[None]:
     """Only the order changes: cuDNN keeps the calls that flash cannot take, and `sdpa_kernel` still wins."""
     # The key of a compiled graph on disk leaves the order out, so an earlier run's choice would come back.
     tag = torch.compiler.config.cache_key_tag + "+pallas"
-    with _in_sdpa(), _in_varlen_attn(), torch.compiler.config.patch(cache_key_tag=tag):
+    tagged = torch.compiler.config.patch(cache_key_tag=tag)  # type: ignore[attr-defined]
+    with _in_sdpa(), _in_varlen_attn(), tagged:
         yield
 
 
@@ -31,12 +32,13 @@ def _in_sdpa() -> Iterator[None]:
         if active:
             before = torch._C._get_sdp_priority_order()
             with torch._C._DisableTorchDispatch(), sdpa_kernel(SDPBackend.MATH):
-                torch._fused_sdp_choice(*[torch.empty(0, 1, 1, 8, device="cuda")] * 3)
+                empty = torch.empty(0, 1, 1, 8, device="cuda")
+                torch._fused_sdp_choice(empty, empty, empty)
             if (ranked := torch._C._get_sdp_priority_order()) != before:
                 stock = ranked
                 _put_first(before[0])
 
-    _put_first(int(SDPBackend.FLASH_ATTENTION))
+    _put_first(SDPBackend.FLASH_ATTENTION.value)
     torch.cuda._lazy_call(settle)
     try:
         yield

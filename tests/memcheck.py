@@ -1,0 +1,153 @@
+"""`python -m tests.memcheck [workers] [name ...]`: runs the kernels under `compute-sanitizer`.
+
+Each family of kernels gets a short process of its own, since the tool does not survive a long one. It runs
+ragged lengths, and then wild ones, whose results are undefined but whose accesses must stay in bounds.
+"""
+
+import functools
+import os
+import random
+import subprocess
+import sys
+import time
+from multiprocessing.pool import ThreadPool
+
+from tests.fuzz.configurations import CONFIGURATIONS
+from tests.processes import ROOT
+
+SEEDS = 6
+WILD = -(2**31), -(2**30), -129, -1, 0, 1, 63, 129, 1000, 2**16, 2**30, 2**31 - 1
+INDICES = (
+    *("q_lengths", "kv_lengths", "kv_starts", "q_offset", "cu_seqlens_q", "cu_seqlens_k", "page_table"),
+    *("cu_seqlens", "block_indices", "block_counts"),
+)
+# A pool of memory would hide an overrun. Only jaxflash's kernels are instrumented.
+ENVIRONMENT = {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1", "XLA_PYTHON_CLIENT_ALLOCATOR": "platform"}
+ENVIRONMENT |= {"JAXFLASH_COMPILE_AHEAD": "0", "XLA_FLAGS": "--xla_gpu_enable_command_buffer="}
+SANITIZER = "compute-sanitizer", "--error-exitcode=99", "--report-api-errors=no", "--padding=256"
+SANITIZER += (
+    "--target-processes=application-only",
+    "--kernel-name=kns=jaxflash_",
+    "--kernel-name=kns=portable_",
+)
+
+
+def wild(values, draw):
+    """Nested lists of integers, with about half of them replaced."""
+    if isinstance(values, list):
+        return [wild(x, draw) for x in values]
+    return draw.choice([values, draw.choice(WILD)])
+
+
+def by_direct_launch(configuration):
+    import torch
+
+    import torch_bridge
+    from tests.fuzz import cases
+
+    for seed in range(SEEDS):
+        case, draw = cases.draw(configuration, seed, "cuda"), random.Random(seed)
+        ragged = case.options
+        for _ in range(3):
+            case.run()
+            if configuration.is_paged:
+                new = case.q.new_ones((*case.q.shape[:-2], *case.k.shape[-2:]), dtype=torch.float32)
+                new = new.to(torch.bfloat16 if case.q.itemsize == 1 else case.q.dtype)
+                places = {name: x for name, x in case.options.items() if name in INDICES}
+                torch_bridge.append_kv(new, new, case.k, case.v, **places)
+            case.options = {
+                name: x.new_tensor(wild(x.tolist(), draw)) if name in INDICES else x
+                for name, x in ragged.items()
+            }
+    torch.cuda.synchronize()
+
+
+def reading_far(table):
+    return {
+        "mask": lambda b, h, q, kv: table[q - kv] < 1,
+        "score_mod": lambda s, b, h, q, kv: s + table[3 * kv],
+    }
+
+
+def through_xla(name, backend):
+    import jax
+    import numpy as np
+
+    from tests import caches, problems, selections
+
+    problem = {
+        "dense": lambda: problems.dense(150, 333, batch=(2,), q_lengths=[150, 7], kv_lengths=[333, 70]),
+        "functions": lambda: problems.dense(
+            150,
+            333,
+            kv_lengths=[300],
+            q_offset=[9],
+            functions=reading_far,
+            table=problems.normal(50),
+            learn=("table",),
+        ),
+        "packed": lambda: problems.packed([0, 1, 130, 333], [0, 77, 77, 301], heads=(4, 2), causal=True),
+        "paged": lambda: caches.paged([1, 0, 1500], [1, 3, 70], causal=True),
+        "selection": lambda: selections.packed([0, 1, 130, 333], heads=(16, 1), block_size=64, causal=True),
+    }[name]()
+    program, (arrays, ragged) = problems.compile_problem(problem, backend)
+    options, draw = ragged, random.Random(0)
+    for _ in range(SEEDS):
+        jax.block_until_ready(program(arrays, options))
+        options = {
+            name: np.array(wild(x.tolist(), draw), x.dtype) if name in INDICES else x
+            for name, x in ragged.items()
+        }
+
+
+def planted_fault():
+    """The tool must report this, or its silence on the others would mean nothing."""
+    import torch
+
+    from torch_bridge import raw
+
+    q = torch.zeros(1, 512, 4, 64, dtype=torch.bfloat16, device="cuda")
+    lse = torch.zeros(q.shape[:-1], device="cuda")
+    raw.forward(q, q, q, into=(None, lse))
+    lse.untyped_storage().resize_(lse.nbytes - 128)
+    raw.forward(q, q, q, into=(None, lse))
+    torch.cuda.synchronize()
+
+
+JOBS = {"planted-fault": planted_fault}
+JOBS |= {name: functools.partial(by_direct_launch, x) for name, x in CONFIGURATIONS.items()}
+JOBS |= {
+    f"{backend}-{name}": functools.partial(through_xla, name, backend)
+    for backend in ("hopper", "portable")
+    for name in ("dense", "functions", "packed", "paged", "selection")
+}
+
+
+def passes(name):
+    start, command = time.monotonic(), [*SANITIZER, sys.executable, "-m", "tests.memcheck", "--within", name]
+    done = subprocess.run(
+        command,
+        cwd=ROOT,
+        env=os.environ | ENVIRONMENT,
+        text=True,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+    )
+    if name == "planted-fault":
+        passed, verdict = "Invalid __global__ write" in done.stdout, "found"
+    else:
+        passed, verdict = done.returncode == 0 and "ERROR SUMMARY: 0 errors" in done.stdout, "no error"
+    verdict = verdict if passed else f"FAILED with status {done.returncode}\n{done.stdout[:6000]}"
+    print(f"{name:28}{time.monotonic() - start:4.0f} s  {verdict}", flush=True)
+    return passed
+
+
+def main(workers="4", *names):
+    if workers == "--within":
+        return JOBS[names[0]]()
+    with ThreadPool(int(workers)) as pool:
+        return int(not all(pool.map(passes, names or JOBS, chunksize=1)))
+
+
+if __name__ == "__main__":
+    sys.exit(main(*sys.argv[1:]))

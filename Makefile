@@ -6,6 +6,7 @@ WORKERS ?= 2
 GPU_WORKERS ?= $(shell n=$$(nproc); echo $$((n < 16 ? n : 16)))
 CUDA12_VENV ?= .venv-cuda12
 BIN := .venv/bin
+GPU_PYTHON = $(or $(IN),$(BIN)/python)
 NEED_FLAX_OR_CUDA := flax examples docs install hopper_compiled ring_compiled torch_direct_offline
 , := ,
 
@@ -32,14 +33,17 @@ test: install
 test-slow: install
 	$(BIN)/python -m pytest -n $(WORKERS) --slow -m slow
 
-# The reference needs no tuning, and each worker has one core.
+# The reference needs no tuning, and each worker has one core. The tests that take most of the GPU's memory get a
+# process of their own, which ends before the others have grown.
 test-gpu: export XLA_FLAGS := --xla_gpu_autotune_level=0 --xla_gpu_enable_triton_gemm=false $(XLA_FLAGS)
 test-gpu: export OMP_NUM_THREADS := 1
 test-gpu: $(if $(IN),,install)
-	$(or $(IN),$(BIN)/python) -m pytest -n $(GPU_WORKERS) --gpu-suite
+	$(GPU_PYTHON) -m pytest -q --gpu-suite -m gigabytes tests/*_large.py & \
+	$(GPU_PYTHON) -m pytest -n $(GPU_WORKERS) --gpu-suite -m "not gigabytes"; \
+	status=$$?; wait $$! && exit $$status
 
 memcheck: $(if $(IN),,install)
-	$(or $(IN),$(BIN)/python) -m tests.memcheck $(GPU_WORKERS)
+	$(GPU_PYTHON) -m tests.memcheck $(GPU_WORKERS)
 
 # What the README's install command resolves to today.
 test-newest: $(BIN)/uv

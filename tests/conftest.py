@@ -7,6 +7,7 @@ interpreter. That is slow, so it takes only the cases that are marked `interpret
 import fnmatch
 import gc
 import os
+import sys
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # Workers share the GPU.
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "8")  # For the tests of sharding.
@@ -28,6 +29,8 @@ MARKERS = {
     "interpret": "small enough to run on `hopper` in the Mosaic interpreter when there is no Hopper GPU",
     "slow": "without a GPU it runs only under --slow. If it takes `backend`, that holds for `hopper` alone",
     "gpu_too": "runs anywhere, but reaches other code on a GPU, so `make test-gpu` has it",
+    "exhaustive": "compiles many variants. `make test-gpu` keeps only those that are marked `interpret`",
+    "gigabytes": "takes tens of gigabytes of GPU memory, which its process never gives back",
     "newest": "also runs on the newest stack, in `make test-newest`",
 }
 # Every test in these files counts as `newest`, since it touches the interface of a neighbour.
@@ -59,6 +62,8 @@ def pytest_collection_modifyitems(config, items):
     for item in items:
         if any(fnmatch.fnmatch(item.path.stem, pattern) for pattern in NEIGHBOURS):
             item.add_marker("newest")
+        if has_marker(item, "gigabytes"):
+            item.add_marker(pytest.mark.xdist_group("gigabytes"))
         if current_target().platform == "cuda" and any(
             x.args == ("torch",) for x in item.iter_markers("xdist_group")
         ):
@@ -91,6 +96,8 @@ def too_slow_without_hopper(item, slow_ones_too):
 
 def in_gpu_suite(item):
     """The Hopper kernels, direct launch, what needs a GPU, and the smallest cases of the portable kernels."""
+    if has_marker(item, "exhaustive"):
+        return has_marker(item, "interpret")
     if parameter(item, "backend") == "hopper" or parameter(item, "transport") == "direct":
         return True
     return has_marker(item, "gpu", "hopper", "gpu_too", "interpret")
@@ -106,6 +113,11 @@ def pytest_runtest_setup(item):
         pytest.skip("needs an NVIDIA GPU")
     if item.get_closest_marker("hopper") and not current_target().is_hopper:
         pytest.skip("needs a Hopper GPU")
+
+
+def pytest_runtest_teardown():
+    if torch := sys.modules.get("torch"):
+        torch.cuda.empty_cache()  # Workers share the GPU.
 
 
 @pytest.fixture(params=["direct", "dlpack"] if current_target().is_hopper else ["dlpack"])

@@ -21,6 +21,7 @@ INT_MIN, INT_MAX = -(2**31), 2**31 - 1
     ids=lambda dims: "{}-{}".format(*dims),
 )
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_head_dims(backend, dims):
     """72 and 104 are among the hard cases."""
     check(dense(140, 200, heads=(2, 1), dims=dims, causal=True), backend)
@@ -105,6 +106,7 @@ def test_q_offset_for_each_sequence(backend):
     [((0, 0), False), ((150, 20), False), ((None, 5), False), ((130, None), False), ((200, 50), True)],
     ids=str,
 )
+@pytest.mark.exhaustive
 def test_window(backend, window, causal):
     check(dense(530, 600, window=window, causal=causal), backend)
 

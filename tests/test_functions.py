@@ -188,6 +188,7 @@ DENSE = [
 
 @slow
 @pytest.mark.parametrize("problem", DENSE)
+@pytest.mark.exhaustive
 def test_results_and_gradients(backend, problem):
     check(problem(), backend)
 

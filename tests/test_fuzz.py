@@ -25,7 +25,6 @@ def check_seeds(configuration, seeds, **drawing):
             oracle.assert_accurate(case, case.run())
         except AssertionError as error:
             failures.append(f"Seed {seed}, {case.description}: {error}")
-    torch.cuda.empty_cache()
     assert not failures, "\n".join([f"{len(failures)} of {seeds} seeds fail.", *failures[:10]])
 
 

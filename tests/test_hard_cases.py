@@ -105,6 +105,7 @@ def test_hard_case_10_two_documents_in_one_row(backend, causal):
 
 
 @pytest.mark.parametrize("length", [1, 191, 192, 257, 4092])
+@pytest.mark.exhaustive
 def test_hard_case_11_awkward_lengths(backend, length):
     problem = dense(length, dims=(128, 128), causal=True)
     first, again = check(problem, backend), run(problem, backend)

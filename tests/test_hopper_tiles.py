@@ -60,6 +60,7 @@ def case(dim, v_dim, keys, marks=()):
     ],
 )
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_window_over_padded_sequences(backend, dims, keys):
     lengths = {"q_lengths": [330, 37], "kv_starts": [0, 131], "kv_lengths": [201, 330]}
     check(dense(330, batch=(2,), dims=dims, window=(200, 70), lse_gradient=True, **lengths), backend)
@@ -114,6 +115,7 @@ def test_a_tile_of_left_padding_reads_no_query(backend, dims, keys):
     ids=str,
 )
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_the_smaller_tiles_that_leave_room_for_tables(backend, dim, length, bias, hiding):
     """Rows of 336 or 400 values travel by TMA, and those of 403 do not."""
     tables = {"segment_ids": documents([(0, 290), (1, length - 290)]), "mask": patchy_mask(length, length)}

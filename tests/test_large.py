@@ -12,8 +12,6 @@ from tests.accuracy import assert_accurate
 from tests.problems import Problem, compile_problem, dense, judge, normal, packed, poisoned, slopes
 
 pytestmark = pytest.mark.gpu
-# A worker never gives GPU memory back, so one worker takes all the tests that need tens of gigabytes.
-gigabytes = pytest.mark.xdist_group("gigabytes")
 
 
 def check_repeated(problem, times, backend):
@@ -91,7 +89,7 @@ def test_hard_case_15_scratch_is_in_proportion_to_the_tokens(backend):
     assert check_repeated(problem, 100, backend) <= 4 * float32_dq
 
 
-@gigabytes
+@pytest.mark.gigabytes
 @pytest.mark.parametrize("large", ["queries", "keys"])
 def test_hard_case_15_tensor_past_2_to_the_31(backend, large):
     if large == "queries":
@@ -103,7 +101,7 @@ def test_hard_case_15_tensor_past_2_to_the_31(backend, large):
     check_repeated(dataclasses.replace(problem, v=problem.k, d_out=problem.q), times, backend)
 
 
-@gigabytes
+@pytest.mark.gigabytes
 def test_memory_is_linear_at_131072_tokens(backend):
     tokens, tail = 131_072, 128
     shape = (1, tokens, 8, 128)

@@ -59,6 +59,7 @@ SCORES = [
 
 @pytest.mark.slow
 @pytest.mark.parametrize("problem", SCORES)
+@pytest.mark.exhaustive
 def test_score_options(backend, problem):
     check(problem(), backend)
 
@@ -75,6 +76,7 @@ def test_score_options(backend, problem):
     ],
     ids=str,
 )
+@pytest.mark.exhaustive
 def test_bias_broadcasts_over_any_axis(backend, shape, dtype):
     bias = learning(bias=normal(*shape, dtype=dtype))
     check(dense(150, 201, batch=(2, 3), heads=(2, 1), causal=True, lse_gradient=True, **bias), backend)

@@ -141,6 +141,7 @@ def test_what_only_the_portable_kernels_serve(problem):
     dim=st.sampled_from([96, 16, 128]),
     mix=st.integers(3, 2**16),
 )
+@pytest.mark.exhaustive
 def test_drawn_shapes_lengths_and_options(backend, page_size, heads, dim, mix):
     random = np.random.default_rng(mix)
     choices = {

@@ -10,7 +10,6 @@ import pytest
 
 from tests.caches import check, descales, judge, paged
 from tests.problems import run
-from tests.test_large import gigabytes
 
 pytestmark = pytest.mark.gpu
 
@@ -25,7 +24,7 @@ def spread(cache, ids, pages):
     )
 
 
-@gigabytes
+@pytest.mark.gigabytes
 @pytest.mark.parametrize("options", [{"layout": "fused"}, {"fp8": True, **descales(2)}], ids=["fused", "fp8"])
 def test_cache_past_2_to_the_31(backend, options):
     """The keys alone have that many elements, and a ninth of the pages in use lie beyond."""

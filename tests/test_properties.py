@@ -109,6 +109,7 @@ def check_packed(backend, problem, sequences, data):
 @few_examples
 @seed(1)
 @given(queries=rows, keys=rows, batch=st.integers(1, 3), options=shared_options, data=st.data())
+@pytest.mark.exhaustive
 def test_dense(backend, queries, keys, batch, options, data):
     check_dense(backend, dense(queries, keys, batch=(batch,), **options), data)
 
@@ -116,11 +117,13 @@ def test_dense(backend, queries, keys, batch, options, data):
 @few_examples
 @seed(2)
 @given(tokens=st.tuples(rows, rows), sequences=st.integers(2, 6), options=shared_options, data=st.data())
+@pytest.mark.exhaustive
 def test_packed(backend, tokens, sequences, options, data):
     check_packed(backend, packed([0], tokens=tokens, **options), sequences, data)
 
 
 @pytest.mark.parametrize("mix", range(MIXES))
+@pytest.mark.exhaustive
 def test_dense_with_a_mix_of_options(backend, mix):
     @settings(few_examples, max_examples=2)
     @seed(mix)
@@ -135,6 +138,7 @@ def test_dense_with_a_mix_of_options(backend, mix):
 
 
 @pytest.mark.parametrize("mix", range(MIXES // 2))
+@pytest.mark.exhaustive
 def test_packed_with_a_mix_of_options(backend, mix):
     @settings(few_examples, max_examples=2)
     @seed(mix)

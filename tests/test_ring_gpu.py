@@ -25,6 +25,7 @@ from tests.problems import dense, documents, judge
     ],
     ids=["causal", "window", "documents"],
 )
+@pytest.mark.exhaustive
 def test_a_whole_ring_side_by_side(backend, devices, zigzag, options):
     """`vmap` stands in for the mesh."""
     problem = dense(2048, heads=(2, 1), dims=(128, 128), **options)

@@ -192,7 +192,6 @@ def check(pattern, tensors, **options):
 
 @each_pattern
 @pytest.mark.parametrize("kernels", KERNELS)
-@pytest.mark.gpu_too
 def test_results_and_gradients_are_pytorchs(name, kernels):
     check(PATTERNS[name], problem(), backend=kernels)
 
@@ -257,6 +256,7 @@ def test_empty_tensors(rows, keys):
 
 
 @pytest.mark.slow
+@pytest.mark.gpu_too
 def test_only_some_tensors_are_learned():
     (q, k, v, d_out, d_lse), (_, decay, temperature) = problem(), PATTERNS["gates"]
     whole = differentiate(ours, PATTERNS["gates"], q, k, v, d_out, 0 * d_lse)
@@ -268,6 +268,7 @@ def test_only_some_tensors_are_learned():
 
 
 @pytest.mark.slow
+@pytest.mark.gpu_too
 def test_a_block_mask_made_from_a_function():
     pattern, tensors = PATTERNS["prefix_lm"], problem()
 

@@ -48,7 +48,6 @@ OPERATORS = [
 ]
 VARLEN_TAKES = inspect.signature(varlen_attn).parameters
 GROUPED = {"enable_gqa": True} if "enable_gqa" in VARLEN_TAKES else {}
-needs_paging = pytest.mark.skipif("block_table" not in VARLEN_TAKES, reason="needs torch 2.12")
 
 
 @pytest.fixture
@@ -248,25 +247,27 @@ def in_pages(packed, cu_k, page_size=16):
     return slots.view(-1, page_size, *packed.shape[1:]).flip(0), table
 
 
-@needs_paging
+def causal_varlen_attn(buffer, *arguments, **options):
+    """The output and the lse. PyTorch has these options from 2.12 on. Before, this calls what it would."""
+    if "block_table" in VARLEN_TAKES:
+        attend = varlen_attn if buffer is None else functools.partial(varlen.varlen_attn_out, buffer)
+        return attend(*arguments, **options, **GROUPED, window_size=(-1, 0), return_aux=AuxRequest(lse=True))
+    if buffer is None:
+        return sdpa.flash_forward(*arguments, 0.0, True, False, **options)[:2]
+    return buffer, sdpa.flash_forward_into(buffer, *arguments, 0.0, True, False, **options)
+
+
 @pytest.mark.parametrize("into", [False, True], ids=["varlen_attn", "varlen_attn_out"])
 @pytest.mark.parametrize(("paged", "num_splits"), [(True, None), (True, 1), (False, 1), (False, 4)])
 def test_hard_case_31_varlen_attn_with_pages_splits_and_a_buffer(paged, num_splits, into, ran):
     (q, k, v, _), cu_q, cu_k = inputs((TOKENS,)), offsets(0, 30, 30, TOKENS), offsets(0, 50, 60, TOKENS)
-    options = {
-        "window_size": (-1, 0),
-        "num_splits": num_splits,
-        "return_aux": AuxRequest(lse=True),
-        **GROUPED,
-    }
-    arguments = q, k, v, cu_q, cu_k, TOKENS, TOKENS
+    arguments, options = (q, k, v, cu_q, cu_k, TOKENS, TOKENS), {"num_splits": num_splits}
     if paged:
         (k_pages, table), (v_pages, _) = in_pages(k, cu_k), in_pages(v, cu_k)
         arguments = q, k_pages, v_pages, cu_q, None, TOKENS, TOKENS
         options |= {"block_table": table, "seqused_k": cu_k.diff()}
-    buffer = torch.stack([q * torch.nan] * 2, 1)[:, 0]
-    attend = functools.partial(varlen.varlen_attn_out, buffer) if into else varlen_attn
-    out, lse = attend(*arguments, **options)
+    buffer = torch.stack([q * torch.nan] * 2, 1)[:, 0] if into else None
+    out, lse = causal_varlen_attn(buffer, *arguments, **options)
     assert ran == ["paged" if paged or num_splits == 1 else "forward"] and (out is buffer) == into
     results = {"out": out, "lse": lse.T}
     assert_tensors_accurate(results, q, k, v, cu_seqlens_q=cu_q, cu_seqlens_k=cu_k, causal=True)

@@ -119,6 +119,7 @@ def pulled_back(function, d_out, *inputs):
     [(("bias", "dropout_key", "alibi_slopes"), False), (("sinks", "segment_ids"), True)],
     ids=["grad-of-vmap", "vmap-of-grad"],
 )
+@pytest.mark.exhaustive
 def test_vmap_over_some_options_and_not_others(backend, mapped, vmap_outside):
     axes = [{name: 0 if name in mapped else None for name in group} for group in stacked_options()]
     options = [{name: x if name in mapped else x[0] for name, x in g.items()} for g in stacked_options()]
@@ -219,6 +220,7 @@ def test_scan_over_rematerialised_layers_with_their_own_windows(backend):
 
 
 @newest
+@pytest.mark.exhaustive
 def test_scan_over_rematerialised_layers_with_their_own_options(backend):
     """The layers share a bias. The recomputed forward must drop what the first one did."""
 

@@ -57,7 +57,7 @@ def override(dispatch_key: str = "CUDA") -> Override:
         for name, kernel in kernels.items():
             # Between two graphs of a compiled function, Dynamo would try to trace the kernel.
             library.impl(name, torch.compiler.disable(kernel))
-        changes.enter_context(sdpa_priority.flash_first())
+        sdpa_priority.put_flash_first(changes)
         return Override(changes.pop_all())
 
 
@@ -106,7 +106,8 @@ def flash_forward(
         options["plan"] = scheduling.plan_for(query, len(options["kv_lengths"]), None, num_splits or 0)
         # PyTorch promises that with one split a sequence's bits do not depend on the rest of the batch.
         options |= {"q": query, "cu_seqlens_q": cum_seq_q, "batch_invariant": num_splits == 1}
-        serving.attend(options, into=(out, lse.mT))
+        for buffer, result in zip((out, lse.mT), serving.attend(options), strict=True):
+            buffer.copy_(result)
     else:
         options |= _packing_and_dropout(cum_seq_q, cum_seq_k, dropout_p, rng_state) | {
             "kv_lengths": seqused_k

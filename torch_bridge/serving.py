@@ -14,8 +14,8 @@ from torch_bridge.arguments import common_device
 from torch_bridge.verdicts import judge
 
 
-def attend(arguments: dict[str, Any], into: transport.Buffers = ()) -> Sequence[torch.Tensor]:
-    return transport.judged_forward(*judge(paged_call, _device_of_cache, arguments), into)
+def attend(arguments: dict[str, Any]) -> Sequence[torch.Tensor]:
+    return transport.judged_forward(*judge(paged_call, _device_of_cache, arguments))
 
 
 def append(arguments: dict[str, Any]) -> torch.Tensor | None:

@@ -50,11 +50,11 @@ def expected(case, wide):
             x: torch.zeros_like(like[x.removeprefix("cancelled_")], dtype=torch.float32) for x in kinds
         }
 
-    def add(prefix, names, outputs, cotangents):
+    def add(prefix, names, outputs, cotangents, unit=None):
         inputs = [like[name] for name in names]
         parts = torch.autograd.grad(outputs, inputs, cotangents, retain_graph=True, materialize_grads=True)
         for name, part in zip(names, parts, strict=True):
-            results[prefix + name] += part
+            results[prefix + name] = results[prefix + name] + (part if unit is None else part.double() * unit)
 
     for number, sequence in enumerate(case.sequences):
         out, lse = _attend(number, sequence, given | leaves, rounds_to_fp8=case.q.dtype == FP8 and not wide)
@@ -68,14 +68,15 @@ def expected(case, wide):
         d_lse = torch.zeros_like(lse) if case.d_lse is None else case.d_lse[sequence.queries]
         add("", gradients, (out, lse), (d_out, d_lse))
         if wide:  # The terms that cancel within a gradient. `tests.accuracy` gives the reasons.
-            weight = (d_out * out.detach()).norm(dim=-1)
-            add("cancelled_", gradients[:2], lse, weight)
-            if case.learned:
-                add("cancelled_", gradients[3:], lse, weight**2)
+            weight = (d_out * out.detach()).double().norm(dim=-1)  # Its square may be too small for float32.
+            add("cancelled_", gradients[:2], lse, weight.float())
+            if case.learned and weight.numel():
+                unit = weight.max().square().clamp(min=torch.finfo(torch.float64).tiny)
+                add("cancelled_", gradients[3:], lse, (weight**2 / unit).float(), unit)
     if wide:
         for name in case.learned:
             factor = case.q.shape[-3] + case.k.shape[-3] if name == "alibi_slopes" else 1
-            results[f"cancelled_d_{name}"] = (factor * results[f"cancelled_d_{name}"].abs()).sqrt()
+            results[f"cancelled_d_{name}"] = (factor * results[f"cancelled_d_{name}"].abs()).sqrt().float()
     elif case.q.dtype == FP8:
         results["out"] = results["out"].bfloat16().float()
     return results

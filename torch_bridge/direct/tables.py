@@ -27,8 +27,10 @@ def arranged(spec: Spec, extras: Extras) -> Extras:
         tables["mask"] = _in_pieces(extras.mask)
     if extras.q_segment_ids is not None:
         q_ids, kv_ids = narrowed(extras.q_segment_ids).clamp(min=Q_PADDING), narrowed(extras.kv_segment_ids)
-        tables["q_segment_ids"] = _in_pieces(q_ids[..., None, :, None])
-        tables["kv_segment_ids"] = _in_pieces(torch.where(kv_ids < 0, KV_PADDING, kv_ids)[..., None, None, :])
+        kv_ids = torch.where(kv_ids < 0, KV_PADDING, kv_ids)
+        # compute-sanitizer takes a `cp.async` of part of a piece for one of all, so the last is made whole.
+        tables["q_segment_ids"] = _in_pieces(q_ids[..., None, :, None], copy=q_ids.nbytes % PIECE > 0)
+        tables["kv_segment_ids"] = _in_pieces(kv_ids[..., None, None, :], copy=kv_ids.nbytes % PIECE > 0)
     return extras._replace(**tables) if tables else extras
 
 

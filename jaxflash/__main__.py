@@ -2,7 +2,6 @@
 
 import functools
 import importlib.metadata
-import importlib.util
 import os
 import platform
 import sys
@@ -76,9 +75,12 @@ def self_check() -> bool:
     exact, plain = (results(jaxflash.reference, dtype) for dtype in (jnp.float32, jnp.bfloat16))
     print(f"\nSelf-check, causal in bfloat16 on the {jaxflash.backend_for(*inputs[:3], causal=True)} kernels")
     passed = report(results(jaxflash.attention, jnp.bfloat16), exact, plain)
-    if importlib.util.find_spec("torch") is not None:
-        passed &= report(through_the_bridge(inputs), exact, plain)
-    return passed
+    try:
+        importlib.import_module("torch_bridge")
+    except ImportError as error:
+        print(f"\ntorch_bridge is not checked, since it cannot be imported: {error}")
+        return passed
+    return report(through_the_bridge(inputs), exact, plain) and passed
 
 
 def through_the_bridge(inputs: list[np.ndarray]) -> list[np.ndarray]:

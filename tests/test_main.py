@@ -34,8 +34,10 @@ def test_it_fails_on_a_wrong_result_from_pytorch(monkeypatch, capsys):
 
 def test_it_needs_no_pytorch(monkeypatch, capsys):
     monkeypatch.setitem(sys.modules, "torch", None)
+    monkeypatch.delitem(sys.modules, "torch_bridge", raising=False)
+    monkeypatch.delitem(sys.modules, "torch_bridge.ops", raising=False)
     assert command.main() == 0
-    assert "PyTorch" not in capsys.readouterr().out
+    assert "torch_bridge is not checked" in capsys.readouterr().out
 
 
 def test_it_fails_on_a_wrong_gradient(monkeypatch, capsys):

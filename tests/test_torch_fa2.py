@@ -180,6 +180,29 @@ def test_hard_case_34_numbers_may_come_in_tensors_and_arrays(holder):
     assert torch.equal(open_sides, torch_bridge.flash_attn_func(q, k, v))
 
 
+def test_a_dropout_rate_in_a_tensor_reaches_the_weights_and_the_backward():
+    q, kv, dout = inputs("dense")
+    results = []
+    for rate in (0.25, torch.tensor([0.25])):
+        torch.manual_seed(0)
+        options = CAUSAL_OP | {"p_dropout": rate}
+        out, lse, probs, state = ops.mha_fwd(q, *kv.unbind(2), **options, return_softmax=True)
+        softmax_d = ops.mha_bwd(dout, q, *kv.unbind(2), out, lse, **options, rng_state=state)[3]
+        results.append((out, probs, softmax_d))
+    assert all(map(torch.equal, *results))
+
+
+def test_numpy_scalars_under_torch_compile():
+    q, kv, _ = inputs("dense")
+    attend, softcap = functools.partial(torch_bridge.flash_attn_func, q, *kv.unbind(2)), np.sqrt(9.0)
+    expected = attend(window_size=(5, 0), softcap=3.0)
+    whole = torch.compile(
+        lambda: attend(window_size=(5, 0), softcap=softcap), backend="eager", fullgraph=True
+    )
+    broken = torch.compile(lambda size: attend(window_size=size, softcap=3.0), backend="eager")
+    assert torch.equal(whole(), expected) and torch.equal(broken((np.int64(5), 0)), expected)
+
+
 @pytest.mark.parametrize("layout", ["dense", "varlen"])
 def test_the_ops_fill_their_buffers_and_share_a_dropout_key(layout):
     q, kv, dout = inputs(layout)

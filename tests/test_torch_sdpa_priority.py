@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -64,6 +65,15 @@ def test_restoring_before_cuda_starts_leaves_nothing_behind(activate, start_cuda
     attention.restore_flash_attention_impl()
     start_cuda()
     assert (order(), torch.compiler.config.cache_key_tag) == before
+
+
+def test_one_thread_may_activate_and_another_restore(activate):
+    tag = torch.compiler.config.cache_key_tag
+    with ThreadPoolExecutor(1) as thread:
+        thread.submit(activate).result()
+    assert torch.compiler.config.cache_key_tag != tag
+    attention.restore_flash_attention_impl()
+    assert (torch.compiler.config.cache_key_tag, attention.current_flash_attention_impl()) == (tag, None)
 
 
 def test_an_explicit_order_wins(activate, start_cuda):

@@ -42,6 +42,8 @@ def number(name: str, x: Any) -> Any:
     """An argument that is compiled in. A tensor or array of one element is read on the host."""
     if not isinstance(x, (torch.Tensor, np.ndarray)):
         return x
+    if torch.compiler.is_compiling() and not isinstance(x, torch.Tensor):
+        return x  # To Dynamo, a NumPy scalar is an array, and its value would break the graph.
     if math.prod(x.shape) != 1:
         raise TypeError(f"{name} must be one number, but has shape {tuple(x.shape)}.")
     if getattr(x, "requires_grad", False):

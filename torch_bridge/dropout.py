@@ -48,7 +48,7 @@ def dropout_mask(
     _check_key(dropout_key)
     given = {"dropout_key": dropout_key, "q_offset": q_offset, "batch_ids": batch_ids, "head_ids": head_ids}
     on_host: Any = {name: x.numpy(force=True) if torch.is_tensor(x) else x for name, x in given.items()}
-    mask = jaxflash.dropout_mask(dropout_rate=dropout_rate, shape=shape, **on_host)
+    mask = jaxflash.dropout_mask(dropout_rate=number("dropout_rate", dropout_rate), shape=shape, **on_host)
     return torch.from_numpy(np.array(mask)).to(dropout_key.device)
 
 

@@ -9,7 +9,7 @@ from jaxflash.ops.arguments import flag
 from jaxflash.ops.plan import PagedPlan
 from jaxflash.spec import Backend
 from torch_bridge import library, serving
-from torch_bridge.arguments import FP8, Integers, Reals, Window, autocast_dtype, cast, common_device
+from torch_bridge.arguments import FP8, Integers, Reals, Window, autocast_dtype, cast, common_device, number
 from torch_bridge.autograd import is_differentiated, without_derivative
 
 
@@ -130,4 +130,5 @@ def plan_paged(
         splits: Any = library.plan_paged(*library.encode(arguments))
     else:
         splits = serving.plan(arguments)
-    return PagedPlan(splits, None if num_splits is None else int(num_splits), int(sm_margin))
+    fixed = None if num_splits is None else int(number("num_splits", num_splits))
+    return PagedPlan(splits, fixed, int(number("sm_margin", sm_margin)))

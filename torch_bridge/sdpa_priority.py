@@ -9,47 +9,56 @@ from unittest import mock
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+_FLASH, _CUDNN = SDPBackend.FLASH_ATTENTION.value, SDPBackend.CUDNN_ATTENTION.value
+
 
 def put_flash_first(changes: ExitStack) -> None:
     """Closing `changes` undoes it."""
     _in_sdpa(changes)
     _in_varlen_attn(changes)
     # The key of a compiled graph on disk leaves the order out, so an earlier run's choice would come back.
+    # In torch 2.16, setting the tag in the ordinary way would hold for this thread alone.
+    setting = vars(torch.compiler.config)["_config"]["cache_key_tag"]
     tag = torch.compiler.config.cache_key_tag + "+pallas"
-    changes.enter_context(torch.compiler.config.patch(cache_key_tag=tag))  # type: ignore[attr-defined]
+    changes.enter_context(mock.patch.object(setting, "env_value_default", tag))
 
 
 def _in_sdpa(changes: ExitStack) -> None:
-    """PyTorch ranks the backends anew in its first choice for CUDA tensors, whatever order was set before.
+    """PyTorch puts cuDNN first in its first choice for CUDA tensors, whatever order was set before.
 
-    So we have it choose once, and put our order back. That waits until the program starts CUDA, since it may
-    yet fork or select its GPUs.
+    So we have it choose once, and then move flash. That waits until the program starts CUDA, since it may yet
+    fork or select its GPUs.
     """
-    stock, active = torch._C._get_sdp_priority_order(), True
+    active, moved = True, _move_ahead(_FLASH, _CUDNN)
 
     def settle() -> None:
-        nonlocal stock
+        nonlocal moved
         if active:
             before = torch._C._get_sdp_priority_order()
             with torch._C._DisableTorchDispatch(), sdpa_kernel(SDPBackend.MATH):
                 empty = torch.empty(0, 1, 1, 8, device="cuda")
                 torch._fused_sdp_choice(empty, empty, empty)
-            if (ranked := torch._C._get_sdp_priority_order()) != before:
-                stock = ranked
-                _put_first(before[0])
+            if before.index(_FLASH) < before.index(_CUDNN):  # Or else `sdpa_kernel` has asked for cuDNN.
+                moved |= _move_ahead(_FLASH, _CUDNN)
 
     @changes.callback
     def undo() -> None:
         nonlocal active
         active = False
-        torch._C._set_sdp_priority_order(stock)
+        if moved:
+            _move_ahead(_CUDNN, _FLASH)
 
-    _put_first(SDPBackend.FLASH_ATTENTION.value)
     torch.cuda._lazy_call(settle)
 
 
-def _put_first(backend: int) -> None:
-    torch._C._set_sdp_priority_order(sorted(torch._C._get_sdp_priority_order(), key=lambda x: x != backend))
+def _move_ahead(backend: int, other: int) -> bool:
+    """Puts `backend` just before `other` if it was behind, and tells whether it was."""
+    order = torch._C._get_sdp_priority_order()
+    if was_behind := order.index(backend) > order.index(other):
+        order.remove(backend)
+        order.insert(order.index(other), backend)
+        torch._C._set_sdp_priority_order(order)
+    return was_behind
 
 
 def _in_varlen_attn(changes: ExitStack) -> None:

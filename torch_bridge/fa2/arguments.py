@@ -54,13 +54,21 @@ def score_options(
 
 
 def window(window_size: WindowSize) -> tuple[int | None, int | None] | None:
-    """As in flash-attn, bounds that come in tensors are read on the host."""
+    sides: Any = window_size
+    is_pair = isinstance(sides, (tuple, list)) and len(sides) == 2
+    are_ints = is_pair and isinstance(sides[0], int) and isinstance(sides[1], int)
+    left, right = sides if are_ints else _read_window(sides)
+    return None if left < 0 and right < 0 else (None if left < 0 else left, None if right < 0 else right)
+
+
+@torch._disable_dynamo
+def _read_window(window_size: Any) -> list[Any]:
+    """As in flash-attn, bounds that come in tensors or arrays are read on the host."""
     sides = window_size.tolist() if isinstance(window_size, (torch.Tensor, np.ndarray)) else window_size
     if isinstance(sides, (tuple, list)) and len(sides) == 2:
-        left, right = number("window_size", sides[0]), number("window_size", sides[1])
-        if is_int(left) and is_int(right):
-            bounds = None if left < 0 else left, None if right < 0 else right
-            return None if left < 0 and right < 0 else bounds
+        sides = [number("window_size", x) for x in sides]
+        if all(isinstance(x, (numbers.Integral, torch.SymInt)) for x in sides):
+            return [x if isinstance(x, torch.SymInt) else int(x) for x in sides]
     raise TypeError(f"window_size must be two ints, with -1 for an open side, but got {window_size!r}.")
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from torch_bridge.arguments import FP8
+from torch_bridge.arguments import FP8, number
 from torch_bridge.dropout import dropout_mask
 from torch_bridge.fa2.arguments import Length
 
@@ -64,7 +64,7 @@ def _signed_weights(
     if not result.numel():
         return result
     kept = torch.ones((), dtype=torch.bool, device=like.device).expand(shape)
-    if rate := options["dropout_rate"]:
+    if rate := number("dropout_rate", options["dropout_rate"]):
         offsets = [len(k) - len(q) for q, k, _ in sequences]
         kept = dropout_mask(options["dropout_key"], rate, shape, q_offset=offsets)
     slopes = 0.0 if options["alibi_slopes"] is None else options["alibi_slopes"]

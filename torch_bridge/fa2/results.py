@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 
+from torch_bridge.arguments import number
 from torch_bridge.dropout import draw_dropout_key
 from torch_bridge.expanded import repeated_axes
 from torch_bridge.fa2.probabilities import BLOCK, padded
@@ -68,4 +69,5 @@ def packed_softmax_d(
 
 def _row_sums(dout: torch.Tensor, out: torch.Tensor, rate: float) -> torch.Tensor:
     """`dout·out` times the share that dropout keeps. The zero widens the product, and copies neither."""
-    return torch.addcmul(out.new_zeros(1, dtype=torch.float32), dout, out, value=1 - rate).sum(-1)
+    kept = 1 - number("p_dropout", rate)
+    return torch.addcmul(out.new_zeros(1, dtype=torch.float32), dout, out, value=kept).sum(-1)

@@ -55,6 +55,7 @@ CONFIGURATIONS = {
     "dense-fp8": C("dense", "lengths descales", CAUSAL, (2, 1), D128, FP8),
     "packed-d64": C("packed", "lengths d_lse", {"out_dtype": torch.float32}, dtype=HALF),
     "packed-d128-causal": C("packed", "", CAUSAL, (4, 1), D128),
+    "packed-d256-causal": C("packed", "", CAUSAL, (2, 1), D256),
     "packed-d192-v128-window": C("packed", "window sinks", {}, (2, 2), (192, 128)),
     "paged-d128": C("paged", "", CAUSAL, (8, 2), D128),
     "paged-pages-of-1": C("paged", "lengths window sinks", {}, dtype=HALF, page_size=1),

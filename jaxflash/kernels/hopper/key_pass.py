@@ -23,8 +23,12 @@ def key_pass(
     """dK and dV, which may still have to be `rounded`."""
     sizes = OneGradientEach.choose(tuning.KEY_PASS, spec, k, v, extras)
     plain = spec.softcap is None and not (spec.dropout_rate or spec.functions) and extras.alibi_slopes is None
-    kernel = _PackedGradients if extras.packed and plain and not sizes.tight else _BothGradients
-    return (OneGradientEach if sizes.split else kernel).run(spec, q, k, v, extras, d_out, terms, sizes)
+    kernel: type[KeyKernel]
+    if sizes.split:
+        kernel = _PackedOneGradientEach if extras.packed and plain else OneGradientEach
+    else:
+        kernel = _PackedGradients if extras.packed and plain and not sizes.tight else _BothGradients
+    return kernel.run(spec, q, k, v, extras, d_out, terms, sizes)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -147,3 +151,9 @@ class OneGradientEach(KeyKernel):
 
         dk = lax.fori_loop(first, end, block, ptx.zeros(64, dim))
         self.write_dk(number, 0, dk)
+
+
+class _PackedOneGradientEach(OneGradientEach):
+    """As in `_PackedGradients`. With one accumulator each, the consumers can spare more."""
+
+    registers: ClassVar = {2: (56, 224)}

@@ -1,5 +1,6 @@
 """Activating "pallas" is all that it takes for PyTorch to choose its flash backend over cuDNN."""
 
+import functools
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -38,13 +39,10 @@ def start_cuda(monkeypatch):
     monkeypatch.setattr(torch.cuda, "_lazy_call", waiting.append)
 
     def start():
-        monkeypatch.setattr(
-            torch, "_fused_sdp_choice", lambda *_: torch._C._set_sdp_priority_order(ON_HOPPER)
-        )
-        with monkeypatch.context() as patch:
-            patch.setattr(torch, "empty", lambda *_, **__: None)
-            for call in waiting:
-                call()
+        rank = functools.partial(torch._C._set_sdp_priority_order, ON_HOPPER)
+        monkeypatch.setattr("torch_bridge.sdpa_priority._choose_as_for_cuda", rank)
+        for call in waiting:
+            call()
 
     return start
 

@@ -36,8 +36,7 @@ def _in_sdpa(changes: ExitStack) -> None:
         if active:
             before = torch._C._get_sdp_priority_order()
             with torch._C._DisableTorchDispatch(), sdpa_kernel(SDPBackend.MATH):
-                empty = torch.empty(0, 1, 1, 8, device="cuda")
-                torch._fused_sdp_choice(empty, empty, empty)
+                _choose_as_for_cuda()
             if before.index(_FLASH) < before.index(_CUDNN):  # Or else `sdpa_kernel` has asked for cuDNN.
                 moved |= _move_ahead(_FLASH, _CUDNN)
 
@@ -49,6 +48,12 @@ def _in_sdpa(changes: ExitStack) -> None:
             _move_ahead(_CUDNN, _FLASH)
 
     torch.cuda._lazy_call(settle)
+
+
+def _choose_as_for_cuda() -> None:
+    """With a CPU tensor. Even an empty CUDA tensor would leave a context on GPU 0, in every rank of a job."""
+    empty, cuda = torch.empty(0, 1, 1, 8, device="cpu"), torch.DispatchKeySet(torch.DispatchKey.CUDA)
+    torch.ops.aten._fused_sdp_choice.default.redispatch(cuda, empty, empty, empty)
 
 
 def _move_ahead(backend: int, other: int) -> bool:

@@ -7,8 +7,13 @@ GPU_WORKERS ?= $(shell n=$$(nproc); echo $$((n < 16 ? n : 16)))
 CUDA12_VENV ?= .venv-cuda12
 BIN := .venv/bin
 GPU_PYTHON = $(or $(IN),$(BIN)/python)
-NEED_FLAX_OR_CUDA := flax examples docs install hopper_compiled ring_compiled torch_direct_offline
 , := ,
+
+# The files of tests that some versions cannot run.
+NEED_CUDA_13 := hopper_compiled ring_compiled torch_direct_offline
+NEED_FLAX := flax examples docs install
+NEED_TORCH_2_11 := docs torch_sdpa torch_sdpa_priority torch_fp8
+without = $(1:%=--ignore tests/test_%.py)
 
 # Makes the environment $(1) anew, with the packages $(2) and what the tests need.
 stack = $(BIN)/uv venv --quiet --clear --python $(BIN)/python $(1) && \
@@ -53,9 +58,9 @@ test-newest: $(BIN)/uv
 # The bounds in pyproject.toml that neither stack reaches, and the other releases that direct launch knows.
 test-bounds: $(BIN)/uv
 	$(call stack,.venv-bounds,--editable ".[torch]" "jax[cuda12]==0.11.2" torch==2.10.0 flax==0.12.10 setuptools==77.0.3)
-	.venv-bounds/bin/python -m pytest -n $(WORKERS) -m newest
+	.venv-bounds/bin/python -m pytest -n $(WORKERS) -m newest $(call without,$(NEED_CUDA_13) $(NEED_TORCH_2_11))
 	$(call stack,.venv-bounds,--editable ".[torch]" jax==0.12.2)
-	.venv-bounds/bin/python -m pytest -n $(WORKERS) -m newest $(NEED_FLAX_OR_CUDA:%=--ignore tests/test_%.py)
+	.venv-bounds/bin/python -m pytest -n $(WORKERS) -m newest $(call without,$(NEED_CUDA_13) $(NEED_FLAX))
 	for version in 0.12.0 0.12.0.1; do \
 		$(call stack,.venv-bounds,--editable ".[torch]" "jax[cuda13]==$$version") && \
 		.venv-bounds/bin/python -m pytest -n $(WORKERS) tests/test_torch_driver.py tests/test_hopper_compiled.py || exit; \

@@ -138,7 +138,6 @@ def test_triton_compiles_a_latent_fp8_cache_of_3_gb_for_ampere(monkeypatch):
     monkeypatch.setattr(
         offline, "_H100", offline._H100.replace("major: 9", "major: 8").replace("232448", "101376")
     )
-    monkeypatch.setattr(offline, "h100", functools.cache(offline.h100.__wrapped__))
     options = {"layout": "latent", "fp8": True, "sinks": normal(64), "alibi_slopes": slopes(64)}
     problem = caches.paged([9], room=1024, heads=(64, 1), dims=(576, 512), **options)
     problem.k = jax.ShapeDtypeStruct((2**18 + 2**16, 16, 1, 576), caches.FP8)

@@ -12,6 +12,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel, varlen
 
 import torch_bridge
 from tests.processes import ROOT
+from torch_bridge import sdpa_priority
 
 pytestmark = pytest.mark.filterwarnings("ignore:(?s).*Overriding a previously registered kernel")
 FLASH, CUDNN = SDPBackend.FLASH_ATTENTION, SDPBackend.CUDNN_ATTENTION
@@ -45,6 +46,14 @@ def start_cuda(monkeypatch):
             call()
 
     return start
+
+
+@pytest.mark.skipif(torch.version.cuda is None, reason="needs a CUDA build of PyTorch")
+def test_pytorchs_choice_for_cuda_can_be_had_without_starting_it():
+    started, before = torch.cuda.is_initialized(), order()
+    with sdpa_kernel(SDPBackend.MATH):
+        sdpa_priority._choose_as_for_cuda()
+    assert torch.cuda.is_initialized() == started and sorted(order()) == sorted(before)
 
 
 def test_flash_stays_first_when_pytorch_ranks_the_backends(activate, start_cuda):

@@ -26,27 +26,28 @@ class Pattern:
 
 def recognise(predicate: Callable[..., Any]) -> Pattern | None:
     """The pattern that equals `predicate(batch, head, q, kv)`, or None if there is none."""
+    tensors: list[torch.Tensor] = []
     try:
-        with _SymbolicIndexing():
+        with _SymbolicIndexing(tensors):
             expression = predicate(_Symbol("batch"), _Symbol("head"), _Symbol("q"), _Symbol("kv")).expression
     except (AttributeError, TypeError):  # It does something that symbols cannot.
         return None
     pattern = Pattern()
-    return pattern if _narrow(pattern, expression) else None
+    return pattern if _narrow(pattern, expression, tensors) else None
 
 
-def _narrow(pattern: Pattern, expression: Any) -> bool:
+def _narrow(pattern: Pattern, expression: Any, tensors: list[torch.Tensor]) -> bool:
     """Adds a condition to `pattern`, and tells whether it could."""
     match expression:
         case ("&", left, right):
-            return _narrow(pattern, left) and _narrow(pattern, right)
+            return _narrow(pattern, left, tensors) and _narrow(pattern, right, tensors)
         case ("true",) | (">=", "q", 0):
             return True
         case (">=", ("[]", positions, "batch", "q"), 0):  # The bidirectional mask, of packed sequences.
             q, kv = ("[]", positions, "batch", "q"), ("[]", positions, "batch", "kv")
         case ("==", ("[]", ids, "batch", "q"), ("[]", kv_ids, "batch", "kv")) if pattern.documents is None:
-            pattern.documents = ids
-            return ids is kv_ids
+            pattern.documents = tensors[ids]
+            return ids == kv_ids
         case (">", kv, ("-", q, size)) if isinstance(size, int) and pattern.window is None:
             pattern.window = size - 1, None
         case ("<=", ("abs", ("-", q, kv)), reach) if isinstance(reach, int) and pattern.window is None:
@@ -57,22 +58,20 @@ def _narrow(pattern: Pattern, expression: Any) -> bool:
             "==",
             ("//", ("-", kv, ("[]", kv_starts, "batch")), kv_size),
             ("//", ("-", q, ("[]", starts, "batch")), size),
-        ) if starts is kv_starts and isinstance(size, int) and size == kv_size and pattern.chunks is None:
-            pattern.chunks = starts, size
+        ) if starts == kv_starts and isinstance(size, int) and size == kv_size and pattern.chunks is None:
+            pattern.chunks = tensors[starts], size
         case _:
             return False
-    return _place_tokens(pattern, q, kv)
+    return _place_tokens(pattern, q, kv, tensors)
 
 
-def _place_tokens(pattern: Pattern, q: Any, kv: Any) -> bool:
+def _place_tokens(pattern: Pattern, q: Any, kv: Any, tensors: list[torch.Tensor]) -> bool:
     """Whether `q` and `kv` are the query's and the key's places, counted as in the other conditions."""
     match q, kv:
         case "q", "kv":
             positions = None
-        case ("[]", positions, "batch", "q"), ("[]", kv_positions, "batch", "kv") if (
-            positions is kv_positions
-        ):
-            pass
+        case ("[]", number, "batch", "q"), ("[]", kv_number, "batch", "kv") if number == kv_number:
+            positions = tensors[number]
         case _:
             return False
     if not pattern.placed:
@@ -110,10 +109,19 @@ class _Symbol:
 
 
 class _SymbolicIndexing(TorchFunctionMode):
-    """Lets symbols index a tensor."""
+    """Lets symbols index a tensor, which the expression names by its place in `tensors`.
+
+    In torch 2.10, Dynamo can `match` only constants.
+    """
+
+    def __init__(self, tensors: list[torch.Tensor]) -> None:
+        super().__init__()
+        self.tensors = tensors
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if function is not torch.Tensor.__getitem__:
             raise TypeError("Symbols only index tensors.")
         tensor, index = args
-        return _apply("[]", tensor, *(index if isinstance(index, tuple) else (index,)))
+        self.tensors.append(tensor)
+        number = [x is tensor for x in self.tensors].index(True)
+        return _apply("[]", number, *(index if isinstance(index, tuple) else (index,)))

@@ -22,11 +22,9 @@ def objection() -> str | None:
     if (plugin := cuda_plugin()) is None:
         return "JAX's CUDA plugin is not installed"
     package = f"jax-{plugin.__name__.rpartition('_')[2]}-pjrt"
-    found = {
-        "jax": jax.__version__,
-        "jaxlib": jaxlib.__version__,
-        package: importlib.metadata.version(package),
-    }
+    found = {"jax": jax.__version__, "jaxlib": jaxlib.__version__, package: "of no release"}
+    with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+        found[package] = importlib.metadata.version(package)
     if len(set(found.values())) == 1 and jax.__version__ in KNOWN:
         return None
     installed = ", ".join(f"{name} {version}" for name, version in found.items())

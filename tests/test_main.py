@@ -67,6 +67,7 @@ def test_it_fails_on_nan(monkeypatch):
 )
 def test_it_says_why_a_call_gets_other_kernels(monkeypatch, target, dim_128, float32):
     monkeypatch.setattr("jaxflash.devices.current_target", lambda: target)
+    monkeypatch.setattr("jaxflash.kernels.portable.missing_lowering", lambda: None)  # JAX 0.12.2 has none.
     kernels = {name: command.kernels_for(*call) for name, call in command.typical_calls().items()}
     for name in ("attention, bfloat16, dim 128, causal", "paged_attention, bfloat16, dim 128"):
         assert kernels[name].startswith(dim_128)

@@ -13,7 +13,7 @@ from jaxflash.ops.paged import paged_call
 from jaxflash.spec import DESCALES
 from tests.direct_offline import PROCESSORS, compile_for_h100, kernels_of, step
 from torch_bridge.arguments import FP8
-from torch_bridge.direct import layouts, programs, steps, tables, trial
+from torch_bridge.direct import calls, layouts, programs, steps, tables, trial
 from torch_bridge.verdicts import judge, judge_attention
 
 
@@ -131,6 +131,15 @@ def test_kernels_compile_cleanly(call, sizes, clean_kernels):
     for kernel in dict.fromkeys(x for each in CALLS[call](*sizes) for x in kernels_of(each)):
         compile_for_h100(kernel)
     assert any(("QGMMA" if "fp8" in call else "HGMMA") in x.sass for x in clean_kernels())
+
+
+def test_a_paged_call_with_buffers_has_no_program(monkeypatch):
+    """The program would take the buffers for its own results, and write them row-major."""
+    monkeypatch.setattr(calls, "program", lambda *_: "a program")
+    q, cache = empty(2, 1, 8, 64), empty(2, 64, 2, 64)
+    call = checked(paged_call, q=q, k_pages=cache, v_pages=cache, page_table=None, kv_lengths=integers(2))
+    assert calls.forward_program(None, *call) == "a program"
+    assert calls.forward_program(None, *call, q, None) is None
 
 
 def test_the_trial_kernel_lowers_and_can_be_edited():

@@ -87,6 +87,14 @@ def test_another_failure_costs_one_warning_and_passes(trials):
     assert answers == [None, "gpu", "gpu"] and "the driver is busy" in warning
 
 
+def test_the_versions_are_read_once_while_trials_fail(trials, monkeypatch):
+    readings = []
+    monkeypatch.setattr(versions, "objection", lambda: readings.append(1))
+    trials += [RuntimeError("no ptxas")] * 10
+    asked(20)
+    assert readings == [1]
+
+
 def test_a_lasting_failure_is_tried_ever_more_rarely(trials):
     trials += [RuntimeError("no ptxas")] * 100
     answers, (_,) = asked(1000)

@@ -20,13 +20,10 @@ _asked: collections.Counter[torch.device] = collections.Counter()  # How often s
 def direct_gpu(device: torch.device) -> Any:
     """The GPU, if kernels are launched on it directly. Its first use tries that with a small kernel."""
     if device not in _decided:
-        if not _wants_direct_launch(device):
-            _decided[device] = None
-        elif reason := versions.objection():
-            _warn(reason)
-            _decided[device] = None
-        else:
+        if _asked[device] or _is_eligible(device):
             _try(device)
+        else:
+            _decided[device] = None
     return _decided.get(device)
 
 
@@ -36,10 +33,14 @@ def direct() -> Any:
     return importlib.import_module("torch_bridge.direct")
 
 
-def _wants_direct_launch(device: torch.device) -> bool:
+def _is_eligible(device: torch.device) -> bool:
     if device.type != "cuda" or os.environ.get("JAXFLASH_DIRECT_LAUNCH") == "0":
         return False
-    return torch.cuda.get_device_capability(device) == (9, 0)
+    if torch.cuda.get_device_capability(device) != (9, 0):
+        return False
+    if reason := versions.objection():
+        _warn(reason)
+    return reason is None
 
 
 def _try(device: torch.device) -> None:

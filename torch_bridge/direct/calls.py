@@ -71,8 +71,9 @@ def forward_program(
         return None
     if any(x is not None and obstacle(x) for x in (q, k, v)) or not tables.are_arranged(extras):
         return None
-    if spec.paging is not None:
-        return program(gpu, steps.Paged, spec, given) if all(steps.Paged.takes(keys_of(given[:3]))) else None
+    if spec.paging is not None:  # Its kernels write only new results.
+        takes_all = not into and all(steps.Paged.takes(keys_of(given[:3])))
+        return program(gpu, steps.Paged, spec, given) if takes_all else None
     writable = all(map(operator.is_, into, _writable(into, q.ndim)))
     return program(gpu, steps.Forward, spec, given, into) if _is_plain(q, v) and writable else None
 

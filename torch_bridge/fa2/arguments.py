@@ -67,7 +67,7 @@ def _read_window(window_size: Any) -> list[Any]:
     sides = window_size.tolist() if isinstance(window_size, (torch.Tensor, np.ndarray)) else window_size
     if isinstance(sides, (tuple, list)) and len(sides) == 2:
         sides = [number("window_size", x) for x in sides]
-        if all(isinstance(x, (numbers.Integral, torch.SymInt)) for x in sides):
+        if all(is_int(x) or isinstance(x, torch.SymInt) for x in sides):
             return [x if isinstance(x, torch.SymInt) else int(x) for x in sides]
     raise TypeError(f"window_size must be two ints, with -1 for an open side, but got {window_size!r}.")
 

@@ -30,15 +30,15 @@ def _clamp(x: Any, low: Any = None, high: Any = None) -> Any:
     """On a bound its slope is 1. From torch 2.14 on it is 0 on a number, and shared with a tensor."""
     if not _is_float(x):
         return jnp.clip(x, low, high)
-    for bound, inside, nearer in ((low, operator.gt, jnp.maximum), (high, operator.lt, jnp.minimum)):
+    for bound, cuts, nearer in ((low, operator.gt, jnp.maximum), (high, operator.lt, jnp.minimum)):
         if bound is None:
             continue
         if torch.__version__ < "2.14":
-            x = jnp.where(inside(bound, x), bound, x)
+            x = jnp.where(cuts(bound, x), bound, x)
         elif isinstance(bound, jax.Array):
             x = nearer(x, bound)
         else:
-            x = jnp.where(inside(bound, x) | (x == bound), bound, x)
+            x = jnp.where(cuts(bound, x) | (x == bound), bound, x)
     return x
 
 

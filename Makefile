@@ -17,7 +17,7 @@ without = $(1:%=--ignore tests/test_%.py)
 
 # Makes the environment $(1) anew, with the packages $(2) and what the tests need.
 stack = $(BIN)/uv venv --quiet --clear --python $(BIN)/python $(1) && \
-	$(BIN)/uv pip install --python $(1) --refresh --group test $(2)
+	$(BIN)/uv pip install --python $(1) --group test $(2)
 
 # Without a GPU, JAX's CUDA plugin would print a traceback before it settles for the CPU.
 ifeq ($(shell nvidia-smi -L 2>/dev/null | grep GPU),)

@@ -28,6 +28,7 @@ class Residuals:
     inputs: tuple[jax.Array, jax.Array, jax.Array, Extras]
     out: jax.Array
     lse: jax.Array
+    lse_error: jax.Array | None
     learned: frozenset[str | int] = dataclasses.field(metadata={"static": True})  # As in `Spec`.
 
 
@@ -36,7 +37,7 @@ def attend(
 ) -> tuple[jax.Array, ...]:
     """`(out, lse)`, both differentiable once, in reverse mode, in q, k, v and the extras that are floats.
 
-    With `Spec.with_peak` the peak follows, whose cotangent is ignored.
+    The peak or the lse's error may follow, whose cotangent is ignored.
     """
     return _attend(run, spec, *_mark(reverse_only_p, (q, k, v, extras)))
 
@@ -44,7 +45,7 @@ def attend(
 def attend_only(
     spec: Spec, q: jax.Array, k: jax.Array, v: jax.Array, extras: Extras
 ) -> tuple[jax.Array, ...]:
-    """`(out, lse)` of a call that is paged or in fp8, and so has no derivative."""
+    """The forward of a call that is paged or in fp8, and so has no derivative."""
     mark = quantized_p if q.dtype == jnp.float8_e4m3fn else constant_p
     return run_step("forward", spec, _mark(mark, (q, k, v, extras)))
 
@@ -63,8 +64,9 @@ def _forward(run: Run, spec: Spec, q: Any, k: Any, v: Any, extras: Extras) -> tu
     inputs = custom_vjp_primal_tree_values((q, k, v, extras))
     out, *rows = run("forward", spec, _mark(final_p, inputs))
     out = checkpoint_name(out, RESIDUAL_NAMES[0])
-    lse, *peak = (checkpoint_name(x, RESIDUAL_NAMES[1]) for x in rows)
-    return (out, lse, *peak), Residuals(inputs, out, lse, learned)
+    lse, *more = (checkpoint_name(x, RESIDUAL_NAMES[1]) for x in rows)
+    lse_error = more[0] if spec.gives_lse_error(inputs[3]) else None
+    return (out, lse, *more), Residuals(inputs, out, lse, lse_error, learned)
 
 
 def pull_back(
@@ -77,7 +79,7 @@ def pull_back(
         d_out = jnp.zeros_like(out)
     spec = dataclasses.replace(spec, learned=learned)
     dq, dk, dv, delta, d_slopes, d_bias, d_arrays = run(
-        "backward", spec, _mark(final_p, (*residuals.inputs, out, lse, d_out, d_lse))
+        "backward", spec, _mark(final_p, (*residuals.inputs, out, lse, d_out, d_lse, residuals.lse_error))
     )
 
     def summed(parts: jax.Array, to_rows: Callable[[jax.Array], jax.Array], like: jax.Array) -> jax.Array:
@@ -94,7 +96,8 @@ def pull_back(
         d_extras["scale"] = summed(parts, lambda x: x[..., None, None], extras.scale)
         dq = (dq * extras.scale[..., None, None, None]).astype(q.dtype)
     if "sinks" in learned:  # A sink is a key whose value is 0.
-        parts = -jnp.exp(extras.sinks[..., None, :] - lse) * delta
+        lse_error = 0 if residuals.lse_error is None else residuals.lse_error
+        parts = -jnp.exp(extras.sinks[..., None, :] - lse - lse_error) * delta
         d_extras["sinks"] = summed(parts, lambda x: x[..., None, :], extras.sinks)
     if "alibi_slopes" in learned:
         to_rows = functools.partial(_of_own_sequence, extras.cu_seqlens_q, lse.shape[-2])

@@ -33,16 +33,18 @@ class Call(NamedTuple):
 @functools.partial(jax.jit, static_argnums=(0, 5))
 def flash_attention(spec: Spec, q: Any, k: Any, v: Any, extras: Extras, return_lse: bool) -> Any:
     """Runs the members of a `Call`."""
+    out, lse, *_ = forward_results(spec, q, k, v, extras)
+    return (out, lse) if return_lse else out
+
+
+def forward_results(spec: Spec, q: Any, k: Any, v: Any, extras: Extras) -> tuple[jax.Array, ...]:
+    """`(out, lse)`, and the lse's error if `Spec.gives_lse_error`."""
     if spec.paging is not None:
         out, lse = attend_only(spec, *vary_together(shard_together(arrange_paged(spec, q, k, v, extras))))
-        out, lse = out.reshape(*q.shape[:-1], spec.paging.v_dim), lse.reshape(q.shape[:-1])
-        return (out, lse) if return_lse else out
+        return out.reshape(*q.shape[:-1], spec.paging.v_dim), lse.reshape(q.shape[:-1])
     run = attend_only if q.dtype == jnp.float8_e4m3fn else attend
-    out, lse = run(spec, *vary_together(shard_together(arrange(spec, q, k, v, extras))))
-    out = out[..., : v.shape[-1]]
-    if extras.sinks is not None and extras.q_segment_ids is not None:
-        lse = jnp.where(extras.q_segment_ids[..., None] < 0, -jnp.inf, lse)  # Padding has no sink.
-    return (out, lse) if return_lse else out
+    out, *rows = run(spec, *vary_together(shard_together(arrange(spec, q, k, v, extras))))
+    return out[..., : v.shape[-1]], *rows
 
 
 def arrange(spec: Spec, q: Any, k: Any, v: Any, extras: Extras) -> tuple[Any, Any, Any, Extras]:

@@ -18,15 +18,15 @@ from jax.interpreters import mlir
 from jax.sharding import AbstractMesh, Mesh, PartitionSpec
 
 from jaxflash import backends, devices
-from jaxflash.spec import CLOSED_OVER, TABLES, Extras, Gradients, Spec
+from jaxflash.spec import CLOSED_OVER, TABLES, Extras, Gradients, Saved, Spec
 from jaxflash.tables import Table
 
 type Step = Literal["forward", "backward"]
-type Operands = tuple[Any, ...]  # (q, k, v, extras), and backward also (out, lse, d_out, d_lse).
+type Operands = tuple[Any, ...]  # (q, k, v, extras), and backward also the members of `Saved`.
 
 
 def dispatch(step: Step, spec: Spec, operands: Operands) -> tuple[jax.Array, ...]:
-    """Runs a step, giving `(out, lse)`, those and the peak, or `Gradients`."""
+    """Runs a step, giving `Gradients`, or `(out, lse)` and perhaps the peak or the lse's error."""
     if backends.hopper_is_interpreted(spec):
         # The interpreter's callbacks are ordered effects, which JAX must see while it traces.
         return _launch(devices.current_target(), step, spec, operands)
@@ -64,7 +64,7 @@ def result_types(step: Step, spec: Spec, operands: Operands) -> tuple[Any, ...]:
     )
     if step == "forward":
         out = wide.update(shape=(*q.shape[:-1], spec.v_dim(v)), dtype=spec.out_dtype)
-        return (out, rows, rows) if spec.with_peak else (out, rows)
+        return (out, rows, rows) if spec.with_peak or spec.gives_lse_error(extras) else (out, rows)
     optional = {"sinks": rows, "alibi_slopes": rows, "bias": extras.bias}
     delta, d_slopes, d_bias = (x if name in spec.learned else None for name, x in optional.items())
     arrays = tuple(extras.score_arrays[number] for number in spec.learned_arrays)
@@ -82,16 +82,29 @@ def is_empty(q: Any, k: Any, extras: Extras) -> bool:
 
 
 def _launch(target: devices.Target, step: Step, spec: Spec, operands: Operands) -> tuple[jax.Array, ...]:
+    results, extras = _run_kernels(target, step, spec, operands), operands[3]
+    if step == "backward" or extras.sinks is None or extras.q_segment_ids is None:
+        return results
+    out, lse, *more = results
+    return (
+        out,
+        jnp.where(extras.q_segment_ids[..., 0, :, :] < 0, -jnp.inf, lse),
+        *more,
+    )  # Padding has no sink.
+
+
+def _run_kernels(target: devices.Target, step: Step, spec: Spec, operands: Operands) -> tuple[jax.Array, ...]:
     types = result_types(step, spec, operands)
     q, k, v, extras, *saved = flatten_batch(operands)
     if is_empty(q, k, extras):
         results = jax.tree.map(lambda t: jnp.zeros(t.shape, t.dtype), types)
         if step == "backward":
-            d_lse = operands[-1]
+            d_lse = Saved(*operands[4:]).d_lse
             return (
                 results._replace(delta=-d_lse) if "sinks" in spec.learned and d_lse is not None else results
             )
-        return results[0], *(_lse_without_keys(q, extras).reshape(t.shape) for t in types[1:])
+        lse = _lse_without_keys(q, extras).reshape(types[1].shape)
+        return (results[0], lse, lse) if spec.with_peak else (results[0], lse, *results[2:])
 
     backend, fallback = backends.choose(target, spec, q, k, v, extras)
     if fallback is not None:

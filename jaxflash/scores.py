@@ -29,11 +29,16 @@ class Scores(NamedTuple):
     base: softmax.Base
     tanh: jax.Array | None
     modified: OnTile | None
+    ends_in_sum: bool  # Whether the scores come from an addition, which no later one can be fused with.
     hide: Callable[[jax.Array], jax.Array] = lambda x: x  # If that was left for `weights` to do.
 
     def weights(self, shift: jax.Array) -> jax.Array:
-        """P, given a tile of the rows' `backward_shift`."""
-        return self.base.exp(self.hide(self.values * self.factor + shift))
+        """P, given a tile of the rows' `backward_shift`. Any origin must have been taken from `values`."""
+        return jnp.exp2(self.hide(self.values * (self.factor * (softmax.TWO.unit / self.base.unit)) + shift))
+
+    def from_origin(self, origin: jax.Array | None) -> "Scores":
+        """Less the origins of `backward_shift`, which broadcast to the tile."""
+        return self if origin is None else self._replace(values=softmax.from_origin(self.values, origin))
 
     @property
     def is_unmodified(self) -> bool:
@@ -139,7 +144,7 @@ class Scorer:
             factor > 2**-20 if isinstance(factor, float) else self.is_scale_positive and self.slope is None
         )
         if bias is not None or self.function or not can_wait:
-            values, factor = values * factor, 1.0
+            values, factor = values * (factor * self.base.unit), 1 / self.base.unit
         if bias is not None:
             values += bias.astype(jnp.float32)
         if self.slope is not None:
@@ -149,9 +154,9 @@ class Scorer:
         values = modified.tile() if modified else values
         hidden = hide(values)
         # Where one tile can serve as both, it saves the backward a tile of registers.
-        return Scores(
-            hidden, factor * self.base.unit, self.base, hidden if values is tanh else tanh, modified
-        )
+        tanh = hidden if values is tanh else tanh
+        ends_in_sum = bias is not None and modified is None
+        return Scores(hidden, factor * self.base.unit, self.base, tanh, modified, ends_in_sum)
 
     def shown(self) -> jax.Array:
         """The mask function's tile."""

@@ -1,4 +1,10 @@
-"""The steps of an online softmax that both kernel sets share."""
+"""The steps of an online softmax that both kernel sets share.
+
+A weight is `exp(score * factor - shift)`, in one multiply-add that never rounds the product. The shift is a
+rounded maximum, so the best key's exponent is that rounding's error: nothing for ordinary scores, but 512 for
+a score of 10^10. A shift beyond `LARGE` is therefore called an origin, and is subtracted from the rounded
+scores in a step of its own.
+"""
 
 import math
 from collections.abc import Callable
@@ -6,9 +12,13 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from jaxflash.spec import Extras
+
+LARGE = 2.0**14  # Up to here, rounding a shift to fp32 moves a weight by less than 2^-10.
+_TOO_COARSE = 2.0**20  # From here on an lse by itself would leave the weights wrong by a tenth.
 
 
 def across(column: jax.Array, like: jax.Array) -> jax.Array:
@@ -21,6 +31,24 @@ def finite(peak: jax.Array) -> jax.Array:
     return jnp.where(peak == -jnp.inf, 0.0, peak)
 
 
+def split_shift(shift: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """A finite shift as an origin and a rest, of which one is 0."""
+    is_large = jnp.abs(shift) > LARGE
+    return jnp.where(is_large, shift, 0.0), jnp.where(is_large, 0.0, shift)
+
+
+def from_origin(scores: jax.Array, origin: jax.Array) -> jax.Array:
+    """`scores - origin`, for origins that no score exceeds. The minimum has the scores rounded first."""
+    return jnp.minimum(scores, jnp.where(origin == 0, jnp.inf, origin)) - origin
+
+
+class RowSum(NamedTuple):
+    """Each row's sum of `exp(score)`, as `total * exp(peak)` in the base of a kernel."""
+
+    peak: Any
+    total: Any
+
+
 class Base(NamedTuple):
     """The base of the powers that a kernel takes. Its scores are the natural ones times `unit`."""
 
@@ -29,32 +57,39 @@ class Base(NamedTuple):
     log: Callable[[Any], jax.Array]
 
     def advance(
-        self, scores: jax.Array, peak: jax.Array, factor: Any = 1.0, highest: jax.Array | None = None
+        self, scores: jax.Array, peak: jax.Array, factor: Any = 1.0
     ) -> tuple[jax.Array, jax.Array, jax.Array]:
         """Takes in a tile of scores, with -inf for hidden keys, given each row's maximum so far.
 
-        A positive `factor` on the scores is best given here, where it costs no instruction. `highest`
-        stands in for the tile's own maximum.
+        A positive `factor` on the scores is best given here, where it costs no instruction.
 
         Returns the unnormalised weights, the new maximum, and the factor by which everything that was
         accumulated under the old maximum shrinks.
         """
-        new_peak = jnp.maximum(peak, scores.max(axis=1) * factor if highest is None else highest)
-        shift = finite(new_peak)
-        return self.exp(scores * factor - across(shift, scores)), new_peak, self.exp(peak - shift)
+        new_peak = jnp.maximum(peak, scores.max(axis=1) * factor)
+        origin, rest = (across(x, scores) for x in split_shift(finite(new_peak)))
+        return self.exp(scores * factor - rest - origin), new_peak, self.exp(peak - finite(new_peak))
 
-    def conclude(self, peak: jax.Array, total: jax.Array, sink: Any = None) -> tuple[jax.Array, jax.Array]:
-        """The factor that normalises each row, and its natural lse: 0 and -inf if it has no key or sink."""
+    def conclude(self, peak: jax.Array, total: jax.Array, sink: Any = None) -> tuple[jax.Array, RowSum]:
+        """The factor that normalises each row, or 0 if it has no key or sink, and its sum with the sink."""
         shrink: Any = 1.0
         if sink is not None:
             old_peak, peak = peak, jnp.maximum(peak, sink * self.unit)
             shrink = self.exp(old_peak - finite(peak))
-            total = total * shrink + self.exp(jnp.minimum(sink * self.unit - finite(peak), 0.0))
-        return jnp.where(total == 0, 0.0, shrink / total), (peak + self.log(total)) * (1 / self.unit)
+            total = total * shrink + self.exp(from_origin(sink * self.unit, finite(peak)))
+        return jnp.where(total == 0, 0.0, shrink / total), RowSum(peak, total)
 
-    def backward_shift(self, lse: jax.Array) -> jax.Array:
-        """What to add to a row's scores to get its weights back. An empty row's are all 0."""
-        return jnp.where(lse == -jnp.inf, -jnp.inf, lse * -self.unit)
+    def lse(self, row_sum: RowSum) -> jax.Array:
+        """The natural log-sum-exp, which is -inf for an empty row."""
+        return (row_sum.peak + self.log(row_sum.total)) * (1 / self.unit)
+
+    def statistics(self, row_sum: RowSum, with_error: bool) -> tuple[jax.Array, ...]:
+        """What a forward returns beside its output: the lse, and perhaps what its rounding has lost."""
+        lse = self.lse(row_sum)
+        if not with_error:
+            return (lse,)
+        assert self is NATURAL
+        return lse, jnp.where(lse == -jnp.inf, 0.0, (row_sum.peak - lse) + self.log(row_sum.total))
 
 
 TWO = Base(math.log2(math.e), jnp.exp2, jnp.log2)
@@ -62,6 +97,20 @@ NATURAL = Base(1.0, jnp.exp, jnp.log)
 
 
 def base_for(extras: Extras) -> Base:
-    """Base 2 saves a multiplication. But a bias or a score function often hides keys with -1e9 or the
-    lowest float, and rounding such a score to another unit moves it by more than `exp` can take."""
-    return TWO if extras.bias is None and extras.score_arrays is None else NATURAL
+    """Base 2 saves a multiplication. But the lowest float, by which a bias may hide a key, overflows in it."""
+    return NATURAL if extras.shifts_scores else TWO
+
+
+def backward_shift(lse: jax.Array, lse_error: jax.Array | None = None) -> tuple[jax.Array, jax.Array | None]:
+    """`(shift, origin)`, such that a row's weights are `exp2((S - origin) * log2(e) + shift)`.
+
+    An empty row's are all 0. Without `lse_error` there is no origin, and a row whose lse is too coarse gets
+    infinite weights, so that its gradients are visibly void.
+    """
+    origin = None
+    if lse_error is None:
+        shift = jnp.where(jnp.abs(lse) >= _TOO_COARSE, float(np.finfo(np.float32).max), lse * -TWO.unit)
+    else:
+        origin, rest = split_shift(finite(lse))
+        shift = jnp.where(origin == 0, rest, lse_error) * -TWO.unit
+    return jnp.where(lse == -jnp.inf, -jnp.inf, shift), origin

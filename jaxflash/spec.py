@@ -74,6 +74,10 @@ class Spec:
     def functions(self) -> list[Node]:
         return [x for x in (self.mask_function, self.score_function) if x is not None]
 
+    def gives_lse_error(self, extras: "Extras") -> bool:
+        """Whether the forward also returns what rounding took from the lse. At -1e9, that is `log(keys)`."""
+        return extras.shifts_scores and self.paging is None
+
     def usable(self, processors: int) -> int:
         """How many of a device's multiprocessors the call may take."""
         return greatest(processors - self.sm_margin, 1)
@@ -139,6 +143,11 @@ class Extras(NamedTuple):
         return self.hides_by_tables or self.mask_arrays is not None
 
     @property
+    def shifts_scores(self) -> bool:
+        """Whether a bias or a score function may move a whole row far from 0, as a mask of -1e9 does."""
+        return self.bias is not None or self.score_arrays is not None
+
+    @property
     def hides_by_tables(self) -> bool:
         return self.mask is not None or self.q_segment_ids is not None
 
@@ -168,6 +177,16 @@ AXES: dict[str, tuple[str, ...]] = {
     "block_kinds": ("heads", "q", "kv"),
     "selected": ("q", "kv_heads", "choices"),
 }
+
+
+class Saved(NamedTuple):
+    """What a backward step takes after the inputs: the forward's results, and their gradients."""
+
+    out: Any
+    lse: Any
+    d_out: Any
+    d_lse: Any
+    lse_error: Any = None  # See `Spec.gives_lse_error`.
 
 
 class Gradients(NamedTuple):

@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 import torch
 from torch.autograd import forward_ad
 
-from jaxflash.spec import REAL
+from jaxflash.spec import REAL, Saved
 from torch_bridge import expanded, transport
 from torch_bridge.verdicts import Verdict
 
@@ -30,7 +30,7 @@ def attend(verdict: Verdict, tensors: list[torch.Tensor]) -> Any:
     """`(out, lse)` of a call, both differentiable in every tensor of floats."""
     if is_differentiated(*tensors):
         return _apply_attention(verdict, *tensors)
-    return transport.judged_forward(verdict, tensors)
+    return transport.judged_forward(verdict, tensors)[:2]
 
 
 def is_differentiated(*operands: Any) -> bool:
@@ -43,11 +43,11 @@ def pull_back(
     verdict: Verdict,
     tensors: Sequence[torch.Tensor],
     wanted: Sequence[bool],
-    saved: Any,
+    saved: Saved,
     deterministic: bool,
     whole_bias: bool,
 ) -> list[torch.Tensor | None]:
-    """The gradient of q, k, v and each other tensor that is `wanted`, from `(out, lse, d_out, d_lse)`.
+    """The gradient of q, k, v and each other tensor that is `wanted`.
 
     Unless `whole_bias`, the copies in an expanded bias get equal shares of their sum.
     """
@@ -67,16 +67,16 @@ def pull_back(
 class _Attention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, verdict: Verdict, *tensors: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        out, lse = transport.judged_forward(verdict, tensors)
+        out, lse, *lse_error = transport.judged_forward(verdict, tensors)
         ctx.settings = verdict, torch.are_deterministic_algorithms_enabled(), _summing_node(verdict, tensors)
-        ctx.save_for_backward(out, lse, *tensors)
+        ctx.save_for_backward(out, lse, lse_error[0] if lse_error else None, *tensors)
         ctx.set_materialize_grads(False)  # An unused lse then costs the backward nothing.
         return out, lse
 
     @staticmethod
     def backward(ctx: Any, d_out: torch.Tensor | None, d_lse: torch.Tensor | None) -> tuple[Any, ...]:
-        (out, lse, *tensors), (verdict, deterministic, node) = ctx.saved_tensors, ctx.settings
-        saved, wanted = (out, lse, d_out, d_lse), ctx.needs_input_grad[1:]
+        (out, lse, lse_error, *tensors), (verdict, deterministic, node) = ctx.saved_tensors, ctx.settings
+        saved, wanted = Saved(out, lse, d_out, d_lse, lse_error), ctx.needs_input_grad[1:]
         whole_bias = not expanded.is_reached(node)
         run = functools.partial(pull_back, verdict, tensors, wanted, saved, deterministic, whole_bias)
         return None, *(Backward.apply(run, *saved) if is_differentiated(*saved) else run())

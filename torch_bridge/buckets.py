@@ -15,7 +15,7 @@ import torch
 from jaxflash.call import to_int32
 from jaxflash.ops.appending import Places
 from jaxflash.sequences import FAR
-from jaxflash.spec import DESCALES, Extras, Spec
+from jaxflash.spec import DESCALES, Extras, Saved, Spec
 
 # Names a tensor's last axes, as far as they are padded: "offsets", or a member of `Sizes`.
 type Axes = tuple[str | None, ...]
@@ -90,6 +90,12 @@ class Bucket(NamedTuple):
 
     def pad_each(self, members: Mapping[str, Any], axes: Mapping[str, Axes]) -> dict[str, Any]:
         return {name: self.pad(x, axes[name]) if name in axes else x for name, x in members.items()}
+
+    def pad_saved(self, saved: Saved, rows: Axes) -> Saved:
+        """`rows` are the axes before the heads."""
+        out, d_out = (self.pad(x, (*rows, None, None)) for x in (saved.out, saved.d_out))
+        d_lse, lse_error = (self.pad(x, (*rows, None)) for x in (saved.d_lse, saved.lse_error))
+        return Saved(out, self.pad(saved.lse, (*rows, None), -math.inf), d_out, d_lse, lse_error)
 
     def sizes_on(self, device: torch.device) -> torch.Tensor:
         """The real sizes, as the program takes them."""

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.library import custom_op
 
+from jaxflash.spec import Saved
 from torch_bridge import serving, transport
 from torch_bridge.arguments import result_dtype
 from torch_bridge.autograd import pull_back, refuse
@@ -30,21 +31,21 @@ def attend(arguments: dict[str, Any]) -> tuple[Tensor, Tensor]:
     device_of_qkv(arguments)
     if torch.are_deterministic_algorithms_enabled():
         arguments["deterministic"] = True
-    return attention(*encode({name: x for name, x in arguments.items() if x is not None}))
-
-
-@custom_op("torch_bridge::attention", mutates_args=())
-def attention(
-    text: str, tensors: list[Tensor], ints: list[int], floats: list[float]
-) -> tuple[Tensor, Tensor]:
-    out, lse = transport.judged_forward(*judge_attention(decode(text, tensors, ints, floats)))
+    out, lse, *_ = attention(*encode({name: x for name, x in arguments.items() if x is not None}))
     return out, lse
 
 
+@custom_op("torch_bridge::attention", mutates_args=())
+def attention(text: str, tensors: list[Tensor], ints: list[int], floats: list[float]) -> list[Tensor]:
+    """`[out, lse]`, and with a bias the lse's error."""
+    return list(transport.judged_forward(*judge_attention(decode(text, tensors, ints, floats))))
+
+
 @attention.register_fake
-def _(*encoded: Any) -> tuple[Tensor, Tensor]:
+def _(*encoded: Any) -> list[Tensor]:
     arguments = decode(*encoded)
-    return _results(arguments["q"], arguments["v"].shape[-1], arguments.get("out_dtype"))
+    out, lse = _results(arguments["q"], arguments["v"].shape[-1], arguments.get("out_dtype"))
+    return [out, lse, torch.empty_like(lse)] if "bias" in arguments else [out, lse]
 
 
 def _results(q: Tensor, v_dim: int, dtype: torch.dtype | None) -> tuple[Tensor, Tensor]:
@@ -58,6 +59,7 @@ def attention_backward(
     lse: Tensor,
     d_out: Tensor | None,
     d_lse: Tensor | None,
+    lse_error: Tensor | None,
     wanted: list[bool],
     text: str,
     tensors: list[Tensor],
@@ -70,9 +72,8 @@ def attention_backward(
     verdict, seen = judge_attention(decode(text, tensors, ints, floats))
     asked = [x for x, is_wanted in zip(tensors, wanted, strict=True) if is_wanted]
     needed = [any(x is y for y in asked) for x in seen]
-    gradients = pull_back(
-        verdict, seen, needed, (out, lse, d_out, d_lse), deterministic=False, whole_bias=True
-    )
+    saved = Saved(out, lse, d_out, d_lse, lse_error)
+    gradients = pull_back(verdict, seen, needed, saved, deterministic=False, whole_bias=True)
     by_tensor: Any = dict(zip(seen, gradients, strict=True))
     return [by_tensor[x] for x in asked]
 
@@ -83,6 +84,7 @@ def _(
     lse: Tensor,
     d_out: Any,
     d_lse: Any,
+    lse_error: Any,
     wanted: list[bool],
     text: str,
     tensors: list[Tensor],
@@ -91,17 +93,17 @@ def _(
     return [x.new_empty(x.shape) for x, is_wanted in zip(tensors, wanted, strict=True) if is_wanted]
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+def _save(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
     ctx.text, tensors, ctx.ints, ctx.floats = inputs
-    ctx.save_for_backward(*output, *tensors)
+    ctx.save_for_backward(*(*output, None)[:3], *tensors)
+    ctx.mark_non_differentiable(*output[2:])
     ctx.set_materialize_grads(False)
 
 
-def _pull_back(ctx: Any, d_out: Tensor | None, d_lse: Tensor | None) -> tuple[Any, ...]:
-    (out, lse, *tensors), wanted = ctx.saved_tensors, ctx.needs_input_grad[1]
-    gradients = iter(
-        attention_backward(out, lse, d_out, d_lse, wanted, ctx.text, tensors, ctx.ints, ctx.floats)
-    )
+def _pull_back(ctx: Any, cotangents: list[Tensor | None]) -> tuple[Any, ...]:
+    (out, lse, lse_error, *tensors), wanted = ctx.saved_tensors, ctx.needs_input_grad[1]
+    saved = out, lse, *cotangents[:2], lse_error
+    gradients = iter(attention_backward(*saved, wanted, ctx.text, tensors, ctx.ints, ctx.floats))
     d_tensors = [next(gradients) if is_wanted else None for is_wanted in wanted]
     return None, d_tensors, *no_gradients(ctx.ints, ctx.floats)
 

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from jaxflash.spec import Saved
 from torch_bridge import transport
 from torch_bridge.transport import Buffers
 from torch_bridge.verdicts import judge_attention
@@ -37,7 +38,7 @@ def backward(
     """`(dq, dk, dv)`."""
     verdict, tensors = _judge(q, k, v, options)
     spec, q, k, v, extras = verdict.call(tensors)
-    return transport.backward(spec, q, k, v, extras, (out, lse, d_out, d_lse), into)
+    return transport.backward(spec, q, k, v, extras, Saved(out, lse, d_out, d_lse), into)
 
 
 def _judge(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, options: dict[str, Any]) -> Any:

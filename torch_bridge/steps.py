@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxflash.autodiff import Residuals, pull_back
-from jaxflash.call import arrange, flash_attention, pad_dim
+from jaxflash.call import arrange, forward_results, pad_dim
 from jaxflash.ops.appending import Layout, Tokens, prepare
 from jaxflash.ops.plan import choose_splits
 from jaxflash.spec import Extras, Spec
@@ -18,9 +18,9 @@ from torch_bridge import buckets
 def forward(
     spec: Spec, q: jax.Array, k: jax.Array, v: jax.Array, extras: Extras, sizes: jax.Array
 ) -> tuple[jax.Array, ...]:
-    """Returns `(out, lse)` for the members of a `Call`."""
+    """Returns the `forward_results` of the members of a `Call`."""
     extras = buckets.confine(spec, q, extras, sizes)
-    return flash_attention(spec, q, k, v, extras, True)
+    return forward_results(spec, q, k, v, extras)
 
 
 def backward(
@@ -33,13 +33,15 @@ def backward(
     lse: jax.Array,
     d_out: jax.Array | None,
     d_lse: jax.Array | None,
+    lse_error: jax.Array | None,
     sizes: jax.Array,
 ) -> tuple[jax.Array, ...]:
     """Returns `(dq, dk, dv)`, and after them the gradients of `spec.learned` in the order of `Extras`."""
     extras = buckets.confine(spec, q, extras, sizes)
     inputs = arrange(spec, q, k, v, extras)
     out, d_out = jax.tree.map(pad_dim, (out, d_out))
-    dq, dk, dv, d_extras = pull_back(spec, Residuals(inputs, out, lse, spec.learned), (d_out, d_lse))
+    residuals = Residuals(inputs, out, lse, lse_error, spec.learned)
+    dq, dk, dv, d_extras = pull_back(spec, residuals, (d_out, d_lse))
     learned = (
         dx.reshape(x.shape).astype(x.dtype)
         for name, x, dx in zip(Extras._fields, extras, d_extras, strict=True)

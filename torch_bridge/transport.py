@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from jaxflash.ops.appending import Layout, Tokens
-from jaxflash.spec import Extras, Spec
+from jaxflash.spec import Extras, Saved, Spec
 from torch_bridge import dlpack, xla
 from torch_bridge.admission import direct, direct_gpu
 from torch_bridge.arguments import FP8
@@ -60,7 +60,7 @@ def _shortcut(finder: str, verdict: Verdict, tensors: Sequence[torch.Tensor], *i
 def forward(
     spec: Spec, q: torch.Tensor, k: torch.Tensor, v: Any, extras: Extras, into: Buffers = ()
 ) -> Sequence[torch.Tensor]:
-    """`(out, lse)`."""
+    """`(out, lse)`, and the lse's error if `Spec.gives_lse_error`."""
     spec, gpu = leaving_room(spec, q), direct_gpu(q.device)
     if gpu and direct().serves(spec, q, k, v, extras):
         return _deliver(direct().forward(gpu, spec, q, k, v, extras, into), into)
@@ -74,10 +74,10 @@ def backward(
     k: torch.Tensor,
     v: torch.Tensor,
     extras: Extras,
-    saved: Any,
+    saved: Saved,
     into: Buffers = (),
 ) -> Sequence[torch.Tensor]:
-    """From `(out, lse, d_out, d_lse)` to `(dq, dk, dv)` and the gradients of `spec.learned`."""
+    """`(dq, dk, dv)`, and the gradients of `spec.learned`."""
     if q.dtype == FP8:
         raise NotImplementedError(
             "Attention in fp8 has no derivative. Train in bfloat16 or float16, or call it under "
@@ -87,7 +87,7 @@ def backward(
     if gpu and direct().serves(spec, q, k, v, extras):
         return _deliver(direct().backward(gpu, spec, q, k, v, extras, saved, into), into)
     _refuse_capture(q.device)
-    return _deliver(xla.backward(spec, q, k, v, extras, *saved), into)
+    return _deliver(xla.backward(spec, q, k, v, extras, saved), into)
 
 
 def plan(device: torch.device, spec: Spec, heads: int, kv_heads: int, extras: Extras) -> torch.Tensor:

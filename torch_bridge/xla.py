@@ -11,7 +11,7 @@ import jax
 import torch
 
 from jaxflash.ops.appending import Layout, Places, Tokens
-from jaxflash.spec import Extras, Spec
+from jaxflash.spec import Extras, Saved, Spec
 from torch_bridge import buckets, dlpack, steps
 from torch_bridge.buckets import FEW, Axes, Bucket, Sizes, trim
 
@@ -20,7 +20,7 @@ _HEAD = (None, None)  # The axes behind a tensor's rows.
 
 
 def forward(spec: Spec, q: torch.Tensor, k: torch.Tensor, v: Any, extras: Extras) -> list[torch.Tensor]:
-    """`(out, lse)`."""
+    """`(out, lse)`, and the lse's error if `Spec.gives_lse_error`."""
     if spec.paging is not None and not extras.packed and q.shape[1] > FEW:
         spec = dataclasses.replace(spec, paging=spec.paging._replace(q_len=None))
         extras = extras._replace(cu_seqlens_q=buckets.even_offsets(len(q), q.shape[1], q.device))
@@ -31,13 +31,13 @@ def forward(spec: Spec, q: torch.Tensor, k: torch.Tensor, v: Any, extras: Extras
 
 
 def backward(
-    spec: Spec, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, extras: Extras, *saved: torch.Tensor | None
+    spec: Spec, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, extras: Extras, saved: Saved
 ) -> list[torch.Tensor]:
-    """From `(out, lse, d_out, d_lse)` to `(dq, dk, dv)` and the gradients of `spec.learned`."""
-    (bucket, rows, operands), (out, lse, d_out, d_lse) = _padded(spec, q, k, v, extras), saved
-    out, d_out = (bucket.pad(x, (*rows, *_HEAD)) for x in (out, d_out))
-    lse, d_lse = bucket.pad(lse, (*rows, None), -math.inf), bucket.pad(d_lse, (*rows, None))
-    results = dlpack.run(steps.backward, spec, *operands, out, lse, d_out, d_lse, bucket.sizes_on(q.device))
+    """`(dq, dk, dv)`, and the gradients of `spec.learned`."""
+    bucket, rows, operands = _padded(spec, q, k, v, extras)
+    results = dlpack.run(
+        steps.backward, spec, *operands, *bucket.pad_saved(saved, rows), bucket.sizes_on(q.device)
+    )
     inputs = q, k, v, *(x for name, x in extras._asdict().items() if name in spec.learned)
     return [trim(dx, x.shape) for dx, x in zip(results, inputs, strict=True)]
 

@@ -14,7 +14,7 @@ type MeshAxes = tuple[Any, ...]
 type Layout = dict[str, MeshAxes]  # The mesh axes that split each batch axis, "heads" and "kv_heads".
 
 Q_AXES, _KV, _ROWS = ("q", "heads", "dim"), ("kv", "kv_heads", "dim"), ("q", "heads")
-_SAVED = {"out": Q_AXES, "lse": _ROWS, "d_out": Q_AXES, "d_lse": _ROWS}
+_SAVED = {"out": Q_AXES, "lse": _ROWS, "d_out": Q_AXES, "d_lse": _ROWS, "lse_error": _ROWS}
 _OWN_AXES = {"q": Q_AXES, "k": _KV, "v": _KV, **AXES} | _SAVED
 _GRADIENT_AXES = Gradients(Q_AXES, _KV, _KV, _ROWS, _ROWS, AXES["bias"], AXES["score_arrays"])
 

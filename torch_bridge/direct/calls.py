@@ -13,7 +13,7 @@ from jaxflash.call import missing_columns
 from jaxflash.dispatch import is_empty
 from jaxflash.kernels import hopper
 from jaxflash.ops import appending
-from jaxflash.spec import AXES, DESCALES, REAL, TABLES, Extras, Spec
+from jaxflash.spec import AXES, DESCALES, REAL, TABLES, Extras, Saved, Spec
 from torch_bridge.arguments import jax_dtype, narrowed
 from torch_bridge.direct import small_sums, steps, tables
 from torch_bridge.direct.devices import Gpu
@@ -44,10 +44,11 @@ def _has_kernels(spec: Spec, dtype: torch.dtype, kv_dtype: torch.dtype, dim: int
 def forward(
     gpu: Gpu, spec: Spec, q: torch.Tensor, k: torch.Tensor, v: Any, extras: Extras, into: Sequence[Any]
 ) -> Sequence[torch.Tensor]:
-    """`(out, lse)`. Each is written into its buffer, if it has one that will do."""
+    """As `transport.forward`. Each result is written into its buffer, if it has one that will do."""
     if is_empty(q, k, extras):
         out = q.new_zeros((*q.shape[:-1], spec.v_dim(v)), dtype=getattr(torch, spec.out_dtype.name))
-        return out, small_sums.without_sinks_in_padding(small_sums.lse_without_keys(q, extras), extras)
+        lse = small_sums.without_sinks_in_padding(small_sums.lse_without_keys(q, extras), extras)
+        return (out, lse, torch.zeros_like(lse)) if spec.gives_lse_error(extras) else (out, lse)
     if spec.paging is not None:
         q, k, v = _readable(q), _readable(k), v if v is None else _readable(v)
         takes_q, takes_cache = steps.Paged.takes(keys_of((q, k, v)))
@@ -56,10 +57,10 @@ def forward(
     if _is_plain(q, v):
         tensors = _readable(q), _readable(k), _readable(v)
         members = _members(tables.arranged(spec, extras))
-        out, lse = run(gpu, steps.Forward, spec, (*tensors, *members), _writable(into, q.ndim))
-        return out, small_sums.without_sinks_in_padding(lse, extras)
-    out, lse = forward(gpu, spec, _plain(q), _plain(k), _plain(v), _with_flat_batch(extras, q), ())
-    return _like(out, (*q.shape[:-1], v.shape[-1])), lse.view(q.shape[:-1]).detach()
+        out, lse, *more = run(gpu, steps.Forward, spec, (*tensors, *members), _writable(into, q.ndim))
+        return out, small_sums.without_sinks_in_padding(lse, extras), *more
+    out, *rows = forward(gpu, spec, _plain(q), _plain(k), _plain(v), _with_flat_batch(extras, q), ())
+    return _like(out, (*q.shape[:-1], v.shape[-1])), *(x.view(q.shape[:-1]).detach() for x in rows)
 
 
 def forward_program(
@@ -85,11 +86,11 @@ def backward(
     k: torch.Tensor,
     v: torch.Tensor,
     extras: Extras,
-    saved: Any,
+    saved: Saved,
     into: Sequence[Any],
 ) -> Sequence[torch.Tensor]:
-    """From `(out, lse, d_out, d_lse)` to `(dq, dk, dv)` and the gradients of `spec.learned`."""
-    out, lse, d_out, d_lse = saved
+    """`(dq, dk, dv)`, and the gradients of `spec.learned`."""
+    out, lse, d_out, d_lse, lse_error = saved
     if is_empty(q, k, extras):
         dq, dk, dv = (x.new_zeros(x.shape) for x in (q, k, v))
         parts = [None, torch.zeros_like(lse), None]
@@ -97,16 +98,19 @@ def backward(
         plain = _is_plain(q, v)
         tensors = q, k, v, out, torch.zeros_like(out) if d_out is None else d_out
         tensors = [_readable(x if plain else _plain(x)) for x in tensors]
-        rows = [x if x is None else x.resolve_neg().reshape(tensors[0].shape[:-1]) for x in (lse, d_lse)]
+        rows = [
+            x if x is None else x.resolve_neg().reshape(tensors[0].shape[:-1])
+            for x in (lse, d_lse, lse_error)
+        ]
         members = _members(tables.arranged(spec, extras if plain else _with_flat_batch(extras, q)))
-        given = *tensors[:3], *members, tensors[3], rows[0], tensors[4], rows[1]
+        given = *tensors[:3], *members, tensors[3], rows[0], tensors[4], *rows[1:]
         into = _writable(into, q.ndim) if plain and not spec.raw_dq else ()
         dq, dk, dv, *parts = run(gpu, steps.Backward, spec, given, into)
         if not plain:
             dq, dk, dv = _like(dq, q.shape), _like(dk, k.shape), _like(dv, v.shape)
     if not spec.learned:
         return dq, dk, dv
-    dq, learned = small_sums.of_options(spec, q, k, extras, lse, d_lse, dq, *parts)
+    dq, learned = small_sums.of_options(spec, q, k, extras, saved, dq, *parts)
     return dq, dk, dv, *learned
 
 

@@ -6,7 +6,7 @@ import torch
 
 from jaxflash.bias_cells import gradient
 from jaxflash.kernels.hopper.backward import delta_from
-from jaxflash.spec import Extras, Spec
+from jaxflash.spec import Extras, Saved, Spec
 
 
 def of_options(
@@ -14,12 +14,11 @@ def of_options(
     q: torch.Tensor,
     k: torch.Tensor,
     extras: Extras,
-    lse: torch.Tensor,
-    d_lse: Any,
+    saved: Saved,
     *parts: Any,
 ) -> tuple[torch.Tensor, list[torch.Tensor]]:
     """dQ, and the gradients of `spec.learned`, from what `launch_backward` gave. Without keys it is None."""
-    dq, terms, d_slopes, bias_sums = parts
+    (dq, terms, d_slopes, bias_sums), (_, lse, _, d_lse, lse_error) = parts, saved
 
     def of_live_rows(x: torch.Tensor) -> torch.Tensor:
         return torch.where(lse == -torch.inf, 0, x)
@@ -33,7 +32,8 @@ def of_options(
         sums["alibi_slopes"] = _by_sequence(rows, extras.cu_seqlens_q) if extras.packed else rows.sum(-2)
     if "sinks" in spec.learned:
         delta = delta_from(terms, lse.shape) if terms is not None else 0 if d_lse is None else -d_lse
-        sums["sinks"] = of_live_rows(-(extras.sinks - lse).exp() * delta)
+        shares = (extras.sinks - lse - (0 if lse_error is None else lse_error)).exp()
+        sums["sinks"] = of_live_rows(-shares * delta)
     if "bias" in spec.learned:
         shape = (1, 1, 1, 1, *extras.bias.shape)[-4:]
         summed = (

@@ -18,7 +18,7 @@ from jaxflash.kernels.hopper.split_schedule import SplitSchedule
 from jaxflash.ops.appending import Places, Tokens
 from jaxflash.sequences import FAR
 from jaxflash.sizes import Ramp, Size
-from jaxflash.spec import AXES, TABLES, Extras, Spec
+from jaxflash.spec import AXES, TABLES, Extras, Saved, Spec
 from jaxflash.splitting import Splitting
 from jaxflash.tables import Table
 from torch_bridge.direct.layouts import Layout, layouts_of, spread
@@ -105,21 +105,22 @@ class Forward(Step):
 
 
 class Backward(Forward):
-    """Is then given out, lse, d_out and d_lse."""
+    """Is then given the members of `Saved`."""
 
     def launch(self, *sizes: int) -> Sequence[Any]:
-        *given, out, lse, d_out, d_lse = self.given
+        *given, out, lse, d_out, d_lse, lse_error = self.given
         spec, q, k, v, extras = self.operands(given, sizes)
-        saved = (
+        saved = Saved(
             out.rows(*q.shape[:2]),
             spread(lse, q.shape[:3]),
             d_out.rows(*q.shape[:2]),
             spread(d_lse, q.shape[:3]),
+            spread(lse_error, q.shape[:3]),
         )
-        return launch_backward(spec, q, k, v, extras, *saved)[:-1]  # No call with a function comes this way.
+        return launch_backward(spec, q, k, v, extras, saved)[:-1]  # No call with a function comes this way.
 
     def other_sizes(self) -> Iterator[tuple[int, ...]]:
-        packed = Extras(*self.given[3:-4]).packed
+        packed = Extras(*self.given[3 : -len(Saved._fields)]).packed
         for count, length in itertools.product((1, 8, 64), _LENGTHS):
             yield count, length * count**packed, length * count**packed
 

@@ -2,14 +2,13 @@
 
 import dataclasses
 import functools
-import math
 import warnings
 from typing import Any, NoReturn
 
 import jax
 import torch
 
-from jaxflash.spec import Spec
+from jaxflash.spec import Saved, Spec
 from torch_bridge import dlpack
 from torch_bridge.autograd import Backward, is_differentiated, refuse
 from torch_bridge.buckets import Bucket, Sizes, trim
@@ -25,21 +24,21 @@ def attend(program: Program, operands: Operands) -> Any:
     tensors, tree = jax.tree.flatten(operands)
     if is_differentiated(*tensors):
         return _Attention.apply(program, tree, *tensors)
-    return _forward(program, operands)
+    return _forward(program, operands)[:2]
 
 
 class _Attention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, program: Program, tree: Any, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        results = _forward(program, tree.unflatten(tensors))
+        out, lse, *lse_error = _forward(program, tree.unflatten(tensors))
         ctx.settings = program, tree, torch.are_deterministic_algorithms_enabled()
-        ctx.save_for_backward(*results, *tensors)
+        ctx.save_for_backward(out, lse, lse_error[0] if lse_error else None, *tensors)
         ctx.set_materialize_grads(False)
-        return results
+        return out, lse
 
     @staticmethod
     def backward(ctx: Any, d_out: torch.Tensor | None, d_lse: torch.Tensor | None) -> tuple[Any, ...]:
-        (out, lse, *tensors), (program, tree, deterministic) = ctx.saved_tensors, ctx.settings
+        (out, lse, lse_error, *tensors), (program, tree, deterministic) = ctx.saved_tensors, ctx.settings
         operands, wanted = tree.unflatten(tensors), tree.unflatten(ctx.needs_input_grad[2:]).of_score
         learned = tuple(number for number, is_wanted in enumerate(wanted) if is_wanted)
         deterministic |= torch.are_deterministic_algorithms_enabled()
@@ -47,8 +46,8 @@ class _Attention(torch.autograd.Function):
         spec = dataclasses.replace(program.spec, deterministic=deterministic)
         program = program._replace(spec=spec, learned=learned)
 
-        saved = out, lse, d_out, d_lse
-        run = functools.partial(_backward, program, operands, *saved)
+        saved = Saved(out, lse, d_out, d_lse, lse_error)
+        run = functools.partial(_backward, program, operands, saved)
         dq, dk, dv, *d_learned = Backward.apply(run, *saved) if is_differentiated(*saved) else run()
         d_score = map(dict(zip(learned, d_learned, strict=True)).get, range(len(wanted)))
         return None, None, dq, dk, dv, *[None] * len(operands.of_mask), *d_score
@@ -77,13 +76,9 @@ def _forward(program: Program, operands: Operands) -> tuple[torch.Tensor, ...]:
     return tuple(trim(x, operands.q.shape[:2]) for x in results)
 
 
-def _backward(
-    program: Program, operands: Operands, out: Any, lse: Any, d_out: Any, d_lse: Any
-) -> list[torch.Tensor]:
+def _backward(program: Program, operands: Operands, saved: Saved) -> list[torch.Tensor]:
     bucket = _bucket(operands)
-    results = bucket.pad(out, _Q), bucket.pad(lse, _Q[:3], -math.inf)
-    cotangents = bucket.pad(d_out, _Q), bucket.pad(d_lse, _Q[:3])
-    gradients = _run(steps.backward, program, bucket, operands, results, cotangents)
+    gradients = _run(steps.backward, program, bucket, operands, bucket.pad_saved(saved, _Q[:2]))
     return [trim(dx, x.shape) for dx, x in zip(gradients, operands[:3], strict=False)] + gradients[3:]
 
 

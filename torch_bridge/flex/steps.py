@@ -9,9 +9,9 @@ import jax.numpy as jnp
 from jax.custom_derivatives import custom_vjp_primal_tree_values
 
 from jaxflash.autodiff import Residuals, pull_back
-from jaxflash.call import Call, arrange, flash_attention, pad_dim
+from jaxflash.call import Call, arrange, forward_results, pad_dim
 from jaxflash.ops.attention import dense_call
-from jaxflash.spec import Extras, Spec
+from jaxflash.spec import Extras, Saved, Spec
 from torch_bridge import buckets
 from torch_bridge.flex.evaluation import evaluate
 from torch_bridge.flex.graphs import Graph
@@ -42,19 +42,17 @@ class Operands(NamedTuple):
 
 
 def forward(program: Program, operands: Operands, sizes: jax.Array) -> tuple[jax.Array, ...]:
-    """Returns `(out, lse)`."""
-    return flash_attention(*_call(program, operands, sizes), True)
+    """Returns `(out, lse)`, and with a score function the lse's error."""
+    return forward_results(*_call(program, operands, sizes))
 
 
-def backward(
-    program: Program, operands: Operands, results: Any, cotangents: Any, sizes: jax.Array
-) -> tuple[jax.Array, ...]:
-    """From `(out, lse)` and their gradients to `(dq, dk, dv)` and the gradients of `program.learned`."""
+def backward(program: Program, operands: Operands, saved: Saved, sizes: jax.Array) -> tuple[jax.Array, ...]:
+    """Returns `(dq, dk, dv)`, and the gradients of `program.learned`."""
 
     def resume(q: Any, k: Any, v: Any, *learned: Any) -> jax.Array:
         replaced = dict(enumerate(operands.of_score)) | dict(zip(program.learned, learned, strict=True))
         spec, *inputs = _call(program, Operands(q, k, v, operands.of_mask, (*replaced.values(),)), sizes)
-        return _resume(spec, arrange(spec, *inputs), results, cotangents)
+        return _resume(spec, arrange(spec, *inputs), saved)
 
     learned = (operands.of_score[number] for number in program.learned)
     nothing, transpose = jax.vjp(resume, *operands[:3], *learned)
@@ -83,16 +81,16 @@ def _call(program: Program, operands: Operands, sizes: jax.Array) -> Call:
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _resume(spec: Spec, inputs: Any, results: Any, cotangents: Any) -> Any:
+def _resume(spec: Spec, inputs: Any, saved: Saved) -> Any:
     """Stands for a forward that has run. Its derivative is the backward, whatever cotangent it is given."""
     return jnp.zeros(())
 
 
-def _save(spec: Spec, inputs: Any, results: Any, cotangents: Any) -> Any:
+def _save(spec: Spec, inputs: Any, saved: Saved) -> Any:
     learned = frozenset(number for number, x in enumerate(inputs[3].score_arrays or ()) if x.perturbed)
-    inputs, (out, lse), (d_out, d_lse) = custom_vjp_primal_tree_values((inputs, results, cotangents))
+    inputs, (out, lse, d_out, d_lse, lse_error) = custom_vjp_primal_tree_values((inputs, saved))
     out, d_out = jax.tree.map(pad_dim, (out, d_out))
-    return jnp.zeros(()), (Residuals(inputs, out, lse, learned), (d_out, d_lse))
+    return jnp.zeros(()), (Residuals(inputs, out, lse, lse_error, learned), (d_out, d_lse))
 
 
-_resume.defvjp(_save, lambda spec, saved, _: (pull_back(spec, *saved), None, None), symbolic_zeros=True)
+_resume.defvjp(_save, lambda spec, saved, _: (pull_back(spec, *saved), None), symbolic_zeros=True)

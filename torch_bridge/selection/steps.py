@@ -26,7 +26,7 @@ def backward(spec: Spec, tensors: Any, extras: Extras, choices: Choices, sizes: 
     q, k, v, out, lse, d_out, d_lse = tensors
     inputs = arrange_selected(spec, q, k, v, extras, _confined(spec, q, choices, sizes))
     out, d_out = jax.tree.map(pad_dim, (out, d_out))
-    *gradients, d_extras = pull_back(spec, Residuals(inputs, out, lse, spec.learned), (d_out, d_lse))
+    *gradients, d_extras = pull_back(spec, Residuals(inputs, out, lse, None, spec.learned), (d_out, d_lse))
     gradients = [dx[..., : x.shape[-1]] for dx, x in zip(gradients, (q, k, v), strict=True)]
     return [*gradients, d_extras.scale.reshape(())] if spec.learned else gradients
 

@@ -8,6 +8,7 @@ tiles: a tile's last `P V` and its results go out during the first step of the n
 import abc
 import dataclasses
 import functools
+from collections.abc import Iterator
 from typing import Any, ClassVar, NamedTuple
 
 import jax
@@ -40,6 +41,7 @@ class Attending(QueryKernel):
     out_gmem: Any
     lse_gmem: Any
     _: dataclasses.KW_ONLY
+    lse_error_gmem: Any = None
     raw_values: Ring | None = None
 
     @property
@@ -59,7 +61,12 @@ class Attending(QueryKernel):
         return rings
 
     @abc.abstractmethod
-    def store(self, tile: Tile, consumer: Index, out: jax.Array, lse: jax.Array) -> None: ...
+    def store(self, tile: Tile, consumer: Index, out: jax.Array, row_sum: softmax.RowSum) -> None: ...
+
+    def statistics(self, row_sum: softmax.RowSum) -> Iterator[tuple[Any, jax.Array]]:
+        """The lse and perhaps its error, each after the array that it goes into."""
+        columns = softmax.base_for(self.schedule.extras).statistics(row_sum, self.lse_error_gmem is not None)
+        return zip((self.lse_gmem, self.lse_error_gmem), columns, strict=False)
 
     def consume(self, consumer: Index) -> None:
         (Fp8Consumer if self.is_fp8 else _Consumer)(self, consumer).run()
@@ -106,11 +113,12 @@ class Attending(QueryKernel):
         scorer, exists = self.scoring.scorer(tile, head), ptx.row_index() < tile.existing - skip
         if (sink := self.scoring.sink(tile, head)) is not None:
             sink = jnp.where(exists, sink, -jnp.inf)
-        factor, lse = scorer.base.conclude(peak, jnp.where(exists, total.sum(axis=1), 0.0), sink)
+        peak, total = jnp.where(exists, peak, -jnp.inf), jnp.where(exists, total.sum(axis=1), 0.0)
+        factor, row_sum = scorer.base.conclude(peak, total, sink)
         out = out * softmax.across(scorer.gain(factor), out)
         if scorer.function is not None:  # It may have made NaN of a padded row.
-            out, lse = jnp.where(softmax.across(exists, out), out, 0.0), jnp.where(exists, lse, -jnp.inf)
-        self.store(tile, consumer, out, lse)
+            out = jnp.where(softmax.across(exists, out), out, 0.0)
+        self.store(tile, consumer, out, row_sum)
         self.tiles[number].release()
         return out
 

@@ -3,6 +3,9 @@
 The tensor cores add fp8 products in about 14 bits, too few for a long row. So each block's `P V` goes into
 registers of its own, a piece at a time, and joins the output in float32. That leaves no registers for the
 next block's scores: a consumer does one thing at a time, and the others fill its waits.
+
+e4m3 spans only 2^17. Under the row's maximum, every key far below an attention sink would round to 0, so
+a block that lies well below that maximum takes its own.
 """
 
 import dataclasses
@@ -27,12 +30,17 @@ if TYPE_CHECKING:
 
 _LARGEST_WEIGHT = 256  # Instead of 1, which would leave half of e4m3's exponents unused.
 _LEAST_SCALE = 2.0**-100  # As good as 0, but keeps a hidden score at -inf.
+_SLACK = 8  # By this factor a block's best weight may fall short of the largest, which spares a rescaling.
+_NEGLIGIBLE = 2.0**-40  # A block whose best key weighs less than this, next to the row's, may vanish.
 
 
 class _State(NamedTuple):
+    """`out` and `total` count in weights under `peak`, which follows the blocks. `best` is the row's maximum."""
+
     out: jax.Array
     peak: jax.Array
     total: jax.Array
+    best: jax.Array
 
 
 @dataclasses.dataclass(frozen=True)
@@ -63,6 +71,7 @@ class Fp8Consumer:
         scale = jnp.maximum(jnp.abs(jnp.float32(scorer.scale)), _LEAST_SCALE)
         scorer = dataclasses.replace(scorer, scale=scale, is_scale_positive=True)
         q_slot, dim = kernel.query_slot(number, self.number).wait(), kernel.q_gmem.shape[-1]
+        lift = math.log(_LARGEST_WEIGHT) * scorer.base.unit
 
         def block(masked: bool, step: Index, state: _State) -> _State:
             def release_keys() -> None:
@@ -81,7 +90,8 @@ class Fp8Consumer:
             products = lax.cond(flips, jnp.negative, lambda x: x, products)
             patch = functools.partial(kernel.visited, number, self.number, step, step - first)
             here, scores = kernel.scoring.score(scorer, products, patch, masked)
-            weights, shrink = Weights.online(scores, state.peak, _understated_maximum(scores, state.peak))
+            peak, best = _next_peak(scores, state.peak, state.best)
+            weights, shrink = Weights.moved(scores, state.peak, peak, lift)
             if kernel.scoring.buffers:
                 release_keys()
             total = state.total * softmax.across(shrink, state.total) + weights.sums
@@ -89,15 +99,14 @@ class Fp8Consumer:
             if kernel.sizes.turns:
                 rounded = ptx.settle(rounded)  # Or the softmax would sink into the turn.
             self.turns.take()
-            return _State(
-                self.add_values(state.out, shrink, rounded, values, await_keys), weights.peak, total
-            )
+            return _State(self.add_values(state.out, shrink, rounded, values, await_keys), peak, total, best)
 
         kernel.keys[first].wait()
-        state = _State(ptx.zeros(64, kernel.out_gmem.shape[-1]), ptx.zeros(64) - jnp.inf, ptx.zeros(64, 8))
+        no_key = ptx.zeros(64) - jnp.inf
+        state = _State(ptx.zeros(64, kernel.out_gmem.shape[-1]), no_key, ptx.zeros(64, 8), no_key)
         state = lax.fori_loop(first, first + edges, functools.partial(block, True), state)
         state = lax.fori_loop(first + edges, end, functools.partial(block, False), state)
-        kernel.write(number, self.number, *state)
+        kernel.write(number, self.number, state.out, state.peak - lift, state.total)
         return end
 
     def add_values(
@@ -121,8 +130,9 @@ class Fp8Consumer:
         return jnp.concatenate(pieces, axis=1)
 
 
-def _understated_maximum(scores: Scores, peak: jax.Array) -> jax.Array:
-    """What gives each row's best key `_LARGEST_WEIGHT`, unless its score is too large for that."""
-    lift = math.log(_LARGEST_WEIGHT) * scores.base.unit
-    highest = ptx.row_max(scores.values, peak + lift) * scores.factor
-    return jnp.where(jnp.abs(highest) < 2.0**20, highest - lift, highest)
+def _next_peak(scores: Scores, peak: jax.Array, best: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The score that is to weigh `_LARGEST_WEIGHT` in this block, and the row's new maximum."""
+    slack, negligible = (math.log(x) * scores.base.unit for x in (_SLACK, _NEGLIGIBLE))
+    highest = ptx.row_max(scores.values) * scores.factor
+    moves = (highest > peak) | ((highest - peak < -slack) & (highest - best > negligible))
+    return jnp.where(moves, highest, peak), jnp.maximum(best, highest)

@@ -10,18 +10,18 @@ from typing import Any
 
 import jax
 
-from jaxflash import bias_cells, softmax
+from jaxflash import bias_cells
 from jaxflash.kernels.hopper import tuning
 from jaxflash.kernels.hopper.bias_pass import bias_pass
 from jaxflash.kernels.hopper.key_pass import key_pass
 from jaxflash.kernels.hopper.query_pass import query_pass
-from jaxflash.kernels.hopper.rowwise import DELTA, Saved, finish, prepare, rounded
+from jaxflash.kernels.hopper.rowwise import DELTA, finish, prepare, rounded
 from jaxflash.kernels.hopper.single_pass import SinglePass
-from jaxflash.spec import Extras, Gradients, Spec
+from jaxflash.spec import Extras, Gradients, Saved, Spec
 
 
 def backward(spec: Spec, q: jax.Array, k: jax.Array, v: jax.Array, extras: Extras, *saved: Any) -> Gradients:
-    dq, dk, dv, terms, d_slopes, d_bias, sums = launch_backward(spec, q, k, v, extras, *saved)
+    dq, dk, dv, terms, d_slopes, d_bias, sums = launch_backward(spec, q, k, v, extras, Saved(*saved))
     if d_bias is not None:
         d_bias = bias_cells.gradient(d_bias, extras.bias.data.shape, k.shape[1]).astype(
             extras.bias.data.dtype
@@ -33,24 +33,15 @@ def backward(spec: Spec, q: jax.Array, k: jax.Array, v: jax.Array, extras: Extra
 
 
 def launch_backward(
-    spec: Spec,
-    q: jax.Array,
-    k: jax.Array,
-    v: jax.Array,
-    extras: Extras,
-    out: jax.Array,
-    lse: jax.Array,
-    d_out: jax.Array,
-    d_lse: jax.Array | None,
+    spec: Spec, q: jax.Array, k: jax.Array, v: jax.Array, extras: Extras, saved: Saved
 ) -> Gradients:
     """In place of `delta`, `d_bias` and `d_arrays`, it gives what `backward` makes those from."""
-    saved = Saved(out, lse, d_out, d_lse)
-    call = spec, q, k, v, extras, rounded(d_out, q)
+    call = spec, q, k, v, extras, rounded(saved.d_out, q)
     sums_rows = "alibi_slopes" in spec.learned or bool(spec.learned_arrays)
     needs_query_pass = spec.deterministic or sums_rows or extras.hides_by_tables
     sizes = None if needs_query_pass else SinglePass.choose(tuning.SINGLE_PASS, spec, k, v, extras)
     if sizes is not None and _sum_stays_in_cache(spec, extras, q.shape[2] // k.shape[2]):
-        terms, dq_sum = prepare(softmax.base_for(extras), q, saved)
+        terms, dq_sum = prepare(q, extras, saved)
         dq_sum, dk, dv = SinglePass.run(*call, terms, sizes, updates={"dq_gmem": dq_sum})
         dq, d_slopes, sums = finish(spec, q, extras, dq_sum), None, None
     else:

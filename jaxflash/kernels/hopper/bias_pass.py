@@ -15,7 +15,7 @@ from jaxflash.indices import Index
 from jaxflash.kernels.hopper import ptx, tuning
 from jaxflash.kernels.hopper.launching import multiprocessors
 from jaxflash.kernels.hopper.query_tiles import GradientKernel
-from jaxflash.kernels.hopper.rowwise import DELTA, SHIFT
+from jaxflash.kernels.hopper.rowwise import DELTA, weights_of_rows
 from jaxflash.kernels.hopper.schedule import Schedule, Tile
 from jaxflash.kernels.hopper.spans import Span
 from jaxflash.sequences import read_sequence
@@ -95,10 +95,10 @@ class _BiasPass(GradientKernel):
 
         def add(tile: Tile, step: Index, total: jax.Array) -> jax.Array:
             (head, skip), token = self.share(tile, consumer), self.first_token(tile, consumer)
-            shift, delta = (
+            terms = [
                 ptx.load_column(self.terms_gmem.at[head, i], token, tile.existing - skip)
-                for i in (SHIFT, DELTA)
-            )
+                for i in range(self.terms_gmem.shape[1])
+            ]
             own = step * self.sizes.consumers + consumer
             slots = self.queries[own], self.keys[step], self.d_outs[own], self.values[step]
             q, k, d_out, v = (
@@ -109,8 +109,8 @@ class _BiasPass(GradientKernel):
             scorer, scores = self.scoring.score(
                 self.scoring.scorer(tile, head), products.result(later=1), lambda: patch, True
             )
-            weights = scores.weights(softmax.across(shift, total))
-            d_scores = scorer.d_scores(weights, d_weights.result(), softmax.across(delta, total))
+            weights = weights_of_rows(scores, terms)
+            d_scores = scorer.d_scores(weights, d_weights.result(), softmax.across(terms[DELTA], total))
             d_scores = scores.through_function(d_scores)
             # Padding comes as it is, and may be NaN.
             exists = softmax.across(ptx.row_index(), total) < tile.existing - skip

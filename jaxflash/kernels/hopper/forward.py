@@ -15,22 +15,22 @@ from jaxflash.kernels.hopper.kernel import Role
 from jaxflash.kernels.hopper.launching import multiprocessors
 from jaxflash.kernels.hopper.schedule import Claim, Tile
 from jaxflash.kernels.hopper.split_forward import split_forward
+from jaxflash.softmax import RowSum
 from jaxflash.spec import Extras, Spec
 from jaxflash.splitting import Splitting
 
 
-def forward(
-    spec: Spec, q: jax.Array, k: jax.Array, v: jax.Array, extras: Extras
-) -> tuple[jax.Array, jax.Array]:
+def forward(spec: Spec, q: jax.Array, k: jax.Array, v: jax.Array, extras: Extras) -> tuple[jax.Array, ...]:
     if (splitting := Splitting.of(spec, q, k, extras, multiprocessors(spec))).applies:
         return split_forward(splitting, q, k, v)
     writes = {
         "out_gmem": jax.ShapeDtypeStruct((*q.shape[:3], v.shape[-1]), spec.out_dtype),
         "lse_gmem": jax.ShapeDtypeStruct(q.shape[:3], jnp.float32),
     }
+    if spec.gives_lse_error(extras):
+        writes["lse_error_gmem"] = writes["lse_gmem"]
     kernel, table = (_Fp8Forward, tuning.FP8_FORWARD) if q.dtype.itemsize == 1 else (_Forward, tuning.FORWARD)
-    out, lse = kernel.run(spec, q, k, v, extras, table, writes)
-    return out, lse
+    return kernel.run(spec, q, k, v, extras, table, writes)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -72,10 +72,11 @@ class _Forward(Attending):
         if not self.is_fp8:
             fetch_values(*last)
 
-    def store(self, tile: Tile, consumer: Index, out: jax.Array, lse: jax.Array) -> None:
+    def store(self, tile: Tile, consumer: Index, out: jax.Array, row_sum: RowSum) -> None:
         place, count = self.results_of(tile, consumer)
         ptx.store_rows(*ptx.from_place(self.out_gmem, place), count, out.astype(self.out_gmem.dtype))
-        ptx.store_column(*ptx.from_place(self.lse_gmem, place), count, lse)
+        for target, column in self.statistics(row_sum):
+            ptx.store_column(*ptx.from_place(target, place), count, column)
 
 
 @dataclasses.dataclass(frozen=True)

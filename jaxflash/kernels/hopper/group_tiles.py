@@ -1,7 +1,7 @@
 """What a forward's consumers need to know of a tile whose rows are pairs of a query and a head."""
 
 import dataclasses
-import functools
+from collections.abc import Iterable
 from typing import Any
 
 import jax
@@ -16,6 +16,7 @@ from jaxflash.kernels.hopper.schedule import Tile
 from jaxflash.kernels.hopper.scoring import TOOLS, Patch, Scoring
 from jaxflash.kernels.hopper.split_schedule import SplitSchedule
 from jaxflash.scores import Scorer, read_sink
+from jaxflash.softmax import RowSum
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,7 +51,7 @@ class GroupKernel(Attending):
     present: Ring  # Travels with `keys`. Its slots are so many that none is overwritten early.
     _: dataclasses.KW_ONLY
     partial_out_gmem: Any = None
-    partial_lse_gmem: Any = None
+    partial_sums_gmem: Any = None  # A `RowSum`, since a large lse would lose how many keys tie.
 
     def share(self, tile: Tile, consumer: Index) -> tuple[Index, Index]:
         row = tile.top + 64 * consumer + ptx.row_index()
@@ -67,15 +68,20 @@ class GroupKernel(Attending):
         token, member = divide(tile.top + row, self.schedule.group)
         return token * self.schedule.splitting.heads + tile.lane * self.schedule.group + member
 
-    def store(self, tile: Tile, consumer: Index, out: jax.Array, lse: jax.Array) -> None:
+    def store(self, tile: Tile, consumer: Index, out: jax.Array, row_sum: RowSum) -> None:
         rows, count = self.row_in_sequence(tile, 64 * consumer + ptx.row_index()), tile.owned - 64 * consumer
 
-        def into(out_gmem: Any, lse_gmem: Any, first: Index) -> None:
+        def into(out_gmem: Any, columns: Iterable[tuple[Any, jax.Array]], first: Index) -> None:
             ptx.store_rows(out_gmem, first + rows, count, out.astype(out_gmem.dtype))
-            ptx.store_column(lse_gmem, first + rows, count, lse)
+            for target, column in columns:
+                ptx.store_column(target, first + rows, count, column)
 
-        final = functools.partial(into, self.out_gmem, self.lse_gmem, self.first_row(tile))
+        def final() -> None:
+            into(self.out_gmem, self.statistics(row_sum), self.first_row(tile))
+
+        def partial() -> None:
+            into(self.partial_out_gmem, zip(self.partial_sums_gmem, row_sum, strict=True), tile.partial)
+
         if self.partial_out_gmem is None:
             return final()
-        partial = functools.partial(into, self.partial_out_gmem, self.partial_lse_gmem, tile.partial)
         lax.cond(ptx.uniform(tile.partial) < 0, final, partial)

@@ -12,7 +12,7 @@ from jaxflash.indices import Index
 from jaxflash.kernels.hopper import ptx, tuning
 from jaxflash.kernels.hopper.key_tiles import KeyKernel
 from jaxflash.kernels.hopper.rings import WARPGROUP, Ring, Slots, pass_over
-from jaxflash.kernels.hopper.rowwise import DELTA, SHIFT
+from jaxflash.kernels.hopper.rowwise import DELTA
 from jaxflash.kernels.hopper.tuning import KeyTiles
 from jaxflash.spec import Extras, Spec
 
@@ -53,11 +53,11 @@ class _BothGradients(KeyKernel):
             def start_d_weights() -> ptx.Pending:
                 return ptx.matmul(v, do_slot.wait().factor(v_dim).T)
 
-            shift = self.term(step, SHIFT)
+            weights_of = self.weights_in(step)
             products = ptx.matmul(k, q_slot.factor(dim).T)
             d_weights = None if self.sizes.tight else start_d_weights()
             here, scores = score(step, products.result(later=int(d_weights is not None)))
-            weights = scores.weights(shift())
+            weights = weights_of(scores)
             delta = self.term(step, DELTA)
             kept, weights = here.dropped(weights).astype(dtype), scores.to_products(weights)
             if d_weights is None:  # Only once P is rounded is there room for dP.
@@ -112,9 +112,9 @@ class OneGradientEach(KeyKernel):
         def block(step: Index, dv: jax.Array) -> jax.Array:
             q_slot, do_slot = self.queries[step].wait(), self.d_outs[step]
             products = ptx.matmul(k_slot.factor(dim), q_slot.factor(dim).T)
-            shift = self.term(step, SHIFT)
+            weights_of = self.weights_in(step)
             here, scores = score(step, products.result())
-            weights = scores.weights(shift())
+            weights = weights_of(scores)
             weights = ptx.settle(weights) if self.scoring.buffers else weights
             q_slot.release()
             k_slot.release(when=step == end - 1)

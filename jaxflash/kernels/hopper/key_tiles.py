@@ -19,7 +19,7 @@ from jaxflash.kernels.hopper import ptx, tuning
 from jaxflash.kernels.hopper.kernel import Kernel
 from jaxflash.kernels.hopper.launching import multiprocessors
 from jaxflash.kernels.hopper.rings import WARPGROUP, Ring, Slots
-from jaxflash.kernels.hopper.rowwise import DELTA, SHIFT
+from jaxflash.kernels.hopper.rowwise import ORIGIN, SHIFT
 from jaxflash.kernels.hopper.schedule import Claim, Schedule, Tile
 from jaxflash.kernels.hopper.scoring import Patch, table_buffers
 from jaxflash.kernels.hopper.spans import Part
@@ -54,7 +54,7 @@ class KeyKernel(Kernel):
             "values": Slots.of_matrices(v_slots, keys, v_dim, v.dtype, holders),
             "queries": Slots.of_matrices(q_slots, sizes.queries, dim, k.dtype, both),
             "d_outs": Slots.of_matrices(q_slots, sizes.queries, v_dim, v.dtype, both),
-            "terms": Slots(q_slots, (2, sizes.queries), jnp.float32, both),
+            "terms": Slots(q_slots, (3, sizes.queries), jnp.float32, both),
         }
 
     @classmethod
@@ -130,8 +130,10 @@ class KeyKernel(Kernel):
             head, query = patch.head, patch.block
             place, count = (tile.batch, tile.sequence.q.first + query, head), tile.sequence.q.stop - query
             slot = self.queries[step].acquire()
-            for i, fill in ((SHIFT, -math.inf), (DELTA, 0.0)):
-                first = (2 * head + i) * self.terms_gmem.shape[2] + schedule.token(tile, "q", query)
+            _, terms, tokens = self.terms_gmem.shape
+            for i in range(terms):
+                first = (terms * head + i) * tokens + schedule.token(tile, "q", query)
+                fill = -math.inf if i == SHIFT else 0.0
                 ptx.fetch_vector(self.terms_gmem, first, count, self.terms[step].ref.at[i], fill)
             self.scoring.fetch(
                 lambda i: self.patch(tile, i, step, left), self.block(left)[0] < tile.span.edges
@@ -202,6 +204,20 @@ class KeyKernel(Kernel):
             return load
         loaded = load()
         return lambda: loaded
+
+    def weights_in(self, step: Index) -> Callable[[Scores], jax.Array]:
+        """A function from a block's scores to P. As in `term`, its loads start now."""
+        shift = self.term(step, SHIFT)
+        if self.terms_gmem.shape[1] <= ORIGIN:
+            return lambda scores: scores.weights(shift())
+        origins = self.terms[step].ref.at[ORIGIN]
+        needed = ptx.any_origin(origins)
+
+        def weights(scores: Scores) -> jax.Array:
+            values = ptx.from_column_origins(scores.values, origins, needed)
+            return scores._replace(values=values).weights(shift())
+
+        return weights
 
     def write_dk(self, number: Index, skip: Index, dk: jax.Array) -> None:
         self._write(self.dk_gmem, number, skip, dk * self.scorer(number).scale)

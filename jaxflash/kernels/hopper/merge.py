@@ -15,7 +15,8 @@ from jaxflash.kernels.hopper.launching import Launch
 from jaxflash.kernels.hopper.split_schedule import Entry, SplitSchedule
 from jaxflash.sizes import capped, least
 
-type Results = tuple[Any, Any]  # The output `[rows, v_dim]` and the lse `[rows]`.
+# The output `[rows, v_dim]`, then its `statistics`, each `[rows]`. Partial ones have a `RowSum` for those.
+type Results = tuple[Any, ...]
 
 
 def merge(schedule: SplitSchedule, table: jax.Array, partials: Results, results: Results) -> Results:
@@ -44,26 +45,29 @@ def _merge(operands: Any, results: Results, _: Any) -> None:
 def _merge_patch(
     schedule: SplitSchedule, number: Index, entry: Entry, patch: Index, partials: Results, results: Results
 ) -> None:
-    splitting, width = schedule.splitting, schedule.patch_width
+    splitting, width, base = schedule.splitting, schedule.patch_width, softmax.base_for(schedule.extras)
     batch, sequence = splitting.sequence(number)
     run, place = divide(patch, schedule.v_dim // width)
     rows, top, columns = sequence.q.count * splitting.heads, 64 * run, pl.ds(place * width, width)
     count = jnp.where((entry.splits > 1) & (top >= 0), rows - top, 0)
     together = capped(splitting.most_splits, tuning.MERGE_SPLITS)
 
-    def load(split: Index) -> tuple[jax.Array, jax.Array]:
+    def load(split: Index) -> tuple[jax.Array, ...]:
         where = entry.partial + split * rows + top, jnp.where(split < entry.splits, count, 0)
-        return ptx.load_rows(partials[0].at[:, columns], *where), ptx.load_column(partials[1], *where)
+        peak, total = (ptx.load_column(x, *where) for x in partials[1])
+        out = ptx.load_rows(partials[0].at[:, columns], *where)
+        return out, peak, total
 
     def add(i: Index, state: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
         out, old_peak, total = state
         splits = [i * together + j for j in range(together)]
-        parts, lses = zip(*map(load, splits), strict=True)
-        lses = tuple(
-            jnp.where(split < entry.splits, x, -jnp.inf) for split, x in zip(splits, lses, strict=True)
+        parts, peaks, totals = zip(*map(load, splits), strict=True)
+        peaks = tuple(
+            jnp.where(split < entry.splits, x, -jnp.inf) for split, x in zip(splits, peaks, strict=True)
         )
-        peak = functools.reduce(jnp.maximum, lses, old_peak)
-        shrink, *weights = (jnp.exp(x - softmax.finite(peak)) for x in (old_peak, *lses))
+        peak = functools.reduce(jnp.maximum, peaks, old_peak)
+        shrink, *weights = (base.exp(x - softmax.finite(peak)) for x in (old_peak, *peaks))
+        weights = list(map(jnp.multiply, weights, totals))
         out = sum(
             (x * softmax.across(w, x) for x, w in zip(parts, weights, strict=True)),
             out * softmax.across(shrink, out),
@@ -72,9 +76,10 @@ def _merge_patch(
 
     empty = ptx.zeros(64, width), ptx.zeros(64) - jnp.inf, ptx.zeros(64)
     out, peak, total = lax.fori_loop(0, ceil_divide(entry.splits, together), add, empty)
-    factor, lse = softmax.NATURAL.conclude(peak, total)
+    factor, row_sum = base.conclude(peak, total)
     first = (batch * schedule.q_rows + sequence.q.first) * splitting.heads + top
     ptx.store_rows(
         results[0].at[:, columns], first, count, (out * softmax.across(factor, out)).astype(results[0].dtype)
     )
-    ptx.store_column(results[1], first, jnp.where(place == 0, count, 0), lse)
+    for target, column in zip(results[1:], base.statistics(row_sum, len(results) > 2), strict=True):
+        ptx.store_column(target, first, jnp.where(place == 0, count, 0), column)

@@ -14,10 +14,10 @@ from jaxflash.kernels.hopper import ptx, tuning
 from jaxflash.kernels.hopper.array_sums import ArraySums, empty_sums
 from jaxflash.kernels.hopper.query_tiles import GradientKernel
 from jaxflash.kernels.hopper.rings import pass_over
-from jaxflash.kernels.hopper.rowwise import RowTile, Saved, row_terms
+from jaxflash.kernels.hopper.rowwise import DELTA, RowTile, count_terms, row_terms, weights_of_rows
 from jaxflash.kernels.hopper.schedule import Claim, Tile
 from jaxflash.kernels.hopper.scoring import Patch
-from jaxflash.spec import Extras, Spec
+from jaxflash.spec import Extras, Saved, Spec
 
 
 def query_pass(
@@ -28,7 +28,7 @@ def query_pass(
     per_row = jax.ShapeDtypeStruct(q.shape[:3], jnp.float32)
     writes = {
         "dq_gmem": jax.ShapeDtypeStruct(q.shape, spec.dq_dtype(q)),
-        "terms_gmem": jax.ShapeDtypeStruct((heads, 2, batch * rows), jnp.float32),
+        "terms_gmem": jax.ShapeDtypeStruct((heads, count_terms(extras), batch * rows), jnp.float32),
         **({"d_slopes_gmem": per_row} if "alibi_slopes" in spec.learned else {}),
     }
     reads = {"d_out_gmem": d_out, "saved_gmem": saved}
@@ -74,7 +74,7 @@ class _QueryPass(GradientKernel):
         (head, skip), (place, count) = self.share(tile, consumer), self.queries_of(tile, consumer)
         scorer = self.scoring.scorer(tile, head)
         rows = RowTile(place, self.first_token(tile, consumer), count)
-        shift, delta = row_terms(scorer.base, self.saved_gmem, rows, dtype, self.terms_gmem)
+        terms = row_terms(self.saved_gmem, rows, dtype, self.terms_gmem)
         part, end = self.schedule.part(tile, skip), first + ptx.uniform(tile.span.blocks)
 
         slots = [
@@ -105,13 +105,13 @@ class _QueryPass(GradientKernel):
             here, scores = self.scoring.score(
                 scorer, products.result(later=1), lambda: patch(block), part.masks(block)
             )
-            weights = scores.weights(softmax.across(shift, scores.values))
+            weights = weights_of_rows(scores, terms)
             # The chain rule's factors go in early, unless a gradient needs dS without them.
             early = d_slope is None and not held
             weights = ptx.settle(scores.to_products(weights) if early else weights)
             d_weights = d_weights.result()
             v_slot.release()
-            d_scores = here.d_scores(weights, d_weights, softmax.across(delta, weights))
+            d_scores = here.d_scores(weights, d_weights, softmax.across(terms[DELTA], weights))
             if held:
                 held = arrays().add(held, scores, without_padding(d_scores))
             if not early:

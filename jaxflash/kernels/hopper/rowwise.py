@@ -1,6 +1,6 @@
 """The steps of the backward that treat each row by itself. They run at the speed of memory."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -12,19 +12,15 @@ from jaxflash import softmax
 from jaxflash.indices import Index, ceil_divide, divide
 from jaxflash.kernels.hopper import ptx
 from jaxflash.kernels.hopper.launching import Launch
+from jaxflash.scores import Scores
 from jaxflash.sequences import read_scale
-from jaxflash.spec import Extras, Spec
+from jaxflash.spec import Extras, Saved, Spec
 
-SHIFT, DELTA = 0, 1  # A query's `row_terms`.
+SHIFT, DELTA, ORIGIN = range(3)  # A query's `row_terms`.
 
 
-class Saved(NamedTuple):
-    """The forward's results and their gradients."""
-
-    out: Any
-    lse: Any
-    d_out: Any
-    d_lse: Any
+def count_terms(extras: Extras) -> int:
+    return 2 + extras.shifts_scores
 
 
 class RowTile(NamedTuple):
@@ -57,39 +53,46 @@ def _one_tile(given: Any, _: Any, writes: Any) -> None:
     body(RowTile((batch, 64 * tile, head), batch * rows + 64 * tile, rows - 64 * tile), operands, writes)
 
 
-def row_terms(
-    base: softmax.Base, saved: Saved, rows: RowTile, dtype: Any, terms: Any
-) -> tuple[jax.Array, jax.Array]:
-    """The two numbers that the backward adds to a row's scores and to its `dO·V`.
+def row_terms(saved: Saved, rows: RowTile, dtype: Any, terms: Any) -> tuple[jax.Array, ...]:
+    """The numbers that the backward adds to a row's scores and to its `dO·V`, and the origin if there is one.
 
-    They are the row's `backward_shift` and `d_lse - dO·O`, and are also stored in `terms`,
-    which is `[heads, 2, tokens]`. dO is rounded to `dtype` as for the matmul, or the two would not cancel.
+    They are the row's `backward_shift` and `d_lse - dO·O`, and are also stored in `terms`, which is
+    `[heads, terms, tokens]`. dO is rounded to `dtype` as for the matmul, or the two would not cancel.
     """
     lse = jnp.where(ptx.row_index() < rows.count, ptx.load_column(*rows.of(saved.lse)), -jnp.inf)
-    shift = base.backward_shift(lse)
+    lse_error = None if saved.lse_error is None else ptx.load_column(*rows.of(saved.lse_error))
+    shift, origin = softmax.backward_shift(lse, lse_error)
     gradient, result = (ptx.load_rows(*rows.of(x)) for x in (saved.d_out, saved.out))
     delta = (gradient.astype(dtype).astype(jnp.float32) * result.astype(jnp.float32)).sum(axis=1)
     if saved.d_lse is not None:
         delta -= ptx.load_column(*rows.of(saved.d_lse))
     delta = jnp.where(shift == -jnp.inf, 0.0, -delta)  # An lse of -inf may well have a gradient of NaN.
-    ptx.store_column(terms.at[rows.head, SHIFT], rows.token, rows.count, shift)
-    ptx.store_column(terms.at[rows.head, DELTA], rows.token, rows.count, delta)
-    return shift, delta
+    columns = (shift, delta) if origin is None else (shift, delta, origin)
+    for i, column in enumerate(columns):
+        ptx.store_column(terms.at[rows.head, i], rows.token, rows.count, column)
+    return columns
 
 
-def prepare(base: softmax.Base, q: jax.Array, saved: Saved) -> tuple[jax.Array, jax.Array]:
+def weights_of_rows(scores: Scores, terms: Sequence[jax.Array]) -> jax.Array:
+    """P, for a tile that has a row for each of these `row_terms`."""
+    if len(terms) > ORIGIN:
+        scores = scores._replace(values=ptx.from_row_origins(scores.values, terms[ORIGIN]))
+    return scores.weights(softmax.across(terms[SHIFT], scores.values))
+
+
+def prepare(q: jax.Array, extras: Extras, saved: Saved) -> tuple[jax.Array, jax.Array]:
     """The `row_terms` of every row, and dQ's sum: zeroed, chunked, and with head after head."""
     batch, rows, heads, dim = q.shape
     writes = (
-        jax.ShapeDtypeStruct((heads, 2, batch * rows), jnp.float32),
+        jax.ShapeDtypeStruct((heads, count_terms(extras), batch * rows), jnp.float32),
         ptx.chunked(heads * batch * rows, dim),
     )
-    return _over_tiles("jaxflash_prepare", _prepare, q, (base, saved, q.dtype), writes)
+    return _over_tiles("jaxflash_prepare", _prepare, q, (saved, q.dtype), writes)
 
 
 def _prepare(rows: RowTile, operands: Any, writes: Any) -> None:
-    (base, saved, dtype), (terms, dq_sum) = operands, writes
-    row_terms(base, saved, rows, dtype, terms)
+    (saved, dtype), (terms, dq_sum) = operands, writes
+    row_terms(saved, rows, dtype, terms)
     ptx.zero_chunks(dq_sum, rows.head * terms.shape[2] + rows.token, rows.count)
 
 

@@ -16,7 +16,7 @@ from jaxflash.indices import Index
 from jaxflash.kernels.hopper import ptx
 from jaxflash.kernels.hopper.key_tiles import KeyKernel
 from jaxflash.kernels.hopper.rings import WARPGROUP, Ring, Slots
-from jaxflash.kernels.hopper.rowwise import DELTA, SHIFT
+from jaxflash.kernels.hopper.rowwise import DELTA
 from jaxflash.kernels.hopper.tuning import KeyTiles
 
 
@@ -69,11 +69,11 @@ class SinglePass(KeyKernel):
 
         def block(step: Index, sums: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
             q_slot, do_slot = self.queries[step].wait(), self.d_outs[step]
-            shift = self.term(step, SHIFT)
+            weights_of = self.weights_in(step)
             products = ptx.matmul(k, q_slot.factor(dim).T)
             d_weights = ptx.matmul(v, do_slot.wait().factor(v_dim).T)
             here, scores = score(step, products.result(later=1))
-            weights = scores.weights(shift())
+            weights = weights_of(scores)
             delta = self.term(step, DELTA)
             if scores.tanh is None and scores.is_unmodified:
                 weights = ptx.settle(weights)

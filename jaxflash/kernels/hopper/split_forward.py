@@ -27,9 +27,7 @@ from jaxflash.sizes import Ramp
 from jaxflash.splitting import Splitting
 
 
-def split_forward(
-    splitting: Splitting, q: jax.Array, k: jax.Array, v: jax.Array
-) -> tuple[jax.Array, jax.Array]:
+def split_forward(splitting: Splitting, q: jax.Array, k: jax.Array, v: jax.Array) -> tuple[jax.Array, ...]:
     spec, extras = splitting.spec, splitting.extras
     v_dim = spec.v_dim(v)
     widened = [jax.ShapeDtypeStruct((*k.shape[:-1], dim), q.dtype) for dim in (k.shape[-1], v_dim)]
@@ -39,18 +37,22 @@ def split_forward(
     reads = {"q_gmem": q, "k_gmem": k, "v_gmem": v}
     reads["table_gmem"], counter = schedule.tabulate(after=reads)
     rows, partial_rows = math.prod(q.shape[:3]), splitting.partial_rows
-    writes = {
+    writes: dict[str, Any] = {
         "out_gmem": jax.ShapeDtypeStruct((rows, v_dim), spec.out_dtype),
         "lse_gmem": jax.ShapeDtypeStruct((rows,), jnp.float32),
     }
+    if spec.gives_lse_error(extras):
+        writes["lse_error_gmem"] = writes["lse_gmem"]
+    final = len(writes)
     if partial_rows:
         writes["partial_out_gmem"] = jax.ShapeDtypeStruct((partial_rows, v_dim), jnp.float32)
-        writes["partial_lse_gmem"] = jax.ShapeDtypeStruct((partial_rows,), jnp.float32)
+        writes["partial_sums_gmem"] = (jax.ShapeDtypeStruct((partial_rows,), jnp.float32),) * 2
     rings = _SplitForward.rings(sizes, *widened)
-    out, lse, *partials = _SplitForward.launch(schedule, sizes, reads, writes, rings=rings, counter=counter)
+    written = _SplitForward.launch(schedule, sizes, reads, writes, rings=rings, counter=counter)
+    results, partials = written[:final], written[final:]
     if splitting.most_splits > 1:
-        out, lse = merge(schedule, reads["table_gmem"], (partials[0], partials[1]), (out, lse))
-    return out.reshape(*q.shape[:3], v_dim), lse.reshape(q.shape[:3])
+        results = merge(schedule, reads["table_gmem"], partials, results)
+    return tuple(x.reshape(*q.shape[:3], *x.shape[1:]) for x in results)
 
 
 @dataclasses.dataclass(frozen=True)

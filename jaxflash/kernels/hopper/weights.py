@@ -35,6 +35,10 @@ def may_reuse_peak(spec: Spec, extras: Extras) -> bool:
     return extras.bias is None and (not by_distance or spec.causal or spec.mask_function is not None)
 
 
+def _powers(scores: Scores, shift: jax.Array) -> jax.Array:
+    return scores.base.exp(scores.values * scores.factor - softmax.across(shift, scores.values))
+
+
 class Weights(NamedTuple):
     """`values = exp(scores - peak)`, and their `sums` over each row in 8 parts, two a thread."""
 
@@ -48,17 +52,25 @@ class Weights(NamedTuple):
         return Weights(values, functools.reduce(jnp.add, parts), peak)
 
     @staticmethod
-    def online(
-        scores: Scores, peak: jax.Array, highest: jax.Array | None = None
-    ) -> tuple["Weights", jax.Array]:
+    def online(scores: Scores, peak: jax.Array) -> tuple["Weights", jax.Array]:
         """Under the rows' new maximum. Also returns the factor by which all before must shrink."""
-        values, peak, shrink = scores.base.advance(scores.values, peak, scores.factor, highest)
-        return Weights._of(values, peak), shrink
+        return Weights.moved(scores, peak, jnp.maximum(peak, scores.values.max(axis=1) * scores.factor))
+
+    @staticmethod
+    def moved(
+        scores: Scores, old_peak: jax.Array, peak: jax.Array, lift: float = 0.0
+    ) -> tuple["Weights", jax.Array]:
+        """The same under any `peak` that no score exceeds. The weights are `exp(lift)` times as large."""
+        values, shift = scores.values, softmax.finite(peak)
+        shrink = scores.base.exp(old_peak - shift)
+        if lift or not scores.ends_in_sum:
+            values, shift = ptx.from_row_origins(values, shift, scores.factor), softmax.split_shift(shift)[1]
+        return Weights._of(_powers(scores._replace(values=values), shift - lift), peak), shrink
 
     @staticmethod
     def under(scores: Scores, peak: jax.Array) -> "Weights":
         """Under the old maximum. They hold only if they have not `outgrown` it."""
-        return Weights._of(scores.weights(softmax.across(-peak, scores.values)), peak)
+        return Weights._of(_powers(scores, peak), peak)
 
     def dropped(self, scorer: Scorer) -> "Weights":
         """The sums stay as they are. The barrier keeps LLVM from rounding first, which costs more."""
@@ -66,13 +78,14 @@ class Weights(NamedTuple):
             return self
         return self._replace(values=lax.optimization_barrier(scorer.dropped(self.values)))
 
-    def outgrown(self, consumer: Index) -> jax.Array:
-        return ptx.any_above(self.sums, _LIMIT, consumer)
+    def outgrown(self, consumer: Index, limit: float = _LIMIT) -> jax.Array:
+        """A large maximum never serves again, since it has to be subtracted as an origin."""
+        return ptx.any_above(consumer, (self.sums, limit), (jnp.abs(self.peak), softmax.LARGE))
 
     def repaired(
         self, consumer: Index, base: softmax.Base, rescore: Callable[[], Scores]
     ) -> tuple["Weights", jax.Array]:
-        """What `online` would have returned. It needs the scores again only if a weight overflowed."""
+        """What `online` would have returned. It needs the scores again only after an overflow or an origin."""
 
         def renormalise() -> tuple[Weights, jax.Array]:
             largest = jnp.maximum(self.values.max(axis=1), 1.0)
@@ -80,5 +93,5 @@ class Weights(NamedTuple):
             values, sums = (x * softmax.across(shrink, x) for x in (self.values, self.sums))
             return Weights(values, sums, self.peak + base.log(largest)), shrink
 
-        overflowed = ptx.any_above(self.sums, _OVERFLOW, consumer)
+        overflowed = self.outgrown(consumer, _OVERFLOW)
         return lax.cond(overflowed, lambda: Weights.online(rescore(), self.peak), renormalise)

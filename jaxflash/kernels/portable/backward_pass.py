@@ -18,6 +18,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxflash import softmax
 from jaxflash.block_lists import BlockLists
 from jaxflash.indices import Index
 from jaxflash.kernels.portable.bias_pass import bias_pass
@@ -26,7 +27,7 @@ from jaxflash.kernels.portable.products import pairwise, weighted_sum
 from jaxflash.kernels.portable.schedule import grid_over, in_order, lists_for, this_program
 from jaxflash.kernels.portable.target import Block, Tensor, launch
 from jaxflash.kernels.portable.tiles import Tiles, choose_tiles
-from jaxflash.spec import Extras, Gradients, Spec
+from jaxflash.spec import Extras, Gradients, Saved, Spec
 
 type _Pair = tuple[jax.Array, jax.Array]
 
@@ -42,9 +43,7 @@ def _dq_kernel(
     extras: Extras,
     lists: BlockLists | None,
     operands: Operands[Tensor],
-    out: Tensor,
-    lse: Tensor,
-    d_lse: Tensor | None,
+    saved: Saved,
     sums: _KeyGradients[Tensor] | None,
     terms: RowTerms[Tensor],
     dq: Tensor,
@@ -56,20 +55,22 @@ def _dq_kernel(
     batch, queries, head = here = program.batch, program.held, program.head
     kv_head = lax.div(head, jnp.int32(q.shape[2] // k.shape[2]))
     scorer = program.scorer(head)
-    q_tile, d_out_tile, lse_tile = q.load(*here), d_out.load(*here), lse.load(*here)
+    q_tile, d_out_tile = q.load(*here), d_out.load(*here)
+    out, lse, _, d_lse, lse_error = (x and x.load(*here) for x in saved)
 
-    shift = scorer.base.backward_shift(jnp.where(queries.exists, lse_tile, -jnp.inf))
-    minus_delta = -(d_out_tile.astype(jnp.float32) * out.load(*here).astype(jnp.float32)).sum(axis=1)
+    shift, origin = softmax.backward_shift(jnp.where(queries.exists, lse, -jnp.inf), lse_error)
+    minus_delta = -(d_out_tile.astype(jnp.float32) * out.astype(jnp.float32)).sum(axis=1)
     if d_lse is not None:
         # Differentiating through an lse of -inf easily gives NaN, which a weight of 0 would not stop.
-        minus_delta += jnp.where(lse_tile == -jnp.inf, 0.0, d_lse.load(*here))
-    terms.shift.store(batch, head, queries, tile=shift)
-    terms.minus_delta.store(batch, head, queries, tile=minus_delta)
+        minus_delta += jnp.where(lse == -jnp.inf, 0.0, d_lse)
+    for term, column in zip(terms, (shift, minus_delta, origin), strict=True):
+        if term is not None:
+            term.store(batch, head, queries, tile=column)
 
     def visit(keys: Block, acc: _Pair) -> _Pair:
         k_tile, v_tile = k.load(batch, keys, kv_head), v.load(batch, keys, kv_head)
         tile, scores = program.score(scorer, head, keys, pairwise(spec, q_tile, k_tile))
-        weights = program.weights(scores, shift)
+        weights = program.weights(scores, shift, origin)
         d_scores = tile.d_scores(weights, pairwise(spec, d_out_tile, v_tile), minus_delta[:, None])
         for array, index, values in scores.to_arrays(d_scores, spec.learned_arrays) if d_arrays else ():
             values = values.sum(tuple(axis for axis in (0, 1) if axis not in index.axes))
@@ -111,9 +112,9 @@ def _dkv_kernel(
 
         def visit(queries: Block, acc: _Pair) -> _Pair:
             q_tile, d_out_tile = q.load(batch, queries, head), d_out.load(batch, queries, head)
-            shift, minus_delta = (term.load(batch, head, queries)[None, :] for term in terms)
+            shift, minus_delta, origin = (x and x.load(batch, head, queries)[None, :] for x in terms)
             tile, scores = program.score(scorer, head, queries, pairwise(spec, k_tile, q_tile))
-            weights = scores.weights(shift)
+            weights = scores.from_origin(origin).weights(shift)
             d_scores = tile.d_scores(weights, pairwise(spec, v_tile, d_out_tile), minus_delta)
             return (
                 acc[0] + weighted_sum(spec, scores.to_products(d_scores), q_tile),
@@ -141,6 +142,7 @@ def backward(
     lse: jax.Array,
     d_out: jax.Array,
     d_lse: jax.Array | None,
+    lse_error: jax.Array | None = None,
     *,
     interpret: bool,
 ) -> Gradients:
@@ -161,10 +163,10 @@ def backward(
         functools.partial(_dq_kernel, spec, tiles),
         extras,
         lists_for(spec, extras, q, k, tiles),
-        (operands, out, lse, d_lse),
+        (operands, Saved(out, lse, None, d_lse, lse_error)),
         (
             jax.tree.map(jnp.zeros_like, of_keys) if interpret else None,
-            RowTerms(term, term),
+            RowTerms(term, term, None if lse_error is None else term),
             dq,
             d_slopes,
             d_arrays,

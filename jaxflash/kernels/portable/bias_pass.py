@@ -40,11 +40,11 @@ def _kernel(
         there = (batch, keys, lax.div(jnp.int32(head), jnp.int32(q.shape[2] // k.shape[2])))
 
         def with_block() -> jax.Array:
-            shift, minus_delta = (term.load(batch, head, queries) for term in terms)
+            shift, minus_delta, origin = (term and term.load(batch, head, queries) for term in terms)
             products = pairwise(spec, q.load(*here), k.load(*there))
             tile, scores = program.score(program.scorer(head), head, keys, products)
             d_weights = pairwise(spec, d_out.load(*here), v.load(*there))
-            d_scores = tile.d_scores(program.weights(scores, shift), d_weights, minus_delta[:, None])
+            d_scores = tile.d_scores(program.weights(scores, shift, origin), d_weights, minus_delta[:, None])
             return total + scores.through_function(d_scores)
 
         seen = sequence.sees_some(top, top + cells.height, left, left + cells.width)

@@ -8,11 +8,12 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxflash import softmax
 from jaxflash.indices import Index, ceil_divide
+from jaxflash.kernels.portable.running import store_statistics
 from jaxflash.kernels.portable.target import Scattered, launch
 from jaxflash.kernels.portable.tickets import Crew, Tickets
 from jaxflash.kernels.portable.tiles import MERGE
+from jaxflash.softmax import Base, RowSum, base_for
 from jaxflash.spec import Extras
 from jaxflash.splitting import Splitting
 
@@ -20,25 +21,33 @@ type _State = tuple[jax.Array, jax.Array, jax.Array]
 
 
 class Results(NamedTuple):
-    """The output `[batch, rows, v_dim]` and its lse, where a row is a query's head. Or a tile of each."""
+    """The output `[batch, rows, v_dim]`, where a row is a query's head, and arrays `[batch, rows]`.
+
+    Those are its `statistics`, or for partial results a `RowSum`: a large lse would lose how many keys tie.
+    """
 
     out: Any
-    lse: Any
+    rows: Any
 
     @staticmethod
-    def shaped(batch: int, rows: int, v_dim: int, dtype: Any) -> "Results":
-        lse = jax.ShapeDtypeStruct((batch, rows), jnp.float32)
-        return Results(jax.ShapeDtypeStruct((batch, rows, v_dim), dtype), lse)
+    def shaped(batch: int, rows: int, v_dim: int, dtype: Any, columns: int) -> "Results":
+        column = jax.ShapeDtypeStruct((batch, rows), jnp.float32)
+        return Results(jax.ShapeDtypeStruct((batch, rows, v_dim), dtype), (column,) * columns)
 
-    def store(self, batch: Index, rows: Scattered, tiles: "Results") -> None:
-        self.out.store(batch, rows, tile=tiles.out)
-        self.lse.store(batch, rows, tile=tiles.lse, padding=-jnp.inf)
+    def store(self, batch: Index, rows: Scattered, out: jax.Array, base: Base, row_sum: RowSum) -> None:
+        self.out.store(batch, rows, tile=out)
+        store_statistics(self.rows, (batch, rows), base, row_sum)
+
+    def store_partial(self, rows: Scattered, out: jax.Array, row_sum: RowSum) -> None:
+        self.out.store(0, rows, tile=out)
+        for target, column, padding in zip(self.rows, row_sum, (-jnp.inf, 0.0), strict=True):
+            target.store(0, rows, tile=column, padding=padding)
 
 
 def _kernel(
     splitting: Splitting, crew: Crew, extras: Extras, tickets: Tickets, partials: Results, results: Results
 ) -> None:
-    splitting = dataclasses.replace(splitting, extras=extras)
+    splitting, base = dataclasses.replace(splitting, extras=extras), base_for(extras)
 
     def task(number: Index, row: Index) -> None:
         (batch, sequence), splits = splitting.sequence(number), tickets.splits[number]
@@ -48,17 +57,18 @@ def _kernel(
             out, peak, total = state
             part = i * MERGE.step + lax.iota(jnp.int32, MERGE.step)
             parts = Scattered(first + part * stride, part < splits)
-            lses = jnp.where(parts.exists, partials.lse.load(0, parts), -jnp.inf)
-            weights, peak, shrink = softmax.NATURAL.advance(lses[None, :], peak)
+            peaks, totals = (x.load(0, parts)[None, :] for x in partials.rows)
+            weights, peak, shrink = base.advance(jnp.where(parts.exists[None, :], peaks, -jnp.inf), peak)
+            weights *= totals
             out = out * shrink[:, None] + (weights.T * partials.out.load(0, parts)).sum(axis=0)[None, :]
             return out, peak, total * shrink + weights.sum(axis=1)
 
         out, total = jnp.zeros((1, results.out.width), jnp.float32), jnp.zeros(1, jnp.float32)
         steps = ceil_divide(splits, MERGE.step)
         out, peak, total = lax.fori_loop(jnp.int32(0), steps, add, (out, total - jnp.inf, total))
-        norm, lse = softmax.NATURAL.conclude(peak, total)
+        norm, row_sum = base.conclude(peak, total)
         place = jnp.full(1, sequence.q.first * splitting.heads + row)
-        results.store(batch, Scattered(place, place >= 0, place >= 0), Results(out * norm[:, None], lse))
+        results.store(batch, Scattered(place, place >= 0, place >= 0), out * norm[:, None], base, row_sum)
 
     crew.serve(tickets.merged, task)
 
@@ -67,7 +77,7 @@ def merge(
     splitting: Splitting, tickets: Tickets, partials: Results, results: Results, interpret: bool
 ) -> Results:
     """Fills in the rows of `results` that the forward has left to it."""
-    crew = Crew.of(splitting, min(results.lse.size, partials.lse.size), interpret)
+    crew = Crew.of(splitting, min(results.rows[0].size, partials.rows[0].size), interpret)
     (results,) = launch(
         functools.partial(_kernel, splitting, crew),
         splitting.extras,

@@ -17,3 +17,4 @@ class RowTerms[T](NamedTuple):
 
     shift: T
     minus_delta: T
+    origin: T | None = None

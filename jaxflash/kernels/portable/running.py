@@ -1,12 +1,14 @@
-"""What every forward carries from one block of keys to the next."""
+"""What every forward carries from one block of keys to the next, and leaves beside its output."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
+from jaxflash.kernels.portable.target import Tensor
 from jaxflash.scores import Scores
+from jaxflash.softmax import Base, RowSum
 
 
 class Running(NamedTuple):
@@ -26,3 +28,12 @@ class Running(NamedTuple):
         weights, peak, shrink = scores.base.advance(scores.values, self.peak, scores.factor)
         out = self.out * shrink[:, None] + weigh(weights)
         return Running(out, peak, self.total * shrink + weights.sum(axis=1))
+
+
+def store_statistics(
+    targets: tuple[Tensor, ...], place: tuple[Any, ...], base: Base, row_sum: RowSum
+) -> None:
+    """Stores the lse, and its error if that has a target too."""
+    columns = base.statistics(row_sum, with_error=len(targets) > 1)
+    for target, column, padding in zip(targets, columns, (-jnp.inf, 0.0), strict=False):
+        target.store(*place, tile=column, padding=padding)

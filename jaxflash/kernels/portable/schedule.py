@@ -155,8 +155,9 @@ class Program:
     def scorer(self, head: Index, kv_head: Index = None) -> Scorer:
         return Scorer.read(self.spec, self.extras, self.batch, self.sequence, head, kv_head)
 
-    def weights(self, scores: Scores, shift: jax.Array) -> jax.Array:
+    def weights(self, scores: Scores, shift: jax.Array, origin: jax.Array | None) -> jax.Array:
         """P, for a block of queries. A padded one's shift hides it, unless a function gives it a NaN."""
+        scores = scores.from_origin(None if origin is None else origin[:, None])
         weights = scores.weights(jnp.where(self.held.exists, shift, -jnp.inf)[:, None])
         return jnp.where(self.held.exists[:, None], weights, 0.0) if scores.modified else weights
 

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxflash import selection
+from jaxflash import selection, softmax
 from jaxflash.block_lists import first_tile
 from jaxflash.indices import Index, ceil_divide, divide
 from jaxflash.kernels.portable.operands import Operands, RowTerms
@@ -42,7 +42,7 @@ def _dq_kernel(
     scorer, here = token.scorer, token.here
     q_tile, d_out_tile = q.load(*here), d_out.load(*here)
 
-    shift = scorer.base.backward_shift(lse.load(*here))
+    shift, _ = softmax.backward_shift(lse.load(*here))
     minus_delta = -(d_out_tile.astype(jnp.float32) * out.load(*here).astype(jnp.float32)).sum(axis=1)
     if d_lse is not None:
         minus_delta += d_lse.load(*here)
@@ -98,7 +98,7 @@ def _dkv_kernel(
         queries = choosers.load(batch, kv_head, Scattered(begin + rank, exists))
         rows = Scattered((sequence.q.first + queries) * heads + kv_head * group + member, exists)
         q_tile, d_out_tile = q.load(batch, rows), d_out.load(batch, rows)
-        shift, minus_delta = (term.load(batch, rows)[None, :] for term in terms)
+        shift, minus_delta = (term.load(batch, rows)[None, :] for term in terms[:2])
         seen = exists[None, :] & (keys.positions[:, None] < sequence.keys_seen(queries[None, :])[1])
         scores = scorer.scores(pairwise(spec, k_tile, q_tile), None, lambda x: jnp.where(seen, x, -jnp.inf))
         weights = scores.weights(shift)
@@ -121,6 +121,7 @@ def backward(
     lse: jax.Array,
     d_out: jax.Array,
     d_lse: jax.Array | None,
+    lse_error: None = None,
     *,
     interpret: bool,
 ) -> Gradients:

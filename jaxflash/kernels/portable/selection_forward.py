@@ -116,9 +116,9 @@ def _kernel(
         return state.add(scores, lambda p: weighted_sum(spec, p, v.load(*there)))
 
     acc, peak, total = token.walk(visit, Running.empty(tiles.held, v.width))
-    norm, lse_tile = base.conclude(peak, total)
+    norm, row_sum = base.conclude(peak, total)
     out.store(*token.here, tile=acc * norm[:, None])
-    lse.store(*token.here, tile=lse_tile)
+    lse.store(*token.here, tile=base.lse(row_sum))
     if peaks is not None:
         peaks.store(*token.here, tile=peak * (1 / base.unit))
 

@@ -24,6 +24,7 @@ from jaxflash.kernels.portable.tickets import Crew, Tickets
 from jaxflash.kernels.portable.tiles import SMALLEST, Tiles, split_tiles
 from jaxflash.scores import Scorer, read_sink
 from jaxflash.sequences import Sequence, entry
+from jaxflash.softmax import RowSum, base_for
 from jaxflash.spec import Extras
 from jaxflash.splitting import Splitting, narrowed, share
 
@@ -115,8 +116,8 @@ def _attend(
     k: Tensor,
     v: Tensor | None,
     out: Tensor,
-) -> Results:
-    """Without `v`, the values are the first columns of the keys."""
+) -> tuple[jax.Array, RowSum]:
+    """The normalised output and its sums. Without `v`, the values are the first columns of the keys."""
     spec, extras, sequence = splitting.spec, splitting.extras, tile.sequence
     scorer = Scorer.read(spec, extras, tile.batch, sequence, tile.heads, tile.kv_head)
     rows, pieces = tile.rows(sequence.q.first * splitting.heads, splitting.heads), _pieces(q.shape[-1])
@@ -148,8 +149,8 @@ def _attend(
     acc, peak, total = tile.walk(lists, tiles.step, visit, Running.empty(tiles.held, out.width))
     if (sink := read_sink(extras, tile.batch, tile.heads)) is not None:
         sink = jnp.where(tile.part == 0, sink, -jnp.inf)
-    norm, lse = scorer.base.conclude(peak, total, sink)
-    return Results(acc * scorer.gain(norm)[:, None], lse)
+    norm, row_sum = scorer.base.conclude(peak, total, sink)
+    return acc * scorer.gain(norm)[:, None], row_sum
 
 
 def _kernel(
@@ -170,18 +171,20 @@ def _kernel(
     def task(number: Index, rank: Index) -> None:
         splits = tickets.splits[number]
         tile = _Tile.find(splitting, tiles, number, rank, splits)
-        found, own = _attend(splitting, tiles, lists, tile, q, k, v, results.out), tile.sequence.q
-        results.store(tile.batch, tile.rows(own.first * heads, heads, splits == 1), found)
+        (out, row_sum), own = _attend(splitting, tiles, lists, tile, q, k, v, results.out), tile.sequence.q
+        results.store(
+            tile.batch, tile.rows(own.first * heads, heads, splits == 1), out, base_for(extras), row_sum
+        )
         if partials is not None:
             first = tickets.partial[number] + tile.part * own.count * heads
-            partials.store(0, tile.rows(first, heads, splits > 1), found)
+            partials.store_partial(tile.rows(first, heads, splits > 1), out, row_sum)
 
     crew.serve(tickets.tile, task)
 
 
 def split_forward(
     splitting: Splitting, q: jax.Array, k: jax.Array, v: jax.Array, interpret: bool
-) -> tuple[jax.Array, jax.Array]:
+) -> tuple[jax.Array, ...]:
     spec, batch, rows = splitting.spec, splitting.batch, splitting.q_rows * splitting.heads
     v_dim = spec.v_dim(v)
     latent = v_dim < v.shape[-1]
@@ -204,8 +207,10 @@ def split_forward(
         (tickets, lists),
         (q.reshape(batch, rows, -1),),
         (
-            Results.shaped(batch, rows, v_dim, spec.out_dtype),
-            Results.shaped(1, splitting.partial_rows, v_dim, jnp.float32) if splitting.partial_rows else None,
+            Results.shaped(batch, rows, v_dim, spec.out_dtype, 1 + spec.gives_lse_error(splitting.extras)),
+            Results.shaped(1, splitting.partial_rows, v_dim, jnp.float32, 2)
+            if splitting.partial_rows
+            else None,
         ),
         name="portable_split_forward",
         grid=(crew.size,),
@@ -215,4 +220,4 @@ def split_forward(
     )
     if partials is not None:
         results = merge(splitting, tickets, partials, results, interpret)
-    return results.out.reshape(*q.shape[:3], v_dim), results.lse.reshape(q.shape[:3])
+    return results.out.reshape(*q.shape[:3], v_dim), *(x.reshape(q.shape[:3]) for x in results.rows)

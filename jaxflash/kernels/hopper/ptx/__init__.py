@@ -43,6 +43,7 @@ from jaxflash.kernels.hopper.ptx.memory import (
     store_rows,
     zero_chunks,
 )
+from jaxflash.kernels.hopper.ptx.origins import any_origin, from_column_origins, from_row_origins
 from jaxflash.kernels.hopper.ptx.registers import (
     any_but_one,
     column_index,
@@ -82,6 +83,7 @@ __all__ = [
     "add_chunks",
     "any_above",
     "any_but_one",
+    "any_origin",
     "ballot",
     "barrier_scratch",
     "chunked",
@@ -91,7 +93,9 @@ __all__ = [
     "fetch_rows",
     "fetch_vector",
     "first_warp",
+    "from_column_origins",
     "from_place",
+    "from_row_origins",
     "gather_column",
     "gather_entries",
     "gather_rows",

@@ -53,20 +53,14 @@ def settle[T](arrays: T) -> T:
     return arrays
 
 
-def _row_max(tile: jax.Array, known: jax.Array) -> jax.Array:
-    highest = tile.max(axis=1)
-    return jnp.where((highest < 0) & (known >= 0), tile.min(axis=1), highest)
+@twin(lambda tile: tile.max(axis=1))
+def row_max(tile: jax.Array) -> jax.Array:
+    """Each row's maximum, in half the usual instructions: one compares three integers, but only two floats.
 
-
-@twin(_row_max)
-def row_max(tile: jax.Array, known: jax.Array) -> jax.Array:
-    """Each row's maximum. A negative one may be understated in a row where `known` is not negative.
-
-    It takes half the usual instructions, since one compares three integers but only two floats. As integers,
-    negative floats are in reverse order, so those may need a second pass.
+    As integers, negative floats are in reverse order, so a thread that holds no others needs a second pass.
     """
 
-    def reduce(results: list[str], values: list[str], known: list[str]) -> Iterator[str]:
+    def reduce(results: list[str], values: list[str]) -> Iterator[str]:
         def fold(name: str, operation: str) -> Iterator[str]:
             for i, value in enumerate(values):
                 part = f"{name}{i % 4}"
@@ -77,9 +71,7 @@ def row_max(tile: jax.Array, known: jax.Array) -> jax.Array:
 
         yield ".reg .b32 bits, high<4>, low<4>; .reg .pred reversed<2>, any;"
         yield from fold("high", "max")
-        for row in range(2):
-            yield f"mov.b32 bits, {known[row]}; and.b32 bits, bits, high{2 * row};"
-            yield f"setp.lt.s32 reversed{row}, bits, 0;"
+        yield "setp.lt.s32 reversed0, high0, 0; setp.lt.s32 reversed1, high2, 0;"
         yield "or.pred any, reversed0, reversed1; vote.sync.any.pred any, any, 0xffffffff;"
         yield "@!any bra.uni done;"
         yield from fold("low", "min")
@@ -89,7 +81,7 @@ def row_max(tile: jax.Array, known: jax.Array) -> jax.Array:
             yield f"max.NaN.f32 {high}, {high}, bits;"
         yield f"mov.b32 {results[0]}, high0; mov.b32 {results[1]}, high2;"
 
-    return asm(reduce, tile, known, returns=like((64,), jnp.float32))
+    return asm(reduce, tile, returns=like((64,), jnp.float32))
 
 
 @twin(lambda column: jnp.any(column != 1))

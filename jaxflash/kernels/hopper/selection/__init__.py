@@ -4,11 +4,11 @@ from typing import Any
 
 import jax
 
-from jaxflash.kernels.hopper.rowwise import Saved, rounded
+from jaxflash.kernels.hopper.rowwise import rounded
 from jaxflash.kernels.hopper.selection.forward import forward
 from jaxflash.kernels.hopper.selection.key_pass import key_pass
 from jaxflash.kernels.hopper.selection.query_pass import query_pass
-from jaxflash.spec import Extras, Gradients, Spec
+from jaxflash.spec import Extras, Gradients, Saved, Spec
 
 __all__ = ["backward", "forward"]
 

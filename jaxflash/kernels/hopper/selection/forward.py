@@ -58,10 +58,10 @@ class _Forward(TokenKernel):
         q_slot.release()
 
         base, rows = softmax.base_for(self.schedule.extras), self.rows(number, consumer)
-        factor, lse = base.conclude(peak, total.sum(axis=1))
+        factor, row_sum = base.conclude(peak, total.sum(axis=1))
         out *= softmax.across(factor, out)
         ptx.store_rows(*rows.of(self.out_gmem), out.astype(self.out_gmem.dtype))
-        ptx.store_column(*rows.of(self.lse_gmem), lse)
+        ptx.store_column(*rows.of(self.lse_gmem), base.lse(row_sum))
         if self.peak_gmem is not None:
             ptx.store_column(*rows.of(self.peak_gmem), peak * (1 / base.unit))
         self.tiles[number].release()

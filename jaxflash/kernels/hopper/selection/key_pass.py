@@ -18,7 +18,7 @@ from jaxflash.kernels.hopper import ptx, tuning
 from jaxflash.kernels.hopper.kernel import Role
 from jaxflash.kernels.hopper.key_pass import OneGradientEach
 from jaxflash.kernels.hopper.rings import WARPGROUP, Slots
-from jaxflash.kernels.hopper.rowwise import DELTA, SHIFT
+from jaxflash.kernels.hopper.rowwise import DELTA, ORIGIN, SHIFT
 from jaxflash.kernels.hopper.schedule import Claim, Schedule, Tile
 from jaxflash.kernels.hopper.spans import Part, Span
 from jaxflash.scores import Scorer, Scores
@@ -26,7 +26,7 @@ from jaxflash.selection import Choosers, choosers
 from jaxflash.sequences import broadcast_index, entry
 from jaxflash.spec import Extras, Spec
 
-_SEEN = 2  # A third term of each query: how many of the tile's keys it sees.
+_SEEN = ORIGIN  # No query has an origin here. In its place stands how many of the tile's keys it sees.
 
 
 def key_pass(
@@ -87,7 +87,7 @@ class _KeyPass(OneGradientEach):
     def rings(cls, sizes: tuning.KeyTiles, k: Any, v: Any) -> dict[str, Slots]:
         rings = super().rings(sizes, k, v)
         rings |= {name: dataclasses.replace(rings[name], writers=WARPGROUP) for name in ("queries", "d_outs")}
-        return rings | {"terms": dataclasses.replace(rings["terms"], shape=(3, sizes.queries))}
+        return rings
 
     @classmethod
     def roles(cls, sizes: Any) -> list[Role]:

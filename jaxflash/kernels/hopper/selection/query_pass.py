@@ -11,9 +11,9 @@ from jaxflash import softmax
 from jaxflash.indices import Index
 from jaxflash.kernels.hopper import ptx, tuning
 from jaxflash.kernels.hopper.query_tiles import GradientKernel
-from jaxflash.kernels.hopper.rowwise import Saved, row_terms
+from jaxflash.kernels.hopper.rowwise import row_terms
 from jaxflash.kernels.hopper.selection.token_tiles import Step, TokenKernel
-from jaxflash.spec import Extras, Spec
+from jaxflash.spec import Extras, Saved, Spec
 
 
 def query_pass(
@@ -47,7 +47,7 @@ class _QueryPass(TokenKernel, GradientKernel):
         do_slot = self.gather(self.d_outs, self.d_out_gmem, number, consumer)
         scorer = self.scoring.scorer(self.tile(number), 0)
         rows = self.rows(number, consumer)
-        shift, delta = row_terms(scorer.base, self.saved_gmem, rows, dtype, self.terms_gmem)
+        shift, delta = row_terms(self.saved_gmem, rows, dtype, self.terms_gmem)
         q, d_out = q_slot.wait().factor(dim), do_slot.wait().factor(v_dim)
 
         def visit(step: Step, dq: jax.Array) -> jax.Array:

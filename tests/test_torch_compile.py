@@ -83,6 +83,49 @@ def test_dropout_draws_a_key_in_each_call_and_keeps_it_for_the_backward():
     )
 
 
+def dropping(q, v):
+    return flash_attn(q, q, v, dropout_rate=0.5) * 2
+
+
+@pytest.mark.parametrize(
+    ("budget", "wrap"),
+    [
+        (0.5, lambda f: f),
+        (0.0, lambda f: f),
+        (0.0, lambda f: functools.partial(checkpoint.checkpoint, f, use_reentrant=False)),
+    ],
+    ids=["half", "none", "checkpoint"],
+)
+@pytest.mark.parametrize(
+    "backend_name", ["aot_eager_decomp_partition", pytest.param("inductor", marks=pytest.mark.slow)]
+)
+@pytest.mark.gpu_too
+def test_hard_case_41_a_memory_budget_leaves_the_backward_its_dropout(budget, wrap, backend_name):
+    """With equal scores and V the identity, the output is the mask, and dV its transpose."""
+    q = torch.zeros(1, 16, 1, 16, dtype=torch.bfloat16, device=DEVICE, requires_grad=True)
+    v = torch.eye(16, dtype=q.dtype, device=DEVICE)[None, :, None].clone().requires_grad_()
+    layer = wrap(dropping)
+    torch.compiler.reset()
+    with torch._functorch.config.patch(activation_memory_budget=budget):
+        twice = torch.compile(
+            lambda: torch.cat([layer(q, v), layer(q, v)]), backend=backend_name, fullgraph=True
+        )
+        first, second = twice()[:, :, 0]
+    (dv,) = torch.autograd.grad(second, v, v.detach()[0, :, 0])
+    assert torch.equal(second > 0, dv[0, :, 0].T > 0) and not torch.equal(first, second)
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_an_exported_call_draws_a_key_each_time(strict):
+    q = inputs()[0]
+    v, layer = (
+        torch.ones_like(q),
+        type("Layer", (torch.nn.Module,), {"forward": lambda _, q, v: dropping(q, v)})(),
+    )
+    exported = torch.export.export(layer, (q, v), strict=strict).module()
+    assert not torch.equal(exported(q, v), exported(q, v))
+
+
 def decode_step(q, k, v, cache, table, lengths):
     plan = plan_paged(lengths, heads=HEADS, kv_heads=KV_HEADS)
     append_kv(k, v, cache, None, table, lengths)

@@ -6,6 +6,8 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.library import custom_op
+from torch.utils.checkpoint import checkpoint
 
 import jaxflash
 from jaxflash.ops.options import check_rate
@@ -23,10 +25,37 @@ def draw_dropout_key(device: torch.device | str, generator: torch.Generator | No
     if generator is not None:
         _check_generator(generator)
         _check_replay(generator)
-    source = device if generator is None else generator.device
-    own: Any = {} if generator is None else {"generator": generator}
-    key = torch.randint(-(2**31), 2**31 - 1, (2,), dtype=torch.int32, device=source, **own)
-    return key.to(device, non_blocking=key.is_cpu)
+        key = _random_words(generator.device, generator=generator)
+        return key.to(device, non_blocking=key.is_cpu)
+    if not torch.compiler.is_compiling():
+        return _random_words(device)
+    # To save memory, the compiler may repeat any operator in the backward. But it rewinds the generator only
+    # for one that was checkpointed. The empty tensor keeps it from merging two draws.
+    fresh = torch.empty(0, device=device)
+    if torch.compiler.is_dynamo_compiling() and not _is_exporting():
+        return checkpoint(lambda x: _draw(x), fresh, use_reentrant=False)
+    return _draw(fresh)
+
+
+@torch.compiler.assume_constant_result
+def _is_exporting() -> bool:
+    """Asked directly, Dynamo always says yes in torch 2.11. Export takes no checkpoint."""
+    return torch.compiler.is_exporting()
+
+
+def _random_words(device: torch.device | str, **generator: Any) -> torch.Tensor:
+    return torch.randint(-(2**31), 2**31 - 1, (2,), dtype=torch.int32, device=device, **generator)
+
+
+@custom_op("torch_bridge::draw_dropout_key", mutates_args=(), tags=(torch.Tag.nondeterministic_seeded,))
+def _draw(like: torch.Tensor) -> torch.Tensor:
+    """Inductor would replace a plain `randint` with seeds of its own, which lose their checkpoint."""
+    return _random_words(like.device)
+
+
+@_draw.register_fake
+def _(like: torch.Tensor) -> torch.Tensor:
+    return like.new_empty(2, dtype=torch.int32)
 
 
 def dropout_mask(

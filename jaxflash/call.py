@@ -49,6 +49,9 @@ def forward_results(spec: Spec, q: Any, k: Any, v: Any, extras: Extras) -> tuple
 
 def arrange(spec: Spec, q: Any, k: Any, v: Any, extras: Extras) -> tuple[Any, Any, Any, Extras]:
     """Pads odd head dims, and arranges the extras."""
+    if extras.dropout_key is not None:
+        key = dropout.for_this_shard(extras.dropout_key, (q, k, v, extras), extras.batch_ids, extras.head_ids)
+        extras = extras._replace(dropout_key=key)
     return pad_dim(q), pad_dim(k), pad_dim(v), _arrange_extras(spec, q, extras)
 
 
@@ -101,8 +104,6 @@ def flat(x: Any) -> jax.Array:
 
 
 def _in_kernel_dtype(name: str, x: Any) -> Any:
-    if name == "dropout_key":
-        return dropout.key_words(x)
     if name in ("mask", "block_kinds") or (name == "bias" and x.dtype in (jnp.bfloat16, jnp.float16)):
         return x
     return x.astype(jnp.float32) if name in REAL + DESCALES else to_int32(x)

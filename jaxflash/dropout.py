@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxflash import manual
 from jaxflash.indices import Index
 
 # The golden ratio, and the multipliers of MurmurHash3's finaliser.
@@ -58,9 +59,22 @@ def gain(rate: float) -> float:
 
 def key_words(key: jax.Array) -> jax.Array:
     """A key of `jax.random`, new style or old, as int32."""
+    key = jnp.asarray(key)
     return (jax.random.key_data(key) if jnp.issubdtype(key.dtype, jax.dtypes.prng_key) else key).astype(
         "int32"
     )
+
+
+def for_this_shard(key: Any, operands: Any, batch_ids: Any, head_ids: Any) -> jax.Array:
+    """The key's words. Inside `shard_map`, where ids start from 0 on every device, one more names the shard.
+
+    Not so if the caller's ids or the key already tell the shards apart, or are meant not to.
+    """
+    words, ids = key_words(key), [x for x in (batch_ids, head_ids) if x is not None]
+    if len(ids) == 2 or (ids and not manual.tracks_variation()):
+        return words
+    shard = manual.shard_number(operands, (words, ids))
+    return words if shard is None else jnp.append(words, shard)
 
 
 def mask(key: Any, rate: float, batch_id: Any, head_id: Any, position: Any, key_index: Any) -> jax.Array:

@@ -3,6 +3,28 @@
 from typing import Any
 
 import jax
+from jax._src.config import _check_vma
+
+
+def varying(arrays: Any) -> frozenset[Any]:
+    """The mesh axes over which any array of a pytree is known to vary."""
+    return frozenset().union(*(jax.typeof(x).manual_axis_type.varying for x in jax.tree.leaves(arrays)))
+
+
+def shard_number(operands: Any, told_apart_by: Any) -> jax.Array | None:
+    """Numbers the devices that hold different operands and equal `told_apart_by`. None if there are none.
+
+    Without operands, or with `check_vma` off, all devices are taken to hold different ones.
+    """
+    mesh = jax.sharding.get_abstract_mesh()
+    apart = varying(operands) if tracks_variation() and operands is not None else frozenset(mesh.manual_axes)
+    axes = tuple(x for x in mesh.manual_axes if x in apart - varying(told_apart_by) and mesh.shape[x] > 1)
+    return jax.lax.axis_index(axes) if axes else None
+
+
+def tracks_variation() -> bool:
+    """Whether `check_vma` is on."""
+    return _check_vma.value
 
 
 def vary_together[T](operands: T, *also: Any) -> T:
@@ -11,11 +33,7 @@ def vary_together[T](operands: T, *also: Any) -> T:
     The transpose of this cast is what sums the gradient of a replicated operand over the devices.
     The axes in `also` count too.
     """
-
-    def varying(x: jax.Array) -> frozenset[Any]:
-        return jax.typeof(x).manual_axis_type.varying
-
-    axes = frozenset(also).union(*map(varying, jax.tree.leaves(operands)))
+    axes = varying(operands).union(also)
     return jax.tree.map(
         lambda x: jax.lax.pcast(x, tuple(sorted(axes - varying(x), key=str)), to="varying"), operands
     )

@@ -5,8 +5,10 @@ import itertools
 import jax
 import numpy as np
 import pytest
+from jax.sharding import AxisType
 
 import jaxflash
+from tests.meshes import cpu_mesh
 from tests.problems import dense, dropout, run
 
 SHAPE = 4, 6, 256, 256
@@ -96,3 +98,60 @@ def test_the_kernels_apply_the_mask_forward_and_backward(backend):
     for name, expected in (("out", kept @ code(keys)), ("dv", kept.swapaxes(2, 3) @ code(queries))):
         sums = results[name].astype(np.float32).swapaxes(1, 2) * keys * (1 - rate)
         np.testing.assert_array_equal(np.rint(sums), expected)
+
+
+def masks_of_shards(attend, spec, check_vma=True, modes=(AxisType.Auto,) * 2, **options):
+    """`[2, 2, 64, 64]`: what a call inside `shard_map` keeps on each device of a 2 by 2 mesh."""
+    mesh = cpu_mesh({"data": 2, "model": 2}, modes)
+    v = np.broadcast_to(np.eye(64, dtype=np.float32)[:, None], (2, 64, 2, 64))
+
+    def local(v):
+        return attend(0 * v, v, v, dropout_rate=0.5, dropout_key=jax.random.key(0), **options)[:1, :, :1]
+
+    whole = jax.P("data", None, "model")
+    with jax.set_mesh(mesh):
+        sharded = jax.shard_map(local, in_specs=spec, out_specs=whole, check_vma=check_vma)
+        return np.asarray(jax.jit(sharded)(jax.device_put(v, spec))).swapaxes(1, 2) > 0
+
+
+@pytest.mark.parametrize("check_vma", [True, False])
+def test_hard_case_42_shards_drop_other_weights(check_vma):
+    spec = jax.P("data", None, "model")
+    kept = masks_of_shards(jaxflash.attention, spec, check_vma)
+    for first, second in itertools.combinations(kept.reshape(4, -1), 2):
+        assert_like_coins(first == second)
+
+    def asked(q, k, v, dropout_rate, dropout_key):
+        return jaxflash.dropout_mask(dropout_key, dropout_rate, (1, 1, 64, 64)).swapaxes(1, 2)
+
+    def packed(q, k, v, **options):
+        return jaxflash.varlen_attention(q[0], k[0], v[0], [0, 64], **options)[None]
+
+    for same in (jaxflash.reference, asked, packed):
+        np.testing.assert_array_equal(masks_of_shards(same, spec, check_vma), kept)
+
+
+def test_hard_case_42_replicas_drop_the_same_weights():
+    kept = masks_of_shards(jaxflash.attention, jax.P("data"), modes=(AxisType.Explicit,) * 2)
+    np.testing.assert_array_equal(kept[:, 0], kept[:, 1])
+    assert_like_coins(kept[0, 0] == kept[1, 0])
+
+
+@pytest.mark.parametrize("check_vma", [True, False])
+def test_hard_case_42_ids_that_are_given_decide(check_vma):
+    kept = masks_of_shards(
+        jaxflash.attention, jax.P("data", None, "model"), check_vma, batch_ids=0, head_ids=0
+    )
+    np.testing.assert_array_equal(kept, np.broadcast_to(mask(0, 0.5, (1, 64, 64)), kept.shape))
+
+
+def test_hard_case_42_in_a_shard_map_over_some_axes():
+    mesh = cpu_mesh({"data": 2, "model": 2}, (AxisType.Auto,) * 2)
+    v = np.broadcast_to(np.eye(64, dtype=np.float32)[:, None], (2, 64, 1, 64))
+
+    def local(v):
+        return jaxflash.attention(0 * v, v, v, dropout_rate=0.5, dropout_key=jax.random.key(0))
+
+    specs = dict.fromkeys(("in_specs", "out_specs"), jax.P("data"))
+    first, second = np.asarray(jax.jit(jax.shard_map(local, mesh=mesh, axis_names={"data"}, **specs))(v)) > 0
+    assert_like_coins(first == second)

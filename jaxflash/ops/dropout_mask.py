@@ -30,7 +30,8 @@ def dropout_mask(
 ) -> jax.Array:
     """True for each weight that `attention` keeps, given the same arguments.
 
-    Sequence `s` of a packed call keeps what a dense call on it alone keeps with `batch_ids=s`.
+    Sequence `s` of a packed call keeps what a dense call on it alone keeps with `batch_ids=s`. Inside
+    `shard_map` it takes the call's operands to be sharded over every axis.
 
     Args:
         shape: that of the weights and of the result, `[*batch, heads, queries, keys]`.
@@ -49,6 +50,7 @@ def dropout_mask(
         **per_sequence((heads,), "[heads]", head_ids=head_ids),
     }
     check_values(Extras(**given), queries, keys)
+    key = dropout.for_this_shard(key, None, batch_ids, head_ids)
     return _mask(rate, shape, key, *map(to_int32, given.values()))
 
 

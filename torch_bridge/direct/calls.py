@@ -17,7 +17,7 @@ from jaxflash.spec import AXES, DESCALES, REAL, TABLES, Extras, Saved, Spec
 from torch_bridge.arguments import jax_dtype, narrowed
 from torch_bridge.direct import small_sums, steps, tables
 from torch_bridge.direct.devices import Gpu
-from torch_bridge.direct.layouts import keys_of, obstacle
+from torch_bridge.direct.layouts import is_far_apart, keys_of, obstacle
 from torch_bridge.direct.programs import Program, program, run
 
 _DTYPES = [
@@ -99,7 +99,7 @@ def backward(
         tensors = q, k, v, out, torch.zeros_like(out) if d_out is None else d_out
         tensors = [_readable(x if plain else _plain(x)) for x in tensors]
         rows = [
-            x if x is None else x.resolve_neg().reshape(tensors[0].shape[:-1])
+            x if x is None else _as(torch.float32, x).reshape(tensors[0].shape[:-1])
             for x in (lse, d_lse, lse_error)
         ]
         members = _members(tables.arranged(spec, extras if plain else _with_flat_batch(extras, q)))
@@ -186,8 +186,8 @@ def _readable(x: torch.Tensor) -> torch.Tensor:
 
 
 def _writable(into: Sequence[Any], ndim: int) -> Sequence[Any]:
-    """An lse may have any strides."""
-    return [None if x is None or (x.ndim == ndim and obstacle(x)) else x for x in into]
+    """An lse may have nearly any strides."""
+    return [None if x is None or (obstacle if x.ndim == ndim else is_far_apart)(x) else x for x in into]
 
 
 def _members(extras: Extras) -> list[Any]:
@@ -198,10 +198,13 @@ def _as(dtype: torch.dtype | None, x: Any) -> Any:
     """None takes any dtype."""
     if x is None or type(x) is int:
         return x
+    x = x.contiguous() if dtype and is_far_apart(x) else x
     return narrowed(x.resolve_neg()) if dtype is torch.int32 else x.resolve_neg().to(dtype or x.dtype)
 
 
 def _are(dtypes: Sequence[torch.dtype | None], members: Sequence[Any]) -> bool:
     """Whether `_as` would change none of them."""
     pairs = [(dtype, x) for dtype, x in zip(dtypes, members, strict=True) if isinstance(x, torch.Tensor)]
-    return all(dtype in (None, x.dtype) and not x.is_neg() for dtype, x in pairs)
+    return all(
+        (dtype is None or (dtype == x.dtype and not is_far_apart(x))) and not x.is_neg() for dtype, x in pairs
+    )

@@ -13,6 +13,7 @@ from torch_bridge.arguments import jax_dtype
 from torch_bridge.direct.recording import Buffer
 
 PIECE = 16  # The bytes that a kernel moves at once.
+FAR_APART = 2**31  # Bytes. Inline PTX takes the stride of a row as an int32.
 
 
 class Layout(NamedTuple):
@@ -30,13 +31,14 @@ class Layout(NamedTuple):
         return keys, keys._replace(offset=self.strides[0] * self.dtype.itemsize)
 
     def tokens(self) -> "Layout | None":
-        """From `[sequences, q_len, heads, dim]` to one axis of tokens, if that is a view."""
+        """From `[sequences, q_len, heads, dim]` to one axis of tokens, if the kernels can take that view."""
         if len(self.shape) == 3:
             return self
         (sequences, q_len, *head), (outer, inner, *strides) = self.shape, self.strides
         if sequences > 1 and q_len > 1 and outer != q_len * inner:
             return None
-        return self._replace(shape=(sequences * q_len, *head), strides=(inner or outer, *strides))
+        merged = self._replace(shape=(sequences * q_len, *head), strides=(inner or outer, *strides))
+        return None if _obstacle_in(merged.shape, merged.strides, self.dtype.itemsize) else merged
 
     def rows(self, batch: int, rows: int) -> Buffer:
         """As `[batch, rows, heads, dim]`, if there is no `obstacle`."""
@@ -63,6 +65,8 @@ class Layout(NamedTuple):
         """A cache with its pages and their keys in one axis of rows, and the `Paging.strides` for that."""
         page, key, *head = self.strides
         unit = math.gcd(page, key)
+        if unit * self.dtype.itemsize >= FAR_APART:  # Then each page counts for many rows.
+            unit = math.gcd(unit, 1 << 20)
         return self._replace(strides=(0, unit, *head)), (page // max(unit, 1), key // max(unit, 1))
 
 
@@ -93,6 +97,11 @@ def spread(x: Layout | int | None, shape: Sequence[int], absent: int | None = No
     return Buffer(x.memory, tuple(shape), tuple(varying), jax_dtype(x.dtype), x.offset)
 
 
+def is_far_apart(x: torch.Tensor) -> bool:
+    """Whether a vector's or a table's entries lie too far apart for the kernels."""
+    return x.numel() > 1 and max(x.stride()) * x.itemsize >= FAR_APART
+
+
 def obstacle(x: torch.Tensor) -> str | None:
     """Why the kernels cannot move the rows of `[..., rows, heads, dim]` where they lie, if they cannot."""
     if x.data_ptr() % PIECE:
@@ -108,6 +117,6 @@ def _obstacle_in(shape: tuple[int, ...], strides: tuple[int, ...], itemsize: int
     if any(n % PIECE or not n for n in outer):
         return f"has strides {strides}, which are not all positive multiples of {PIECE} bytes"
     row, head = outer[-2:]
-    if max(row, head) >= 2**31 or min(shape[-3], 129) * row + shape[-2] * head >= PIECE * 2**31:
+    if max(row, head) >= FAR_APART or min(shape[-3], 129) * row + shape[-2] * head >= PIECE * 2**31:
         return f"has strides {strides}, which put its rows or heads too far apart"
     return None

@@ -12,7 +12,7 @@ import torch
 from jaxflash.spec import KV_PADDING, Q_PADDING, Extras, Spec
 from torch_bridge import expanded
 from torch_bridge.arguments import narrowed
-from torch_bridge.direct.layouts import PIECE
+from torch_bridge.direct.layouts import FAR_APART, PIECE
 
 _BIAS_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 
@@ -60,4 +60,4 @@ def _lies_in_pieces(x: torch.Tensor) -> bool:
 def _strides_fit(shape: tuple[int, ...], strides: tuple[int, ...], itemsize: int) -> bool:
     steps = [0, 0, *(n * itemsize * (size > 1) for size, n in zip(shape, strides, strict=True))]
     *outer, inner = steps if steps[-1] else steps[:-1]
-    return inner in (0, itemsize) and not any(n % PIECE for n in outer) and steps[-2] < 2**31
+    return inner in (0, itemsize) and not any(n % PIECE for n in outer) and steps[-2] < FAR_APART

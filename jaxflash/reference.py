@@ -84,16 +84,19 @@ def reference(
     if segment_ids is not None:
         paired = isinstance(segment_ids, tuple) and len(segment_ids) == 2 and not jnp.isscalar(segment_ids[0])
         q_ids, kv_ids = map(jnp.asarray, segment_ids if paired else (segment_ids, segment_ids))
-        q_exists &= q_ids >= 0
+        q_exists, kv_exists = q_exists & (q_ids >= 0), kv_exists & (kv_ids >= 0)
         visible &= q_ids[..., None, :, None] == kv_ids[..., None, None, :]
     indices = _indices(sequence[..., None, None, None], q, position, j)
     if mask is not None:
         visible &= jnp.vectorize(mask)(*indices) if callable(mask) else jnp.asarray(mask)
+        if not callable(mask) and jnp.shape(jnp.asarray(mask))[-2:-1] in ((), (1,)):  # It marks padding.
+            kv_exists &= jnp.array(mask, ndmin=3).any((-3, -2))
 
     added, kept = [] if bias is None else [jnp.asarray(bias)], None
     if alibi_slopes is not None:
         added.append(-_wide(alibi_slopes, q)[..., None, None] * abs(j - position))
     if dropout_rate:
+        dropout_key = dropout.for_this_shard(dropout_key, (q, k, v, added), batch_ids, head_ids)
         ids = sequence if batch_ids is None else jnp.asarray(batch_ids)
         kept = dropout.mask(
             dropout_key, dropout_rate, ids[..., None, None, None], _heads(head_ids, q), position, j
@@ -172,6 +175,7 @@ def varlen_reference(
         slopes = jnp.broadcast_to(_wide(alibi_slopes, q), (len(ids), q.shape[1]))
         added.append(-for_each_query(slopes) * abs(j.T - position))
     if dropout_rate:
+        dropout_key = dropout.for_this_shard(dropout_key, (q, k, v, added), batch_ids, head_ids)
         sequence = of_own_sequence(q_member, ids if batch_ids is None else jnp.asarray(batch_ids))
         kept = dropout.mask(
             dropout_key, dropout_rate, sequence, _heads(head_ids, q), position - first, j.T - first

@@ -97,7 +97,7 @@ NATURAL = Base(1.0, jnp.exp, jnp.log)
 
 
 def base_for(extras: Extras) -> Base:
-    """Base 2 saves a multiplication. But the lowest float, by which a bias may hide a key, overflows in it."""
+    """Base 2 saves a multiplication. But a bias may hide a key by the lowest float, too low for it."""
     return NATURAL if extras.shifts_scores else TWO
 
 

@@ -187,10 +187,14 @@ def padding(problem):
 
     cu_q = problem.options.get("cu_seqlens_q")
     cu_k = problem.options.get("cu_seqlens_k", cu_q)
-    return (
-        outside(problem.q.shape[:-2], cu_q, None, "q_lengths"),
-        outside(problem.k.shape[:-2], cu_k, "kv_starts", "kv_lengths"),
-    )
+    q_padding = outside(problem.q.shape[:-2], cu_q, None, "q_lengths")
+    kv_padding = outside(problem.k.shape[:-2], cu_k, "kv_starts", "kv_lengths")
+    if (ids := problem.options.get("segment_ids")) is not None:
+        q_ids, kv_ids = map(np.asarray, ids if isinstance(ids, tuple) else (ids, ids))
+        q_padding, kv_padding = q_padding | (q_ids < 0), kv_padding | (kv_ids < 0)
+    if isinstance(mask := problem.options.get("mask"), np.ndarray) and mask.shape[-2:-1] in ((), (1,)):
+        kv_padding = kv_padding | ~np.array(mask, ndmin=3).any((-3, -2))
+    return q_padding, kv_padding
 
 
 def poisoned(problem, rows=None):

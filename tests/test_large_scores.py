@@ -18,7 +18,9 @@ DROWNED = [3, 70, 199]
 
 def assert_like_reference(problem, results):
     """The rule with a floor of one rounding, where the usual floor grows with the lse and would pass all."""
-    options = {name: jnp.asarray(x) if isinstance(x, np.ndarray) else x for name, x in problem.options.items()}
+    options = {
+        name: jnp.asarray(x) if isinstance(x, np.ndarray) else x for name, x in problem.options.items()
+    }
     wide = (None if x is None else x.astype(np.float32) for x in problem.arrays)
     exact = differentiate(jaxflash.reference, *wide, **options)
     plain = differentiate(jaxflash.reference, *problem.arrays, **options)

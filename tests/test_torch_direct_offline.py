@@ -37,6 +37,7 @@ def training(q_rows, kv_rows, dim=128, group=4, learned=(), kv_heads=2, **option
     spec = dataclasses.replace(spec, learned=frozenset(learned))
     given = q, k, k, *tables.arranged(spec, extras)
     saved = q, empty(*q.shape[:-1], dtype=torch.float32), q, None
+    saved += (saved[1] if spec.gives_lse_error(extras) else None,)
     return [step(steps.Forward, spec, *given), step(steps.Backward, spec, *given, *saved)]
 
 

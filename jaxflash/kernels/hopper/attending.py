@@ -21,7 +21,7 @@ from jaxflash.indices import Index
 from jaxflash.kernels.hopper import ptx
 from jaxflash.kernels.hopper.attending_fp8 import Fp8Consumer
 from jaxflash.kernels.hopper.query_tiles import QueryKernel
-from jaxflash.kernels.hopper.rings import Ring, Slot, Slots
+from jaxflash.kernels.hopper.rings import Ring, Slot, Slots, wait_for
 from jaxflash.kernels.hopper.schedule import Tile
 from jaxflash.kernels.hopper.scoring import Patch
 from jaxflash.kernels.hopper.weights import Weights, may_reuse_peak
@@ -156,7 +156,9 @@ class _Consumer:
         number, (step, state) = kernel.follow(
             lambda number, c: self.attend(number, *c), (jnp.int32(0), state), first=1
         )
-        self.write(number - 1, state._replace(out=self.weigh_values(step, state).result()))
+        self.write(
+            number - 1, state._replace(out=self.weigh_values(kernel.values[step].wait(), state).result())
+        )
 
     def attend(self, number: Index, first: Index, before: _State) -> tuple[Index, _State]:
         """Goes through the blocks of one tile, from step `first`, and completes the tile before."""
@@ -170,9 +172,11 @@ class _Consumer:
             return q_slot.factor(dim), kernel.keys[step].factor(dim).T
 
         def start(step: Index, state: _State) -> tuple[jax.Array, ptx.Pending]:
-            kernel.keys[step].wait()
+            keys, values = kernel.keys[step], kernel.values[step]
+            wait_for(keys, values) if values.fenced else keys.wait()  # No fence is to part the two matmuls.
             self.turns.take()
-            scores, out = ptx.matmul(*factors(step)), self.weigh_values(step, state)
+            scores = ptx.matmul(*factors(step))
+            out = self.weigh_values(values if values.fenced else values.wait(), state)
             self.turns.pass_on()
             return scores.result(later=1), out
 
@@ -216,35 +220,41 @@ class _Consumer:
         def online_step(masked: Any, step: Index, state: _State) -> _State:
             return fold(state, *online(step, state, state.peak, masked))
 
-        def reusing_step(step: Index, state: _State) -> _State:
+        def reusing_step(step: Index, carry: tuple[_State, jax.Array]) -> tuple[_State, jax.Array]:
+            """It carries whether the maximum is large, or it would have to look in every step."""
+            state, large = carry
+
             def rescore() -> Scores:
                 q, k = factors(step)
                 return score(ptx.matmul(q.afresh(), k.afresh()).result(), step, False)[1]
 
-            def repaired() -> _State:
+            def repaired() -> tuple[_State, jax.Array]:
                 mended, shrink = weights.repaired(self.number, scorer.base, rescore)
-                return fold(state, out, mended.dropped(here), shrink)
+                return fold(state, out, mended.dropped(here), shrink), ptx.any_large(mended.peak)
 
             products, pending = start(step, state)
             here, scores = score(products, step, False)
             weights = Weights.under(scores, state.peak)
-            outgrown = weights.outgrown(self.number)
+            outgrown = weights.outgrown(self.number, large)
             out = pending.result()
             kernel.values[step].release()
-            state = lax.cond(outgrown, repaired, lambda: fold(state, out, weights.dropped(here), None))
+            carry = lax.cond(
+                outgrown, repaired, lambda: (fold(state, out, weights.dropped(here), None), large)
+            )
             release_keys(step)
-            return state
+            return carry
 
-        reuses = may_reuse_peak(kernel.schedule.spec, kernel.schedule.extras)
-        interior_step = reusing_step if reuses else functools.partial(online_step, False)
         state = first_step()
         state = lax.fori_loop(first + 1, first + edges, functools.partial(online_step, True), state)
-        state = lax.fori_loop(first + jnp.maximum(edges, 1), first + blocks, interior_step, state)
+        interior = first + jnp.maximum(edges, 1), first + blocks
+        if may_reuse_peak(kernel.schedule.spec, kernel.schedule.extras):
+            state, _ = lax.fori_loop(*interior, reusing_step, (state, ptx.any_large(state.peak)))
+        else:
+            state = lax.fori_loop(*interior, functools.partial(online_step, False), state)
         return first + blocks, state
 
-    def weigh_values(self, step: Index, state: _State) -> ptx.Pending:
-        values = self.kernel.values[step].wait().matrix(state.out.shape[1])
-        return ptx.matmul(state.owed, values, onto=state.out, adds=state.begun)
+    def weigh_values(self, values: Slot, state: _State) -> ptx.Pending:
+        return ptx.matmul(state.owed, values.matrix(state.out.shape[1]), onto=state.out, adds=state.begun)
 
     def write(self, number: Index, state: _State) -> jax.Array:
         """Returns the finished output, whose registers the next tile takes over."""

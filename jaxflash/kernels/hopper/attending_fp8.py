@@ -18,7 +18,6 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxflash import softmax
 from jaxflash.indices import Index
 from jaxflash.kernels.hopper import ptx
 from jaxflash.kernels.hopper.rings import Slot
@@ -31,16 +30,12 @@ if TYPE_CHECKING:
 _LARGEST_WEIGHT = 256  # Instead of 1, which would leave half of e4m3's exponents unused.
 _LEAST_SCALE = 2.0**-100  # As good as 0, but keeps a hidden score at -inf.
 _SLACK = 8  # By this factor a block's best weight may fall short of the largest, which spares a rescaling.
-_NEGLIGIBLE = 2.0**-40  # A block whose best key weighs less than this, next to the row's, may vanish.
 
 
 class _State(NamedTuple):
-    """`out` and `total` count in weights under `peak`, which follows the blocks. `best` is the row's maximum."""
-
     out: jax.Array
     peak: jax.Array
     total: jax.Array
-    best: jax.Array
 
 
 @dataclasses.dataclass(frozen=True)
@@ -90,32 +85,37 @@ class Fp8Consumer:
             products = lax.cond(flips, jnp.negative, lambda x: x, products)
             patch = functools.partial(kernel.visited, number, self.number, step, step - first)
             here, scores = kernel.scoring.score(scorer, products, patch, masked)
-            peak, best = _next_peak(scores, state.peak, state.best)
-            weights, shrink = Weights.moved(scores, state.peak, peak, lift)
+            peak, own_peak, factor = _peaks(scores, state.peak)
+            weights = Weights.exactly_under(scores, own_peak, lift)
             if kernel.scoring.buffers:
                 release_keys()
-            total = state.total * softmax.across(shrink, state.total) + weights.sums
+            add = ptx.scaled_addition(factor)
+            total = add(state.total, weights.sums)
             rounded = ptx.to_fp8(weights.dropped(here).values)
             if kernel.sizes.turns:
                 rounded = ptx.settle(rounded)  # Or the softmax would sink into the turn.
             self.turns.take()
-            return _State(self.add_values(state.out, shrink, rounded, values, await_keys), peak, total, best)
+            return _State(self.add_values(state.out, add, rounded, values, await_keys), peak, total)
 
         kernel.keys[first].wait()
-        no_key = ptx.zeros(64) - jnp.inf
-        state = _State(ptx.zeros(64, kernel.out_gmem.shape[-1]), no_key, ptx.zeros(64, 8), no_key)
+        state = _State(ptx.zeros(64, kernel.out_gmem.shape[-1]), ptx.zeros(64) - jnp.inf, ptx.zeros(64, 8))
         state = lax.fori_loop(first, first + edges, functools.partial(block, True), state)
         state = lax.fori_loop(first + edges, end, functools.partial(block, False), state)
         kernel.write(number, self.number, state.out, state.peak - lift, state.total)
         return end
 
     def add_values(
-        self, out: jax.Array, shrink: jax.Array, weights: Any, slot: Slot, meanwhile: Callable[[], None]
+        self,
+        out: jax.Array,
+        add: Callable[..., jax.Array],
+        weights: Any,
+        slot: Slot,
+        meanwhile: Callable[[], None],
     ) -> jax.Array:
-        """`out * shrink + weights @ V`. The next piece's matmul runs while one is added."""
+        """`add(out, weights @ V)`. The next piece's matmul runs while one is added."""
         width, values = out.shape[1], slot.matrix(self.kernel.sizes.keys)
         piece = max(self.kernel.sizes.keys // 2, 64)  # Two fit in the registers that the scores leave.
-        lefts, shrinks = range(0, width, piece), ptx.any_but_one(shrink)
+        lefts = range(0, width, piece)
         pending: list[ptx.Pending] = []
         pieces = []
         for i, left in enumerate(lefts):
@@ -126,13 +126,14 @@ class Fp8Consumer:
             product = pending[i].result(later=len(pending) - 1 - i)
             if left == lefts[-1]:
                 slot.release()
-            pieces.append(ptx.shrink_and_add(out[:, left : left + piece], shrink, product, shrinks))
+            pieces.append(add(out[:, left : left + piece], product))
         return jnp.concatenate(pieces, axis=1)
 
 
-def _next_peak(scores: Scores, peak: jax.Array, best: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """The score that is to weigh `_LARGEST_WEIGHT` in this block, and the row's new maximum."""
-    slack, negligible = (math.log(x) * scores.base.unit for x in (_SLACK, _NEGLIGIBLE))
+def _peaks(scores: Scores, old_peak: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """The row's new maximum, the score that is to weigh `_LARGEST_WEIGHT`, and the addition's factor."""
     highest = ptx.row_max(scores.values) * scores.factor
-    moves = (highest > peak) | ((highest - peak < -slack) & (highest - best > negligible))
-    return jnp.where(moves, highest, peak), jnp.maximum(best, highest)
+    peak, far_below = jnp.maximum(old_peak, highest), highest + math.log(_SLACK) * scores.base.unit < old_peak
+    smaller = scores.base.exp(jnp.minimum(old_peak, highest) - peak)
+    factor = jnp.where(far_below, -smaller, jnp.where(highest > old_peak, smaller, 1.0))
+    return peak, jnp.where(far_below, highest, peak), factor

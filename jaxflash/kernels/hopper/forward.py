@@ -15,6 +15,7 @@ from jaxflash.kernels.hopper.kernel import Role
 from jaxflash.kernels.hopper.launching import multiprocessors
 from jaxflash.kernels.hopper.schedule import Claim, Tile
 from jaxflash.kernels.hopper.split_forward import split_forward
+from jaxflash.padding import tables_pad_keys
 from jaxflash.softmax import RowSum
 from jaxflash.spec import Extras, Spec
 from jaxflash.splitting import Splitting
@@ -40,11 +41,8 @@ class _Forward(Attending):
     def produce(self, producer: Index) -> None:
         sizes = self.sizes
 
-        def fetch_values(step: Index, owed: tuple[Index, ...]) -> None:
-            *place, count = owed
-            (self.raw_values or self.values)[step].acquire().fetch(
-                self.v_gmem, tuple(place), count if self.schedule.ragged("kv") else None
-            )
+        def fetch_values(step: Index, rows: tuple[ptx.Place, ptx.Extent]) -> None:
+            (self.raw_values or self.values)[step].acquire().fetch(self.v_gmem, *rows)
 
         def fetch(number: Index, tile: Tile, claim: Claim, state: Any) -> Any:
             step, owed = state
@@ -56,19 +54,25 @@ class _Forward(Attending):
 
             def block(visit: Index, owed: Any) -> Any:
                 key = self.schedule.block_row(tile, tile.span.edges_first(visit))
-                place, count = self.keys_from(tile, key)
-                self.fetch_keys(step + visit, tile, key, visit < tile.span.edges, None)
-                fetch_values(step + visit, (*place, count) if self.is_fp8 else owed)
+                masked = visit < tile.span.edges
+                self.fetch_keys(step + visit, tile, key, masked, None)
+                if not self.is_fp8:
+                    fetch_values(step + visit, owed)
+                rows = self.keys_from(tile, key)[0], self.extent_of_keys(tile, key, masked)
+                if self.is_fp8:
+                    fetch_values(step + visit, rows)
                 if sizes.slots[0] == 1:
                     pl.when(visit == 0)(fetch_queries)
-                return *place, count
+                return rows
 
             ticket, owed = claim.during(tile.span.blocks, block, owed)
             return ticket, (step + tile.span.blocks, owed)
 
         self.tiles[0].send(self.schedule.blank)
         zero = jnp.int32(0)
-        last = self.announce(fetch, (zero, (zero, zero, zero, zero + sizes.keys)), first=1)
+        everything: ptx.Extent = zero + sizes.keys if self.schedule.ragged("kv") else None
+        everything = ptx.Present.all() if tables_pad_keys(self.schedule.extras) else everything
+        last = self.announce(fetch, (zero, ((zero, zero, zero), everything)), first=1)
         if not self.is_fp8:
             fetch_values(*last)
 

@@ -175,7 +175,13 @@ class Kernel(abc.ABC):
         updated, written = Launch(
             cls.name,
             cls._start,
-            operands=(schedule, sizes, dict(reads), [*rings], barriers),
+            operands=(
+                schedule,
+                sizes,
+                dict(reads),
+                [(name, x.fenced) for name, x in rings.items()],
+                barriers,
+            ),
             writes=dict(writes),
             updates={**updates, "counter": counter},
             grid=schedule.grid,
@@ -188,8 +194,8 @@ class Kernel(abc.ABC):
     def _start(cls, operands: Any, updates: Any, writes: Any, *scratch: Any) -> None:
         (schedule, sizes, reads, names, barriers), (buffers, tables, control, twins) = operands, scratch
         ready = iter(ptx.init_barriers(control.at[_TILE_SLOTS:], twins, barriers))
-        slots = zip((*names, "tiles"), (*buffers, control.at[:_TILE_SLOTS]), strict=True)
-        rings = {name: Ring(buffer, next(ready), next(ready)) for name, buffer in slots}
+        slots = zip((*names, ("tiles", False)), (*buffers, control.at[:_TILE_SLOTS]), strict=True)
+        rings = {name: Ring(buffer, next(ready), next(ready), fenced) for (name, fenced), buffer in slots}
         kernel = cls(
             schedule, sizes, cls.scoring_type(schedule, tables), **reads, **updates, **writes, **rings
         )

@@ -15,7 +15,7 @@ import jax.numpy as jnp
 from jax.experimental import pallas as pl
 
 from jaxflash.indices import Index, divide
-from jaxflash.kernels.hopper import ptx, tuning
+from jaxflash.kernels.hopper import extents, ptx, tuning
 from jaxflash.kernels.hopper.kernel import Kernel
 from jaxflash.kernels.hopper.launching import multiprocessors
 from jaxflash.kernels.hopper.rings import WARPGROUP, Ring, Slots
@@ -129,19 +129,20 @@ class KeyKernel(Kernel):
             patch = self.patch(tile, 0, step, left)
             head, query = patch.head, patch.block
             place, count = (tile.batch, tile.sequence.q.first + query, head), tile.sequence.q.stop - query
+            masked, shifts = self.block(left)[0] < tile.span.edges, self.terms_gmem.at[head, SHIFT]
+            extent = extents.of_queries(
+                schedule, tile, shifts, query, count if schedule.ragged("q") else None, masked
+            )
             slot = self.queries[step].acquire()
             _, terms, tokens = self.terms_gmem.shape
             for i in range(terms):
                 first = (terms * head + i) * tokens + schedule.token(tile, "q", query)
                 fill = -math.inf if i == SHIFT else 0.0
                 ptx.fetch_vector(self.terms_gmem, first, count, self.terms[step].ref.at[i], fill)
-            self.scoring.fetch(
-                lambda i: self.patch(tile, i, step, left), self.block(left)[0] < tile.span.edges
-            )
+            self.scoring.fetch(lambda i: self.patch(tile, i, step, left), masked)
             slot.full.await_copies()
-            count = count if schedule.ragged("q") else None
-            slot.fetch(self.q_gmem, place, count)
-            self.d_outs[step].acquire().fetch(self.d_out_gmem, place, count)
+            slot.fetch(self.q_gmem, place, extent)
+            self.d_outs[step].acquire().fetch(self.d_out_gmem, place, extent)
 
         def fetch(number: Index, tile: Tile, claim: Claim, first: Index) -> tuple[Index, Index]:
             steps = tile.span.blocks * self.heads
@@ -154,8 +155,10 @@ class KeyKernel(Kernel):
                 count = (
                     tile.existing if schedule.ragged("kv") or schedule.extras.kv_starts is not None else None
                 )
-                self.keys[number].acquire().fetch(self.k_gmem, place, count)
-                self.values[number].acquire().fetch(self.v_gmem, place, count)
+                group = self.q_gmem.shape[2] // self.k_gmem.shape[2]
+                extent = extents.of_keys(schedule, tile, kv_head, group, tile.top, count, True)
+                self.keys[number].acquire().fetch(self.k_gmem, place, extent)
+                self.values[number].acquire().fetch(self.v_gmem, place, extent)
 
             def step(visit: Index, _: None) -> None:
                 fetch_block(first + visit, tile, steps - 1 - visit)

@@ -14,7 +14,7 @@ from jaxflash.kernels.hopper import ptx, tuning
 from jaxflash.kernels.hopper.array_sums import ArraySums, empty_sums
 from jaxflash.kernels.hopper.query_tiles import GradientKernel
 from jaxflash.kernels.hopper.rings import pass_over
-from jaxflash.kernels.hopper.rowwise import DELTA, RowTile, count_terms, row_terms, weights_of_rows
+from jaxflash.kernels.hopper.rowwise import DELTA, SHIFT, RowTile, count_terms, row_terms, weights_of_rows
 from jaxflash.kernels.hopper.schedule import Claim, Tile
 from jaxflash.kernels.hopper.scoring import Patch
 from jaxflash.spec import Extras, Saved, Spec
@@ -53,10 +53,10 @@ class _QueryPass(GradientKernel):
 
             def block(visit: Index, _: None) -> None:
                 key = self.schedule.block_row(tile, visit)
-                place, count = self.keys_from(tile, key)
-                count = count if self.schedule.ragged("kv") else None
-                self.fetch_keys(step + visit, tile, key, visit < tile.span.edges, count)
-                self.values[step + visit].acquire().fetch(self.v_gmem, place, count)
+                masked = visit < tile.span.edges
+                extent = self.extent_of_keys(tile, key, masked)
+                self.fetch_keys(step + visit, tile, key, masked, extent)
+                self.values[step + visit].acquire().fetch(self.v_gmem, self.keys_from(tile, key)[0], extent)
                 streams = (self.queries, self.q_gmem), (self.d_outs, self.d_out_gmem)
                 pl.when(visit == 0)(lambda: self.fetch_queries(number, tile, *streams))
 
@@ -92,9 +92,10 @@ class _QueryPass(GradientKernel):
             )
 
         def without_padding(x: jax.Array) -> jax.Array:
-            """A score function may make NaN of a padded row."""
-            exists = ptx.row_index() < self.queries_of(self.tile(number), consumer)[1]
-            return x if scorer.function is None else jnp.where(softmax.across(exists, x), x, 0.0)
+            """A score function may make NaN of a padded row, and one that a table marks comes as it is."""
+            if scorer.function is None and not self.schedule.extras.hides_by_tables:
+                return x
+            return jnp.where(softmax.across(terms[SHIFT] != -jnp.inf, x), x, 0.0)
 
         def step(block: Index, sums: tuple[Any, ...]) -> tuple[Any, ...]:
             dq, d_slope, held = sums

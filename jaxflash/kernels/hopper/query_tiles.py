@@ -8,7 +8,7 @@ import jax
 from jax.experimental import pallas as pl
 
 from jaxflash.indices import Index
-from jaxflash.kernels.hopper import ptx
+from jaxflash.kernels.hopper import extents, ptx
 from jaxflash.kernels.hopper.kernel import Kernel
 from jaxflash.kernels.hopper.rings import WARPGROUP, Ring, Slots
 from jaxflash.kernels.hopper.schedule import Schedule, Tile
@@ -98,7 +98,16 @@ class QueryKernel(Kernel):
         kv = tile.sequence.kv
         return (tile.batch, kv.first + key, self.scoring.kv_head(tile)), kv.stop - key
 
-    def fetch_keys(self, step: Index, tile: Tile, key: Index, masked: Any, count: Index | None) -> None:
+    def extent_of_keys(self, tile: Tile, key: Index, masked: Any) -> ptx.Extent:
+        """Which rows to fetch of a block that is to be weighted."""
+        (_, _, kv_head), count = self.keys_from(tile, key)
+        group, count = (
+            self.q_gmem.shape[2] // self.k_gmem.shape[2],
+            count if self.schedule.ragged("kv") else None,
+        )
+        return extents.of_keys(self.schedule, tile, kv_head, group, key, count, masked)
+
+    def fetch_keys(self, step: Index, tile: Tile, key: Index, masked: Any, count: ptx.Extent) -> None:
         """Fills a step's slot with the block that begins at `key`, and with its tables."""
         slot = self.keys[step].acquire()
         self.scoring.fetch(lambda consumer: self.patch(tile, consumer, step, key), masked)

@@ -15,13 +15,23 @@ PRODUCER, WARPGROUP = 1, 4  # In warps.
 
 @dataclasses.dataclass(frozen=True)
 class Slots:
-    """What a ring holds, and how many warps write and read each slot."""
+    """What a ring holds, and how many warps write and read each slot.
+
+    Attributes:
+        fenced: whether `cp.async` fills a slot for wgmma, which reads shared memory by another path. The
+            writers do not wait for their copies, so it is the readers that fence.
+    """
 
     count: int
     shape: tuple[int, ...]
     dtype: Any
     readers: int
     writers: int = PRODUCER
+    fenced: bool = False
+
+    def gathered(self) -> "Slots":
+        """The same, for matrices that come by `Slot.gather`."""
+        return dataclasses.replace(self, writers=WARPGROUP, fenced=True)
 
     @property
     def buffer(self) -> jax.ShapeDtypeStruct:
@@ -45,6 +55,7 @@ class Slot:
     lap: Index
     full: ptx.Barrier
     free: ptx.Barrier
+    fenced: bool
 
     def acquire(self) -> "Slot":
         self.free.wait(self.lap - 1)
@@ -54,7 +65,7 @@ class Slot:
         self.full.arrive()
 
     def wait(self, when: Any = True) -> "Slot":
-        pl.when(when)(lambda: self.full.wait(self.lap))
+        pl.when(when)(lambda: wait_for(self))
         return self
 
     def release(self, when: Any = True) -> None:
@@ -74,7 +85,7 @@ class Slot:
         run = 32 // self.buffer.dtype.itemsize
         return self.matrix(pl.cdiv(dim, run) * run)
 
-    def fetch(self, source: Any, place: tuple[Index, Index, Index], count: Index | None) -> None:
+    def fetch(self, source: Any, place: tuple[Index, Index, Index], count: ptx.Extent) -> None:
         """Starts to fill the slot from global memory. It is published when the rows have landed."""
         ptx.fetch_rows(source, place, count, self.matrix(), self.full)
 
@@ -104,10 +115,19 @@ class Ring:
     buffer: Any
     full: ptx.Barrier
     free: ptx.Barrier
+    fenced: bool
 
     def __getitem__(self, step: Index) -> Slot:
         lap, index = divide(step, self.buffer.shape[0])
-        return Slot(self.buffer, index, lap, self.full[index], self.free[index])
+        return Slot(self.buffer, index, lap, self.full[index], self.free[index], self.fenced)
+
+
+def wait_for(*slots: Slot) -> None:
+    """Waits until all are published. They share one fence."""
+    for slot in slots:
+        slot.full.wait(slot.lap)
+    if any(slot.fenced for slot in slots):
+        ptx.commit_writes()
 
 
 def pass_over(first: Index, end: Index, *rings: Ring) -> None:

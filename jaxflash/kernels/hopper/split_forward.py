@@ -76,6 +76,10 @@ class _SplitForward(GroupKernel):
         rings = {
             name: dataclasses.replace(x, writers=WARPGROUP) for name, x in super().rings(sizes, k, v).items()
         }
+        converted = () if not sizes.raw else ("keys", "values") if k.dtype.itemsize > 1 else ("values",)
+        rings |= {
+            name: rings[name].gathered() for name in ("queries", "keys", "values") if name not in converted
+        }
         rings["present"] = Slots(sizes.raw + sizes.slots[1] + 1, (sizes.keys,), jnp.int8, WARPGROUP)
         for name, x in (("raw_keys", k), ("raw_values", v)) if sizes.raw and k.dtype.itemsize > 1 else ():
             rings[name] = Slots.of_matrices(

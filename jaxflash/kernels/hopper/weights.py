@@ -54,18 +54,16 @@ class Weights(NamedTuple):
     @staticmethod
     def online(scores: Scores, peak: jax.Array) -> tuple["Weights", jax.Array]:
         """Under the rows' new maximum. Also returns the factor by which all before must shrink."""
-        return Weights.moved(scores, peak, jnp.maximum(peak, scores.values.max(axis=1) * scores.factor))
+        new_peak = jnp.maximum(peak, scores.values.max(axis=1) * scores.factor)
+        return Weights.exactly_under(scores, new_peak), scores.base.exp(peak - softmax.finite(new_peak))
 
     @staticmethod
-    def moved(
-        scores: Scores, old_peak: jax.Array, peak: jax.Array, lift: float = 0.0
-    ) -> tuple["Weights", jax.Array]:
-        """The same under any `peak` that no score exceeds. The weights are `exp(lift)` times as large."""
+    def exactly_under(scores: Scores, peak: jax.Array, lift: float = 0.0) -> "Weights":
+        """Under a `peak` that no score exceeds, however large. They come `exp(lift)` times as large."""
         values, shift = scores.values, softmax.finite(peak)
-        shrink = scores.base.exp(old_peak - shift)
         if lift or not scores.ends_in_sum:
             values, shift = ptx.from_row_origins(values, shift, scores.factor), softmax.split_shift(shift)[1]
-        return Weights._of(_powers(scores._replace(values=values), shift - lift), peak), shrink
+        return Weights._of(_powers(scores._replace(values=values), shift - lift), peak)
 
     @staticmethod
     def under(scores: Scores, peak: jax.Array) -> "Weights":
@@ -78,14 +76,14 @@ class Weights(NamedTuple):
             return self
         return self._replace(values=lax.optimization_barrier(scorer.dropped(self.values)))
 
-    def outgrown(self, consumer: Index, limit: float = _LIMIT) -> jax.Array:
-        """A large maximum never serves again, since it has to be subtracted as an origin."""
-        return ptx.any_above(consumer, (self.sums, limit), (jnp.abs(self.peak), softmax.LARGE))
+    def outgrown(self, consumer: Index, large: jax.Array, limit: float = _LIMIT) -> jax.Array:
+        """`large` is the maximum's `any_large`. That makes it an origin, which `under` ignores."""
+        return ptx.any_above(self.sums, limit, consumer, large)
 
     def repaired(
         self, consumer: Index, base: softmax.Base, rescore: Callable[[], Scores]
     ) -> tuple["Weights", jax.Array]:
-        """What `online` would have returned. It needs the scores again only after an overflow or an origin."""
+        """What `online` would have returned. Only an overflow or an origin needs the scores again."""
 
         def renormalise() -> tuple[Weights, jax.Array]:
             largest = jnp.maximum(self.values.max(axis=1), 1.0)
@@ -93,5 +91,5 @@ class Weights(NamedTuple):
             values, sums = (x * softmax.across(shrink, x) for x in (self.values, self.sums))
             return Weights(values, sums, self.peak + base.log(largest)), shrink
 
-        overflowed = self.outgrown(consumer, _OVERFLOW)
+        overflowed = self.outgrown(consumer, ptx.any_large(self.peak), _OVERFLOW)
         return lax.cond(overflowed, lambda: Weights.online(rescore(), self.peak), renormalise)

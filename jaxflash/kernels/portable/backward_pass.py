@@ -53,22 +53,25 @@ def _dq_kernel(
     q, k, v, d_out = operands
     program = this_program(spec, extras, lists, tiles, q.shape[1], k.shape[1])
     batch, queries, head = here = program.batch, program.held, program.head
-    kv_head = lax.div(head, jnp.int32(q.shape[2] // k.shape[2]))
-    scorer = program.scorer(head)
-    q_tile, d_out_tile = q.load(*here), d_out.load(*here)
-    out, lse, _, d_lse, lse_error = (x and x.load(*here) for x in saved)
+    group = q.shape[2] // k.shape[2]
+    scorer, kv_head = program.scorer(head), lax.div(head, jnp.int32(group))
+    lse = jnp.where(queries.exists, saved.lse.load(*here), -jnp.inf)
+    # A row without keys may hold NaN, as may its gradients, and a weight of 0 would not stop that.
+    live = batch, queries.only(lse != -jnp.inf), head
+    q_tile, d_out_tile = q.load(*live), d_out.load(*live)
 
-    shift, origin = softmax.backward_shift(jnp.where(queries.exists, lse, -jnp.inf), lse_error)
-    minus_delta = -(d_out_tile.astype(jnp.float32) * out.astype(jnp.float32)).sum(axis=1)
-    if d_lse is not None:
-        # Differentiating through an lse of -inf easily gives NaN, which a weight of 0 would not stop.
-        minus_delta += jnp.where(lse == -jnp.inf, 0.0, d_lse)
-    for term, column in zip(terms, (shift, minus_delta, origin), strict=True):
-        if term is not None:
-            term.store(batch, head, queries, tile=column)
+    shift, origin = softmax.backward_shift(lse, saved.lse_error and saved.lse_error.load(*live))
+    minus_delta = -(d_out_tile.astype(jnp.float32) * saved.out.load(*live).astype(jnp.float32)).sum(axis=1)
+    if saved.d_lse is not None:
+        minus_delta += saved.d_lse.load(*live)
+    jax.tree.map(
+        lambda x, y: x.store(batch, head, queries, tile=y), terms, RowTerms(shift, minus_delta, origin)
+    )
 
     def visit(keys: Block, acc: _Pair) -> _Pair:
-        k_tile, v_tile = k.load(batch, keys, kv_head), v.load(batch, keys, kv_head)
+        k_tile, v_tile = (
+            x.load(batch, program.without_padding(keys, kv_head, group), kv_head) for x in (k, v)
+        )
         tile, scores = program.score(scorer, head, keys, pairwise(spec, q_tile, k_tile))
         weights = program.weights(scores, shift, origin)
         d_scores = tile.d_scores(weights, pairwise(spec, d_out_tile, v_tile), minus_delta[:, None])
@@ -103,16 +106,18 @@ def _dkv_kernel(
 ) -> None:
     q, k, v, d_out = operands
     program = this_program(spec, extras, lists, tiles, q.shape[1], k.shape[1], holds_keys=True)
-    batch, _, kv_head = here = program.batch, program.held, program.head
+    batch, keys, kv_head = here = program.batch, program.held, program.head
     group = q.shape[2] // k.shape[2]
-    k_tile, v_tile = k.load(*here), v.load(*here)
+    k_tile, v_tile = (x.load(batch, program.without_padding(keys, kv_head, group), kv_head) for x in (k, v))
 
     def add_head(head: Index, acc: _Pair) -> _Pair:
         scorer = program.scorer(head)
 
         def visit(queries: Block, acc: _Pair) -> _Pair:
-            q_tile, d_out_tile = q.load(batch, queries, head), d_out.load(batch, queries, head)
-            shift, minus_delta, origin = (x and x.load(batch, head, queries)[None, :] for x in terms)
+            own = terms.load(batch, head, queries)
+            live = queries.only(own.shift != -jnp.inf) if extras.hides_by_tables else queries
+            q_tile, d_out_tile = q.load(batch, live, head), d_out.load(batch, live, head)
+            shift, minus_delta, origin = jax.tree.map(lambda x: x[None, :], own)
             tile, scores = program.score(scorer, head, queries, pairwise(spec, k_tile, q_tile))
             weights = scores.from_origin(origin).weights(shift)
             d_scores = tile.d_scores(weights, pairwise(spec, v_tile, d_out_tile), minus_delta)

@@ -40,12 +40,13 @@ def _kernel(
         there = (batch, keys, lax.div(jnp.int32(head), jnp.int32(q.shape[2] // k.shape[2])))
 
         def with_block() -> jax.Array:
-            shift, minus_delta, origin = (term and term.load(batch, head, queries) for term in terms)
+            shift, minus_delta, origin = terms.load(batch, head, queries)
             products = pairwise(spec, q.load(*here), k.load(*there))
             tile, scores = program.score(program.scorer(head), head, keys, products)
             d_weights = pairwise(spec, d_out.load(*here), v.load(*there))
-            d_scores = tile.d_scores(program.weights(scores, shift, origin), d_weights, minus_delta[:, None])
-            return total + scores.through_function(d_scores)
+            weights = program.weights(scores, shift, origin)
+            d_scores = scores.through_function(tile.d_scores(weights, d_weights, minus_delta[:, None]))
+            return total + jnp.where(weights == 0, 0.0, d_scores)  # Padding by a table may be NaN.
 
         seen = sequence.sees_some(top, top + cells.height, left, left + cells.width)
         return lax.cond(seen, with_block, lambda: total)

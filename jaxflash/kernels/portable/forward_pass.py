@@ -33,12 +33,14 @@ def _kernel(
 ) -> None:
     program = this_program(spec, extras, lists, tiles, q.shape[1], k.shape[1])
     batch, queries, head = program.batch, program.held, program.head
-    kv_head = lax.div(head, jnp.int32(q.shape[2] // k.shape[2]))
+    group = q.shape[2] // k.shape[2]
+    kv_head = lax.div(head, jnp.int32(group))
     scorer, q_tile = program.scorer(head, kv_head), q.load(batch, queries, head)
 
     def visit(keys: Block, state: Running) -> Running:
         tile, scores = program.score(scorer, head, keys, pairwise(spec, q_tile, k.load(batch, keys, kv_head)))
-        return state.add(scores, lambda p: weighted_sum(spec, tile.dropped(p), v.load(batch, keys, kv_head)))
+        there = batch, program.without_padding(keys, kv_head, group), kv_head
+        return state.add(scores, lambda p: weighted_sum(spec, tile.dropped(p), v.load(*there)))
 
     acc, peak, total = program.walk(visit, Running.empty(queries.size, v.width))
     norm, row_sum = scorer.base.conclude(peak, total, read_sink(extras, batch, head))

@@ -1,6 +1,8 @@
 """What the kernels of the backward have in common."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import jax
 
 
 class Operands[T](NamedTuple):
@@ -18,3 +20,6 @@ class RowTerms[T](NamedTuple):
     shift: T
     minus_delta: T
     origin: T | None = None
+
+    def load(self: "RowTerms[Any]", *index: Any) -> "RowTerms[jax.Array]":
+        return jax.tree.map(lambda term: term.load(*index), self)

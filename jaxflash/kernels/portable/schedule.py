@@ -12,8 +12,9 @@ from jax.experimental import pallas as pl
 
 from jaxflash.block_lists import BlockLists, first_tile, list_blocks
 from jaxflash.indices import Index
-from jaxflash.kernels.portable.target import Block
+from jaxflash.kernels.portable.target import Block, Tensor
 from jaxflash.kernels.portable.tiles import Tiles
+from jaxflash.padding import keys_exist, tables_pad_keys
 from jaxflash.scores import Scorer, Scores, allowed
 from jaxflash.sequences import Sequence, owned_rows, read_sequence
 from jaxflash.spec import Extras, Spec
@@ -151,6 +152,16 @@ class Program:
         if self.single_step:
             return [(jnp.int32(0), blocks, row, False)]
         return [(masked, blocks, row, True), (jnp.int32(0), masked, row, False)]
+
+    def without_padding(self, keys: Block, kv_head: Index, group: int) -> Block:
+        """The same keys, of which those that a table marks as padding do not exist."""
+        if keys.whole or not tables_pad_keys(self.extras):
+            return keys
+
+        def read(data: Tensor, entry: Index, head: Index) -> jax.Array:
+            return data.load(entry, head, 0, keys if data.shape[3] > 1 else 0)
+
+        return keys.only(keys_exist(self.extras, self.batch, kv_head, group, read))
 
     def scorer(self, head: Index, kv_head: Index = None) -> Scorer:
         return Scorer.read(self.spec, self.extras, self.batch, self.sequence, head, kv_head)

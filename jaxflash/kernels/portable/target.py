@@ -43,13 +43,18 @@ def _triton() -> Any:
 class Block:
     """`size` consecutive queries or keys of a sequence, the first being its `begin`-th.
 
-    `whole` promises that all of them exist, which spares their loads a predicate.
+    `whole` promises that all of them exist, which spares their loads a predicate. Rows that are not
+    `present` are padding too.
     """
 
     rows: Rows
     begin: Index
     size: int
     whole: bool = False
+    present: jax.Array | None = None
+
+    def only(self, present: jax.Array) -> "Block":
+        return dataclasses.replace(self, present=present)
 
     @property
     def positions(self) -> jax.Array:
@@ -62,7 +67,8 @@ class Block:
 
     @property
     def exists(self) -> jax.Array:
-        return (self.positions >= self.rows.start) & (self.positions < self.rows.stop)
+        inside = (self.positions >= self.rows.start) & (self.positions < self.rows.stop)
+        return inside if self.present is None else inside & self.present
 
     @property
     def owned(self) -> jax.Array:

@@ -19,6 +19,7 @@ from jaxflash.kernels.hopper.ptx.gather import (
 from jaxflash.kernels.hopper.ptx.inline import interpreted, is_interpreted
 from jaxflash.kernels.hopper.ptx.lanes import (
     ballot,
+    bits_at,
     gather_column,
     lanes,
     last_at_most,
@@ -43,15 +44,14 @@ from jaxflash.kernels.hopper.ptx.memory import (
     store_rows,
     zero_chunks,
 )
-from jaxflash.kernels.hopper.ptx.origins import any_origin, from_column_origins, from_row_origins
+from jaxflash.kernels.hopper.ptx.origins import any_large, any_origin, from_column_origins, from_row_origins
 from jaxflash.kernels.hopper.ptx.registers import (
-    any_but_one,
     column_index,
     hide_outside,
     row_index,
     row_max,
+    scaled_addition,
     settle,
-    shrink_and_add,
     zeros,
 )
 from jaxflash.kernels.hopper.ptx.shared import Matrix, commit_writes, hand_over, panel, read_across, receive
@@ -66,26 +66,37 @@ from jaxflash.kernels.hopper.ptx.sync import (
     init_barriers,
     uniform,
 )
-from jaxflash.kernels.hopper.ptx.transfer import Place, fetch_rows, fetch_vector, from_place, prefetch_rows
+from jaxflash.kernels.hopper.ptx.transfer import (
+    Extent,
+    Place,
+    Present,
+    fetch_rows,
+    fetch_vector,
+    from_place,
+    prefetch_rows,
+)
 from jaxflash.kernels.hopper.ptx.windows import Window
 
 __all__ = [
     "OPERATIONS",
     "Argument",
     "Barrier",
+    "Extent",
     "Matrix",
     "Pending",
     "Place",
+    "Present",
     "Strided",
     "Turns",
     "Window",
     "add_at",
     "add_chunks",
     "any_above",
-    "any_but_one",
+    "any_large",
     "any_origin",
     "ballot",
     "barrier_scratch",
+    "bits_at",
     "chunked",
     "claim",
     "column_index",
@@ -128,9 +139,9 @@ __all__ = [
     "row_max",
     "run_node",
     "running_sum",
+    "scaled_addition",
     "send_sums",
     "settle",
-    "shrink_and_add",
     "store_column",
     "store_entries",
     "store_record",

@@ -1,7 +1,7 @@
 """Brings rows from anywhere in global memory into the panels of `shared.py`, with a whole warpgroup.
 
 Each thread names one row, and eight lanes copy 128 bytes of it together. wgmma may read what `cp.async`
-has brought as soon as a barrier has seen it land.
+has brought once a barrier has seen it land, and `commit_writes` has followed.
 """
 
 import itertools

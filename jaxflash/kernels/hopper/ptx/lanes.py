@@ -13,6 +13,7 @@ from jax.experimental import pallas as pl
 
 from jaxflash.indices import Index
 from jaxflash.kernels.hopper.ptx.inline import HALVES, INT, Pointer, asm, like, twin
+from jaxflash.kernels.hopper.ptx.strided import Strided
 from jaxflash.sequences import broadcast_index, entry
 from jaxflash.sizes import is_single
 
@@ -141,6 +142,26 @@ def look_up(ref: Any, index: jax.Array, wanted: jax.Array) -> jax.Array:
     text = """.reg .b64 at; mad.wide.u32 at, {2}, {1.strides[0]}, {1};
         @{3} ld.global.nc.L2::128B.b32 {0}, [at];"""
     return asm(text.format, ref, index, wanted, updates=jnp.int32(-1), read_only=True)
+
+
+def _bits_at(ref: Any, *index: Index) -> jax.Array:
+    values = ref[...][index]
+    return values.view(jnp.int32) if values.dtype == jnp.float32 else values.astype(jnp.int32)
+
+
+@twin(_bits_at)
+def bits_at(ref: Any, *index: Index) -> jax.Array:
+    """A boolean or a word from global memory, as an int32. The last index may follow from `own_lane`."""
+    if isinstance(ref, Strided):  # Its outer strides may not fit 32 bits.
+        ref, index = ref.at[index[:-1]], index[-1:]
+
+    def load(result: str, base: Pointer, *index: Any) -> Iterator[str]:
+        """Mosaic would find the address as if a boolean took one bit, but XLA gives it a byte."""
+        yield f".reg .b64 at; mov.b64 at, {base};"
+        yield from (f"mad.wide.u32 at, {i}, {n}, at;" for i, n in zip(index, base.strides, strict=True))
+        yield f"ld.global.nc.{'u8' if ref.dtype.itemsize == 1 else 'b32'} {result}, [at];"
+
+    return asm(load, ref, *index, returns=INT, read_only=True)
 
 
 @twin(lambda ref, *index: jnp.broadcast_to(entry(ref[...], *index), (64,)))

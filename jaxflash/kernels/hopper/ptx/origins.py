@@ -1,5 +1,6 @@
-"""Subtracts the origins of `softmax.py` from a tile of scores. Where all are 0, that is a vote and a branch."""
+"""Subtracts the origins of `softmax.py` from a tile of scores. Without any, that is a vote and a branch."""
 
+import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -13,6 +14,15 @@ from jaxflash.kernels.hopper.ptx.registers import PLACE
 
 def _subtract(score: str, origin: str, needed: str) -> str:
     return f"@{needed} min.f32 {score}, {score}, {origin}; @{needed} sub.rn.f32 {score}, {score}, {origin};"
+
+
+@twin(lambda column: jnp.any(jnp.abs(column) > softmax.LARGE))
+def any_large(column: jax.Array) -> jax.Array:
+    """Whether either of this thread's rows holds what would be an origin."""
+    text = "setp.gt.f32 {0}, {1[0]}, {large:e}; setp.gt.or.f32 {0}, {1[1]}, {large:e}, {0};"
+    return asm(
+        functools.partial(text.format, large=softmax.LARGE), jnp.abs(column), returns=like((), jnp.bool_)
+    )
 
 
 def _from_row_origins(tile: jax.Array, origins: jax.Array, factor: Any = None) -> jax.Array:

@@ -1,7 +1,7 @@
 """Tiles in registers: where a thread's part lies, and the mask that follows from that."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -84,33 +84,44 @@ def row_max(tile: jax.Array) -> jax.Array:
     return asm(reduce, tile, returns=like((64,), jnp.float32))
 
 
-@twin(lambda column: jnp.any(column != 1))
-def any_but_one(column: jax.Array) -> jax.Array:
-    """Whether any of the warp's rows holds something other than 1."""
-
-    def vote(result: str, values: list[str]) -> str:
-        return f"""
-            .reg .pred other;
-            setp.neu.f32 other, {values[0]}, 1.0; setp.neu.or.f32 other, {values[1]}, 1.0, other;
-            vote.sync.any.pred {result}, other, 0xffffffff;"""
-
-    return asm(vote, column, returns=like((), jnp.bool_))
+def _scaled_addition(factor: jax.Array) -> Callable[[jax.Array, jax.Array], jax.Array]:
+    factor = factor[:, None]
+    return lambda tile, addend: jnp.where(jnp.signbit(factor), tile - addend * factor, tile * factor + addend)
 
 
-@twin(lambda tile, shrink, addend, shrinks: jnp.where(shrinks, tile * shrink[:, None], tile) + addend)
-def shrink_and_add(tile: jax.Array, shrink: jax.Array, addend: jax.Array, shrinks: jax.Array) -> jax.Array:
-    """`tile * shrink + addend`. Unless the warp `shrinks` it only adds, which is faster beside a matmul."""
+@twin(_scaled_addition)
+def scaled_addition(factor: jax.Array) -> Callable[[jax.Array, jax.Array], jax.Array]:
+    """`tile + addend`, where each row scales one of the two by `abs(factor)`: the addend if that has a sign.
 
-    def update(sums: list[str], factors: list[str], addends: list[str], shrinks: str) -> Iterator[str]:
-        yield f"@{shrinks} bra.uni multiply;"
-        for x, y in zip(sums, addends, strict=True):
-            yield f"add.f32 {x}, {x}, {y};"
-        yield "bra.uni done; multiply:"
-        for i, (x, y) in enumerate(zip(sums, addends, strict=True)):
-            yield f"fma.rn.f32 {x}, {x}, {factors[i // 2 % 2]}, {y};"
+    A warp whose rows agree takes one instruction an entry. If all its factors are 1 it only adds, which is
+    faster beside a matmul.
+    """
+
+    vote = """.reg .pred other; setp.neu.f32 other, {1[0]}, 1.0; setp.neu.or.f32 other, {1[1]}, 1.0, other;
+        vote.sync.any.pred {0}, other, 0xffffffff;"""
+
+    def update(sums: list[str], addends: list[str], factors: list[str], scales: str) -> Iterator[str]:
+        entries = [(x, y, i // 2 % 2) for i, (x, y) in enumerate(zip(sums, addends, strict=True))]
+        yield f".reg .pred signed<2>, any; .reg .f32 x<2>; .reg .b32 bits; @{scales} bra.uni scale;"
+        yield from (f"add.f32 {x}, {x}, {y};" for x, y, _ in entries)
+        yield "bra.uni done; scale:"
+        for row, factor in enumerate(factors):
+            yield f"mov.b32 bits, {factor}; setp.lt.s32 signed{row}, bits, 0;"
+        yield "or.pred any, signed0, signed1; vote.sync.any.pred any, any, 0xffffffff; @any bra.uni addends;"
+        yield from (f"fma.rn.f32 {x}, {x}, {factors[row]}, {y};" for x, y, row in entries)
+        yield "bra.uni done; addends:"
+        yield from (f"selp.f32 x{row}, 1.0, {factor}, signed{row};" for row, factor in enumerate(factors))
+        yield "setp.neu.f32 any, x0, 1.0; setp.neu.or.f32 any, x1, 1.0, any;"
+        yield "vote.sync.any.pred any, any, 0xffffffff; @!any bra.uni scaled;"
+        yield from (f"mul.f32 {x}, {x}, x{row};" for x, _, row in entries)
+        yield "scaled:"
+        for row, factor in enumerate(factors):
+            yield f"neg.f32 x{row}, {factor}; selp.f32 x{row}, x{row}, 1.0, signed{row};"
+        yield from (f"fma.rn.f32 {x}, {y}, x{row}, {x};" for x, y, row in entries)
         yield "done:"
 
-    return asm(update, shrink, addend, shrinks, updates=tile)
+    scales = asm(vote.format, factor, returns=like((), jnp.bool_))
+    return lambda tile, addend: asm(update, addend, factor, scales, updates=tile)
 
 
 def _hide_outside(tile: jax.Array, begin: jax.Array | None, end: jax.Array | None) -> jax.Array:

@@ -119,7 +119,7 @@ class Matrix:
 
 @twin(lambda: None)
 def commit_writes() -> None:
-    """Shows this thread's stores to wgmma, which reads shared memory by another path."""
+    """Shows the stores that this thread has made or seen to wgmma, which reads by another path."""
     asm(lambda: "fence.proxy.async.shared::cta;")
 
 

@@ -123,23 +123,17 @@ class Turns:
             asm(lambda name: f"bar.{action} {name}, 256;", _FIRST_TURN + warpgroup)
 
 
-def _any_above(warpgroup: Index, *bounded: tuple[jax.Array, float]) -> jax.Array:
-    return ~jnp.all(jnp.stack([jnp.all(x <= limit) for x, limit in bounded]))
+@twin(lambda tile, limit, warpgroup, anyway: ~jnp.all(tile <= limit) | anyway)
+def any_above(tile: jax.Array, limit: float, warpgroup: Index, anyway: jax.Array) -> jax.Array:
+    """Whether any entry exceeds `limit` or is NaN, or any thread says so `anyway`. All threads agree."""
 
-
-@twin(_any_above)
-def any_above(warpgroup: Index, *bounded: tuple[jax.Array, float]) -> jax.Array:
-    """Whether an entry of any tile or column exceeds its limit or is NaN. All threads get the same answer."""
-    arrays, limits = zip(*bounded, strict=True)
-
-    def vote(result: str, name: str, *arrays: list[str]) -> Iterator[str]:
-        first, *others = (f"{x}, {limit:e}" for xs, limit in zip(arrays, limits, strict=True) for x in xs)
-        yield f".reg .pred above; setp.gtu.f32 above, {first};"
-        yield from (f"setp.gtu.or.f32 above, {pair}, above;" for pair in others)
+    def vote(result: str, values: list[str], name: str, anyway: str) -> Iterator[str]:
+        yield f".reg .pred above; mov.pred above, {anyway};"
+        yield from (f"setp.gtu.or.f32 above, {value}, {limit:e}, above;" for value in values)
         yield f"bar.red.or.pred above, {name}, 128, above;"
         yield f"vote.sync.any.pred {result}, above, 0xffffffff;"  # Only to show ptxas that no warp diverges.
 
-    return asm(vote, _FIRST_VOTE + warpgroup, *arrays, returns=like((), jnp.bool_))
+    return asm(vote, tile, _FIRST_VOTE + warpgroup, anyway, returns=like((), jnp.bool_))
 
 
 @twin(lambda x: x)

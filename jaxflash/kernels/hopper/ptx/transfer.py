@@ -2,11 +2,12 @@
 
 import functools
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.mosaic.gpu import utils
@@ -17,6 +18,7 @@ from jaxlib.mlir.dialects import arith
 from jaxflash.indices import Index
 from jaxflash.kernels.hopper.ptx import strided
 from jaxflash.kernels.hopper.ptx.inline import asm, twin
+from jaxflash.kernels.hopper.ptx.lanes import ballot, own_lane
 from jaxflash.kernels.hopper.ptx.shared import ROW_BYTES, Matrix
 from jaxflash.kernels.hopper.ptx.strided import READ_ONLY, SCALAR
 from jaxflash.kernels.hopper.ptx.sync import Barrier
@@ -36,19 +38,41 @@ def _leading(array: jax.Array, first: Index, count: Index, size: int) -> jax.Arr
     return jnp.take(array, jnp.where(rows < count, first + rows, len(array)), 0, mode="fill", fill_value=0)
 
 
-def _fetch_rows(source: Any, place: Place, count: Index | None, target: Matrix, barrier: Barrier) -> None:
+class Present(NamedTuple):
+    """Which rows of a slot exist. Lane `i` has that of row `32 * j + i` in bit `j`."""
+
+    bits: jax.Array
+
+    @staticmethod
+    def all() -> "Present":
+        return Present(own_lane() | -1)
+
+    @staticmethod
+    def of(height: int, exists: Callable[[jax.Array], jax.Array]) -> "Present":
+        lane = own_lane()
+        absent = [jnp.where(exists(lane + top), 0, 1 << top // 32) for top in range(0, height, 32)]
+        return Present(~functools.reduce(jnp.bitwise_or, absent, lane & 0))
+
+
+type Extent = Index | Present | None  # How many rows exist, or which. None means all.
+
+
+def _fetch_rows(source: Any, place: Place, count: Extent, target: Matrix, barrier: Barrier) -> None:
     batch, first, head = place
+    present, count = (count, None) if isinstance(count, Present) else (Present.all(), count)
     rows = _leading(source[batch, :, head], first, target.height if count is None else count, target.height)
+    row = jnp.arange(target.height)[:, None]
+    rows = jnp.where(present.bits[row % 32] >> row // 32 & 1, rows, jnp.zeros_like(rows))
     target.buffer[target.slot] = jnp.pad(rows, ((0, 0), (0, target.buffer.shape[2] - rows.shape[1])))
     barrier.arrive()
 
 
 @twin(_fetch_rows)
-def fetch_rows(source: Any, place: Place, count: Index | None, target: Matrix, barrier: Barrier) -> None:
+def fetch_rows(source: Any, place: Place, count: Extent, target: Matrix, barrier: Barrier) -> None:
     """Fills a whole slot from `[batch, rows, heads, dim]`, and arrives at `barrier` when it has landed.
 
-    Rows and columns past the array's end become 0. So do the rows from `count` on, if it is given:
-    they may hold NaN, which even a weight of 0 would let through.
+    Rows and columns past the array's end become 0. So do those that `count` leaves out: they may hold
+    NaN, which even a weight of 0 would let through.
     """
     height, panels = target.height, target.panels
 
@@ -69,8 +93,30 @@ def fetch_rows(source: Any, place: Place, count: Index | None, target: Matrix, b
         pl.loop(0, tall)(lambda i: _copy(source, place, jnp.minimum(16 * i, rows - 16), 16, target, barrier))
         pl.loop(0, flat)(lambda i: _copy(source, place, i, 1, target, barrier))
 
+    def patchy(present: Present) -> None:
+        """A run of 16 rows takes one box if it is complete, and else one for each row that exists."""
+
+        def copy(top: Index, rows: int) -> None:
+            barrier.expect(rows * panels * ROW_BYTES, arrive=False)
+            _copy(source, place, top, rows, target, barrier)
+
+        @pl.loop(0, height // 16)
+        def _(run: Index) -> None:
+            exists = present.bits >> (run >> 1) & 1 != 0
+            pl.when(run & 1 == 0)(lambda: _zero_own_row(16 * run, ~exists, target))
+            bits = ballot(exists) >> 16 * (run & 1) & 0xFFFF
+            pl.when(bits == 0xFFFF)(lambda: copy(16 * run, 16))
+
+            @pl.loop(0, jnp.where((bits == 0) | (bits == 0xFFFF), 0, 16))
+            def _(row: Index) -> None:
+                pl.when(bits >> row & 1 != 0)(lambda: copy(16 * run + row, 1))
+
+        barrier.arrive()
+
     if count is None:
         whole()
+    elif isinstance(count, Present):
+        lax.cond(ballot(count.bits == -1) == -1, whole, functools.partial(patchy, count))
     else:
         pl.when(count >= height)(whole)
         pl.when(count < height)(lambda: ragged(count))
@@ -152,6 +198,22 @@ def _zero_from(top: Index, target: Matrix) -> None:
             fence.proxy.async.shared::cta;"""
 
     asm(zero, target.buffer, target.offset(), top)
+
+
+def _zero_own_row(top: Index, absent: jax.Array, target: Matrix) -> None:
+    """Lane `i` zeroes row `top + i` if it is `absent`. Each starts at another piece, to spread the banks."""
+
+    def zero(base: Any, offset: str, absent: str) -> Iterator[str]:
+        yield f"""
+            .reg .b32 lane, row, at; mov.b32 lane, %laneid;
+            mad.lo.s32 row, lane, {ROW_BYTES}, {base}; add.s32 row, row, {offset};"""
+        for piece in range(8):
+            yield f"add.s32 at, lane, {piece}; and.b32 at, at, 7; mad.lo.s32 at, at, 16, row;"
+            for panel in range(target.panels):
+                yield f"@{absent} st.shared.v4.b32 [at + {panel * target.panel_bytes}], {{0, 0, 0, 0}};"
+        yield "fence.proxy.async.shared::cta; bar.warp.sync 0xffffffff;"
+
+    asm(zero, target.buffer, target.rows(top, 32).offset(), absent)
 
 
 @twin(lambda source, place, height: None)

@@ -17,7 +17,7 @@ from jaxflash.indices import Index, ceil_divide, divide
 from jaxflash.kernels.hopper import ptx, tuning
 from jaxflash.kernels.hopper.kernel import Role
 from jaxflash.kernels.hopper.key_pass import OneGradientEach
-from jaxflash.kernels.hopper.rings import WARPGROUP, Slots
+from jaxflash.kernels.hopper.rings import Slots
 from jaxflash.kernels.hopper.rowwise import DELTA, ORIGIN, SHIFT
 from jaxflash.kernels.hopper.schedule import Claim, Schedule, Tile
 from jaxflash.kernels.hopper.spans import Part, Span
@@ -86,8 +86,7 @@ class _KeyPass(OneGradientEach):
     @classmethod
     def rings(cls, sizes: tuning.KeyTiles, k: Any, v: Any) -> dict[str, Slots]:
         rings = super().rings(sizes, k, v)
-        rings |= {name: dataclasses.replace(rings[name], writers=WARPGROUP) for name in ("queries", "d_outs")}
-        return rings
+        return rings | {name: rings[name].gathered() for name in ("queries", "d_outs")}
 
     @classmethod
     def roles(cls, sizes: Any) -> list[Role]:

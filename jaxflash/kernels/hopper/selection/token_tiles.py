@@ -68,7 +68,7 @@ class TokenKernel(QueryKernel):
     @classmethod
     def rings(cls, sizes: QueryTiles, k: Any, v: Any) -> dict[str, Slots]:
         rings = super().rings(sizes, k, v)
-        rings |= {name: dataclasses.replace(rings[name], writers=WARPGROUP) for name in cls.held}
+        rings |= {name: rings[name].gathered() for name in cls.held}
         return rings | {"notes": Slots(sizes.slots[1], (8,), jnp.int32, WARPGROUP * sizes.consumers)}
 
     @classmethod

@@ -32,6 +32,7 @@ class Spec:
         tf32: whether fp32 inputs may be multiplied in TF32.
         learned: the members of `Extras` whose gradients the backward is to serve, and the numbers of
             such `score_arrays`.
+        partial_keys: whether the backward's output and lse may be over more keys than it is given.
         paging: how the cache is laid out, in a paged call.
         block_size: how many keys a block has, in a call with `Extras.selected`.
         with_peak: whether such a call's forward also gives each row's largest score.
@@ -53,6 +54,7 @@ class Spec:
     deterministic: bool = False
     tf32: bool = False
     learned: frozenset[str | int] = frozenset()
+    partial_keys: bool = False
     paging: Paging | None = None
     block_size: int | None = None
     with_peak: bool = False

@@ -62,6 +62,14 @@ def assert_accurate(results, q, k, v, d_out=None, d_lse=None, **options):
         assert_within_rule(actual, exact[name], plain[name], floor=floor[name], name=name)
 
 
+def assert_strictly_accurate(results, q, k, v, d_out=None, d_lse=None, **options):
+    """`assert_accurate` with a floor of one rounding. The usual floor grows with the lse and with `dO·O`."""
+    exact, plain = _references(q, k, v, d_out, d_lse, options)
+    for name, actual in results.items():
+        floor = float(jnp.finfo(actual.dtype if name == "lse" else q.dtype).eps) * largest(exact[name])
+        assert_within_rule(actual, exact[name], plain[name], floor=floor, name=name)
+
+
 def allowed(plain_error, floor):
     return 2 * plain_error + floor
 

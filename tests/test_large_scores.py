@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import jaxflash
-from tests.accuracy import FP8, assert_within_rule, differentiate
+from tests.accuracy import FP8, assert_strictly_accurate, assert_within_rule
 from tests.problems import dense, in_fp8, normal, run
 
 interpret = pytest.mark.interpret
@@ -17,17 +17,7 @@ DROWNED = [3, 70, 199]
 
 
 def assert_like_reference(problem, results):
-    """The rule with a floor of one rounding, where the usual floor grows with the lse and would pass all."""
-    options = {
-        name: jnp.asarray(x) if isinstance(x, np.ndarray) else x for name, x in problem.options.items()
-    }
-    wide = (None if x is None else x.astype(np.float32) for x in problem.arrays)
-    exact = differentiate(jaxflash.reference, *wide, **options)
-    plain = differentiate(jaxflash.reference, *problem.arrays, **options)
-    for name in results.keys() - {"lse"}:
-        floor = float(jnp.finfo(problem.q.dtype).eps) * float(jnp.abs(exact[name]).max())
-        assert_within_rule(results[name], exact[name], plain[name], floor=floor, name=name)
-    np.testing.assert_allclose(results["lse"], exact["lse"], rtol=1e-6, atol=1e-2)
+    assert_strictly_accurate(results, *problem.arrays, **problem.options)
 
 
 def row_bias(value, queries=200, keys=200):

@@ -4,6 +4,7 @@
 `dropout_key`. Each tensor in `into` is written and returned in place of a new one, and may have any strides.
 """
 
+import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
@@ -35,9 +36,10 @@ def backward(
     into: Buffers = (),
     **options: Any,
 ) -> Sequence[torch.Tensor]:
-    """`(dq, dk, dv)`."""
+    """`(dq, dk, dv)`. `out` and `lse` may have been merged with those over other keys, as in a ring."""
     verdict, tensors = _judge(q, k, v, options)
     spec, q, k, v, extras = verdict.call(tensors)
+    spec = dataclasses.replace(spec, partial_keys=True)
     return transport.backward(spec, q, k, v, extras, Saved(out, lse, d_out, d_lse), into)
 
 

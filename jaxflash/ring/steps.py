@@ -87,7 +87,7 @@ def differentiate(
     The operands hold the output and the lse over the whole sequence, which makes each patch's weights the
     final ones. No kernel reads the `sums`, so they may still be on their way.
     """
-    spec = dataclasses.replace(spec, learned=frozenset({"scale"}))  # For `raw_dq`.
+    spec = dataclasses.replace(spec, partial_keys=True, learned=frozenset({"scale"}))  # For `raw_dq`.
     dk, dv = sums
     for turn in work:
         parts = _call("backward", spec, operands, turn, keys)

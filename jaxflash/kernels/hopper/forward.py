@@ -11,7 +11,7 @@ from jax.experimental import pallas as pl
 from jaxflash.indices import Index
 from jaxflash.kernels.hopper import ptx, tuning
 from jaxflash.kernels.hopper.attending import Attending
-from jaxflash.kernels.hopper.kernel import Role
+from jaxflash.kernels.hopper.kernel import Role, with_idle_warps
 from jaxflash.kernels.hopper.launching import multiprocessors
 from jaxflash.kernels.hopper.schedule import Claim, Tile
 from jaxflash.kernels.hopper.split_forward import split_forward
@@ -92,10 +92,7 @@ class _Fp8Forward(_Forward):
 
     @classmethod
     def roles(cls, sizes: Any) -> list[Role]:
-        consumers, producer = super().roles(sizes)
-        if ptx.is_interpreted():  # There a warpgroup is one thread.
-            return [consumers, producer, Role("transpose", 1, None)]
-        return [consumers, producer._replace(beside="transpose")]
+        return with_idle_warps(super().roles(sizes), "transpose")
 
     def transpose(self, _: Index) -> None:
         self.convert((self.raw_values, self.values))

@@ -46,6 +46,14 @@ class Role(NamedTuple):
         return self.warpgroups * (WARPGROUP if not self.alone else WARPGROUP - 1 if self.beside else 0)
 
 
+def with_idle_warps(roles: list[Role], method: str) -> list[Role]:
+    """Has the three warps that the producer leaves idle call a method."""
+    consumers, producer = roles
+    if ptx.is_interpreted():  # There a warpgroup is one thread.
+        return [consumers, producer, Role(method, 1, None)]
+    return [consumers, producer._replace(beside=method)]
+
+
 @dataclasses.dataclass(frozen=True)
 class Kernel(abc.ABC):
     """A subclass adds a field for each array and ring, and says what the two roles do."""

@@ -72,6 +72,7 @@ class KeyKernel(Kernel):
         d_out: jax.Array,
         terms: jax.Array,
         sizes: KeyTiles,
+        reads: Mapping[str, jax.Array] = {},
         updates: Mapping[str, jax.Array] = {},
     ) -> tuple[jax.Array, ...]:
         """Launches the kernel, with what a subclass adds to the fields above.
@@ -92,7 +93,7 @@ class KeyKernel(Kernel):
             lanes=lanes,
             siblings=1,
         )
-        reads = {"q_gmem": q, "k_gmem": k, "v_gmem": v, "d_out_gmem": d_out, "terms_gmem": terms}
+        reads = {"q_gmem": q, "k_gmem": k, "v_gmem": v, "d_out_gmem": d_out, "terms_gmem": terms, **reads}
         dtype = k.dtype if lanes == kv_heads else jnp.float32
         writes = {
             "dk_gmem": jax.ShapeDtypeStruct((batch, kv_rows, lanes, dim), dtype),
@@ -159,6 +160,7 @@ class KeyKernel(Kernel):
                 extent = extents.of_keys(schedule, tile, kv_head, group, tile.top, count, True)
                 self.keys[number].acquire().fetch(self.k_gmem, place, extent)
                 self.values[number].acquire().fetch(self.v_gmem, place, extent)
+                self.fetch_with_keys(number, tile, kv_head)
 
             def step(visit: Index, _: None) -> None:
                 fetch_block(first + visit, tile, steps - 1 - visit)
@@ -167,6 +169,9 @@ class KeyKernel(Kernel):
             return claim.during(steps, step, None)[0], first + steps
 
         self.announce(fetch, jnp.int32(0))
+
+    def fetch_with_keys(self, number: Index, tile: Tile, kv_head: Index) -> None:
+        """Whatever else a subclass needs once a tile."""
 
     def each_tile(self, differentiate: Callable[[Index, Index, Index], None]) -> None:
         """A consumer's loop: `differentiate(number, first, end)` for each tile and its steps."""

@@ -10,18 +10,26 @@ from jax.experimental import pallas as pl
 
 from jaxflash import softmax
 from jaxflash.indices import Index
-from jaxflash.kernels.hopper import ptx, tuning
+from jaxflash.kernels.hopper import centres, ptx, tuning
 from jaxflash.kernels.hopper.array_sums import ArraySums, empty_sums
 from jaxflash.kernels.hopper.query_tiles import GradientKernel
-from jaxflash.kernels.hopper.rings import pass_over
+from jaxflash.kernels.hopper.rings import WARPGROUP, Ring, Slots, pass_over
 from jaxflash.kernels.hopper.rowwise import DELTA, SHIFT, RowTile, count_terms, row_terms, weights_of_rows
 from jaxflash.kernels.hopper.schedule import Claim, Tile
 from jaxflash.kernels.hopper.scoring import Patch
+from jaxflash.kernels.hopper.weights import partial_row_sums
 from jaxflash.spec import Extras, Saved, Spec
 
 
 def query_pass(
-    spec: Spec, q: jax.Array, k: jax.Array, v: jax.Array, extras: Extras, d_out: jax.Array, saved: Saved
+    spec: Spec,
+    q: jax.Array,
+    k: jax.Array,
+    v: jax.Array,
+    extras: Extras,
+    d_out: jax.Array,
+    saved: Saved,
+    key_centres: jax.Array | None,
 ) -> tuple[Any, ...]:
     """dQ, the `row_terms` of every query that is no padding, `Gradients.d_slopes`, and the arrays' sums."""
     batch, rows, heads, _ = q.shape
@@ -31,7 +39,7 @@ def query_pass(
         "terms_gmem": jax.ShapeDtypeStruct((heads, count_terms(extras), batch * rows), jnp.float32),
         **({"d_slopes_gmem": per_row} if "alibi_slopes" in spec.learned else {}),
     }
-    reads = {"d_out_gmem": d_out, "saved_gmem": saved}
+    reads = {"d_out_gmem": d_out, "saved_gmem": saved, "centres_gmem": key_centres}
     updates = {"sums_gmem": empty_sums(spec, extras) or None}
     sums, dq, terms, *d_slopes = _QueryPass.run(
         spec, q, k, v, extras, tuning.QUERY_PASS, writes, reads, updates
@@ -45,7 +53,15 @@ class _QueryPass(GradientKernel):
     saved_gmem: Saved
     dq_gmem: Any
     sums_gmem: Any
+    centres_gmem: Any
+    key_centres: Ring
     d_slopes_gmem: Any = None
+
+    @classmethod
+    def rings(cls, sizes: tuning.QueryTiles, k: Any, v: Any) -> dict[str, Slots]:
+        return super().rings(sizes, k, v) | {
+            "key_centres": centres.slots(k.shape[-1], WARPGROUP * sizes.consumers)
+        }
 
     def produce(self, producer: Index) -> None:
         def fetch(number: Index, tile: Tile, claim: Claim, step: Index) -> tuple[Index, Index]:
@@ -60,7 +76,11 @@ class _QueryPass(GradientKernel):
                 streams = (self.queries, self.q_gmem), (self.d_outs, self.d_out_gmem)
                 pl.when(visit == 0)(lambda: self.fetch_queries(number, tile, *streams))
 
-            return claim.during(tile.span.blocks, block, None)[0], step + tile.span.blocks
+            ticket, _ = claim.during(tile.span.blocks, block, None)
+            if self.centres_gmem is not None:
+                head = self.schedule.extras, self.scoring.kv_head(tile), self.k_gmem.shape[2]
+                centres.fetch(self.key_centres[number], self.centres_gmem, tile, *head)
+            return ticket, step + tile.span.blocks
 
         self.announce(fetch, jnp.int32(0))
 
@@ -98,7 +118,7 @@ class _QueryPass(GradientKernel):
             return jnp.where(softmax.across(terms[SHIFT] != -jnp.inf, x), x, 0.0)
 
         def step(block: Index, sums: tuple[Any, ...]) -> tuple[Any, ...]:
-            dq, d_slope, held = sums
+            dq, d_slope, held, residue = sums
             k_slot = self.keys[first + block].wait()
             v_slot = self.values[first + block]
             products = ptx.matmul(q, k_slot.factor(dim).T)
@@ -119,23 +139,37 @@ class _QueryPass(GradientKernel):
                 d_scores = scores.through_function(d_scores)
                 d_slope = None if d_slope is None else d_slope + here.d_slope(d_scores)
                 d_scores = scores.through_softcap(d_scores)
-            dq = ptx.matmul(d_scores.astype(dtype), k_slot.matrix(dim), onto=dq).result()
+            pending = ptx.matmul(d_scores.astype(dtype), k_slot.matrix(dim), onto=dq)
+            if residue is not None:
+                residue = ptx.settle(residue + partial_row_sums(d_scores))
+            dq = pending.result()
             k_slot.release()
-            return dq, d_slope, held
+            return dq, d_slope, held, residue
 
         pass_over(first, first + part.begin, self.keys, self.values)
         zeros = ptx.zeros(64, dim), None if self.d_slopes_gmem is None else ptx.zeros(64), arrays().start()
-        dq, d_slope, held = lax.fori_loop(part.begin, part.end, step, zeros)
+        residue = None if self.centres_gmem is None else ptx.zeros(64, 8)
+        dq, d_slope, held, residue = lax.fori_loop(part.begin, part.end, step, (*zeros, residue))
         for slot in slots:
             slot.release()
         pass_over(first + part.end, end, self.keys, self.values)
 
         place, count = self.results_of(self.tile(number), consumer)
         arrays().finish(held)
-        dq = without_padding(dq)
+        dq = without_padding(dq if residue is None else self.centred(number, dq, residue.sum(axis=1)))
         dq = dq if self.schedule.spec.raw_dq else (dq * scorer.scale).astype(dtype)
         ptx.store_rows(*ptx.from_place(self.dq_gmem, place), count, dq)
         if d_slope is not None:
             ptx.store_column(*ptx.from_place(self.d_slopes_gmem, place), count, d_slope)
         self.tiles[number].release()
         return end
+
+    def centred(self, number: Index, dq: jax.Array, residue: jax.Array) -> jax.Array:
+        """Takes out each row's sum of dS times the keys' centre, in pieces that fit the registers."""
+        slot, pieces = self.key_centres[number].wait(), []
+        for left in range(0, dq.shape[1], 64):
+            piece = dq[:, left : left + 64]
+            centre = ptx.read_across(slot.ref.at[pl.ds(left, piece.shape[1])])
+            pieces.append(ptx.settle(piece - softmax.across(residue, piece) * centre))
+        slot.release()
+        return jnp.concatenate(pieces, axis=1)

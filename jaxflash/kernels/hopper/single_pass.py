@@ -13,11 +13,15 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxflash.indices import Index
-from jaxflash.kernels.hopper import ptx
+from jaxflash.kernels.hopper import centres, ptx
+from jaxflash.kernels.hopper.kernel import Role, with_idle_warps
 from jaxflash.kernels.hopper.key_tiles import KeyKernel
-from jaxflash.kernels.hopper.rings import WARPGROUP, Ring, Slots
+from jaxflash.kernels.hopper.rings import PRODUCER, WARPGROUP, Ring, Slots
 from jaxflash.kernels.hopper.rowwise import DELTA
+from jaxflash.kernels.hopper.schedule import Tile
 from jaxflash.kernels.hopper.tuning import KeyTiles
+
+_IDLE_WARPS = WARPGROUP - PRODUCER
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,6 +31,7 @@ class SinglePass(KeyKernel):
     name = "jaxflash_backward"
     dq_gmem: Any
     d_scores: Ring
+    centred_keys: Ring | None = None
 
     @classmethod
     def rings(cls, sizes: KeyTiles, k: Any, v: Any) -> dict[str, Slots]:
@@ -50,10 +55,11 @@ class SinglePass(KeyKernel):
         corner, count = ptx.uniform(corner), ptx.uniform(tile.sequence.q.stop - origin)
         k_slot, v_slot = self.keys[number].wait(), self.values[number].wait()
         k, v = k_slot.factor(dim).rows(skip, 64), v_slot.factor(v_dim).rows(skip, 64)
+        dq_keys = k_slot if self.centred_keys is None else self.centred_keys[number].wait()
 
         def start_dq(step: Index, due: Any) -> ptx.Pending:
             d_scores = self.d_scores[step].wait(when=due).matrix().columns(top, 64)
-            return ptx.matmul(d_scores.T, k_slot.matrix().columns(left, 64), needed=due)
+            return ptx.matmul(d_scores.T, dq_keys.matrix().columns(left, 64), needed=due)
 
         def add_dq(step: Index, dq: jax.Array, due: Any) -> None:
             self.d_scores[step].release(when=due)
@@ -81,7 +87,8 @@ class SinglePass(KeyKernel):
             else:
                 kept, weights = ptx.settle((here.dropped(weights).astype(dtype), scores.to_products(weights)))
             d_scores = here.d_scores(weights, d_weights.result(), delta()).astype(dtype)
-            v_slot.release(when=step == end - 1)
+            for slot in (v_slot,) if dq_keys is k_slot else (k_slot, v_slot):
+                slot.release(when=step == end - 1)
 
             shared, owed, due = self.d_scores[step], jnp.maximum(step - 1, first), step > first
             early = None if self.sizes.tight else start_dq(owed, due)
@@ -100,6 +107,45 @@ class SinglePass(KeyKernel):
 
         dk, dv = lax.fori_loop(first, end, block, (ptx.zeros(64, dim), ptx.zeros(64, v_dim)))
         add_dq(end - 1, start_dq(end - 1, True).result(), True)
-        k_slot.release()
+        dq_keys.release()
         self.write_dv(number, skip, dv)
         self.write_dk(number, skip, dk)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class CentredSinglePass(SinglePass):
+    """Makes dQ from the keys less their centre, which the producer's idle warps work out once a tile."""
+
+    centres_gmem: Any
+    key_centres: Ring
+
+    @classmethod
+    def rings(cls, sizes: KeyTiles, k: Any, v: Any) -> dict[str, Slots]:
+        rings = super().rings(sizes, k, v)
+        return rings | {
+            "keys": dataclasses.replace(rings["keys"], readers=rings["keys"].readers + _IDLE_WARPS),
+            "centred_keys": dataclasses.replace(rings["keys"], writers=_IDLE_WARPS),
+            "key_centres": centres.slots(k.shape[-1], _IDLE_WARPS),
+        }
+
+    @classmethod
+    def roles(cls, sizes: Any) -> list[Role]:
+        return with_idle_warps(super().roles(sizes), "centre_keys")
+
+    def fetch_with_keys(self, number: Index, tile: Tile, kv_head: Index) -> None:
+        extras, kv_heads = self.schedule.extras, self.k_gmem.shape[2]
+        centres.fetch(self.key_centres[number], self.centres_gmem, tile, extras, kv_head, kv_heads)
+
+    def centre_keys(self, _: Index) -> None:
+        def one(number: Index, _: None) -> None:
+            assert self.centred_keys is not None
+            self.tiles[number].release()
+            keys, centre = self.keys[number].wait(), self.key_centres[number].wait()
+            centred = self.centred_keys[number].acquire()
+            ptx.subtract_vector(keys.ref, centre.ref, centred.ref, _IDLE_WARPS)
+            ptx.commit_writes()
+            centred.publish()
+            keys.release()
+            centre.release()
+
+        self.follow(one, None)

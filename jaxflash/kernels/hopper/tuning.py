@@ -106,6 +106,11 @@ SINGLE_PASS: list[Row[KeyTiles | None]] = [
     Row(128, 128, 1536, KeyTiles(queries=64, slots=(2, 1, 1))),
     Row(256, 256, 0, None),
 ]
+# The centred keys take the room of K's second slot.
+CENTRED_SINGLE_PASS = [
+    row._replace(tiles=row.tiles and dataclasses.replace(row.tiles, slots=(row.tiles.slots[0], 1, 1)))
+    for row in SINGLE_PASS
+]
 QUERY_PASS = [
     Row(64, 64, 0, QueryTiles(consumers=3, keys=64, slots=(2, 4, 4))),
     Row(128, 128, 768, QueryTiles(consumers=2, keys=128, slots=(1, 3, 2))),

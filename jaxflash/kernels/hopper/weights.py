@@ -35,12 +35,17 @@ def may_reuse_peak(spec: Spec, extras: Extras) -> bool:
     return extras.bias is None and (not by_distance or spec.causal or spec.mask_function is not None)
 
 
+def partial_row_sums(tile: jax.Array) -> jax.Array:
+    """Each row's sum in 8 parts, two a thread, which takes no shuffle."""
+    return functools.reduce(jnp.add, [tile[:, i : i + 8] for i in range(0, tile.shape[1], 8)])
+
+
 def _powers(scores: Scores, shift: jax.Array) -> jax.Array:
     return scores.base.exp(scores.values * scores.factor - softmax.across(shift, scores.values))
 
 
 class Weights(NamedTuple):
-    """`values = exp(scores - peak)`, and their `sums` over each row in 8 parts, two a thread."""
+    """`values = exp(scores - peak)`, and their `partial_row_sums`."""
 
     values: jax.Array
     sums: jax.Array
@@ -48,8 +53,7 @@ class Weights(NamedTuple):
 
     @staticmethod
     def _of(values: jax.Array, peak: jax.Array) -> "Weights":
-        parts = [values[:, i : i + 8] for i in range(0, values.shape[1], 8)]
-        return Weights(values, functools.reduce(jnp.add, parts), peak)
+        return Weights(values, partial_row_sums(values), peak)
 
     @staticmethod
     def online(scores: Scores, peak: jax.Array) -> tuple["Weights", jax.Array]:

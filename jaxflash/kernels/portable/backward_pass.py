@@ -18,7 +18,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxflash import softmax
+from jaxflash import centring, softmax
 from jaxflash.block_lists import BlockLists
 from jaxflash.indices import Index
 from jaxflash.kernels.portable.bias_pass import bias_pass
@@ -30,6 +30,14 @@ from jaxflash.kernels.portable.tiles import Tiles, choose_tiles
 from jaxflash.spec import Extras, Gradients, Saved, Spec
 
 type _Pair = tuple[jax.Array, jax.Array]
+
+
+class _Sums(NamedTuple):
+    """For each query. The `residue` is its sum of dS, which only rounding makes. See `centring.py`."""
+
+    dq: jax.Array
+    d_slope: jax.Array
+    residue: jax.Array
 
 
 class _KeyGradients[T](NamedTuple):
@@ -44,6 +52,7 @@ def _dq_kernel(
     lists: BlockLists | None,
     operands: Operands[Tensor],
     saved: Saved,
+    centres: Tensor | None,
     sums: _KeyGradients[Tensor] | None,
     terms: RowTerms[Tensor],
     dq: Tensor,
@@ -68,7 +77,7 @@ def _dq_kernel(
         lambda x, y: x.store(batch, head, queries, tile=y), terms, RowTerms(shift, minus_delta, origin)
     )
 
-    def visit(keys: Block, acc: _Pair) -> _Pair:
+    def visit(keys: Block, acc: _Sums) -> _Sums:
         k_tile, v_tile = (
             x.load(batch, program.without_padding(keys, kv_head, group), kv_head) for x in (k, v)
         )
@@ -85,10 +94,18 @@ def _dq_kernel(
             sums.dv.add(
                 batch, keys, kv_head, tile=tile.gain(weighted_sum(spec, tile.dropped(weights).T, d_out_tile))
             )
-        d_slope = acc[1] if d_slopes is None else acc[1] + tile.d_slope(d_scores)
-        return acc[0] + weighted_sum(spec, d_products, k_tile), d_slope
+        return _Sums(
+            acc.dq + weighted_sum(spec, d_products, k_tile),
+            acc.d_slope if d_slopes is None else acc.d_slope + tile.d_slope(d_scores),
+            acc.residue
+            if centres is None
+            else acc.residue + d_products.astype(k_tile.dtype).sum(1, jnp.float32),
+        )
 
-    dq_tile, d_slope = program.walk(visit, (jnp.zeros(q_tile.shape, jnp.float32), jnp.zeros_like(shift)))
+    zeros = _Sums(jnp.zeros(q_tile.shape, jnp.float32), jnp.zeros_like(shift), jnp.zeros_like(shift))
+    dq_tile, d_slope, residue = program.walk(visit, zeros)
+    if centres is not None:
+        dq_tile -= residue[:, None] * centres.load(batch, program.sequence.number, kv_head)[None, :]
     dq.store(*here, tile=dq_tile if spec.raw_dq else dq_tile * scorer.scale)
     if d_slopes is not None:
         d_slopes.store(*here, tile=d_slope)
@@ -163,12 +180,16 @@ def backward(
     learned = {number: extras.score_arrays[number].data for number in spec.learned_arrays}
     d_arrays = {number: jnp.zeros(x.shape, jnp.float32) for number, x in learned.items()}
 
+    centres = None
+    if centring.applies(spec, extras, d_lse):
+        centres = centring.key_centres(spec, k, extras, heads // k.shape[2])
+
     tiles = choose_tiles("dq", q, v, extras, interpret)
     sums, terms, dq, d_slopes, d_arrays = launch(
         functools.partial(_dq_kernel, spec, tiles),
         extras,
         lists_for(spec, extras, q, k, tiles),
-        (operands, Saved(out, lse, None, d_lse, lse_error)),
+        (operands, Saved(out, lse, None, d_lse, lse_error), centres),
         (
             jax.tree.map(jnp.zeros_like, of_keys) if interpret else None,
             RowTerms(term, term, None if lse_error is None else term),

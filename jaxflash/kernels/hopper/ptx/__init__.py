@@ -5,6 +5,7 @@ takes its place in the Mosaic interpreter. A tile is an array of 64 rows held by
 layout of a wgmma accumulator; a column is an array with one value for each of those rows.
 """
 
+from jaxflash.kernels.hopper.ptx.centres import load_spread, store_spread, subtract_vector, sum_spread
 from jaxflash.kernels.hopper.ptx.elements import OPERATIONS, add_at, no_sums, read_at, run_node, send_sums
 from jaxflash.kernels.hopper.ptx.fp8 import to_fp8, transpose
 from jaxflash.kernels.hopper.ptx.gather import (
@@ -122,6 +123,7 @@ __all__ = [
     "load_chunks",
     "load_column",
     "load_rows",
+    "load_spread",
     "look_up",
     "matmul",
     "no_sums",
@@ -146,7 +148,10 @@ __all__ = [
     "store_entries",
     "store_record",
     "store_rows",
+    "store_spread",
     "store_value",
+    "subtract_vector",
+    "sum_spread",
     "threads",
     "to_fp8",
     "transpose",

@@ -106,6 +106,8 @@ def flat(x: Any) -> jax.Array:
 def _in_kernel_dtype(name: str, x: Any) -> Any:
     if name in ("mask", "block_kinds") or (name == "bias" and x.dtype in (jnp.bfloat16, jnp.float16)):
         return x
+    if name.endswith("segment_ids"):
+        return ids_to_int32(x)
     return x.astype(jnp.float32) if name in REAL + DESCALES else to_int32(x)
 
 
@@ -114,6 +116,18 @@ def to_int32(x: Any) -> Any:
     if not np.can_cast(x.dtype, np.int32):
         x = x.clip(max(np.iinfo(x.dtype).min, INT32.min), INT32.max)
     return x.astype(np.int32)
+
+
+def ids_to_int32(x: Any) -> Any:
+    """Narrows ids. Saturating would join all that are too large, such as hashes, so those are `fold`ed."""
+    if not np.can_cast(x.dtype, np.int32):
+        x = jnp.where(x < 0, -1, fold(x).astype(np.int32))
+    return x.astype(np.int32)
+
+
+def fold(ids: Any) -> Any:
+    """Hashes wide integers of any kind of array to 31 bits. Those that have no more stay as they are."""
+    return (ids + (ids >> 31) * 0x61C88647) & INT32.max
 
 
 def missing_columns(x: Any) -> int:

@@ -4,8 +4,10 @@ Each row of dS sums to 0, so `dQ = dS K = dS (K - c)` for any vector c. But `dOÂ
 output, which leaves the row a small sum, and dQ that sum times the keys' mean. Keys often share a mean of
 many deviations, and the error then exceeds dQ itself. With c near that mean it cancels.
 
-Any c is right in exact arithmetic, so a few samples serve. It is their mean, shortened until it brings each
-of them closer to 0. Keys without a common direction get c = 0, and so do keys among which lies garbage.
+Any c is right in exact arithmetic, so a few samples serve. It is their mean, shortened until it reaches no
+further than any of them. So keys without a common direction get c = 0, and so do keys among which lies
+garbage. The first key is always a sample: it is often an attention sink, which takes most of the weight
+and need not share the mean.
 """
 
 from typing import Any
@@ -31,11 +33,16 @@ def applies(spec: Spec, extras: Extras, d_lse: Any) -> bool:
 
 
 def sampled(keys: Rows, sample: Index) -> tuple[Index, jax.Array]:
-    """A sample's key, and whether it exists. They spread from the second key on: the first may be a sink."""
+    """A sample's key, and whether it exists. They spread evenly from the first key to the last."""
     count = keys.stop - keys.start
-    step, spare = divide(jnp.maximum(count - 2, 0), SAMPLES - 1)
-    key = jnp.where(count > SAMPLES, 1 + sample * step + jnp.minimum(sample, spare), sample)
+    step, spare = divide(jnp.maximum(count - 1, 0), SAMPLES - 1)
+    key = jnp.where(count > SAMPLES, sample * step + jnp.minimum(sample, spare), sample)
     return keys.start + key, key < count
+
+
+def product_of_absent(sample: Index) -> jax.Array:
+    """What stands in for the product of a sample that is padding. If the first is, the sink is unknown."""
+    return jnp.where(sample == 0, 0.0, jnp.inf)
 
 
 def factor_on_sum(count: jax.Array, least_product: jax.Array, square: jax.Array) -> jax.Array:
@@ -45,7 +52,7 @@ def factor_on_sum(count: jax.Array, least_product: jax.Array, square: jax.Array)
         least_product: the least dot product of a sample with the sum of the others.
         square: that of the sum with itself.
     """
-    share = 2 * least_product * count * count / ((count - 1) * square)
+    share = least_product * count * count / ((count - 1) * square)
     return jnp.where((count > 1) & (share > 0), jnp.minimum(share, 1.0) / count, 0.0)
 
 
@@ -58,6 +65,8 @@ def key_centres(spec: Spec, k: jax.Array, extras: Extras, group: int) -> jax.Arr
     exists &= keys_exist(extras, batch, head, group, lambda data, *plane: entry(data, *plane, 0, key))
     samples = jnp.where(exists[..., None], k[batch, keys.first + key, head], 0).astype(jnp.float32)
     total = samples.sum(-2)
-    products = jnp.where(exists, (samples * (total[..., None, :] - samples)).sum(-1), jnp.inf)
+    products = jnp.where(
+        exists, (samples * (total[..., None, :] - samples)).sum(-1), product_of_absent(sample)
+    )
     factor = factor_on_sum(exists.sum(-1, jnp.float32), products.min(-1), (total * total).sum(-1))[..., None]
     return jnp.where(factor > 0, factor * total, 0.0)

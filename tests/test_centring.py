@@ -37,7 +37,7 @@ def with_means(problem):
         pytest.param(dense(1600, dtype=jnp.float16, kv_starts=[70], kv_lengths=[1500]), id="fp16-lengths"),
         pytest.param(packed([0, 9, 9, 200, 330], heads=(4, 2), dims=(256, 256), causal=True), id="packed"),
         pytest.param(
-            dense(200, segment_ids=documents([(-1, 30), (0, 90), (1, 60), (-1, 20)])), id="segments"
+            dense(200, segment_ids=documents([(0, 90), (-1, 30), (1, 60), (-1, 20)])), id="segments"
         ),
         pytest.param(dense(200, bias=normal(200, 200), alibi_slopes=slopes(1), **dropout(0.1)), id="options"),
     ],
@@ -62,10 +62,10 @@ def test_keys_that_a_row_does_not_see_do_not_spoil_its_gradient(backend, garbage
 
 @interpret
 def test_the_centre_is_near_the_mean_or_zero(backend):
-    """By head: a mean, none, a mean behind a sink, a mean with NaN in a sample, and one with NaN in padding."""
+    """By head: a mean, none, one that the first key lacks, NaN in a sample, and NaN in padding."""
     k, mean = normal(2, 100, 5, 72), 10 * normal(72)
     k[:, :, [0, 2, 3, 4]] += mean
-    k[:, 0, 2], k[:, 1, 3], k[:, 90:, 4] = -mean, np.nan, np.nan
+    k[:, 0, 2], k[:, 7, 3], k[:, 90:, 4] = -mean, np.nan, np.nan
     k = k.astype(jnp.bfloat16)
     spec, *operands = dense_call(k, k, k, mask=np.arange(100) < 90, kv_lengths=[100, 1])
 
@@ -80,5 +80,5 @@ def test_the_centre_is_near_the_mean_or_zero(backend):
         return found.reshape(2, 5, 72)
 
     found, of_one_key = np.asarray(find(*operands))
-    np.testing.assert_allclose(found[[0, 2, 4]], np.tile(mean, (3, 1)), atol=1.2)
-    assert not found[[1, 3]].any() and not of_one_key.any()
+    np.testing.assert_allclose(found[[0, 4]], np.tile(mean, (2, 1)), rtol=0.05, atol=1)
+    assert not found[[1, 2, 3]].any() and not of_one_key.any()

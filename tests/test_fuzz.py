@@ -35,7 +35,7 @@ def test_by_direct_launch(name):
 
 
 @pytest.mark.gpu_too
-@pytest.mark.parametrize("name", ["dense-dropout", "packed-d128-causal", "paged-packed-alibi"])
+@pytest.mark.parametrize("name", ["dense-holes", "dense-dropout", "packed-d128-causal", "paged-packed-alibi"])
 def test_the_portable_kernels(name):
     portable = dataclasses.replace(
         CONFIGURATIONS[name], fixed=CONFIGURATIONS[name].fixed | {"backend": "portable"}

@@ -1,9 +1,11 @@
-"""Padding that segment ids or a mask mark. `check` fills it with NaN."""
+"""What segment ids or a mask keep apart. `check` fills their padding with NaN."""
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
+import jaxflash
 from tests.problems import check, dense, documents, dropout, in_fp8, judge, normal, poisoned, run, slopes
 
 interpret = pytest.mark.interpret
@@ -64,3 +66,13 @@ def test_hard_case_40_queries_that_a_mask_leaves_no_key(backend):
     exists = SCATTERED[0] >= 0
     problem = dense(300, lse_gradient=True, mask=exists[:, None] & np.tri(300, dtype=bool))
     judge(problem, run(poisoned(problem, (~exists[None], np.zeros((1, 300), bool))), backend))
+
+
+@pytest.mark.parametrize("dtype", [np.int64, np.uint32])
+def test_ids_too_large_for_an_int32_stay_apart(dtype):
+    ids = documents([(0, 5), (1, 5), (2, 5), (3, 5)])
+    wide = np.array([1, 2**31, 2**31 + 1, 2**40 + 1 if dtype is np.int64 else 2**32 - 1], dtype)[ids]
+    q, k, v = dense(20).arrays[:3]
+    with jax.enable_x64():
+        out = jaxflash.attention(q, k, v, segment_ids=jnp.asarray(wide))
+    np.testing.assert_array_equal(out, jaxflash.attention(q, k, v, segment_ids=ids))

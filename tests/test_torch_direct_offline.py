@@ -122,6 +122,7 @@ def test_the_first_call_compiles_the_kernels_of_all_sizes(call):
         ("packed", (16, 4096, 4096)),
         ("contiguous cache", (4, 1, 4096)),
         pytest.param("dense", (2, 512, 512), marks=pytest.mark.slow),
+        pytest.param("segments", (2, 500, 500), marks=pytest.mark.slow),
         pytest.param("tables", (2, 500, 500), marks=pytest.mark.slow),
         pytest.param("fp8, dense", (2, 4096, 4096), marks=pytest.mark.slow),
         pytest.param("fp8, packed", (16, 4096, 4096), marks=pytest.mark.slow),

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from jaxflash.call import fold
 from jaxflash.ops.appending import Layout, Tokens
 from jaxflash.spec import Extras, Saved, Spec
 from torch_bridge import dlpack, xla
@@ -61,7 +62,7 @@ def forward(
     spec: Spec, q: torch.Tensor, k: torch.Tensor, v: Any, extras: Extras, into: Buffers = ()
 ) -> Sequence[torch.Tensor]:
     """`(out, lse)`, and the lse's error if `Spec.gives_lse_error`."""
-    spec, gpu = leaving_room(spec, q), direct_gpu(q.device)
+    spec, extras, gpu = leaving_room(spec, q), _with_narrow_ids(extras), direct_gpu(q.device)
     if gpu and direct().serves(spec, q, k, v, extras):
         return _deliver(direct().forward(gpu, spec, q, k, v, extras, into), into)
     _refuse_capture(q.device)
@@ -84,6 +85,7 @@ def backward(
             "torch.no_grad()."
         )
     spec, gpu = leaving_room(_as_deterministic_as_asked(spec), q), direct_gpu(q.device)
+    extras = _with_narrow_ids(extras)
     if gpu and direct().serves(spec, q, k, v, extras):
         return _deliver(direct().backward(gpu, spec, q, k, v, extras, saved, into), into)
     _refuse_capture(q.device)
@@ -116,6 +118,23 @@ def reason_to_copy(cache: torch.Tensor, backend: Any = None) -> str | None:
     if on_hopper and direct_gpu(cache.device):
         return direct().obstacle(cache) if cache.numel() else None
     return dlpack.reason_to_copy(cache)
+
+
+def _with_narrow_ids(extras: Extras) -> Extras:
+    """As `ids_to_int32`."""
+    if extras.q_segment_ids is None:
+        return extras
+
+    def narrow(ids: torch.Tensor) -> torch.Tensor:
+        if ids.dtype is torch.int32 or ids.itemsize < 4:
+            return ids
+        ids = ids.long()
+        return (fold(ids) | ids >> 63).int()
+
+    q_ids, is_shared = narrow(extras.q_segment_ids), extras.kv_segment_ids is extras.q_segment_ids
+    return extras._replace(
+        q_segment_ids=q_ids, kv_segment_ids=q_ids if is_shared else narrow(extras.kv_segment_ids)
+    )
 
 
 def _as_deterministic_as_asked(spec: Spec) -> Spec:

@@ -173,7 +173,16 @@ class _Drawing:
             Sequence((b, slice(n)), (b, slice(start, stop)), self.range(at, at + n), self.range(start, stop))
             for b, (n, at, start, stop) in enumerate(rows)
         ]
+        if self.how.has("holes"):
+            sequences = self.with_holes(sequences, queries, keys)
         return torch_bridge.flash_attn, (batch, queries), (batch, keys), sequences
+
+    def with_holes(self, sequences, queries, keys):
+        """Leaves out rows anywhere, singly and in runs, by giving them a negative segment id."""
+        present = [self.patchy(len(sequences), 1, n)[:, 0] for n in (queries, keys)]
+        self.options["segment_ids"] = tuple(x.int() - 1 for x in present)
+        rows = ([x.nonzero()[:, 0] for x in sides] for sides in zip(*present, strict=True))
+        return [Sequence((b, i), (b, j), i + keys - queries, j) for b, (i, j) in enumerate(rows)]
 
     def packed(self, q_counts, kv_counts):
         q_rows, queries = self.packing("cu_seqlens_q", q_counts)

@@ -51,6 +51,7 @@ CONFIGURATIONS = {
     "dense-softcap-alibi-sinks": C("dense", "alibi_slopes sinks", {"softcap": 5.0}, (4, 2), D128),
     "dense-bias": C("dense", "bias", CAUSAL),
     "dense-mask-segments": C("dense", "mask segment_ids", {}, (2, 2), D128),
+    "dense-holes": C("dense", "holes", {}, (2, 1), D128),
     "dense-dropout": C("dense", "dropout_key", CAUSAL | {"dropout_rate": 0.3}),
     "dense-fp8": C("dense", "lengths descales", CAUSAL, (2, 1), D128, FP8),
     "packed-d64": C("packed", "lengths d_lse", {"out_dtype": torch.float32}, dtype=HALF),

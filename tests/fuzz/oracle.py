@@ -104,7 +104,7 @@ def _attend(number, sequence, given, rounds_to_fp8):
         scores = scores + given["bias"][number]
     if "alibi_slopes" in given:
         scores = scores - given["alibi_slopes"][number, :, None, None] * ahead.abs()
-    scores = scores.masked_fill(~_visible(number, ahead, given), -math.inf)
+    scores = scores.masked_fill(~_visible(number, sequence, ahead, given), -math.inf)
 
     # The sink is one more column. Without one, a row that sees no key gets a column that only it uses.
     empty = scores.isinf().all(-1, keepdim=True)
@@ -126,12 +126,12 @@ def _attend(number, sequence, given, rounds_to_fp8):
     return out.transpose(0, 1), (lse if "sinks" in given else lse.masked_fill(empty[..., 0], -math.inf)).T
 
 
-def _visible(number, ahead, given):
+def _visible(number, sequence, ahead, given):
     left, right = given.get("window", (math.inf, math.inf))
     visible = (-left <= ahead) & (ahead <= (0 if given.get("causal") else right))
     if "segment_ids" in given:
         q_ids, kv_ids = given["segment_ids"]
-        visible = visible & (q_ids[number, :, None] == kv_ids[number])
+        visible = visible & (q_ids[sequence.queries][:, None] == kv_ids[sequence.keys])
     return visible & given["mask"][number] if "mask" in given else visible
 
 

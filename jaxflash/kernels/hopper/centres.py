@@ -1,4 +1,4 @@
-"""`centring.key_centres` as a kernel, with a warp for each centre, and their way into other kernels."""
+"""`centring.key_centres` as a kernel, with a warp for each centre."""
 
 import functools
 from typing import Any
@@ -13,7 +13,7 @@ from jaxflash import centring
 from jaxflash.indices import Index, divide, unravel
 from jaxflash.kernels.hopper import ptx
 from jaxflash.kernels.hopper.launching import Launch
-from jaxflash.kernels.hopper.rings import WARPGROUP, Slot, Slots
+from jaxflash.kernels.hopper.rings import WARPGROUP
 from jaxflash.kernels.hopper.schedule import Tile
 from jaxflash.padding import keys_exist, mask_of_keys
 from jaxflash.sequences import broadcast_index, read_sequence
@@ -54,26 +54,14 @@ def _centre(operands: Any, _: Any, centres: Any) -> None:
     flags, samples = zip(*map(load, range(centring.SAMPLES)), strict=True)
     total = [functools.reduce(jnp.add, column) for column in zip(*samples, strict=True)]
     products = (
-        jnp.where(exists, dot(x, map(jnp.subtract, total, x)), jnp.inf)
-        for exists, x in zip(flags, samples, strict=True)
+        jnp.where(exists, dot(x, map(jnp.subtract, total, x)), centring.product_of_absent(sample))
+        for sample, (exists, x) in enumerate(zip(flags, samples, strict=True))
     )
     count = functools.reduce(jnp.add, (jnp.where(exists, 1.0, 0.0) for exists in flags))
     factor = centring.factor_on_sum(count, functools.reduce(jnp.minimum, products), dot(total, total))
     ptx.store_spread(centres, number, [jnp.where(factor > 0, factor * x, 0.0) for x in total])
 
 
-def slots(dim: int, readers: int) -> Slots:
-    """A ring of centres that takes one kilobyte. Each is as wide as a slot of keys."""
-    width = pl.cdiv(dim, 64) * 64
-    return Slots(min(256 // width, 2), (width,), jnp.float32, readers)
-
-
-def fetch(slot: Slot, centres: Any, tile: Tile, extras: Extras, kv_head: Index, kv_heads: int) -> None:
-    """Fills a slot with the centre of a tile's keys."""
-    number, dim = (
-        (tile.batch * extras.sequences + tile.sequence.number) * kv_heads + kv_head,
-        centres.shape[1],
-    )
-    ptx.fetch_vector(centres, number * dim, dim, slot.acquire().ref, 0.0)
-    slot.full.await_copies()
-    slot.publish()
+def row_of(tile: Tile, extras: Extras, kv_head: Index, kv_heads: int) -> Index:
+    """Where the centre of a tile's keys lies."""
+    return (tile.batch * extras.sequences + tile.sequence.number) * kv_heads + kv_head

@@ -110,6 +110,9 @@ class KeyKernel(Kernel):
         """How many heads of queries a lane has."""
         return self.q_gmem.shape[2] // self.schedule.lanes
 
+    def kv_head(self, tile: Tile) -> Index:
+        return divide(tile.lane, self.schedule.lanes // self.k_gmem.shape[2])[0]
+
     def block(self, left: Index) -> tuple[Index, Index]:
         """The block of the span, and the head of the lane, for the step that has `left` steps after it.
 
@@ -147,7 +150,7 @@ class KeyKernel(Kernel):
 
         def fetch(number: Index, tile: Tile, claim: Claim, first: Index) -> tuple[Index, Index]:
             steps = tile.span.blocks * self.heads
-            kv_head = divide(tile.lane, schedule.lanes // self.k_gmem.shape[2])[0]
+            kv_head = self.kv_head(tile)
             place = tile.batch, tile.sequence.kv.first + tile.top, kv_head
             for source in (self.k_gmem, self.v_gmem):
                 ptx.prefetch_rows(source, place, schedule.tile_rows)
@@ -160,7 +163,6 @@ class KeyKernel(Kernel):
                 extent = extents.of_keys(schedule, tile, kv_head, group, tile.top, count, True)
                 self.keys[number].acquire().fetch(self.k_gmem, place, extent)
                 self.values[number].acquire().fetch(self.v_gmem, place, extent)
-                self.fetch_with_keys(number, tile, kv_head)
 
             def step(visit: Index, _: None) -> None:
                 fetch_block(first + visit, tile, steps - 1 - visit)
@@ -169,9 +171,6 @@ class KeyKernel(Kernel):
             return claim.during(steps, step, None)[0], first + steps
 
         self.announce(fetch, jnp.int32(0))
-
-    def fetch_with_keys(self, number: Index, tile: Tile, kv_head: Index) -> None:
-        """Whatever else a subclass needs once a tile."""
 
     def each_tile(self, differentiate: Callable[[Index, Index, Index], None]) -> None:
         """A consumer's loop: `differentiate(number, first, end)` for each tile and its steps."""

@@ -13,7 +13,7 @@ from jaxflash.indices import Index
 from jaxflash.kernels.hopper import centres, ptx, tuning
 from jaxflash.kernels.hopper.array_sums import ArraySums, empty_sums
 from jaxflash.kernels.hopper.query_tiles import GradientKernel
-from jaxflash.kernels.hopper.rings import WARPGROUP, Ring, Slots, pass_over
+from jaxflash.kernels.hopper.rings import WARPGROUP, Ring, Slot, Slots, pass_over
 from jaxflash.kernels.hopper.rowwise import DELTA, SHIFT, RowTile, count_terms, row_terms, weights_of_rows
 from jaxflash.kernels.hopper.schedule import Claim, Tile
 from jaxflash.kernels.hopper.scoring import Patch
@@ -59,9 +59,10 @@ class _QueryPass(GradientKernel):
 
     @classmethod
     def rings(cls, sizes: tuning.QueryTiles, k: Any, v: Any) -> dict[str, Slots]:
-        return super().rings(sizes, k, v) | {
-            "key_centres": centres.slots(k.shape[-1], WARPGROUP * sizes.consumers)
-        }
+        """The centres get one kilobyte, which is all that the largest tiles leave."""
+        width = pl.cdiv(k.shape[-1], 64) * 64
+        key_centres = Slots(min(256 // width, 2), (width,), jnp.float32, WARPGROUP * sizes.consumers)
+        return super().rings(sizes, k, v) | {"key_centres": key_centres}
 
     def produce(self, producer: Index) -> None:
         def fetch(number: Index, tile: Tile, claim: Claim, step: Index) -> tuple[Index, Index]:
@@ -78,11 +79,17 @@ class _QueryPass(GradientKernel):
 
             ticket, _ = claim.during(tile.span.blocks, block, None)
             if self.centres_gmem is not None:
-                head = self.schedule.extras, self.scoring.kv_head(tile), self.k_gmem.shape[2]
-                centres.fetch(self.key_centres[number], self.centres_gmem, tile, *head)
+                self.fetch_centre(self.key_centres[number].acquire(), tile)
             return ticket, step + tile.span.blocks
 
         self.announce(fetch, jnp.int32(0))
+
+    def fetch_centre(self, slot: Slot, tile: Tile) -> None:
+        *_, kv_heads, dim = self.k_gmem.shape
+        row = centres.row_of(tile, self.schedule.extras, self.scoring.kv_head(tile), kv_heads)
+        ptx.fetch_vector(self.centres_gmem, row * dim, dim, slot.ref, 0.0)
+        slot.full.await_copies()
+        slot.publish()
 
     def consume(self, consumer: Index) -> None:
         self.follow(lambda number, first: self.differentiate(consumer, number, first), jnp.int32(0))

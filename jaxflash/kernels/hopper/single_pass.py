@@ -18,7 +18,6 @@ from jaxflash.kernels.hopper.kernel import Role, with_idle_warps
 from jaxflash.kernels.hopper.key_tiles import KeyKernel
 from jaxflash.kernels.hopper.rings import PRODUCER, WARPGROUP, Ring, Slots
 from jaxflash.kernels.hopper.rowwise import DELTA
-from jaxflash.kernels.hopper.schedule import Tile
 from jaxflash.kernels.hopper.tuning import KeyTiles
 
 _IDLE_WARPS = WARPGROUP - PRODUCER
@@ -117,7 +116,6 @@ class CentredSinglePass(SinglePass):
     """Makes dQ from the keys less their centre, which the producer's idle warps work out once a tile."""
 
     centres_gmem: Any
-    key_centres: Ring
 
     @classmethod
     def rings(cls, sizes: KeyTiles, k: Any, v: Any) -> dict[str, Slots]:
@@ -125,27 +123,22 @@ class CentredSinglePass(SinglePass):
         return rings | {
             "keys": dataclasses.replace(rings["keys"], readers=rings["keys"].readers + _IDLE_WARPS),
             "centred_keys": dataclasses.replace(rings["keys"], writers=_IDLE_WARPS),
-            "key_centres": centres.slots(k.shape[-1], _IDLE_WARPS),
         }
 
     @classmethod
     def roles(cls, sizes: Any) -> list[Role]:
         return with_idle_warps(super().roles(sizes), "centre_keys")
 
-    def fetch_with_keys(self, number: Index, tile: Tile, kv_head: Index) -> None:
-        extras, kv_heads = self.schedule.extras, self.k_gmem.shape[2]
-        centres.fetch(self.key_centres[number], self.centres_gmem, tile, extras, kv_head, kv_heads)
-
     def centre_keys(self, _: Index) -> None:
         def one(number: Index, _: None) -> None:
             assert self.centred_keys is not None
-            self.tiles[number].release()
-            keys, centre = self.keys[number].wait(), self.key_centres[number].wait()
-            centred = self.centred_keys[number].acquire()
-            ptx.subtract_vector(keys.ref, centre.ref, centred.ref, _IDLE_WARPS)
+            tile = self.tile(number)
+            row = centres.row_of(tile, self.schedule.extras, self.kv_head(tile), self.k_gmem.shape[2])
+            keys, centred = self.keys[number].wait(), self.centred_keys[number].acquire()
+            ptx.subtract_vector(keys.ref, self.centres_gmem.at[row], centred.ref, _IDLE_WARPS)
             ptx.commit_writes()
             centred.publish()
             keys.release()
-            centre.release()
+            self.tiles[number].release()
 
         self.follow(one, None)

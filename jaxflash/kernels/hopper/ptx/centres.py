@@ -51,29 +51,31 @@ def store_spread(ref: Any, row: Index, values: list[jax.Array]) -> None:
 
 def _subtract_vector(source: Any, vector: Any, target: Any, warps: int) -> None:
     largest = float(jnp.finfo(target.dtype).max)
-    target[...] = jnp.clip(source[...] - vector[...].astype(target.dtype), -largest, largest)
+    padded = jnp.pad(vector[...], (0, source.shape[1] - vector.shape[0])).astype(target.dtype)
+    target[...] = jnp.clip(source[...] - padded, -largest, largest)
 
 
 @twin(_subtract_vector)
 def subtract_vector(source: Any, vector: Any, target: Any, warps: int) -> None:
-    """Copies a 16-bit slot, less an fp32 vector in each row. wgmma may read it after `commit_writes`.
+    """Copies a 16-bit slot, less an fp32 vector from global memory in each row, for `commit_writes`.
 
     The last `warps` of a warpgroup call it, and eight lanes take a row of a panel. fp16 saturates, or a
     hidden key could become infinite.
     """
     (height, columns), kind = source.shape, HALVES[source.dtype.name]
-    words = "{x0, x1, x2, x3}"
+    words, dim = "{x0, x1, x2, x3}", vector.shape[0]
 
     def subtract(source: Pointer, vector: Pointer, target: Pointer) -> Iterator[str]:
         yield """
-            .reg .b32 piece, first, row, at, from, x<4>, c<4>, limit; .reg .f32 low, high; .reg .pred more;
+            .reg .b32 piece, first, row, at, from, x<4>, c<4>, limit; .reg .b64 own; .reg .pred more;
             mov.b32 first, %tid.x; not.b32 first, first;
             and.b32 piece, first, 7; bfe.u32 first, first, 3, 4;"""
         for panel in range(columns // 64):
-            yield f"mad.lo.s32 at, piece, 32, {vector};"
-            for i in range(4):
-                yield f"ld.shared.v2.f32 {{low, high}}, [at + {256 * panel + 8 * i}];"
-                yield f"cvt.rn.{kind}x2.f32 c{i}, high, low;"
+            yield f"mad.wide.u32 own, piece, 32, {vector}; setp.lt.s32 more, piece, {dim // 8 - 8 * panel};"
+            for i in (0, 2):
+                yield f"""mov.b32 x0, 0; mov.b32 x1, 0; mov.b32 x2, 0; mov.b32 x3, 0;
+                    @more ld.global.nc.v4.b32 {words}, [own + {256 * panel + 8 * i}];
+                    cvt.rn.{kind}x2.f32 c{i}, x1, x0; cvt.rn.{kind}x2.f32 c{i + 1}, x3, x2;"""
             yield f"""
                 mov.b32 row, first; again{panel}: .pragma "nounroll";
                 xor.b32 at, row, piece; and.b32 at, at, 7; shl.b32 at, at, 4;
@@ -87,4 +89,4 @@ def subtract_vector(source: Any, vector: Any, target: Any, warps: int) -> None:
                 st.shared.v4.b32 [at + {panel * height * ROW_BYTES}], {words};
                 add.s32 row, row, {4 * warps}; setp.lt.s32 more, row, {height}; @more bra.uni again{panel};"""
 
-    asm(subtract, source, vector, target)
+    asm(subtract, source, vector, target, read_only=True)

@@ -68,14 +68,14 @@ def dot_product_attention(
         precision: below the highest, float32 may be multiplied in TF32. None follows
             `jax.default_matmul_precision` where that is set, and is otherwise the highest.
         module: must be None, since there are no attention weights to sow.
-        is_causal: query `i` sees keys 0 to `i`, as in Flax, also when the lengths differ.
+        is_causal: hides the keys after a query's position.
         input_positions: must be None.
         force_fp32_for_softmax: the softmax is in fp32 either way.
         qk_attn_weights_einsum: must be None.
         attn_weights_value_einsum: must be None.
-        q_offset: the first query's position among the keys. By default it is a `BlockMask`'s own, or 0 with
-            `is_causal` or equal lengths. A single query with a mask array, as in decoding, stands at the last
-            key that the mask shows.
+        q_offset: the first query's position among the keys. By default it is a `BlockMask`'s own. A single
+            query with a mask array, as in decoding, stands at the last key that the mask shows. Otherwise it
+            is 0 with equal lengths, or with `is_causal` and several queries, as in Flax.
         segment_ids, window, scale, softcap, alibi_slopes, sinks, score_mod, backend: as in
             `jaxflash.attention`.
         deterministic_gradients: what `jaxflash.attention` calls `deterministic`.
@@ -109,10 +109,10 @@ def dot_product_attention(
     shown = None if mask is None or callable(mask) else jnp.asarray(mask, bool)
     if q_offset is None and isinstance(mask, BlockMask):
         q_offset = mask.q_offset
-    if q_offset is None and is_causal:
+    if q_offset is None and is_causal and query.shape[-3:-2] != (1,):
         q_offset = 0
     elif q_offset is None and (
-        callable(mask) or any(x is not None for x in (window, alibi_slopes, score_mod))
+        is_causal or callable(mask) or any(x is not None for x in (window, alibi_slopes, score_mod))
     ):
         q_offset = _position_of_queries(query, key, shown)
     dtype = jnp.result_type(query, key, value) if dtype is None else dtype
@@ -145,12 +145,13 @@ def _position_of_queries(query: jax.Array, key: jax.Array, mask: jax.Array | Non
     """While Flax decodes, it passes the whole cache, and only its mask tells how full that is."""
     *batch, queries, heads, _ = query.shape
     keys = key.shape[-3]
-    if queries == keys:
+    if queries == keys or keys == 0:
         return 0
     if queries != 1 or mask is None:
         raise ValueError(
-            f"With {queries} queries and {keys} keys, window, alibi_slopes and functions need a q_offset: "
-            "the position of the first query among the keys."
+            f"With {queries} queries and {keys} keys, {'is_causal, ' * (queries == 1)}window, alibi_slopes "
+            "and functions need a q_offset: the position of the first query among the keys. "
+            "A decoding step may pass on the mask that Flax builds instead."
         )
     check_broadcasts("mask", mask, (*batch, heads, 1, keys), "[*batch, heads, q, kv]")
     return jnp.where(mask, jnp.arange(keys)[None, None], 0).max((-3, -2, -1), initial=0)
@@ -227,6 +228,9 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
         `window` replaces the module's own, and here its bounds may be traced. `mask` may be a function,
         also while decoding.
         """
+        decode = self.decode if kwargs.get("decode") is None else kwargs["decode"]
+        if decode and q_offset is None and self.cache_index is not None:
+            q_offset = self.cache_index[...]
         options = {
             "bias": bias,
             "segment_ids": segment_ids,
@@ -270,6 +274,5 @@ class _AttentionFn:
             if (filled := kwargs.get("mask")) is not None:
                 last = jnp.where(filled, jnp.arange(filled.shape[-1]), 0).max(initial=0)
                 mask_function = masks.and_masks(mask_function, lambda b, h, q, kv: kv <= last)
-                kwargs.setdefault("q_offset", last)
             kwargs["mask"] = mask_function
         return dot_product_attention(*args, **dict(self.options) | kwargs)

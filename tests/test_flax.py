@@ -364,3 +364,56 @@ def test_other_unsupported_options_raise():
         jaxflash.flax.dot_product_attention(q, q, q, precision="F64_F64_F64")
     with pytest.raises(TypeError, match="scale is fixed in the module"):
         trace_nnx({"scale": np.ones(())}, {})
+
+
+def decode_by(kind, tokens, **options):
+    """The whole causal forward of a module, and the same rows decoded one by one."""
+    attention_fn = functools.partial(jaxflash.flax.dot_product_attention, **options)
+    steps = np.split(tokens, tokens.shape[-2], -2)
+    if kind == "linen":
+        module = linen.MultiHeadDotProductAttention(
+            HEADS, attention_fn=functools.partial(attention_fn, is_causal=True)
+        )
+        decoder = module.clone(decode=True)
+        variables = jax.jit(decoder.init)(jax.random.key(0), normal(*tokens.shape[:-2], ROWS, WIDTH))
+        step, rows = jax.jit(functools.partial(decoder.apply, mutable="cache")), []
+        for token in steps:
+            row, cache = step(variables, token)
+            variables, rows = variables | cache, [*rows, row]
+        return jax.jit(module.apply)(variables, tokens), np.concatenate(rows, -2)
+    if kind == "nnx":
+        module = nnx.MultiHeadAttention(HEADS, WIDTH, attention_fn=attention_fn, **fixed())
+    else:
+        module = jaxflash.flax.MultiHeadAttention(HEADS, WIDTH, **options | fixed())
+    module.init_cache((*tokens.shape[:-2], ROWS, WIDTH))
+    run = nnx.jit(lambda module, x, decode: module(x, decode=decode, is_causal=True), static_argnums=2)
+    return run(module, tokens, False), np.concatenate([run(module, token, True) for token in steps], -2)
+
+
+@pytest.mark.parametrize(
+    ("batch", "options"),
+    [((2,), {}), ((), {"window": (2, 0), "alibi_slopes": SLOPES})],
+    ids=["plain", "window and alibi"],
+)
+@pytest.mark.parametrize("kind", ["linen", "nnx", "jaxflash"])
+def test_hard_case_43_causal_decoding_gives_the_rows_of_the_whole_sequence(kind, batch, options):
+    whole, rows = decode_by(kind, normal(*batch, 5, WIDTH), **options)
+    np.testing.assert_allclose(rows, whole, atol=1e-4)
+
+
+def test_hard_case_43_the_module_keeps_its_place_when_a_mask_hides_the_newest_keys():
+    tokens, shown = normal(2, 6, WIDTH), (np.arange(ROWS) % 4 < np.array([[2], [1]]))[:, None, None]
+    module = jaxflash.flax.MultiHeadAttention(HEADS, WIDTH, window=(2, 0), **fixed())
+    whole = nnx.jit(lambda module: module(tokens, decode=False, mask=shown[..., :6]))(module)
+    module.init_cache((2, ROWS, WIDTH))
+    step = nnx.jit(lambda module, token: module(token, decode=True, mask=shown))
+    rows = np.concatenate([step(module, tokens[:, [i]]) for i in range(6)], axis=1)
+    np.testing.assert_allclose(rows, whole, atol=1e-4)
+
+
+def test_hard_case_43_one_causal_query_without_a_mask_needs_its_place():
+    q, k = normal(1, HEADS, 8), normal(ROWS, HEADS, 8)
+    with pytest.raises(ValueError, match=r"is_causal.* need a q_offset"):
+        jaxflash.flax.dot_product_attention(q, k, k, is_causal=True)
+    first = jaxflash.flax.dot_product_attention(q, k, k, is_causal=True, q_offset=0)
+    np.testing.assert_allclose(first, k[:1], atol=1e-6)

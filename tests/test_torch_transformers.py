@@ -14,8 +14,18 @@ import transformers
 from transformers import AutoModel, AutoModelForCausalLM, AutoModelForSeq2SeqLM, AutoTokenizer, masking_utils
 
 from tests.tensors import DEVICE, one_worker
-from torch_bridge import huggingface, keywords, predicates, register_transformers, visibility
-from torch_bridge.visibility import Visibility, describe_mask
+from torch_bridge import (
+    huggingface,
+    keywords,
+    mask_interface,
+    model_calls,
+    packing,
+    predicates,
+    register_transformers,
+    visibility,
+)
+from torch_bridge.mask_interface import describe_mask
+from torch_bridge.visibility import Visibility
 
 pytestmark = one_worker
 DTYPE, DIM = (torch.bfloat16, 64) if DEVICE == "cuda" else (torch.float32, 16)
@@ -664,6 +674,7 @@ def test_asking_for_the_weights_warns():
 def test_only_registering_needs_transformers(monkeypatch):
     for name in [name for name in sys.modules if name.partition(".")[0] == "transformers"]:
         monkeypatch.setitem(sys.modules, name, None)
-    *_, module = (runpy.run_path(x.__file__) for x in (keywords, predicates, visibility, huggingface))
+    files = keywords, predicates, packing, visibility, mask_interface, model_calls, huggingface
+    *_, module = (runpy.run_path(x.__file__) for x in files)
     with pytest.raises(ImportError, match="needs transformers 5"):
         module["register_transformers"]()

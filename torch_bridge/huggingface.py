@@ -8,9 +8,10 @@ import torch
 
 from torch_bridge.functions import flash_attn, varlen_attention
 from torch_bridge.keywords import dropped_keywords, eager_keywords, namespaces
-from torch_bridge.visibility import Visibility, can_read, describe_mask
-
-NAME = "pallas"  # transformers gives any name with "flash", "sdpa" or "flex_attention" in it their meaning.
+from torch_bridge.mask_interface import describe_mask
+from torch_bridge.model_calls import NAME, watch_packing
+from torch_bridge.packing import can_read, running, sequence_ids
+from torch_bridge.visibility import Visibility
 
 
 def register_transformers() -> None:
@@ -24,31 +25,46 @@ def register_transformers() -> None:
     AttentionInterface.register(NAME, attention)
     AttentionMaskInterface.register(NAME, describe_mask)
     torch.compiler.assume_constant_result(eager_keywords)  # Dynamo cannot trace it. Marking imports Dynamo.
-    _explain_attention_tables(PreTrainedModel)
+    _prepare_models(PreTrainedModel)
 
 
-def _explain_attention_tables(base: Any) -> None:
-    """Some models look their attention class up in a table of their own, where `NAME` would be a KeyError.
+def _prepare_models(base: Any) -> None:
+    """Prepares each model that takes `NAME`, for which transformers has no hook.
 
-    transformers has no hook for that, so this wraps the check that a model makes before it builds its layers.
-    The error is an entry in the table, as other parts of the same model may take `NAME`.
+    A model checks its attention's name before it builds its layers and when it is switched, but not when it
+    is unpickled.
     """
-    check = base.get_correct_attn_implementation
-    if hasattr(check, "explains_attention_tables"):
+    check, restore = base.get_correct_attn_implementation, base.__setstate__
+    if hasattr(check, "prepares_models"):
         return
 
     @functools.wraps(check)
     def checked(model: torch.nn.Module, *args: Any, **kwargs: Any) -> str:
         name = check(model, *args, **kwargs)
         if name == NAME:
-            for namespace in namespaces(type(model)):
-                for table in namespace.values():
-                    if type(table) is dict and isinstance(table.get("eager"), type):
-                        table.setdefault(NAME, functools.partial(_refuse_table, table))
+            _explain_attention_tables(model)
+            watch_packing(model, base)
         return name
 
-    vars(checked)["explains_attention_tables"] = True
-    base.get_correct_attn_implementation = checked
+    @functools.wraps(restore)
+    def restored(model: torch.nn.Module, state: dict[str, Any]) -> None:
+        restore(model, state)
+        if getattr(state.get("config"), "_attn_implementation", None) == NAME:
+            watch_packing(model, base)
+
+    vars(checked)["prepares_models"] = True
+    base.get_correct_attn_implementation, base.__setstate__ = checked, restored
+
+
+def _explain_attention_tables(model: torch.nn.Module) -> None:
+    """Some models look their attention class up in a table of their own, where `NAME` would be a KeyError.
+
+    The error is an entry in the table, as other parts of the same model may take `NAME`.
+    """
+    for namespace in namespaces(type(model)):
+        for table in namespace.values():
+            if type(table) is dict and isinstance(table.get("eager"), type):
+                table.setdefault(NAME, functools.partial(_refuse_table, table))
 
 
 def _refuse_table(table: dict[str, Any], /, *_: Any, **__: Any) -> NoReturn:
@@ -110,6 +126,10 @@ def attention(
         _check_fits(seen, q.shape[1], k.shape[1])
         if position_ids is not None and cu_seq_lens_q is None:
             seen = seen.packed_by(position_ids)
+        elif cu_seq_lens_q is not None and seen.among_keys and k.shape[1] > q.shape[1]:
+            packed = seen.split_at(cu_seq_lens_q, cu_seq_lens_k)
+            if packed is not seen:
+                seen, cu_seq_lens_q, cu_seq_lens_k = packed, None, None
     else:
         seen = Visibility((q.shape[0], 1, q.shape[1], k.shape[1]), q.dtype, q.device)
         if attention_mask is None:
@@ -124,7 +144,9 @@ def attention(
             raise TypeError(
                 f"A 4-D attention_mask must hold booleans or floats, but has dtype {attention_mask.dtype}."
             )
-        if attention_mask is not None and cu_seq_lens_q is not None and k.shape[1] > q.shape[1]:
+        if cu_seq_lens_q is None:
+            _check_unpacked(module, q.shape[1])
+        elif attention_mask is not None and k.shape[1] > q.shape[1]:
             _check_keys_are_packed(module, cu_seq_lens_q, cu_seq_lens_k)
 
     if indices is not None:
@@ -165,9 +187,7 @@ def _attend(
     if cu_q is not None and bias is None and not seen.is_ragged:
         return varlen_attention(q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1), cu_q, cu_k, **options)
     if cu_seq_lens_q is not None:
-        seen = _within_sequences(
-            seen, _sequence_ids(cu_q, q), _sequence_ids(cu_q if cu_k is None else cu_k, k)
-        )
+        seen = _within_sequences(seen, q, k, cu_seq_lens_q, cu_seq_lens_q if cu_k is None else cu_k)
     return flash_attn(
         q,
         k,
@@ -211,12 +231,10 @@ def _selected_keys(module: torch.nn.Module, indices: torch.Tensor, mask: Any, ke
     return selected.scatter_(-1, columns, True)[..., :keys]
 
 
-def _sequence_ids(cu_seqlens: Any, x: torch.Tensor) -> torch.Tensor:
-    tokens = torch.arange(x.shape[0] * x.shape[1], dtype=cu_seqlens.dtype, device=x.device)
-    return torch.searchsorted(cu_seqlens.to(x.device), tokens, right=True, out_int32=True).view(x.shape[:2])
-
-
-def _within_sequences(seen: Visibility, q_ids: torch.Tensor, kv_ids: torch.Tensor) -> Visibility:
+def _within_sequences(
+    seen: Visibility, q: torch.Tensor, k: torch.Tensor, cu_q: torch.Tensor, cu_k: torch.Tensor
+) -> Visibility:
+    q_ids, kv_ids = (sequence_ids(cu, x.shape[0], x.shape[1], x.device) for cu, x in ((cu_q, q), (cu_k, k)))
     if seen.segment_ids is not None:  # Both ids rise along a row, so their sum changes where either does.
         q_ids, kv_ids = q_ids + seen.segment_ids[0], kv_ids + seen.segment_ids[1]
     return seen.with_segments(q_ids, kv_ids)
@@ -240,3 +258,17 @@ def _check_keys_are_packed(module: torch.nn.Module, cu_q: torch.Tensor, cu_k: to
             f"{type(module).__name__} attends to more keys than cu_seq_lens_k counts, so "
             f'"{NAME}" cannot tell which sequence they are of. Pad the batch instead of packing it.'
         )
+
+
+def _check_unpacked(module: torch.nn.Module, queries: int) -> None:
+    """For a layer that gets neither a `Visibility` nor offsets, and so would let packed documents mix."""
+    packing = running.packing
+    if packing is None or packing.heeded or not packing.is_about(getattr(module, "config", packing.config)):
+        return
+    if packing.position_ids is not None and packing.position_ids.shape[-1:] == (queries,):
+        packing.refuse_restarts(
+            f"position_ids restart, but the model of {type(module).__name__} makes its masks without "
+            f'transformers\' mask functions, so "{NAME}" cannot keep packed documents apart.'
+        )
+        if can_read(packing.position_ids):  # Later layers need not wait.
+            packing.heeded = True

@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 import torch
 from torch.utils._pytree import tree_map_only
 
-from torch_bridge.predicates import Pattern, recognise
+from torch_bridge.packing import Packing, can_read, changes, find_restarts, note_documents, sequence_ids
 
 
 @dataclasses.dataclass(eq=False)
@@ -28,6 +28,11 @@ class Visibility:
     segment_ids: tuple[torch.Tensor, torch.Tensor] | None = None
     mask: torch.Tensor | None = None
     cu_seqlens: torch.Tensor | None = None  # Says what `segment_ids` do, of the flattened batch.
+    # What it takes to split the rows into documents.
+    among_keys: bool = False  # Whether the queries are known to be the keys from `q_offset` on.
+    present: torch.Tensor | None = None  # `[batch, keys]`, from the `attention_mask`.
+    chunk_size: int | None = None  # Of the chunks that `segment_ids` number.
+    settled: bool = False  # Whether its documents are known, so that no layer need look for them.
     # The `position_ids` that a layer last saw, and this mask with their packing, if they have any.
     _restarts: "tuple[torch.Tensor, Visibility | None] | None" = None
 
@@ -43,47 +48,124 @@ class Visibility:
         unpacked_ids = self.segment_ids is not None and self.cu_seqlens is None
         return self.kv_lengths is not None or self.mask is not None or unpacked_ids
 
+    def settle(self) -> "Visibility":
+        """A copy that is `settled`. Dynamo cannot trace `dataclasses.replace` in a checkpointed layer."""
+        seen = Visibility(self.shape, self.dtype, self.device, self.causal, self.window, self.q_offset)
+        seen.kv_starts, seen.kv_lengths, seen.mask = self.kv_starts, self.kv_lengths, self.mask
+        seen.among_keys, seen.present, seen.chunk_size = self.among_keys, self.present, self.chunk_size
+        seen.segment_ids, seen.cu_seqlens, seen.settled = self.segment_ids, self.cu_seqlens, True
+        return seen
+
     def with_segments(
         self, q_ids: torch.Tensor, kv_ids: torch.Tensor, cu_seqlens: torch.Tensor | None = None
     ) -> "Visibility":
-        """A copy with other segments. Dynamo cannot trace `dataclasses.replace` in a checkpointed layer."""
-        seen = Visibility(self.shape, self.dtype, self.device, self.causal, self.window, self.q_offset)
-        seen.kv_starts, seen.kv_lengths, seen.mask = self.kv_starts, self.kv_lengths, self.mask
+        seen = self.settle()
         seen.segment_ids, seen.cu_seqlens = (q_ids, kv_ids), cu_seqlens
         return seen
 
-    def packed(self, documents: torch.Tensor) -> "Visibility":
-        """This mask within the runs of equal numbers in `documents`, `[batch, tokens]`."""
+    def split(self, documents: torch.Tensor, cu_seqlens: torch.Tensor | None = None) -> "Visibility":
+        """This mask within `documents`, `[batch, queries]`, which count up from 0 in each row.
+
+        Keys that were cached before belong to document 0. `cu_seqlens` say the same of the flattened batch.
+        """
+        _, _, queries, keys = self.shape
         ids = documents.to(torch.int32)
-        cu_seqlens = None
-        if can_read(ids):
-            starts = _changes(ids).flatten()
+        if self.segment_ids is not None and self.chunk_size is not None:  # Chunks start anew in a document.
+            index, starts = torch.arange(queries, device=self.device), changes(ids)
+            places = index - torch.where(starts, index, 0).cummax(-1).values
+            later = ((places % self.chunk_size == 0) & (ids > 0)).cumsum(-1, dtype=torch.int32)
+            q_ids, kv_ids = self.segment_ids
+            last, later_keys = q_ids[:, -1:], self._at_keys(later)
+            return self.with_segments(
+                torch.where(later > 0, last + later, q_ids),
+                torch.where(later_keys > 0, last + later_keys, kv_ids),
+            )
+        if self.segment_ids is not None:  # Both ids rise along a row, so their sum changes where either does.
+            return self.with_segments(self.segment_ids[0] + ids, self.segment_ids[1] + self._at_keys(ids))
+        if queries != keys or self.is_ragged:
+            return self.with_segments(ids, self._at_keys(ids))
+        if cu_seqlens is None and can_read(ids):
+            starts = changes(ids).flatten()
             cu_seqlens = torch.cat([starts, starts.new_ones(1)]).nonzero().flatten().to(torch.int32)
         return self.with_segments(ids, ids, cu_seqlens)
 
-    def packed_by(self, position_ids: torch.Tensor) -> "Visibility":
-        """This mask with a new sequence wherever `position_ids` restart, if it is causal and has no padding.
+    def split_at(self, cu_q: torch.Tensor, cu_k: torch.Tensor | None) -> "Visibility":
+        """This mask within the sequences that `cu_q` cuts the flattened queries into.
 
-        transformers tells the mask function of that only in some models, and only without a cache.
+        It stays as it is if `cu_k` places a cache's keys too. A collator's counts only the new tokens.
         """
         batch, _, queries, keys = self.shape
-        if not self.causal or self.segment_ids is not None or queries != keys or queries == 1:
+        if keys != queries and cu_k is not None and cu_k is not cu_q and self._counts_cache(cu_q, cu_k):
             return self
-        if position_ids.ndim != 2 or position_ids.shape[1] != queries:
+        ids = sequence_ids(cu_q, batch, queries, self.device)
+        if can_read(ids) and len(cu_q) > batch + 1:
+            note_documents()
+        return self.split(ids - ids[:, :1], cu_q.to(self.device))
+
+    def restarts(self, position_ids: torch.Tensor | None, may_repeat: bool) -> torch.Tensor | None:
+        """`find_restarts` among the queries, or None if `position_ids` are not one for each."""
+        batch, _, queries, keys = self.shape
+        if position_ids is None or queries == 1 or position_ids.shape[-1:] != (queries,):
+            return None
+        if position_ids.ndim > 2 or (position_ids.ndim == 2 and len(position_ids) not in (1, batch)):
+            return None
+        real = self.present
+        if real is not None and queries != keys:
+            index = torch.arange(queries, device=self.device) + self._first_query()
+            real = real.gather(1, index.clamp(0, keys - 1).expand(batch, -1))
+        return find_restarts(position_ids.to(self.device).expand(batch, -1), real, may_repeat)
+
+    def restarted(self, restarts: torch.Tensor, found: bool | None = None) -> "Visibility | None":
+        """This mask with a document from each of `restarts` on. None if the host sees that there is none."""
+        if can_read(restarts):
+            if not (restarts.any() if found is None else found):
+                return None
+            note_documents()
+        return self.split(restarts.cumsum(-1))
+
+    def packed_as(self, packing: Packing) -> "Visibility":
+        """This mask of self-attention, within the documents that the call of a model names."""
+        if self.settled or not (self.among_keys or self.shape[2] == self.shape[3]):
             return self
-        if not can_read(position_ids):
-            restarts = _restarts(position_ids, batch)
-            if self.kv_starts is not None and self.kv_lengths is not None:  # They may hide nothing.
-                restarts = restarts & (self.kv_lengths - self.kv_starts == keys).all()
-            if self.mask is not None:
-                restarts = restarts & self.mask.all()
-            return self.packed(restarts.cumsum(-1))
-        if self.is_ragged:
+        if packing.cu_seq_lens_q is not None:
+            return self.split_at(packing.cu_seq_lens_q, packing.cu_seq_lens_k)
+        restarts = self.restarts(packing.position_ids, packing.may_repeat)
+        return self if restarts is None else self.restarted(restarts) or self.settle()
+
+    def packed_by(self, position_ids: torch.Tensor) -> "Visibility":
+        """The same for the `position_ids` of a layer, which may also be one of cross attention."""
+        if self.settled or not self.among_keys:
             return self
-        if self._restarts is None or self._restarts[0] is not position_ids:
-            restarts = _restarts(position_ids, batch)
-            self._restarts = position_ids, self.packed(restarts.cumsum(-1)) if restarts[:, 1:].any() else None
-        return self._restarts[1] or self
+        remembers = can_read(position_ids)  # A checkpointed layer must change nothing while it is compiled.
+        if remembers and self._restarts is not None and self._restarts[0] is position_ids:
+            return self._restarts[1] or self
+        restarts = self.restarts(position_ids, self.present is not None)
+        packed = None if restarts is None else self.restarted(restarts)
+        if remembers:
+            self._restarts = position_ids, packed
+        return packed or self
+
+    def _counts_cache(self, cu_q: torch.Tensor, cu_k: torch.Tensor) -> bool:
+        if can_read(cu_k):
+            return bool(cu_k[-1] != cu_q[-1])
+        expected = not isinstance(self.q_offset, torch.Tensor) and bool(self.q_offset)
+        torch._assert_async(
+            (cu_k[-1] != cu_q[-1]) == expected,
+            "In a compiled call, cu_seq_lens_k must count all keys of a dynamic cache, but only the new ones "
+            "of a static cache.",
+        )
+        return expected
+
+    def _first_query(self) -> Any:
+        return self.q_offset[:, None] if isinstance(self.q_offset, torch.Tensor) else self.q_offset
+
+    def _at_keys(self, ids: torch.Tensor) -> torch.Tensor:
+        """From an id for each query to one for each key. Earlier keys get 0, and later ones the last id."""
+        batch, _, queries, keys = self.shape
+        if queries == keys:
+            return ids
+        index = (torch.arange(keys, device=self.device) - self._first_query()).expand(batch, -1)
+        return torch.where(index < 0, 0, ids.gather(1, index.clamp(0, queries - 1)))
 
     def additive(self, rows: slice | None = None) -> torch.Tensor:
         """The mask of some or all queries: 0 where a key is seen, and the dtype's lowest number elsewhere."""
@@ -162,118 +244,9 @@ for _name in (
     setattr(Visibility, f"__{_name}__", _on_additive(f"__{_name}__"))
 
 
-def describe_mask(
-    batch_size: int,
-    q_length: int,
-    kv_length: int,
-    q_offset: torch.Tensor | int = 0,
-    kv_offset: int = 0,
-    *,
-    mask_function: Callable[..., Any],
-    attention_mask: torch.Tensor | Visibility | None = None,
-    allow_is_causal_skip: bool = True,
-    use_vmap: bool = False,
-    dtype: torch.dtype = torch.float32,
-    device: torch.device | str = "cpu",
-    **_: Any,
-) -> Visibility:
-    """The mask function for `AttentionMaskInterface`. The offsets place the first query and key."""
-    if isinstance(attention_mask, Visibility):  # `generate` made it ahead of the forward.
-        return attention_mask
-    if attention_mask is not None and attention_mask.ndim != 2:
-        raise ValueError(
-            f"attention_mask has shape {tuple(attention_mask.shape)}, "
-            "but must be [batch, keys] or [batch, heads, queries, keys]."
-        )
-    # A decode step over a static cache. It may be compiled, so only tensors' values may differ from the last.
-    steady = q_length == 1 and not allow_is_causal_skip
-    pattern = None if use_vmap else recognise(mask_function)  # `use_vmap` marks a model's own overlay.
-    seen = Visibility((batch_size, 1, q_length, kv_length), dtype, torch.device(device))
-    if pattern is None or not _fits_kernels(pattern, q_length, kv_length):
-        from transformers.masking_utils import sdpa_mask
-
-        pattern = Pattern()
-        sizes = batch_size, q_length, kv_length, q_offset, kv_offset
-        seen.mask = sdpa_mask(
-            *sizes, mask_function, allow_is_causal_skip=False, use_vmap=use_vmap, device=device
-        )
-
-    seen.causal, seen.window = pattern.causal, pattern.window
-    if seen.has_positions:
-        offset = q_offset - kv_offset
-        if steady or isinstance(offset, torch.Tensor):  # A copy: the cache counts on in place.
-            offset = (torch.zeros(batch_size, dtype=torch.int32, device=device) + offset).to(torch.int32)
-        seen.q_offset = offset
-    if attention_mask is not None:
-        _hide_padding(seen, attention_mask[:, kv_offset : kv_offset + kv_length], steady)
-    if pattern.chunks is not None and pattern.documents is not None:
-        starts, size = pattern.chunks
-        places = torch.arange(q_length, device=device) if pattern.positions is None else pattern.positions
-        ids = (_changes(pattern.documents) | _changes((places - starts[:, None]) // size)).cumsum(-1).int()
-        return seen.with_segments(ids, ids)
-    if pattern.chunks is not None:
-        starts, size = pattern.chunks
-        q_ids, kv_ids = (
-            ((torch.arange(length, device=device) + first - starts[:, None]) // size).to(torch.int32)
-            for length, first in ((q_length, q_offset), (kv_length, kv_offset))
-        )
-        seen.segment_ids = q_ids, kv_ids
-    return seen if pattern.documents is None else seen.packed(pattern.documents)
-
-
-def _fits_kernels(pattern: Pattern, queries: int, keys: int) -> bool:
-    """Whether the pattern's packing is of self-attention, and its positions differ as the indices do.
-
-    They do where positions rise by one within each packed sequence. transformers finds the sequences by that
-    rule, so a trace, which cannot look, relies on it.
-    """
-    documents, positions = pattern.documents, pattern.positions
-    if documents is None:
-        return positions is None
-    if not documents.shape[1] == queries == keys:
-        return False
-    if positions is None or not can_read(positions):
-        return True
-    return bool(((positions.diff() == 1) | (documents.diff() != 0)).all())
-
-
-def _hide_padding(seen: Visibility, present: torch.Tensor, steady: bool) -> None:
-    """Bounds each row's keys, and adds a mask only for holes between the bounds."""
-    keys = seen.shape[-1]
-    present = torch.nn.functional.pad(present.bool(), (0, keys - present.shape[-1]))  # A cache's free slots.
-    index = torch.arange(keys, dtype=torch.int32, device=present.device)
-    ends = torch.where(present, index + 1, 0).amax(-1)
-    starts = torch.where(present, index, ends[:, None]).amin(-1)
-    padded = holes = True
-    if can_read(present):
-        count, spanned = torch.stack([present.sum(), (ends - starts).sum()]).tolist()
-        padded, holes = count < present.numel(), count < spanned
-    if padded or steady:
-        seen.kv_starts, seen.kv_lengths = starts, ends
-    if holes:
-        present = present[:, None, None, :]
-        seen.mask = present if seen.mask is None else seen.mask & present
-
-
-def _changes(ids: torch.Tensor) -> torch.Tensor:
-    """Where a run of equal numbers starts in each row of `ids`."""
-    return ids.diff(prepend=ids[:, :1] - 1) != 0
-
-
-def _restarts(position_ids: torch.Tensor, batch: int) -> torch.Tensor:
-    return (position_ids == position_ids.amin(-1, keepdim=True)).expand(batch, -1)
-
-
 def _is_whole(index: slice) -> bool:
     return index.start in (None, 0) and index.stop is None and index.step is None
 
 
 def _by_row(x: Any) -> Any:
     return x.view(-1, 1, 1, 1) if isinstance(x, torch.Tensor) else x
-
-
-def can_read(x: torch.Tensor) -> bool:
-    """Whether the host may wait for `x`: not while compiling, exporting or capturing a graph."""
-    from transformers.utils.import_utils import is_tracing
-
-    return not is_tracing(x)

@@ -346,6 +346,54 @@ def test_seqused_k_and_alibi_serve_inference_and_refuse_training(packed):
 
 
 @pytest.mark.usefixtures("active")
+@pytest.mark.parametrize("name", ["seqused_k", "alibi_slopes"])
+def test_a_compiled_call_refuses_training_with_what_the_backward_is_not_given(name):
+    q, k, v, _ = inputs()
+    option = offsets(ROWS - 1, 40) if name == "seqused_k" else torch.ones(HEADS, device=DEVICE)
+
+    def attend(q):
+        arguments = None, None, ROWS, ROWS, 0.0, True, False
+        return aten._flash_attention_forward(q, k, v, *arguments, **{name: option})[0]
+
+    torch.compiler.reset()
+    compiled = torch.compile(attend, backend="aot_eager", fullgraph=True)
+    assert torch.equal(compiled(q), attend(q))
+    with pytest.raises(RuntimeError, match="gradients would be wrong"):
+        compiled(q.requires_grad_())
+
+
+@pytest.mark.parametrize("compiled", [False, True], ids=["eager", "compiled"])
+def test_restoring_stops_the_backward_of_a_forward_with_dropout(compiled):
+    q, k, v, d_out = inputs()
+    torch.compiler.reset()
+    attend = operator(dropout_p=RATE, is_causal=True)
+    attend = torch.compile(attend, backend="aot_eager", fullgraph=True) if compiled else attend
+    override = sdpa.override(DEVICE.upper())
+    finished, waiting = (attend(q.requires_grad_(), k, v) for _ in range(2))
+    finished.backward(d_out)
+    with pytest.warns(UserWarning, match="1 forward.* with dropout"):
+        override.remove()
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        waiting.backward(d_out)
+
+
+@pytest.mark.skipif(DEVICE == "cuda", reason="a failed assertion on the device ends the CUDA context")
+@pytest.mark.usefixtures("active")
+def test_the_backward_takes_a_copy_of_its_dropout_state_but_not_pytorchs():
+    q, k, v, d_out = inputs()
+    arguments = None, None, ROWS, ROWS, RATE, True
+    out, lse, state, unused, _ = aten._flash_attention_forward(q, k, v, *arguments, False)
+
+    def backward(state):
+        return aten._flash_attention_backward(d_out, q, k, v, out, lse, *arguments, state, unused)
+
+    assert all(map(torch.equal, backward(state), backward(state.clone())))
+    for seed_and_offset in ([0, 0], [7, 128]):
+        with pytest.raises(RuntimeError, match="was activated between"):
+            backward(torch.tensor(seed_and_offset, dtype=torch.uint64))
+
+
+@pytest.mark.usefixtures("active")
 def test_what_the_operators_cannot_express_raises():
     q, k, v, _ = inputs()
     with pytest.raises(ValueError, match="block_table needs seqused_k"):

@@ -15,9 +15,8 @@ from torch import Tensor
 from torch.nn.attention import register_flash_attention_impl
 
 from jaxflash.spec import DESCALES
-from torch_bridge import raw, sdpa_priority, serving
+from torch_bridge import raw, sdpa_dropout, sdpa_priority, serving
 from torch_bridge.arguments import result_dtype
-from torch_bridge.dropout import draw_dropout_key
 from torch_bridge.fa2 import pages, probabilities, results, scheduling
 
 
@@ -52,13 +51,29 @@ def override(dispatch_key: str = "CUDA") -> Override:
     if hasattr(torch.ops.aten, "_flash_attention_forward_no_dropout_inplace"):  # From torch 2.12 on.
         kernels["_flash_attention_forward_no_dropout_inplace"] = flash_forward_into
     with contextlib.ExitStack() as changes:
+        changes.callback(sdpa_dropout.spoil_waiting_states)
         library = torch.library.Library("aten", "IMPL", dispatch_key)
         changes.callback(library._destroy)
         for name, kernel in kernels.items():
             # Between two graphs of a compiled function, Dynamo would try to trace the kernel.
             library.impl(name, torch.compiler.disable(kernel))
+        _guard_gradients(changes, f"Autograd{dispatch_key}")
         sdpa_priority.put_flash_first(changes)
         return Override(changes.pop_all())
+
+
+def _guard_gradients(changes: contextlib.ExitStack, dispatch_key: str) -> None:
+    """Refuses gradients while tracing too, since a compiled forward cannot tell that a backward follows."""
+    stock = torch.library.get_kernel(torch.ops.aten._flash_attention_forward.default, dispatch_key)
+
+    @torch.compiler.disable
+    def guarded(keys: torch.DispatchKeySet, *args: Any, **options: Any) -> Any:
+        _refuse_gradients(args[:3], [options.get(x) for x in ("seqused_k", "alibi_slopes", "block_table")])
+        return stock.call_boxed(keys, *args, **options)
+
+    library = torch.library.Library("aten", "IMPL", dispatch_key)
+    changes.callback(library._destroy)
+    library.impl("_flash_attention_forward", guarded, with_keyset=True)
 
 
 def flash_forward(
@@ -88,15 +103,14 @@ def flash_forward(
     the descales of q, k and v.
     """
     _check(query, cum_seq_q, cum_seq_k if block_table is None else cum_seq_q)
-    if seqused_k is not None or alibi_slopes is not None or block_table is not None:
-        _refuse_gradients(query, key, value)
+    _refuse_gradients((query, key, value), (seqused_k, alibi_slopes, block_table))
     options: dict[str, Any] = {"scale": scale, "alibi_slopes": alibi_slopes}
     options |= dict(zip(DESCALES, descales, strict=False))
     options |= _band(is_causal, window_size_left, window_size_right)
     *batch, rows, heads, _ = query.shape
     out = _new_output(query, value) if out is None else out
     lse = query.new_empty((*batch, heads, rows), dtype=torch.float32)
-    rng_state = _rng_state(query, dropout_p)
+    rng_state = sdpa_dropout.new_state(query, dropout_p)
 
     pageable = not (dropout_p or return_debug_mask)
     if block_table is not None and not pageable:
@@ -242,7 +256,9 @@ def _as_cache(
     return cache | {"page_table": block_table, "kv_lengths": seqused_k}
 
 
-def _refuse_gradients(*tensors: Tensor) -> None:
+def _refuse_gradients(tensors: Sequence[Tensor], forward_only: Sequence[Tensor | None]) -> None:
+    if all(x is None for x in forward_only):
+        return
     if torch.is_grad_enabled() and any(x.requires_grad for x in tensors):
         raise NotImplementedError(
             "PyTorch does not pass seqused_k, alibi_slopes or block_table on to the backward, so the "
@@ -251,19 +267,12 @@ def _refuse_gradients(*tensors: Tensor) -> None:
         )
 
 
-def _rng_state(query: Tensor, dropout_p: float) -> Tensor:
-    """Two uint64 words, each of which holds the dropout key. It stays on the device, for CUDA graphs."""
-    if dropout_p:
-        return draw_dropout_key(query.device).repeat(2).view(torch.uint64)
-    return query.new_empty(2, dtype=torch.uint64)
-
-
 def _packing_and_dropout(
     cum_seq_q: Tensor | None, cum_seq_k: Tensor | None, rate: float, rng_state: Tensor
 ) -> dict[str, Any]:
     options: dict[str, Any] = {"dropout_rate": rate}
     if rate:
-        options["dropout_key"] = rng_state.view(torch.int32)[:2]
+        options["dropout_key"] = sdpa_dropout.key_of(rng_state)
     if cum_seq_q is not None:
         options |= {"cu_seqlens_q": cum_seq_q, "cu_seqlens_k": cum_seq_k}
     return options

@@ -82,6 +82,16 @@ def test_options_compile_cleanly(options, kernels, compiled_cleanly):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("dim", [64, 256])
+def test_padding_by_tables_compiles_cleanly(dim, compiled_cleanly):
+    tables = {"segment_ids": documents([(0, 4096)]), "mask": np.ones((4, 1, 4096), bool)}
+    static, arguments = problems.split_arguments(
+        problems.dense(4096, heads=(4, 2), dims=(dim, dim), **tables), "hopper"
+    )
+    assert compiled_cleanly(functools.partial(problems.forward_and_backward, static), *arguments)[1] == 3
+
+
+@pytest.mark.slow
 def test_functions_compile_cleanly(compiled_cleanly):
     def both_passes(q, k, v, d_out, ids, table):
         def attend(q, k, v, table):

@@ -154,6 +154,12 @@ def additive(seen):
     return torch.zeros(seen.shape, device=DEVICE).masked_fill(~seen, torch.finfo(torch.bfloat16).min)
 
 
+def test_hard_case_38_a_float_mask_with_left_padding():
+    """The padding's rows have the lowest float on every key, and the loss reaches them too."""
+    seen = LEFT.bool()[:, None, None].expand(-1, 1, LENGTH, -1).tril()
+    assert_like_eager("llama", forward(gradients=True, attention_mask=additive(seen)))
+
+
 @pytest.fixture
 def calls(monkeypatch):
     """The name of each attention function that is called, with the options that it gets as tensors."""

@@ -75,7 +75,8 @@ class _QueryPass(GradientKernel):
                 self.fetch_keys(step + visit, tile, key, masked, extent)
                 self.values[step + visit].acquire().fetch(self.v_gmem, self.keys_from(tile, key)[0], extent)
                 streams = (self.queries, self.q_gmem), (self.d_outs, self.d_out_gmem)
-                pl.when(visit == 0)(lambda: self.fetch_queries(number, tile, *streams))
+                # The tile is read anew, or its addresses would be worked out before the loop, and spill.
+                pl.when(visit == 0)(lambda: self.fetch_queries(number, self.tile(number), *streams))
 
             ticket, _ = claim.during(tile.span.blocks, block, None)
             if self.centres_gmem is not None:

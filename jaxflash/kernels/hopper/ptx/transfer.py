@@ -105,11 +105,13 @@ def fetch_rows(source: Any, place: Place, count: Extent, target: Matrix, barrier
             exists = present.bits >> (run >> 1) & 1 != 0
             pl.when(run & 1 == 0)(lambda: _zero_own_row(16 * run, ~exists, target))
             bits = ballot(exists) >> 16 * (run & 1) & 0xFFFF
-            pl.when(bits == 0xFFFF)(lambda: copy(16 * run, 16))
 
-            @pl.loop(0, jnp.where((bits == 0) | (bits == 0xFFFF), 0, 16))
-            def _(row: Index) -> None:
+            def copy_row(row: Index) -> Index:
                 pl.when(bits >> row & 1 != 0)(lambda: copy(16 * run + row, 1))
+                return row + 1
+
+            pl.when(bits == 0xFFFF)(lambda: copy(16 * run, 16))
+            lax.while_loop(lambda row: bits >> row != 0, copy_row, jnp.where(bits == 0xFFFF, 16, 0))
 
         barrier.arrive()
 

@@ -7,7 +7,6 @@ from jaxflash.ops.append import append_kv
 from jaxflash.ops.attention import attention
 from jaxflash.ops.backend_for import backend_for
 from jaxflash.ops.block_mask import BlockMask, block_mask
-from jaxflash.ops.descales import MissingDescaleWarning
 from jaxflash.ops.dropout_mask import dropout_mask
 from jaxflash.ops.merge import merge_attention
 from jaxflash.ops.paged import paged_attention
@@ -26,7 +25,6 @@ __all__ = [
     "RESIDUAL_NAMES",
     "BlockMask",
     "FallbackWarning",
-    "MissingDescaleWarning",
     "PagedPlan",
     "append_kv",
     "attention",

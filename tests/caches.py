@@ -51,6 +51,8 @@ def paged(
         return np.where(filled[..., None, None], x, np.nan).astype(FP8 if fp8 else dtype)
 
     k, v = cache(dims[0]), cache(dims[1])
+    if fp8 and "k_descale" not in options:
+        options |= {"k_descale": 1.0, "v_descale": 1.0}
     if layout == "fused":
         k, v = np.stack([k, v]), None
     elif layout == "latent":

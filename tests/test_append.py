@@ -19,6 +19,7 @@ FP8 = jnp.float8_e4m3fn
 TABLE = np.array([[4, 1], [0, 5], [3, 2]])
 ANGLES = np.arange(8)[:, None] * np.array([1.0, 0.3, 0.1, 0.03])
 ROTARY = {"rotary_cos": np.cos(ANGLES), "rotary_sin": np.sin(ANGLES)}
+ONES = {"k_descale": 1.0, "v_descale": 1.0}
 WILD = [-1, -PAGES, PAGES, 2**30, 2**31 - 1, -(2**31)]
 
 
@@ -112,7 +113,8 @@ def test_hard_case_24_writes_out_of_range_are_dropped(dtype):
     (k, v), before = new(3, 2), cache(dtype)
 
     def check(slots, /, **places):
-        fused, _ = append_kv(k, v, before, None, **{name: jnp.asarray(x) for name, x in places.items()})
+        places = {name: jnp.asarray(x) for name, x in places.items()}
+        fused, _ = append_kv(k, v, before, None, **places, **ONES)
         assert_written(fused, before, slots, k, v)
 
     check([7, -1, -1, -1, 10, 11], page_table=TABLE, kv_lengths=[9, 10, 8])
@@ -173,7 +175,7 @@ def test_a_position_beyond_the_tables_drops_the_token():
 
 def test_fp8_divides_by_the_descales_and_saturates():
     (k, v), before = new(3, 1), cache(FP8)
-    k[0, 0, 0, :6] = [1e30, -1e30, np.inf, -np.inf, 470 / 8, 0]
+    k[0, 0, 0, :6] = [1e30, -1e30, 3e38, -3e38, 470 / 8, 0]
     v[:, :, 1] = 0
     k_descale, v_descale = 2.0 ** np.arange(-3, 3).reshape(3, 2), np.array([2**-9, 0])
     results = append_kv(k, v, *before, TABLE, [1, 1, 1], k_descale=k_descale, v_descale=v_descale)
@@ -196,7 +198,7 @@ def test_a_donated_cache_past_2_31_elements_is_not_copied(fused, dtype, target):
     k, pages = array("bfloat16", 3, 2, HEADS, DIM), array(dtype, *[2] * fused, 2**24 + 8, 8, HEADS, DIM)
     places = array("int32", 3, 2), array("int32", 3)
     step = jax.jit(append_kv, donate_argnames=("k_pages", "v_pages"))
-    lowered = step.lower(k, k, pages, None if fused else pages, *places, q=k, k_descale=0.5, **ROTARY)
+    lowered = step.lower(k, k, pages, None if fused else pages, *places, q=k, **ONES, **ROTARY)
     memory = lowered.compile().memory_analysis()
     assert memory.alias_size_in_bytes == pages.size * pages.dtype.itemsize * (2 - fused)
     assert memory.temp_size_in_bytes < 2**16
@@ -208,7 +210,7 @@ def test_the_last_slot_of_a_cache_past_2_31_elements(dtype):
     pages, k = 2**16 + 2, jnp.ones((1, 8, 128), "bfloat16")
     step = jax.jit(append_kv, donate_argnames="k_pages")
     fused, _ = step(
-        k, 2 * k, jnp.zeros((2, pages, 16, 8, 128), dtype), None, slots=jnp.array([pages * 16 - 1])
+        k, 2 * k, jnp.zeros((2, pages, 16, 8, 128), dtype), None, slots=jnp.array([pages * 16 - 1]), **ONES
     )
     assert fused[:, -1, -1].astype("float32").mean((1, 2)).tolist() == [1, 2]
     assert jax.jit(lambda x: x.astype("float32").sum())(fused) == 3 * k.size
@@ -231,7 +233,7 @@ def test_a_cache_sharded_over_heads_stays_where_it_is(axis_type, dtype):
     arrays = jax.device_put((k, v, *before), NamedSharding(mesh, P(None, None, "heads")))
     with jax.set_mesh(mesh):
         program = (
-            jax.jit(lambda *x: append_kv(*x, TABLE, [1, 5, 0], k_descale=np.ones((3, 2))))
+            jax.jit(lambda *x: append_kv(*x, TABLE, [1, 5, 0], k_descale=np.ones((3, 2)), v_descale=1.0))
             .lower(*arrays)
             .compile()
         )

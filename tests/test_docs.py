@@ -38,7 +38,6 @@ def check_ring(names):
     assert_accurate({"out": out}, q, k, v, causal=True, segment_ids=ids)
 
 
-@pytest.mark.filterwarnings("error::jaxflash.MissingDescaleWarning")
 @pytest.mark.parametrize(
     "page", [page for page in PAGES if SNIPPET.search(page.read_text())], ids=lambda page: page.stem
 )

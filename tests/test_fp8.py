@@ -1,7 +1,6 @@
 """Attention on q, k and v in float8_e4m3fn."""
 
 import functools
-import warnings
 
 import jax
 import jax.numpy as jnp
@@ -204,12 +203,10 @@ def trace(layout, dtypes=(FP8,) * 3, **options):
 
 
 @pytest.mark.parametrize("layout", CALLS)
-def test_missing_descales_warn(layout):
-    with pytest.warns(jaxflash.MissingDescaleWarning, match="no q_descale or v_descale"):
-        assert trace(layout, k_descale=2.0).dtype == jnp.bfloat16
-    with warnings.catch_warnings(action="error", category=jaxflash.MissingDescaleWarning):
-        trace(layout, **ONES)
-        trace("paged", (jnp.bfloat16, FP8, FP8))
+def test_hard_case_47_missing_descales_raise(layout):
+    with pytest.raises(ValueError, match=r"no q_descale or v_descale\. Pass .* or 1\.0"):
+        trace(layout, k_descale=2.0)
+    assert trace(layout, **ONES).dtype == jnp.bfloat16
 
 
 @pytest.mark.parametrize("layout", CALLS)

@@ -106,7 +106,8 @@ def test_paged_kernels_compile_cleanly_with_nothing_between_them(dim, queries, f
     table, lengths = (jax.ShapeDtypeStruct(shape, jnp.int32) for shape in ((64, 256), (64,)))
 
     def two_layers(q, *cache):
-        attend = functools.partial(jaxflash.paged_attention, causal=True, backend="hopper")
+        descales = {"k_descale": 1.0, "v_descale": 1.0}
+        attend = functools.partial(jaxflash.paged_attention, causal=True, backend="hopper", **descales)
         return attend(attend(q, *cache), *cache)
 
     program, multiplying = compiled_cleanly(two_layers, q, pages, pages, table, lengths)

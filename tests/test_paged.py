@@ -116,6 +116,7 @@ def test_every_finite_fp8_code_converts_exactly(backend, dtype):
     v = np.where(codes & 0x7F == 0x7F, np.uint8(0), codes).view(FP8).reshape(4, 1, 1, 64)
     problem = paged([1] * 4, page_size=1, heads=(1, 1), dtype=dtype)
     problem = dataclasses.replace(problem, k=np.zeros_like(v), v=v).with_options(page_table=None)
+    problem = problem.with_options(k_descale=1.0, v_descale=1.0)
     np.testing.assert_array_equal(run(problem, backend)["out"].astype(np.float32), v.astype(np.float32))
 
 

@@ -264,7 +264,8 @@ def test_the_append_kernel_writes_what_jax_writes(places, dtype):
     """Whole numbers leave nothing to rounding."""
     q, k, v, _ = ((4 * x).round() for x in inputs((12,), dim=192, v_dim=48))
     cos, sin = torch.randint(-2, 3, (2, 9, 24), device="cuda").float()
-    options = APPENDS[places]() | {"q": q.repeat(1, 3, 1)[:, :11], "rotary_cos": cos, "rotary_sin": sin}
+    options = {"k_descale": 1.0, "v_descale": 1.0} | APPENDS[places]()
+    options |= {"q": q.repeat(1, 3, 1)[:, :11], "rotary_cos": cos, "rotary_sin": sin}
     cache = [torch.ones(5, 8, *x.shape[1:], device="cuda").to(dtype) for x in (k, v)]
     on_device = functools.partial(
         jax.tree.map, lambda x: jnp.asarray(to_numpy(x)) if torch.is_tensor(x) else x

@@ -10,12 +10,11 @@ from torch.nn.attention.experimental._scaled_dot_product_attention_quantized imp
     _scaled_dot_product_attention_quantized,
 )
 
-import jaxflash
 import torch_bridge
 from jaxflash.rotation import hadamard_matrix
 from tests import caches, problems, test_torch_sdpa
 from tests.problems import dense, documents, in_fp8, packed
-from tests.tensors import BATCH, DEVICE, HEADS, KV_HEADS, ROWS, assert_same, inputs, one_worker, to_numpy
+from tests.tensors import BATCH, DEVICE, HEADS, KV_HEADS, ROWS, inputs, one_worker, to_numpy
 from tests.test_quantize import EMPTY, LAYOUTS, assert_identical, assert_quantizes, uneven
 from tests.test_torch_compile import compiled
 from torch_bridge import flash_attn, flash_attn_with_kvcache, paged_attention, quantize_fp8, varlen_attention
@@ -69,7 +68,7 @@ def descales_of(options):
 
 
 @pytest.mark.usefixtures("transport")
-@pytest.mark.filterwarnings("error::jaxflash.FallbackWarning", "error::jaxflash.MissingDescaleWarning")
+@pytest.mark.filterwarnings("error::jaxflash.FallbackWarning")
 @pytest.mark.parametrize("name", PROBLEMS)
 def test_forward(name):
     problem = in_fp8(PROBLEMS[name])
@@ -153,12 +152,10 @@ def test_a_gradient_is_refused(wrap):
 
 
 @pytest.mark.usefixtures("transport")
-def test_missing_descales_warn_and_bad_arguments_raise():
+def test_bad_arguments_raise():
     (q, k, v), options = arguments(in_fp8(PROBLEMS["dense"]))
-    with pytest.warns(jaxflash.MissingDescaleWarning, match="no k_descale") as caught:
-        out = flash_attn(q, k, v, **options | {"k_descale": None})
-    assert caught.pop(jaxflash.MissingDescaleWarning).filename == __file__
-    assert_same({"out": out}, {"out": flash_attn(q, k, v, **options | {"k_descale": 1.0})})
+    with pytest.raises(ValueError, match="no k_descale"):
+        flash_attn(q, k, v, **options | {"k_descale": None})
     with pytest.raises(TypeError, match="q has dtype float8_e5m2"):
         flash_attn(*(x.to(torch.float8_e5m2) for x in (q, k, v)), **options)
     with pytest.raises(TypeError, match="one dtype"):

@@ -10,6 +10,7 @@ import torch
 from torch import Generator, Tensor
 
 from torch_bridge import raw
+from torch_bridge.arguments import FP8
 from torch_bridge.fa2 import arguments, pages, probabilities, results, scheduling
 from torch_bridge.fa2.arguments import DENSE, OFFSETS, PACKED, Length, Names, check_axes, score_options
 from torch_bridge.fa2.kvcache import flash_attn_with_kvcache
@@ -58,6 +59,7 @@ def mha_fwd(
     """
     with Names(_NAMES):
         check_axes(DENSE, q=q, k=k, v=v)
+        _refuse_fp8(k, "flash_attn_func")
         results.check_buffer("out", out, q, v.shape[-1])
         options = score_options(softmax_scale, is_causal, (window_left, window_right), softcap, alibi_slopes)
         options |= results.dropout_options(q, p_dropout, gen)
@@ -100,6 +102,7 @@ def mha_varlen_fwd(
     with Names(_NAMES | {"kv_lengths": "cu_seqlens_k.diff()"} if seqused_k is None else _NAMES):
         check_axes(PACKED, q=q)
         check_axes(PACKED if block_table is None else pages.CACHE, k=k, v=v)
+        _refuse_fp8(k, "flash_attn_varlen_func")
         results.check_buffer("out", out, q, v.shape[-1])
         options = score_options(softmax_scale, is_causal, (window_left, window_right), softcap, alibi_slopes)
         options |= {"cu_seqlens_q": cu_seqlens_q, "kv_lengths": seqused_k, "kv_starts": leftpad_k}
@@ -224,6 +227,7 @@ def mha_fwd_kvcache(
     """`flash_attn_with_kvcache`, which updates the cache in place: `(out, lse)`."""
     check_axes(DENSE, q=q)
     check_axes(pages.CACHE, vcache=vcache)
+    _refuse_fp8(vcache, "flash_attn_with_kvcache")
     results.check_buffer("out", out, q, vcache.shape[-1])
     with Names(_NAMES):
         result, lse = flash_attn_with_kvcache(
@@ -248,6 +252,11 @@ def mha_fwd_kvcache(
             return_softmax_lse=True,
         )
     return _deliver(result, out), lse
+
+
+def _refuse_fp8(x: Tensor, instead: str) -> None:
+    if x.dtype == FP8:
+        raise TypeError(f"Like flash-attn 2's, this op has no descales, and takes no fp8. Use {instead}.")
 
 
 def _forward(q: Tensor, k: Tensor, v: Tensor, out: Tensor | None, options: Any) -> tuple[Tensor, Tensor]:

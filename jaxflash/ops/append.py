@@ -12,6 +12,7 @@ from jaxflash.call import to_int32
 from jaxflash.ops import arguments, pages
 from jaxflash.ops.appending import Layout, Places, Tokens, append, locate, nothing_to_write
 from jaxflash.ops.arguments import DTYPES, Integers, as_array, dtype_of
+from jaxflash.ops.descales import check_cache_descales
 from jaxflash.ops.rotary import check_rotary
 from jaxflash.ops.values import check_on_host, check_values, debugging
 from jaxflash.paging import Paging
@@ -69,7 +70,7 @@ def append_kv(
         positions: each token's row of the rotary tables. By default, its index in its sequence less
             `kv_starts`.
         k_descale: broadcasts to `[sequences, kv_heads]`. The cache gets `k / k_descale`, which saturates
-            at the limits of its dtype.
+            at the limits of its dtype if k is finite. An fp8 cache needs it, if only as 1.0.
         v_descale: the same for the values.
 
     Returns:
@@ -132,11 +133,9 @@ def append_call(
         raise ValueError("A latent cache has no values of its own to scale. Pass k_descale alone.")
     checked, sequences = _check_places(Places(**places), k.shape[:-2], paging)
     checked = _check_values(checked, k.shape[:-2], paging, None if cos is None else cos.shape[0])
-    descales = (
-        None if x is None else arguments.reals(name, x, (sequences, k.shape[-2]), "[sequences, kv_heads]")
-        for name, x in (("k_descale", k_descale), ("v_descale", v_descale))
-    )
-    tokens = Tokens._make((k, v, q, cos, sin, *descales, checked))
+    descales = {"k_descale": k_descale} | ({} if v is None else {"v_descale": v_descale})
+    descales = check_cache_descales(k_pages, descales, (sequences, k.shape[-2]))
+    tokens = Tokens(k, v, q, cos, sin, descales.get("k_descale"), descales.get("v_descale"), checked)
     return Layout(paging, dtype_of(k_pages), rotary), k_pages, v_pages, tokens
 
 

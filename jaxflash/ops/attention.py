@@ -84,7 +84,7 @@ def attention(
         batch_ids: `[*batch]`. The number by which dropout knows each sequence, by default its index.
         head_ids: `[heads]`. The same for heads. Equal ids drop the same weights.
         q_descale: for inputs in fp8, a factor on q that broadcasts to `[*batch, kv_heads]`. See
-            `quantize_fp8`. One that is missing counts as 1, with a warning.
+            `quantize_fp8`. Such inputs need all three. Pass 1.0 for values that are not scaled.
         k_descale: the same for k.
         v_descale: the same for v.
         deterministic: whether the gradients must have the same bits on every run.

@@ -81,9 +81,9 @@ def paged_attention(
             the sequence.
         score_mod: from `(score, sequence, head, q, kv)` to the score that the softmax gets, after the
             softcap and ALiBi.
-        q_descale: for q in fp8, a factor on it that broadcasts to `[sequences, kv_heads]`. Such a call warns
-            if any of the three descales is missing.
-        k_descale: the same for the cache's keys, whatever the dtype of q. By default it is 1.
+        q_descale: for q in fp8, a factor on it that broadcasts to `[sequences, kv_heads]`. Whatever is in
+            fp8 needs its descale. Pass 1.0 for values that are not scaled.
+        k_descale: the same for the cache's keys, whatever the dtype of q.
         v_descale: the same for the values. In latent attention it is `k_descale` by default.
         precision: as in `jax.lax.dot`. A level below the highest lets float32 be multiplied in TF32.
         out_dtype: the dtype of q (the default), or float32. In fp8, bfloat16 (the default), float16
@@ -153,7 +153,7 @@ def paged_call(
     if v is None and not paging.fused and v_descale is None:
         v_descale = k_descale
     descales = q_descale, k_descale, v_descale
-    members |= check_descales(q, descales, (sequences, k.shape[-2]), "[sequences, kv_heads]", paged=True)
+    members |= check_descales(q, descales, (sequences, k.shape[-2]), "[sequences, kv_heads]", cache=k)
 
     spec, extras = check_options(q, (sequences,), "sequences", **options)
     invariant = arguments.flag("batch_invariant", batch_invariant)

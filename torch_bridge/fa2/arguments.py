@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from torch_bridge.arguments import number
+from torch_bridge.arguments import FP8, number
 
 type Length = int | torch.Tensor
 type WindowSize = tuple[Length, Length] | torch.Tensor
@@ -51,6 +51,15 @@ def score_options(
         "softcap": None if isinstance(softcap, (float, numbers.Real)) and softcap <= 0 else softcap,
         "alibi_slopes": alibi_slopes,
     }
+
+
+def descale_options(q: torch.Tensor, q_descale: Any, k_descale: Any, v_descale: Any) -> dict[str, Any]:
+    """As in FlashAttention-3, one that is missing counts as 1 if q is in fp8.
+
+    That library has no fp8 cache under any other q, so such a cache needs its descales as it does elsewhere.
+    """
+    descales = {"q_descale": q_descale, "k_descale": k_descale, "v_descale": v_descale}
+    return {name: 1.0 if x is None else x for name, x in descales.items()} if q.dtype == FP8 else descales
 
 
 def window(window_size: WindowSize) -> tuple[int | None, int | None] | None:

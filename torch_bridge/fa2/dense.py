@@ -42,7 +42,7 @@ def flash_attn_func(
         deterministic: whether the gradients must have the same bits on every run.
         return_attn_probs: whether to return `(out, lse, S_dmask)`.
         q_descale: with `k_descale` and `v_descale`, the factors on inputs in fp8, as in FlashAttention-3.
-            Each broadcasts to `[batch, kv_heads]`.
+            Each broadcasts to `[batch, kv_heads]`, and is 1 by default.
 
     Returns:
         The output, `[batch, queries, heads, v_dim]`. The lse is `[batch, heads, queries]`. `S_dmask` is
@@ -52,7 +52,7 @@ def flash_attn_func(
     arguments.check_axes(DENSE, q=q, k=k, v=v)
     options = arguments.score_options(softmax_scale, causal, window_size, softcap, alibi_slopes)
     options["dropout_rate"] = dropout_p
-    options |= {"q_descale": q_descale, "k_descale": k_descale, "v_descale": v_descale}
+    options |= arguments.descale_options(q, q_descale, k_descale, v_descale)
     with Names(arguments.OPTION_NAMES):
         if not return_attn_probs:
             return flash_attn(q, k, v, deterministic=deterministic, **options)

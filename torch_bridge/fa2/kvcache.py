@@ -72,7 +72,8 @@ def flash_attn_with_kvcache(
         scheduler_metadata: from `get_scheduler_metadata`.
         q_descale: the factor on a q in fp8. It broadcasts to `[batch, kv_heads]`.
         k_descale: the same for `k_cache`. New keys are divided by it, unless they are in fp8 already.
-        v_descale: the same for `v_cache`.
+        v_descale: the same for `v_cache`. All three are 1 by default if q is in fp8. Under any other q, an
+            fp8 cache needs its two.
 
     Returns:
         The output, `[batch, queries, heads, v_dim]`. With `return_softmax_lse`, a pair of that and the
@@ -81,6 +82,7 @@ def flash_attn_with_kvcache(
     arguments.check_axes(DENSE, q=q)
     arguments.check_axes(pages.CACHE, k_cache=k_cache, v_cache=v_cache)
     options = arguments.score_options(softmax_scale, causal, window_size, softcap, alibi_slopes)
+    options |= arguments.descale_options(q, q_descale, k_descale, v_descale)
     plan = scheduling.plan_for(q, q.shape[0], scheduler_metadata, num_splits)
     table, room = _table(block_table, cache_batch_idx, k_cache.shape[1])
     held = lengths = room if cache_seqlens is None else scheduling.check_lengths(cache_seqlens)
@@ -89,7 +91,8 @@ def flash_attn_with_kvcache(
 
     with Names(_CONTIGUOUS_NAMES if block_table is None else _PAGED_NAMES):
         if k is not None and v is not None:
-            (k, k_divisor), (v, v_divisor) = _to_append(k, k_descale), _to_append(v, v_descale)
+            k, k_divisor = _to_append(k, options["k_descale"])
+            v, v_divisor = _to_append(v, options["v_descale"])
             lengths = held + k.shape[1]
             # flash-attn takes a window that reaches past the whole cache for no window.
             bounds = options["window"] or ()
@@ -117,7 +120,6 @@ def flash_attn_with_kvcache(
                 if written is not cache:
                     cache.detach().copy_(written.detach())
         options |= {"kv_starts": cache_leftpad, "plan": plan, "return_lse": bool(return_softmax_lse)}
-        options |= {"q_descale": q_descale, "k_descale": k_descale, "v_descale": v_descale}
         result = paged_attention(q, keys, values, table, lengths, **options)
     return (result[0], arguments.heads_first(result[1])) if return_softmax_lse else result
 
@@ -136,7 +138,7 @@ def _table(block_table: Any, cache_batch_idx: Any, block_size: int) -> tuple[tor
 
 def _to_append(x: torch.Tensor, descale: Reals | None) -> tuple[torch.Tensor, Reals | None]:
     """New tokens as `append_kv` takes them, and what it is to divide them by. fp8 widens exactly."""
-    return (x.bfloat16(), None) if x.dtype == FP8 else (x, descale)
+    return (x.bfloat16(), None if descale is None else 1.0) if x.dtype == FP8 else (x, descale)
 
 
 def _check_new_tokens(q: torch.Tensor, k: Any, v: Any, cache_seqlens: Any, rotating: bool) -> None:

@@ -54,7 +54,7 @@ def flash_attn_varlen_func(
     arguments.check_axes(PACKED, q=q)
     options = arguments.score_options(softmax_scale, causal, window_size, softcap, alibi_slopes)
     options |= {"cu_seqlens_q": cu_seqlens_q, "return_lse": bool(return_attn_probs)}
-    options |= {"q_descale": q_descale, "k_descale": k_descale, "v_descale": v_descale}
+    options |= arguments.descale_options(q, q_descale, k_descale, v_descale)
     with Names(_NAMES):
         if block_table is not None:
             options["kv_lengths"] = pages.key_counts(k, v, block_table, cu_seqlens_q, cu_seqlens_k)

@@ -9,9 +9,11 @@ import numpy as np
 
 @functools.partial(jax.jit, static_argnums=1)
 def merge(parts: list[tuple[jax.Array, jax.Array]], out_dtype: np.dtype) -> tuple[jax.Array, jax.Array]:
-    """The `(out, lse)` over all the keys of the parts. A row whose lse is -inf has no weight."""
+    """The `(out, lse)` over all the keys of the parts. A row whose lse is infinite has no weight."""
     wide = jnp.result_type(jnp.float32, *jax.tree.leaves(parts))
     parts = jax.tree.map(lambda x: x.astype(wide), parts)
+    # flash-attn marks a row without keys by +inf.
+    parts = [(out, jnp.where(lse == jnp.inf, -jnp.inf, lse)) for out, lse in parts]
     highest = jax.lax.stop_gradient(functools.reduce(jnp.maximum, (lse for _, lse in parts)))
     total, weighted = jnp.zeros_like(highest), jnp.zeros_like(parts[0][0])
     for out, lse in parts:

@@ -16,13 +16,15 @@ def merge_attention(
 
     Args:
         parts: pairs `(output, lse)` of the same queries, on one device. The outputs are `[..., v_dim]`, and
-            each lse is `[...]`. A row whose lse is `-inf` has no weight, whatever its output holds.
+            each lse is `[...]`. A row whose lse is infinite has no weight, whatever its output holds.
         out_dtype: that of the output, by default the common type of the parts' outputs.
     """
     if torch.compiler.is_compiling():
         out_dtype = out_dtype or functools.reduce(torch.promote_types, (out.dtype for out, _ in parts))
     else:
         out_dtype = _check(parts, out_dtype)
+    # flash-attn marks a row without keys by +inf.
+    parts = tuple([(out, lse.masked_fill(lse == torch.inf, -torch.inf)) for out, lse in parts])
     highest = functools.reduce(torch.maximum, (lse.detach().float() for _, lse in parts))
     total, weighted = torch.zeros_like(highest), torch.zeros_like(parts[0][0], dtype=torch.float32)
     for out, lse in parts:

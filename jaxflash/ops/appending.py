@@ -110,6 +110,7 @@ def prepare(layout: Layout, tokens: Tokens) -> tuple[jax.Array, jax.Array, Any, 
 
 
 def _quantise(x: jax.Array, descale: Any, sequence: jax.Array, dtype: np.dtype) -> jax.Array:
+    finite = jnp.isfinite(x)
     if descale is not None:
         descale = jnp.atleast_2d(descale).astype(jnp.float32)
         descale = descale if len(descale) == 1 else descale[sequence]
@@ -117,8 +118,9 @@ def _quantise(x: jax.Array, descale: Any, sequence: jax.Array, dtype: np.dtype) 
         x = jnp.where(x == 0, x, x / descale[..., None])  # A head of zeros may have a descale of 0.
     if x.dtype == dtype:
         return x
-    largest = float(jnp.finfo(dtype).max)  # e4m3 has no infinity, and would overflow to NaN.
-    return x.astype(jnp.float32).clip(-largest, largest).astype(dtype)
+    x, largest = x.astype(jnp.float32), float(jnp.finfo(dtype).max)
+    not_finite = jnp.nan if dtype == pages.FP8 else x  # e4m3 has no infinity.
+    return jnp.where(finite, x.clip(-largest, largest), not_finite).astype(dtype)
 
 
 @functools.partial(jax.jit, static_argnums=0)

@@ -17,8 +17,8 @@ def merge_attention(
 ) -> tuple[jax.Array, jax.Array]:
     """Gives the `(output, lse)` of attention over all the keys of the parts, which must not overlap.
 
-    A row whose lse is `-inf` has no weight and gets no gradient, whatever its output holds. If it is so in
-    every part, the result is 0 with lse `-inf`. Only one part may include the sinks.
+    A row whose lse is `-inf`, or flash-attn's `+inf`, has no weight and gets no gradient, whatever its output
+    holds. If it is so in every part, the result is 0 with lse `-inf`. Only one part may include the sinks.
 
     Args:
         parts: pairs `(output, lse)` of the same queries, as `return_lse=True` gives them. The outputs are

@@ -91,12 +91,15 @@ def _append(operands: Any, caches: tuple[Any, Any], rotated: Any) -> None:
 
     def quantised(x: Any, column: Index, turns: bool, descale: Any, dtype: Any) -> jax.Array:
         value, largest = read(x, kv_head, column, turns), float(jnp.finfo(dtype).max)
+        finite = jnp.abs(value) < jnp.inf
         if descale is not None:
             value = jnp.where(value == 0, value, value / entry(descale, target.sequence, kv_head))
         exact = x.dtype == dtype and descale is None and not (turns and tokens.cos is not None)
         if exact or dtype == jnp.float32:
             return value
-        return jnp.where(jnp.abs(value) > largest, jnp.where(value > 0, largest, -largest), value)
+        saturated = jnp.where(jnp.abs(value) > largest, jnp.where(value > 0, largest, -largest), value)
+        # e4m3 has no infinity, and the conversion would make one 448.
+        return jnp.where(finite, saturated, jnp.nan if dtype == jnp.float8_e4m3fn else value)
 
     @pl.loop(0, pl.cdiv(max(x.shape[3] for x in caches if x is not None), threads))
     def _(run: Index) -> None:

@@ -113,7 +113,7 @@ def mha_varlen_fwd(
                 result, lse = pages.attend(q, k, v, block_table, plan=plan, return_lse=True, **options)
                 lse = arguments.heads_first(lse)
                 return _deliver(result, out), lse, q.new_empty(0), results.rng_state(q, None)
-            k, v, cu_seqlens_k = pages.gather(k, v, block_table)
+            k, v, cu_seqlens_k = pages.gather(q, k, v, block_table, options)
         check_axes(OFFSETS, cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=cu_seqlens_k)
         options |= {"cu_seqlens_k": cu_seqlens_k} | results.dropout_options(q, p_dropout, gen)
         out, lse = _forward(q, k, v, out, options)

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from jaxflash.ops.values import debugging
 from torch_bridge.arguments import FP8, number
 
 type Length = int | torch.Tensor
@@ -79,6 +80,20 @@ def _read_window(window_size: Any) -> list[Any]:
         if all(is_int(x) or isinstance(x, torch.SymInt) for x in sides):
             return [x if isinstance(x, torch.SymInt) else int(x) for x in sides]
     raise TypeError(f"window_size must be two ints, with -1 for an open side, but got {window_size!r}.")
+
+
+def summable(name: str, x: torch.Tensor) -> torch.Tensor:
+    """Lengths or offsets in a dtype in which their sums and differences do not wrap."""
+    if x.dtype is torch.int32 or x.dtype is torch.int64:
+        return x
+    if x.dtype is torch.bool or x.is_floating_point():
+        raise TypeError(f"{name} must hold integers, but has dtype {x.dtype}.")
+    return x.long()
+
+
+def is_read_on_host(x: Length) -> bool:
+    """Whether the checks will see the values of these integers. It is for eager calls."""
+    return not isinstance(x, torch.Tensor) or x.is_cpu or debugging.value
 
 
 def is_int(x: Any) -> bool:

@@ -93,7 +93,7 @@ def flash_attn_with_kvcache(
         if k is not None and v is not None:
             k, k_divisor = _to_append(k, options["k_descale"])
             v, v_divisor = _to_append(v, options["v_descale"])
-            lengths = held + k.shape[1]
+            lengths = scheduling.with_new_tokens(held, k.shape[1])
             # flash-attn takes a window that reaches past the whole cache for no window.
             bounds = options["window"] or ()
             advancing = q.shape[1] == 1 or causal or any(x is not None and x < room for x in bounds)

@@ -5,6 +5,8 @@ from typing import Any
 
 import torch
 
+from jaxflash.ops.paged import paged_call
+from torch_bridge.arguments import StandIns
 from torch_bridge.fa2 import arguments
 from torch_bridge.fa2.arguments import Names
 from torch_bridge.paged import paged_attention
@@ -41,7 +43,7 @@ def key_counts(
             raise ValueError(
                 f"{name} describes {x.shape[0] - 1} sequences, but block_table has {block_table.shape[0]}."
             )
-    return cu_seqlens_k.diff() if seqused_k is None else seqused_k
+    return arguments.summable("cu_seqlens_k", cu_seqlens_k).diff() if seqused_k is None else seqused_k
 
 
 def attend(
@@ -61,7 +63,9 @@ def as_slots(k: torch.Tensor, v: torch.Tensor, cu_seqlens_k: Any, seqused_k: Any
         places = {"page_table": None, "kv_lengths": lengths}
     else:
         k, v, starts, ends = k[None], v[None], cu_seqlens_k[:-1], cu_seqlens_k[1:]
-        ends = ends if seqused_k is None else ends.minimum(starts + seqused_k)
+        ends = (
+            ends if seqused_k is None else ends.minimum(starts + arguments.summable("seqused_k", seqused_k))
+        )
         places = {"page_table": torch.zeros_like(starts), "kv_starts": starts, "kv_lengths": ends}
     if direct_gpu(k.device) is None:  # Over DLPack, each size of a cache compiles.
         spare = (1 << (k.shape[1] - 1).bit_length()) - k.shape[1]
@@ -71,13 +75,17 @@ def as_slots(k: torch.Tensor, v: torch.Tensor, cu_seqlens_k: Any, seqused_k: Any
 
 
 def gather(
-    k: torch.Tensor, v: torch.Tensor, block_table: torch.Tensor
+    q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, block_table: torch.Tensor, options: dict[str, Any]
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
     """Copies each sequence's pages into packed k and v, with their offsets. Paged calls have no dropout."""
     if block_table.dtype not in (torch.int32, torch.int64):
         raise TypeError(f"block_table must hold int32 or int64, but has dtype {block_table.dtype}.")
     if k.shape[:2] != v.shape[:2]:
         raise ValueError(f"k and v must have the same blocks, but are {tuple(k.shape)} and {tuple(v.shape)}.")
+    if not torch.compiler.is_compiling() and arguments.is_read_on_host(block_table):
+        given = {name: x for name, x in options.items() if name != "return_lse"}
+        with Names(_NAMES):
+            paged_call(**StandIns().replace(q=q, k_pages=k, v_pages=v, page_table=block_table, **given))
     ids = block_table.clamp(0, k.shape[0] - 1).to(k.device)  # An unused entry may hold anything.
     offsets = torch.arange(ids.shape[0] + 1, dtype=torch.int32, device=k.device) * (ids.shape[1] * k.shape[1])
     return k[ids].flatten(0, 2), v[ids].flatten(0, 2), offsets

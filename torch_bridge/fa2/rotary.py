@@ -2,7 +2,7 @@
 
 import torch
 
-from torch_bridge.fa2.arguments import Length
+from torch_bridge.fa2.arguments import Length, is_read_on_host
 
 
 def rotate(
@@ -10,8 +10,13 @@ def rotate(
 ) -> torch.Tensor:
     """Turns a sequence's queries at position `first`, or if `advancing` at the positions from there on.
 
-    As in `append_kv`, the arithmetic is float32, and a query whose position the tables lack is unchanged.
+    As in `append_kv`, the arithmetic is float32, and a position that the tables lack raises if the host
+    knows it, and else leaves its query unchanged.
     """
+    if not torch.compiler.is_compiling() and is_read_on_host(first) and q.numel():
+        last = int(first.max() if isinstance(first, torch.Tensor) else first) + advancing * (q.shape[1] - 1)
+        if last >= len(cos):
+            raise ValueError(f"A query has position {last}, but rotary_cos has only {len(cos)} rows.")
     start = first.to(q.device).reshape(-1, 1) if isinstance(first, torch.Tensor) else first
     positions = start + torch.arange(q.shape[1] if advancing else 1, device=q.device)
     rows, pairs = positions.clamp(0, cos.shape[0] - 1), cos.shape[1]

@@ -60,11 +60,12 @@ def get_scheduler_metadata(
     _check_size("cache_seqlens", lengths, batch_size)
     if cu_seqlens_k_new is not None:
         _check_size("cu_seqlens_k_new", cu_seqlens_k_new, batch_size + 1)
-        lengths = lengths.to(cu_seqlens_k_new.device) + cu_seqlens_k_new.diff()
+        new = arguments.summable("cu_seqlens_k_new", cu_seqlens_k_new).diff()
+        lengths = with_new_tokens(lengths.to(new.device), new)
     elif isinstance(max_seqlen_k_new, torch.Tensor):
-        lengths = lengths.to(max_seqlen_k_new.device) + max_seqlen_k_new
+        lengths = with_new_tokens(lengths.to(max_seqlen_k_new.device), max_seqlen_k_new)
     elif max_seqlen_k_new:
-        lengths = lengths + max_seqlen_k_new
+        lengths = with_new_tokens(lengths, max_seqlen_k_new)
     q_len: Any = max_seqlen_q if cu_seqlens_q is None else 1
     with Names(_NAMES):
         return plan_paged(
@@ -99,9 +100,20 @@ def plan_for(
 
 
 def check_lengths(cache_seqlens: Any) -> Length:
-    if not (isinstance(cache_seqlens, torch.Tensor) or arguments.is_int(cache_seqlens)):
+    if isinstance(cache_seqlens, torch.Tensor):
+        return arguments.summable("cache_seqlens", cache_seqlens)
+    if not arguments.is_int(cache_seqlens) or isinstance(cache_seqlens, bool):
         raise TypeError(f"cache_seqlens must be an int or a tensor, but got {type(cache_seqlens).__name__}.")
-    return cache_seqlens
+    return cache_seqlens if isinstance(cache_seqlens, int) else int(cache_seqlens)
+
+
+def with_new_tokens(held: Length, new: Length) -> Length:
+    """A negative length stays as it is wherever the checks may see it, so that they refuse it."""
+    if not isinstance(held, torch.Tensor):
+        return held if held < 0 else held + new
+    if torch.compiler.is_compiling() or arguments.is_read_on_host(held):
+        return torch.where(held < 0, held, held + new)
+    return held + new
 
 
 def _splits(num_splits: int) -> int | None:

@@ -62,7 +62,7 @@ def flash_attn_varlen_func(
             result = pages.attend(q, k, v, block_table, **options)
         else:
             if block_table is not None:
-                k, v, cu_seqlens_k = pages.gather(k, v, block_table)
+                k, v, cu_seqlens_k = pages.gather(q, k, v, block_table, options)
             arguments.check_axes(OFFSETS, cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=cu_seqlens_k)
             key = draw_dropout_key(q.device) if return_attn_probs and dropout_p else None
             options |= {"cu_seqlens_k": cu_seqlens_k, "dropout_rate": dropout_p, "dropout_key": key}

@@ -4,6 +4,7 @@
 
 An array is shared by the batch, or has a leading axis with a row for each sequence. It may be traced, and
 new contents compile nothing. Values that the host knows are checked, and those on the device are clamped.
+A call checks that the arrays cover its sequences and its positions.
 
 No lookup here depends on both `q` and `kv`. So whole blocks are found to be empty or full, and the others
 read one value for each row or column, not for each score.
@@ -24,6 +25,7 @@ from jaxflash.call import INT32, to_int32
 from jaxflash.indices import Index
 from jaxflash.ops import arguments
 from jaxflash.ops.arguments import Integers
+from jaxflash.programs.extents import Extent, within
 from jaxflash.sequences import FAR
 from jaxflash.sharding import replicated
 
@@ -69,10 +71,10 @@ def sliding_window(left: Integers | None, right: Integers | None = 0) -> Mask:
     """
     sides: list[Mask] = []
     if left is not None:
-        behind = _size("left", left, least=0)
+        behind = _size("sliding_window", "left", left, least=0)
         sides.append(lambda b, h, q, kv: kv >= q - behind(b))
     if right is not None:
-        ahead = _size("right", right, least=0)
+        ahead = _size("sliding_window", "right", right, least=0)
         sides.append(lambda b, h, q, kv: kv <= q + ahead(b))
     return and_masks(*sides)
 
@@ -84,7 +86,7 @@ def prefix_lm(length: Integers) -> Mask:
         length: a scalar or `[sequences]`.
     """
     lengths = _clamped("length", _rows("length", length), least=0)
-    return lambda b, h, q, kv: (kv <= q) | (kv < _lookup(lengths, b))
+    return lambda b, h, q, kv: (kv <= q) | (kv < _lookup("length of masks.prefix_lm", lengths, b))
 
 
 def documents(ids: Integers) -> Mask:
@@ -92,15 +94,17 @@ def documents(ids: Integers) -> Mask:
 
     Args:
         ids: `[tokens]` or `[sequences, tokens]`, the document at each position. A negative id is padding,
-            which sees nothing and is not seen. Positions past the end have the last id.
+            which sees nothing and is not seen. A call with more tokens than ids raises, if the host knows
+            its lengths.
     """
     table = _rows("ids", ids, "tokens")
     _require("ids", table, lambda x: (x >= INT32.min) & (x <= INT32.max), "an id must fit an int32")
     table = jnp.asarray(to_int32(table))
+    extent = Extent("ids of masks.documents", table.shape[1])
 
     def same_document(b: Index, h: Index, q: Index, kv: Index) -> Any:
-        own = _lookup(table, b, q)
-        return (own == _lookup(table, b, kv)) & (own >= 0)
+        own, other = (_lookup(extent.name, table, b, within(x, extent)) for x in (q, kv))
+        return (own == other) & ((own >= 0) & (q >= 0))
 
     return same_document
 
@@ -111,7 +115,7 @@ def chunks(size: Integers) -> Mask:
     Args:
         size: a scalar or `[sequences]`. A chunk starts at each multiple of it. An int is compiled in.
     """
-    width = _size("size", size, least=1)
+    width = _size("chunks", "size", size, least=1)
 
     def same_chunk(b: Index, h: Index, q: Index, kv: Index) -> Any:
         first = q - q % width(b)
@@ -165,10 +169,11 @@ def tree(parents: Integers, start: Integers) -> Mask:
     starts = _clamped("start", starts, least=0)
 
     def ancestor(b: Index, h: Index, q: Index, kv: Index) -> Any:
-        first = _lookup(starts, b)
+        first = _lookup("start of masks.tree", starts, b)
+        of_node = functools.partial(_lookup, "parents of masks.tree")
         node, other = (jnp.clip(x - first, 0, nodes - 1) for x in (q, kv))
-        turn = _lookup(enter, b, node)
-        descends = (_lookup(enter, b, other) <= turn) & (turn < _lookup(leave, b, other))
+        turn = of_node(enter, b, node)
+        descends = (of_node(enter, b, other) <= turn) & (turn < of_node(leave, b, other))
         return (kv <= q) & ((kv < first) | (q >= first + nodes) | descends)
 
     return ancestor
@@ -207,7 +212,7 @@ def _same_range(starts: jax.Array, ends: jax.Array) -> Mask:
     """The ranges that hold a query overlap there, so together they are one interval of keys."""
 
     def same_range(b: Index, h: Index, q: Index, kv: Index) -> Any:
-        start, end = _lookup(starts, b), _lookup(ends, b)
+        start, end = (_lookup("ranges of masks.bidirectional_ranges", x, b) for x in (starts, ends))
         holds = (start <= q) & (q < end)
         return (jnp.where(holds, start, FAR).min() <= kv) & (kv < jnp.where(holds, end, 0).max())
 
@@ -246,9 +251,9 @@ def _rows(name: str, x: Any, axis: str | None = None) -> Any:
     return x[None] if x.ndim == rank else x
 
 
-def _lookup(rows: jax.Array, b: Index, *index: Index) -> jax.Array:
+def _lookup(name: str, rows: jax.Array, b: Index, *index: Index) -> jax.Array:
     """With a single row the mask does not depend on `b`, and the batch can share one block mask."""
-    return rows[b if len(rows) > 1 else 0, *index]
+    return rows[within(b, Extent(name, len(rows))) if len(rows) > 1 else 0, *index]
 
 
 def _require(name: str, x: Any, holds: Callable[[np.ndarray], np.ndarray], rule: str) -> None:
@@ -261,10 +266,10 @@ def _clamped(name: str, x: Any, least: int) -> jax.Array:
     return jnp.asarray(to_int32(x).clip(least, FAR))
 
 
-def _size(name: str, x: Any, least: int) -> Callable[[Index], Index]:
+def _size(mask: str, name: str, x: Any, least: int) -> Callable[[Index], Index]:
     """A sequence's size or distance, as a function of `b`."""
     if isinstance(x, numbers.Integral) and not isinstance(x, bool):
         if int(x) < least:
             raise ValueError(f"{name} is {x}, but must be at least {least}.")
         return lambda b: min(int(x), FAR)
-    return functools.partial(_lookup, _clamped(name, _rows(name, x), least))
+    return functools.partial(_lookup, f"{name} of masks.{mask}", _clamped(name, _rows(name, x), least))

@@ -75,8 +75,8 @@ def assert_rotated(actual, x, positions, **how):
         ((3, 2), {"page_table": TABLE, "kv_lengths": [5, 2, 8]}, [19, 4, 0, 1, 10, 11]),
         (
             (3, 2),
-            {"page_table": TABLE, "kv_lengths": [0, 1, 3], "kv_starts": [0, 0, 2]},
-            [-1, -1, -1, 0, -1, 14],
+            {"page_table": TABLE, "kv_lengths": [0, 2, 3], "kv_starts": [0, 1, 2]},
+            [-1, -1, -1, 1, -1, 14],
         ),
         ((3, 2), {"page_table": [5, 0, 2], "kv_lengths": 3}, [21, 22, 1, 2, 9, 10]),
         ((3, 2), {"kv_lengths": [2, 3, 4]}, [0, 1, 5, 6, 10, 11]),

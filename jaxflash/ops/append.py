@@ -14,7 +14,7 @@ from jaxflash.ops.appending import Layout, Places, Tokens, append, locate, nothi
 from jaxflash.ops.arguments import DTYPES, Integers, as_array, dtype_of
 from jaxflash.ops.descales import check_cache_descales
 from jaxflash.ops.rotary import check_rotary
-from jaxflash.ops.values import check_on_host, check_values, debugging
+from jaxflash.ops.values import check_any_in_use, check_on_host, check_values, debugging
 from jaxflash.paging import Paging
 from jaxflash.spec import Extras
 
@@ -42,8 +42,8 @@ def append_kv(
     """Returns the cache with new tokens in it. Under a `jit` that donates the cache, nothing is copied.
 
     The new tokens are each sequence's last, so this and `paged_attention` take the same `page_table`,
-    `kv_lengths`, `cu_seqlens_q`, `kv_starts` and descales. A token whose page, slot or position is out of
-    range is not written. New lengths, tables and slots compile nothing.
+    `kv_lengths`, `cu_seqlens_q`, `kv_starts` and descales. A page, slot or position out of range raises
+    if the host knows it, and else drops its token. New lengths, tables and slots compile nothing.
 
     Args:
         k: `[sequences, new, kv_heads, dim]`, or packed as `[tokens, kv_heads, dim]`, in bfloat16, float16
@@ -54,7 +54,7 @@ def append_kv(
             as `[2, pages, page_size, kv_heads, dim]`, or a latent cache.
         page_table: `[sequences, pages]`, each sequence's pages in order. Where one page holds a whole
             sequence it may be `[sequences]`, or None to give sequence `s` page `s`.
-        kv_lengths: `[sequences]`. How many keys each has, the new ones included.
+        kv_lengths: `[sequences]`. How many keys each has, the new ones included. 0 skips a sequence.
         cu_seqlens_q: `[sequences + 1]`. Sequence `s` has the packed tokens from `cu_seqlens_q[s]` up to
             `cu_seqlens_q[s + 1]`. Tokens of no sequence are skipped.
         kv_starts: `[sequences]`. Tokens before this index are padding and are skipped, and positions
@@ -197,7 +197,7 @@ def _check_values(places: Places, shape: tuple[int, ...], paging: Paging, angles
 
 
 def _check_targets(shape: tuple[int, ...], paging: Paging, angles: int | None, places: Places) -> None:
-    """Looks only at the tokens that are known not to be skipped."""
+    """Leaves out the tokens that are known to be skipped."""
 
     def known(*members: Any) -> bool:
         return all(x is None or isinstance(x, np.ndarray) for x in members)
@@ -207,14 +207,53 @@ def _check_targets(shape: tuple[int, ...], paging: Paging, angles: int | None, p
             raise ValueError(f"{what} {x[bad[0]]}, but must lie from 0 to {limit - 1}, the last {meaning}.")
 
     table, lengths, offsets, starts, slots, positions = places
-    if not known(lengths, offsets, starts, slots) or nothing_to_write(places, shape):
+    if nothing_to_write(places, shape):
+        return
+    if lengths is not None and known(lengths, offsets):
+        _check_counted(lengths, shape[-1] if offsets is None else np.diff(offsets))
+    if not known(lengths, offsets, starts, slots):
+        _check_any_target(paging, angles, places)
         return
     sequence, index, live, position = locate(np, places._replace(positions=None), shape)
     if slots is not None:
         below(paging.pages * paging.page_size, slots.ravel()[live], "slots holds", "slot of the cache")
-    elif table is not None and known(table):
-        used = table.reshape(len(table), -1)[sequence[live], index[live] // paging.page_size]
+        _check_distinct("slots", index[live], paging)
+    elif table is not None and known(table) and live.any():
+        column, row = np.divmod(index[live], paging.page_size)
+        used = table.reshape(len(table), -1)[sequence[live], column]
         below(paging.pages, used, "page_table sends a new token to page", "page of the cache")
+        _check_distinct("page_table", used.astype(np.int64) * paging.page_size + row, paging)
     if angles is not None and known(positions):
         position = position if positions is None else np.broadcast_to(positions, shape).ravel()
         below(angles, position[live], "A new token has position", "row of rotary_cos")
+
+
+def _check_counted(lengths: np.ndarray, new: Any) -> None:
+    lengths, new = np.broadcast_arrays(np.atleast_1d(lengths), new)
+    if (bad := (lengths > 0) & (lengths < new)).any():
+        raise ValueError(
+            f"kv_lengths holds {lengths[bad][0]} for a sequence with {new[bad][0]} new tokens, but must "
+            "count those too. Only an idle sequence, which writes nothing, may have 0."
+        )
+
+
+def _check_distinct(name: str, slots: np.ndarray, paging: Paging) -> None:
+    slots = np.sort(slots)
+    if (shared := slots[1:][slots[1:] == slots[:-1]]).size:
+        page, row = divmod(int(shared[0]), paging.page_size)
+        raise ValueError(
+            f"{name} sends two new tokens to slot {shared[0]}, which is row {row} of page {page}. Each "
+            "needs a slot of its own."
+        )
+
+
+def _check_any_target(paging: Paging, angles: int | None, places: Places) -> None:
+    """What the host can tell if only the device knows which tokens are skipped."""
+    if isinstance(places.page_table, np.ndarray):
+        check_any_in_use("page_table", places.page_table, paging.pages, "page of the cache")
+    if isinstance(places.slots, np.ndarray):
+        slots = places.slots[places.slots >= 0]
+        check_any_in_use("slots", slots, paging.pages * paging.page_size, "slot of the cache")
+        _check_distinct("slots", slots, paging)
+    if angles is not None and isinstance(places.positions, np.ndarray):
+        check_any_in_use("positions", places.positions, angles, "row of rotary_cos")

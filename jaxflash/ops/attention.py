@@ -1,5 +1,6 @@
 """Attention over a dense batch."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -12,6 +13,7 @@ from jaxflash.ops import arguments
 from jaxflash.ops.arguments import Integers, Window
 from jaxflash.ops.block_mask import BlockMask, fit
 from jaxflash.ops.descales import check_descales
+from jaxflash.ops.extents import check_extents
 from jaxflash.ops.options import check_options
 from jaxflash.ops.values import check_values
 from jaxflash.spec import Backend
@@ -184,7 +186,9 @@ def dense_call(
         if mask.dtype != bool:
             raise TypeError(f"mask must be boolean, True where a key is seen, but has dtype {mask.dtype}.")
         arguments.check_broadcasts("mask", mask, *scores)
-    return Call(spec, q, k, v, check_values(extras._replace(**members), queries, keys))
+    extras = check_values(extras._replace(**members), queries, keys)
+    check_extents(spec.functions, math.prod(batch), extras, queries, keys)
+    return Call(spec, q, k, v, extras)
 
 
 def _segment_ids(ids: Any, batch: tuple[int, ...], queries: int, keys: int) -> dict[str, Any]:

@@ -12,6 +12,7 @@ from jaxflash.call import Call, flash_attention
 from jaxflash.ops import arguments, pages
 from jaxflash.ops.arguments import Integers, Window
 from jaxflash.ops.descales import check_descales
+from jaxflash.ops.extents import check_extents
 from jaxflash.ops.options import check_options
 from jaxflash.ops.plan import PagedPlan
 from jaxflash.ops.values import check_values
@@ -50,8 +51,8 @@ def paged_attention(
     """Computes `attention` for each sequence over its keys in a cache, which is read where it lies.
 
     Key `j` of sequence `s` is `k_pages[page_table[s, j // page_size], j % page_size]`. The last query of a
-    sequence stands at the position of its last key. Unused slots and unused entries of the table may hold
-    anything. New lengths and tables compile nothing. There is no derivative.
+    sequence stands at the position of its last key. Unused slots may hold anything, and unused entries of
+    the table -1. New lengths and tables compile nothing. There is no derivative.
 
     Args:
         q: `[sequences, q_len, heads, dim]`, or `[tokens, heads, dim]` with `cu_seqlens_q`, in bfloat16,
@@ -164,7 +165,9 @@ def paged_call(
         if plan.num_splits is None and not invariant:
             members["splits"] = plan.splits
     extras = extras._replace(cu_seqlens_q=cu_seqlens_q, page_table=table, **members)
-    return Call(spec, q, k, v, check_values(extras, math.prod(q.shape[:-2]), pages.room(table, paging), spec))
+    extras = check_values(extras, math.prod(q.shape[:-2]), pages.room(table, paging), spec)
+    check_extents(spec.functions, sequences, extras)
+    return Call(spec, q, k, v, extras)
 
 
 def _check_plan(plan: Any, sequences: int) -> None:

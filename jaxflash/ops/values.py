@@ -37,21 +37,35 @@ def check_values(extras: Extras, q_rows: int, kv_rows: int, paged: Spec | None =
 
     def check(known: dict[str, Any]) -> None:
         _check(q_rows, kv_rows, known)
-        if paged is not None and "page_table" in known and given - known.keys() <= {"splits", "window_right"}:
+        if paged is None or paged.paging is None or "page_table" not in known:
+            return
+        if given - known.keys() <= {"splits", "window_right"}:
             _check_pages(paged, Extras(**{name: to_int32(x) for name, x in known.items()}))
+        else:
+            check_any_in_use("page_table", known["page_table"], paged.paging.pages, "page of the cache")
 
-    _when_known(check, members)
+    when_known(check, members)
     return extras._replace(**{name: to_int32(x) for name, x in on_host.items()})
+
+
+def check_any_in_use(name: str, x: np.ndarray, limit: int, meaning: str) -> None:
+    """Checks indices of which only the device knows which are in use."""
+    if (bad := (x < -1) | (x >= limit)).any():
+        raise ValueError(
+            f"{name} holds {x[bad][0]}, but must lie from 0 to {limit - 1}, the last {meaning}. Only the "
+            "device knows which of its entries are in use, so mark the others with -1."
+        )
 
 
 def check_choices(tokens: int, choices: int, **members: Any) -> None:
     """Checks the `block_counts` and `cu_seqlens` of selection attention, either of which may be None."""
     given = {name: x for name, x in members.items() if x is not None}
-    _when_known(lambda known: _check(tokens, tokens, known, choices), given)
+    when_known(lambda known: _check(tokens, tokens, known, choices), given)
 
 
-def _when_known(check: Any, members: dict[str, Any]) -> None:
-    if on_host := {name: x for name, x in members.items() if isinstance(x, np.ndarray)}:
+def when_known(check: Any, members: dict[str, Any]) -> None:
+    """Gives `check` the members that the host knows, and under `debug_checks` all of them."""
+    if on_host := {name: x for name, x in members.items() if isinstance(x, np.ndarray | np.generic)}:
         check(on_host)
     if debugging.value and len(on_host) < len(members):
         check_on_host(check, members)

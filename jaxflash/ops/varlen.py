@@ -10,6 +10,7 @@ from jaxflash.call import Call, flash_attention
 from jaxflash.ops import arguments
 from jaxflash.ops.arguments import Integers, Window
 from jaxflash.ops.descales import check_descales
+from jaxflash.ops.extents import check_extents
 from jaxflash.ops.options import check_options
 from jaxflash.ops.values import check_values
 from jaxflash.spec import Backend
@@ -155,4 +156,6 @@ def packed_call(
     descales = q_descale, k_descale, v_descale
     members |= check_descales(q, descales, (sequences, k.shape[-2]), "[sequences, kv_heads]")
     extras = extras._replace(cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=cu_seqlens_k, **members)
-    return Call(spec, q, k, v, check_values(extras, q_tokens, kv_tokens))
+    extras = check_values(extras, q_tokens, kv_tokens)
+    check_extents(spec.functions, sequences, extras)
+    return Call(spec, q, k, v, extras)

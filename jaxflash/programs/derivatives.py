@@ -20,7 +20,7 @@ def derivative(function: Node, variable: Node) -> Node:
     def tangent(node: Node) -> Node:
         if node is variable:
             return ONE
-        if node.op == "alias":
+        if node.op == "alias" and node.dtype == FLOAT:
             return ZERO if node.detail is None else tangent(node.detail)
         if node.dtype != FLOAT or not (
             moving := [i for i, x in enumerate(node.inputs) if tangent(x) is not ZERO]

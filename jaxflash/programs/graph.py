@@ -38,7 +38,7 @@ class Node:
     | constant | | its bytes |
     | convert | its input, in `dtype` | |
     | read | an entry of a flat array, at its input, which is always in range | the array's number |
-    | alias | its input | the node whose derivative it has, if any |
+    | alias | its input | the node whose derivative it has, if any, or an index's `Extent` |
     """
 
     op: str

@@ -18,6 +18,7 @@ from jax.extend.core import Literal
 
 from jaxflash.manual import vary_together
 from jaxflash.programs import indexing
+from jaxflash.programs.extents import Extent
 from jaxflash.programs.graph import (
     BOOL,
     FLOAT,
@@ -149,6 +150,9 @@ class _Tracer:
         independent = all(x.outside for x in operands)
         if op in _IDENTITIES:
             return operands
+        if op == "jaxflash_within":
+            mark = functools.partial(_marked, equation.params["extent"])
+            return operands if independent else [_Value(_each(mark, types[0].shape, operands))]
         if op in _CALLS and not (independent and op.startswith("custom")):
             return self.called(equation, operands)
         if op == "cond" and not independent:
@@ -250,6 +254,11 @@ def _each(function: Callable[..., Node], shape: tuple[int, ...], operands: Seque
         return x.at([indexing.ZERO if size == 1 else i for size, i in zip(x.shape, index, strict=False)])
 
     return _remembered(shape, lambda index: function(*(entry(x.array, index) for x in operands)))
+
+
+def _marked(extent: Extent, index: Node) -> Node:
+    """A call knows the range of an argument, but not that of an index which is computed from it."""
+    return make("alias", (index,), INT, extent) if index.op == "argument" else index
 
 
 def _wrapped(x: Node, dtype: np.dtype) -> Node:

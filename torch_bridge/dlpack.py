@@ -18,9 +18,11 @@ from typing import Any
 
 import jax
 import torch
+from jax._src import xla_bridge
 
 from torch_bridge import driver
 from torch_bridge.arguments import narrowed
+from torch_bridge.distributed import unwrapped
 
 # XLA reads this when JAX starts its backends, and would otherwise take 75% of a GPU's memory.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
@@ -29,9 +31,30 @@ type Step = Callable[..., Sequence[jax.Array]]
 
 ALIGNMENT = {"cpu": 64, "cuda": 256}  # That of XLA's own buffers, in bytes.
 
+_forked_with_xla = False
+
+
+def _note_fork() -> None:
+    """Runs in the child, which may not take a lock that one of the parent's threads held."""
+    global _forked_with_xla
+    _forked_with_xla = bool(getattr(xla_bridge, "_backends", None))
+
+
+os.register_at_fork(after_in_child=_note_fork)
+
+
+def refuse_forked() -> None:
+    if _forked_with_xla:
+        raise RuntimeError(
+            "This process was forked after JAX had started, and lacks XLA's threads, so torch_bridge would "
+            "hang. Start it with multiprocessing's 'spawn' or 'forkserver' method, which a DataLoader takes "
+            "as multiprocessing_context, or fork before the first call."
+        )
+
 
 def run(step: Step, spec: Hashable, *operands: Any) -> list[torch.Tensor]:
     """Returns `step(spec, *operands)` as new tensors. The operands are pytrees of tensors on one device."""
+    refuse_forked()
     tensors, tree = jax.tree.flatten(operands)
     device = tensors[0].device
     if device.type not in ALIGNMENT:
@@ -62,7 +85,7 @@ def reason_to_copy(tensor: torch.Tensor) -> str | None:
 
 def _plain(tensor: torch.Tensor) -> torch.Tensor:
     """The tensor as XLA takes it: row-major, aligned, and with integers that saturate to 32 bits."""
-    tensor = tensor.detach().resolve_neg()  # DLPack would drop a lazy negation.
+    tensor = unwrapped("An operand", tensor).detach().resolve_neg()  # DLPack would drop a lazy negation.
     if tensor.dtype == torch.int64:
         tensor = narrowed(tensor)
     if not reason_to_copy(tensor):

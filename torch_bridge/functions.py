@@ -10,6 +10,7 @@ from jaxflash.spec import Backend
 from torch_bridge import library
 from torch_bridge.arguments import Integers, Reals, Window, autocast_dtype, cast
 from torch_bridge.autograd import attend, refuse_functorch
+from torch_bridge.distributed import refuse_context_parallel
 from torch_bridge.dropout import key_for_call
 from torch_bridge.verdicts import device_of_qkv, judge_attention
 
@@ -178,6 +179,7 @@ def varlen_attention(
 
 def _attend(generator: torch.Generator | None, return_lse: bool, **arguments: Any) -> Any:
     refuse_functorch()
+    refuse_context_parallel()
     q = arguments["q"]
     if (dtype := autocast_dtype(q)) is not None:
         arguments |= {name: cast(arguments[name], dtype) for name in "qkv"}

@@ -11,6 +11,7 @@ from torch import Generator, Tensor
 
 from torch_bridge import raw
 from torch_bridge.arguments import FP8
+from torch_bridge.distributed import refuse_context_parallel
 from torch_bridge.fa2 import arguments, pages, probabilities, results, scheduling
 from torch_bridge.fa2.arguments import DENSE, OFFSETS, PACKED, Length, Names, check_axes, score_options
 from torch_bridge.fa2.kvcache import flash_attn_with_kvcache
@@ -260,6 +261,7 @@ def _refuse_fp8(x: Tensor, instead: str) -> None:
 
 
 def _forward(q: Tensor, k: Tensor, v: Tensor, out: Tensor | None, options: Any) -> tuple[Tensor, Tensor]:
+    refuse_context_parallel()
     lse = q.new_empty(results.lse_shape(q), dtype=torch.float32)
     return raw.forward(q, k, v, into=(out, lse.mT), **options)[0], lse
 

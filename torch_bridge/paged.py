@@ -11,6 +11,7 @@ from jaxflash.spec import Backend
 from torch_bridge import library, serving
 from torch_bridge.arguments import FP8, Integers, Reals, Window, autocast_dtype, cast, common_device, number
 from torch_bridge.autograd import is_differentiated, without_derivative
+from torch_bridge.distributed import refuse_context_parallel
 
 
 def paged_attention(
@@ -79,6 +80,7 @@ def paged_attention(
         out_dtype=out_dtype,
         backend=backend,
     )
+    refuse_context_parallel()
     if not (isinstance(q, torch.Tensor) and isinstance(k_pages, torch.Tensor)):
         common_device(q=q, k_pages=k_pages)
     if (dtype := autocast_dtype(q)) is not None:

@@ -18,6 +18,7 @@ from jaxflash.ops.varlen import packed_call
 from jaxflash.spec import Spec
 from torch_bridge import expanded
 from torch_bridge.arguments import StandIns, common_device
+from torch_bridge.distributed import is_wrapper, refuse_wrapper, unwrapped
 
 _SCALARS = frozenset((bool, int, float, str, torch.dtype, jax.lax.Precision, type(None)))
 _MOST_REMEMBERED = 4096
@@ -75,6 +76,7 @@ def judge(
     elif verdict := remembered.get(key):
         return verdict, tensors
 
+    arguments = {name: _readable(name, x) for name, x in arguments.items()}
     device, stand_ins = locate(arguments), StandIns()
     result = check(**stand_ins.replace(**arguments))
     leaves, tree = jax.tree.flatten(result, is_leaf=lambda x: isinstance(x, Spec | Layout))
@@ -106,7 +108,7 @@ def signature(x: Any, tensors: list[torch.Tensor]) -> Any:
     if (kind := type(x)) in _SCALARS:
         return kind, x
     if isinstance(x, torch.Tensor):
-        if x.is_cpu and not x.is_floating_point():
+        if (x.is_cpu and not x.is_floating_point()) or (kind is not torch.Tensor and is_wrapper(x)):
             raise _HasValues
         tensors.append(x)
         return x.shape, x.stride(), x.dtype, x.device, x.data_ptr() % 16, x.is_neg()
@@ -115,6 +117,16 @@ def signature(x: Any, tensors: list[torch.Tensor]) -> Any:
     if kind is PagedPlan:
         return kind, *[signature(y, tensors) for y in (x.splits, x.num_splits, x.sm_margin)]
     raise _HasValues
+
+
+def _readable(name: str, x: Any) -> Any:
+    if name in ("k_pages", "v_pages"):  # A copy would not do.
+        refuse_wrapper(name, x)
+    elif type(x) is PagedPlan:
+        refuse_wrapper(f"{name}.splits", x.splits)
+    elif type(x) in (tuple, list) and len(x) == 2:
+        return type(x)([unwrapped(f"{name}[{side}]", entry) for side, entry in enumerate(x)])
+    return unwrapped(name, x)
 
 
 def _kept(x: Any) -> Any:

@@ -7,6 +7,7 @@ import torch
 
 from jaxflash.ops.paged import paged_call
 from torch_bridge.arguments import StandIns
+from torch_bridge.distributed import is_wrapper
 from torch_bridge.fa2 import arguments
 from torch_bridge.fa2.arguments import Names
 from torch_bridge.paged import paged_attention
@@ -19,7 +20,7 @@ _NAMES = {"k_pages": "k", "v_pages": "v", "page_table": "block_table"}
 
 def usable(name: str, cache: torch.Tensor) -> torch.Tensor:
     """The cache itself if the kernels can use it where it lies, or else a copy."""
-    if (reason := reason_to_copy(cache)) is None:
+    if torch.compiler.is_compiling() or is_wrapper(cache) or (reason := reason_to_copy(cache)) is None:
         return cache
     warnings.warn(f"Each call copies a whole cache, because {name} {reason}.", stacklevel=2)
     return cache.clone(memory_format=torch.contiguous_format)

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 
 from torch_bridge.arguments import number
+from torch_bridge.distributed import refuse_wrapper
 from torch_bridge.dropout import draw_dropout_key
 from torch_bridge.expanded import repeated_axes
 from torch_bridge.fa2.probabilities import BLOCK, padded
@@ -23,6 +24,7 @@ def check_buffer(name: str, x: torch.Tensor | None, like: torch.Tensor, dim: int
     """An optional tensor to write into, which is as `like` but for its last axis."""
     if x is not None:
         check_like(name, x, (*like.shape[:-1], dim), like.dtype, like.device)
+        refuse_wrapper(name, x)
         if x.numel() and repeated_axes(x):
             raise ValueError(f"{name} is expanded, with strides {x.stride()}, so it cannot be written.")
 

@@ -14,6 +14,7 @@ from jaxflash.spec import Backend
 from torch_bridge import expanded
 from torch_bridge.arguments import FP8, autocast_dtype, cast, common_device, number
 from torch_bridge.autograd import refuse_functorch
+from torch_bridge.distributed import refuse_context_parallel, unwrapped
 from torch_bridge.flex import blocks
 from torch_bridge.flex.autograd import attend
 from torch_bridge.flex.graphs import Graph
@@ -81,9 +82,11 @@ def _attend(
     q: Any, k: Any, v: Any, score_mod: Any, mask_mod: Any, block_mask: Any, gqa: bool, options: dict[str, Any]
 ) -> tuple[torch.Tensor, torch.Tensor]:
     refuse_functorch()
+    refuse_context_parallel()
     if get_proxy_mode() is not None or torch._C._get_tracing_state() is not None:
         raise NotImplementedError("torch_bridge.flex_attention cannot be exported, or traced into a graph.")
     device = common_device(query=q, key=k, value=v)
+    q, k, v = unwrapped("query", q), unwrapped("key", k), unwrapped("value", v)
     options["scale"] = number("scale", options["scale"])
     q, k, v = _in_kernel_layout(q, k, v, flag("enable_gqa", gqa))
     verdict, _ = judge_attention({"q": q, "k": k, "v": v, **options})
@@ -125,5 +128,6 @@ def _traced(
     if function is None:
         return None, ()
     graph, tensors = trace(function, device)
+    tensors = [unwrapped("A tensor that a function closes over", x) for x in tensors]
     narrow = (x.float() if x.dtype == torch.float64 else x for x in tensors)
     return graph, tuple(expanded.to_device(x, device) for x in narrow)

@@ -14,6 +14,7 @@ from jaxflash.spec import Extras, Spec
 from torch_bridge import dlpack, xla
 from torch_bridge.admission import direct, direct_gpu
 from torch_bridge.arguments import FP8
+from torch_bridge.distributed import unwrapped
 from torch_bridge.expanded import without_repeats
 from torch_bridge.verdicts import Verdict, signature
 
@@ -83,6 +84,7 @@ def backward(
             "Attention in fp8 has no derivative. Train in bfloat16 or float16, or call it under "
             "torch.no_grad()."
         )
+    saved = tuple([unwrapped("A result or its gradient", x) for x in saved])
     spec, gpu = leaving_room(_as_deterministic_as_asked(spec), q), direct_gpu(q.device)
     if gpu and direct().serves(spec, q, k, v, extras):
         return _deliver(direct().backward(gpu, spec, q, k, v, extras, saved, into), into)

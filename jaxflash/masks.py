@@ -44,7 +44,7 @@ __all__ = [
 
 type Mask = Callable[[Index, Index, Index, Index], Any]
 
-_RANGES_AT_ONCE = 64  # The longest axis that a kernel reduces.
+_RANGES_AT_ONCE = 64  # A kernel unrolls a reduction, and refuses a very long one.
 
 
 def and_masks(*masks: Mask) -> Mask:

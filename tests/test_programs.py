@@ -107,7 +107,7 @@ def test_static_indices_cost_nothing():
         (lambda s, b, h, q, kv: lax.lgamma(s), NotImplementedError, "score_mod uses lgamma"),
         (lambda s, b, h, q, kv: jnp.sort(TABLE[h])[q], NotImplementedError, "uses sort"),
         (lambda s, b, h, q, kv: jnp.searchsorted(TABLE[0], s), NotImplementedError, "uses scan"),
-        (lambda s, b, h, q, kv: (jnp.arange(65) < q).sum(), NotImplementedError, "reduce_sum over 65 values"),
+        (lambda s, b, h, q, kv: (jnp.arange(129) < q).sum(), NotImplementedError, "sum over 129 values"),
         (lambda s, b, h, q, kv: jnp.abs(s * 1j), NotImplementedError, "complex64"),
         (lambda s, b, h, q, kv: s if q > kv else 0.0, TypeError, "use jnp.where"),
         (lambda s, b, h, q, kv: np.arange(9)[q], TypeError, "through jnp.asarray"),

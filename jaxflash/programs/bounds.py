@@ -18,6 +18,7 @@ import numpy as np
 from jax import lax
 
 from jaxflash.programs.graph import BATCH, BOOL, FLOAT, HEAD, INT, KV, Node, Q, evaluate, run
+from jaxflash.programs.recursion import Recursion
 from jaxflash.tables import Table
 
 EMPTY, PARTIAL, FULL = 0, 1, 2
@@ -97,13 +98,10 @@ def classify(
 class _Bounds:
     arrays: Sequence[Table]
     blocks: Blocks
-    found: dict[Node, _Range] = dataclasses.field(default_factory=dict)
     gave_up: bool = False
 
-    def of(self, node: Node) -> _Range:
-        if node not in self.found:
-            self.found[node] = self._find(node)
-        return self.found[node]
+    def __post_init__(self) -> None:
+        self.of = Recursion().remembered(self._find)
 
     def _find(self, node: Node) -> _Range:
         blocks, sides = self.blocks, node.arguments & _SIDES

@@ -7,6 +7,7 @@ from typing import Any
 import jax
 
 from jaxflash.programs.graph import FLOAT, Node, constant, run
+from jaxflash.programs.recursion import Recursion
 from jaxflash.programs.tracing import inline
 
 ZERO, ONE = (constant(x, FLOAT) for x in (0, 1))
@@ -16,7 +17,7 @@ ZERO, ONE = (constant(x, FLOAT) for x in (0, 1))
 def derivative(function: Node, variable: Node) -> Node:
     """By JAX's own rules, in forward mode, where a NaN in the branch that a `where` drops does no harm."""
 
-    @functools.cache
+    @Recursion().remembered
     def tangent(node: Node) -> Node:
         if node is variable:
             return ONE

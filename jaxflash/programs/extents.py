@@ -17,7 +17,7 @@ _within = Primitive("jaxflash_within")
 _within.def_impl(lambda index, *, extent: index)
 _within.def_abstract_eval(lambda index, *, extent: index)
 mlir.register_lowering(_within, lambda _, index, *, extent: [index])
-batching.primitive_batchers[_within] = lambda indices, axes, *, extent: (within(*indices, extent), *axes)
+batching.primitive_batchers[_within] = lambda xs, axes, *, extent: (within(xs[0], extent), *axes)
 
 
 def within(index: Any, extent: Extent) -> Any:

@@ -1,7 +1,6 @@
 """A function of scalars, as its last node. Equal graphs are one object, so they hash and compare at once."""
 
 import dataclasses
-import functools
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -133,8 +132,12 @@ def run(node: Node, *inputs: Any) -> Any:
 
 def evaluate[T](node: Node, known: dict[Node, T], compute: Callable[..., T]) -> T:
     """Runs `compute(node, *inputs)` for each node that is needed and not yet `known`, and adds it there."""
-    if node not in known:
-        known[node] = compute(
-            node, *map(functools.partial(evaluate, known=known, compute=compute), node.inputs)
-        )
+    waiting = [node]
+    while waiting:
+        if (last := waiting[-1]) in known:
+            waiting.pop()
+        elif missing := [x for x in last.inputs if x not in known]:
+            waiting += reversed(missing)
+        else:
+            known[last] = compute(last, *(known[x] for x in last.inputs))
     return known[node]

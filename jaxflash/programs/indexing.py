@@ -13,7 +13,7 @@ from jax import lax
 
 from jaxflash.programs.graph import BOOL, FLOAT, INT, Node, apply, constant, convert
 
-MOST_TERMS = 64  # Of a reduction, which is unrolled.
+MOST_TERMS = 128  # Of a reduction, which is unrolled.
 ZERO = constant(0)
 
 type Index = Sequence[Node]  # Always within the shape.

@@ -33,6 +33,7 @@ from jaxflash.programs.graph import (
     make,
 )
 from jaxflash.programs.indexing import MOST_TERMS, PLURAL_RULES, RULES, Array, Entries, Index
+from jaxflash.programs.recursion import Recursion
 from jaxflash.programs.rewrites import REWRITES
 
 _CALLS = ("jit", "closed_call", "checkpoint", "remat", "custom_jvp_call", "custom_vjp_call")
@@ -47,6 +48,7 @@ _IDENTITIES = (
 )
 _SCALAR = (*OPERATIONS, *REWRITES, "select_n", "convert_element_type", "stop_gradient")
 _STORED = ("bool", "int8", "uint8", "int16", "uint16", "bfloat16", "float16")  # As well as 32 bits.
+_MOST_COMPILED_IN = 64  # Entries of a constant array.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -95,6 +97,7 @@ class _Tracer:
     name: str
     differentiable: bool
     arrays: list[Any] = dataclasses.field(default_factory=list)
+    recursion: Recursion = dataclasses.field(default_factory=Recursion)
 
     def call(
         self, function: Callable[..., Any], operands: list[_Value], types: Sequence[Any]
@@ -152,22 +155,25 @@ class _Tracer:
             return operands
         if op == "jaxflash_within":
             mark = functools.partial(_marked, equation.params["extent"])
-            return operands if independent else [_Value(_each(mark, types[0].shape, operands))]
+            return operands if independent else [_Value(self.each(mark, types[0].shape, operands))]
         if op in _CALLS and not (independent and op.startswith("custom")):
             return self.called(equation, operands)
         if op == "cond" and not independent:
             which, *rest = operands
             branches = [self.jaxpr(branch, rest) for branch in equation.params["branches"]]
             return [
-                _Value(_each(indexing.choose, x.shape, [which, *cases]))
+                _Value(self.each(indexing.choose, x.shape, [which, *cases]))
                 for x, *cases in zip(types, *branches, strict=True)
             ]
         if not independent:
             return [_Value(self.result(equation, operands, i)) for i in range(len(types))]
 
-        outside = functools.cache(lambda: _bind(equation, *vary_together([x.outside() for x in operands])))  # type: ignore[misc]
+        @self.recursion.remembered
+        def outside() -> list[Any]:
+            return _bind(equation, *vary_together([x.outside() for x in operands if x.outside]))
+
         results = [lambda i=i: outside()[i] for i in range(len(types))]
-        small = all(x.compiled_in for x in operands) and all(x.size <= MOST_TERMS for x in types)
+        small = all(x.compiled_in for x in operands) and all(x.size <= _MOST_COMPILED_IN for x in types)
         if small and op in (*_SCALAR, *RULES, *PLURAL_RULES):
             return [_Value(self.result(equation, operands, i), x, True) for i, x in enumerate(results)]
         return [self.read_from(x, kind.shape) for x, kind in zip(results, types, strict=True)]
@@ -186,7 +192,8 @@ class _Tracer:
             return make("alias", (x,), x.dtype, stand_in) if x.dtype == FLOAT else x
 
         return [
-            _Value(_each(alias, pair[0].array.shape, pair)) for pair in zip(results, stand_ins, strict=True)
+            _Value(self.each(alias, pair[0].array.shape, pair))
+            for pair in zip(results, stand_ins, strict=True)
         ]
 
     def result(self, equation: Any, operands: list[_Value], number: int) -> Array:
@@ -195,9 +202,7 @@ class _Tracer:
 
         def at(index: Index) -> Node:
             if op in _SCALAR:
-                found = _each(
-                    functools.partial(self.scalar, op, params, kind.dtype), kind.shape, operands
-                ).at(index)
+                found = self.scalar(op, params, kind.dtype, *_entries(operands, index))
             elif op in RULES or op in PLURAL_RULES:
                 rule = RULES.get(op) or functools.partial(PLURAL_RULES[op], number)
                 try:
@@ -209,7 +214,17 @@ class _Tracer:
             found = convert(found, self.widened(kind.dtype))
             return _wrapped(found, kind.dtype) if op in _SCALAR or op.startswith(("reduce", "dot")) else found
 
-        return _remembered(kind.shape, at)
+        return self.array(kind.shape, at)
+
+    def array(self, shape: tuple[int, ...], at: Entries) -> Array:
+        once = self.recursion.remembered(at)
+        return Array(shape, lambda index: once(tuple(index)))
+
+    def each(
+        self, function: Callable[..., Node], shape: tuple[int, ...], operands: Sequence[_Value]
+    ) -> Array:
+        """A function of scalars, entry by entry."""
+        return self.array(shape, lambda index: function(*_entries(operands, index)))
 
     def scalar(self, op: str, params: dict[str, Any], dtype: np.dtype, *inputs: Node) -> Node:
         if op == "select_n":
@@ -242,18 +257,12 @@ def _rewritten(op: str, params: tuple[Any, ...], inputs: tuple[Node, ...]) -> No
     return inline(functools.partial(REWRITES[op], **dict(params)), *inputs)
 
 
-def _remembered(shape: tuple[int, ...], at: Entries) -> Array:
-    once = functools.cache(at)
-    return Array(shape, lambda index: once(tuple(index)))
-
-
-def _each(function: Callable[..., Node], shape: tuple[int, ...], operands: Sequence[_Value]) -> Array:
-    """A function of scalars, on operands that are scalars or have each axis in full or of size 1."""
-
-    def entry(x: Array, index: Index) -> Node:
-        return x.at([indexing.ZERO if size == 1 else i for size, i in zip(x.shape, index, strict=False)])
-
-    return _remembered(shape, lambda index: function(*(entry(x.array, index) for x in operands)))
+def _entries(operands: Sequence[_Value], index: Index) -> list[Node]:
+    """Of operands that are scalars, or have each axis in full or of size 1."""
+    return [
+        at([indexing.ZERO if size == 1 else i for size, i in zip(shape, index, strict=False)])
+        for shape, at in (x.array for x in operands)
+    ]
 
 
 def _marked(extent: Extent, index: Node) -> Node:

@@ -59,6 +59,48 @@ def without_gradient(s, i, j):
     return [s * factor]
 
 
+class Reversed(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x: x)
+    backward = staticmethod(lambda ctx, dx: -dx / 2)
+
+
+class Gated(torch.autograd.Function):
+    """Its backward is not the derivative of its forward."""
+
+    @staticmethod
+    def forward(ctx, x, limit, y):
+        ctx.save_for_backward(x, y)
+        ctx.limit = limit
+        return x.round() * y
+
+    @staticmethod
+    def backward(ctx, d_out):
+        x, y = ctx.saved_tensors
+        return torch.where(x.abs() < ctx.limit, d_out * y, 0.0), None, d_out * x - d_out
+
+
+@torch.library.custom_op("jaxflash_tests::steep", mutates_args=())
+def steep(x: torch.Tensor) -> torch.Tensor:
+    return torch.where(x > 0, x.sin(), 0.5)
+
+
+steep.register_autograd(lambda ctx, dx: 3 * dx)
+
+
+def with_backwards(s, i, j):
+    edited = Reversed.apply(s * 2) * 1
+    edited += s
+    return (
+        Reversed.apply(s),
+        Reversed.apply(Reversed.apply(s)) * s,
+        Gated.apply(s, 2, s * j),
+        Gated.apply(s, 2, SINGLE) + Gated.apply(TABLE[i, j], 1, torch.where(i > 0, s, 1.0)),
+        Gated.apply(i / 2, 2, j / 2) + s,
+        steep(s * 2) * s + steep(i / 2),
+        edited,
+    )
+
+
 def each(names, *operands):
     return [getattr(torch, name)(*operands) for name in names.split()]
 
@@ -67,6 +109,7 @@ def each(names, *operands):
 EXPRESSIONS = {
     "arithmetic": lambda s, i, j: (s + i, 2 - s, i - j, i * j, -s, -i, 3 * s, s / j, 2 / (s + 9)),
     "alpha": lambda s, i, j: (torch.add(s, i, alpha=2), torch.sub(i, j, alpha=3), torch.rsub(s, j, alpha=2)),
+    "backwards": with_backwards,
     "true division": lambda s, i, j: (i / j, i / 4, 3 / j, torch.true_divide(i, j)),
     "floor division": lambda s, i, j: (
         i // j,
@@ -282,7 +325,7 @@ def test_the_expressions_meet_every_translation():
 @pytest.mark.parametrize("mode", [torch.inference_mode, torch.no_grad])
 def test_graphs_are_the_same_without_autograd(mode):
     for name, expression in EXPRESSIONS.items():
-        if name != "no_grad":
+        if name not in ("no_grad", "backwards"):
             with mode():
                 graph = traced(expression, 0).graph
             assert graph == traced(expression, 0).graph, name
@@ -332,9 +375,31 @@ def test_tracing_reads_no_values(device):
     assert [x is y for x, y in zip(tensors, (table, layer), strict=True)] == [True, True]
 
 
-class Halved(torch.autograd.Function):
+class Clipped(torch.autograd.Function):
     forward = staticmethod(lambda ctx, x: x * 1)
-    backward = staticmethod(lambda ctx, dx: dx / 2)
+    backward = staticmethod(lambda ctx, dx: dx.clamp(-1, 1))
+
+
+class Shifted(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x: x * 1)
+    backward = staticmethod(lambda ctx, dx: dx + 1)
+
+
+class InPlace(Reversed):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.mark_dirty(x)
+        return x.mul_(2)
+
+
+@torch.library.custom_op("jaxflash_tests::through_numpy", mutates_args=())
+def through_numpy(x: torch.Tensor) -> torch.Tensor:
+    return torch.from_numpy(x.numpy() + 1)
+
+
+@torch.library.custom_op("jaxflash_tests::on_one_device", mutates_args=(), device_types="cpu")
+def on_one_device(x: torch.Tensor) -> torch.Tensor:
+    return x + 1
 
 
 def through_a_view(s, b, h, i, j):
@@ -357,7 +422,12 @@ def assigning(s, b, h, i, j):
         (lambda s, b, h, i, j: TABLE[i].max(0).values, NotImplementedError, "aten.max.dim"),
         (lambda s, b, h, i, j: TABLE[i][FLAGS[j]].sum(), NotImplementedError, "neither int32 nor int64"),
         (lambda s, b, h, i, j: TABLE[:, POINTS[i]].sum(), NotImplementedError, "vectors and slices"),
-        (lambda s, b, h, i, j: Halved.apply(s), NotImplementedError, "autograd.Function"),
+        (lambda s, b, h, i, j: Clipped.apply(s), NotImplementedError, "ClippedBackward.*not linear"),
+        (lambda s, b, h, i, j: Shifted.apply(s), NotImplementedError, "ShiftedBackward.*not linear"),
+        (lambda s, b, h, i, j: InPlace.apply(s * 1), NotImplementedError, "edits an input"),
+        (lambda s, b, h, i, j: Reversed.apply(TABLE[i] * s).sum(), NotImplementedError, "on vectors"),
+        (lambda s, b, h, i, j: through_numpy(s), NotImplementedError, "uses numpy"),
+        (lambda s, b, h, i, j: on_one_device(s), NotImplementedError, "uses jaxflash_tests.on_one_device"),
         (lambda s, b, h, i, j: torch.zeros(()).add_(s), NotImplementedError, "in place with add_"),
         (through_a_view, NotImplementedError, "through another view"),
         (assigning, NotImplementedError, "assignment to an index"),

@@ -10,9 +10,10 @@ from torch.nn.attention.flex_attention import AuxOutput, AuxRequest, BlockMask, 
 from torch.utils._python_dispatch import _disable_current_modes
 
 from jaxflash.ops.arguments import flag
+from jaxflash.ops.values import debugging
 from jaxflash.spec import Backend
 from torch_bridge import expanded
-from torch_bridge.arguments import FP8, autocast_dtype, cast, common_device, number
+from torch_bridge.arguments import FP8, autocast_dtype, cast, common_device, narrowed, number
 from torch_bridge.autograd import refuse_functorch
 from torch_bridge.distributed import refuse_context_parallel, unwrapped
 from torch_bridge.flex import blocks
@@ -23,6 +24,9 @@ from torch_bridge.flex.tracing import Traced, trace_mask, trace_score
 from torch_bridge.verdicts import judge_attention
 
 type Function = Callable[..., Any]
+
+_INT64 = torch.iinfo(torch.int64)
+_LONGEST_INLINED = 64  # A longer reduction takes minutes to compile, which a finished block mask can spare.
 
 
 def flex_attention(
@@ -91,12 +95,12 @@ def _attend(
     q, k, v = _in_kernel_layout(q, k, v, flag("enable_gqa", gqa))
     verdict, _ = judge_attention({"q": q, "k": k, "v": v, **options})
 
+    sizes = len(q), q.shape[2], q.shape[1], k.shape[1]
     with _disable_current_modes():
-        if block_mask is not None:
-            listed = blocks.as_function(block_mask, (len(q), q.shape[2], q.shape[1], k.shape[1]))
-            mask_mod = listed if mask_mod is None else and_masks(listed, mask_mod)
-        mask, of_mask = _traced(trace_mask, mask_mod, device)
-        score, of_score = _traced(trace_score, score_mod, device)
+        mask, of_mask = _for_jax(_trace_masks(block_mask, mask_mod, device, sizes), device)
+        score, of_score = _for_jax(
+            None if score_mod is None else trace_score(score_mod, device, sizes), device
+        )
     program = Program(verdict.call((q, k, v)).spec, mask, score)
     out, lse = attend(program, Operands(q, k, v, of_mask, of_score))
     return out.transpose(1, 2), lse.transpose(1, 2)
@@ -121,13 +125,40 @@ def _in_kernel_layout(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, gqa: bo
     return [x if len(x) == len(q) else x.expand(len(q), -1, -1, -1) for x in tensors]
 
 
-def _traced(
-    trace: Callable[[Function, torch.device], Traced], function: Function | None, device: torch.device
-) -> tuple[Graph | None, tuple[torch.Tensor, ...]]:
+def _trace_masks(
+    block_mask: Any, mask_mod: Function | None, device: torch.device, sizes: tuple[int, int, int, int]
+) -> Traced | None:
+    if block_mask is None:
+        return None if mask_mod is None else trace_mask(mask_mod, device, sizes)
+
+    def both(tabulated: bool) -> Function:
+        listed = blocks.as_function(block_mask, sizes, tabulated=tabulated)
+        return listed if mask_mod is None else and_masks(listed, mask_mod)
+
+    try:
+        return trace_mask(both(tabulated=False), device, sizes, _LONGEST_INLINED)
+    except NotImplementedError:
+        pass
+    return trace_mask(both(tabulated=True), device, sizes)
+
+
+def _check_fits(x: torch.Tensor) -> None:
+    """Ids that saturate would all be equal. The extremes of int64 stand for no bound, and still do after."""
+    if x.dtype == torch.int64 and (x.is_cpu or debugging.value):
+        lost = (x != narrowed(x)) & (x != _INT64.min) & (x != _INT64.max)
+        if lost.any():
+            raise ValueError(
+                f"Mask and score functions compute with integers of 32 bits, but one reads {x[lost][0]}."
+            )
+
+
+def _for_jax(traced: Traced | None, device: torch.device) -> tuple[Graph | None, tuple[torch.Tensor, ...]]:
     """A function's graph, and its tensors as JAX can take them."""
-    if function is None:
+    if traced is None:
         return None, ()
-    graph, tensors = trace(function, device)
+    graph, tensors = traced
     tensors = [unwrapped("A tensor that a function closes over", x) for x in tensors]
+    for x in tensors:
+        _check_fits(x)
     narrow = (x.float() if x.dtype == torch.float64 else x for x in tensors)
     return graph, tuple(expanded.to_device(x, device) for x in narrow)

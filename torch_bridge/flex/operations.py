@@ -1,5 +1,6 @@
 """aten's operators in JAX, with PyTorch's values and gradients. `evaluation.py` sees to the dtypes."""
 
+import functools
 import math
 import operator
 from collections.abc import Callable
@@ -127,6 +128,20 @@ def _embedding(table: Any, index: Any, padding: int = -1, *_: Any) -> Any:
     return rows if padding < 0 else jnp.where((index == padding)[..., None], lax.stop_gradient(rows), rows)
 
 
+@jax.custom_jvp
+def _with_slopes(y: Any, inputs: tuple[Any, ...], slopes: tuple[Any, ...]) -> Any:
+    """`y`, with these derivatives in inputs of one element."""
+    return y
+
+
+@_with_slopes.defjvp
+def _(primals: Any, tangents: Any) -> Any:
+    y, _, slopes = primals
+    pairs = zip(slopes, tangents[1], strict=True)
+    terms = (slope.astype(jnp.float32) * dx.astype(jnp.float32) for slope, dx in pairs)
+    return y, functools.reduce(operator.add, (x.reshape(y.shape) for x in terms)).astype(y.dtype)
+
+
 def _same_names(names: str, module: Any = jnp) -> Table:
     return {name: getattr(module, name) for name in names.split()}
 
@@ -178,6 +193,9 @@ REDUCTIONS: Table = {
     "linalg_vector_norm": _norm,
 }
 
+# These come down to a reduction over one of their first two arguments.
+REDUCING = frozenset((*REDUCTIONS, "dot", "isin", "bucketize", "searchsorted"))
+
 # These take the value to use where the first or second argument holds, in the result's dtype.
 CHOICES: Table = {"where": jnp.where, "masked_fill": lambda x, mask, value: jnp.where(mask, value, x)}
 
@@ -193,6 +211,7 @@ OPERATIONS: Table = {
     **dict.fromkeys(("_to_copy", "clone", "alias"), lambda x, **_: x),
     "view": jnp.reshape,
     "detach": lax.stop_gradient,
+    "with_slopes": _with_slopes,
     "isnan": jnp.isnan,
     "isinf": jnp.isinf,
     "isposinf": lambda x: x == math.inf,

@@ -9,16 +9,19 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
+from torch.autograd.function import BackwardCFunction
 from torch.utils._python_dispatch import _disable_current_modes
 
 from torch_bridge.flex import graphs
 from torch_bridge.flex.graphs import CLOSED_OVER, Graph, Node, Number, Ref
-from torch_bridge.flex.operations import COMPARISONS, LOOKUPS, OPERATIONS
+from torch_bridge.flex.linearity import is_linear
+from torch_bridge.flex.operations import COMPARISONS, LOOKUPS, OPERATIONS, REDUCING
 
 _MASK_ARGUMENTS = dict.fromkeys(("batch", "head", "q", "kv"), torch.int64)
 _SCORE_ARGUMENTS = {"score": torch.float32, **_MASK_ARGUMENTS}
 _PLACEMENT = frozenset(("device", "layout", "pin_memory", "memory_format", "non_blocking"))
 _READS = frozenset(("_local_scalar_dense", "item", "is_nonzero", "equal"))
+_NEED_MEMORY = frozenset(("data_ptr", "untyped_storage", "numpy", "__array__", "__dlpack__"))
 
 type Type = tuple[torch.Size, torch.dtype]
 
@@ -30,13 +33,23 @@ class Traced(NamedTuple):
     tensors: list[torch.Tensor]
 
 
-def trace_mask(function: Callable[..., Any], device: torch.device) -> Traced:
-    graph, tensors = _Tape("mask_mod", device).trace(function, _MASK_ARGUMENTS)
+def trace_mask(
+    function: Callable[..., Any], device: torch.device, sizes: Sequence[int] = (), longest: int | None = None
+) -> Traced:
+    """`sizes` are those of `[batch, heads, q, kv]`. A vector may have `longest` entries, if that is given."""
+    tape = _Tape("mask_mod", device, sizes)
+    graph, tensors = tape.trace(function, _MASK_ARGUMENTS)
+    if longest is not None and (terms := tape.most_terms()) > longest:
+        raise NotImplementedError(f"mask_mod reduces {terms} values, but {longest} are the most.")
     return Traced(graph, [x.detach() for x in tensors])
 
 
-def trace_score(function: Callable[..., Any], device: torch.device) -> Traced:
-    return _Tape("score_mod", device).trace(function, _SCORE_ARGUMENTS)
+def trace_score(function: Callable[..., Any], device: torch.device, sizes: Sequence[int] = ()) -> Traced:
+    tape = _Tape("score_mod", device, sizes)
+    traced = tape.trace(function, _SCORE_ARGUMENTS)
+    if tape.owes_backward:
+        return _TapeWithAutograd("score_mod", device, sizes).trace(function, _SCORE_ARGUMENTS)
+    return traced
 
 
 class Symbol(torch.Tensor):
@@ -72,10 +85,16 @@ def _tape_of(operands: Sequence[Any]) -> Any:
 
 
 class _Tape:
-    """One function's graph, as it grows."""
+    """One function's graph, as it grows.
 
-    def __init__(self, role: str, device: torch.device) -> None:
-        self.role, self.device = role, device
+    Attributes:
+        owes_backward: whether it has met what may have a backward of its own, which the graph lacks.
+    """
+
+    def __init__(self, role: str, device: torch.device, sizes: Sequence[int]) -> None:
+        self.role, self.device, self.sizes = role, device, sizes
+        self.ranges: dict[Ref, tuple[str, int]] = {}  # Each index among the arguments, and its size.
+        self.owes_backward = False
         self.differentiated = role == "score_mod" and torch.is_grad_enabled()
         self.types: list[Type] = []
         self.nodes: list[Node] = []
@@ -86,6 +105,10 @@ class _Tape:
         if not callable(function):
             raise TypeError(f"{self.role} must be a function, but got {type(function).__name__}.")
         self.types += [(torch.Size(), dtype) for dtype in arguments.values()]
+        indices = enumerate(
+            zip(_MASK_ARGUMENTS, self.sizes, strict=False), len(arguments) - len(_MASK_ARGUMENTS)
+        )
+        self.ranges = {Ref(number): named for number, named in indices}
         try:
             result = function(*[self._symbol(Ref(number)) for number in range(len(arguments))])
         except TypeError as error:
@@ -94,12 +117,16 @@ class _Tape:
             raise TypeError(f"{self.role} must take ({', '.join(arguments)}), but {error}.") from None
         with torch._C.DisableTorchFunctionSubclass():
             self._check_result(result)
+            self._add_backwards()
             result = self._freeze(result, {})
         return Traced(Graph(tuple(self.nodes), result), self.tensors)
 
     def call(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         """Takes a function of PyTorch's Python interface, most of which lead on to `dispatch`."""
         name = getattr(func, "__name__", "")
+        self._add_backwards()
+        if name in _NEED_MEMORY:
+            raise self._untranslated(name)
         if name == "__getitem__":  # PyTorch would read an index that has no axes.
             return self._index(args[0], args[1] if isinstance(args[1], tuple) else (args[1],))
         if name == "__setitem__":
@@ -128,9 +155,11 @@ class _Tape:
             return [x.select(axis, at) for at in range(x.shape[axis])]
         if (result := func.decompose(*args, **kwargs)) is not NotImplemented:
             return result  # Only in inference mode does a composite operator get this far.
+        if func.namespace != "aten":
+            return self._custom(func, args, kwargs)
         if in_place := func._schema.is_mutable:
             name = name.replace("__i", "__") if name.endswith("__") else name.removesuffix("_")
-        if func.namespace != "aten" or name not in OPERATIONS or "out" in kwargs:
+        if name not in OPERATIONS or "out" in kwargs:
             raise self._untranslated(str(func))
         if not in_place:
             return self._symbol(self._record(name, func, args, kwargs), args[0] if func.is_view else None)
@@ -142,6 +171,31 @@ class _Tape:
         edited.edits_seen += 1
         return edited
 
+    def most_terms(self) -> int:
+        """The size of the largest vector that it reduces."""
+        operands = (x for node in self.nodes if node.name in REDUCING for x in node.args[:2])
+        return max((self.types[x.number][0].numel() for x in operands if isinstance(x, Ref)), default=0)
+
+    def _custom(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """Traces a custom operator's Python implementation. One in C++ would reach for memory."""
+
+        def in_python(key: str) -> bool:
+            return f"{func.name().replace('::', '/')}/{key}" in getattr(torch.library, "_impls", ())
+
+        hides_backward = func.has_kernel_for_dispatch_key(torch._C.DispatchKey.Autograd) and not in_python(
+            "Autograd"
+        )
+        if func._schema.is_mutable or hides_backward or not in_python("CompositeExplicitAutograd"):
+            raise self._untranslated(str(func))
+        kernel = torch.library.get_kernel(func, "Undefined")  # The one for any device.
+        with torch._C._EnableTorchFunction():
+            result = kernel.call_boxed(torch._C.DispatchKeySet(torch._C.DispatchKey.CPU), *args, **kwargs)
+        self.owes_backward |= self.differentiated
+        return result
+
+    def _add_backwards(self) -> None:
+        """This tape cannot."""
+
     def _index(self, x: torch.Tensor, index: tuple[Any, ...]) -> Symbol:
         tensors = [at for at in index if isinstance(at, torch.Tensor)]
         if any(at.dtype not in (torch.int32, torch.int64) for at in tensors):
@@ -149,8 +203,20 @@ class _Tape:
         has_vectors = any(isinstance(at, list) or getattr(at, "ndim", 0) for at in index)
         if has_vectors and any(at is None or at is ... or isinstance(at, slice) for at in index):
             raise self._untranslated("an index that mixes vectors and slices")
+        self._check_ranges(x, index)
         ref = self._record("index", operator.getitem, (x, index), {})
         return self._symbol(ref, None if tensors else x)
+
+    def _check_ranges(self, x: torch.Tensor, index: tuple[Any, ...]) -> None:
+        """Only of an argument itself is the range known. A kernel would repeat the last entry."""
+        for at, size in zip(index, x.shape, strict=False):
+            if at is None or at is ...:
+                return
+            if isinstance(at, Symbol) and (named := self.ranges.get(at.ref)) and named[1] > size:
+                raise IndexError(
+                    f"{self.role} indexes a tensor of shape {list(x.shape)} by {named[0]}, which goes up to "
+                    f"{named[1] - 1}, on an axis of size {size}. Lengthen the tensor, or clamp the index."
+                )
 
     def _record(self, name: str, func: Any, args: Any, kwargs: dict[str, Any]) -> Ref:
         types: dict[int, Type] = {}
@@ -159,8 +225,7 @@ class _Tape:
         shape, *dtypes = _infer(name, func, args, options, tuple(types.items()), torch.get_default_dtype())
         ref = self._append(name, args, options, shape, *dtypes)
         if self.differentiated and not torch.is_grad_enabled():
-            if not torch._C._is_fwd_grad_enabled():
-                raise self._untranslated("a torch.autograd.Function")
+            self.owes_backward |= not torch._C._is_fwd_grad_enabled()  # It is off within a Function.
             ref = self._append("detach", (ref,), (), shape, *dtypes)
         return ref
 
@@ -225,6 +290,82 @@ class _Tape:
             f"{self.role} uses {what}, for which torch_bridge has no translation. What does not depend on "
             "the function's arguments may use any operation."
         )
+
+
+class _TapeWithAutograd(_Tape):
+    """Lets autograd record too, which is slower, and leaves each `torch.autograd.Function` on its result.
+
+    Its backward is then traced for a gradient of 1, which gives the slopes.
+    """
+
+    def __init__(self, role: str, device: torch.device, sizes: Sequence[int]) -> None:
+        super().__init__(role, device, sizes)
+        self.symbols: list[Symbol] = []
+        self.done: list[Any] = []  # The nodes of autograd whose backward has been traced.
+        self.dispatching = 0
+        self.failures: list[Exception] = []  # They wait, since autograd's own calls cannot take an error.
+
+    def trace(self, function: Callable[..., Any], arguments: dict[str, torch.dtype]) -> Traced:
+        traced = super().trace(function, arguments)
+        if self.failures:
+            raise self.failures[0]
+        return traced
+
+    def dispatch(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        self.dispatching += 1
+        try:
+            return super().dispatch(func, args, kwargs)
+        finally:
+            self.dispatching -= 1
+
+    def _symbol(self, ref: Ref, viewed: Any = None) -> Symbol:
+        self.symbols.append(x := super()._symbol(ref, viewed))
+        with torch._C.DisableTorchFunctionSubclass():
+            if self.dispatching or not (x.is_floating_point() and torch.is_grad_enabled()):
+                return x
+            edited: Any = x.requires_grad_().clone()  # A leaf could not be edited in place.
+        return edited
+
+    def _add_backwards(self) -> None:
+        if not self.owes_backward or self.dispatching or not torch._C._is_fwd_grad_enabled():
+            return
+        self.owes_backward = False
+        for x in [*self.symbols]:
+            if isinstance(node := x.grad_fn, BackwardCFunction) and node not in self.done:
+                self.done.append(node)
+                try:
+                    x.ref = self._with_slopes(x, node)
+                except Exception as error:
+                    self.failures.append(error)
+
+    def _with_slopes(self, y: Symbol, node: Any) -> Ref:
+        what = f"a torch.autograd.Function ({node.name()})"
+        inputs = [self._at_edge(to, number, what) for to, number in node.next_functions if to is not None]
+        if len(node._input_metadata) != 1 or any(x.numel() != 1 for x in (y, *inputs)):
+            raise self._untranslated(f"{what} on vectors, or with several results")
+        with torch.no_grad():
+            gradient = self._symbol(self._append("ones_like", (y.ref,), (), y.shape, y.dtype, y.dtype))
+            first, incoming = len(self.nodes), gradient.ref
+            with torch._C._EnableTorchFunction():
+                results = node.apply(gradient)
+        results = results if isinstance(results, tuple) else (results,)
+        slopes = [x for x, needed in zip(results, node.needs_input_grad, strict=False) if needed]
+        pairs = [
+            (self._ref(x), self._ref(dx)) for x, dx in zip(inputs, slopes, strict=True) if dx is not None
+        ]
+        if not is_linear(self.nodes[first:], incoming, [slope for _, slope in pairs]):
+            raise self._untranslated(f"{what} whose backward is not linear in the gradient")
+        name, args = ("with_slopes", (y.ref, *zip(*pairs, strict=True))) if pairs else ("detach", (y.ref,))
+        return self._append(name, args, (), y.shape, y.dtype, y.dtype)
+
+    def _at_edge(self, node: Any, number: int, what: str) -> torch.Tensor:
+        """The tensor whose gradient goes there."""
+        if hasattr(node, "variable"):
+            return node.variable
+        for x in (*self.symbols, *self.tensors):
+            if x.grad_fn is node and x.output_nr == number:
+                return x
+        raise self._untranslated(f"{what} that edits an input, or does not read one")
 
 
 @functools.lru_cache(maxsize=4096)

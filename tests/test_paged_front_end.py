@@ -93,7 +93,8 @@ def test_an_entry_that_no_query_sees_may_be_wild(reason):
 
 
 def test_debug_checks_find_a_bad_page_on_the_device():
-    bad = GOOD | {"kv_lengths": jnp.array([9, 5])}
+    bad = GOOD | {"page_table": np.where(np.equal(GOOD["page_table"], 99), -1, GOOD["page_table"])}
+    bad["kv_lengths"] = jnp.array([9, 5])
     paged_call(**bad)
     with jaxflash.debug_checks():
         with pytest.raises(ValueError, match="page_table holds -1"):

@@ -16,6 +16,7 @@ from jaxflash.programs.graph import INDICES, SCORE
 from jaxflash.tables import Table
 from tests.problems import normal
 
+pytestmark = pytest.mark.newest  # Each release of JAX has primitives of its own.
 TABLE, POINTS = jnp.asarray(normal(3, 9)), jnp.asarray(normal(7, 2))
 BYTES = jnp.arange(250, 257).astype(jnp.uint8)
 
@@ -49,6 +50,7 @@ FUNCTIONS = {
     "stopped": lambda s, b, h, q, kv: s * lax.stop_gradient(s) + jnp.where(q > kv, s * jnp.sqrt(abs(s)), s),
     "rewritten": lambda s, b, h, q, kv: lax.erf(s) + s**3 + (s + 9) ** -2 + jnp.sign(s) + jnp.ceil(s),
     "gelu": lambda s, b, h, q, kv: jax.nn.gelu(s, approximate=False),
+    "inverse": lambda s, b, h, q, kv: lax.erf_inv(jnp.sin(s) * 0.9),
     "rounded": lambda s, b, h, q, kv: jnp.round((q - kv) / 2) + lax.round((kv - q) / 2) + jnp.isfinite(1 / q),
     "integers": lambda s, b, h, q, kv: (q - kv) // 2 + (q - kv) % 3 + (BYTES[q] + BYTES[kv]) + (q << kv ^ 5),
     "unsigned": lambda s, b, h, q, kv: (q.astype(jnp.uint32) * jnp.uint32(0x9E3779B9)) >> 28,
@@ -106,9 +108,13 @@ def test_static_indices_cost_nothing():
     [
         (lambda s, b, h, q, kv: lax.lgamma(s), NotImplementedError, "score_mod uses lgamma"),
         (lambda s, b, h, q, kv: jnp.sort(TABLE[h])[q], NotImplementedError, "uses sort"),
-        (lambda s, b, h, q, kv: jnp.searchsorted(TABLE[0], s), NotImplementedError, "uses scan"),
+        (
+            lambda s, b, h, q, kv: jnp.searchsorted(TABLE[0], s),
+            NotImplementedError,
+            "uses (scan|SearchSorted)",
+        ),
         (lambda s, b, h, q, kv: (jnp.arange(129) < q).sum(), NotImplementedError, "sum over 129 values"),
-        (lambda s, b, h, q, kv: jnp.abs(s * 1j), NotImplementedError, "complex64"),
+        (lambda s, b, h, q, kv: jnp.abs(s * 1j), NotImplementedError, "complex"),
         (lambda s, b, h, q, kv: s if q > kv else 0.0, TypeError, "use jnp.where"),
         (lambda s, b, h, q, kv: np.arange(9)[q], TypeError, "through jnp.asarray"),
         (lambda s, b, h, q, kv: [1, 2][h], TypeError, "through jnp.asarray"),

@@ -1,5 +1,6 @@
 """Primitives on scalars that the kernels lack, in terms of those that they have."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -32,6 +33,11 @@ def _round(x: jax.Array, *, rounding_method: Any) -> jax.Array:
     return jnp.where((x > below + 0.5) | ((x == below + 0.5) & (x != below) & tie_rises), below + 1, below)
 
 
+def _polynomial(x: jax.Array, *terms: jax.Array, **_: Any) -> jax.Array:
+    """The constant term comes first."""
+    return functools.reduce(lambda total, term: total * x + term, reversed(terms))
+
+
 def _erf(x: jax.Array) -> jax.Array:
     """Within 5e-7."""
     t, tail = 1 / (1 + _ERF_P * abs(x)), lax.exp(-x * x)
@@ -43,11 +49,13 @@ REWRITES: dict[str, Callable[..., Any]] = {
     "add_any": lambda x, y: x + y,
     "ceil": lambda x: -lax.floor(-x),
     "clamp": lambda low, x, high: lax.min(lax.max(x, low), high),
-    "erf": _erf,
-    "erfc": lambda x: 1 - _erf(x),
+    "erf": lambda x, **_: _erf(x),
+    "erfc": lambda x, **_: 1 - _erf(x),
+    "fmuladd": lambda x, y, z, **_: x * y + z,
     "integer_pow": _integer_pow,
     "is_finite": lambda x: abs(x) < jnp.inf,
     "one_minus_square": lambda x, **_: (1 - x) * (1 + x),
+    "polynomial": _polynomial,
     "round": _round,
     "sign": _sign,
     "square": lambda x: x * x,

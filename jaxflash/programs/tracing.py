@@ -210,7 +210,7 @@ class _Tracer:
                 except indexing.TooLongError as error:
                     raise self.refusal(f"{op} over {error} values (the most is {MOST_TERMS})") from None
             else:
-                raise self.refusal(op)
+                raise self.refusal(type(params["_prim"]).__name__ if "_prim" in params else op)
             found = convert(found, self.widened(kind.dtype))
             return _wrapped(found, kind.dtype) if op in _SCALAR or op.startswith(("reduce", "dot")) else found
 

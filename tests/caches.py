@@ -52,7 +52,7 @@ def paged(
 
     k, v = cache(dims[0]), cache(dims[1])
     if fp8 and "k_descale" not in options:
-        options |= {"k_descale": 1.0, "v_descale": 1.0}
+        options |= {"k_descale": np.float32(1), "v_descale": np.float32(1)}
     if layout == "fused":
         k, v = np.stack([k, v]), None
     elif layout == "latent":

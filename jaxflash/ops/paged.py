@@ -12,6 +12,7 @@ from jaxflash.call import Call, flash_attention
 from jaxflash.ops import arguments, pages
 from jaxflash.ops.arguments import Integers, Window
 from jaxflash.ops.descales import check_descales
+from jaxflash.ops.extents import check_extents
 from jaxflash.ops.options import check_options
 from jaxflash.ops.plan import PagedPlan
 from jaxflash.ops.values import check_values
@@ -50,8 +51,8 @@ def paged_attention(
     """Computes `attention` for each sequence over its keys in a cache, which is read where it lies.
 
     Key `j` of sequence `s` is `k_pages[page_table[s, j // page_size], j % page_size]`. The last query of a
-    sequence stands at the position of its last key. Unused slots and unused entries of the table may hold
-    anything. New lengths and tables compile nothing. There is no derivative.
+    sequence stands at the position of its last key. Unused slots may hold anything, and unused entries of
+    the table -1. New lengths and tables compile nothing. There is no derivative.
 
     Args:
         q: `[sequences, q_len, heads, dim]`, or `[tokens, heads, dim]` with `cu_seqlens_q`, in bfloat16,
@@ -81,9 +82,9 @@ def paged_attention(
             the sequence.
         score_mod: from `(score, sequence, head, q, kv)` to the score that the softmax gets, after the
             softcap and ALiBi.
-        q_descale: for q in fp8, a factor on it that broadcasts to `[sequences, kv_heads]`. Such a call warns
-            if any of the three descales is missing.
-        k_descale: the same for the cache's keys, whatever the dtype of q. By default it is 1.
+        q_descale: for q in fp8, a factor on it that broadcasts to `[sequences, kv_heads]`. Whatever is in
+            fp8 needs its descale. Pass 1.0 for values that are not scaled.
+        k_descale: the same for the cache's keys, whatever the dtype of q.
         v_descale: the same for the values. In latent attention it is `k_descale` by default.
         precision: as in `jax.lax.dot`. A level below the highest lets float32 be multiplied in TF32.
         out_dtype: the dtype of q (the default), or float32. In fp8, bfloat16 (the default), float16
@@ -153,7 +154,7 @@ def paged_call(
     if v is None and not paging.fused and v_descale is None:
         v_descale = k_descale
     descales = q_descale, k_descale, v_descale
-    members |= check_descales(q, descales, (sequences, k.shape[-2]), "[sequences, kv_heads]", paged=True)
+    members |= check_descales(q, descales, (sequences, k.shape[-2]), "[sequences, kv_heads]", cache=k)
 
     spec, extras = check_options(q, (sequences,), "sequences", **options)
     invariant = arguments.flag("batch_invariant", batch_invariant)
@@ -164,7 +165,9 @@ def paged_call(
         if plan.num_splits is None and not invariant:
             members["splits"] = plan.splits
     extras = extras._replace(cu_seqlens_q=cu_seqlens_q, page_table=table, **members)
-    return Call(spec, q, k, v, check_values(extras, math.prod(q.shape[:-2]), pages.room(table, paging), spec))
+    extras = check_values(extras, math.prod(q.shape[:-2]), pages.room(table, paging), spec)
+    check_extents(spec.functions, sequences, extras)
+    return Call(spec, q, k, v, extras)
 
 
 def _check_plan(plan: Any, sequences: int) -> None:

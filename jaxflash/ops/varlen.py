@@ -10,6 +10,7 @@ from jaxflash.call import Call, flash_attention
 from jaxflash.ops import arguments
 from jaxflash.ops.arguments import Integers, Window
 from jaxflash.ops.descales import check_descales
+from jaxflash.ops.extents import check_extents
 from jaxflash.ops.options import check_options
 from jaxflash.ops.values import check_values
 from jaxflash.spec import Backend
@@ -77,7 +78,7 @@ def varlen_attention(
         batch_ids: `[sequences]`. The number by which dropout knows each sequence, by default its index.
         head_ids: `[heads]`. The same for heads. Equal ids drop the same weights.
         q_descale: for inputs in fp8, a factor on q that broadcasts to `[sequences, kv_heads]`. See
-            `quantize_fp8`. One that is missing counts as 1, with a warning.
+            `quantize_fp8`. Such inputs need all three. Pass 1.0 for values that are not scaled.
         k_descale: the same for k.
         v_descale: the same for v.
         deterministic: whether the gradients must have the same bits on every run.
@@ -155,4 +156,6 @@ def packed_call(
     descales = q_descale, k_descale, v_descale
     members |= check_descales(q, descales, (sequences, k.shape[-2]), "[sequences, kv_heads]")
     extras = extras._replace(cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=cu_seqlens_k, **members)
-    return Call(spec, q, k, v, check_values(extras, q_tokens, kv_tokens))
+    extras = check_values(extras, q_tokens, kv_tokens)
+    check_extents(spec.functions, sequences, extras)
+    return Call(spec, q, k, v, extras)

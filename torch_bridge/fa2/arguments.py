@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from torch_bridge.arguments import number
+from jaxflash.ops.values import debugging
+from torch_bridge.arguments import FP8, number
 
 type Length = int | torch.Tensor
 type WindowSize = tuple[Length, Length] | torch.Tensor
@@ -53,6 +54,15 @@ def score_options(
     }
 
 
+def descale_options(q: torch.Tensor, q_descale: Any, k_descale: Any, v_descale: Any) -> dict[str, Any]:
+    """As in FlashAttention-3, one that is missing counts as 1 if q is in fp8.
+
+    That library has no fp8 cache under any other q, so such a cache needs its descales as it does elsewhere.
+    """
+    descales = {"q_descale": q_descale, "k_descale": k_descale, "v_descale": v_descale}
+    return {name: 1.0 if x is None else x for name, x in descales.items()} if q.dtype == FP8 else descales
+
+
 def window(window_size: WindowSize) -> tuple[int | None, int | None] | None:
     sides: Any = window_size
     is_pair = isinstance(sides, (tuple, list)) and len(sides) == 2
@@ -70,6 +80,20 @@ def _read_window(window_size: Any) -> list[Any]:
         if all(is_int(x) or isinstance(x, torch.SymInt) for x in sides):
             return [x if isinstance(x, torch.SymInt) else int(x) for x in sides]
     raise TypeError(f"window_size must be two ints, with -1 for an open side, but got {window_size!r}.")
+
+
+def summable(name: str, x: torch.Tensor) -> torch.Tensor:
+    """Lengths or offsets in a dtype in which their sums and differences do not wrap."""
+    if x.dtype is torch.int32 or x.dtype is torch.int64:
+        return x
+    if x.dtype is torch.bool or x.is_floating_point():
+        raise TypeError(f"{name} must hold integers, but has dtype {x.dtype}.")
+    return x.long()
+
+
+def is_read_on_host(x: Length) -> bool:
+    """Whether the checks will see the values of these integers. It is for eager calls."""
+    return not isinstance(x, torch.Tensor) or x.is_cpu or debugging.value
 
 
 def is_int(x: Any) -> bool:

@@ -120,9 +120,9 @@ def to_int32(x: Any) -> Any:
 
 def ids_to_int32(x: Any) -> Any:
     """Narrows ids. Saturating would join all that are too large, such as hashes, so those are `fold`ed."""
-    if not np.can_cast(x.dtype, np.int32):
-        x = jnp.where(x < 0, -1, fold(x).astype(np.int32))
-    return x.astype(np.int32)
+    if isinstance(x, np.ndarray) or np.can_cast(x.dtype, np.int32):  # Ids on the host have been checked.
+        return x.astype(np.int32)
+    return jnp.where(x < 0, -1, fold(x).astype(np.int32))
 
 
 def fold(ids: Any) -> Any:

@@ -21,7 +21,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxflash.call import INT32, to_int32
+from jaxflash.call import INT32, ids_to_int32, to_int32
 from jaxflash.indices import Index
 from jaxflash.ops import arguments
 from jaxflash.ops.arguments import Integers
@@ -99,7 +99,7 @@ def documents(ids: Integers) -> Mask:
     """
     table = _rows("ids", ids, "tokens")
     _require("ids", table, lambda x: (x >= INT32.min) & (x <= INT32.max), "an id must fit an int32")
-    table = jnp.asarray(to_int32(table))
+    table = jnp.asarray(ids_to_int32(table))
     extent = Extent("ids of masks.documents", table.shape[1])
 
     def same_document(b: Index, h: Index, q: Index, kv: Index) -> Any:

@@ -108,6 +108,7 @@ SHARD_BLIND = {
     "kvcache": torch_bridge.flash_attn_with_kvcache,
     "op": lambda q, k, v: ops.mha_fwd(q, k, v)[0],
     "flex": flex,
+    "selection": lambda q, k, v: torch_bridge.selection_attention(q, k, v, k[..., :1].int() * 0, None),
 }
 
 
@@ -146,6 +147,7 @@ in_child(lambda: torch_bridge.flash_attn(x, x, x))
 torch_bridge.flash_attn(x, x, x)
 in_child(lambda: torch_bridge.flash_attn(x, x, x))
 in_child(lambda: torch_bridge.flex_attention(x, x, x))
+in_child(lambda: torch_bridge.dropout_mask(torch_bridge.draw_dropout_key("cpu"), 0.5, (1, 1, 1)))
 print(torch_bridge.flash_attn(x, x, x).sum().item())
 """
 
@@ -155,4 +157,4 @@ def test_hard_case_53_a_child_forked_after_a_call_is_told_to_spawn(monkeypatch):
     run = subprocess.run([sys.executable, "-c", FORKS], cwd=ROOT, capture_output=True, text=True, check=True)
     early, *late, parent = run.stdout.splitlines()
     assert early == parent == "8.0"
-    assert len(late) == 2 and all("forked after JAX had started" in x and "spawn" in x for x in late)
+    assert len(late) == 3 and all("forked after JAX had started" in x and "spawn" in x for x in late)

@@ -205,6 +205,14 @@ def test_the_quantized_overloads():
     judge(problem, out, lse.mT)
 
 
+@pytest.mark.usefixtures("transport", "active")
+def test_hard_case_47_the_quantized_overloads_keep_their_default_of_one():
+    tensors, _ = arguments(in_fp8(PROBLEMS["dense"]))
+    swapped = [x.transpose(1, 2) for x in tensors]
+    out = aten._scaled_dot_product_flash_attention.quantized(*swapped, None, None, None)[0]
+    assert torch.equal(out.transpose(1, 2), torch_bridge.flash_attn_func(*tensors))
+
+
 @pytest.mark.gpu
 @pytest.mark.usefixtures("active")
 def test_pytorchs_quantized_function():

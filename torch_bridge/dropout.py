@@ -12,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 import jaxflash
 from jaxflash.ops.options import check_rate
 from torch_bridge.arguments import Integers, number
+from torch_bridge.dlpack import refuse_forked
 
 # Hashes of the latest states in which callers' own generators gave a key.
 _STATES: collections.deque[int] = collections.deque(maxlen=1 << 16)
@@ -75,6 +76,7 @@ def dropout_mask(
         shape: that of the weights and of the result, `[*batch, heads, queries, keys]`.
     """
     _check_key(dropout_key)
+    refuse_forked()
     given = {"dropout_key": dropout_key, "q_offset": q_offset, "batch_ids": batch_ids, "head_ids": head_ids}
     on_host: Any = {name: x.numpy(force=True) if torch.is_tensor(x) else x for name, x in given.items()}
     mask = jaxflash.dropout_mask(dropout_rate=number("dropout_rate", dropout_rate), shape=shape, **on_host)

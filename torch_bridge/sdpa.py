@@ -14,10 +14,9 @@ import torch
 from torch import Tensor
 from torch.nn.attention import register_flash_attention_impl
 
-from jaxflash.spec import DESCALES
 from torch_bridge import raw, sdpa_dropout, sdpa_priority, serving
 from torch_bridge.arguments import result_dtype
-from torch_bridge.fa2 import pages, probabilities, results, scheduling
+from torch_bridge.fa2 import arguments, pages, probabilities, results, scheduling
 
 
 def register_sdpa() -> None:
@@ -105,7 +104,7 @@ def flash_forward(
     _check(query, cum_seq_q, cum_seq_k if block_table is None else cum_seq_q)
     _refuse_gradients((query, key, value), (seqused_k, alibi_slopes, block_table))
     options: dict[str, Any] = {"scale": scale, "alibi_slopes": alibi_slopes}
-    options |= dict(zip(DESCALES, descales, strict=False))
+    options |= arguments.descale_options(query, *descales or (None, None, None))
     options |= _band(is_causal, window_size_left, window_size_right)
     *batch, rows, heads, _ = query.shape
     out = _new_output(query, value) if out is None else out

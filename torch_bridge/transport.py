@@ -85,7 +85,7 @@ def backward(
             "Attention in fp8 has no derivative. Train in bfloat16 or float16, or call it under "
             "torch.no_grad()."
         )
-    saved = tuple([unwrapped("A result or its gradient", x) for x in saved])
+    saved = Saved._make([unwrapped("A result or its gradient", x) for x in saved])
     spec, gpu = leaving_room(_as_deterministic_as_asked(spec), q), direct_gpu(q.device)
     extras = _with_narrow_ids(extras)
     if gpu and direct().serves(spec, q, k, v, extras):

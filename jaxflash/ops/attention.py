@@ -54,8 +54,8 @@ def attention(
     """Computes `softmax(scale * q·kᵀ) · v` in memory linear in the sequence length.
 
     Query `i` stands at key position `i + q_offset`. A query that is padding or sees no key has
-    output 0, lse `-inf` and gradient 0. Rows that the lengths make padding never reach a result, even if
-    they hold NaN. Those that only `mask` or `segment_ids` hide must be finite.
+    output 0, lse `-inf` and gradient 0. Padding never reaches a result, even if it holds NaN. That is what
+    lies outside the lengths, has a negative segment id, or is hidden by a `mask` without a query axis.
 
     Args:
         q: `[*batch, queries, heads, dim]` in bfloat16, float16, float32 or float8_e4m3fn, with

@@ -9,6 +9,7 @@ from torch.autograd import forward_ad
 from jaxflash.spec import Backend
 from torch_bridge.arguments import Integers, autocast_dtype, cast, common_device
 from torch_bridge.autograd import refuse, refuse_functorch
+from torch_bridge.distributed import refuse_context_parallel
 from torch_bridge.selection import operators
 
 
@@ -48,6 +49,7 @@ def selection_attention(
     """
     common_device(q=q, k=k, v=v)
     _refuse_transforms(q, k, v, scale)
+    refuse_context_parallel()
     if (dtype := autocast_dtype(q)) is not None:
         q, k, v = (cast(x, dtype) for x in (q, k, v))
         out_dtype = dtype if out_dtype in (torch.bfloat16, torch.float16) else out_dtype

@@ -73,8 +73,13 @@ def for_this_shard(key: Any, operands: Any, batch_ids: Any, head_ids: Any) -> ja
     words, ids = key_words(key), [x for x in (batch_ids, head_ids) if x is not None]
     if len(ids) == 2 or (ids and not manual.tracks_variation()):
         return words
-    shard = manual.shard_number(operands, (words, ids))
-    return words if shard is None else jnp.append(words, shard)
+    axes = manual.shard_axes(operands, (words, ids))
+    if operands is None and len(axes) > 1 and manual.tracks_variation():
+        raise ValueError(
+            f"Inside this shard_map, dropout_mask cannot tell over which of the mesh axes {axes} the call's "
+            "operands are sharded. Pass batch_ids and head_ids to both."
+        )
+    return jnp.append(words, lax.axis_index(axes)) if axes else words
 
 
 def mask(key: Any, rate: float, batch_id: Any, head_id: Any, position: Any, key_index: Any) -> jax.Array:

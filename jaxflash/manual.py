@@ -11,15 +11,14 @@ def varying(arrays: Any) -> frozenset[Any]:
     return frozenset().union(*(jax.typeof(x).manual_axis_type.varying for x in jax.tree.leaves(arrays)))
 
 
-def shard_number(operands: Any, told_apart_by: Any) -> jax.Array | None:
-    """Numbers the devices that hold different operands and equal `told_apart_by`. None if there are none.
+def shard_axes(operands: Any, told_apart_by: Any) -> tuple[Any, ...]:
+    """The mesh axes along which devices hold different operands and equal `told_apart_by`.
 
     Without operands, or with `check_vma` off, all devices are taken to hold different ones.
     """
     mesh = jax.sharding.get_abstract_mesh()
     apart = varying(operands) if tracks_variation() and operands is not None else frozenset(mesh.manual_axes)
-    axes = tuple(x for x in mesh.manual_axes if x in apart - varying(told_apart_by) and mesh.shape[x] > 1)
-    return jax.lax.axis_index(axes) if axes else None
+    return tuple(x for x in mesh.manual_axes if x in apart - varying(told_apart_by) and mesh.shape[x] > 1)
 
 
 def tracks_variation() -> bool:

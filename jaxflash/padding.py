@@ -16,13 +16,13 @@ from jaxflash.sizes import is_single
 from jaxflash.spec import Extras
 
 
-def mask_of_keys(extras: Extras) -> Any:
+def _mask_of_keys(extras: Extras) -> Any:
     """The mask, if it has no query axis."""
     return extras.mask if extras.mask is not None and is_single(extras.mask.data.shape[2]) else None
 
 
 def tables_pad_keys(extras: Extras) -> bool:
-    return extras.kv_segment_ids is not None or mask_of_keys(extras) is not None
+    return extras.kv_segment_ids is not None or _mask_of_keys(extras) is not None
 
 
 def keys_exist(
@@ -32,7 +32,7 @@ def keys_exist(
 
     A key that any head of its `group` sees is none.
     """
-    ids, mask = extras.kv_segment_ids, mask_of_keys(extras)
+    ids, mask = extras.kv_segment_ids, _mask_of_keys(extras)
     exist: Any = True if ids is None else read(ids.data, *ids.plane(batch, 0)) >= 0
     if mask is None:
         return exist

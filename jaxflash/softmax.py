@@ -101,15 +101,19 @@ def base_for(extras: Extras) -> Base:
     return NATURAL if extras.shifts_scores else TWO
 
 
-def backward_shift(lse: jax.Array, lse_error: jax.Array | None = None) -> tuple[jax.Array, jax.Array | None]:
+def backward_shift(
+    lse: jax.Array, delta: jax.Array, lse_error: jax.Array | None = None
+) -> tuple[jax.Array, jax.Array | None]:
     """`(shift, origin)`, such that a row's weights are `exp2((S - origin) * log2(e) + shift)`.
 
     An empty row's are all 0. Without `lse_error` there is no origin, and a row whose lse is too coarse gets
-    infinite weights, so that its gradients are visibly void.
+    infinite weights, so that its gradients are visibly void. Not so if its `delta = dO·O - d_lse` is 0:
+    then it has no gradient, or a sink has taken all its weight.
     """
     origin = None
     if lse_error is None:
-        shift = jnp.where(jnp.abs(lse) >= _TOO_COARSE, float(np.finfo(np.float32).max), lse * -TWO.unit)
+        is_void = (jnp.abs(lse) >= _TOO_COARSE) & (delta != 0)
+        shift = jnp.where(is_void, float(np.finfo(np.float32).max), lse * -TWO.unit)
     else:
         origin, rest = split_shift(finite(lse))
         shift = jnp.where(origin == 0, rest, lse_error) * -TWO.unit

@@ -127,8 +127,10 @@ def test_hard_case_42_shards_drop_other_weights(check_vma):
     def packed(q, k, v, **options):
         return jaxflash.varlen_attention(q[0], k[0], v[0], [0, 64], **options)[None]
 
-    for same in (jaxflash.reference, asked, packed):
+    for same in (jaxflash.reference, packed) if check_vma else (jaxflash.reference, packed, asked):
         np.testing.assert_array_equal(masks_of_shards(same, spec, check_vma), kept)
+    with pytest.raises(ValueError, match="cannot tell over which"):
+        masks_of_shards(asked, spec)
 
 
 def test_hard_case_42_replicas_drop_the_same_weights():

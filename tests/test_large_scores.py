@@ -134,8 +134,8 @@ def test_hard_case_39_gradients_are_right_or_visibly_void(backend):
     assert not np.isfinite(run(problem, backend)["dv"].astype(np.float32)).any()
 
 
-def test_a_sink_that_is_turned_off_leaves_empty_rows_a_gradient_of_zero(backend):
-    problem = dense(9, 5, causal=True, sinks=np.float32([-1e9]))
+def test_sinks_that_take_no_weight_or_all_leave_the_gradients_right(backend):
+    problem = dense(9, 5, heads=(2, 1), causal=True, sinks=np.float32([-1e9, 1e9]))
     assert_like_reference(problem, run(problem, backend))
 
 

@@ -31,7 +31,7 @@ def dropout_mask(
     """True for each weight that `attention` keeps, given the same arguments.
 
     Sequence `s` of a packed call keeps what a dense call on it alone keeps with `batch_ids=s`. Inside
-    `shard_map` it takes the call's operands to be sharded over every axis.
+    `shard_map` it takes the call's operands to be sharded. With several mesh axes, it needs the ids.
 
     Args:
         shape: that of the weights and of the result, `[*batch, heads, queries, keys]`.

@@ -10,10 +10,9 @@ from typing import Any
 
 import jax
 
-from jaxflash import bias_cells, centring
-from jaxflash.kernels.hopper import tuning
+from jaxflash import bias_cells
+from jaxflash.kernels.hopper import centres, tuning
 from jaxflash.kernels.hopper.bias_pass import bias_pass
-from jaxflash.kernels.hopper.centres import key_centres
 from jaxflash.kernels.hopper.key_pass import key_pass
 from jaxflash.kernels.hopper.query_pass import query_pass
 from jaxflash.kernels.hopper.rowwise import DELTA, finish, prepare, rounded
@@ -40,20 +39,18 @@ def launch_backward(
     call = spec, q, k, v, extras, rounded(saved.d_out, q)
     sums_rows = "alibi_slopes" in spec.learned or bool(spec.learned_arrays)
     needs_query_pass = spec.deterministic or sums_rows or extras.hides_by_tables
-    group, centred = q.shape[2] // k.shape[2], centring.applies(spec, extras, saved.d_lse)
-    sizes = None if needs_query_pass else SinglePass.choose(tuning.SINGLE_PASS, spec, k, v, extras)
-    if sizes is not None and _sum_stays_in_cache(spec, extras, group):
-        kernel, reads = SinglePass, {}
-        # A bias for each score may leave no room for the centred keys.
-        if centred and (fitting := CentredSinglePass.choose(tuning.CENTRED_SINGLE_PASS, spec, k, v, extras)):
-            kernel, sizes, reads = CentredSinglePass, fitting, {"centres_gmem": key_centres(k, extras, group)}
-        terms, dq_sum = prepare(q, extras, saved)
+    key_centres = centres.find(k, extras) if centres.apply_to(spec, extras, saved.d_lse) else None
+    reads = {} if key_centres is None else {"centres_gmem": key_centres}
+    kernel, table = (
+        (CentredSinglePass, tuning.CENTRED_SINGLE_PASS) if reads else (SinglePass, tuning.SINGLE_PASS)
+    )
+    sizes = None if needs_query_pass else kernel.choose(table, spec, k, v, extras)
+    if sizes is not None and _sum_stays_in_cache(spec, extras, q.shape[2] // k.shape[2]):
+        terms, dq_sum = prepare(q, saved)
         dq_sum, dk, dv = kernel.run(*call, terms, sizes, reads, updates={"dq_gmem": dq_sum})
         dq, d_slopes, sums = finish(spec, q, extras, dq_sum), None, None
     else:
-        dq, terms, d_slopes, sums = query_pass(
-            *call, saved, key_centres(k, extras, group) if centred else None
-        )
+        dq, terms, d_slopes, sums = query_pass(*call, saved, key_centres)
         dk, dv = key_pass(*call, terms)
     delta = terms if "sinks" in spec.learned else None
     d_bias = bias_pass(*call, terms) if "bias" in spec.learned else None

@@ -13,7 +13,7 @@ from jaxflash.indices import Index
 from jaxflash.kernels.hopper import centres, ptx, tuning
 from jaxflash.kernels.hopper.array_sums import ArraySums, empty_sums
 from jaxflash.kernels.hopper.query_tiles import GradientKernel
-from jaxflash.kernels.hopper.rings import WARPGROUP, Ring, Slot, Slots, pass_over
+from jaxflash.kernels.hopper.rings import WARPGROUP, Slot, Slots, pass_over
 from jaxflash.kernels.hopper.rowwise import DELTA, SHIFT, RowTile, count_terms, row_terms, weights_of_rows
 from jaxflash.kernels.hopper.schedule import Claim, Tile
 from jaxflash.kernels.hopper.scoring import Patch
@@ -36,14 +36,13 @@ def query_pass(
     per_row = jax.ShapeDtypeStruct(q.shape[:3], jnp.float32)
     writes = {
         "dq_gmem": jax.ShapeDtypeStruct(q.shape, spec.dq_dtype(q)),
-        "terms_gmem": jax.ShapeDtypeStruct((heads, count_terms(extras), batch * rows), jnp.float32),
+        "terms_gmem": jax.ShapeDtypeStruct((heads, count_terms(saved), batch * rows), jnp.float32),
         **({"d_slopes_gmem": per_row} if "alibi_slopes" in spec.learned else {}),
     }
     reads = {"d_out_gmem": d_out, "saved_gmem": saved, "centres_gmem": key_centres}
+    kernel = _QueryPass if key_centres is None else _CentredQueryPass
     updates = {"sums_gmem": empty_sums(spec, extras) or None}
-    sums, dq, terms, *d_slopes = _QueryPass.run(
-        spec, q, k, v, extras, tuning.QUERY_PASS, writes, reads, updates
-    )
+    sums, dq, terms, *d_slopes = kernel.run(spec, q, k, v, extras, tuning.QUERY_PASS, writes, reads, updates)
     return dq, terms, d_slopes[0] if d_slopes else None, sums
 
 
@@ -54,15 +53,8 @@ class _QueryPass(GradientKernel):
     dq_gmem: Any
     sums_gmem: Any
     centres_gmem: Any
-    key_centres: Ring
+    key_centres: Any = None
     d_slopes_gmem: Any = None
-
-    @classmethod
-    def rings(cls, sizes: tuning.QueryTiles, k: Any, v: Any) -> dict[str, Slots]:
-        """The centres get one kilobyte, which is all that the largest tiles leave."""
-        width = pl.cdiv(k.shape[-1], 64) * 64
-        key_centres = Slots(min(256 // width, 2), (width,), jnp.float32, WARPGROUP * sizes.consumers)
-        return super().rings(sizes, k, v) | {"key_centres": key_centres}
 
     def produce(self, producer: Index) -> None:
         def fetch(number: Index, tile: Tile, claim: Claim, step: Index) -> tuple[Index, Index]:
@@ -147,9 +139,10 @@ class _QueryPass(GradientKernel):
                 d_scores = scores.through_function(d_scores)
                 d_slope = None if d_slope is None else d_slope + here.d_slope(d_scores)
                 d_scores = scores.through_softcap(d_scores)
-            pending = ptx.matmul(d_scores.astype(dtype), k_slot.matrix(dim), onto=dq)
+            rounded = d_scores.astype(dtype)
+            pending = ptx.matmul(rounded, k_slot.matrix(dim), onto=dq)
             if residue is not None:
-                residue = ptx.settle(residue + partial_row_sums(d_scores))
+                residue = ptx.settle(residue + partial_row_sums(rounded.astype(jnp.float32)))
             dq = pending.result()
             k_slot.release()
             return dq, d_slope, held, residue
@@ -181,3 +174,12 @@ class _QueryPass(GradientKernel):
             pieces.append(ptx.settle(piece - softmax.across(residue, piece) * centre))
         slot.release()
         return jnp.concatenate(pieces, axis=1)
+
+
+class _CentredQueryPass(_QueryPass):
+    @classmethod
+    def rings(cls, sizes: tuning.QueryTiles, k: Any, v: Any) -> dict[str, Slots]:
+        """The centres get one kilobyte, which is all that the largest tiles leave."""
+        width = pl.cdiv(k.shape[-1], 64) * 64
+        key_centres = Slots(min(256 // width, 2), (width,), jnp.float32, WARPGROUP * sizes.consumers)
+        return super().rings(sizes, k, v) | {"key_centres": key_centres}

@@ -19,8 +19,8 @@ from jaxflash.spec import Extras, Saved, Spec
 SHIFT, DELTA, ORIGIN = range(3)  # A query's `row_terms`.
 
 
-def count_terms(extras: Extras) -> int:
-    return 2 + extras.shifts_scores
+def count_terms(saved: Saved) -> int:
+    return 2 + (saved.lse_error is not None)
 
 
 class RowTile(NamedTuple):
@@ -61,11 +61,11 @@ def row_terms(saved: Saved, rows: RowTile, dtype: Any, terms: Any) -> tuple[jax.
     """
     lse = jnp.where(ptx.row_index() < rows.count, ptx.load_column(*rows.of(saved.lse)), -jnp.inf)
     lse_error = None if saved.lse_error is None else ptx.load_column(*rows.of(saved.lse_error))
-    shift, origin = softmax.backward_shift(lse, lse_error)
     gradient, result = (ptx.load_rows(*rows.of(x)) for x in (saved.d_out, saved.out))
     delta = (gradient.astype(dtype).astype(jnp.float32) * result.astype(jnp.float32)).sum(axis=1)
     if saved.d_lse is not None:
         delta -= ptx.load_column(*rows.of(saved.d_lse))
+    shift, origin = softmax.backward_shift(lse, delta, lse_error)
     delta = jnp.where(shift == -jnp.inf, 0.0, -delta)  # An lse of -inf may well have a gradient of NaN.
     columns = (shift, delta) if origin is None else (shift, delta, origin)
     for i, column in enumerate(columns):
@@ -80,11 +80,11 @@ def weights_of_rows(scores: Scores, terms: Sequence[jax.Array]) -> jax.Array:
     return scores.weights(softmax.across(terms[SHIFT], scores.values))
 
 
-def prepare(q: jax.Array, extras: Extras, saved: Saved) -> tuple[jax.Array, jax.Array]:
+def prepare(q: jax.Array, saved: Saved) -> tuple[jax.Array, jax.Array]:
     """The `row_terms` of every row, and dQ's sum: zeroed, chunked, and with head after head."""
     batch, rows, heads, dim = q.shape
     writes = (
-        jax.ShapeDtypeStruct((heads, count_terms(extras), batch * rows), jnp.float32),
+        jax.ShapeDtypeStruct((heads, count_terms(saved), batch * rows), jnp.float32),
         ptx.chunked(heads * batch * rows, dim),
     )
     return _over_tiles("jaxflash_prepare", _prepare, q, (saved, q.dtype), writes)

@@ -8,17 +8,20 @@ Both kernels rebuild P and dS. That costs seven products where five would do, bu
 summed in one program's registers: no atomics, no fp32 copy of dQ, and the same bits on every run. Only
 the gradients of a score function's arrays are added atomically.
 
+In 16 bits, delta comes from a rounded O. Its error reaches dQ times `P K`, which is large when the keys share
+a mean. So the dQ kernel also makes `P K`, finds that error from each row's sum of dS, and takes it out.
+
 The interpreter runs one program at a time, so there the dQ kernel adds up dK and dV as it goes.
 """
 
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxflash import centring, softmax
+from jaxflash import softmax
 from jaxflash.block_lists import BlockLists
 from jaxflash.indices import Index
 from jaxflash.kernels.portable.bias_pass import bias_pass
@@ -27,17 +30,19 @@ from jaxflash.kernels.portable.products import pairwise, weighted_sum
 from jaxflash.kernels.portable.schedule import grid_over, in_order, lists_for, this_program
 from jaxflash.kernels.portable.target import Block, Tensor, launch
 from jaxflash.kernels.portable.tiles import Tiles, choose_tiles
+from jaxflash.scores import read_sink
 from jaxflash.spec import Extras, Gradients, Saved, Spec
 
 type _Pair = tuple[jax.Array, jax.Array]
 
 
 class _Sums(NamedTuple):
-    """For each query. The `residue` is its sum of dS, which only rounding makes. See `centring.py`."""
+    """For each query. `row_sum` is that of dS, and `mean_key` is `P K`."""
 
     dq: jax.Array
     d_slope: jax.Array
-    residue: jax.Array
+    row_sum: Any = None
+    mean_key: Any = None
 
 
 class _KeyGradients[T](NamedTuple):
@@ -48,11 +53,11 @@ class _KeyGradients[T](NamedTuple):
 def _dq_kernel(
     spec: Spec,
     tiles: Tiles,
+    corrects: bool,
     extras: Extras,
     lists: BlockLists | None,
     operands: Operands[Tensor],
     saved: Saved,
-    centres: Tensor | None,
     sums: _KeyGradients[Tensor] | None,
     terms: RowTerms[Tensor],
     dq: Tensor,
@@ -69,10 +74,10 @@ def _dq_kernel(
     live = batch, queries.only(lse != -jnp.inf), head
     q_tile, d_out_tile = q.load(*live), d_out.load(*live)
 
-    shift, origin = softmax.backward_shift(lse, saved.lse_error and saved.lse_error.load(*live))
     minus_delta = -(d_out_tile.astype(jnp.float32) * saved.out.load(*live).astype(jnp.float32)).sum(axis=1)
-    if saved.d_lse is not None:
-        minus_delta += saved.d_lse.load(*live)
+    d_lse = 0.0 if saved.d_lse is None else saved.d_lse.load(*live)
+    minus_delta += d_lse
+    shift, origin = softmax.backward_shift(lse, minus_delta, saved.lse_error and saved.lse_error.load(*live))
     jax.tree.map(
         lambda x, y: x.store(batch, head, queries, tile=y), terms, RowTerms(shift, minus_delta, origin)
     )
@@ -87,6 +92,13 @@ def _dq_kernel(
         for array, index, values in scores.to_arrays(d_scores, spec.learned_arrays) if d_arrays else ():
             values = values.sum(tuple(axis for axis in (0, 1) if axis not in index.axes))
             d_arrays[array].add_at(extras.score_arrays[array].entry(batch), index.array, values)
+        unchanged = scores.tanh is None and scores.is_unmodified
+        if corrects:  # Where dS goes into the product as it is, its rounding is taken out too.
+            summed = d_scores.astype(k_tile.dtype) if unchanged else d_scores
+            acc = acc._replace(
+                row_sum=acc.row_sum + summed.sum(1, jnp.float32),
+                mean_key=acc.mean_key + weighted_sum(spec, scores.to_products(weights), k_tile),
+            )
         d_scores = scores.through_function(d_scores)
         d_products = scores.through_softcap(d_scores)
         if sums is not None:
@@ -94,18 +106,18 @@ def _dq_kernel(
             sums.dv.add(
                 batch, keys, kv_head, tile=tile.gain(weighted_sum(spec, tile.dropped(weights).T, d_out_tile))
             )
-        return _Sums(
-            acc.dq + weighted_sum(spec, d_products, k_tile),
-            acc.d_slope if d_slopes is None else acc.d_slope + tile.d_slope(d_scores),
-            acc.residue
-            if centres is None
-            else acc.residue + d_products.astype(k_tile.dtype).sum(1, jnp.float32),
-        )
+        d_slope = acc.d_slope if d_slopes is None else acc.d_slope + tile.d_slope(d_scores)
+        return acc._replace(dq=acc.dq + weighted_sum(spec, d_products, k_tile), d_slope=d_slope)
 
-    zeros = _Sums(jnp.zeros(q_tile.shape, jnp.float32), jnp.zeros_like(shift), jnp.zeros_like(shift))
-    dq_tile, d_slope, residue = program.walk(visit, zeros)
-    if centres is not None:
-        dq_tile -= residue[:, None] * centres.load(batch, program.sequence.number, kv_head)[None, :]
+    zeros, column = jnp.zeros(q_tile.shape, jnp.float32), jnp.zeros_like(shift)
+    start = _Sums(zeros, column, column, zeros) if corrects else _Sums(zeros, column)
+    dq_tile, d_slope, row_sum, mean_key = program.walk(visit, start)
+    if corrects:
+        exact_sum = d_lse
+        if (sink := read_sink(extras, batch, head)) is not None:
+            log_weight = sink - lse - (0.0 if saved.lse_error is None else saved.lse_error.load(*live))
+            exact_sum -= jnp.where(lse == -jnp.inf, 0.0, jnp.exp(log_weight)) * minus_delta
+        dq_tile -= (row_sum - exact_sum)[:, None] * mean_key
     dq.store(*here, tile=dq_tile if spec.raw_dq else dq_tile * scorer.scale)
     if d_slopes is not None:
         d_slopes.store(*here, tile=d_slope)
@@ -180,16 +192,12 @@ def backward(
     learned = {number: extras.score_arrays[number].data for number in spec.learned_arrays}
     d_arrays = {number: jnp.zeros(x.shape, jnp.float32) for number, x in learned.items()}
 
-    centres = None
-    if centring.applies(spec, extras, d_lse):
-        centres = centring.key_centres(spec, k, extras, heads // k.shape[2])
-
     tiles = choose_tiles("dq", q, v, extras, interpret)
     sums, terms, dq, d_slopes, d_arrays = launch(
-        functools.partial(_dq_kernel, spec, tiles),
+        functools.partial(_dq_kernel, spec, tiles, q.dtype.itemsize < 4 and not spec.partial_keys),
         extras,
         lists_for(spec, extras, q, k, tiles),
-        (operands, Saved(out, lse, None, d_lse, lse_error), centres),
+        (operands, Saved(out, lse, None, d_lse, lse_error)),
         (
             jax.tree.map(jnp.zeros_like, of_keys) if interpret else None,
             RowTerms(term, term, None if lse_error is None else term),

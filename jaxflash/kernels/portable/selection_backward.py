@@ -42,10 +42,10 @@ def _dq_kernel(
     scorer, here = token.scorer, token.here
     q_tile, d_out_tile = q.load(*here), d_out.load(*here)
 
-    shift, _ = softmax.backward_shift(lse.load(*here))
     minus_delta = -(d_out_tile.astype(jnp.float32) * out.load(*here).astype(jnp.float32)).sum(axis=1)
     if d_lse is not None:
         minus_delta += d_lse.load(*here)
+    shift, _ = softmax.backward_shift(lse.load(*here), minus_delta)
     terms.shift.store(*here, tile=shift)
     terms.minus_delta.store(*here, tile=minus_delta)
 

@@ -1,4 +1,4 @@
-"""What it takes to find the centre of some keys, and to subtract it from a slot. See `centring.py`."""
+"""What it takes to find the centre of some keys, and to subtract it from a slot. See `../centres.py`."""
 
 from collections.abc import Iterator
 from typing import Any

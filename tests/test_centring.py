@@ -83,10 +83,9 @@ def test_keys_that_a_row_does_not_see_do_not_spoil_its_gradient(backend, garbage
 
 
 @interpret
+@pytest.mark.parametrize("backend", ["hopper"], indirect=True)
 def test_the_centre_is_near_the_mean_or_zero(backend):
     """By head: a mean, none, one that an early key lacks, NaN in a sample, and NaN in padding."""
-    if backend != "hopper":
-        pytest.skip("the portable kernels need no centre")
     k, mean = normal(2, 100, 5, 72), 10 * normal(72)
     k[:, :, [0, 2, 3, 4]] += mean
     k[:, 1, 2], k[:, 89, 3], k[:, 90:, 4] = -mean, np.nan, np.nan

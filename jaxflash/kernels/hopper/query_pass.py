@@ -139,10 +139,9 @@ class _QueryPass(GradientKernel):
                 d_scores = scores.through_function(d_scores)
                 d_slope = None if d_slope is None else d_slope + here.d_slope(d_scores)
                 d_scores = scores.through_softcap(d_scores)
-            rounded = d_scores.astype(dtype)
-            pending = ptx.matmul(rounded, k_slot.matrix(dim), onto=dq)
-            if residue is not None:
-                residue = ptx.settle(residue + partial_row_sums(rounded.astype(jnp.float32)))
+            pending = ptx.matmul(d_scores.astype(dtype), k_slot.matrix(dim), onto=dq)
+            if residue is not None:  # dS's own rounding stays in dQ, as in plain attention.
+                residue = ptx.settle(residue + partial_row_sums(d_scores))
             dq = pending.result()
             k_slot.release()
             return dq, d_slope, held, residue

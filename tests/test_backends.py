@@ -201,7 +201,7 @@ def test_nothing_moves_data_around_the_hopper_kernels(layout):
 def test_the_backward_is_asked_for_no_more_than_is_needed(monkeypatch, use_lse, learn_scale):
     asked = []
 
-    def backward(spec, q, k, v, extras, out, lse, d_out, d_lse, interpret):
+    def backward(spec, q, k, v, extras, out, lse, d_out, d_lse, lse_error, interpret):
         asked.append((d_lse is not None, spec.raw_dq))
         return Gradients(q, k, v)
 

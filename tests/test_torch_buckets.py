@@ -14,6 +14,7 @@ from jaxflash.ops.append import append_call
 from jaxflash.ops.attention import dense_call
 from jaxflash.ops.paged import paged_call
 from jaxflash.ops.varlen import packed_call
+from jaxflash.spec import Saved
 from tests.tensors import (
     DEVICE,
     DIM,
@@ -53,10 +54,11 @@ def checked(check, *arguments, **options):
 
 def both_passes(check, q, k, v, d_out, d_lse=None, learn=(), **options):
     spec, *operands = checked(check, q, k, v, **options)
-    out, lse = xla.forward(spec, *operands)
+    out, lse, *lse_error = xla.forward(spec, *operands)
+    saved = Saved(out, lse, d_out, d_lse, *lse_error)
     spec = dataclasses.replace(spec, learned=frozenset(learn))
     names = "out", "lse", "dq", "dk", "dv", *(f"d_{name}" for name in learn)
-    return dict(zip(names, [out, lse, *xla.backward(spec, *operands, out, lse, d_out, d_lse)], strict=True))
+    return dict(zip(names, [out, lse, *xla.backward(spec, *operands, saved)], strict=True))
 
 
 def assert_own_memory(*results):
@@ -106,7 +108,7 @@ def test_wild_dense_lengths_are_clamped_to_the_real_sizes():
     q, k, v, _ = queries_and_keys((3, 2, 5), (3, 2, 11))
     options = {"causal": True, "kv_starts": 1, "q_offset": integers([[9], [2], [20]]), "bias": normal(5, 11)}
     wild = {"q_lengths": integers([WILD, 3]), "kv_lengths": integers([[2**40], [7], [12]])}
-    out, lse = xla.forward(*checked(dense_call, q, k, v, **options, **wild))
+    out, lse, _ = xla.forward(*checked(dense_call, q, k, v, **options, **wild))
     tame = {"q_lengths": integers([5, 3]), "kv_lengths": integers([[11], [7], [11]])}
     assert_tensors_accurate({"out": out, "lse": lse}, q, k, v, **options, **tame)
 

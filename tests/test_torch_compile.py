@@ -151,10 +151,14 @@ def test_opcheck():
     q, k, v, d_out = inputs()
     encoded = encode({"q": q, "k": k, "v": v, "causal": True, "deterministic": True})
     out, lse = library.attention(*encoded)
-    torch.library.opcheck(library.attention_backward, (out, lse, d_out, None, [True] * 3, *encoded))
+    torch.library.opcheck(library.attention_backward, (out, lse, d_out, None, None, [True] * 3, *encoded))
     for x in (q, k, v):
         x.requires_grad_()
     torch.library.opcheck(library.attention, encoded)
+    bias = q.new_zeros(q.shape[1], k.shape[1])
+    torch.library.opcheck(
+        library.attention, encode({"q": q, "k": k, "v": v, "bias": bias, "deterministic": True})
+    )
 
 
 @pytest.mark.parametrize("name", ["plan_paged", "append_kv", "paged_attention"])

@@ -120,8 +120,7 @@ def fetch_rows(source: Any, place: Place, count: Extent, target: Matrix, barrier
     elif isinstance(count, Present):
         lax.cond(ballot(count.bits == -1) == -1, whole, functools.partial(patchy, count))
     else:
-        pl.when(count >= height)(whole)
-        pl.when(count < height)(lambda: ragged(count))
+        lax.cond(count >= height, whole, lambda: ragged(count))
 
 
 def _copy(source: Any, place: Place, top: Index, height: int, target: Matrix, barrier: Barrier) -> None:

@@ -6,6 +6,7 @@ interpreter. That is slow, so it takes only the cases that are marked `interpret
 
 import fnmatch
 import gc
+import itertools
 import os
 import sys
 
@@ -115,7 +116,13 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a Hopper GPU")
 
 
+_finished = itertools.count(1)
+
+
 def pytest_runtest_teardown():
+    if next(_finished) % 250 == 0:  # Each compiled program holds memory maps, of which Linux allows 65,530.
+        jax.clear_caches()
+        gc.collect()
     if torch := sys.modules.get("torch"):
         torch.cuda.empty_cache()  # Workers share the GPU.
 

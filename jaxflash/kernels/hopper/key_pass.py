@@ -118,7 +118,7 @@ class OneGradientEach(KeyKernel):
             weights = ptx.settle(weights) if self.scoring.buffers else weights
             q_slot.release()
             k_slot.release(when=step == end - 1)
-            shared = self.weights[step].acquire()
+            shared = self.weights[step].acquire(vote=False)
             ptx.hand_over(shared.ref, scores.to_products(weights))
             shared.publish()
             kept = here.dropped(weights).astype(self.q_gmem.dtype)

@@ -57,8 +57,9 @@ class Slot:
     free: ptx.Barrier
     fenced: bool
 
-    def acquire(self) -> "Slot":
-        self.free.wait(self.lap - 1)
+    def acquire(self, vote: bool = True) -> "Slot":
+        """Waits until the readers have released the slot. A consumer's hot loop saves itself the `vote`."""
+        self.free.wait(self.lap - 1, vote)
         return self
 
     def publish(self) -> None:

@@ -91,7 +91,7 @@ class SinglePass(KeyKernel):
 
             shared, owed, due = self.d_scores[step], jnp.maximum(step - 1, first), step > first
             early = None if self.sizes.tight else start_dq(owed, due)
-            shared.acquire().matrix().rows(skip, 64).write(d_scores)
+            shared.acquire(vote=False).matrix().rows(skip, 64).write(d_scores)
             dq = early or start_dq(owed, due)
             dv = ptx.matmul(kept.astype(dtype), do_slot.matrix(v_dim), onto=sums[1])
             dk = ptx.matmul(d_scores, q_slot.matrix(dim), onto=sums[0])

@@ -63,12 +63,17 @@ class Barrier:
         """Has the phase last until this warp's `cp.async` copies have landed. It is no arrival."""
         self.run("cp.async.mbarrier.arrive.shared.b64 [barrier];")
 
-    @twin(lambda self, phase: pl.when(phase >= 0)(lambda: plgpu.barrier_wait(self.ref)))
-    def wait(self, phase: Index) -> None:
-        """Waits for the end of `phase`, counted from 0. Phase -1 has always ended."""
-        wait = """
+    @twin(lambda self, phase, vote=False: pl.when(phase >= 0)(lambda: plgpu.barrier_wait(self.ref)))
+    def wait(self, phase: Index, vote: bool = False) -> None:
+        """Waits for the end of `phase`, counted from 0. Phase -1 has always ended.
+
+        A `vote` shows ptxas that the warp leaves the loop as one. Without it ptxas may keep a producer's
+        scalars out of the uniform registers, and spill them.
+        """
+        agree = "vote.sync.all.pred ended, ended, 0xffffffff;" if vote else ""
+        wait = f"""
             .reg .pred ended;
-            again: mbarrier.try_wait.parity.shared.b64 ended, [barrier], {0}, 10000000;
+            again: mbarrier.try_wait.parity.shared.b64 ended, [barrier], {{0}}, 10000000; {agree}
             @!ended bra.uni again;"""
         self.run(wait, phase & 1)
 

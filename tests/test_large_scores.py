@@ -161,3 +161,18 @@ def test_hard_case_48_fp8_keeps_the_keys_far_below_a_sink(backend, queries, keys
     problem = dataclasses.replace(problem, q=q, k=k, v=v, d_out=None).with_options(**descales)
     exact = jaxflash.reference(*(x.astype(np.float32) for x in (q, k, v)), scale=1.0)
     np.testing.assert_allclose(run(problem, backend)["out"].astype(np.float32), exact, rtol=0.01)
+
+
+@pytest.mark.parametrize("queries", [pytest.param(3, marks=interpret), 200])
+@pytest.mark.parametrize("descale", [1, 3e5, 1e12])
+def test_fp8_follows_blocks_that_fall_and_rise_without_bound(backend, queries, descale):
+    """A row's scores fall by 60 from each run of 256 keys to the next, or rise so, or are all 0."""
+    problem = dense(queries, 1024, dims=(128, 128), scale=1.0)
+    q, k = np.zeros(problem.q.shape), np.zeros(problem.k.shape)
+    q[0, :, 0, 0], k[0, :, 0, 0] = np.resize([-60, 60, 0], queries), np.arange(1024) // 256
+    q, k, v = (x.astype(FP8) for x in (q, k, problem.v + 4))
+    descales = {"q_descale": np.float32(descale), "k_descale": np.float32(1), "v_descale": np.float32(1)}
+    problem = dataclasses.replace(problem, q=q, k=k, v=v, d_out=None).with_options(**descales)
+    v = v[0, :, 0].astype(np.float32)
+    exact = np.resize([v[:256].mean(0), v[-256:].mean(0), v.mean(0)], (queries, 128))
+    np.testing.assert_allclose(run(problem, backend)["out"][0, :, 0].astype(np.float32), exact, rtol=0.01)

@@ -87,14 +87,41 @@ def dropping(q, v):
     return flash_attn(q, q, v, dropout_rate=0.5) * 2
 
 
+def within_no_memory(layer):
+    if not hasattr(torch.autograd.graph, "region_activation_memory_budget"):
+        pytest.skip("this version of PyTorch has no budgets for regions")
+
+    def run(*tensors):
+        with torch.autograd.graph.region_activation_memory_budget(0.0):
+            return layer(*tensors)
+
+    return run
+
+
+@pytest.mark.gpu_too
+@pytest.mark.parametrize(
+    "backend_name", ["aot_eager_decomp_partition", pytest.param("inductor", marks=pytest.mark.slow)]
+)
+def test_a_seed_gives_a_compiled_call_the_eager_mask_each_time(backend_name):
+    q = inputs()[0]
+    v, layer = torch.ones_like(q).requires_grad_(), torch.compile(dropping, backend=backend_name)
+    results = []
+    for attend in (layer, layer, dropping):
+        torch.manual_seed(5)
+        results.append(attend(q, v))
+    assert torch.equal(results[0], results[2]) and torch.equal(results[1], results[2])
+
+
 @pytest.mark.parametrize(
     ("budget", "wrap"),
     [
         (0.5, lambda f: f),
         (0.0, lambda f: f),
         (0.0, lambda f: functools.partial(checkpoint.checkpoint, f, use_reentrant=False)),
+        (1.0, lambda f: functools.partial(checkpoint.checkpoint, f, use_reentrant=False)),
+        (1.0, within_no_memory),
     ],
-    ids=["half", "none", "checkpoint"],
+    ids=["half", "none", "checkpoint-none", "checkpoint", "region"],
 )
 @pytest.mark.parametrize(
     "backend_name", ["aot_eager_decomp_partition", pytest.param("inductor", marks=pytest.mark.slow)]
@@ -104,12 +131,10 @@ def test_hard_case_41_a_memory_budget_leaves_the_backward_its_dropout(budget, wr
     """With equal scores and V the identity, the output is the mask, and dV its transpose."""
     q = torch.zeros(1, 16, 1, 16, dtype=torch.bfloat16, device=DEVICE, requires_grad=True)
     v = torch.eye(16, dtype=q.dtype, device=DEVICE)[None, :, None].clone().requires_grad_()
-    layer = wrap(dropping)
+    layers = wrap(lambda q, v: torch.cat([dropping(q, v), dropping(q, v)]))
     torch.compiler.reset()
     with torch._functorch.config.patch(activation_memory_budget=budget):
-        twice = torch.compile(
-            lambda: torch.cat([layer(q, v), layer(q, v)]), backend=backend_name, fullgraph=True
-        )
+        twice = torch.compile(lambda: layers(q, v), backend=backend_name, fullgraph=True)
         first, second = twice()[:, :, 0]
     (dv,) = torch.autograd.grad(second, v, v.detach()[0, :, 0])
     assert torch.equal(second > 0, dv[0, :, 0].T > 0) and not torch.equal(first, second)
@@ -245,3 +270,24 @@ def test_inductor_captures_cuda_graphs():
         results = differentiate(attend, *inputs(seed=seed), causal=True)
         assert_same(results, differentiate(flash_attn, *inputs(seed=seed), causal=True))
     assert torch._dynamo.utils.counters["inductor"]["cudagraph_skips"] == skips
+
+
+@pytest.mark.hopper
+@pytest.mark.parametrize("transport", ["direct"], indirect=True)
+@pytest.mark.parametrize("budget", [1.0, 0.5])
+def test_each_replay_of_a_cuda_graph_drops_other_weights(budget, monkeypatch):
+    """With q and k at 0 and V the identity, the output shows the mask, and so does dV."""
+    monkeypatch.setattr("torch._functorch.config.activation_memory_budget", budget)
+    torch.compiler.reset()
+    attend = torch.compile(flash_attn, fullgraph=True, mode="reduce-overhead")
+    zeros = torch.zeros(1, 64, 1, 64, dtype=torch.bfloat16, device="cuda")
+    eye = torch.eye(64, dtype=torch.bfloat16, device="cuda").view(zeros.shape)
+    masks = set()
+    for _ in range(5):
+        torch.compiler.cudagraph_mark_step_begin()
+        v = eye.clone().requires_grad_()
+        out = attend(zeros, zeros, v, dropout_rate=0.5)
+        (dv,) = torch.autograd.grad(out, v, eye)
+        assert torch.equal(out[0, :, 0] != 0, dv[0, :, 0].T != 0)
+        masks.add(tuple(out.flatten().tolist()))
+    assert len(masks) == 5

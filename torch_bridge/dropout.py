@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch._functorch.config
 from torch.library import custom_op
 from torch.utils.checkpoint import checkpoint
 
@@ -30,18 +31,22 @@ def draw_dropout_key(device: torch.device | str, generator: torch.Generator | No
         return key.to(device, non_blocking=key.is_cpu)
     if not torch.compiler.is_compiling():
         return _random_words(device)
-    # To save memory, the compiler may repeat any operator in the backward. But it rewinds the generator only
-    # for one that was checkpointed. The empty tensor keeps it from merging two draws.
-    fresh = torch.empty(0, device=device)
-    if torch.compiler.is_dynamo_compiling() and not _is_exporting():
+    fresh = torch.empty(0, device=device)  # Keeps the compiler from merging two draws.
+    if torch.compiler.is_dynamo_compiling() and _may_draw_again():
         return checkpoint(lambda x: _draw(x), fresh, use_reentrant=False)
     return _draw(fresh)
 
 
 @torch.compiler.assume_constant_result
-def _is_exporting() -> bool:
-    """Asked directly, Dynamo always says yes in torch 2.11. Export takes no checkpoint."""
-    return torch.compiler.is_exporting()
+def _may_draw_again() -> bool:
+    """Whether the compiler may repeat any operator in the backward, to save memory.
+
+    It then rewinds the generator only for a checkpointed operator. Other draws do without a checkpoint,
+    since on CUDA that brings a generator of its own, which `torch.manual_seed` does not reach.
+    """
+    config, annotations = torch._functorch.config, torch.fx.traceback.get_current_meta().get("custom", {})
+    budget = annotations.get("_region_activation_memory_budget", config.activation_memory_budget)
+    return (budget < 1 or config.aggressive_recomputation) and not torch.compiler.is_exporting()
 
 
 def _random_words(device: torch.device | str, **generator: Any) -> torch.Tensor:

@@ -5,7 +5,7 @@ registers of its own, a piece at a time, and joins the output in float32. That l
 next block's scores: a consumer does one thing at a time, and the others fill its waits.
 
 e4m3 spans only 2^17. Under the row's maximum, every key far below an attention sink would round to 0, so
-a block that lies well below that maximum takes its own.
+each block takes its own maximum, and the output is rescaled whether that rose or fell.
 """
 
 import dataclasses
@@ -18,10 +18,11 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxflash import softmax
 from jaxflash.indices import Index
 from jaxflash.kernels.hopper import ptx
 from jaxflash.kernels.hopper.rings import Slot
-from jaxflash.kernels.hopper.weights import Weights
+from jaxflash.kernels.hopper.weights import Weights, partial_row_sums
 from jaxflash.scores import Scores
 
 if TYPE_CHECKING:
@@ -29,12 +30,15 @@ if TYPE_CHECKING:
 
 _LARGEST_WEIGHT = 256  # Instead of 1, which would leave half of e4m3's exponents unused.
 _LEAST_SCALE = 2.0**-100  # As good as 0, but keeps a hidden score at -inf.
-_SLACK = 8  # By this factor a block's best weight may fall short of the largest, which spares a rescaling.
+_DEPTH = 2.0**40  # The shift follows no block so much lighter than the best: the sums could overflow.
+_HUGE = 2.0**20  # Beyond it, the rounding of a shift could push a weight out of e4m3's range.
+PLAIN = True
 
 
 class _State(NamedTuple):
     out: jax.Array
-    peak: jax.Array
+    shift: jax.Array
+    lowest_shift: jax.Array
     total: jax.Array
 
 
@@ -66,7 +70,6 @@ class Fp8Consumer:
         scale = jnp.maximum(jnp.abs(jnp.float32(scorer.scale)), _LEAST_SCALE)
         scorer = dataclasses.replace(scorer, scale=scale, is_scale_positive=True)
         q_slot, dim = kernel.query_slot(number, self.number).wait(), kernel.q_gmem.shape[-1]
-        lift = math.log(_LARGEST_WEIGHT) * scorer.base.unit
 
         def block(masked: bool, step: Index, state: _State) -> _State:
             def release_keys() -> None:
@@ -85,37 +88,34 @@ class Fp8Consumer:
             products = lax.cond(flips, jnp.negative, lambda x: x, products)
             patch = functools.partial(kernel.visited, number, self.number, step, step - first)
             here, scores = kernel.scoring.score(scorer, products, patch, masked)
-            peak, own_peak, factor = _peaks(scores, state.peak)
-            weights = Weights.exactly_under(scores, own_peak, lift)
+            weights, lowest_shift = _weigh(scores, state)
+            shrink = scores.base.exp(state.shift - softmax.finite(weights.peak))
             if kernel.scoring.buffers:
                 release_keys()
-            add = ptx.scaled_addition(factor)
-            total = add(state.total, weights.sums)
+            total = state.total * shrink + ptx.thread_sums(weights.sums)
             rounded = ptx.to_fp8(weights.dropped(here).values)
             if kernel.sizes.turns:
                 rounded = ptx.settle(rounded)  # Or the softmax would sink into the turn.
             self.turns.take()
-            return _State(self.add_values(state.out, add, rounded, values, await_keys), peak, total)
+            out = self.add_values(state.out, shrink, rounded, values, await_keys)
+            return _State(out, weights.peak, lowest_shift, total)
 
         kernel.keys[first].wait()
-        state = _State(ptx.zeros(64, kernel.out_gmem.shape[-1]), ptx.zeros(64) - jnp.inf, ptx.zeros(64, 8))
+        no_shift = ptx.zeros(64) - jnp.inf
+        state = _State(ptx.zeros(64, kernel.out_gmem.shape[-1]), no_shift, no_shift, ptx.zeros(64))
         state = lax.fori_loop(first, first + edges, functools.partial(block, True), state)
         state = lax.fori_loop(first + edges, end, functools.partial(block, False), state)
-        kernel.write(number, self.number, state.out, state.peak - lift, state.total)
+        sums = softmax.across(state.total / 2, ptx.zeros(64, 8))
+        kernel.write(number, self.number, state.out, state.shift, sums)
         return end
 
     def add_values(
-        self,
-        out: jax.Array,
-        add: Callable[..., jax.Array],
-        weights: Any,
-        slot: Slot,
-        meanwhile: Callable[[], None],
+        self, out: jax.Array, shrink: jax.Array, weights: Any, slot: Slot, meanwhile: Callable[[], None]
     ) -> jax.Array:
-        """`add(out, weights @ V)`. The next piece's matmul runs while one is added."""
+        """`out * shrink + weights @ V`. The next piece's matmul runs while one is added."""
         width, values = out.shape[1], slot.matrix(self.kernel.sizes.keys)
         piece = max(self.kernel.sizes.keys // 2, 64)  # Two fit in the registers that the scores leave.
-        lefts = range(0, width, piece)
+        lefts, shrinks = range(0, width, piece), ptx.any_but_one(shrink)
         pending: list[ptx.Pending] = []
         pieces = []
         for i, left in enumerate(lefts):
@@ -126,14 +126,27 @@ class Fp8Consumer:
             product = pending[i].result(later=len(pending) - 1 - i)
             if left == lefts[-1]:
                 slot.release()
-            pieces.append(add(out[:, left : left + piece], product))
+            if PLAIN:
+                pieces.append(
+                    ptx.settle(out[:, left : left + piece] * softmax.across(shrink, product) + product)
+                )
+                continue
+            pieces.append(ptx.shrink_and_add(out[:, left : left + piece], shrink, product, shrinks))
         return jnp.concatenate(pieces, axis=1)
 
 
-def _peaks(scores: Scores, old_peak: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """The row's new maximum, the score that is to weigh `_LARGEST_WEIGHT`, and the addition's factor."""
-    highest = ptx.row_max(scores.values) * scores.factor
-    peak, far_below = jnp.maximum(old_peak, highest), highest + math.log(_SLACK) * scores.base.unit < old_peak
-    smaller = scores.base.exp(jnp.minimum(old_peak, highest) - peak)
-    factor = jnp.where(far_below, -smaller, jnp.where(highest > old_peak, smaller, 1.0))
-    return peak, jnp.where(far_below, highest, peak), factor
+def _weigh(scores: Scores, state: _State) -> tuple[Weights, jax.Array]:
+    """A block's weights, whose best is `_LARGEST_WEIGHT`, and the rows' new `lowest_shift`.
+
+    A huge maximum is an origin, as in `softmax.py`: `row_max` subtracts it before the factor is applied.
+    """
+    lift, depth = (math.log(x) * scores.base.unit for x in (_LARGEST_WEIGHT, _DEPTH))
+    limit = _HUGE / jnp.float32(scores.factor)
+    values, best = ptx.row_max(scores.values, limit)
+    wanted = best * scores.factor - lift
+    lowest_shift = jnp.maximum(state.lowest_shift, wanted - depth)
+    shift = jnp.maximum(wanted, lowest_shift)
+    from_origin = jnp.where(best == -jnp.inf, 0.0, shift - wanted) - lift
+    rest = jnp.where(jnp.abs(best) > limit, from_origin, shift)
+    weights = scores.base.exp(values * scores.factor - softmax.across(rest, values))
+    return Weights(weights, partial_row_sums(weights), shift), lowest_shift

@@ -11,7 +11,7 @@ from jax.experimental import pallas as pl
 from jaxflash.indices import Index
 from jaxflash.kernels.hopper import ptx, tuning
 from jaxflash.kernels.hopper.key_tiles import KeyKernel
-from jaxflash.kernels.hopper.rings import WARPGROUP, Ring, Slots, pass_over
+from jaxflash.kernels.hopper.rings import WARPGROUP, Ring, Slots, pass_over, wait_for
 from jaxflash.kernels.hopper.rowwise import DELTA
 from jaxflash.kernels.hopper.tuning import KeyTiles
 from jaxflash.spec import Extras, Spec
@@ -110,7 +110,8 @@ class OneGradientEach(KeyKernel):
         k_slot = self.keys[number].wait()
 
         def block(step: Index, dv: jax.Array) -> jax.Array:
-            q_slot, do_slot = self.queries[step].wait(), self.d_outs[step]
+            q_slot, do_slot = self.queries[step], self.d_outs[step]
+            wait_for(q_slot, do_slot) if do_slot.fenced else q_slot.wait()  # One fence serves both.
             products = ptx.matmul(k_slot.factor(dim), q_slot.factor(dim).T)
             weights_of = self.weights_in(step)
             here, scores = score(step, products.result())
@@ -122,7 +123,7 @@ class OneGradientEach(KeyKernel):
             ptx.hand_over(shared.ref, scores.to_products(weights))
             shared.publish()
             kept = here.dropped(weights).astype(self.q_gmem.dtype)
-            dv = ptx.matmul(kept, do_slot.wait().matrix(v_dim), onto=dv).result()
+            dv = ptx.matmul(kept, do_slot.wait(when=not do_slot.fenced).matrix(v_dim), onto=dv).result()
             do_slot.release()
             return dv
 
@@ -133,9 +134,11 @@ class OneGradientEach(KeyKernel):
         v_slot = self.values[number].wait()
 
         def block(step: Index, dk: jax.Array) -> jax.Array:
-            do_slot = self.d_outs[step].wait()
+            q_slot, do_slot = self.queries[step], self.d_outs[step]
+            wait_for(q_slot, do_slot) if do_slot.fenced else do_slot.wait()
             product = ptx.matmul(v_slot.factor(v_dim), do_slot.factor(v_dim).T)
-            q_slot, delta = self.queries[step].wait(), self.term(step, DELTA)
+            q_slot.wait(when=not q_slot.fenced)
+            delta = self.term(step, DELTA)
             patch = self.patch(self.tile(number), 0, step, end - 1 - step)
             here = self.scoring.place(self.scoring.scorer(patch.tile, patch.head), patch)
             d_weights = here.d_weights(product.result(), delta())

@@ -62,12 +62,12 @@ class Weights(NamedTuple):
         return Weights.exactly_under(scores, new_peak), scores.base.exp(peak - softmax.finite(new_peak))
 
     @staticmethod
-    def exactly_under(scores: Scores, peak: jax.Array, lift: float = 0.0) -> "Weights":
-        """Under a `peak` that no score exceeds, however large. They come `exp(lift)` times as large."""
+    def exactly_under(scores: Scores, peak: jax.Array) -> "Weights":
+        """Under a `peak` that no score exceeds, however large."""
         values, shift = scores.values, softmax.finite(peak)
-        if lift or not scores.ends_in_sum:
+        if not scores.ends_in_sum:
             values, shift = ptx.from_row_origins(values, shift, scores.factor), softmax.split_shift(shift)[1]
-        return Weights._of(_powers(scores._replace(values=values), shift - lift), peak)
+        return Weights._of(_powers(scores._replace(values=values), shift), peak)
 
     @staticmethod
     def under(scores: Scores, peak: jax.Array) -> "Weights":

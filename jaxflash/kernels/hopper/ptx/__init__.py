@@ -47,12 +47,14 @@ from jaxflash.kernels.hopper.ptx.memory import (
 )
 from jaxflash.kernels.hopper.ptx.origins import any_large, any_origin, from_column_origins, from_row_origins
 from jaxflash.kernels.hopper.ptx.registers import (
+    any_but_one,
     column_index,
     hide_outside,
     row_index,
     row_max,
-    scaled_addition,
     settle,
+    shrink_and_add,
+    thread_sums,
     zeros,
 )
 from jaxflash.kernels.hopper.ptx.shared import Matrix, commit_writes, hand_over, panel, read_across, receive
@@ -93,6 +95,7 @@ __all__ = [
     "add_at",
     "add_chunks",
     "any_above",
+    "any_but_one",
     "any_large",
     "any_origin",
     "ballot",
@@ -141,9 +144,9 @@ __all__ = [
     "row_max",
     "run_node",
     "running_sum",
-    "scaled_addition",
     "send_sums",
     "settle",
+    "shrink_and_add",
     "store_column",
     "store_entries",
     "store_record",
@@ -152,6 +155,7 @@ __all__ = [
     "store_value",
     "subtract_vector",
     "sum_spread",
+    "thread_sums",
     "threads",
     "to_fp8",
     "transpose",

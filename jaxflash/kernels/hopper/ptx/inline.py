@@ -84,15 +84,16 @@ def asm(
     returns: Any = None,
     read_only: bool = False,
 ) -> Any:
-    """Emits the lines of `template(result, *inputs)`, or of `template(*inputs)` if there is no result.
+    """Emits the lines of `template(*results, *inputs)`, and returns its result, or a pair of them.
 
-    The result is a new value of the type `returns`, or the array `updates` changed in place. The
+    The results are the array `updates`, changed in place, and a new value of the type `returns`. The
     template sees a scalar as the name of a register, a column or a tile as a list of the thread's
     32-bit registers, a ref as a `Pointer`, and a Python int as itself. Refs that are inputs of the
     kernel must be declared `read_only`.
     """
+    kinds = [] if returns is None else [returns]
     if updates is not None:
-        returns, inputs = like(updates.shape, updates.dtype), (updates, *inputs)
+        kinds, inputs = [like(updates.shape, updates.dtype), *kinds], (updates, *inputs)
     operands = [y for x in inputs if not isinstance(x, int) for y in getattr(x, "operands", [x])]
     ref_type = READ_ONLY if read_only else plgpu.RefType()
     types = [LAYOUTS[x.ndim] if isinstance(x, jax.Array) and not _is_ref(x) else ref_type for x in operands]
@@ -100,7 +101,7 @@ def asm(
         plgpu.layout_cast(x, t) if t in (COLUMN, TILE) else x for x, t in zip(operands, types, strict=True)
     ]
 
-    @plgpu.inline_mgpu(arg_types=types, return_type=returns)
+    @plgpu.inline_mgpu(arg_types=types, return_type=_one_or_all(kinds))
     def emit(_: Any, *lowered: Any) -> Any:
         numbers = itertools.count()
 
@@ -108,8 +109,11 @@ def asm(
             names = [f"${next(numbers)}" for _ in registers]
             return names[0] if scalar else names
 
-        outputs = [] if returns is None else _register_types(returns)
-        arguments = [] if returns is None else [name(outputs, not returns.shape)]
+        by_result = [_register_types(kind) for kind in kinds]
+        outputs = [register for registers in by_result for register in registers]
+        arguments = [
+            name(registers, not kind.shape) for registers, kind in zip(by_result, kinds, strict=True)
+        ]
         values, remaining = [], iter(lowered)
         for x in inputs:
             if isinstance(x, int):
@@ -129,8 +133,8 @@ def asm(
 
         constraints = [_CONSTRAINTS[str(value.type)] for value in values]
         if updates is not None:
-            constraints[: len(outputs)] = map(str, range(len(outputs)))
-            del arguments[1]
+            constraints[: len(by_result[0])] = map(str, range(len(by_result[0])))
+            del arguments[len(kinds)]
         text = template(*arguments)
         result = llvm.inline_asm(
             _result_type(outputs),
@@ -139,11 +143,18 @@ def asm(
             ",".join([*("=" + _CONSTRAINTS[str(t)] for t in outputs), *constraints, "~{memory}"]),
             has_side_effects=True,
         )
-        if len(outputs) > 1:
-            return _pack([llvm.extractvalue(t, result, [i]) for i, t in enumerate(outputs)], returns)
-        return _pack([result], returns) if outputs else None
+        fields = (
+            llvm.extractvalue(t, result, [i]) if len(outputs) > 1 else result for i, t in enumerate(outputs)
+        )
+        return _one_or_all(
+            [_pack([next(fields) for _ in types], kind) for types, kind in zip(by_result, kinds, strict=True)]
+        )
 
     return emit(*operands)
+
+
+def _one_or_all(results: Sequence[Any]) -> Any:
+    return tuple(results) if len(results) > 1 else next(iter(results), None)
 
 
 def address(memref: ir.Value) -> ir.Value:

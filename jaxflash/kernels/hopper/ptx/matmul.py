@@ -80,7 +80,8 @@ def matmul(
 
     operands = (b.buffer, b.offset(_UNIT), *((a.buffer, a.offset(_UNIT)) if isinstance(a, Matrix) else (a,)))
     adds = int(onto is not None) if adds is True else adds
-    acc = asm(issue, adds, *operands, updates=onto, returns=like((64, width), jnp.float32))
+    fresh = like((64, width), jnp.float32) if onto is None else None
+    acc = asm(issue, adds, *operands, updates=onto, returns=fresh)
     return Pending(lambda later=0: asm(lambda _: f"wgmma.wait_group.sync.aligned {later};", updates=acc))
 
 

@@ -1,7 +1,7 @@
 """Tiles in registers: where a thread's part lies, and the mask that follows from that."""
 
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -53,14 +53,22 @@ def settle[T](arrays: T) -> T:
     return arrays
 
 
-@twin(lambda tile: tile.max(axis=1))
-def row_max(tile: jax.Array) -> jax.Array:
-    """Each row's maximum, in half the usual instructions: one compares three integers, but only two floats.
+def _row_max(tile: jax.Array, limit: jax.Array) -> tuple[jax.Array, jax.Array]:
+    highest = tile.max(axis=1)
+    is_origin = (jnp.abs(highest) > limit) & (highest != -jnp.inf)
+    return tile - jnp.where(is_origin, highest, 0.0)[:, None], highest
 
-    As integers, negative floats are in reverse order, so a thread that holds no others needs a second pass.
+
+@twin(_row_max)
+def row_max(tile: jax.Array, limit: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The tile and each row's maximum. A finite maximum beyond ±`limit` is subtracted from its row.
+
+    It takes half the usual instructions, since one compares three integers but only two floats. As integers,
+    negative floats are in reverse order, so a thread that holds no others needs a second pass. As unsigned
+    integers they lie above the limit, so one branch serves both rare cases.
     """
 
-    def reduce(results: list[str], values: list[str]) -> Iterator[str]:
+    def reduce(values: list[str], results: list[str], limit: str) -> Iterator[str]:
         def fold(name: str, operation: str) -> Iterator[str]:
             for i, value in enumerate(values):
                 part = f"{name}{i % 4}"
@@ -69,59 +77,70 @@ def row_max(tile: jax.Array) -> jax.Array:
             for row in (0, 2):
                 yield f"{operation}.s32 {name}{row}, {name}{row}, {name}{row + 1};"
 
-        yield ".reg .b32 bits, high<4>, low<4>; .reg .pred reversed<2>, any;"
+        def across_quad() -> Iterator[str]:
+            for distance, high in itertools.product((1, 2), ("high0", "high2")):
+                yield f"shfl.sync.bfly.b32 bits, {high}, {distance}, 31, 0xffffffff;"
+                yield f"max.NaN.f32 {high}, {high}, bits;"
+
+        unless_rare = (
+            "or.pred any, rare0, rare2; vote.sync.any.pred any, any, 0xffffffff; @!any bra.uni done;"
+        )
+        yield ".reg .b32 bits, high<4>, low<4>; .reg .pred rare<3>, any;"
         yield from fold("high", "max")
-        yield "setp.lt.s32 reversed0, high0, 0; setp.lt.s32 reversed1, high2, 0;"
-        yield "or.pred any, reversed0, reversed1; vote.sync.any.pred any, any, 0xffffffff;"
-        yield "@!any bra.uni done;"
+        yield f"mov.b32 bits, {limit}; setp.gt.u32 rare0, high0, bits; setp.gt.u32 rare2, high2, bits;"
+        yield unless_rare
         yield from fold("low", "min")
-        yield "selp.b32 high0, low0, high0, reversed0; selp.b32 high2, low2, high2, reversed1; done:"
-        for distance, high in itertools.product((1, 2), ("high0", "high2")):
-            yield f"shfl.sync.bfly.b32 bits, {high}, {distance}, 31, 0xffffffff;"
-            yield f"max.NaN.f32 {high}, {high}, bits;"
+        for row in (0, 2):
+            yield f"setp.lt.s32 any, high{row}, 0; selp.b32 high{row}, low{row}, high{row}, any;"
+        yield from across_quad()
+        for row in (0, 2):
+            yield f"""
+                abs.f32 bits, high{row}; setp.gt.f32 rare{row}, bits, {limit};
+                setp.neu.and.f32 rare{row}, high{row}, 0fFF800000, rare{row};
+                selp.f32 low{row}, high{row}, 0f00000000, rare{row};"""
+        yield unless_rare
+        yield from (f"sub.rn.f32 {value}, {value}, low{i & 2};" for i, value in enumerate(values))
+        yield "done:"
+        yield from across_quad()
         yield f"mov.b32 {results[0]}, high0; mov.b32 {results[1]}, high2;"
 
-    return asm(reduce, tile, returns=like((64,), jnp.float32))
+    return asm(reduce, limit, updates=tile, returns=like((64,), jnp.float32))
 
 
-def _scaled_addition(factor: jax.Array) -> Callable[[jax.Array, jax.Array], jax.Array]:
-    factor = factor[:, None]
-    return lambda tile, addend: jnp.where(jnp.signbit(factor), tile - addend * factor, tile * factor + addend)
+@twin(lambda tile: tile.sum(axis=1) / 4)
+def thread_sums(tile: jax.Array) -> jax.Array:
+    """Of a `[64, 8]` tile, a column in which each of a row's four threads holds the sum of its own pair."""
+    text = "add.f32 {0[0]}, {1[0]}, {1[1]}; add.f32 {0[1]}, {1[2]}, {1[3]};"
+    return asm(text.format, tile, returns=like((64,), jnp.float32))
 
 
-@twin(_scaled_addition)
-def scaled_addition(factor: jax.Array) -> Callable[[jax.Array, jax.Array], jax.Array]:
-    """`tile + addend`, where each row scales one of the two by `abs(factor)`: the addend if that has a sign.
+@twin(lambda column: jnp.any(column != 1))
+def any_but_one(column: jax.Array) -> jax.Array:
+    """Whether any of the warp's rows holds something other than 1."""
 
-    A warp whose rows agree takes one instruction an entry. If all its factors are 1 it only adds, which is
-    faster beside a matmul.
-    """
+    def vote(result: str, values: list[str]) -> str:
+        return f"""
+            .reg .pred other;
+            setp.neu.f32 other, {values[0]}, 1.0; setp.neu.or.f32 other, {values[1]}, 1.0, other;
+            vote.sync.any.pred {result}, other, 0xffffffff;"""
 
-    vote = """.reg .pred other; setp.neu.f32 other, {1[0]}, 1.0; setp.neu.or.f32 other, {1[1]}, 1.0, other;
-        vote.sync.any.pred {0}, other, 0xffffffff;"""
+    return asm(vote, column, returns=like((), jnp.bool_))
 
-    def update(sums: list[str], addends: list[str], factors: list[str], scales: str) -> Iterator[str]:
-        entries = [(x, y, i // 2 % 2) for i, (x, y) in enumerate(zip(sums, addends, strict=True))]
-        yield f".reg .pred signed<2>, any; .reg .f32 x<2>; .reg .b32 bits; @{scales} bra.uni scale;"
-        yield from (f"add.f32 {x}, {x}, {y};" for x, y, _ in entries)
-        yield "bra.uni done; scale:"
-        for row, factor in enumerate(factors):
-            yield f"mov.b32 bits, {factor}; setp.lt.s32 signed{row}, bits, 0;"
-        yield "or.pred any, signed0, signed1; vote.sync.any.pred any, any, 0xffffffff; @any bra.uni addends;"
-        yield from (f"fma.rn.f32 {x}, {x}, {factors[row]}, {y};" for x, y, row in entries)
-        yield "bra.uni done; addends:"
-        yield from (f"selp.f32 x{row}, 1.0, {factor}, signed{row};" for row, factor in enumerate(factors))
-        yield "setp.neu.f32 any, x0, 1.0; setp.neu.or.f32 any, x1, 1.0, any;"
-        yield "vote.sync.any.pred any, any, 0xffffffff; @!any bra.uni scaled;"
-        yield from (f"mul.f32 {x}, {x}, x{row};" for x, _, row in entries)
-        yield "scaled:"
-        for row, factor in enumerate(factors):
-            yield f"neg.f32 x{row}, {factor}; selp.f32 x{row}, x{row}, 1.0, signed{row};"
-        yield from (f"fma.rn.f32 {x}, {y}, x{row}, {x};" for x, y, row in entries)
+
+@twin(lambda tile, shrink, addend, shrinks: jnp.where(shrinks, tile * shrink[:, None], tile) + addend)
+def shrink_and_add(tile: jax.Array, shrink: jax.Array, addend: jax.Array, shrinks: jax.Array) -> jax.Array:
+    """`tile * shrink + addend`. Unless the warp `shrinks` it only adds, which is faster beside a matmul."""
+
+    def update(sums: list[str], factors: list[str], addends: list[str], shrinks: str) -> Iterator[str]:
+        yield f"@{shrinks} bra.uni multiply;"
+        for x, y in zip(sums, addends, strict=True):
+            yield f"add.f32 {x}, {x}, {y};"
+        yield "bra.uni done; multiply:"
+        for i, (x, y) in enumerate(zip(sums, addends, strict=True)):
+            yield f"fma.rn.f32 {x}, {x}, {factors[i // 2 % 2]}, {y};"
         yield "done:"
 
-    scales = asm(vote.format, factor, returns=like((), jnp.bool_))
-    return lambda tile, addend: asm(update, addend, factor, scales, updates=tile)
+    return asm(update, shrink, addend, shrinks, updates=tile)
 
 
 def _hide_outside(tile: jax.Array, begin: jax.Array | None, end: jax.Array | None) -> jax.Array:

@@ -32,7 +32,6 @@ _LARGEST_WEIGHT = 256  # Instead of 1, which would leave half of e4m3's exponent
 _LEAST_SCALE = 2.0**-100  # As good as 0, but keeps a hidden score at -inf.
 _DEPTH = 2.0**40  # The shift follows no block so much lighter than the best: the sums could overflow.
 _HUGE = 2.0**20  # Beyond it, the rounding of a shift could push a weight out of e4m3's range.
-PLAIN = True
 
 
 class _State(NamedTuple):
@@ -126,11 +125,6 @@ class Fp8Consumer:
             product = pending[i].result(later=len(pending) - 1 - i)
             if left == lefts[-1]:
                 slot.release()
-            if PLAIN:
-                pieces.append(
-                    ptx.settle(out[:, left : left + piece] * softmax.across(shrink, product) + product)
-                )
-                continue
             pieces.append(ptx.shrink_and_add(out[:, left : left + piece], shrink, product, shrinks))
         return jnp.concatenate(pieces, axis=1)
 

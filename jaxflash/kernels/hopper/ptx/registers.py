@@ -129,7 +129,10 @@ def any_but_one(column: jax.Array) -> jax.Array:
 
 @twin(lambda tile, shrink, addend, shrinks: jnp.where(shrinks, tile * shrink[:, None], tile) + addend)
 def shrink_and_add(tile: jax.Array, shrink: jax.Array, addend: jax.Array, shrinks: jax.Array) -> jax.Array:
-    """`tile * shrink + addend`. Unless the warp `shrinks` it only adds, which is faster beside a matmul."""
+    """`tile * shrink + addend`, or a plain sum unless the warp `shrinks`.
+
+    The branch also keeps ptxas from mixing these instructions with the next matmul's, which spills.
+    """
 
     def update(sums: list[str], factors: list[str], addends: list[str], shrinks: str) -> Iterator[str]:
         yield f"@{shrinks} bra.uni multiply;"

@@ -211,10 +211,13 @@ def test_an_expanded_bias_and_mask_stay_small(launches, expansion, leaf):
     torch.autograd.backward(outputs, tensors[3:], retain_graph=True)
     for d_bias in (bias.grad, *torch.autograd.grad(outputs, bias, tensors[3:])):
         assert_tensors_accurate({"out": outputs[0], "d_bias": d_bias}, *tensors, learn=LEARNED, **options)
-    assert [(x.bias.shape, x.mask.shape) for _, x in launches] == [(bias.shape, mask.shape)] * 3
+    assert [(x.bias.shape, x.mask.shape) for _, x in launches[:2]] == [(bias.shape, mask.shape)] * 2
 
 
-@pytest.mark.parametrize("asked_by", ["leaf", "view of a leaf", "retain_grad", "autograd.grad"])
+@pytest.mark.parametrize(
+    "asked_by",
+    ["leaf", "view of a leaf", "retain_grad", "late retain_grad", "autograd.grad", "with its source"],
+)
 def test_the_expanded_bias_itself_gets_a_gradient_for_each_copy(monkeypatch, asked_by):
     def backward(spec, q, k, v, extras, saved):
         """Stands in for the kernels, with a gradient that differs from copy to copy."""
@@ -230,7 +233,11 @@ def test_the_expanded_bias_itself_gets_a_gradient_for_each_copy(monkeypatch, ask
     loss = flash_attn(*small()[:3], bias=bias[:] if asked_by == "view of a leaf" else bias).sum()
     if asked_by == "autograd.grad":
         (d_bias,) = torch.autograd.grad(loss, bias)
+    elif asked_by == "with its source":
+        d_bias, _ = torch.autograd.grad(loss, (bias, bias._base))
     else:
+        if asked_by == "late retain_grad":
+            bias.retain_grad()
         loss.backward()
         d_bias = bias.grad
     assert torch.equal(d_bias, normal(*SCORES))

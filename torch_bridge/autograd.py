@@ -68,16 +68,20 @@ class _Attention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, verdict: Verdict, *tensors: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         out, lse, *lse_error = transport.judged_forward(verdict, tensors)
-        ctx.settings = verdict, torch.are_deterministic_algorithms_enabled(), _summing_node(verdict, tensors)
+        ctx.settings = (
+            verdict,
+            torch.are_deterministic_algorithms_enabled(),
+            _bias_is_summed(verdict, tensors),
+        )
         ctx.save_for_backward(out, lse, lse_error[0] if lse_error else None, *tensors)
         ctx.set_materialize_grads(False)  # An unused lse then costs the backward nothing.
         return out, lse
 
     @staticmethod
     def backward(ctx: Any, d_out: torch.Tensor | None, d_lse: torch.Tensor | None) -> tuple[Any, ...]:
-        (out, lse, lse_error, *tensors), (verdict, deterministic, node) = ctx.saved_tensors, ctx.settings
+        (out, lse, lse_error, *tensors), (verdict, deterministic, summed) = ctx.saved_tensors, ctx.settings
         saved, wanted = Saved(out, lse, d_out, d_lse, lse_error), ctx.needs_input_grad[1:]
-        whole_bias = not expanded.is_reached(node)
+        whole_bias = not summed or expanded.may_be_read(tensors[verdict.numbered.extras.bias])
         run = functools.partial(pull_back, verdict, tensors, wanted, saved, deterministic, whole_bias)
         return None, *(Backward.apply(run, *saved) if is_differentiated(*saved) else run())
 
@@ -90,10 +94,10 @@ class _Attention(torch.autograd.Function):
 _apply_attention = super(torch.autograd.Function, _Attention).apply
 
 
-def _summing_node(verdict: Verdict, tensors: Sequence[torch.Tensor]) -> Any:
+def _bias_is_summed(verdict: Verdict, tensors: Sequence[torch.Tensor]) -> bool:
     if (number := verdict.numbered.extras.bias) is None:
-        return None
-    return expanded.summing_node(tensors[number]) if expanded.repeated_axes(tensors[number]) else None
+        return False
+    return bool(expanded.repeated_axes(tensors[number])) and expanded.is_summed(tensors[number])
 
 
 class Backward(torch.autograd.Function):

@@ -31,30 +31,26 @@ def without_repeats(extras: Extras, names: Sequence[str] = ("bias", "mask")) -> 
     )
 
 
-def summing_node(x: torch.Tensor) -> Any:
-    """The node of autograd's graph by which the gradients of the copies in `x` have been added up.
-
-    That is the node of the tensor that was expanded. It is None if each copy keeps a gradient of its own.
-    """
-    if x.is_leaf or x.retains_grad or x._backward_hooks or x._base is None:
-        return None
+def is_summed(x: torch.Tensor) -> bool:
+    """Whether `x` is a view of a tensor without repeats, for which autograd adds up the copies' gradients."""
+    if x.is_leaf or _is_watched(x) or x._base is None:
+        return False
     node: Any = x.grad_fn
     last = x._base.grad_fn
     while node is not last and not hasattr(node, "variable"):  # A leaf may be a view itself.
         if len(node.next_functions) != 1:
-            return None
+            return False
         node = node.next_functions[0][0]
-    return None if repeated_axes(getattr(node, "variable", x._base)) else node
+    return not repeated_axes(getattr(node, "variable", x._base))
 
 
-def is_reached(node: Any) -> bool:
-    """Whether the running backward gets as far as a node. `torch.autograd.grad` may stop short of it."""
-    if node is None:
-        return False
-    try:
-        return torch._C._will_engine_execute_node(node)
-    except RuntimeError:  # That is its answer for a leaf whose gradient `torch.autograd.grad` returns.
-        return True
+def may_be_read(x: torch.Tensor) -> bool:
+    """Whether the running backward may show the gradient of `x`. One that names its inputs hides which."""
+    return _is_watched(x) or not torch.autograd._is_checkpoint_valid()
+
+
+def _is_watched(x: torch.Tensor) -> bool:
+    return x.retains_grad or bool(x._backward_hooks)
 
 
 def share_out(gradient: torch.Tensor, shape: torch.Size) -> torch.Tensor:

@@ -154,6 +154,22 @@ def test_hard_case_44_a_cache_of_several_documents_goes_on_only_with_their_bound
     assert_near(out[0], alone("llama", inputs)[6:9])
 
 
+@pytest.mark.parametrize("by", ["positions", "offsets"])
+@torch.no_grad()
+def test_hard_case_44_a_cache_that_a_compiled_forward_packed_does_not_go_on(by):
+    torch.compiler.reset()
+    model = tiny("llama", num_hidden_layers=1)
+    compiled = torch.compile(model, fullgraph=True, backend="eager")
+    options = {"return_flash_attn_kwargs": by == "offsets"}
+    cache = compiled(**flattened(9, 6, **options))[1]
+    for call in (model,) if DEVICE == "cuda" or by == "offsets" else (model, compiled):
+        with pytest.raises(RuntimeError, match="cache holds packed documents"):
+            call(TOKENS[:1, 15:], **with_cache(cache))
+    for call in (model, compiled):
+        out = call(TOKENS[:1, 15:], **with_cache(compiled(**flattened(15, **options))[1]))[0]
+        assert_near(out[0], alone("llama", flattened(16), num_hidden_layers=1)[-1:])
+
+
 @pytest.mark.parametrize("family", ["modernbert", "bert"])
 def test_hard_case_44_an_encoder_keeps_a_flattened_batch_apart(family, calls):
     assert_as_if_alone(family, flattened(9, 1, 6))
@@ -261,16 +277,22 @@ def test_hard_case_46_offsets_hold_where_no_layer_hands_them_on():
     assert_near(model(**inputs)[0][0], alone("persimmon", flattened(9, 7)))
 
 
-@pytest.mark.parametrize("route", ["switched", "dispatched", "unpickled", "forward", "by place", "thread"])
+@pytest.mark.parametrize(
+    "route", ["switched", "assigned", "dispatched", "unpickled", "forward", "by place", "thread"]
+)
 def test_hard_case_46_the_positions_are_seen_however_the_model_is_called(route, monkeypatch):
     kind = transformers.GPTBigCodeModel
     unwatched = kind.forward.__wrapped__ if hasattr(kind.forward, "watches_packing") else kind.forward
     monkeypatch.setattr(kind, "forward", unwatched)
-    model = call = tiny("gpt_bigcode", "eager" if route in ("switched", "dispatched") else "pallas")
+    model = call = tiny(
+        "gpt_bigcode", "eager" if route in ("switched", "assigned", "dispatched") else "pallas"
+    )
     if route == "dispatched":  # As accelerate does for a `device_map`.
         model.forward = model.forward
     if route in ("switched", "dispatched"):
         model.set_attn_implementation("pallas")
+    elif route == "assigned":
+        model.config._attn_implementation = "pallas"
     elif route == "unpickled":
         torch.save(model, file := io.BytesIO())
         kind.forward = unwatched  # As in a new process.

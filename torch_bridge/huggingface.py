@@ -9,7 +9,7 @@ import torch
 from torch_bridge.functions import flash_attn, varlen_attention
 from torch_bridge.keywords import dropped_keywords, eager_keywords, namespaces
 from torch_bridge.mask_interface import describe_mask
-from torch_bridge.model_calls import NAME, watch_packing
+from torch_bridge.model_calls import NAME, watch_models_of, watch_packing
 from torch_bridge.packing import can_read, running, sequence_ids
 from torch_bridge.visibility import Visibility
 
@@ -17,7 +17,7 @@ from torch_bridge.visibility import Visibility
 def register_transformers() -> None:
     """Lets transformers' models take `attn_implementation="pallas"`. No model's default changes."""
     try:
-        from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
+        from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedConfig, PreTrainedModel
     except ImportError as error:
         raise ImportError(
             "register_transformers needs transformers 5: pip install -U transformers"
@@ -25,14 +25,14 @@ def register_transformers() -> None:
     AttentionInterface.register(NAME, attention)
     AttentionMaskInterface.register(NAME, describe_mask)
     torch.compiler.assume_constant_result(eager_keywords)  # Dynamo cannot trace it. Marking imports Dynamo.
-    _prepare_models(PreTrainedModel)
+    _prepare_models(PreTrainedModel, PreTrainedConfig)
 
 
-def _prepare_models(base: Any) -> None:
+def _prepare_models(base: Any, config_base: Any) -> None:
     """Prepares each model that takes `NAME`, for which transformers has no hook.
 
     A model checks its attention's name before it builds its layers and when it is switched, but not when it
-    is unpickled.
+    is unpickled, or when the name is assigned to its config.
     """
     check, restore = base.get_correct_attn_implementation, base.__setstate__
     if hasattr(check, "prepares_models"):
@@ -52,6 +52,14 @@ def _prepare_models(base: Any) -> None:
         if getattr(state.get("config"), "_attn_implementation", None) == NAME:
             watch_packing(model, base)
 
+    setting = config_base._attn_implementation
+
+    def assigned(config: Any, value: Any) -> None:
+        setting.fset(config, value)
+        if not torch.compiler.is_compiling() and setting.fget(config) == NAME:
+            watch_models_of(config, base)
+
+    config_base._attn_implementation = setting.setter(assigned)
     vars(checked)["prepares_models"] = True
     base.get_correct_attn_implementation, base.__setstate__ = checked, restored
 

@@ -92,7 +92,10 @@ def describe_mask(
     seen.settled = restarts is not None or (
         packing.own_positions and (seen.is_ragged or q_length != kv_length)
     )
-    return seen if restarts is None else seen.restarted(restarts, found) or seen
+    if restarts is None:
+        return seen
+    packing.note_traced(restarts)
+    return seen.restarted(restarts, found) or seen
 
 
 def _within_documents(seen: Visibility, pattern: Pattern, position_ids: torch.Tensor | None) -> Visibility:

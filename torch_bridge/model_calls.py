@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from torch_bridge.packing import Packing, running
+from torch_bridge.packing import Packing, refuse, running
 from torch_bridge.visibility import Visibility
 
 NAME = "pallas"  # transformers gives any name with "flash", "sdpa" or "flex_attention" in it their meaning.
@@ -23,14 +23,27 @@ def watch_packing(model: torch.nn.Module, base: type) -> None:
     for part in model.modules():
         if not isinstance(part, base):
             continue
-        for kind in type(part).__mro__:
-            forward = vars(kind).get("forward")
-            if issubclass(kind, base) and inspect.isfunction(forward) and _is_unwatched(forward):
-                setattr(kind, "forward", _watched(forward))  # noqa: B010
+        _watch_class(type(part), base)
         forward = vars(part).get("forward")  # accelerate binds one for a `device_map`.
         if forward is not None and _is_unwatched(forward):
             bound = functools.partial(_call_bound, part, forward, _parameters(forward))
             vars(part)["forward"] = _mark(bound, forward)
+
+
+def watch_models_of(config: Any, base: type) -> None:
+    """Wraps `forward` in each class that takes such a config, which does not know its model."""
+    kinds: list[Any] = [base]
+    for kind in kinds:
+        kinds += kind.__subclasses__()
+        if kind.config_class in type(config).__mro__:
+            _watch_class(kind, base)
+
+
+def _watch_class(model_class: type, base: type) -> None:
+    for kind in model_class.__mro__:
+        forward = vars(kind).get("forward")
+        if issubclass(kind, base) and inspect.isfunction(forward) and _is_unwatched(forward):
+            setattr(kind, "forward", _watched(forward))  # noqa: B010
 
 
 def _is_unwatched(forward: Any) -> bool:
@@ -84,7 +97,7 @@ def _call_bound(
         own_positions=positions is None and "position_ids" in names,
         heeded=mask is not None and not _is_tensor(mask, 2),
     )
-    if getattr(cache, _PACKED, False) and offsets is None and not _is_tensor(mask, 4):
+    if getattr(cache, _PACKED, False) is not False and offsets is None and not _is_tensor(mask, 4):
         _check_emptied(cache)
     if "decoder_input_ids" in names:  # The positions are the encoder's.
         packing.refuse_restarts(
@@ -103,8 +116,8 @@ def _call_bound(
         results = forward(*args, **kwargs)
     finally:
         running.packing = outer
-    if packing.found:
-        _mark_caches(cache, results)
+    if packing.found is not False:
+        _mark_caches(cache, results, packing.found)
     return results
 
 
@@ -118,20 +131,21 @@ def _packed(mask: Any, packing: Packing) -> Any:
     return mask.packed_as(packing) if isinstance(mask, Visibility) else mask
 
 
-def _mark_caches(passed: Any, results: Any) -> None:
-    from transformers import Cache
+def _mark_caches(passed: Any, results: Any, found: Any) -> None:
+    """A static cache takes no tensor, since it outlives the results of a CUDA graph."""
+    from transformers.cache_utils import Cache
 
     results = tuple(results.values()) if isinstance(results, Mapping) else results
     for x in (passed, *(results if isinstance(results, tuple) else ())):
-        if isinstance(x, Cache):
-            setattr(x, _PACKED, True)
+        if isinstance(x, Cache) and (found is True or not x.is_compileable):
+            setattr(x, _PACKED, found)
 
 
 def _check_emptied(cache: Any) -> None:
     """A cache does not record where its documents start, so a new token would see them all."""
-    if cache.get_seq_length() > 0:
-        raise NotImplementedError(
-            f'The cache holds packed documents, and "{NAME}" cannot tell which of them the new tokens go on '
-            "from. Give each document a row of its own, or pass a 4-D attention_mask."
-        )
+    refuse(
+        getattr(cache, _PACKED) & (cache.get_seq_length() > 0),
+        f'The cache holds packed documents, and "{NAME}" cannot tell which of them the new tokens go on '
+        "from. Give each document a row of its own, or pass a 4-D attention_mask.",
+    )
     setattr(cache, _PACKED, False)

@@ -20,14 +20,19 @@ class Packing:
     crosses: bool  # Whether the caller passed an encoder's states, so that a mask may be of cross attention.
     own_positions: bool  # Whether the caller has left it to the model to number the tokens.
     heeded: bool  # Whether a mask has taken the documents in, or the caller's own mask replaces them.
-    found: bool = False  # Whether the host has seen that a row holds several documents.
+    found: bool | torch.Tensor = False  # Whether a row holds several documents. In a trace it is a tensor.
 
     def is_about(self, config: Any) -> bool:
         """Whether a mask made with `config` is of this call's tokens, and not of a vision or audio tower."""
         return isinstance(config, (type(self.config), type(getattr(self.config, "text_config", self.config))))
 
+    def note_traced(self, restarts: torch.Tensor) -> None:
+        """Keeps what `note_documents` would, where the host cannot look."""
+        if not can_read(restarts):
+            self.found = restarts.any()
+
     def refuse_restarts(self, message: str) -> None:
-        """Raises if `position_ids` restart. Where the host cannot look, the device asserts that none does."""
+        """Refuses `position_ids` that restart."""
         positions = self.position_ids
         if positions is None or positions.ndim != 2 or positions.shape[1] < 2:
             return
@@ -38,11 +43,7 @@ class Packing:
         else:
             real = None
         packed = find_restarts(positions, real, self.may_repeat).any()
-        message += " Pad the batch instead of packing it."
-        if not can_read(packed):
-            torch._assert_async(~packed, message)
-        elif packed:
-            raise NotImplementedError(message)
+        refuse(packed, message + " Pad the batch instead of packing it.")
 
 
 class _Running(threading.local):
@@ -93,6 +94,14 @@ def note_documents() -> None:
     """Tells the running model, if there is one, that a row holds several documents."""
     if running.packing is not None:
         running.packing.found = True
+
+
+def refuse(condition: bool | torch.Tensor, message: str) -> None:
+    """Raises if the condition holds. Where the host cannot look, the device asserts that it does not."""
+    if isinstance(condition, torch.Tensor) and not can_read(condition):
+        torch._assert_async(~condition, message)
+    elif condition:
+        raise NotImplementedError(message)
 
 
 def can_read(x: torch.Tensor) -> bool:

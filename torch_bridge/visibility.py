@@ -98,7 +98,7 @@ class Visibility:
         if keys != queries and cu_k is not None and cu_k is not cu_q and self._counts_cache(cu_q, cu_k):
             return self
         ids = sequence_ids(cu_q, batch, queries, self.device)
-        if can_read(ids) and len(cu_q) > batch + 1:
+        if len(cu_q) > batch + 1:
             note_documents()
         return self.split(ids - ids[:, :1], cu_q.to(self.device))
 
@@ -130,7 +130,10 @@ class Visibility:
         if packing.cu_seq_lens_q is not None:
             return self.split_at(packing.cu_seq_lens_q, packing.cu_seq_lens_k)
         restarts = self.restarts(packing.position_ids, packing.may_repeat)
-        return self if restarts is None else self.restarted(restarts) or self.settle()
+        if restarts is None:
+            return self
+        packing.note_traced(restarts)
+        return self.restarted(restarts) or self.settle()
 
     def packed_by(self, position_ids: torch.Tensor) -> "Visibility":
         """The same for the `position_ids` of a layer, which may also be one of cross attention."""

@@ -24,12 +24,12 @@ import numpy as np
 from jax import lax
 from jax.experimental import serialize_executable
 
-from jaxflash.indices import Index
-from jaxflash.ops.attention import dense_call
-from jaxflash.ring.route import Route, legs
-from jaxflash.ring.steps import Keys
-from jaxflash.ring.travel import Ring
-from jaxflash.spec import Extras
+from jaxflash._api.attention import dense_call
+from jaxflash._base.indices import Index
+from jaxflash._core.spec import Extras
+from jaxflash._ring.loop import Ring
+from jaxflash._ring.route import Route, legs
+from jaxflash._ring.steps import Keys
 
 TOKENS, GPUS = 1 << 20, (8, 16, 32, 64)
 MOST_TOKENS_ON_A_CPU = 4096

@@ -13,8 +13,8 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxflash
-from jaxflash.devices import current_target
-from jaxflash.ops.backend_for import choice_for
+from jaxflash._api.backend_for import choice_for
+from jaxflash._kernels.devices import current_target
 
 PACKAGES = "jaxflash", "jax", "jaxlib", "jax-cuda12-plugin", "jax-cuda13-plugin", "flax", "torch"
 
@@ -86,7 +86,8 @@ def self_check() -> bool:
 def through_the_bridge(inputs: list[np.ndarray]) -> list[np.ndarray]:
     import torch
 
-    from torch_bridge import flash_attn, transport
+    from torch_bridge import flash_attn
+    from torch_bridge._runtime import transport
 
     on_gpu = torch.cuda.is_available() and current_target().platform == "cuda"
     device = torch.device("cuda:0" if on_gpu else "cpu")

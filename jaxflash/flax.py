@@ -12,9 +12,9 @@ from flax import nnx
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxflash import BlockMask, attention, masks
-from jaxflash.ops.arguments import Integers, Window, check_broadcasts, flag
-from jaxflash.ops.options import check_rate
-from jaxflash.spec import Backend
+from jaxflash._api.checks.arguments import Integers, Window, check_broadcasts, flag
+from jaxflash._api.checks.options import check_rate
+from jaxflash._core.spec import Backend
 
 __all__ = ["MultiHeadAttention", "dot_product_attention"]
 

@@ -21,13 +21,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxflash.call import INT32, ids_to_int32, to_int32
-from jaxflash.indices import Index
-from jaxflash.ops import arguments
-from jaxflash.ops.arguments import Integers
-from jaxflash.programs.extents import Extent, within
-from jaxflash.sequences import FAR
-from jaxflash.sharding import replicated
+from jaxflash._api.checks import arguments
+from jaxflash._api.checks.arguments import Integers
+from jaxflash._base.indices import Index
+from jaxflash._core.seqlens import FAR
+from jaxflash._score_ir.extents import Extent, within
+from jaxflash._transforms.jit import INT32, ids_to_int32, to_int32
+from jaxflash._transforms.sharding import replicated
 
 __all__ = [
     "Mask",

@@ -18,7 +18,7 @@ os.environ.setdefault("JAXFLASH_COMPILE_AHEAD", "0")  # Few tests call twice.
 import jax
 import pytest
 
-from jaxflash.devices import current_target
+from jaxflash._kernels.devices import current_target
 
 # On a CPU nearly all the time goes into compiling. The examples run in processes of their own, optimised.
 jax.config.update("jax_disable_most_optimizations", jax.default_backend() == "cpu")
@@ -130,9 +130,9 @@ def pytest_runtest_teardown():
 @pytest.fixture(params=["direct", "dlpack"] if current_target().is_hopper else ["dlpack"])
 def transport(request, monkeypatch):
     """How torch_bridge reaches the kernels."""
-    monkeypatch.setattr("torch_bridge.verdicts.remembered", {})
+    monkeypatch.setattr("torch_bridge._runtime.checked_calls.remembered", {})
     if request.param == "dlpack":
-        monkeypatch.setattr("torch_bridge.transport.direct_gpu", lambda device: None)
+        monkeypatch.setattr("torch_bridge._runtime.transport.direct_gpu", lambda device: None)
     return request.param
 
 
@@ -146,7 +146,7 @@ def integers_on_the_device(monkeypatch):
 @pytest.fixture
 def clean_kernels(capfd, monkeypatch):
     """Gives the Mosaic kernels that the test has compiled so far, and asserts that each compiled cleanly."""
-    from tests import offline
+    from tests.support import offline
 
     monkeypatch.setenv("MOSAIC_GPU_DUMP_PTX", "1")
     return lambda: offline.clean_kernels(capfd)
@@ -159,7 +159,7 @@ def backend(request):
     if request.param == "portable" or target.is_hopper:
         yield request.param
     elif target.platform == "cpu":
-        from tests.hopper_interpreter import checked_interpreter
+        from tests.support.hopper_interpreter import checked_interpreter
 
         with checked_interpreter():
             yield request.param

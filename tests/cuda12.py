@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import pytest
 
 import jaxflash
-from tests import offline
+from tests.support import offline
 
 
 def like(*shape, dtype=jnp.bfloat16):

@@ -13,7 +13,7 @@ import time
 from multiprocessing.pool import ThreadPool
 
 from tests.fuzz.configurations import CONFIGURATIONS
-from tests.processes import ROOT
+from tests.support.processes import ROOT
 
 SEEDS = 6
 WILD = -(2**31), -(2**30), -129, -1, 0, 1, 63, 129, 1000, 2**16, 2**30, 2**31 - 1
@@ -73,7 +73,7 @@ def through_xla(name, backend):
     import jax
     import numpy as np
 
-    from tests import caches, problems, selections
+    from tests.support import caches, problems, selections
 
     problem = {
         "dense": lambda: problems.dense(150, 333, batch=(2,), q_lengths=[150, 7], kv_lengths=[333, 70]),
@@ -104,13 +104,13 @@ def planted_fault():
     """The tool must report this, or its silence on the others would mean nothing."""
     import torch
 
-    from torch_bridge import raw
+    from torch_bridge._adapters import no_autograd
 
     q = torch.zeros(1, 512, 4, 64, dtype=torch.bfloat16, device="cuda")
     lse = torch.zeros(q.shape[:-1], device="cuda")
-    raw.forward(q, q, q, into=(None, lse))
+    no_autograd.forward(q, q, q, into=(None, lse))
     lse.untyped_storage().resize_(lse.nbytes - 128)
-    raw.forward(q, q, q, into=(None, lse))
+    no_autograd.forward(q, q, q, into=(None, lse))
     torch.cuda.synchronize()
 
 

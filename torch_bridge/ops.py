@@ -9,12 +9,20 @@ from typing import Any
 import torch
 from torch import Generator, Tensor
 
-from torch_bridge import raw
-from torch_bridge.arguments import FP8
-from torch_bridge.distributed import refuse_context_parallel
-from torch_bridge.fa2 import arguments, pages, probabilities, results, scheduling
-from torch_bridge.fa2.arguments import DENSE, OFFSETS, PACKED, Length, Names, check_axes, score_options
-from torch_bridge.fa2.kvcache import flash_attn_with_kvcache
+from torch_bridge._adapters import no_autograd
+from torch_bridge._adapters.flash_attn import arguments, pages, probabilities, results, scheduling
+from torch_bridge._adapters.flash_attn.arguments import (
+    DENSE,
+    OFFSETS,
+    PACKED,
+    Length,
+    Names,
+    check_axes,
+    score_options,
+)
+from torch_bridge._adapters.flash_attn.kvcache import flash_attn_with_kvcache
+from torch_bridge._runtime.arguments import FP8
+from torch_bridge._runtime.distributed import refuse_context_parallel
 
 __all__ = ["mha_bwd", "mha_fwd", "mha_fwd_kvcache", "mha_varlen_bwd", "mha_varlen_fwd"]
 
@@ -263,7 +271,7 @@ def _refuse_fp8(x: Tensor, instead: str) -> None:
 def _forward(q: Tensor, k: Tensor, v: Tensor, out: Tensor | None, options: Any) -> tuple[Tensor, Tensor]:
     refuse_context_parallel()
     lse = q.new_empty(results.lse_shape(q), dtype=torch.float32)
-    return raw.forward(q, k, v, into=(out, lse.mT), **options)[0], lse
+    return no_autograd.forward(q, k, v, into=(out, lse.mT), **options)[0], lse
 
 
 def _backward(
@@ -274,7 +282,7 @@ def _backward(
     results.check_like("lse", lse, results.lse_shape(q), torch.float32, q.device)
     for name, buffer, x in zip(("dq", "dk", "dv"), into, (q, k, v), strict=True):
         results.check_buffer(name, buffer, x, x.shape[-1])
-    return raw.backward(q, k, v, out, lse.mT, dout, into=into, **options)
+    return no_autograd.backward(q, k, v, out, lse.mT, dout, into=into, **options)
 
 
 def _deliver(result: Tensor, buffer: Tensor | None) -> Tensor:

@@ -63,7 +63,7 @@ class Case:
         return [name for name in trained if name in self.options]
 
     def run(self):
-        """The results by name, as in `tests.accuracy`."""
+        """The results by name, as in `tests.support.accuracy`."""
         if self.d_out is None:
             out, lse = self.function(self.q, self.k, self.v, **self.options, return_lse=True)
             return {"out": out, "lse": lse}

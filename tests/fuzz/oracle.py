@@ -1,4 +1,4 @@
-"""Plain attention, one sequence at a time, and the rule of `tests.accuracy` applied on the device."""
+"""Plain attention, one sequence at a time, and the rule of `tests.support.accuracy` applied on the device."""
 
 import functools
 import math
@@ -6,11 +6,11 @@ import math
 import torch
 
 import torch_bridge
-from tests import accuracy
 from tests.fuzz.cases import DROPOUT_LENGTH, MOST_SEQUENCES, dropout_key
 from tests.fuzz.configurations import FP8
-from tests.tensors import to_numpy
-from torch_bridge.arguments import jax_dtype
+from tests.support import accuracy
+from tests.support.tensors import to_numpy
+from torch_bridge._runtime.arguments import jax_dtype
 
 
 def assert_accurate(case, results):
@@ -67,7 +67,7 @@ def expected(case, wide):
         d_out = case.d_out[sequence.queries].to(out.dtype)
         d_lse = torch.zeros_like(lse) if case.d_lse is None else case.d_lse[sequence.queries]
         add("", gradients, (out, lse), (d_out, d_lse))
-        if wide:  # The terms that cancel within a gradient. `tests.accuracy` gives the reasons.
+        if wide:  # The terms that cancel within a gradient. `tests.support.accuracy` gives the reasons.
             weight = (d_out * out.detach()).double().norm(dim=-1)  # Its square may be too small for float32.
             add("cancelled_", gradients[:2], lse, weight.float())
             if case.learned and weight.numel():

@@ -1,0 +1,42 @@
+"""Asks which kernel set a call would run on."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxflash._api.attention import dense_call
+from jaxflash._api.paged import paged_call
+from jaxflash._api.varlen import packed_call
+from jaxflash._core.spec import Backend
+from jaxflash._kernels import backends, devices
+from jaxflash._transforms.jit import Call, arrange, arrange_paged
+from jaxflash._transforms.primitive import flatten_batch
+
+
+def backend_for(q: Any, k: Any, v: Any, *cu_seqlens: Any, **options: Any) -> Backend:
+    """The kernel set that `attention`, or with offsets `varlen_attention`, picks for these arguments.
+
+    With a cache, its `page_table` and `kv_lengths`, it answers for `paged_attention`.
+
+    Nothing is compiled or run, and a `jax.ShapeDtypeStruct` may stand for any array. The answer is
+    for the device that holds q, or else for the default device. It raises where the call would.
+    """
+    return choice_for(q, k, v, *cu_seqlens, **options).backend
+
+
+def choice_for(q: Any, k: Any, v: Any, *cu_seqlens: Any, **options: Any) -> backends.Choice:
+    """The same, with the reason if a Hopper GPU does not get its own kernels."""
+    options.pop("return_lse", None)
+    if len(cu_seqlens) == 2 and np.ndim(k) > 3:
+        options, cu_seqlens = options | dict(zip(("page_table", "kv_lengths"), cu_seqlens, strict=True)), ()
+    check: Callable[..., Call] = packed_call if cu_seqlens or "cu_seqlens_q" in options else dense_call
+    check, prepare = (paged_call, arrange_paged) if "page_table" in options else (check, arrange)
+    spec, *operands = check(q, k, v, *cu_seqlens, **options)
+    shapes = jax.eval_shape(lambda *operands: flatten_batch(prepare(spec, *operands)), *operands)
+    if isinstance(q, jax.Array) and not isinstance(q, jax.core.Tracer):
+        target = devices.target_of(next(iter(q.devices())))
+    else:
+        target = devices.current_target()
+    return backends.choose(target, spec, *shapes)

@@ -1,0 +1,1 @@
+"""Checks of arguments, which the public functions and the PyTorch bridge share."""

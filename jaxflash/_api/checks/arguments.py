@@ -1,0 +1,134 @@
+"""Checks of the types and shapes of arrays, shared by the public functions.
+
+They run on the host and launch nothing. What the host knows becomes a NumPy array, and a JAX array
+stays as it is.
+"""
+
+import numbers
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+
+from jaxflash._core.seqlens import FAR
+
+type Integers = ArrayLike | Sequence[Any]
+type Window = tuple[ArrayLike | None, ArrayLike | None]
+
+MAX_DIM = 512
+DTYPES = tuple(map(jnp.dtype, ("bfloat16", "float16", "float32")))
+FP8 = jnp.dtype(jnp.float8_e4m3fn)
+
+
+def as_array(name: str, x: Any) -> Any:
+    if isinstance(x, jax.Array | np.ndarray | jax.ShapeDtypeStruct):
+        return x
+    if type(x).__module__.startswith("torch"):
+        raise TypeError(f"{name} is a PyTorch tensor. Call the functions of torch_bridge on those.")
+    try:
+        on_device = any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(x))
+        array = jnp.asarray(x) if on_device else np.asarray(x)
+    except (TypeError, ValueError) as error:
+        raise TypeError(f"{name} must be an array, but got a {type(x).__name__}: {error}") from None
+    if array.dtype.kind in "OSU":
+        raise TypeError(f"{name} must be an array or a number, but got {type(x).__name__}.")
+    return array
+
+
+def check_broadcasts(name: str, x: Any, shape: tuple[int, ...], axes: str) -> None:
+    if x.ndim > len(shape) or any(n not in (1, m) for n, m in zip(x.shape[::-1], shape[::-1], strict=False)):
+        raise ValueError(f"{name} has shape {x.shape}, but must broadcast to {axes} = {shape}.")
+
+
+def integers(name: str, x: Any) -> Any:
+    x = as_array(name, x)
+    if isinstance(x, np.ndarray) and x.size == 0:
+        return x.astype(np.int32)  # NumPy takes an empty list for floats.
+    if not jnp.issubdtype(x.dtype, jnp.integer):
+        raise TypeError(f"{name} must hold integers, but has dtype {x.dtype}.")
+    return x
+
+
+def offsets(name: str, x: Any) -> Any:
+    x = integers(name, x)
+    if x.ndim != 1 or x.size == 0:
+        raise ValueError(f"{name} must be [sequences + 1], such as [0, 3, 8], but has shape {x.shape}.")
+    return x
+
+
+def is_real(dtype: Any) -> bool:
+    return jnp.issubdtype(dtype, jnp.floating) or jnp.issubdtype(dtype, jnp.integer)
+
+
+def reals(name: str, x: Any, shape: tuple[int, ...], axes: str) -> Any:
+    x = as_array(name, x)
+    if not is_real(x.dtype):
+        raise TypeError(f"{name} must hold real numbers, but has dtype {x.dtype}.")
+    check_broadcasts(name, x, shape, axes)
+    return x
+
+
+def per_sequence(shape: tuple[int, ...], axes: str, **arguments: Any) -> dict[str, Any]:
+    """Checks optional arguments that hold one integer a sequence, and returns those that are given."""
+    given = {name: integers(name, x) for name, x in arguments.items() if x is not None}
+    for name, x in given.items():
+        check_broadcasts(name, x, shape, axes)
+    return given
+
+
+def count(name: str, x: Any, least: int, most: int = FAR) -> int:
+    if isinstance(x, bool) or not isinstance(x, numbers.Integral):
+        raise TypeError(f"{name} must be an int, but got {type(x).__name__}. Under jit, make it static.")
+    if not least <= int(x) <= most:
+        raise ValueError(f"{name} must lie from {least} to {most}, but is {x}.")
+    return int(x)
+
+
+def flag(name: str, x: Any) -> bool:
+    if not isinstance(x, int | np.bool_) or x not in (0, 1):
+        raise TypeError(
+            f"{name} must be True or False, but got {type(x).__name__}. Under jit, make it a static argument."
+        )
+    return bool(x)
+
+
+def check_dtype(name: str, x: Any, *, fp8: bool) -> None:
+    if dtype_of(x) not in DTYPES and not (fp8 and x.dtype == FP8):
+        quantized = f", or quantize it to {FP8}" if fp8 else ""
+        raise TypeError(f"{name} has dtype {x.dtype}. Cast it to bfloat16, float16 or float32{quantized}.")
+
+
+def check_tensors(q: Any, k: Any, v: Any, *, packed: bool, fp8: bool = False) -> tuple[Any, Any, Any]:
+    q, k, v = as_array("q", q), as_array("k", k), as_array("v", v)
+    layout = "[tokens, heads, dim]" if packed else "[*batch, seq, heads, dim]"
+    for name, x in (("q", q), ("k", k), ("v", v)):
+        if x.ndim < 3 or (packed and x.ndim > 3):
+            raise ValueError(f"{name} must be {layout}, but has shape {x.shape}.")
+        check_dtype(name, x, fp8=fp8)
+        if x.shape[-1] > MAX_DIM:
+            raise ValueError(f"{name} has head dim {x.shape[-1]}, but at most {MAX_DIM} is supported.")
+        if x.shape[-3] > FAR:
+            raise ValueError(f"{name} has {x.shape[-3]} tokens on one axis, but at most {FAR} are supported.")
+    if not dtype_of(q) == dtype_of(k) == dtype_of(v):
+        raise TypeError(f"q, k and v must have one dtype, but have {q.dtype}, {k.dtype} and {v.dtype}.")
+
+    heads, kv_heads = q.shape[-2], k.shape[-2]
+    if k.shape[:-1] != v.shape[:-1]:
+        problem = "k and v may differ only in their last axis"
+    elif q.shape[:-3] != k.shape[:-3]:
+        problem = "q and k must have the same batch axes"
+    elif q.shape[-1] != k.shape[-1]:
+        problem = "q and k must have the same head dim"
+    elif heads % kv_heads if kv_heads else heads:
+        problem = f"The {heads} heads of q must be a multiple of the {kv_heads} heads of k and v"
+    else:
+        return q, k, v
+    raise ValueError(f"{problem}. As {layout}, q is {q.shape}, k is {k.shape} and v is {v.shape}.")
+
+
+def dtype_of(x: Any) -> np.dtype:
+    """The dtype that JAX will see: NumPy's float64 becomes float32 unless x64 is on."""
+    return jax.dtypes.canonicalize_dtype(x.dtype)

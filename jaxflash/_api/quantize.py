@@ -1,0 +1,158 @@
+"""Makes the inputs of attention in fp8, and their descales."""
+
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import PartitionSpec
+from jax.typing import ArrayLike
+
+from jaxflash._api.attention import dense_call
+from jaxflash._api.checks import arguments
+from jaxflash._api.checks.arguments import FP8, Integers
+from jaxflash._api.rotation import hadamard_matrix
+from jaxflash._api.varlen import packed_call
+from jaxflash._core.spec import DESCALES
+from jaxflash._transforms.jit import to_int32
+
+LARGEST = float(jnp.finfo(FP8).max)
+LEAST_DESCALE = float(jnp.finfo(jnp.float32).tiny)  # A smaller one may be flushed to 0.
+
+
+class Side(NamedTuple):
+    """What tells the sequences of q, or of k and v, from each other and from padding. None means absent."""
+
+    offsets: Any
+    starts: Any
+    lengths: Any
+    segment_ids: Any
+
+
+def quantize_fp8(
+    q: ArrayLike,
+    k: ArrayLike,
+    v: ArrayLike,
+    cu_seqlens_q: Integers | None = None,
+    cu_seqlens_k: Integers | None = None,
+    *,
+    q_lengths: Integers | None = None,
+    kv_lengths: Integers | None = None,
+    kv_starts: Integers | None = None,
+    segment_ids: Integers | tuple[Integers, Integers] | None = None,
+    hadamard: bool = False,
+) -> tuple[jax.Array, jax.Array, jax.Array, dict[str, jax.Array]]:
+    """Rounds q, k and v to float8_e4m3fn, with the largest magnitude of each sequence and KV head at 448.
+
+    Padding becomes 0 and has no part in a descale, so give the lengths that the attention will get. A value
+    that is not finite has no part either, and becomes NaN. A head of zeros has a descale of 1.
+
+    Args:
+        q: in bfloat16, float16 or float32, shaped as for `attention`, or with `cu_seqlens_q` as for
+            `varlen_attention`.
+        k: likewise.
+        v: likewise.
+        cu_seqlens_q: `[sequences + 1]`, where each packed sequence's queries start, and the last one's end.
+        cu_seqlens_k: the same for the keys. By default it is `cu_seqlens_q`.
+        q_lengths: `[*batch]`. In a dense batch, a sequence's queries from this index on are padding.
+        kv_lengths: one integer a sequence. Its keys from this index on are padding.
+        kv_starts: one integer a sequence. Its keys before this index are padding.
+        segment_ids: as in `attention`. A negative id is padding, and a row's segments share its descales.
+        hadamard: whether to turn q and k by one orthogonal matrix first. That keeps `q·k`, and spreads an
+            outlier over the head's columns. The matrix depends only on the head dim.
+
+    Returns:
+        q, k and v in float8_e4m3fn, and a dict of `q_descale`, `k_descale` and `v_descale` to pass on
+        with `**`. Each is `[*batch, kv_heads]` or `[sequences, kv_heads]`, in float32.
+    """
+    tensors, sides = quantize_call(
+        q,
+        k,
+        v,
+        cu_seqlens_q,
+        cu_seqlens_k,
+        q_lengths=q_lengths,
+        kv_lengths=kv_lengths,
+        kv_starts=kv_starts,
+        segment_ids=segment_ids,
+    )
+    return _sharded(*tensors, *sides, arguments.flag("hadamard", hadamard))
+
+
+def quantize_call(
+    q: Any, k: Any, v: Any, cu_seqlens_q: Any, cu_seqlens_k: Any, **padding: Any
+) -> tuple[tuple[Any, Any, Any], tuple[Side, Side]]:
+    """Checks the arrays of `quantize_fp8`, as the attention that follows will."""
+    padding = {name: x for name, x in padding.items() if x is not None}
+    q, k, v = arguments.check_tensors(q, k, v, packed=cu_seqlens_q is not None)
+    if cu_seqlens_q is None:
+        if cu_seqlens_k is not None:
+            raise ValueError("cu_seqlens_k needs cu_seqlens_q. Pass both for packed sequences, or neither.")
+        given = dense_call(q, k, v, **padding).extras
+    else:
+        if dense_only := [name for name in ("q_lengths", "segment_ids") if name in padding]:
+            raise ValueError(f"{dense_only[0]} is for a dense batch, and does not go with cu_seqlens_q.")
+        given = packed_call(q, k, v, cu_seqlens_q, cu_seqlens_k, **padding).extras
+    return (q, k, v), (
+        Side(given.cu_seqlens_q, None, given.q_lengths, given.q_segment_ids),
+        Side(given.cu_seqlens_k, given.kv_starts, given.kv_lengths, given.kv_segment_ids),
+    )
+
+
+@functools.partial(jax.jit, static_argnums=5)
+def _sharded(q: Any, k: Any, v: Any, queries: Side, keys: Side, hadamard: bool) -> Any:
+    """Explicit mesh axes have no rule for the maxima, so XLA partitions those. Descales follow k."""
+    run = functools.partial(_quantize_all, hadamard=hadamard)
+    shardings = [jax.typeof(x).sharding for x in (q, k, v)]
+    if (mesh := next((x.mesh for x in shardings if x.mesh.explicit_axes), None)) is None:
+        return run(q, k, v, queries, keys)
+    *batch, _, kv_heads, _ = shardings[1].spec
+    descale = PartitionSpec(*(batch if keys.offsets is None else [None]), kv_heads)
+    specs = *(x.spec for x in shardings), dict.fromkeys(DESCALES, descale)
+    with jax.sharding.use_abstract_mesh(mesh):
+        return jax.sharding.auto_axes(run, axes=mesh.explicit_axes, out_sharding=specs)(
+            q, k, v, queries, keys
+        )
+
+
+def _quantize_all(q: Any, k: Any, v: Any, queries: Side, keys: Side, hadamard: bool) -> Any:
+    q, k, v = (x.astype(jnp.float32) for x in (q, k, v))
+    queries, keys = jax.tree.map(to_int32, (queries, keys))
+    if hadamard:
+        q, k = (jnp.matmul(x, hadamard_matrix(x.shape[-1]), precision="highest") for x in (q, k))
+    results = [_quantize(x, side, k.shape[-2]) for x, side in ((q, queries), (k, keys), (v, keys))]
+    tensors, descales = zip(*results, strict=True)
+    return *tensors, dict(zip(DESCALES, descales, strict=True))
+
+
+def _quantize(x: jax.Array, side: Side, kv_heads: int) -> tuple[jax.Array, jax.Array]:
+    """`x` in fp8, and its descale."""
+    shape, (sequence, live) = x.shape, _locate(side, x.shape[-3])
+    groups = (*shape[:-2], kv_heads, shape[-2] // max(kv_heads, 1), shape[-1])
+    x = jnp.where(live[..., None, None], x, 0).reshape(groups)
+    finite = jnp.isfinite(x)
+    maxima = jnp.where(finite, abs(x), 0).max((-2, -1), initial=0)
+    if sequence is None:
+        row_max = maxima.max(-2, initial=0)
+    else:
+        row_max = jax.ops.segment_max(maxima, sequence, len(side.offsets))
+    descale = jnp.where(row_max > 0, jnp.maximum(row_max / LARGEST, LEAST_DESCALE), 1)
+    by_row = descale[..., None, :] if sequence is None else descale[sequence]
+    scaled = (x / by_row[..., None, None]).clip(-LARGEST, LARGEST)
+    rounded = jnp.where(finite, scaled, jnp.nan).astype(FP8).reshape(shape)
+    return rounded, descale if sequence is None else descale[:-1]
+
+
+def _locate(side: Side, rows: int) -> tuple[jax.Array | None, jax.Array]:
+    """Each packed row's sequence, where one past the last stands for none, and which rows are no padding."""
+    index, sequence = jnp.arange(rows), None
+    bounds = [jnp.asarray(end if x is None else x) for x, end in ((side.starts, 0), (side.lengths, rows))]
+    if side.offsets is None:
+        start, stop = (x[..., None] for x in bounds)
+    else:
+        offsets, count = side.offsets.clip(0, rows), len(side.offsets) - 1
+        sequence = (jnp.searchsorted(offsets, index, side="right") - 1) % (count + 1)
+        index -= offsets[sequence]
+        start, stop = (jnp.pad(jnp.broadcast_to(x, count), (0, 1))[sequence] for x in bounds)
+    live = (start <= index) & (index < stop)
+    return sequence, live if side.segment_ids is None else live & (side.segment_ids >= 0)

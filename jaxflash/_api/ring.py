@@ -1,0 +1,135 @@
+"""Attention over a sequence that is sharded over a mesh axis."""
+
+import dataclasses
+import functools
+from collections.abc import Hashable
+from typing import Any
+
+import jax
+from jax.lax import PrecisionLike
+from jax.typing import ArrayLike, DTypeLike
+
+from jaxflash._api.attention import dense_call
+from jaxflash._api.checks import arguments
+from jaxflash._api.checks.arguments import Integers
+from jaxflash._base.varying_axes import vary_together
+from jaxflash._core.spec import Backend, Extras, Spec
+from jaxflash._ring.loop import Ring
+from jaxflash._ring.route import Route
+from jaxflash._transforms.autodiff import attend
+from jaxflash._transforms.jit import Call, arrange, flash_attention
+from jaxflash._transforms.sharding import shard_together
+
+
+def ring_attention(
+    q: ArrayLike,
+    k: ArrayLike,
+    v: ArrayLike,
+    *,
+    axis_name: Hashable,
+    zigzag: bool = False,
+    segment_ids: Integers | tuple[Integers, Integers] | None = None,
+    causal: bool = False,
+    window: tuple[int | None, int | None] | None = None,
+    scale: ArrayLike | None = None,
+    softcap: float | None = None,
+    deterministic: bool = False,
+    precision: PrecisionLike = None,
+    out_dtype: DTypeLike | None = None,
+    return_lse: bool = False,
+    sm_margin: int = 0,
+    backend: Backend | None = None,
+) -> Any:
+    """Computes `attention` over a whole sequence, of which each device along a mesh axis holds a shard.
+
+    Call it inside `jax.shard_map`. Keys and values pass from device to device while the kernels run, so
+    each device needs memory in proportion to its own shard, forward and backward.
+
+    Args:
+        q: this device's `[*batch, queries, heads, dim]` in bfloat16, float16 or float32.
+        k: its `[*batch, keys, kv_heads, dim]`. With `causal` or `window`, `keys` equals `queries`.
+        v: its `[*batch, keys, kv_heads, v_dim]`.
+        axis_name: the mesh axis over which the sequence is sharded.
+        zigzag: whether the sequence was put through `to_zigzag` before it was sharded, which gives all
+            devices the same work under a causal mask. Otherwise the shards follow each other.
+        segment_ids: this device's `[*batch, queries]`, or a tuple of that and `[*batch, keys]`, in the
+            order of q and k. A query sees the keys with its own id, and a negative id is padding.
+        causal: whether to hide the keys after a query's position in the whole sequence.
+        window: `(left, right)`, how far a query sees from that position, inclusive. None leaves a side
+            open. The bounds are static, since they decide which steps the ring takes.
+        scale: a scalar, by default `dim ** -0.5`. It may be traced.
+        softcap: bounds the scaled scores, as `softcap * tanh(score / softcap)`.
+        deterministic: whether the gradients must have the same bits on every run.
+        precision: as in `attention`.
+        out_dtype: the dtype of q (the default), or float32.
+        return_lse: whether to return the log-sum-exp of each row's scores too.
+        sm_margin: how many multiprocessors the Hopper kernels leave free, for the transfers.
+        backend: "hopper" or "portable". None picks the fastest that supports the call.
+
+    Returns:
+        This device's output, `[*batch, queries, heads, v_dim]`, in the order of q. With `return_lse`, a
+        pair of that and the log-sum-exp, `[*batch, queries, heads]` in float32. Both are differentiable.
+    """
+    call = dense_call(
+        *arguments.check_tensors(q, k, v, packed=False),
+        segment_ids=segment_ids,
+        causal=causal,
+        window=window,
+        scale=scale,
+        softcap=softcap,
+        deterministic=deterministic,
+        precision=precision,
+        out_dtype=out_dtype,
+        backend=backend,
+    )
+    ring = Ring(axis_name, _route(call, _devices_along(axis_name), arguments.flag("zigzag", zigzag)))
+    spec = dataclasses.replace(call.spec, sm_margin=arguments.count("sm_margin", sm_margin, 0))
+    return_lse = arguments.flag("return_lse", return_lse)
+    if not (ring.route.queries and ring.route.keys):
+        return flash_attention(spec, *call[1:], return_lse)
+    out, lse = _around(ring, spec, *call[1:])
+    return (out, lse) if return_lse else out
+
+
+def _devices_along(axis_name: Any) -> int:
+    if isinstance(axis_name, tuple | list) or not isinstance(axis_name, Hashable):
+        raise TypeError(f"axis_name must name one mesh axis, but got {axis_name!r}.")
+    try:
+        return jax.lax.axis_size(axis_name)
+    except NameError:
+        manual = jax.sharding.get_abstract_mesh().manual_axes
+        here = f"the shard_map around this call has the axes {manual}" if manual else "there is no shard_map"
+        raise ValueError(
+            f"axis_name is {axis_name!r}, but {here}. Call ring_attention inside a jax.shard_map that "
+            "shards the sequence over that axis."
+        ) from None
+
+
+def _route(call: Call, devices: int, zigzag: bool) -> Route:
+    spec, queries, keys = call.spec, call.q.shape[-3], call.k.shape[-3]
+    if call.extras.window_left is not None or call.extras.window_right is not None:
+        raise TypeError(
+            "The bounds of window must be ints or None, not JAX arrays: they decide which steps a ring "
+            "takes. Under jit, make them static arguments."
+        )
+    left, right = spec.window_left, 0 if spec.causal else spec.window_right
+    if (left is not None or right is not None) and queries != keys:
+        raise ValueError(
+            f"With causal or window, a ring needs as many queries as keys, but each device has {queries} "
+            f"queries and {keys} keys."
+        )
+    if zigzag and (queries % 2 or keys % 2):
+        raise ValueError(
+            f"With zigzag=True a shard is two equal chunks, but each device has {queries} queries and {keys} "
+            f"keys. Pad the sequence to a multiple of {2 * devices}, and reorder it with to_zigzag."
+        )
+    return Route(devices, queries, keys, left, right, zigzag)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _around(ring: Ring, spec: Spec, q: Any, k: Any, v: Any, extras: Extras) -> tuple[jax.Array, jax.Array]:
+    # The name may be that of a `vmap`, over which nothing is said to vary.
+    on_mesh = {ring.axis_name} & set(jax.sharding.get_abstract_mesh().manual_axes)
+    q, k, padded_v, extras = vary_together(shard_together(arrange(spec, q, k, v, extras)), *on_mesh)
+    out, lse = attend(spec, q, k, padded_v, extras, ring)
+    return out[..., : v.shape[-1]], lse

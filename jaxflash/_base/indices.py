@@ -1,0 +1,39 @@
+"""Arithmetic on the indices of a kernel, none of which is negative."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxflash._base.dynamic_size import is_single
+
+type Index = Any  # An int, a traced int32 scalar, or a tile of int32.
+
+
+def divide(x: Index, y: Index) -> tuple[jax.Array, jax.Array]:
+    """`divmod`, without the instructions that signs would cost."""
+    x, y = jnp.asarray(x).astype(jnp.uint32), jnp.asarray(y).astype(jnp.uint32)
+    return lax.div(x, y).astype(jnp.int32), lax.rem(x, y).astype(jnp.int32)
+
+
+def ceil_divide(x: Index, y: Index) -> jax.Array:
+    return divide(x + (y - 1), y)[0]
+
+
+def unravel(flat: Index, shape: Sequence[int]) -> list[Index]:
+    """The index on each axis of a row-major array."""
+    index: list[Index] = []
+    for size in reversed(shape):
+        flat, last = (flat, 0) if is_single(size) else divide(flat, size)
+        index.insert(0, last)
+    return index
+
+
+def ravel(index: Sequence[Index], shape: Sequence[int]) -> Index:
+    """The inverse of `unravel`. An axis of size 1 takes any index, as if it were broadcast."""
+    flat = 0
+    for i, size in zip(index, shape, strict=True):
+        flat = flat if is_single(size) else flat * size + i
+    return flat

@@ -1,0 +1,42 @@
+"""How a paged cache is addressed. Kernels see it as `[rows, kv_heads, dim]`, page after page."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jaxflash._base.indices import Index, divide
+
+
+class Paging(NamedTuple):
+    """What is static about a paged call. Its queries are packed, and it has no `cu_seqlens_k`.
+
+    Attributes:
+        pages: how many a page table may name.
+        fused: whether k and v are one array, whose second half holds the values.
+        v_dim: how many leading columns of v are the values. In latent attention v is k.
+        q_len: how many queries each sequence has, if that is static.
+        strides: how many rows apart pages and their keys lie, unless they follow each other.
+    """
+
+    page_size: int
+    pages: int
+    fused: bool
+    v_dim: int
+    q_len: int | None
+    strides: tuple[int, int] | None = None
+
+    @property
+    def first_value(self) -> int:
+        """How many rows a value lies behind its key."""
+        return self.pages * self.page_size if self.fused else 0
+
+    def column(self, key: Index) -> jax.Array:
+        """The column of the page table that names a key's page."""
+        return divide(key, self.page_size)[0]
+
+    def row(self, page: Index, key: Index) -> jax.Array:
+        """Where a key lies, or -1 if there is no such page. The key is then hidden."""
+        page_stride, key_stride = self.strides or (self.page_size, 1)
+        row = page * page_stride + divide(key, self.page_size)[1] * key_stride
+        return jnp.where((page >= 0) & (page < self.pages), row, -1)

@@ -1,0 +1,146 @@
+"""The blocks of keys that each query has chosen, in the two forms that kernels read.
+
+Both are made in plain JAX, for either kernel set. `selected` goes from a query to its blocks, and
+`Choosers` from a block to its queries. Offsets must be `tidy`, so that every row has one owner.
+"""
+
+import math
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxflash._core.block_lists import first_tile
+from jaxflash._core.seqlens import FAR
+from jaxflash._core.spec import Extras, Spec
+
+NONE = FAR  # Fills a query's list behind its last block.
+FEW = 32  # Up to so many choices, comparing each with each is cheaper than sorting.
+
+
+class Choosers(NamedTuple):
+    """The queries that chose each block, in int32.
+
+    Block `b` of the sequence with `number` that begins at row `first` has the list
+    `n = first_tile(first, number, block_size) + b`, or `n = b` in a dense call.
+
+    Attributes:
+        starts: `[batch, kv_heads, lists + 1]`. List `n` reaches from `starts[n]` up to `starts[n + 1]`.
+        queries: `[batch, kv_heads, q_rows * choices]`. Each list ascends, and counts from its sequence's
+            first token. What follows the last list means nothing.
+    """
+
+    starts: Any
+    queries: Any
+
+
+class Owners(NamedTuple):
+    """For each row, its sequence's number, first row and length. A spare row has length 0."""
+
+    number: jax.Array
+    first: jax.Array
+    length: jax.Array
+
+
+def tidy(offsets: jax.Array, rows: int) -> jax.Array:
+    """Offsets that lie within the array and never fall."""
+    return lax.cummax(jnp.clip(offsets, 0, rows), axis=offsets.ndim - 1)
+
+
+def owners(offsets: jax.Array, rows: int) -> Owners:
+    """From offsets `[..., sequences + 1]` to arrays `[..., rows]`."""
+    passed = _count_below(offsets, lax.iota(jnp.int32, rows) + 1)
+    number = jnp.maximum(passed - 1, 0)
+    first, end = _take(offsets, number), _take(offsets, passed)
+    return Owners(number, first, end - first)
+
+
+def selected(
+    spec: Spec, indices: jax.Array, counts: jax.Array | None, offsets: jax.Array | None, kv_rows: int
+) -> jax.Array:
+    """`Extras.selected`: each query's distinct blocks in ascending order, and then `NONE`.
+
+    A block stays only if the query sees one of its keys.
+
+    Args:
+        indices: int32 `[..., q_rows, kv_heads, choices]`.
+        counts: int32, which broadcasts to `[..., q_rows, kv_heads]`, or None for all the choices.
+        offsets: `[sequences + 1]`, in a packed call.
+    """
+    assert spec.block_size is not None
+    q_rows, _, choices = indices.shape[-3:]
+    if choices == 0:
+        return jnp.pad(indices, [(0, 0)] * (indices.ndim - 1) + [(0, 1)], constant_values=NONE)
+    position, length = lax.iota(jnp.int32, q_rows) + (kv_rows - q_rows), jnp.full(q_rows, kv_rows, jnp.int32)
+    if offsets is not None:
+        _, first, length = owners(offsets, q_rows)
+        position -= first
+    seen = jnp.minimum(position + 1, length) if spec.causal else length
+    reach = lax.optimization_barrier(-(-seen // spec.block_size))
+    wanted = (indices >= 0) & (indices < reach[:, None, None])
+    if counts is not None:
+        wanted &= lax.iota(jnp.int32, choices).reshape((1,) * counts.ndim + (-1,)) < counts[..., None]
+    return (_by_comparing if choices <= FEW else _by_sorting)(indices, wanted)
+
+
+def _by_comparing(indices: jax.Array, wanted: jax.Array) -> jax.Array:
+    """Three fused kernels. Reducing the last axis but one gives each result a short loop in one thread."""
+    pairs = (1,) * (indices.ndim - 1) + indices.shape[-1:] * 2
+    other, slot = (lax.broadcasted_iota(jnp.int32, pairs, len(pairs) - back) for back in (2, 1))
+    repeated = ((indices[..., None] == indices[..., None, :]) & (other < slot)).any(axis=-2)
+    blocks = jnp.where(wanted & ~repeated, indices, NONE)
+    ranks = (blocks[..., None] < blocks[..., None, :]).sum(axis=-2, dtype=jnp.int32)
+    return jnp.where(ranks[..., None] == slot, blocks[..., None], NONE).min(axis=-2)
+
+
+def _by_sorting(indices: jax.Array, wanted: jax.Array) -> jax.Array:
+    blocks = jnp.sort(jnp.where(wanted, indices, NONE), stable=False)
+    before = jnp.pad(blocks[..., :-1], [(0, 0)] * (blocks.ndim - 1) + [(1, 0)], constant_values=-1)
+    return jnp.sort(jnp.where(blocks == before, NONE, blocks), stable=False)
+
+
+def list_count(spec: Spec, extras: Extras, kv_rows: int) -> int:
+    """How many lists `Choosers` has for a batch entry and a KV head."""
+    assert spec.block_size is not None
+    return kv_rows // spec.block_size + extras.sequences if extras.packed else -(-kv_rows // spec.block_size)
+
+
+def choosers(spec: Spec, extras: Extras, kv_rows: int) -> Choosers:
+    """Inverts `extras.selected`, for the kernel that makes dK and dV."""
+    assert spec.block_size is not None
+    blocks, lists = extras.selected, list_count(spec, extras, kv_rows)
+    batch, q_rows, kv_heads, choices = blocks.shape
+    query, own_list = lax.iota(jnp.int32, q_rows)[None], blocks
+    if extras.packed:
+        number, first, _ = owners(extras.cu_seqlens_q, q_rows)
+        query, first_list = lax.optimization_barrier(
+            (query - first, first_tile(first, number, spec.block_size))
+        )
+        own_list += first_list[..., None, None]
+
+    # One flat sort, since a batched one would give each head a single multiprocessor. Unused choices get
+    # a last list in each head, so every head keeps its share of the result. Narrow keys halve the passes.
+    shape = batch, kv_heads, lists + 1
+    key_type = jnp.uint16 if math.prod(shape) <= 1 << 16 else jnp.uint32
+    names = lax.iota(jnp.int32, math.prod(shape)).reshape(shape)
+    keys = (names[:, None, :, :1] + jnp.minimum(own_list, lists)).astype(key_type)
+    values = jnp.broadcast_to(query[..., None, None], blocks.shape)
+    keys, queries = (
+        x.reshape(batch, kv_heads, q_rows * choices)
+        for x in lax.sort_key_val(keys.ravel(), values.ravel(), is_stable=True)
+    )
+    return Choosers(_count_below(keys, names.astype(key_type)), queries)
+
+
+def _take(x: jax.Array, index: jax.Array) -> jax.Array:
+    return jnp.take_along_axis(x, index, axis=-1, mode="clip")
+
+
+def _count_below(rising: jax.Array, values: jax.Array) -> jax.Array:
+    """How many entries along the last axis are less than each value, by an unrolled binary search."""
+    size = rising.shape[-1]
+    count = jnp.zeros((*rising.shape[:-1], values.shape[-1]), jnp.int32)
+    for bit in reversed(range(size.bit_length())):
+        count += (_take(rising, count + ((1 << bit) - 1)) < values).astype(jnp.int32) << bit
+    return jnp.minimum(count, size)

@@ -1,0 +1,122 @@
+"""The steps of an online softmax that both kernel sets share.
+
+A weight is `exp(score * factor - shift)`, in one multiply-add that never rounds the product. The shift is a
+rounded maximum, so the best key's exponent is that rounding's error: nothing for ordinary scores, but 512 for
+a score of 10^10. A shift beyond `LARGE` is therefore called an origin, and is subtracted from the rounded
+scores in a step of its own.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxflash._core.spec import Extras
+
+LARGE = 2.0**14  # Up to here, rounding a shift to fp32 moves a weight by less than 2^-10.
+_TOO_COARSE = 2.0**20  # From here on an lse by itself would leave the weights wrong by a tenth.
+
+
+def across(column: jax.Array, like: jax.Array) -> jax.Array:
+    """Repeats one value a row across the columns of a tile."""
+    return lax.broadcast_in_dim(column, like.shape, [0])
+
+
+def finite(row_max: jax.Array) -> jax.Array:
+    """What to subtract from a row's scores: its maximum, or 0 while it has seen no key."""
+    return jnp.where(row_max == -jnp.inf, 0.0, row_max)
+
+
+def split_shift(shift: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """A finite shift as an origin and a rest, of which one is 0."""
+    is_large = jnp.abs(shift) > LARGE
+    return jnp.where(is_large, shift, 0.0), jnp.where(is_large, 0.0, shift)
+
+
+def from_origin(scores: jax.Array, origin: jax.Array) -> jax.Array:
+    """`scores - origin`, for origins that no score exceeds. The minimum has the scores rounded first."""
+    return jnp.minimum(scores, jnp.where(origin == 0, jnp.inf, origin)) - origin
+
+
+class SoftmaxStats(NamedTuple):
+    """Each row's sum of `exp(score)`, as `row_sum * exp(row_max)` in the base of a kernel."""
+
+    row_max: Any
+    row_sum: Any
+
+
+class Base(NamedTuple):
+    """The base of the powers that a kernel takes. Its scores are the natural ones times `unit`."""
+
+    unit: float
+    exp: Callable[[Any], jax.Array]
+    log: Callable[[Any], jax.Array]
+
+    def advance(
+        self, scores: jax.Array, row_max: jax.Array, factor: Any = 1.0
+    ) -> tuple[jax.Array, jax.Array, jax.Array]:
+        """Takes in a tile of scores, with -inf for hidden keys, given each row's maximum so far.
+
+        A positive `factor` on the scores is best given here, where it costs no instruction.
+
+        Returns the unnormalised weights, the new maximum, and the factor by which everything that was
+        accumulated under the old maximum shrinks.
+        """
+        new_max = jnp.maximum(row_max, scores.max(axis=1) * factor)
+        origin, rest = (across(x, scores) for x in split_shift(finite(new_max)))
+        return self.exp(scores * factor - rest - origin), new_max, self.exp(row_max - finite(new_max))
+
+    def conclude(
+        self, row_max: jax.Array, row_sum: jax.Array, sink: Any = None
+    ) -> tuple[jax.Array, SoftmaxStats]:
+        """The factor that normalises each row, or 0 if it has no key or sink, and its sum with the sink."""
+        rescale: Any = 1.0
+        if sink is not None:
+            old_max, row_max = row_max, jnp.maximum(row_max, sink * self.unit)
+            rescale = self.exp(old_max - finite(row_max))
+            row_sum = row_sum * rescale + self.exp(from_origin(sink * self.unit, finite(row_max)))
+        return jnp.where(row_sum == 0, 0.0, rescale / row_sum), SoftmaxStats(row_max, row_sum)
+
+    def lse(self, stats: SoftmaxStats) -> jax.Array:
+        """The natural log-sum-exp, which is -inf for an empty row."""
+        return (stats.row_max + self.log(stats.row_sum)) * (1 / self.unit)
+
+    def statistics(self, stats: SoftmaxStats, with_error: bool) -> tuple[jax.Array, ...]:
+        """What a forward returns beside its output: the lse, and perhaps what its rounding has lost."""
+        lse = self.lse(stats)
+        if not with_error:
+            return (lse,)
+        assert self is NATURAL
+        return lse, jnp.where(lse == -jnp.inf, 0.0, (stats.row_max - lse) + self.log(stats.row_sum))
+
+
+TWO = Base(math.log2(math.e), jnp.exp2, jnp.log2)
+NATURAL = Base(1.0, jnp.exp, jnp.log)
+
+
+def base_for(extras: Extras) -> Base:
+    """Base 2 saves a multiplication. But a bias may hide a key by the lowest float, too low for it."""
+    return NATURAL if extras.shifts_scores else TWO
+
+
+def backward_shift(
+    lse: jax.Array, delta: jax.Array, lse_error: jax.Array | None = None
+) -> tuple[jax.Array, jax.Array | None]:
+    """`(shift, origin)`, such that a row's weights are `exp2((S - origin) * log2(e) + shift)`.
+
+    An empty row's are all 0. Without `lse_error` there is no origin, and a row whose lse is too coarse gets
+    infinite weights, so that its gradients are visibly void. Not so if its `delta = dO·O - d_lse` is 0:
+    then it has no gradient, or a sink has taken all its weight.
+    """
+    origin = None
+    if lse_error is None:
+        is_void = (jnp.abs(lse) >= _TOO_COARSE) & (delta != 0)
+        shift = jnp.where(is_void, float(np.finfo(np.float32).max), lse * -TWO.unit)
+    else:
+        origin, rest = split_shift(finite(lse))
+        shift = jnp.where(origin == 0, rest, lse_error) * -TWO.unit
+    return jnp.where(lse == -jnp.inf, -jnp.inf, shift), origin

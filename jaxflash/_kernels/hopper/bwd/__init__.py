@@ -1,0 +1,73 @@
+"""The backward, in one pass or in two.
+
+A single pass over tiles of keys takes five matmuls a block, but must sum dQ in fp32 in global memory,
+with a kernel before it and one after. A pass for dQ and then one for dK and dV take seven matmuls
+and no such sum. That is faster when queries see few keys, and at head dims above 128, and it
+gives the same bits on every run.
+"""
+
+from typing import Any
+
+import jax
+
+from jaxflash._core import dbias_cells
+from jaxflash._core.spec import Extras, Gradients, Saved, Spec
+from jaxflash._kernels.hopper import tuning
+from jaxflash._kernels.hopper.bwd.dbias import bias_pass
+from jaxflash._kernels.hopper.bwd.dkv import key_pass
+from jaxflash._kernels.hopper.bwd.dq import query_pass
+from jaxflash._kernels.hopper.bwd.fused import CentredFusedBackward, FusedBackward
+from jaxflash._kernels.mosaic import centres
+from jaxflash._kernels.mosaic.pre_post import DELTA, finish, prepare, rounded
+
+
+def backward(spec: Spec, q: jax.Array, k: jax.Array, v: jax.Array, extras: Extras, *saved: Any) -> Gradients:
+    dq, dk, dv, terms, d_slopes, d_bias, sums = launch_backward(spec, q, k, v, extras, Saved(*saved))
+    if d_bias is not None:
+        d_bias = dbias_cells.gradient(d_bias, extras.bias.data.shape, k.shape[1]).astype(
+            extras.bias.data.dtype
+        )
+    d_arrays = sums and tuple(
+        x.sum(0).astype(extras.score_arrays[i].data.dtype) for i, x in sorted(sums.items())
+    )
+    return Gradients(dq, dk, dv, delta_from(terms, q.shape[:3]), d_slopes, d_bias, d_arrays)
+
+
+def launch_backward(
+    spec: Spec, q: jax.Array, k: jax.Array, v: jax.Array, extras: Extras, saved: Saved
+) -> Gradients:
+    """In place of `delta`, `d_bias` and `d_arrays`, it gives what `backward` makes those from."""
+    call = spec, q, k, v, extras, rounded(saved.d_out, q)
+    sums_rows = "alibi_slopes" in spec.learned or bool(spec.learned_arrays)
+    needs_query_pass = spec.deterministic or sums_rows or extras.hides_by_tables
+    key_centres = centres.find(k, extras) if centres.apply_to(spec, extras, saved.d_lse) else None
+    reads = {} if key_centres is None else {"centres_gmem": key_centres}
+    kernel, table = (
+        (CentredFusedBackward, tuning.CENTRED_FUSED_BACKWARD)
+        if reads
+        else (FusedBackward, tuning.FUSED_BACKWARD)
+    )
+    sizes = None if needs_query_pass else kernel.choose(table, spec, k, v, extras)
+    if sizes is not None and _sum_stays_in_cache(spec, extras, q.shape[2] // k.shape[2]):
+        terms, dq_sum = prepare(q, saved)
+        dq_sum, dk, dv = kernel.run(*call, terms, sizes, reads, updates={"dq_gmem": dq_sum})
+        dq, d_slopes, sums = finish(spec, q, extras, dq_sum), None, None
+    else:
+        dq, terms, d_slopes, sums = query_pass(*call, saved, key_centres)
+        dk, dv = key_pass(*call, terms)
+    delta = terms if "sinks" in spec.learned else None
+    d_bias = bias_pass(*call, terms) if "bias" in spec.learned else None
+    return Gradients(dq, rounded(dk, k), rounded(dv, v), delta, d_slopes, d_bias, sums)
+
+
+def delta_from(terms: Any, shape: tuple[int, ...]) -> Any:
+    return None if terms is None else -terms[:, DELTA].T.reshape(shape)
+
+
+def _sum_stays_in_cache(spec: Spec, extras: Extras, group: int) -> bool:
+    """Whether neighbouring tiles add to a block of dQ soon enough after each other to meet in the L2 cache.
+
+    Each head of a group puts more steps between them. So does a window, where no two start together.
+    """
+    windowed = spec.window_left is not None or extras.window_left is not None
+    return group <= (1 if windowed else tuning.FUSED_BACKWARD_GROUP)

@@ -1,0 +1,145 @@
+"""The backward in a single pass, with five matmuls a block.
+
+Each consumer has 64 keys and their dK and dV. Both lay their dS into shared memory, and each makes half
+of the block's dQ from the whole of it. They do so one step late, so that neither waits for the other,
+and one's softmax runs during the other's matmuls.
+"""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxflash._base.indices import Index
+from jaxflash._kernels.hopper import ptx
+from jaxflash._kernels.hopper.kv_stationary import KvStationary
+from jaxflash._kernels.hopper.pipeline import PRODUCER, WARPGROUP, Pipeline, Stages
+from jaxflash._kernels.hopper.tuning import KeyTiles
+from jaxflash._kernels.hopper.warp_specialized import Role, with_idle_warps
+from jaxflash._kernels.mosaic import centres
+from jaxflash._kernels.mosaic.pre_post import DELTA
+
+_IDLE_WARPS = WARPGROUP - PRODUCER
+
+
+@dataclasses.dataclass(frozen=True)
+class FusedBackward(KvStationary):
+    """Adds to `dq_gmem`, a chunked sum."""
+
+    name = "jaxflash_backward"
+    dq_gmem: Any
+    ds: Pipeline
+    centred_keys: Pipeline | None = None
+
+    @classmethod
+    def pipelines(cls, sizes: KeyTiles, k: Any, v: Any) -> dict[str, Stages]:
+        both = 2 * WARPGROUP
+        return super().pipelines(sizes, k, v) | {
+            "ds": Stages.of_matrices(2, 128, sizes.queries, k.dtype, both, both)
+        }
+
+    def consume(self, consumer: Index) -> None:
+        self.each_tile(lambda number, first, end: self.differentiate(consumer, number, first, end))
+
+    def differentiate(self, consumer: Index, number: Index, first: Index, end: Index) -> None:
+        (dim, v_dim), dtype, skip = self.dims, self.q_gmem.dtype, 64 * consumer
+        tile = self.tile(number)
+        score = self.score_steps(number, consumer, self.scheduler.sub_range(tile, skip), end)
+        # A block's dQ is two squares of 64, above each other or side by side.
+        top, left = (skip, 0) if dim <= 64 else (0, skip)
+        origin = top + (tile.block_range.origin if self.scheduler.lists is None else 0)
+        tokens = self.terms_gmem.shape[2]
+        corner = tile.head_group * self.heads * tokens + self.scheduler.token(tile, "q", origin)
+        corner, count = ptx.uniform(corner), ptx.uniform(tile.sequence.q.stop - origin)
+        k_stage, v_stage = self.keys[number].wait(), self.values[number].wait()
+        k, v = k_stage.factor(dim).rows(skip, 64), v_stage.factor(v_dim).rows(skip, 64)
+        dq_keys = k_stage if self.centred_keys is None else self.centred_keys[number].wait()
+
+        def start_dq(step: Index, due: Any) -> ptx.Pending:
+            ds = self.ds[step].wait(when=due).matrix().columns(top, 64)
+            return ptx.matmul(ds.T, dq_keys.matrix().columns(left, 64), needed=due)
+
+        def add_dq(step: Index, dq: jax.Array, due: Any) -> None:
+            self.ds[step].release(when=due)
+            block, member = self.block(end - 1 - step)
+            row = (
+                self.scheduler.block_row(self.tile(number), block)
+                if self.scheduler.lists
+                else block * self.sizes.queries
+            )
+            ptx.add_chunks(
+                self.dq_gmem, corner + member * tokens + row, jnp.where(due, count - row, 0), left, dq
+            )
+
+        def block(step: Index, sums: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+            q_stage, do_stage = self.queries[step].wait(), self.d_outs[step]
+            weights_of = self.weights_in(step)
+            qk = ptx.matmul(k, q_stage.factor(dim).T)
+            dp = ptx.matmul(v, do_stage.wait().factor(v_dim).T)
+            here, scores = score(step, qk.result(later=1))
+            weights = weights_of(scores)
+            delta = self.term(step, DELTA)
+            if scores.tanh is None and scores.is_unmodified:
+                weights = ptx.settle(weights)
+                kept = here.dropped(weights)
+            else:
+                kept, weights = ptx.settle((here.dropped(weights).astype(dtype), scores.to_qk(weights)))
+            ds = here.d_scores(weights, dp.result(), delta()).astype(dtype)
+            for stage in (v_stage,) if dq_keys is k_stage else (k_stage, v_stage):
+                stage.release(when=step == end - 1)
+
+            shared, owed, due = self.ds[step], jnp.maximum(step - 1, first), step > first
+            early = None if self.sizes.tight else start_dq(owed, due)
+            shared.acquire(vote=False).matrix().rows(skip, 64).write(ds)
+            dq = early or start_dq(owed, due)
+            dv = ptx.matmul(kept.astype(dtype), do_stage.matrix(v_dim), onto=sums[1])
+            dk = ptx.matmul(ds, q_stage.matrix(dim), onto=sums[0])
+            ptx.commit_writes()
+            shared.publish()
+            add_dq(owed, dq.result(later=2), due)
+            dv = dv.result(later=1)
+            do_stage.release()
+            dk = dk.result()
+            q_stage.release()
+            return dk, dv
+
+        dk, dv = lax.fori_loop(first, end, block, (ptx.zeros(64, dim), ptx.zeros(64, v_dim)))
+        add_dq(end - 1, start_dq(end - 1, True).result(), True)
+        dq_keys.release()
+        self.write_dv(number, skip, dv)
+        self.write_dk(number, skip, dk)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class CentredFusedBackward(FusedBackward):
+    """Makes dQ from the keys less their centre, which the producer's idle warps work out once a tile."""
+
+    centres_gmem: Any
+
+    @classmethod
+    def pipelines(cls, sizes: KeyTiles, k: Any, v: Any) -> dict[str, Stages]:
+        pipelines = super().pipelines(sizes, k, v)
+        return pipelines | {
+            "keys": dataclasses.replace(pipelines["keys"], readers=pipelines["keys"].readers + _IDLE_WARPS),
+            "centred_keys": dataclasses.replace(pipelines["keys"], writers=_IDLE_WARPS),
+        }
+
+    @classmethod
+    def roles(cls, sizes: Any) -> list[Role]:
+        return with_idle_warps(super().roles(sizes), "centre_keys")
+
+    def centre_keys(self, _: Index) -> None:
+        def one(number: Index, _: None) -> None:
+            assert self.centred_keys is not None
+            tile = self.tile(number)
+            row = centres.row_of(tile, self.scheduler.extras, self.kv_head(tile), self.k_gmem.shape[2])
+            keys, centred = self.keys[number].wait(), self.centred_keys[number].acquire()
+            ptx.subtract_vector(keys.ref, self.centres_gmem.at[row], centred.ref, _IDLE_WARPS)
+            ptx.commit_writes()
+            centred.publish()
+            keys.release()
+            self.tiles[number].release()
+
+        self.consume_tiles(one, None)

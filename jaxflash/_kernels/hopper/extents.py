@@ -1,0 +1,65 @@
+"""Which rows of a block the producer fetches. The others are padding, and land as zeros."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxflash._base.dynamic_size import is_single
+from jaxflash._base.indices import Index
+from jaxflash._core.padding import keys_exist, tables_pad_keys
+from jaxflash._kernels.hopper import ptx
+from jaxflash._kernels.mosaic.tile_scheduler import TileScheduler, WorkTile
+
+_EMPTY_ROW = int(np.float32(-np.inf).view(np.int32))  # The shift of a query that sees no key.
+
+
+def of_keys(
+    scheduler: TileScheduler,
+    tile: WorkTile,
+    kv_head: Index,
+    group: int,
+    key: Index,
+    count: Index | None,
+    masked: Any,
+) -> ptx.Extent:
+    """Of the block or the tile that begins at `key`. `count` is what lengths leave of it."""
+    if not tables_pad_keys(scheduler.extras):
+        return count
+
+    def exist(rows: jax.Array) -> jax.Array:
+        def read(data: Any, entry: Index, head: Index) -> jax.Array:
+            column = 0 if is_single(data.shape[3]) else jnp.minimum(key + rows, data.shape[3] - 1)
+            return ptx.bits_at(data, entry, head, 0, column)
+
+        return keys_exist(scheduler.extras, tile.batch, kv_head, group, read)
+
+    return _present(
+        scheduler.block_rows if scheduler.side == "q" else scheduler.tile_rows, exist, count, masked
+    )
+
+
+def of_queries(
+    scheduler: TileScheduler, tile: WorkTile, shifts: Any, query: Index, count: Index | None, masked: Any
+) -> ptx.Extent:
+    """Of a block in the backward, given its head's `shifts`. A query that tables leave no key is padding."""
+    if not scheduler.extras.hides_by_tables:
+        return count
+
+    def exist(rows: jax.Array) -> jax.Array:
+        token = scheduler.token(tile, "q", jnp.minimum(query + rows, scheduler.q_rows - 1))
+        return ptx.bits_at(shifts, token) != _EMPTY_ROW
+
+    return _present(scheduler.block_rows, exist, count, masked)
+
+
+def _present(height: int, exist: Callable[[jax.Array], jax.Array], count: Any, masked: Any) -> ptx.Present:
+    """Lengths end in a masked block too."""
+
+    def look() -> ptx.Present:
+        return ptx.Present.of(height, exist if count is None else lambda rows: exist(rows) & (rows < count))
+
+    return look() if masked is True else lax.cond(masked, look, ptx.Present.all)

@@ -1,0 +1,149 @@
+"""The consumers of a forward kernel when q, k and v are fp8.
+
+The tensor cores add fp8 products in about 14 bits, too few for a long row. So each block's `P V` goes into
+registers of its own, a piece at a time, and joins the output in float32. That leaves no registers for the
+next block's scores: a consumer does one thing at a time, and the others fill its waits.
+
+e4m3 spans only 2^17. Under the row's maximum, every key far below an attention sink would round to 0, so
+each block takes its own maximum, and the output is rescaled whether that rose or fell.
+"""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxflash._base.indices import Index
+from jaxflash._core import softmax
+from jaxflash._core.scores import Scores
+from jaxflash._kernels.hopper import ptx
+from jaxflash._kernels.hopper.pipeline import Stage
+from jaxflash._kernels.mosaic.lazy_softmax import Weights, partial_row_sums
+
+if TYPE_CHECKING:
+    from jaxflash._kernels.hopper.fwd.mainloop import ForwardKernel
+
+_LARGEST_WEIGHT = 256  # Instead of 1, which would leave half of e4m3's exponents unused.
+_LEAST_SCALE = 2.0**-100  # As good as 0, but keeps a hidden score at -inf.
+_DEPTH = 2.0**40  # The shift follows no block so much lighter than the best: the sums could overflow.
+_HUGE = 2.0**20  # Beyond it, the rounding of a shift could push a weight out of e4m3's range.
+
+
+class _State(NamedTuple):
+    out: jax.Array
+    shift: jax.Array
+    lowest_shift: jax.Array
+    row_sum: jax.Array
+
+
+@dataclasses.dataclass(frozen=True)
+class Fp8Consumer:
+    kernel: "ForwardKernel"
+    number: Index
+
+    @property
+    def ping_pong(self) -> ptx.PingPong:
+        """A turn lasts from one block's `P V` to the next one's `Q K^T`."""
+        sizes = self.kernel.sizes
+        return ptx.PingPong(self.number, sizes.consumers if sizes.ping_pong else 1)
+
+    def run(self) -> None:
+        self.kernel.tiles[0].wait().release()
+        self.ping_pong.start()
+        self.ping_pong.take()
+        self.kernel.consume_tiles(self.attend, jnp.int32(0), first=1)
+        self.ping_pong.pass_on()
+
+    def attend(self, number: Index, first: Index) -> Index:
+        """Goes through the blocks of one tile, from step `first`, and returns the next step."""
+        kernel, tile = self.kernel, self.kernel.tile(number)
+        masked_blocks, end = (
+            ptx.uniform(tile.block_range.masked_blocks),
+            first + ptx.uniform(tile.block_range.blocks),
+        )
+        scorer = kernel.scoring.scorer(tile, kernel.share(tile, self.number)[0])
+        # A scale that is known to be positive costs no instruction, so its sign goes to the products.
+        flips = ptx.uniform(jnp.int32(scorer.scale < 0)) != 0
+        scale = jnp.maximum(jnp.abs(jnp.float32(scorer.scale)), _LEAST_SCALE)
+        scorer = dataclasses.replace(scorer, scale=scale, is_scale_positive=True)
+        q_stage, dim = kernel.q_stage(number, self.number).wait(), kernel.q_gmem.shape[-1]
+
+        def block(masked: bool, step: Index, state: _State) -> _State:
+            def release_keys() -> None:
+                kernel.keys[step].release()
+                q_stage.release(when=step == end - 1)
+
+            def await_keys() -> None:
+                kernel.keys[step + 1].wait(when=step + 1 < end)
+
+            pending = ptx.matmul(q_stage.factor(dim), kernel.keys[step].factor(dim).T)
+            self.ping_pong.pass_on()
+            values = kernel.values[step].wait()  # A later wait would part the softmax in two.
+            qk = pending.result()
+            if not kernel.scoring.buffers:
+                release_keys()
+            qk = lax.cond(flips, jnp.negative, lambda x: x, qk)
+            patch = functools.partial(kernel.visited, number, self.number, step, step - first)
+            here, scores = kernel.scoring.score(scorer, qk, patch, masked)
+            weights, lowest_shift = _weigh(scores, state)
+            rescale = scores.base.exp(state.shift - softmax.finite(weights.row_max))
+            if kernel.scoring.buffers:
+                release_keys()
+            row_sum = state.row_sum * rescale + ptx.thread_sums(weights.sums)
+            rounded = ptx.to_fp8(weights.dropped(here).values)
+            if kernel.sizes.ping_pong:
+                rounded = ptx.settle(rounded)  # Or the softmax would sink into the turn.
+            self.ping_pong.take()
+            out = self.add_values(state.out, rescale, rounded, values, await_keys)
+            return _State(out, weights.row_max, lowest_shift, row_sum)
+
+        kernel.keys[first].wait()
+        no_shift = ptx.zeros(64) - jnp.inf
+        state = _State(ptx.zeros(64, kernel.out_gmem.shape[-1]), no_shift, no_shift, ptx.zeros(64))
+        state = lax.fori_loop(first, first + masked_blocks, functools.partial(block, True), state)
+        state = lax.fori_loop(first + masked_blocks, end, functools.partial(block, False), state)
+        sums = softmax.across(state.row_sum / 2, ptx.zeros(64, 8))
+        kernel.write(number, self.number, state.out, state.shift, sums)
+        return end
+
+    def add_values(
+        self, out: jax.Array, rescale: jax.Array, weights: Any, stage: Stage, meanwhile: Callable[[], None]
+    ) -> jax.Array:
+        """`out * rescale + weights @ V`. The next piece's matmul runs while one is added."""
+        width, values = out.shape[1], stage.matrix(self.kernel.sizes.keys)
+        piece = max(self.kernel.sizes.keys // 2, 64)  # Two fit in the registers that the scores leave.
+        lefts, rescales = range(0, width, piece), ptx.any_but_one(rescale)
+        pending: list[ptx.Pending] = []
+        pieces = []
+        for i, left in enumerate(lefts):
+            for top in lefts[len(pending) : i + 2]:
+                pending.append(ptx.matmul(weights, values.rows(top, min(piece, width - top)).T))
+            if i == 0:
+                meanwhile()
+            product = pending[i].result(later=len(pending) - 1 - i)
+            if left == lefts[-1]:
+                stage.release()
+            pieces.append(ptx.rescale_and_add(out[:, left : left + piece], rescale, product, rescales))
+        return jnp.concatenate(pieces, axis=1)
+
+
+def _weigh(scores: Scores, state: _State) -> tuple[Weights, jax.Array]:
+    """A block's weights, whose best is `_LARGEST_WEIGHT`, and the rows' new `lowest_shift`.
+
+    A huge maximum is an origin, as in `softmax.py`: `row_max` subtracts it before the factor is applied.
+    """
+    lift, depth = (math.log(x) * scores.base.unit for x in (_LARGEST_WEIGHT, _DEPTH))
+    limit = _HUGE / jnp.float32(scores.factor)
+    values, best = ptx.row_max(scores.values, limit)
+    wanted = best * scores.factor - lift
+    lowest_shift = jnp.maximum(state.lowest_shift, wanted - depth)
+    shift = jnp.maximum(wanted, lowest_shift)
+    from_origin = jnp.where(best == -jnp.inf, 0.0, shift - wanted) - lift
+    rest = jnp.where(jnp.abs(best) > limit, from_origin, shift)
+    weights = scores.base.exp(values * scores.factor - softmax.across(rest, values))
+    return Weights(weights, partial_row_sums(weights), shift), lowest_shift

@@ -1,0 +1,245 @@
+"""What the kernels share that hold a tile of keys while blocks of queries stream by.
+
+A tile is some keys of one KV head, and its blocks come from every head of the group. Scores are
+transposed here, with a row for each key, so that P and dS feed the next matmuls from registers.
+"""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Mapping
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+from jax.experimental import pallas as pl
+
+from jaxflash._base.indices import Index, divide
+from jaxflash._core.block_range import SubRange
+from jaxflash._core.scores import Scorer, Scores, is_linear
+from jaxflash._core.spec import Extras, Spec
+from jaxflash._kernels.hopper import extents, ptx, tuning
+from jaxflash._kernels.hopper.pipeline import WARPGROUP, Pipeline, Stages
+from jaxflash._kernels.hopper.tuning import KeyTiles
+from jaxflash._kernels.hopper.warp_specialized import Kernel
+from jaxflash._kernels.mosaic.launch import usable_sms
+from jaxflash._kernels.mosaic.pre_post import ORIGIN, SHIFT
+from jaxflash._kernels.mosaic.tile_scheduler import NextWork, TileScheduler, WorkTile
+from jaxflash._kernels.mosaic.tile_scores import Patch, table_buffers
+
+
+@dataclasses.dataclass(frozen=True)
+class KvStationary(Kernel):
+    registers: ClassVar = {2: (24, 240)}
+    sizes: KeyTiles
+    q_gmem: Any
+    k_gmem: Any
+    v_gmem: Any
+    d_out_gmem: Any
+    terms_gmem: Any
+    dk_gmem: Any
+    dv_gmem: Any
+    keys: Pipeline
+    values: Pipeline
+    queries: Pipeline
+    d_outs: Pipeline
+    terms: Pipeline  # Travels with `queries`, and under its barriers.
+
+    @classmethod
+    def pipelines(cls, sizes: KeyTiles, k: Any, v: Any) -> dict[str, Stages]:
+        (q_stages, k_stages, v_stages), dim, v_dim = sizes.stages, k.shape[-1], v.shape[-1]
+        keys, holders, both = 64 * sizes.holders, WARPGROUP * sizes.holders, 2 * WARPGROUP
+        return {
+            "keys": Stages.of_matrices(k_stages, keys, dim, k.dtype, holders),
+            "values": Stages.of_matrices(v_stages, keys, v_dim, v.dtype, holders),
+            "queries": Stages.of_matrices(q_stages, sizes.queries, dim, k.dtype, both),
+            "d_outs": Stages.of_matrices(q_stages, sizes.queries, v_dim, v.dtype, both),
+            "terms": Stages(q_stages, (3, sizes.queries), jnp.float32, both),
+        }
+
+    @classmethod
+    def table_buffers(cls, sizes: KeyTiles, extras: Extras) -> dict[str, jax.ShapeDtypeStruct]:
+        return table_buffers(extras, sizes.stages[0], sizes.holders, (sizes.queries, 64))
+
+    @classmethod
+    def run(
+        cls,
+        spec: Spec,
+        q: jax.Array,
+        k: jax.Array,
+        v: jax.Array,
+        extras: Extras,
+        d_out: jax.Array,
+        terms: jax.Array,
+        sizes: KeyTiles,
+        reads: Mapping[str, jax.Array] = {},
+        updates: Mapping[str, jax.Array] = {},
+    ) -> tuple[jax.Array, ...]:
+        """Launches the kernel, with what a subclass adds to the fields above.
+
+        If there are too few tiles to keep the GPU evenly busy, several lanes share a KV head's group,
+        and dK and dV come back as one fp32 part for each lane.
+        """
+        (batch, q_rows, heads, dim), (_, kv_rows, kv_heads, v_dim) = q.shape, v.shape
+        keys = 64 * sizes.holders
+        enough = tuning.LEAST_WAVES * usable_sms(spec) / (batch * pl.cdiv(kv_rows, keys))
+        choices = [n for n in range(kv_heads, heads + 1, kv_heads) if heads % n == 0]
+        head_groups = next((n for n in choices if n >= enough), heads)
+        scheduler = TileScheduler(
+            *(spec, extras, batch, q_rows, kv_rows),
+            side="kv",
+            tile_rows=keys,
+            block_rows=sizes.queries,
+            head_groups=head_groups,
+            groups_per_kv_head=1,
+        )
+        reads = {"q_gmem": q, "k_gmem": k, "v_gmem": v, "d_out_gmem": d_out, "terms_gmem": terms, **reads}
+        dtype = k.dtype if head_groups == kv_heads else jnp.float32
+        writes = {
+            "dk_gmem": jax.ShapeDtypeStruct((batch, kv_rows, head_groups, dim), dtype),
+            "dv_gmem": jax.ShapeDtypeStruct((batch, kv_rows, head_groups, v_dim), dtype),
+        }
+        return cls.launch(scheduler.planned(), sizes, reads, writes, updates)
+
+    @property
+    def dims(self) -> tuple[int, int]:
+        return self.k_gmem.shape[-1], self.v_gmem.shape[-1]
+
+    @property
+    def heads(self) -> int:
+        """How many heads of queries a lane has."""
+        return self.q_gmem.shape[2] // self.scheduler.head_groups
+
+    def kv_head(self, tile: WorkTile) -> Index:
+        return divide(tile.head_group, self.scheduler.head_groups // self.k_gmem.shape[2])[0]
+
+    def block(self, left: Index) -> tuple[Index, Index]:
+        """The block of the span, and the head of the lane, for the step that has `left` steps after it.
+
+        Blocks go backwards, so that under a causal mask all tiles start from the same queries, and
+        find them in the L2 cache.
+        """
+        return divide(left, self.heads)
+
+    def patch(self, tile: WorkTile, holder: Index, step: Index, left: Index) -> Patch:
+        block, member = self.block(left)
+        head, query = tile.head_group * self.heads + member, self.scheduler.block_row(tile, block)
+        return Patch(tile, head, 64 * holder, query, self.queries[step], holder)
+
+    def produce(self, producer: Index) -> None:
+        scheduler = self.scheduler
+
+        def fetch_block(step: Index, tile: WorkTile, left: Index) -> None:
+            patch = self.patch(tile, 0, step, left)
+            head, query = patch.head, patch.block
+            place, count = (tile.batch, tile.sequence.q.first + query, head), tile.sequence.q.stop - query
+            masked, shifts = (
+                self.block(left)[0] < tile.block_range.masked_blocks,
+                self.terms_gmem.at[head, SHIFT],
+            )
+            extent = extents.of_queries(
+                scheduler, tile, shifts, query, count if scheduler.ragged("q") else None, masked
+            )
+            stage = self.queries[step].acquire()
+            _, terms, tokens = self.terms_gmem.shape
+            for i in range(terms):
+                first = (terms * head + i) * tokens + scheduler.token(tile, "q", query)
+                fill = -math.inf if i == SHIFT else 0.0
+                ptx.fetch_vector(self.terms_gmem, first, count, self.terms[step].ref.at[i], fill)
+            self.scoring.fetch(lambda i: self.patch(tile, i, step, left), masked)
+            stage.full.await_copies()
+            stage.fetch(self.q_gmem, place, extent)
+            self.d_outs[step].acquire().fetch(self.d_out_gmem, place, extent)
+
+        def fetch(number: Index, tile: WorkTile, next_work: NextWork, first: Index) -> tuple[Index, Index]:
+            steps = tile.block_range.blocks * self.heads
+            kv_head = self.kv_head(tile)
+            place = tile.batch, tile.sequence.kv.first + tile.top, kv_head
+            for source in (self.k_gmem, self.v_gmem):
+                ptx.prefetch_rows(source, place, scheduler.tile_rows)
+
+            def fetch_keys() -> None:
+                count = (
+                    tile.existing
+                    if scheduler.ragged("kv") or scheduler.extras.kv_starts is not None
+                    else None
+                )
+                group = self.q_gmem.shape[2] // self.k_gmem.shape[2]
+                extent = extents.of_keys(scheduler, tile, kv_head, group, tile.top, count, True)
+                self.keys[number].acquire().fetch(self.k_gmem, place, extent)
+                self.values[number].acquire().fetch(self.v_gmem, place, extent)
+
+            def step(visit: Index, _: None) -> None:
+                fetch_block(first + visit, tile, steps - 1 - visit)
+                pl.when(visit == 0)(fetch_keys)
+
+            return next_work.during(steps, step, None)[0], first + steps
+
+        self.schedule_tiles(fetch, jnp.int32(0))
+
+    def each_tile(self, differentiate: Callable[[Index, Index, Index], None]) -> None:
+        """A consumer's loop: `differentiate(number, first, end)` for each tile and its steps."""
+
+        def one(number: Index, first: Index) -> Index:
+            end = first + ptx.uniform(self.tile(number).block_range.blocks) * self.heads
+            differentiate(number, first, end)
+            self.tiles[number].release()
+            return end
+
+        self.consume_tiles(one, jnp.int32(0))
+
+    def scorer(self, number: Index) -> Scorer:
+        """That of the lane's first head."""
+        tile = self.tile(number)
+        return self.scoring.scorer(tile, tile.head_group * self.heads)
+
+    def score_steps(
+        self, number: Index, holder: Index, sub_range: SubRange, end: Index
+    ) -> Callable[..., Any]:
+        """A function from a step's `K Q^T` to its scorer and scores, for a tile whose steps stop at `end`."""
+        only = self.scorer(number) if self.heads == 1 else None
+        # Hiding late is faster, if there are registers for it.
+        late = not self.sizes.tight and is_linear(self.scheduler.spec)
+
+        def score(step: Index, qk: jax.Array) -> tuple[Scorer, Scores]:
+            def patch() -> Patch:
+                return self.patch(self.tile(number), holder, step, end - 1 - step)
+
+            scorer = only or self.scoring.scorer(self.tile(number), patch().head)
+            masked = sub_range.masks(self.block(end - 1 - step)[0])
+            return self.scoring.score(scorer, qk, patch, masked, late)
+
+        return score
+
+    def term(self, step: Index, which: int) -> Callable[[], jax.Array]:
+        """A block's term, repeated down a tile. Matmuls keep shared memory busy, so it is asked for early."""
+        load = functools.partial(ptx.read_across, self.terms[step].ref.at[which])
+        if self.sizes.tight:
+            return load
+        loaded = load()
+        return lambda: loaded
+
+    def weights_in(self, step: Index) -> Callable[[Scores], jax.Array]:
+        """A function from a block's scores to P. As in `term`, its loads start now."""
+        shift = self.term(step, SHIFT)
+        if self.terms_gmem.shape[1] <= ORIGIN:
+            return lambda scores: scores.weights(shift())
+        origins = self.terms[step].ref.at[ORIGIN]
+        needed = ptx.any_origin(origins)
+
+        def weights(scores: Scores) -> jax.Array:
+            values = ptx.from_column_origins(scores.values, origins, needed)
+            return scores._replace(values=values).weights(shift())
+
+        return weights
+
+    def write_dk(self, number: Index, skip: Index, dk: jax.Array) -> None:
+        self._write(self.dk_gmem, number, skip, dk * self.scorer(number).scale)
+
+    def write_dv(self, number: Index, skip: Index, dv: jax.Array) -> None:
+        self._write(self.dv_gmem, number, skip, self.scorer(number).gain(dv))
+
+    def _write(self, target: Any, number: Index, skip: Index, gradient: jax.Array) -> None:
+        tile = self.tile(number)
+        place = tile.batch, tile.sequence.kv.first + tile.top + skip, tile.head_group
+        ptx.store_rows(*ptx.from_place(target, place), tile.owned - skip, gradient.astype(target.dtype))

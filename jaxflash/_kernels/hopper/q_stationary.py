@@ -1,0 +1,152 @@
+"""What the kernels share that hold a tile of queries while blocks of keys and values stream by."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+import jax
+from jax.experimental import pallas as pl
+
+from jaxflash._base.indices import Index
+from jaxflash._core.spec import Extras, Spec
+from jaxflash._kernels.hopper import extents, ptx
+from jaxflash._kernels.hopper.pipeline import WARPGROUP, Pipeline, Stages
+from jaxflash._kernels.hopper.tuning import QueryTiles, Row
+from jaxflash._kernels.hopper.warp_specialized import Kernel
+from jaxflash._kernels.mosaic.tile_scheduler import TileScheduler, WorkTile
+from jaxflash._kernels.mosaic.tile_scores import Patch, table_buffers
+
+
+@dataclasses.dataclass(frozen=True)
+class QStationary(Kernel):
+    """Each consumer has 64 queries of one head, in a stage of its own."""
+
+    registers: ClassVar = {2: (40, 232), 3: (32, 160), 4: (32, 112)}
+    sizes: QueryTiles
+    q_gmem: Any
+    k_gmem: Any
+    v_gmem: Any
+    queries: Pipeline
+    keys: Pipeline
+    values: Pipeline
+
+    @classmethod
+    def pipelines(cls, sizes: QueryTiles, k: Any, v: Any) -> dict[str, Stages]:
+        (q_stages, k_stages, v_stages), everyone = sizes.stages, WARPGROUP * sizes.consumers
+        return {
+            "queries": Stages.of_matrices(q_stages * sizes.consumers, 64, k.shape[-1], k.dtype, WARPGROUP),
+            "keys": Stages.of_matrices(k_stages, sizes.keys, k.shape[-1], k.dtype, everyone),
+            "values": Stages.of_matrices(v_stages, sizes.keys, v.shape[-1], v.dtype, everyone),
+        }
+
+    @classmethod
+    def table_buffers(cls, sizes: QueryTiles, extras: Extras) -> dict[str, jax.ShapeDtypeStruct]:
+        return table_buffers(extras, sizes.stages[1], sizes.consumers, (64, sizes.keys))
+
+    @classmethod
+    def run(
+        cls,
+        spec: Spec,
+        q: jax.Array,
+        k: jax.Array,
+        v: jax.Array,
+        extras: Extras,
+        table: list[Row[QueryTiles]],
+        writes: Mapping[str, Any],
+        reads: Mapping[str, Any] = {},
+        updates: Mapping[str, Any] = {},
+    ) -> tuple[jax.Array, ...]:
+        """Launches the kernel, with what a subclass adds to the fields above."""
+        (batch, q_rows, heads, _), (_, kv_rows, kv_heads, _) = q.shape, v.shape
+        group, sizes = heads // kv_heads, cls.choose(table, spec, k, v, extras)
+        # Heads that share their keys share a tile if they can. It is then shorter, so less of it is masked.
+        stacked = sizes.consumers if group % sizes.consumers == 0 else 1
+        scheduler = TileScheduler(
+            *(spec, extras, batch, q_rows, kv_rows),
+            side="q",
+            tile_rows=64 * sizes.consumers // stacked,
+            block_rows=sizes.keys,
+            head_groups=heads // stacked,
+            groups_per_kv_head=group // stacked,
+        )
+        reads = {"q_gmem": q, "k_gmem": k, "v_gmem": v, **reads}
+        return cls.launch(scheduler.planned(), sizes, reads, writes, updates)
+
+    def share(self, tile: WorkTile, consumer: Index) -> tuple[Index, Index]:
+        """A consumer's head, and how far into the tile its rows begin."""
+        stacked = self.scheduler.tile_rows == 64
+        return (
+            (tile.head_group * self.sizes.consumers + consumer, 0)
+            if stacked
+            else (tile.head_group, 64 * consumer)
+        )
+
+    def first_token(self, tile: WorkTile, consumer: Index) -> Index:
+        """The `TileScheduler.token` of a consumer's first row."""
+        return self.scheduler.token(tile, "q", tile.top + self.share(tile, consumer)[1])
+
+    def patch(self, tile: WorkTile, consumer: Index, step: Index, key: Index) -> Patch:
+        return Patch(tile, *self.share(tile, consumer), key, self.keys[step], consumer)
+
+    def queries_of(self, tile: WorkTile, consumer: Index) -> tuple[ptx.Place, Index]:
+        """Where a consumer's queries begin, and how many exist from there on."""
+        head, skip = self.share(tile, consumer)
+        return (tile.batch, tile.sequence.q.first + tile.top + skip, head), tile.existing - skip
+
+    def results_of(self, tile: WorkTile, consumer: Index) -> tuple[ptx.Place, Index]:
+        """The same, but for how many rows it writes."""
+        return self.queries_of(tile._replace(existing=tile.owned), consumer)
+
+    def keys_from(self, tile: WorkTile, key: Index) -> tuple[ptx.Place, Index]:
+        """Where one of the tile's keys lies, and how many exist from there on."""
+        kv = tile.sequence.kv
+        return (tile.batch, kv.first + key, self.scoring.kv_head(tile)), kv.stop - key
+
+    def extent_of_keys(self, tile: WorkTile, key: Index, masked: Any) -> ptx.Extent:
+        """Which rows to fetch of a block that is to be weighted."""
+        (_, _, kv_head), count = self.keys_from(tile, key)
+        group, count = (
+            self.q_gmem.shape[2] // self.k_gmem.shape[2],
+            count if self.scheduler.ragged("kv") else None,
+        )
+        return extents.of_keys(self.scheduler, tile, kv_head, group, key, count, masked)
+
+    def fetch_keys(self, step: Index, tile: WorkTile, key: Index, masked: Any, count: ptx.Extent) -> None:
+        """Fills a step's stage with the block that begins at `key`, and with its tables."""
+        stage = self.keys[step].acquire()
+        self.scoring.fetch(lambda consumer: self.patch(tile, consumer, step, key), masked)
+        if self.scoring.buffers:
+            stage.full.await_copies()
+        stage.fetch(self.k_gmem, self.keys_from(tile, key)[0], count)
+
+    def fetch_queries(self, number: Index, tile: WorkTile, *streams: tuple[Pipeline, Any]) -> None:
+        """Fills every consumer's stage, in each pipeline from its array."""
+
+        @pl.loop(0, self.sizes.consumers)
+        def _(consumer: Index) -> None:
+            place, count = self.queries_of(tile, consumer)
+            for pipeline, source in streams:
+                stage = pipeline[number * self.sizes.consumers + consumer].acquire()
+                stage.fetch(source, place, count if self.scheduler.ragged("q") else None)
+
+    def prefetch(self, tile: WorkTile, *sources: Any) -> None:
+        """Draws the tile's rows of each array into the L2 cache."""
+
+        @pl.loop(0, self.sizes.consumers)
+        def _(consumer: Index) -> None:
+            for source in sources:
+                ptx.prefetch_rows(source, self.queries_of(tile, consumer)[0], 64)
+
+
+@dataclasses.dataclass(frozen=True)
+class GradientKernel(QStationary):
+    """It holds the queries' dO too."""
+
+    d_out_gmem: Any
+    terms_gmem: Any
+    d_outs: Pipeline
+
+    @classmethod
+    def pipelines(cls, sizes: QueryTiles, k: Any, v: Any) -> dict[str, Stages]:
+        d_outs = Stages.of_matrices(sizes.stages[0] * sizes.consumers, 64, v.shape[-1], v.dtype, WARPGROUP)
+        return super().pipelines(sizes, k, v) | {"d_outs": d_outs}

@@ -1,0 +1,164 @@
+"""The second pass of selection attention's backward: dK and dV.
+
+A tile is one block of keys. The heads of the queries that chose it are gathered, 64 rows a step.
+"""
+
+import dataclasses
+import math
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxflash._base.indices import Index, ceil_divide, divide
+from jaxflash._core import softmax
+from jaxflash._core.block_range import BlockRange, SubRange
+from jaxflash._core.scores import Scorer, Scores
+from jaxflash._core.selection_lists import Choosers, choosers
+from jaxflash._core.seqlens import broadcast_index, entry
+from jaxflash._core.spec import Extras, Spec
+from jaxflash._kernels.hopper import ptx, tuning
+from jaxflash._kernels.hopper.bwd.dkv import OneGradientEach
+from jaxflash._kernels.hopper.pipeline import Stages
+from jaxflash._kernels.hopper.warp_specialized import Role
+from jaxflash._kernels.mosaic.pre_post import DELTA, ORIGIN, SHIFT
+from jaxflash._kernels.mosaic.tile_scheduler import NextWork, TileScheduler, WorkTile
+
+_SEEN = ORIGIN  # No query has an origin here. In its place stands how many of the tile's keys it sees.
+
+
+def key_pass(
+    spec: Spec, q: jax.Array, k: jax.Array, v: jax.Array, extras: Extras, d_out: jax.Array, terms: jax.Array
+) -> tuple[jax.Array, ...]:
+    assert spec.block_size is not None
+    (batch, q_rows, heads, _), (_, kv_rows, kv_heads, _) = q.shape, k.shape
+    sizes = _Dkv.choose(tuning.SELECTION_DKV, spec, k, v, extras)
+    scheduler = _BlockScheduler(
+        *(spec, extras._replace(selected=None), batch, q_rows, kv_rows),
+        side="kv",
+        tile_rows=spec.block_size,
+        block_rows=sizes.queries,
+        head_groups=kv_heads,
+        groups_per_kv_head=kv_heads,  # Every head's first blocks start first, since most queries choose those.
+        choosers=choosers(spec, extras, kv_rows),
+        group=heads // kv_heads,
+    )
+    reads = {"q_gmem": q, "k_gmem": k, "v_gmem": v, "d_out_gmem": d_out, "terms_gmem": terms}
+    writes = {f"d{name}_gmem": jax.ShapeDtypeStruct(x.shape, x.dtype) for name, x in (("k", k), ("v", v))}
+    return _Dkv.launch(scheduler.planned(), sizes, reads, writes)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class _BlockScheduler(TileScheduler):
+    """A tile's span counts the steps that its list takes."""
+
+    choosers: Choosers
+    group: int
+
+    @property
+    def uneven(self) -> bool:
+        return True
+
+    def list_of(self, tile: WorkTile) -> tuple[Index, Index]:
+        """Where the queries that chose a tile begin in `choosers`, and how many rows they make."""
+        number = self._first_list(tile.sequence, tile.sequence.kv.first) + divide(tile.top, self.tile_rows)[0]
+        begin, end = (
+            entry(
+                self.choosers.starts, tile.batch, tile.head_group, jnp.where(tile.existing > 0, number + i, 0)
+            )
+            for i in range(2)
+        )
+        return begin, (end - begin) * self.group
+
+    def _tile(self, work_index: Index, cursor: Any) -> WorkTile:
+        tile = super()._tile(work_index, cursor)
+        steps = jnp.maximum(ceil_divide(self.list_of(tile)[1], self.block_rows), 1)
+        return tile._replace(block_range=BlockRange(0, steps, 0, 0))
+
+
+@dataclasses.dataclass(frozen=True)
+class _Dkv(OneGradientEach):
+    name = "jaxflash_selection_dkv"
+    registers: ClassVar = {2: (56, 224)}
+    scheduler: _BlockScheduler
+
+    @classmethod
+    def pipelines(cls, sizes: tuning.KeyTiles, k: Any, v: Any) -> dict[str, Stages]:
+        pipelines = super().pipelines(sizes, k, v)
+        return pipelines | {name: pipelines[name].gathered() for name in ("queries", "d_outs")}
+
+    @classmethod
+    def roles(cls, sizes: Any) -> list[Role]:
+        """In the interpreter the producer stands for its whole warpgroup."""
+        consumers, producer = super().roles(sizes)
+        return [consumers, producer if ptx.is_interpreted() else producer._replace(beside="help_gather")]
+
+    @property
+    def heads(self) -> int:
+        """As far as steps are counted."""
+        return 1
+
+    def produce(self, producer: Index) -> None:
+        def fetch(number: Index, tile: WorkTile, next_work: NextWork, first: Index) -> tuple[Index, Index]:
+            place = tile.batch, tile.sequence.kv.first + tile.top, tile.head_group
+            count = jnp.where(self.scheduler.list_of(tile)[1] > 0, tile.existing, 0)  # Or it may hold NaN.
+            self.keys[number].acquire().fetch(self.k_gmem, place, count)
+            self.values[number].acquire().fetch(self.v_gmem, place, count)
+            return next_work.during(tile.block_range.blocks, *self.gathering(tile, first))[
+                0
+            ], first + tile.block_range.blocks
+
+        self.schedule_tiles(fetch, jnp.int32(0))
+
+    def help_gather(self, _: Index) -> None:
+        def gather(number: Index, first: Index, end: Index) -> None:
+            lax.fori_loop(0, end - first, *self.gathering(self.tile(number), first))
+
+        self.each_tile(gather)
+
+    def gathering(self, tile: WorkTile, first: Index) -> tuple[Callable[[Index, Index], Index], Index]:
+        """The body and the start of a loop over a tile's steps. It looks up each query one step ahead."""
+        scheduler, height = self.scheduler, self.sizes.queries
+        (begin, rows), lists = scheduler.list_of(tile), scheduler.choosers.queries
+        lists = lists.at[broadcast_index(lists, tile.batch, tile.head_group)]
+
+        def query_of(visit: Index) -> Index:
+            row = visit * height + ptx.own_row(height)
+            return ptx.look_up(lists, begin + divide(row, scheduler.group)[0], row < rows)
+
+        def step(visit: Index, query: Index) -> Index:
+            following = query_of(visit + 1)
+            head = (
+                tile.head_group * scheduler.group
+                + divide(visit * height + ptx.own_row(height), scheduler.group)[1]
+            )
+            flat = jnp.where(query < 0, -1, scheduler.token(tile, "q", query) * self.q_gmem.shape[2] + head)
+            stage, terms = self.queries[first + visit].acquire(), self.terms[first + visit].ref
+            for i, fill in ((SHIFT, -math.inf), (DELTA, 0.0)):
+                ptx.gather_entries(terms.at[i], self.terms_gmem.at[0, i], flat, fill)
+            if scheduler.spec.causal:
+                ptx.store_entries(terms.at[_SEEN], jnp.float32(tile.sequence.keys_seen(query)[1] - tile.top))
+            index = tile.sequence.q.first, query, head
+            stage.gather(self.q_gmem.at[tile.batch], *index)
+            self.d_outs[first + visit].acquire().gather(self.d_out_gmem.at[tile.batch], *index)
+            return following
+
+        return step, query_of(0)
+
+    def score_steps(
+        self, number: Index, holder: Index, sub_range: SubRange, end: Index
+    ) -> Callable[..., Any]:
+        """Spare rows of a tile need no mask: they spoil only their own gradients, which are not stored."""
+        scorer = self.scorer(number)
+
+        def score(step: Index, qk: jax.Array) -> tuple[Scorer, Scores]:
+            def hide(scores: jax.Array) -> jax.Array:
+                key = softmax.across(ptx.row_index().astype(jnp.float32), scores)
+                return jnp.where(key < self.term(step, _SEEN)(), scores, -jnp.inf)
+
+            return scorer, scorer.scores(qk, None, hide if self.scheduler.spec.causal else lambda x: x)
+
+        return score

@@ -1,0 +1,85 @@
+"""Merges the partial results of the sequences whose keys were split."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+
+from jaxflash._base.dynamic_size import capped, least
+from jaxflash._base.indices import Index, ceil_divide, divide
+from jaxflash._core import softmax
+from jaxflash._kernels.hopper import ptx, tuning
+from jaxflash._kernels.hopper.split_kv.scheduler import Entry, SplitScheduler
+from jaxflash._kernels.mosaic.launch import Launch
+
+# The output `[rows, v_dim]`, then its `statistics`, each `[rows]`. Partial ones have a `SoftmaxStats` for those.
+type Results = tuple[Any, ...]
+
+
+def merge(scheduler: SplitScheduler, table: jax.Array, partials: Results, results: Results) -> Results:
+    """Fills in the rows of `results` that the forward has left to it."""
+    most = pl.cdiv(results[1].size, 64) + scheduler.splitting.count
+    grid = least(most * (scheduler.v_dim // scheduler.patch_width), tuning.MERGE_BLOCKS * scheduler.grid)
+    operands = scheduler, table, partials, grid
+    return Launch("jaxflash_combine", _merge, operands, updates=results, grid=grid).run()[0]
+
+
+def _merge(operands: Any, results: Results, _: Any) -> None:
+    scheduler, table, partials, grid = operands
+
+    def more(carry: tuple[Index, Index, Entry]) -> jax.Array:
+        return carry[1] < scheduler.splitting.count
+
+    def one(carry: tuple[Index, Index, Entry]) -> tuple[Index, Index, Entry]:
+        patch, number, entry = carry
+        _merge_patch(scheduler, number, entry, patch - entry.patch, partials, results)
+        return patch + grid, *Entry.find(table, "patch", patch + grid)
+
+    first = jnp.int32(lax.axis_index("cta"))
+    lax.while_loop(more, one, (first, *Entry.find(table, "patch", first)))
+
+
+def _merge_patch(
+    scheduler: SplitScheduler, number: Index, entry: Entry, patch: Index, partials: Results, results: Results
+) -> None:
+    splitting, width, base = scheduler.splitting, scheduler.patch_width, softmax.base_for(scheduler.extras)
+    batch, sequence = splitting.sequence(number)
+    run, place = divide(patch, scheduler.v_dim // width)
+    rows, top, columns = sequence.q.count * splitting.heads, 64 * run, pl.ds(place * width, width)
+    count = jnp.where((entry.splits > 1) & (top >= 0), rows - top, 0)
+    together = capped(splitting.most_splits, tuning.MERGE_SPLITS)
+
+    def load(split: Index) -> tuple[jax.Array, ...]:
+        where = entry.partial + split * rows + top, jnp.where(split < entry.splits, count, 0)
+        row_max, row_sum = (ptx.load_column(x, *where) for x in partials[1])
+        out = ptx.load_rows(partials[0].at[:, columns], *where)
+        return out, row_max, row_sum
+
+    def add(i: Index, state: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+        out, old_max, row_sum = state
+        splits = [i * together + j for j in range(together)]
+        parts, maxima, row_sums = zip(*map(load, splits), strict=True)
+        maxima = tuple(
+            jnp.where(split < entry.splits, x, -jnp.inf) for split, x in zip(splits, maxima, strict=True)
+        )
+        row_max = functools.reduce(jnp.maximum, maxima, old_max)
+        rescale, *weights = (base.exp(x - softmax.finite(row_max)) for x in (old_max, *maxima))
+        weights = list(map(jnp.multiply, weights, row_sums))
+        out = sum(
+            (x * softmax.across(w, x) for x, w in zip(parts, weights, strict=True)),
+            out * softmax.across(rescale, out),
+        )
+        return out, row_max, sum(weights, row_sum * rescale)
+
+    empty = ptx.zeros(64, width), ptx.zeros(64) - jnp.inf, ptx.zeros(64)
+    out, row_max, row_sum = lax.fori_loop(0, ceil_divide(entry.splits, together), add, empty)
+    factor, stats = base.conclude(row_max, row_sum)
+    first = (batch * scheduler.q_rows + sequence.q.first) * splitting.heads + top
+    ptx.store_rows(
+        results[0].at[:, columns], first, count, (out * softmax.across(factor, out)).astype(results[0].dtype)
+    )
+    for target, column in zip(results[1:], base.statistics(stats, len(results) > 2), strict=True):
+        ptx.store_column(target, first, jnp.where(place == 0, count, 0), column)

@@ -1,0 +1,184 @@
+"""The forward for a paged cache, and for any call with few queries and many keys.
+
+Its consumers are the ordinary ones. But a tile holds a whole group of heads and may meet only a part of the
+keys, and the producer is a warpgroup that gathers row by row, so that a page may have any size. An fp8
+cache lands in pipelines of its own, from which further warpgroups widen it, or transpose V if Q is fp8 too.
+"""
+
+import dataclasses
+import math
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+
+from jaxflash._base.dynamic_size import Ramp
+from jaxflash._base.indices import Index, divide
+from jaxflash._core.seqlens import broadcast_index, entry
+from jaxflash._core.split_kv import Splitting
+from jaxflash._kernels.hopper import ptx, tuning
+from jaxflash._kernels.hopper.pipeline import WARPGROUP, Pipeline, Stages
+from jaxflash._kernels.hopper.split_kv.combine import merge
+from jaxflash._kernels.hopper.split_kv.packed_gqa import GroupKernel
+from jaxflash._kernels.hopper.split_kv.scheduler import SplitScheduler
+from jaxflash._kernels.hopper.warp_specialized import Role
+from jaxflash._kernels.mosaic.tile_scheduler import NextWork
+
+
+def split_forward(splitting: Splitting, q: jax.Array, k: jax.Array, v: jax.Array) -> tuple[jax.Array, ...]:
+    spec, extras = splitting.spec, splitting.extras
+    v_dim = spec.v_dim(v)
+    widened = [jax.ShapeDtypeStruct((*k.shape[:-1], dim), q.dtype) for dim in (k.shape[-1], v_dim)]
+    table = tuning.split_forward(few_rows=splitting.most_rows <= 64, q=q, k=k)
+    sizes = _SplitForward.choose(table, spec, widened[0], widened[1], extras)
+    scheduler = SplitScheduler.of(splitting, 64 * sizes.consumers, sizes.keys, v_dim)
+    reads = {"q_gmem": q, "k_gmem": k, "v_gmem": v}
+    reads["table_gmem"], counter = scheduler.tabulate(after=reads)
+    rows, partial_rows = math.prod(q.shape[:3]), splitting.partial_rows
+    writes: dict[str, Any] = {
+        "out_gmem": jax.ShapeDtypeStruct((rows, v_dim), spec.out_dtype),
+        "lse_gmem": jax.ShapeDtypeStruct((rows,), jnp.float32),
+    }
+    if spec.gives_lse_error(extras):
+        writes["lse_error_gmem"] = writes["lse_gmem"]
+    final = len(writes)
+    if partial_rows:
+        writes["partial_out_gmem"] = jax.ShapeDtypeStruct((partial_rows, v_dim), jnp.float32)
+        writes["partial_sums_gmem"] = (jax.ShapeDtypeStruct((partial_rows,), jnp.float32),) * 2
+    pipelines = _SplitForward.pipelines(sizes, *widened)
+    written = _SplitForward.launch(scheduler, sizes, reads, writes, pipelines=pipelines, counter=counter)
+    results, partials = written[:final], written[final:]
+    if splitting.most_splits > 1:
+        results = merge(scheduler, reads["table_gmem"], partials, results)
+    return tuple(x.reshape(*q.shape[:3], *x.shape[1:]) for x in results)
+
+
+@dataclasses.dataclass(frozen=True)
+class _SplitForward(GroupKernel):
+    name = "jaxflash_split_forward"
+    # For the producer, a consumer and a converter, by the number of consumers and of converters.
+    split_registers: ClassVar = {
+        (1, 0): (None, None, None),
+        (2, 0): (56, 224, None),
+        (1, 1): (96, 240, 160),
+        (1, 2): (64, 240, 96),
+        (2, 1): (40, 208, 56),
+    }
+    converting_warps = WARPGROUP
+    sizes: tuning.SplitTiles
+    table_gmem: Any
+    raw_keys: Pipeline | None = None
+
+    @classmethod
+    def pipelines(cls, sizes: Any, k: Any, v: Any) -> dict[str, Stages]:
+        pipelines = {
+            name: dataclasses.replace(x, writers=WARPGROUP)
+            for name, x in super().pipelines(sizes, k, v).items()
+        }
+        converted = () if not sizes.raw else ("keys", "values") if k.dtype.itemsize > 1 else ("values",)
+        pipelines |= {
+            name: pipelines[name].gathered()
+            for name in ("queries", "keys", "values")
+            if name not in converted
+        }
+        pipelines["present"] = Stages(sizes.raw + sizes.stages[1] + 1, (sizes.keys,), jnp.int8, WARPGROUP)
+        for name, x in (("raw_keys", k), ("raw_values", v)) if sizes.raw and k.dtype.itemsize > 1 else ():
+            pipelines[name] = Stages.of_matrices(
+                sizes.raw, sizes.keys, x.shape[-1], jnp.float8_e4m3fn, WARPGROUP, WARPGROUP
+            )
+        return pipelines
+
+    @classmethod
+    def roles(cls, sizes: Any) -> list[Role]:
+        producer, consumer, converter = cls.split_registers[sizes.consumers, sizes.converters]
+        return [
+            Role("consume", sizes.consumers, consumer),
+            Role("produce", 1, producer),
+            *([Role("convert_cache", sizes.converters, converter)] if sizes.raw else []),
+        ]
+
+    def produce(self, producer: Index) -> None:
+        """The first warp announces each tile, and then all four fetch it."""
+        leads = ptx.first_warp()
+
+        def schedule_tiles(number: Index, work_index: Index) -> None:
+            @pl.when(leads)
+            def _() -> None:
+                self.tiles[number].send(self.scheduler.tile(self.table_gmem, ptx.uniform(work_index)))
+
+        def one(number: Index, step: Index) -> Index:
+            work_index, step = self.fetch(number, NextWork(self.counter, jnp.int32(0), leads), step)
+            self.tiles[number].release()
+            schedule_tiles(number + 1, work_index)
+            return step
+
+        pl.when(leads)(lambda: self.tiles[0].send(self.scheduler.blank))
+        schedule_tiles(1, jnp.int32(lax.axis_index("cta")))
+        self.tiles[0].wait().release()
+        if not self.is_fp8:
+            nowhere = ptx.own_row(self.sizes.keys) | -1
+            (self.raw_values or self.values)[0].acquire().gather(self.v_gmem.at[0, :, 0], 0, nowhere)
+        self.consume_tiles(one, jnp.int32(0), first=1)
+
+    def fetch(self, number: Index, next_work: NextWork, first: Index) -> tuple[Index, Index]:
+        """Fetches a tile from step `first`. Returns the next ticket and the next step."""
+        tile, paging, sizes = self.tile(number), self.scheduler.spec.paging, self.sizes
+        blocks, origin = ptx.uniform(tile.block_range.blocks), tile.sequence.kv.first
+        (batch,) = broadcast_index(self.k_gmem, tile.batch)
+
+        def key_of(visit: Index) -> Index:
+            return self.scheduler.block_row(tile, tile.block_range.masked_first(visit)) + ptx.own_row(
+                sizes.keys
+            )
+
+        def page_of(visit: Index) -> Index:
+            """The page of this thread's key, or -1. A cache without pages is page 0."""
+            exists = key_of(visit) < tile.sequence.kv.stop
+            if paging is None:
+                return jnp.where(exists, 0, -1)
+            table, number = self.scheduler.extras.page_table, tile.sequence.number
+            if isinstance(table, Ramp):
+                return jnp.where(exists, entry(table, 0, number, 0), -1)
+            own = table.at[broadcast_index(table, tile.batch, number)]
+            return ptx.look_up(own, paging.column(key_of(visit)), exists)
+
+        def block(visit: Index, page: Index) -> Index:
+            step, following = first + visit, page_of(visit + 1)
+            keys = (self.raw_keys or self.keys)[step].acquire()
+            row = key_of(visit) | page if paging is None else paging.row(page, key_of(visit))
+            if paging is not None:
+                ptx.note_present(self.present[step].ref, row)
+            keys.gather(self.k_gmem.at[batch, :, tile.head_group], origin, row)
+            values = (self.raw_values or self.values)[step if self.is_fp8 else step + 1].acquire()
+            values.gather(
+                self.v_gmem.at[batch, :, tile.head_group], paging.first_value if paging else origin, row
+            )
+            if sizes.stages[0] == 1:  # Q must wait for the tile before to end, and must not hold up the rest.
+                pl.when(visit == 0)(lambda: self.gather_queries(number))
+            return following
+
+        page = page_of(0)
+        if sizes.stages[0] > 1:
+            self.gather_queries(number)
+        return next_work.during(blocks, block, page)[0], first + blocks
+
+    def gather_queries(self, number: Index) -> None:
+        @pl.loop(0, self.sizes.consumers)
+        def _(consumer: Index) -> None:
+            tile, row, group = self.tile(number), 64 * consumer + ptx.own_row(64), self.scheduler.group
+            first, spare = divide(tile.top, group)
+            token, member = divide(spare + row, group)
+            index = jnp.where(row < tile.existing, token, -1), tile.head_group * group + member
+            stage = self.q_stage(number, consumer).acquire()
+            stage.gather(self.q_gmem.at[tile.batch], tile.sequence.q.first + first, *index)
+
+    def convert_cache(self, converter: Index) -> None:
+        keys, values = (self.raw_keys, self.keys), (self.raw_values, self.values)
+        if self.is_fp8:
+            self.convert(values)
+        elif self.sizes.converters == 1:
+            self.convert(keys, values)
+        else:
+            lax.cond(converter == 0, lambda: self.convert(keys), lambda: self.convert(values))

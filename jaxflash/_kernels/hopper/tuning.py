@@ -1,0 +1,185 @@
+"""Tile sizes, pipeline depths and thresholds. This is the only tuning in the Hopper kernels.
+
+A call takes the first row that serves it and fits 226 KB of shared memory. A row that earlier ones
+would hide leaves more room for a bias or a mask. Tiles must leave 26 of a consumer's `registers` free.
+"""
+
+import dataclasses
+import math
+from typing import Any, ClassVar, NamedTuple
+
+from jaxflash._core.spec import Extras, Spec
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class QueryTiles:
+    """For a kernel that holds 64 queries in each consumer, and takes `keys` keys a step."""
+
+    consumers: int
+    keys: int
+    stages: tuple[int, int, int]  # For each consumer's Q, for K and for V.
+    raw: int = 0  # Stages for fp8 that has yet to be widened or transposed.
+    ping_pong: bool = False  # Whether the consumers take turns in fp8, as they always do in 16 bits.
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class SplitTiles(QueryTiles):
+    converters: int = 0  # Warpgroups that do so: one for K and V, or one for each.
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class KeyTiles:
+    """For a kernel that holds keys, and takes `queries` queries a step."""
+
+    queries: int
+    stages: tuple[int, int, int]  # For Q and dO, for K and for V.
+    tight: bool = False  # Registers are short, so nothing is loaded or started before it is needed.
+    split: bool = False  # The two consumers hold the same keys, and one gradient each.
+    consumers: ClassVar[int] = 2
+
+    @property
+    def holders(self) -> int:
+        """How many runs of 64 keys a tile has."""
+        return 1 if self.split else 2
+
+
+class Row[T](NamedTuple):
+    """Serves head dims up to `dim` and `v_dim`, when a query sees at least `keys` keys."""
+
+    dim: int
+    v_dim: int
+    keys: int
+    tiles: T
+
+
+FORWARD = [
+    Row(64, 64, 768, QueryTiles(consumers=4, keys=64, stages=(2, 4, 4))),
+    Row(64, 64, 0, QueryTiles(consumers=2, keys=128, stages=(2, 4, 4))),
+    Row(96, 96, 1536, QueryTiles(consumers=3, keys=96, stages=(1, 3, 3))),
+    Row(128, 128, 3072, QueryTiles(consumers=3, keys=64, stages=(2, 3, 3))),
+    Row(128, 128, 3072, QueryTiles(consumers=3, keys=64, stages=(1, 3, 3))),
+    Row(128, 128, 0, QueryTiles(consumers=2, keys=128, stages=(2, 3, 2))),
+    Row(192, 128, 0, QueryTiles(consumers=2, keys=128, stages=(1, 2, 2))),
+    Row(128, 128, 0, QueryTiles(consumers=2, keys=64, stages=(2, 3, 3))),
+    Row(256, 256, 0, QueryTiles(consumers=2, keys=64, stages=(1, 3, 2))),
+    Row(256, 256, 0, QueryTiles(consumers=2, keys=64, stages=(1, 2, 2))),
+    Row(256, 256, 0, QueryTiles(consumers=2, keys=32, stages=(1, 2, 2))),
+]
+FP8_FORWARD = [
+    Row(128, 128, 3072, QueryTiles(consumers=2, keys=256, stages=(2, 2, 3), raw=1, ping_pong=True)),
+    Row(128, 128, 0, QueryTiles(consumers=3, keys=128, stages=(2, 3, 3), raw=3)),
+    Row(256, 128, 0, QueryTiles(consumers=3, keys=128, stages=(1, 2, 2), raw=2)),
+    Row(256, 256, 0, QueryTiles(consumers=2, keys=128, stages=(1, 2, 3), raw=1)),
+    Row(256, 256, 0, QueryTiles(consumers=2, keys=64, stages=(1, 2, 1), raw=2)),
+]
+# A sequence must get the same bits from decode and from prefill, so both take as many keys a step.
+DECODE = [
+    Row(64, 64, 0, SplitTiles(consumers=1, keys=128, stages=(2, 4, 4))),
+    Row(128, 128, 0, SplitTiles(consumers=1, keys=128, stages=(2, 2, 2))),
+    Row(256, 256, 0, SplitTiles(consumers=1, keys=64, stages=(2, 2, 2))),
+]
+PREFILL = [
+    Row(64, 64, 0, SplitTiles(consumers=2, keys=128, stages=(2, 4, 4))),
+    Row(128, 128, 0, SplitTiles(consumers=2, keys=128, stages=(2, 2, 3))),
+    Row(256, 256, 0, SplitTiles(consumers=2, keys=64, stages=(1, 2, 3))),
+]
+WIDENED_DECODE = [
+    Row(128, 128, 0, SplitTiles(consumers=1, keys=128, stages=(1, 2, 2), raw=2, converters=2)),
+    Row(256, 256, 0, SplitTiles(consumers=1, keys=64, stages=(1, 2, 2), raw=2, converters=1)),
+]
+WIDENED_PREFILL = [
+    Row(128, 128, 0, SplitTiles(consumers=2, keys=128, stages=(1, 2, 2), raw=2, converters=1)),
+    WIDENED_DECODE[1],  # With four warpgroups, ptxas refuses a matmul that is 256 wide.
+]
+FP8_DECODE = [
+    Row(128, 128, 0, SplitTiles(consumers=1, keys=128, stages=(2, 4, 2), raw=4, converters=1)),
+    Row(256, 256, 0, SplitTiles(consumers=1, keys=128, stages=(1, 2, 2), raw=2, converters=1)),
+]
+FP8_PREFILL = [
+    Row(256, 128, 0, SplitTiles(consumers=2, keys=128, stages=(1, 3, 2), raw=3, converters=1)),
+    FP8_DECODE[1],
+]
+FUSED_BACKWARD: list[Row[KeyTiles | None]] = [
+    Row(64, 64, 768, KeyTiles(queries=128, stages=(3, 2, 1), tight=True)),
+    Row(64, 128, 0, None),  # dQ would be too narrow to share out.
+    Row(128, 128, 1536, KeyTiles(queries=64, stages=(2, 2, 1))),
+    Row(128, 128, 1536, KeyTiles(queries=64, stages=(2, 1, 1))),
+    Row(256, 256, 0, None),
+]
+# The centred keys take the room of K's second stage.
+CENTRED_FUSED_BACKWARD = [
+    row._replace(tiles=row.tiles and dataclasses.replace(row.tiles, stages=(row.tiles.stages[0], 1, 1)))
+    for row in FUSED_BACKWARD
+]
+DQ = [
+    Row(64, 64, 0, QueryTiles(consumers=3, keys=64, stages=(2, 4, 4))),
+    Row(128, 128, 768, QueryTiles(consumers=2, keys=128, stages=(1, 3, 2))),
+    Row(128, 128, 768, QueryTiles(consumers=2, keys=128, stages=(1, 2, 2))),
+    Row(128, 128, 0, QueryTiles(consumers=2, keys=64, stages=(2, 3, 3))),
+    Row(192, 128, 0, QueryTiles(consumers=2, keys=64, stages=(1, 3, 3))),
+    Row(256, 256, 0, QueryTiles(consumers=2, keys=64, stages=(1, 2, 1))),
+    Row(256, 256, 0, QueryTiles(consumers=2, keys=32, stages=(1, 2, 1))),
+    Row(256, 256, 0, QueryTiles(consumers=2, keys=32, stages=(1, 1, 1))),
+]
+DKV = [
+    Row(64, 64, 0, KeyTiles(queries=64, stages=(4, 2, 2))),
+    Row(128, 128, 0, KeyTiles(queries=64, stages=(3, 2, 1))),
+    Row(192, 128, 0, KeyTiles(queries=64, stages=(3, 1, 1), tight=True)),
+    Row(256, 256, 0, KeyTiles(queries=64, stages=(2, 1, 1), split=True)),
+    Row(256, 256, 0, KeyTiles(queries=32, stages=(2, 1, 1), split=True)),
+]
+DBIAS = [
+    Row(128, 128, 0, QueryTiles(consumers=2, keys=64, stages=(2, 2, 1))),
+    Row(256, 256, 0, QueryTiles(consumers=2, keys=64, stages=(1, 1, 1))),
+    Row(256, 256, 0, QueryTiles(consumers=2, keys=32, stages=(1, 1, 1))),
+]
+SELECTION_FORWARD = [
+    Row(128, 128, 0, QueryTiles(consumers=3, keys=64, stages=(1, 5, 6))),
+    Row(192, 128, 0, QueryTiles(consumers=3, keys=64, stages=(1, 3, 4))),
+    Row(256, 256, 0, QueryTiles(consumers=2, keys=64, stages=(1, 2, 3))),
+]
+SELECTION_DQ = [
+    Row(128, 128, 0, QueryTiles(consumers=3, keys=64, stages=(1, 4, 4))),
+    Row(192, 128, 0, QueryTiles(consumers=2, keys=64, stages=(1, 4, 3))),
+    Row(256, 256, 0, QueryTiles(consumers=2, keys=32, stages=(1, 3, 3))),
+]
+SELECTION_DKV = [
+    Row(128, 128, 0, KeyTiles(queries=64, stages=(5, 1, 1), split=True)),
+    Row(256, 256, 0, KeyTiles(queries=64, stages=(2, 1, 1), split=True)),
+]
+
+FUSED_BACKWARD_GROUP = 4  # The largest group of heads whose sum of dQ stays in the L2 cache.
+SPARSE_KEYS = 1024  # A guess at how many keys a mask or a document leaves a query.
+FUNCTION_KEYS = 2048  # The same for a mask function.
+BIAS_WAVES = 4  # Of cells, below which their sums are split.
+LEAST_WAVES = 1.8  # Of key tiles, below which a group is split. A causal tile costs up to twice the mean.
+MERGE_BLOCKS = 4  # On each multiprocessor.
+MERGE_SPLITS = 8  # That a block loads at once.
+LATE_WAVES = 2  # Of tiles, that are reordered so that a call ends on cheap ones.
+BAND = 8  # Those go in bands of an eighth of a sequence's tiles, and of at most eight.
+
+
+def look_up[T](table: list[Row[T]], spec: Spec, k: Any, v: Any, extras: Extras) -> list[T]:
+    """The tiles of the rows that serve a call, best first."""
+    keys = min(
+        _keys_seen(spec, k.shape[1] / extras.sequences), SPARSE_KEYS if extras.hides_by_tables else math.inf
+    )
+    dim = k.shape[-1]
+    if spec.learned_arrays:  # Their sums need the registers that small tiles leave.
+        dim, keys = max(dim, 128), 0
+    return [r.tiles for r in table if dim <= r.dim and v.shape[-1] <= r.v_dim and keys >= r.keys]
+
+
+def split_forward(few_rows: bool, q: Any, k: Any) -> list[Row[SplitTiles]]:
+    """`few_rows` means that no sequence has more than one consumer takes."""
+    if k.dtype != q.dtype:
+        return WIDENED_DECODE if few_rows else WIDENED_PREFILL
+    return ((PREFILL, DECODE), (FP8_PREFILL, FP8_DECODE))[q.dtype.itemsize == 1][few_rows]
+
+
+def _keys_seen(spec: Spec, length: float) -> float:
+    """A guess at how many keys a query sees, from what is known without reading the lengths."""
+    left, right = (math.inf if x is None else x for x in (spec.window_left, spec.window_right))
+    if spec.mask_function is not None:
+        return min(length / 2, left, FUNCTION_KEYS)
+    return min(length / 2, left) if spec.causal else min(length, left + right)

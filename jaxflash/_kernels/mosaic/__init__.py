@@ -1,0 +1,1 @@
+"""What every generation of Mosaic GPU kernels shares. Nothing here imports a kernel set."""

@@ -1,0 +1,157 @@
+"""`block_lists.py` as kernels, for launchers that have no XLA. A warp takes a block, and then a tile.
+
+Each row of a mask must begin at a multiple of 16 bytes.
+"""
+
+import functools
+import math
+from typing import Any, Literal, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.experimental import pallas as pl
+
+from jaxflash._base.broadcast import entry_of
+from jaxflash._base.dynamic_size import greatest, is_single
+from jaxflash._base.indices import Index, ceil_divide, divide, unravel
+from jaxflash._core import block_lists
+from jaxflash._core.block_lists import BlockLists, Coverage
+from jaxflash._core.seqlens import entry, read_sequence
+from jaxflash._core.spec import TABLES, Extras, Spec
+from jaxflash._kernels.hopper import ptx
+from jaxflash._kernels.mosaic.launch import Launch
+
+_WARPS, _LANES = 4, 32
+_TOGETHER = 4  # Loads that each lane has under way.
+_INT32 = np.iinfo(np.int32)
+
+
+class _Listing(NamedTuple):
+    """`summaries` has those of the mask and of the two sides' ids, by their names."""
+
+    spec: Spec
+    extras: Extras
+    rows: tuple[Index, Index]
+    sizes: tuple[int, int]
+    side: Literal["q", "kv"]
+    summaries: dict[str, Any]
+
+    @property
+    def shifted(self) -> bool:
+        return self.extras.kv_starts is not None
+
+
+def list_blocks(
+    spec: Spec,
+    extras: Extras,
+    rows: tuple[int, int],
+    sizes: tuple[int, int],
+    side: Literal["q", "kv"],
+    lanes: int,
+) -> BlockLists:
+    """As `block_lists.list_blocks`, with `from_kv_start`."""
+    tables = {name: x.data for name in TABLES[1:] if (x := getattr(extras, name)) is not None}
+    summaries = {name: _summarise(x, (max(x.shape[1] // lanes, 1), *sizes)) for name, x in tables.items()}
+    listing = _Listing(spec, extras._replace(**dict.fromkeys(TABLES)), rows, sizes, side, summaries)
+    lengths = extras.q_lengths, extras.kv_lengths, extras.kv_starts, extras.q_offset
+    varying = [x for x in (*summaries.values(), *lengths) if x is not None]
+    planes = greatest(*(x.shape[0] for x in varying)), max(x.shape[1] for x in summaries.values())
+    runs = pl.cdiv(rows[0], sizes[0]), pl.cdiv(rows[1], sizes[1]) + listing.shifted
+    tiles, blocks = runs if side == "q" else runs[::-1]
+    writes = BlockLists(*(jax.ShapeDtypeStruct((*planes, tiles, n), jnp.int32) for n in (blocks, 2)))
+    grid = pl.cdiv(math.prod(planes) * tiles, _WARPS)
+    return Launch("jaxflash_lists", _list, listing, writes, grid=grid).run()[1]
+
+
+def _own(shape: tuple[Index, ...]) -> tuple[list[Index], Index]:
+    """This warp's index in an array, and this thread's lane. Spare warps repeat the last one's work."""
+    warp, lane = divide(ptx.threads()[0], _LANES)
+    return unravel(jnp.minimum(lax.axis_index("cta") * _WARPS + warp, math.prod(shape) - 1), shape), lane
+
+
+def _summarise(table: Any, window: tuple[int, ...]) -> Any:
+    """For each window of heads, queries and keys: its least and greatest value, and the set modulo 32."""
+    window = tuple(1 if is_single(size) else n for size, n in zip(table.shape[1:], window, strict=True))
+    shape = table.shape[0], *map(pl.cdiv, table.shape[1:], window)
+    writes, grid = jax.ShapeDtypeStruct((*shape, 4), jnp.int32), pl.cdiv(math.prod(shape), _WARPS)
+    return Launch("jaxflash_summaries", _summary, (table, window), writes, grid=grid).run()[1]
+
+
+def _summary(operands: Any, _: Any, summaries: Any) -> None:
+    (table, window), (own, lane) = operands, _own(summaries.shape[:4])
+    step = 16 if table.dtype.itemsize == 1 and window[2] > 1 else 1
+    steps, sizes = (*window[:2], window[2] // step), table.shape[1:]
+
+    def take(turn: Index, state: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+        low, high, residues = state
+        for i in range(_TOGETHER):
+            *within, column = unravel((turn * _TOGETHER + i) * _LANES + lane, steps)
+            places = zip(own[1:], window, (*within, column * step), sizes, strict=True)
+            *index, column = own[0], *(jnp.minimum(n * size + j, end - 1) for n, size, j, end in places)
+            if step > 1:
+                least, most = ptx.range_of_flags(table.at[*index, pl.ds(column & -step, step)])
+            else:
+                least = most = table[*index, column].astype(jnp.int32)
+            low, high = jnp.minimum(low, least), jnp.maximum(high, most)
+            residues |= block_lists.residue(most)
+        return low, high, residues
+
+    neutral = tuple(map(jnp.int32, (_INT32.max, _INT32.min, 0)))
+    state = lax.fori_loop(0, pl.cdiv(math.prod(steps), _TOGETHER * _LANES), take, neutral)
+    ptx.store_record(summaries.at[*own], (*map(ptx.over_lanes, ("min", "max", "or"), state), jnp.int32(0)))
+
+
+def _list(listing: _Listing, _: Any, lists: BlockLists) -> None:
+    (batch, plane, tile), lane = _own(lists.rows.shape[:3])
+    sequence, sizes = read_sequence(listing.spec, listing.extras, batch, 0, *listing.rows), listing.sizes
+    blocks, order = lists.rows.shape[3], 1 if listing.side == "q" else -1
+    back = ceil_divide(sequence.kv.start, sizes[1]) * sizes[1] - sequence.kv.start
+
+    def by_tables(q_run: Index, kv_run: Index) -> list[Coverage]:
+        index = plane, q_run, jnp.clip(kv_run, 0, ceil_divide(listing.rows[1], sizes[1]) - 1)
+        found = {
+            name: [entry(x, entry_of(x, batch), *index, i) for i in range(3)]
+            for name, x in listing.summaries.items()
+        }
+        verdicts = []
+        if mask := found.pop("mask", None):
+            verdicts.append(Coverage(mask[0] | mask[1] != 0, mask[0] > 0))
+        if found:
+            verdicts.append(block_lists.of_ids(found["q_segment_ids"], found["kv_segment_ids"]))
+        return verdicts
+
+    def judge(block: Index) -> tuple[Index, jax.Array, jax.Array]:
+        """The block's first row, and 1 or 0 for whether it is masked and for whether it is clear."""
+        q_run, kv_run = (tile, jnp.minimum(block, blocks - 1))[::order]
+        top, left = q_run * sizes[0], kv_run * sizes[1] - back
+        some, every = block_lists.all_of(by_tables(q_run, kv_run))
+        if listing.shifted:
+            before = block_lists.all_of(by_tables(q_run, kv_run - 1))
+            some, every = some | before.some, every & before.every
+        band = block_lists.of_band(sequence, top, left, sizes)
+        some, every = some & band.some & (block < blocks), every & band.every
+        masked, clear = (jnp.where(some & x, 1, 0) for x in (~every, every))
+        return jnp.maximum((top, left)[::order][1], 0), masked, clear
+
+    def judged(turn: Index) -> list[Any]:
+        return [judge((turn * _TOGETHER + i) * _LANES + lane) for i in range(_TOGETHER)]
+
+    def count(turn: Index, total: Index) -> Index:
+        return functools.reduce(jnp.add, (masked for _, masked, _ in judged(turn)), total)
+
+    def place(turn: Index, ends: tuple[Index, Index]) -> tuple[Index, Index]:
+        for row, masked, clear in judged(turn):
+            before, total = ptx.running_sum(masked + (clear << 16))
+            visit = jnp.where(masked > 0, ends[0] + (before & 0xFFFF), ends[1] + (before >> 16))
+            ptx.store_value(lists.rows, (batch, plane, tile, visit), row, masked + clear > 0)
+            ends = ends[0] + (total & 0xFFFF), ends[1] + (total >> 16)
+        return ends
+
+    turns = ceil_divide(blocks, _TOGETHER * _LANES)
+    masked = ptx.over_lanes("add", lax.fori_loop(0, turns, count, jnp.int32(0)))
+    _, total = lax.fori_loop(0, turns, place, (jnp.int32(0), masked))
+    stop = (sequence.q, sequence.kv)[::order][1].stop
+    ptx.store_value(lists.rows, (batch, plane, tile, 0), jnp.int32(stop), total == 0)
+    ptx.store_value(lists.counts, (batch, plane, tile, lane), jnp.where(lane == 0, total, masked), lane < 2)

@@ -1,0 +1,103 @@
+"""How the sequence of kernels reaches a GPU: through XLA, or through a launcher that another framework sets.
+
+Between launches, host code only reads shapes and reshapes. So it serves any kind of array.
+"""
+
+import contextvars
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar, NamedTuple, Protocol
+
+import jax
+import numpy as np
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from jaxflash._core.spec import Spec
+from jaxflash._kernels import devices
+from jaxflash._kernels.hopper import ptx
+
+_COMPILER_PARAMS = plgpu.CompilerParams(
+    approx_math=True,
+    unsafe_no_auto_barriers=True,
+    reduction_scratch_bytes=0,
+    lowering_semantics=plgpu.LoweringSemantics.Lane,
+)
+
+
+class Launch(NamedTuple):
+    """A kernel in which each block runs `body(operands, updates, writes, *scratch)`, with refs for arrays.
+
+    `body` closes over nothing, so the leaves of this record are all that tells one kernel from another.
+
+    Attributes:
+        operands: a pytree of arrays to read, sizes, and anything else that is hashable.
+        writes: a pytree of the types of new arrays.
+        updates: a pytree of arrays to change in place.
+        grid: how many blocks there are, along the axis "cta". None means one, and no such axis.
+        warpgroups: likewise for each block, along the axis "warpgroup".
+        after: arrays that it does not read. They keep XLA from sharing its results among several calls.
+    """
+
+    name: str
+    body: Callable[..., None]
+    operands: Any
+    writes: Any = ()
+    updates: Any = ()
+    grid: int | None = None
+    warpgroups: int | None = None
+    scratch: Sequence[Any] = ()
+    after: Any = ()
+
+    def run(self) -> tuple[Any, Any]:
+        """Returns the updated arrays, and the written ones."""
+        return launcher.get().run(self)
+
+
+class Launcher(Protocol):
+    has_xla: ClassVar[bool]  # Whether plain JAX can run between the kernels.
+
+    @property
+    def num_sms(self) -> int: ...
+
+    def run(self, launch: Launch) -> tuple[Any, Any]: ...
+
+
+class ThroughXla:
+    has_xla: ClassVar[bool] = True
+
+    @property
+    def num_sms(self) -> int:
+        """The interpreter runs blocks one after another, and has no atomics."""
+        return 1 if ptx.is_interpreted() else devices.num_sms("cuda")
+
+    def run(self, launch: Launch) -> tuple[Any, Any]:
+        operands, tree = jax.tree.flatten(launch.operands)
+        writes, results = jax.tree.flatten(launch.writes)
+        arrays = {i: x for i, x in enumerate(operands) if isinstance(x, jax.Array | np.ndarray)}
+
+        def body(arrays: dict[int, Any], updates: Any, _: Any, *refs: Any) -> None:
+            on_refs = jax.tree.unflatten(tree, [arrays.get(i, x) for i, x in enumerate(operands)])
+            launch.body(
+                on_refs, updates, jax.tree.unflatten(results, refs[: len(writes)]), *refs[len(writes) :]
+            )
+
+        updates = jax.tree.map(jax.new_ref, launch.updates)
+        written = plgpu.kernel(
+            body,
+            out_type=writes,
+            scratch_types=launch.scratch,
+            grid=() if launch.grid is None else (launch.grid,),
+            grid_names=() if launch.grid is None else ("cta",),
+            num_threads=launch.warpgroups,
+            thread_name=None if launch.warpgroups is None else "warpgroup",
+            kernel_name=launch.name,
+            compiler_params=_COMPILER_PARAMS,
+        )(arrays, updates, launch.after)
+        return jax.tree.map(jax.freeze, updates), jax.tree.unflatten(results, written)
+
+
+launcher: contextvars.ContextVar[Launcher] = contextvars.ContextVar("launcher", default=ThroughXla())  # noqa: B039
+
+
+def usable_sms(spec: Spec) -> int:
+    """How many a call may use."""
+    return spec.usable(launcher.get().num_sms)

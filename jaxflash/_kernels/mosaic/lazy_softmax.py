@@ -1,0 +1,99 @@
+"""The softmax of one block of scores, with and without a fresh row maximum.
+
+An online softmax subtracts the maximum only to keep the weights in range, and any nearby number
+does that as well. So interior blocks reuse the maximum of the blocks before them, which saves finding
+a new one and rescaling the output: two fifths of the loop's instructions. The block's sums, which are
+needed anyway, show when a score has outgrown that maximum, and only then is the block repaired.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxflash._base.indices import Index
+from jaxflash._core import softmax
+from jaxflash._core.scores import Scorer, Scores
+from jaxflash._core.spec import Extras, Spec
+from jaxflash._kernels.hopper import ptx
+
+# A key that outweighs the others by more than this decides its row to the last bit, in fp16 too, and its
+# weight must then be exactly 1, as in an ordinary softmax. The limit also keeps weights in fp16's range.
+_LIMIT = 2.0**12
+_OVERFLOW = 2.0**120
+
+
+def may_reuse_max(spec: Spec, extras: Extras) -> bool:
+    """Not where scores are expected to outgrow it: with a bias, or as ALiBi nears the query's position.
+
+    A score function is taken to be like ALiBi, and a mask function to have an edge there, as `causal` has.
+    """
+    by_distance = extras.alibi_slopes is not None or spec.score_function is not None
+    return extras.bias is None and (not by_distance or spec.causal or spec.mask_function is not None)
+
+
+def partial_row_sums(tile: jax.Array) -> jax.Array:
+    """Each row's sum in 8 parts, two a thread, which takes no shuffle."""
+    return functools.reduce(jnp.add, [tile[:, i : i + 8] for i in range(0, tile.shape[1], 8)])
+
+
+def _powers(scores: Scores, shift: jax.Array) -> jax.Array:
+    return scores.base.exp(scores.values * scores.factor - softmax.across(shift, scores.values))
+
+
+class Weights(NamedTuple):
+    """`values = exp(scores - row_max)`, and their `partial_row_sums`."""
+
+    values: jax.Array
+    sums: jax.Array
+    row_max: jax.Array
+
+    @staticmethod
+    def _of(values: jax.Array, row_max: jax.Array) -> "Weights":
+        return Weights(values, partial_row_sums(values), row_max)
+
+    @staticmethod
+    def online(scores: Scores, row_max: jax.Array) -> tuple["Weights", jax.Array]:
+        """Under the rows' new maximum. Also returns the factor by which all before must shrink."""
+        new_max = jnp.maximum(row_max, scores.values.max(axis=1) * scores.factor)
+        return Weights.exactly_under(scores, new_max), scores.base.exp(row_max - softmax.finite(new_max))
+
+    @staticmethod
+    def exactly_under(scores: Scores, row_max: jax.Array) -> "Weights":
+        """Under a `row_max` that no score exceeds, however large."""
+        values, shift = scores.values, softmax.finite(row_max)
+        if not scores.ends_in_sum:
+            values, shift = ptx.from_row_origins(values, shift, scores.factor), softmax.split_shift(shift)[1]
+        return Weights._of(_powers(scores._replace(values=values), shift), row_max)
+
+    @staticmethod
+    def under(scores: Scores, row_max: jax.Array) -> "Weights":
+        """Under the old maximum. They hold only if they have not `outgrown` it."""
+        return Weights._of(_powers(scores, row_max), row_max)
+
+    def dropped(self, scorer: Scorer) -> "Weights":
+        """The sums stay as they are. The barrier keeps LLVM from rounding first, which costs more."""
+        if scorer.seeds is None:
+            return self
+        return self._replace(values=lax.optimization_barrier(scorer.dropped(self.values)))
+
+    def outgrown(self, consumer: Index, large: jax.Array, limit: float = _LIMIT) -> jax.Array:
+        """`large` is the maximum's `any_large`. That makes it an origin, which `under` ignores."""
+        return ptx.any_above(self.sums, limit, consumer, large)
+
+    def repaired(
+        self, consumer: Index, base: softmax.Base, rescore: Callable[[], Scores]
+    ) -> tuple["Weights", jax.Array]:
+        """What `online` would have returned. Only an overflow or an origin needs the scores again."""
+
+        def renormalise() -> tuple[Weights, jax.Array]:
+            largest = jnp.maximum(self.values.max(axis=1), 1.0)
+            rescale = 1 / largest
+            values, sums = (x * softmax.across(rescale, x) for x in (self.values, self.sums))
+            return Weights(values, sums, self.row_max + base.log(largest)), rescale
+
+        overflowed = self.outgrown(consumer, ptx.any_large(self.row_max), _OVERFLOW)
+        return lax.cond(overflowed, lambda: Weights.online(rescore(), self.row_max), renormalise)

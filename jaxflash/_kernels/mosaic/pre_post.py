@@ -1,0 +1,131 @@
+"""The steps of the backward that treat each row by itself. They run at the speed of memory."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+
+from jaxflash._base.indices import Index, ceil_divide, divide
+from jaxflash._core import softmax
+from jaxflash._core.scores import Scores
+from jaxflash._core.seqlens import read_scale
+from jaxflash._core.spec import Extras, Saved, Spec
+from jaxflash._kernels.hopper import ptx
+from jaxflash._kernels.mosaic.launch import Launch
+
+SHIFT, DELTA, ORIGIN = range(3)  # A query's `row_terms`.
+
+
+def count_terms(saved: Saved) -> int:
+    return 2 + (saved.lse_error is not None)
+
+
+class RowTile(NamedTuple):
+    """64 rows of one head, of which `count` exist. `token` is the `TileScheduler.token` of the first."""
+
+    place: ptx.Place
+    token: Index
+    count: Index
+
+    @property
+    def head(self) -> Index:
+        return self.place[2]
+
+    def of(self, ref: Any) -> tuple[Any, Index, Index]:
+        """The arguments that load or store these rows of `[batch, rows, heads, ...]`."""
+        return *ptx.from_place(ref, self.place), self.count
+
+
+def _over_tiles(name: str, body: Callable[..., None], like: Any, operands: Any, writes: Any) -> Any:
+    """Runs `body(tile, operands, writes)` for every 64 rows of every head of `like`."""
+    batch, rows, heads, _ = like.shape
+    grid = batch * pl.cdiv(rows, 64) * heads
+    return Launch(name, _one_tile, (body, rows, heads, operands), writes, grid=grid).run()[1]
+
+
+def _one_tile(given: Any, _: Any, writes: Any) -> None:
+    body, rows, heads, operands = given
+    tile, head = divide(lax.axis_index("cta"), heads)
+    batch, tile = divide(tile, ceil_divide(rows, 64))
+    body(RowTile((batch, 64 * tile, head), batch * rows + 64 * tile, rows - 64 * tile), operands, writes)
+
+
+def row_terms(saved: Saved, rows: RowTile, dtype: Any, terms: Any) -> tuple[jax.Array, ...]:
+    """The numbers that the backward adds to a row's scores and to its `dO·V`, and the origin if there is one.
+
+    They are the row's `backward_shift` and `d_lse - dO·O`, and are also stored in `terms`, which is
+    `[heads, terms, tokens]`. dO is rounded to `dtype` as for the matmul, or the two would not cancel.
+    """
+    lse = jnp.where(ptx.row_index() < rows.count, ptx.load_column(*rows.of(saved.lse)), -jnp.inf)
+    lse_error = None if saved.lse_error is None else ptx.load_column(*rows.of(saved.lse_error))
+    gradient, result = (ptx.load_rows(*rows.of(x)) for x in (saved.d_out, saved.out))
+    delta = (gradient.astype(dtype).astype(jnp.float32) * result.astype(jnp.float32)).sum(axis=1)
+    if saved.d_lse is not None:
+        delta -= ptx.load_column(*rows.of(saved.d_lse))
+    shift, origin = softmax.backward_shift(lse, delta, lse_error)
+    delta = jnp.where(shift == -jnp.inf, 0.0, -delta)  # An lse of -inf may well have a gradient of NaN.
+    columns = (shift, delta) if origin is None else (shift, delta, origin)
+    for i, column in enumerate(columns):
+        ptx.store_column(terms.at[rows.head, i], rows.token, rows.count, column)
+    return columns
+
+
+def weights_of_rows(scores: Scores, terms: Sequence[jax.Array]) -> jax.Array:
+    """P, for a tile that has a row for each of these `row_terms`."""
+    if len(terms) > ORIGIN:
+        scores = scores._replace(values=ptx.from_row_origins(scores.values, terms[ORIGIN]))
+    return scores.weights(softmax.across(terms[SHIFT], scores.values))
+
+
+def prepare(q: jax.Array, saved: Saved) -> tuple[jax.Array, jax.Array]:
+    """The `row_terms` of every row, and dQ's sum: zeroed, chunked, and with head after head."""
+    batch, rows, heads, dim = q.shape
+    writes = (
+        jax.ShapeDtypeStruct((heads, count_terms(saved), batch * rows), jnp.float32),
+        ptx.chunked(heads * batch * rows, dim),
+    )
+    return _over_tiles("jaxflash_backward_preprocess", _prepare, q, (saved, q.dtype), writes)
+
+
+def _prepare(rows: RowTile, operands: Any, writes: Any) -> None:
+    (saved, dtype), (terms, dq_sum) = operands, writes
+    row_terms(saved, rows, dtype, terms)
+    ptx.zero_chunks(dq_sum, rows.head * terms.shape[2] + rows.token, rows.count)
+
+
+def rounded(x: jax.Array, like: jax.Array) -> jax.Array:
+    """An array in the dtype of `like`. An fp32 one with more heads has each run of them summed first."""
+    if x.dtype == like.dtype:
+        return x
+    assert x.dtype == jnp.float32
+    narrow = jax.ShapeDtypeStruct((*like.shape[:3], x.shape[3]), like.dtype)
+    return _over_tiles("jaxflash_round", _round, like, x, narrow)
+
+
+def _round(rows: RowTile, wide: Any, narrow: Any) -> None:
+    (batch, first, head), parts = rows.place, wide.shape[2] // narrow.shape[2]
+
+    def add(part: Index, total: jax.Array) -> jax.Array:
+        return total + ptx.load_rows(wide.at[batch, :, head * parts + part], first, rows.count)
+
+    total = lax.fori_loop(0, parts, add, ptx.zeros(64, wide.shape[3]))
+    ptx.store_rows(*rows.of(narrow), total.astype(narrow.dtype))
+
+
+def finish(spec: Spec, q: jax.Array, extras: Extras, dq_sum: jax.Array) -> jax.Array:
+    """Scales and rounds dQ's sum, and lays it out like `q`."""
+    dq = jax.ShapeDtypeStruct(q.shape, spec.dq_dtype(q))
+    return _over_tiles(
+        "jaxflash_backward_postprocess", _finish, q, (spec, Extras(scale=extras.scale), dq_sum), dq
+    )
+
+
+def _finish(rows: RowTile, operands: Any, dq: Any) -> None:
+    spec, extras, dq_sum = operands
+    scale = 1.0 if spec.raw_dq else read_scale(spec, extras, rows.place[0])
+    first = rows.head * dq.shape[0] * dq.shape[1] + rows.token
+    tile = ptx.load_chunks(dq_sum, first, rows.count)[:, : dq.shape[3]]
+    ptx.store_rows(*rows.of(dq), (tile * scale).astype(dq.dtype))

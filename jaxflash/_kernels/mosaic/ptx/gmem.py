@@ -1,0 +1,224 @@
+"""Moves between registers and global memory, at any row and for any number of rows.
+
+Results leave this way rather than by TMA, which would need shared memory to stage them. Each helper
+takes a ref whose rows it addresses, the tile's first row, and how many of the 64 rows to touch. The
+plain loads and stores also take a column with a row's number for each, in place of the first.
+"""
+
+import functools
+import itertools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+
+from jaxflash._base.indices import Index
+from jaxflash._kernels.mosaic.ptx.fragments import PLACE, zeros
+from jaxflash._kernels.mosaic.ptx.inline import Pointer, asm, group, like, twin
+
+_CHUNK = 16
+
+
+def _locate(
+    base: Pointer, count: str, row_stride: Any, thread_bytes: int, rows: list[str] | None = None
+) -> str:
+    """Declares `at0` and `at1`, the thread's addresses in its two rows, and whether each row counts."""
+    second = f"mad.wide.u32 at1, {rows[1]}, {row_stride}, at0;" if rows else ""
+    return f"""{PLACE}
+        .reg .b64 at<2>; .reg .pred counts<2>, go;
+        mad.wide.u32 at0, place, {thread_bytes}, {base}; {second}
+        mad.wide.u32 at0, {rows[0] if rows else "row"}, {row_stride}, at0;
+        {"" if rows else f"mad.wide.u32 at1, 8, {row_stride}, at0;"}
+        sub.s32 scratch, {count}, row;
+        setp.gt.s32 counts0, scratch, 0;
+        setp.gt.s32 counts1, scratch, 8;"""
+
+
+def _from(ref: Any, first: Index) -> tuple[Any, ...]:
+    """The operands that say where the rows lie."""
+    return (ref, first) if jnp.ndim(first) else (ref.at[pl.ds(first, 1)],)
+
+
+def _in_pieces(count: Index, visit: Callable[[Index, int], None]) -> None:
+    """For the twins, whose slices have static sizes: one visit for each set bit of the row count."""
+    count = jnp.clip(count, 0, 64)
+    for size in (64, 32, 16, 8, 4, 2, 1):
+        pl.when((count & size) != 0)(functools.partial(visit, count & -(2 * size), size))
+
+
+def _store(ref: Any, first: Index, count: Index, value: jax.Array) -> None:
+    def visit(top: Index, size: int) -> None:
+        ref[pl.ds(first[top] if jnp.ndim(first) else first + top, size)] = lax.dynamic_slice_in_dim(
+            value, top, size
+        )
+
+    if jnp.ndim(first):
+        pl.loop(0, jnp.clip(count, 0, 64))(lambda top: visit(top, 1))
+    else:
+        _in_pieces(count, visit)
+
+
+def _load(ref: Any, first: Index, count: Index) -> jax.Array:
+    rows = jnp.arange(64)
+    index = jnp.where(rows < count, first if jnp.ndim(first) else first + rows, ref.shape[0])
+    return jnp.take(ref[...], index, 0, mode="fill", fill_value=0)
+
+
+@twin(_store)
+def store_column(ref: Any, first: Index, count: Index, column: jax.Array) -> None:
+    def store(count: str, column: list[str], base: Pointer, *rows: Any) -> Iterator[str]:
+        yield _locate(base, count, base.strides[0], 0, *rows)
+        for half, value in enumerate(column):
+            yield f"setp.eq.and.s32 go, place, 0, counts{half}; @go st.global.f32 [at{half}], {value};"
+
+    asm(store, count, column, *_from(ref, first))
+
+
+@twin(_load)
+def load_column(ref: Any, first: Index, count: Index) -> jax.Array:
+    """Rows from `count` on are 0."""
+
+    def load(column: list[str], count: str, base: Pointer, *rows: Any) -> Iterator[str]:
+        yield _locate(base, count, base.strides[0], 0, *rows)
+        for half, value in enumerate(column):
+            yield f"@counts{half} ld.global.nc.f32 {value}, [at{half}];"
+
+    return asm(load, count, *_from(ref, first), updates=zeros(64), read_only=True)
+
+
+# A thread's two adjacent 16-bit values are only 4 bytes. Transposing four such pairs within the quad
+# gives each thread 16 adjacent bytes.
+_QUAD_STATE = """
+    .reg .b32 w<4>, traded; .reg .pred bit<3>;
+    and.b32 scratch, place, 1; setp.ne.s32 bit1, scratch, 0; setp.gt.s32 bit2, place, 1;"""
+_TRANSPOSE_IN_QUAD = "".join(
+    f"""
+    selp.b32 traded, w{low}, w{low + bit}, bit{bit};
+    shfl.sync.bfly.b32 traded, traded, {bit}, 31, 0xffffffff;
+    selp.b32 w{low}, traded, w{low}, bit{bit};
+    selp.b32 w{low + bit}, w{low + bit}, traded, bit{bit};"""
+    for bit, low in ((1, 0), (1, 2), (2, 0), (2, 1))
+)
+
+
+def _quad_runs(tile: list[str], width: int) -> Iterator[tuple[str, str, list[str]]]:
+    """For each row and 32 columns of a 16-bit tile: a line that sets `go`, the address, the pairs."""
+    for i, half in itertools.product(range(0, len(tile), 8), range(2)):
+        pairs = tile[i + half : i + 8 : 2]
+        yield (
+            f"setp.lt.and.u32 go, place, {width // 8 - i // 2}, counts{half};",
+            f"[at{half} + {8 * i}]",
+            pairs,
+        )
+
+
+@twin(_store)
+def store_rows(ref: Any, first: Index, count: Index, tile: jax.Array) -> None:
+    def store_fp32(count: str, tile: list[str], base: Pointer, *rows: Any) -> Iterator[str]:
+        yield _locate(base, count, base.strides[0], 8, *rows)
+        for i, pair in enumerate(itertools.batched(tile, 2)):
+            yield f"@counts{i % 2} st.global.v2.f32 [at{i % 2} + {i // 2 * 32}], {group(pair)};"
+
+    def store_16_bit(count: str, tile: list[str], base: Pointer, *rows: Any) -> Iterator[str]:
+        yield _locate(base, count, base.strides[0], 16, *rows) + _QUAD_STATE
+        for guard, address, pairs in _quad_runs(tile, ref.shape[1]):
+            yield from (f"mov.b32 w{i}, {pairs[i % len(pairs)]};" for i in range(4))
+            yield _TRANSPOSE_IN_QUAD + guard + f"@go st.global.v4.b32 {address}, {{w0, w1, w2, w3}};"
+
+    asm(store_fp32 if ref.dtype == jnp.float32 else store_16_bit, count, tile, *_from(ref, first))
+
+
+@twin(_load)
+def load_rows(ref: Any, first: Index, count: Index) -> jax.Array:
+    """Rows from `count` on are 0. 16-bit rows come permuted and padded with zeros, all in the same way."""
+
+    def load_fp32(tile: list[str], count: str, base: Pointer, *rows: Any) -> Iterator[str]:
+        yield _locate(base, count, base.strides[0], 8, *rows)
+        for i, pair in enumerate(itertools.batched(tile, 2)):
+            yield from (f"mov.b32 {value}, 0;" for value in pair)
+            yield f"@counts{i % 2} ld.global.nc.v2.f32 {group(pair)}, [at{i % 2} + {i // 2 * 32}];"
+
+    def load_16_bit(tile: list[str], count: str, base: Pointer, *rows: Any) -> Iterator[str]:
+        yield _locate(base, count, base.strides[0], 16, *rows)
+        for guard, address, pairs in _quad_runs(tile, width):
+            yield from (f"mov.b32 {pair}, 0;" for pair in pairs)
+            yield guard + f"@go ld.global.nc.v4.b32 {group(pairs)}, {address};"
+
+    width = ref.shape[1]
+    load, columns = (load_fp32, width) if ref.dtype == jnp.float32 else (load_16_bit, pl.cdiv(width, 32) * 32)
+    return asm(load, count, *_from(ref, first), returns=like((64, columns), ref.dtype), read_only=True)
+
+
+# A chunked array is fp32 `[rows, columns]`, but lies in memory as `[rows / 8, columns / 16, 8, 16]`, with
+# each 16 values in the order in which a quad holds them. A warp's access is then 512 adjacent bytes, with no
+# shuffle, and no stride depends on a length.
+
+
+def chunked(rows: int, columns: int) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct((pl.cdiv(rows, 8) * 8, pl.cdiv(columns, _CHUNK) * _CHUNK), jnp.float32)
+
+
+def _from_group(ref: Any, first: Index, left: Index = 0) -> tuple[Any, Index]:
+    """Where the group of 8 rows that holds the first has column `left`, and which of them that row is."""
+    return ref.at[pl.ds(first & -8, 1), pl.ds(8 * left, 1)], first & 7
+
+
+def _of_row(chunk: tuple[str, ...], half: int) -> str:
+    return group(chunk[i + 2 * half] for i in (0, 1, 4, 5))
+
+
+def _chunk_accesses(
+    instruction: str, tile: list[str], base: Pointer, first: str, count: str, columns: Any
+) -> Iterator[str]:
+    """For no more than so many `columns`. See `_from_group`."""
+    yield f"""{PLACE}
+        .reg .b64 at; .reg .b32 piece; .reg .pred go;
+        add.s32 piece, row, {first}; shr.u32 scratch, piece, 3; mad.lo.s32 piece, piece, 4, place;
+        mad.lo.s32 piece, scratch, {base.strides[0] // 2 - 32}, piece;
+        mad.wide.u32 at, piece, 16, {base};
+        sub.s32 scratch, {count}, row;"""
+    for half in range(2):
+        yield f"setp.le.s32 go, scratch, {8 * half}; @go bra done;"
+        for chunk, values in enumerate(itertools.batched(tile, 8)):
+            address = f"[at + {8 * half * base.strides[0] + 512 * chunk}]"
+            yield f"setp.le.s32 go, {columns}, {_CHUNK * chunk}; @go bra next{half};"
+            yield instruction.format(address=address, values=_of_row(values, half))
+        yield f"next{half}:"
+    yield "done:"
+
+
+def _add_chunks(ref: Any, first: Index, count: Index, left: Index, tile: jax.Array) -> None:
+    def visit(top: Index, size: int) -> None:
+        rows = lax.dynamic_slice_in_dim(tile, top, size)
+
+        @pl.loop(0, jnp.minimum(tile.shape[1], ref.shape[1] - left) // _CHUNK)
+        def _(chunk: Index) -> None:
+            values = lax.dynamic_slice_in_dim(rows, chunk * _CHUNK, _CHUNK, 1)
+            ref[pl.ds(first + top, size), pl.ds(left + chunk * _CHUNK, _CHUNK)] += values
+
+    _in_pieces(count, visit)
+
+
+@twin(_add_chunks)
+def add_chunks(ref: Any, first: Index, count: Index, left: Index, tile: jax.Array) -> None:
+    """Adds a tile to a chunked array from column `left`, atomically. Columns past the array's are dropped."""
+    add = functools.partial(_chunk_accesses, "red.global.add.v4.f32 {address}, {values};")
+    columns = ref.shape[1] - left if ref.shape[1] % tile.shape[1] else tile.shape[1]
+    asm(add, tile, *_from_group(ref, first, left), count, columns)
+
+
+@twin(lambda ref, first, count: _store(ref, first, count, jnp.zeros((64, ref.shape[1]), jnp.float32)))
+def zero_chunks(ref: Any, first: Index, count: Index) -> None:
+    store = functools.partial(_chunk_accesses, "st.global.v4.f32 {address}, {values};")
+    asm(store, zeros(64, ref.shape[1]), *_from_group(ref, first), count, ref.shape[1])
+
+
+@twin(_load)
+def load_chunks(ref: Any, first: Index, count: Index) -> jax.Array:
+    """Rows from `count` on are 0."""
+    load = functools.partial(_chunk_accesses, "ld.global.nc.v4.f32 {values}, {address};")
+    tile = zeros(64, ref.shape[1])
+    return asm(load, *_from_group(ref, first), count, ref.shape[1], updates=tile, read_only=True)

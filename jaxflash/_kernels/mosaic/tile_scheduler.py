@@ -1,0 +1,293 @@
+"""Which tile a block of threads works on next.
+
+A tile is some rows of one sequence in one lane, that is, one head or a few that go together. Tiles
+are numbered by tickets, and the producer warp turns a ticket into a tile by arithmetic on the lengths.
+"""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, ClassVar, Literal, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+
+from jaxflash._base.dynamic_size import least
+from jaxflash._base.indices import Index, ceil_divide, divide
+from jaxflash._core.block_lists import BlockLists, first_tile, list_blocks
+from jaxflash._core.block_range import Band, BlockRange, SubRange
+from jaxflash._core.seqlens import Rows, Sequence, owned_rows, read_sequence
+from jaxflash._core.spec import Extras, Spec
+from jaxflash._kernels.hopper import ptx, tuning
+from jaxflash._kernels.mosaic import block_lists_kernel
+from jaxflash._kernels.mosaic.launch import launcher, usable_sms
+
+
+class WorkTile(NamedTuple):
+    """Rows `top` onwards of a sequence. It writes `owned` rows, and the first `existing` are no padding.
+
+    Where keys are split, it has its `split`, and its sequence's first `partial` row for that, or else -1.
+    """
+
+    batch: Index
+    head_group: Index
+    top: Index
+    owned: Index
+    existing: Index
+    sequence: Sequence
+    block_range: BlockRange
+    split: Index = None
+    partial: Index = None
+
+
+class NextWork(NamedTuple):
+    """The way to a block's next ticket: from the counter if there is one, and else `following`.
+
+    Of several warps, only the one that `leads` claims.
+    """
+
+    counter: Any
+    following: Index
+    leads: Any = True
+
+    def during[T](self, steps: Index, body: Callable[[Index, T], T], state: T) -> tuple[Index, T]:
+        """Runs a tile's loop of at least one step, and claims the ticket as the last step begins.
+
+        That is late, so that the next tile goes to the block that is free first, yet early enough to
+        hide the wait for the answer.
+        """
+        if self.counter is None:
+            return self.following, lax.fori_loop(0, steps, body, state)
+
+        def step(i: Index, carry: tuple[Index, T]) -> tuple[Index, T]:
+            return ptx.claim(self.counter, carry[0], (i == steps - 1) & self.leads), body(i, carry[1])
+
+        return lax.fori_loop(0, steps, step, (self.following, state))
+
+
+class _Cursor(NamedTuple):
+    """A packed sequence, and its tickets `first <= work_index < end`."""
+
+    batch: Index
+    index: Index
+    first: Index
+    end: Index
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class TileScheduler:
+    """The tiles of a call.
+
+    Attributes:
+        side: whether tiles are made of queries or of keys.
+        tile_rows, block_rows: the height of a tile, and of a block of the other side.
+        siblings: how many adjacent lanes read the same blocks, and so should run together.
+        grid: how many blocks of threads share the tiles.
+        lists: with any mask or with segment ids, the blocks that each tile meets.
+    """
+
+    meets_padding: ClassVar[bool] = False  # Whether a block of keys may begin before `kv_starts`.
+    spec: Spec
+    extras: Extras
+    batch: int
+    q_rows: int
+    kv_rows: int
+    side: Literal["q", "kv"]
+    tile_rows: int
+    block_rows: int
+    head_groups: int
+    groups_per_kv_head: int
+    grid: int = 1
+    lists: BlockLists | None = None
+
+    def planned(self) -> "TileScheduler":
+        """With its grid, and its lists if it needs any."""
+        return dataclasses.replace(self, grid=self._blocks_of_threads(), lists=self._listed())
+
+    def _blocks_of_threads(self) -> int:
+        """At most one a multiprocessor. Equal tiles take no more than fill every wave."""
+        tiles = self._tiles_in(self._rows) + (self.extras.sequences + 1 if self.extras.packed else 0)
+        most, num_sms = self.batch * self.head_groups * tiles, usable_sms(self.spec)
+        return least(most, num_sms) if self.uneven else pl.cdiv(most, pl.cdiv(most, num_sms))
+
+    def _listed(self, group: int = 1) -> BlockLists | None:
+        if not self.extras.sparse:
+            return None
+        rows, sizes = (self.q_rows, self.kv_rows), (self.tile_rows, self.block_rows)
+        sizes = sizes if self.side == "q" else (self.block_rows, self.tile_rows)
+        if not launcher.get().has_xla:
+            return block_lists_kernel.list_blocks(
+                self.spec, self.extras, rows, sizes, self.side, self.head_groups
+            )
+        return list_blocks(self.spec, self.extras, rows, sizes, self.side, self.head_groups, True, group)
+
+    @property
+    def _rows(self) -> Index:
+        return self.q_rows if self.side == "q" else self.kv_rows
+
+    @property
+    def blank(self) -> WorkTile:
+        """A tile that owns nothing."""
+        spec, extras = self.spec, self.extras
+        low = spec.window_left is not None or extras.window_left is not None
+        high = spec.causal or spec.window_right is not None or extras.window_right is not None
+        nothing = Rows(0, 0, 0, 0)
+        sequence = Sequence(nothing, nothing, 0 if low else None, 0 if high else None)
+        return WorkTile(0, 0, 0, 0, 0, sequence, BlockRange(0, 0, 0, 0))
+
+    def ragged(self, side: str) -> bool:
+        """Whether a sequence's rows may end before the array's do."""
+        return self.extras.packed or getattr(self.extras, f"{side}_lengths") is not None
+
+    def token(self, tile: WorkTile, side: Literal["q", "kv"], row: Index) -> Index:
+        """Where a row of the tile's sequence lies, in an array whose batch and rows are one axis."""
+        return tile.batch * getattr(self, f"{side}_rows") + getattr(tile.sequence, side).first + row
+
+    def block_row(self, tile: WorkTile, block: Index) -> Index:
+        """The first row of one of the blocks that a tile meets."""
+        if self.lists is None:
+            return tile.block_range.origin + block * self.block_rows
+        return self.lists.row(tile.batch, tile.head_group, tile.block_range.origin, block)
+
+    @property
+    def keys_aligned(self) -> bool:
+        """Whether keys are cut at multiples of the tile's or the block's size."""
+        from_window = self.side == "q" and self.blank.sequence.low is not None and not self.extras.sparse
+        return self.extras.kv_starts is None and not from_window
+
+    @property
+    def uneven(self) -> bool:
+        """Whether tiles differ in cost. Blocks then take tickets from a counter, and else in strides."""
+        band = self.blank.sequence
+        limited = any(x is not None for x in (band.low, band.high, self.extras.kv_starts))
+        return self.ragged("q") or self.ragged("kv") or limited or self.extras.sparse
+
+    def each_tile[T](
+        self, counter: Any, visit: Callable[[WorkTile, NextWork, T], tuple[Index, T]], state: T
+    ) -> T:
+        """Runs `work_index, state = visit(tile, next_work, state)` for each tile that falls to this block.
+
+        `visit` returns the next ticket, which it has from `next_work`.
+        """
+
+        def step(carry: tuple[Index, _Cursor, T]) -> tuple[Index, _Cursor, T]:
+            work_index, cursor, state = carry
+            next_work = NextWork(counter, work_index + self.grid)
+            work_index, state = visit(self._tile(work_index, cursor), next_work, state)
+            work_index = ptx.uniform(work_index)
+            return work_index, self._seek(work_index, cursor), state
+
+        work_index = lax.axis_index("cta")
+        dense_end = self.batch * self.head_groups * self._tiles_in(self._rows)
+        start = _Cursor(*map(jnp.int32, (0, -2, 0, 0 if self.extras.packed else dense_end)))
+        return lax.while_loop(
+            lambda c: c[0] < c[1].end, step, (work_index, self._seek(work_index, start), state)
+        )[2]
+
+    def _tiles_in(self, rows: Index) -> Index:
+        """Tiles of keys are counted from `kv_starts`, which can cut one in two."""
+        whole = pl.cdiv(rows, self.tile_rows) if isinstance(rows, int) else ceil_divide(rows, self.tile_rows)
+        return whole + int(self.side == "kv" and self.extras.kv_starts is not None)
+
+    def _seek(self, work_index: Index, cursor: _Cursor) -> _Cursor:
+        """Moves on to the ticket's sequence. A block's tickets only rise, so it reads each offset once."""
+        if not self.extras.packed:
+            return cursor
+        spare = self.extras.sequences
+        offsets = self.extras.cu_seqlens_q if self.side == "q" else self.extras.cu_seqlens_k
+
+        def behind(c: _Cursor) -> jax.Array:
+            return (work_index >= c.end) & ((c.index < spare) | (c.batch < self.batch - 1))
+
+        def following(c: _Cursor) -> _Cursor:
+            wraps = c.index == spare
+            batch, index = jnp.where(wraps, c.batch + 1, c.batch), jnp.where(wraps, -1, c.index + 1)
+            tickets = self.head_groups * self._tiles_in(owned_rows(offsets, batch, index, self._rows)[1])
+            return _Cursor(batch, index, c.end, c.end + tickets)
+
+        return lax.while_loop(behind, following, cursor)
+
+    def _order(self, work_index: Index, head_groups: Index, tiles: Index) -> tuple[Index, Index]:
+        """The lane, and the tile's rank within it.
+
+        Lanes go one after another, so that blocks which read the same rows meet them in the L2 cache.
+        The last waves' worth of lanes go side by side instead, a band of ranks at a time, which
+        leaves the cheap tiles for the end.
+        """
+        kv_groups, (work_index, member) = (
+            divide(head_groups, self.groups_per_kv_head)[0],
+            divide(work_index, self.groups_per_kv_head),
+        )
+        kv_group, rank = divide(work_index, tiles)
+        if self.uneven:
+            late = jnp.minimum(
+                ceil_divide(tuning.LATE_WAVES * self.grid, tiles * self.groups_per_kv_head), kv_groups
+            )
+            early, band = kv_groups - late, jnp.minimum(ceil_divide(tiles, tuning.BAND), tuning.BAND)
+            bands, within = divide(work_index - early * tiles, late * band)
+            side, row = divide(within, jnp.minimum(band, tiles - bands * band))
+            kv_group, rank = (
+                jnp.where(kv_group < early, kv_group, early + side),
+                jnp.where(kv_group < early, rank, bands * band + row),
+            )
+        return kv_group * self.groups_per_kv_head + member, rank
+
+    def _batch_and_lane(self, head_group: Index) -> tuple[Index, Index]:
+        """Batch entries that share a bias run together, to meet it in the L2 cache."""
+        apart = divide(head_group, self.head_groups)
+        if self.extras.bias is None:
+            return apart
+        kv_group, member = divide(head_group, self.groups_per_kv_head)
+        kv_group, batch = divide(kv_group, self.batch)
+        shared = self.extras.bias.data.shape[0] == 1
+        return jnp.where(shared, batch, apart[0]), jnp.where(
+            shared, kv_group * self.groups_per_kv_head + member, apart[1]
+        )
+
+    def _tile(self, work_index: Index, cursor: _Cursor) -> WorkTile:
+        if self.extras.packed:
+            batch, index, tiles = (
+                cursor.batch,
+                cursor.index,
+                divide(cursor.end - cursor.first, self.head_groups)[0],
+            )
+            head_group, rank = self._order(work_index - cursor.first, self.head_groups, tiles)
+        else:
+            index, tiles = 0, self._tiles_in(self._rows)
+            head_group, rank = self._order(work_index, self.batch * self.head_groups, tiles)
+            batch, head_group = self._batch_and_lane(head_group)
+        sequence = read_sequence(self.spec, self.extras, batch, index, self.q_rows, self.kv_rows)
+        rows: Rows = getattr(sequence, self.side)
+        # Under a causal mask the costly tiles are the last queries and the first keys.
+        place = tiles - 1 - rank if self.side == "q" else rank - ceil_divide(rows.start, self.tile_rows)
+        top = rows.start + place * self.tile_rows
+        top, end = jnp.maximum(top, 0), jnp.minimum(top + self.tile_rows, rows.count)
+        existing = jnp.where(top < rows.start, 0, jnp.clip(rows.stop - top, 0, self.tile_rows))
+        if self.lists is None:
+            block_range = self.block_range(sequence, top, existing)
+        else:
+            number = self._first_list(sequence, rows.first) + (place if self.side == "q" else rank)
+            blocks, masked = self.lists.tally(batch, head_group, number, existing > 0)
+            block_range = BlockRange(number, jnp.maximum(blocks, 1), jnp.where(blocks > 0, masked, 1), 0)
+        return WorkTile(batch, head_group, top, jnp.maximum(end - top, 0), existing, sequence, block_range)
+
+    def _first_list(self, sequence: Sequence, first_row: Index) -> Index:
+        spare = self.side == "kv" and self.extras.kv_starts is not None
+        return first_tile(first_row, sequence.number, self.tile_rows, spare) if self.extras.packed else 0
+
+    def block_range(self, sequence: Sequence, top: Index, existing: Index) -> BlockRange:
+        """That of a tile without block lists."""
+        return Band(sequence, self.side, self.block_rows).block_range(top, existing, self.tile_rows)
+
+    def sub_range(self, tile: WorkTile, skip: Index) -> SubRange:
+        """What a consumer has to do, whose 64 rows begin `skip` rows into the tile."""
+        if self.lists is not None:
+            blocks = ptx.uniform(tile.block_range.blocks)
+            return SubRange(jnp.int32(0), blocks, ptx.uniform(tile.block_range.masked_blocks), blocks)
+        existing = jnp.clip(tile.existing - skip, 0, 64)
+        band = Band(tile.sequence, self.side, self.block_rows)
+        return SubRange(
+            *map(ptx.uniform, band.sub_range(tile.block_range.origin, tile.top + skip, existing, 64))
+        )

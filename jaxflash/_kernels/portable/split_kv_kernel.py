@@ -1,0 +1,223 @@
+"""The forward for a paged cache, and for any call with few queries and many keys.
+
+A tile holds a whole group of heads, as `splitting.py` has it, and walks over one part of its keys.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+
+from jaxflash._base.indices import Index, ceil_divide, divide
+from jaxflash._core.block_lists import BlockLists, first_tile, list_blocks
+from jaxflash._core.scores import Scorer, read_sink
+from jaxflash._core.seqlens import Sequence, entry
+from jaxflash._core.softmax import SoftmaxStats, base_for
+from jaxflash._core.spec import Extras
+from jaxflash._core.split_kv import Splitting, narrowed, share
+from jaxflash._kernels.portable import fp8
+from jaxflash._kernels.portable.combine import Results, merge
+from jaxflash._kernels.portable.dots import pairwise, weighted_sum
+from jaxflash._kernels.portable.memory import Block, Run, Scattered, Tensor, launch
+from jaxflash._kernels.portable.running import Running
+from jaxflash._kernels.portable.split_scheduler import Crew, Tickets
+from jaxflash._kernels.portable.tuning import SMALLEST, Tiles, split_tiles
+
+
+@dataclasses.dataclass(frozen=True)
+class _Tile:
+    """Pairs of a query and a head, one for each row.
+
+    Without block lists, the sequence has only this part's keys. With them, the tile has that `number` there.
+    """
+
+    batch: Index
+    sequence: Sequence
+    kv_head: Index
+    part: Index
+    queries: jax.Array
+    heads: jax.Array
+    splits: Index
+    number: Index
+
+    @staticmethod
+    def find(splitting: Splitting, tiles: Tiles, number: Index, rank: Index, splits: Index) -> "_Tile":
+        """The last queries come first, since under a causal mask they take longest."""
+        (batch, sequence), group = splitting.sequence(number), splitting.group
+        rank, kv_head = divide(rank, splitting.kv_heads)
+        rank, part = divide(rank, splits)
+        top = (ceil_divide(sequence.q.count * group, tiles.held) - 1 - rank) * tiles.held
+        first, end = divide(top, group)[0], jnp.minimum(ceil_divide(top + tiles.held, group), sequence.q.stop)
+        if not splitting.extras.sparse:
+            sequence = narrowed(sequence, first, end - 1, part, splits, tiles.step)
+        keys = sequence.kv._replace(stop=jnp.where(first < end, jnp.int32(sequence.kv.stop), 0))
+        queries, member = divide(top + lax.iota(jnp.int32, tiles.held), group)
+        number = (
+            first_tile(sequence.q.first * group, sequence.number, tiles.held) + divide(top, tiles.held)[0]
+        )
+        heads = kv_head * group + member
+        return _Tile(batch, sequence._replace(kv=keys), kv_head, part, queries, heads, splits, number)
+
+    def walk(
+        self, lists: BlockLists | None, step: int, visit: Callable[..., Running], state: Running
+    ) -> Running:
+        """Folds `visit(block, masked, state)` over this part's keys. Only a mask function heeds `masked`."""
+        keys, place = self.sequence.kv, (self.batch, self.kv_head, self.number)
+
+        def run(begin: Index, end: Index, masked: bool, state: Running) -> Running:
+            def one(i: Index, state: Running) -> Running:
+                return visit(
+                    Block(keys, lists.row(*place, i) if lists else keys.start + i * step, step), masked, state
+                )
+
+            return lax.fori_loop(begin, end, one, state)
+
+        if lists is None:
+            return run(jnp.int32(0), ceil_divide(jnp.maximum(keys.stop - keys.start, 0), step), False, state)
+        blocks, masked = lists.tally(*place, keys.stop > 0)
+        begin, end = share(blocks, self.part, self.splits)
+        middle = jnp.clip(masked, begin, end)
+        return run(middle, end, False, run(begin, middle, True, state))
+
+    def rows(self, first: Index, heads: int, wanted: Any = True) -> Scattered:
+        """In an array whose queries and heads are one axis, where the sequence begins at row `first`."""
+        q, places = self.sequence.q, first + self.queries * heads + self.heads
+        return Scattered(places, self.queries < q.stop, (self.queries < q.count) & wanted)
+
+
+def _look_up(splitting: Splitting, tile: _Tile, block: Block) -> tuple[Run, Run]:
+    """Where a block's keys lie, and its values."""
+    if (paging := splitting.spec.paging) is None:
+        return block, block
+    table = splitting.extras.page_table
+    column = jnp.minimum(paging.column(block.positions), table.shape[-1] - 1)
+    row = paging.row(entry(table, tile.batch, tile.sequence.number, column), block.positions)
+    exists, row = block.exists & (row >= 0), jnp.maximum(row, 0)
+    return Scattered(row, exists), Scattered(row + paging.first_value, exists)
+
+
+def _pieces(dim: int) -> list[range]:
+    """The head dim in one piece, or in two if Triton then fills up less: 576 is 512 and 64."""
+    cut = pl.next_power_of_2(dim) // 2
+    return [range(cut), range(cut, dim)] if cut > SMALLEST and dim - cut <= cut // 2 else [range(dim)]
+
+
+def _attend(
+    splitting: Splitting,
+    tiles: Tiles,
+    lists: BlockLists | None,
+    tile: _Tile,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor | None,
+    out: Tensor,
+) -> tuple[jax.Array, SoftmaxStats]:
+    """The normalised output and its sums. Without `v`, the values are the first columns of the keys."""
+    spec, extras, sequence = splitting.spec, splitting.extras, tile.sequence
+    scorer = Scorer.read(spec, extras, tile.batch, sequence, tile.heads, tile.kv_head)
+    rows, pieces = tile.rows(sequence.q.first * splitting.heads, splitting.heads), _pieces(q.shape[-1])
+    q_tiles = [q.only(piece).load(tile.batch, rows) for piece in pieces]
+    begin, end = sequence.keys_seen(tile.queries[:, None])
+    kv_head = [tile.kv_head] if splitting.kv_heads > 1 else []
+    values_are_keys = v is None and pieces[0] == range(out.shape[-1])
+
+    def load(x: Tensor, run: Run, columns: range) -> jax.Array:
+        found = fp8.load(x, columns, tile.batch if x.shape[0] > 1 else 0, run, *kv_head)
+        return found.astype(q.ref.dtype)
+
+    def visit(block: Block, masked: bool, state: Running) -> Running:
+        keys, values = _look_up(splitting, tile, block)
+        k_tiles = [load(k, keys, piece) for piece in pieces]
+        qk = functools.reduce(jnp.add, map(functools.partial(pairwise, spec), q_tiles, k_tiles))
+        seen = keys.exists[None, :] & (block.positions[None, :] >= begin) & (block.positions[None, :] < end)
+        here = scorer.at(tile.queries, block.positions)
+        scores = here.scores(
+            qk, None, lambda x: jnp.where(seen & here.shown() if masked else seen, x, -jnp.inf)
+        )
+
+        def weigh(weights: jax.Array) -> jax.Array:
+            v_tile = k_tiles[0] if values_are_keys else load(v or k, values, range(out.shape[-1]))
+            return weighted_sum(spec, weights, v_tile)
+
+        return state.add(scores, weigh)
+
+    acc, row_max, row_sum = tile.walk(lists, tiles.step, visit, Running.empty(tiles.held, out.width))
+    if (sink := read_sink(extras, tile.batch, tile.heads)) is not None:
+        sink = jnp.where(tile.part == 0, sink, -jnp.inf)
+    norm, stats = scorer.base.conclude(row_max, row_sum, sink)
+    return acc * scorer.gain(norm)[:, None], stats
+
+
+def _kernel(
+    splitting: Splitting,
+    tiles: Tiles,
+    crew: Crew,
+    extras: Extras,
+    plans: tuple[Tickets, BlockLists | None],
+    q: Tensor,
+    k: Tensor,
+    v: Tensor | None,
+    results: Results,
+    partials: Results | None,
+) -> None:
+    tickets, lists = plans
+    splitting, heads = dataclasses.replace(splitting, extras=extras), splitting.heads
+
+    def task(number: Index, rank: Index) -> None:
+        splits = tickets.splits[number]
+        tile = _Tile.find(splitting, tiles, number, rank, splits)
+        (out, stats), own = _attend(splitting, tiles, lists, tile, q, k, v, results.out), tile.sequence.q
+        results.store(
+            tile.batch, tile.rows(own.first * heads, heads, splits == 1), out, base_for(extras), stats
+        )
+        if partials is not None:
+            first = tickets.partial[number] + tile.part * own.count * heads
+            partials.store_partial(tile.rows(first, heads, splits > 1), out, stats)
+
+    crew.serve(tickets.tile, task)
+
+
+def split_forward(
+    splitting: Splitting, q: jax.Array, k: jax.Array, v: jax.Array, interpret: bool
+) -> tuple[jax.Array, ...]:
+    spec, batch, rows = splitting.spec, splitting.batch, splitting.q_rows * splitting.heads
+    v_dim = spec.v_dim(v)
+    latent = v_dim < v.shape[-1]
+    tiles = split_tiles(splitting, q, v_dim, interpret)
+    tickets = Tickets.tabulate(splitting, tiles.held)
+    lists = None
+    if splitting.extras.sparse:
+        sizes = (splitting.q_rows, splitting.kv_rows), (tiles.held, tiles.step)
+        lists = list_blocks(spec, splitting.extras, *sizes, "q", splitting.kv_heads, group=splitting.group)
+    unsplit = batch * rows // tiles.held + splitting.count * splitting.kv_heads
+    crew = Crew.of(splitting, unsplit + splitting.partial_rows // min(splitting.group, tiles.held), interpret)
+
+    def as_read(x: jax.Array) -> jax.Array:
+        """With an axis for a single head, XLA on a CPU would copy the cache to another layout."""
+        return fp8.as_codes(x if splitting.kv_heads > 1 else x.squeeze(2), interpret)
+
+    results, partials = launch(
+        functools.partial(_kernel, splitting, tiles, crew),
+        splitting.extras,
+        (tickets, lists),
+        (q.reshape(batch, rows, -1),),
+        (
+            Results.shaped(batch, rows, v_dim, spec.out_dtype, 1 + spec.gives_lse_error(splitting.extras)),
+            Results.shaped(1, splitting.partial_rows, v_dim, jnp.float32, 2)
+            if splitting.partial_rows
+            else None,
+        ),
+        name="portable_split_forward",
+        grid=(crew.size,),
+        tiles=tiles,
+        interpret=interpret,
+        cache=(as_read(k), None if latent else as_read(v)),
+    )
+    if partials is not None:
+        results = merge(splitting, tickets, partials, results, interpret)
+    return results.out.reshape(*q.shape[:3], v_dim), *(x.reshape(q.shape[:3]) for x in results.rows)

@@ -1,0 +1,107 @@
+"""Tile sizes, and nothing else: no value here changes what a kernel computes."""
+
+from typing import Literal, NamedTuple
+
+import jax
+from jax.experimental import pallas as pl
+
+from jaxflash._core.spec import Extras, Spec
+from jaxflash._core.split_kv import Splitting
+
+type Kernel = Literal["forward", "dq", "dkv"]
+
+SMALLEST = 16  # Triton multiplies no tile with a shorter side.
+
+
+class Tiles(NamedTuple):
+    """A program holds `held` rows of one side, and walks over the other side `step` rows at a time.
+
+    It holds queries in the forward and dQ kernels, and keys in the dK and dV kernel.
+    """
+
+    held: int
+    step: int
+    warps: int = 4
+    stages: int = 2
+
+
+# By the bytes of an element and the widest head dim. All but the last fit the 99 KB of shared memory
+# of the smallest GPUs served (sm_86, sm_89). fp32 does not use tensor cores, and runs out of registers first.
+GPU: dict[tuple[int, int], dict[Kernel, Tiles]] = {
+    (2, 64): {"forward": Tiles(128, 64, 4, 3), "dq": Tiles(128, 64, 8, 3), "dkv": Tiles(64, 64, 4, 3)},
+    (2, 128): {"forward": Tiles(128, 64, 4, 2), "dq": Tiles(64, 64, 4, 2), "dkv": Tiles(64, 64, 4, 2)},
+    (2, 256): {"forward": Tiles(64, 32, 4, 2), "dq": Tiles(64, 16, 4, 2), "dkv": Tiles(32, 32, 8, 2)},
+    (2, 512): {"forward": Tiles(32, 16, 8, 2), "dq": Tiles(16, 16, 8, 1), "dkv": Tiles(16, 16, 8, 1)},
+    (4, 64): {"forward": Tiles(64, 32, 8, 2), "dq": Tiles(32, 32, 8, 2), "dkv": Tiles(32, 32, 8, 2)},
+    (4, 128): {"forward": Tiles(32, 32, 8, 2), "dq": Tiles(32, 16, 8, 2), "dkv": Tiles(32, 16, 8, 2)},
+    (4, 256): {"forward": Tiles(32, 16, 8, 2), "dq": Tiles(16, 16, 8, 1), "dkv": Tiles(16, 16, 8, 1)},
+    (4, 512): {"forward": Tiles(16, 16, 8, 1), "dq": Tiles(16, 16, 8, 1), "dkv": Tiles(16, 16, 8, 1)},
+}
+CPU = Tiles(512, 512)
+BIAS_CELLS = 512  # How many keep a GPU busy.
+
+# For the forward that splits keys, by the same key. A latent cache's 576 columns count as 512.
+SPLIT: dict[tuple[int, int], Tiles] = {
+    (2, 64): Tiles(64, 128),
+    (2, 128): Tiles(64, 64),
+    (2, 256): Tiles(64, 32),
+    (2, 512): Tiles(32, 16, 8),
+    (4, 64): Tiles(32, 32, 8),
+    (4, 128): Tiles(32, 32, 8),
+    (4, 256): Tiles(16, 16, 8),
+    (4, 512): Tiles(16, 16, 8, 1),
+}
+SPLIT_CPU = Tiles(64, 128)
+MERGE = Tiles(1, 16, 4, 1)  # One row, and so many of its parts at a time.
+PROGRAMS = 32  # For each multiprocessor, the most that those two kernels start.
+
+
+def _width(*dims: int) -> int:
+    """The head dim by which the tables go."""
+    return max(64, pl.next_power_of_2(max(dims)))
+
+
+def _entry(kernel: Kernel, q: jax.Array, v: jax.Array, interpret: bool) -> Tiles:
+    return CPU if interpret else GPU[q.dtype.itemsize, _width(q.shape[3], v.shape[3])][kernel]
+
+
+def _holding(rows: int) -> int:
+    """The shortest side that Triton takes for so many rows."""
+    return max(SMALLEST, pl.next_power_of_2(rows))
+
+
+def choose_tiles(kernel: Kernel, q: jax.Array, v: jax.Array, extras: Extras, interpret: bool) -> Tiles:
+    """The table's entry, cut down where the sequences would leave much of a tile empty."""
+    tiles = _entry(kernel, q, v, interpret)
+    if (extras.mask or extras.bias) and not interpret:  # Makes room for their tiles in shared memory.
+        tiles = tiles._replace(step=max(SMALLEST, tiles.step // 2))
+
+    def fit(size: int, rows: int) -> int:
+        if not interpret:
+            return min(size, _holding(rows))
+        # A CPU takes tiles of any size, so it cuts the average sequence into equal ones.
+        length = pl.cdiv(rows, extras.sequences)
+        return SMALLEST * pl.cdiv(length, SMALLEST * pl.cdiv(length, size))
+
+    held, walked = (v, q) if kernel == "dkv" else (q, v)
+    return tiles._replace(held=fit(tiles.held, held.shape[1]), step=fit(tiles.step, walked.shape[1]))
+
+
+def selection_tiles(kernel: Kernel, spec: Spec, q: jax.Array, v: jax.Array, interpret: bool) -> Tiles:
+    """The table's entry, cut down to a block of keys, and where it holds queries to a group of heads."""
+    assert spec.block_size is not None
+    tiles, group = _entry(kernel, q, v, interpret), q.shape[2] // v.shape[2]
+    if kernel == "dkv":
+        return tiles._replace(held=min(tiles.held, spec.block_size))
+    held = min(tiles.held, group if interpret else _holding(group))
+    warps = tiles.warps if held == tiles.held else 4
+    return Tiles(held, min(tiles.step, spec.block_size), warps, tiles.stages)
+
+
+def split_tiles(splitting: Splitting, q: jax.Array, v_dim: int, interpret: bool) -> Tiles:
+    """The table's entry, cut down to a sequence's rows unless the result must not depend on those."""
+    width = min(_width(q.shape[3], v_dim), 512)
+    tiles = SPLIT_CPU if interpret else SPLIT[q.dtype.itemsize, width]
+    if splitting.spec.batch_invariant:
+        return tiles
+    return tiles._replace(held=min(tiles.held, _holding(splitting.most_rows)))

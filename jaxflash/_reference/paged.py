@@ -1,0 +1,82 @@
+"""The oracle of `paged_attention`: it gathers each sequence's keys, and hands them to `reference`."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+from jaxflash._reference.dense import reference, wide_dtype
+
+
+def paged_reference(
+    q: ArrayLike,
+    k_pages: ArrayLike,
+    v_pages: ArrayLike | None,
+    page_table: Any,
+    kv_lengths: Any,
+    *,
+    cu_seqlens_q: Any = None,
+    kv_starts: Any = None,
+    plan: Any = None,
+    batch_invariant: bool = False,
+    v_dim: int | None = None,
+    k_descale: ArrayLike | None = None,
+    v_descale: ArrayLike | None = None,
+    return_lse: bool = False,
+    **options: Any,
+) -> Any:
+    """What `paged_attention` computes, in plain `jax.numpy`. It takes the same options.
+
+    Unless q is fp8, the cache is descaled and rounded to its dtype. Pass q in float32 or float64 to get a
+    ground truth. `plan` and `batch_invariant` have no effect. With `cu_seqlens_q` it takes memory
+    for every sequence to have all the queries.
+    """
+    q, k_pages = jnp.asarray(q), jnp.asarray(k_pages)
+    if v_pages is None and k_pages.ndim == 5:
+        k_pages, v_pages = k_pages
+    elif v_pages is None:
+        v_pages, v_descale = k_pages[..., :v_dim], k_descale if v_descale is None else v_descale
+    if q.dtype == jnp.float8_e4m3fn:
+        options |= {"k_descale": k_descale, "v_descale": v_descale}
+        k_descale = v_descale = None
+    sequences = len(q) if cu_seqlens_q is None else len(cu_seqlens_q) - 1
+    table = jnp.arange(sequences) if page_table is None else jnp.asarray(page_table)
+    table = table[:, None] if table.ndim == 1 else table
+    pages, page_size, kv_heads, _ = k_pages.shape
+    found = ((table >= 0) & (table < pages)).repeat(page_size, axis=1)  # [sequences, keys]
+
+    def gathered(x: Any, descale: Any) -> jax.Array:
+        x = jnp.asarray(x).astype(wide_dtype(q))
+        x = jnp.pad(x, [(0, 1), (0, 0), (0, 0), (0, 0)])[table.clip(0, pages)]
+        x = jnp.where(found[..., None, None], x.reshape(*found.shape, *x.shape[-2:]), 0)
+        if descale is not None:
+            x *= jnp.broadcast_to(jnp.asarray(descale, x.dtype), (sequences, kv_heads))[:, None, :, None]
+        return x.astype(q.dtype)
+
+    if cu_seqlens_q is None:
+        queries, q_lengths = q, jnp.full(sequences, q.shape[1])
+    else:
+        offsets, token = jnp.asarray(cu_seqlens_q).clip(0, len(q)), jnp.arange(len(q))
+        rows, q_lengths = offsets[:-1, None] + token, jnp.diff(offsets)
+        queries = q.at[rows].get(mode="fill", fill_value=0)
+    kv_lengths = jnp.asarray(kv_lengths).clip(0, found.shape[1])
+    out, lse = reference(
+        queries,
+        gathered(k_pages, k_descale),
+        gathered(v_pages, v_descale),
+        q_lengths=q_lengths,
+        kv_lengths=kv_lengths,
+        kv_starts=kv_starts,
+        q_offset=kv_lengths - q_lengths,
+        segment_ids=(jnp.ones(queries.shape[:2], int), found.astype(int)),  # Hides the missing pages.
+        return_lse=True,
+        **options,
+    )
+    if cu_seqlens_q is not None:
+        rows = jnp.where(token < q_lengths[:, None], rows, len(q))
+        out, lse = (
+            jnp.full(x.shape[1:], spare, x.dtype).at[rows].set(x, mode="drop")
+            for x, spare in ((out, 0), (lse, -jnp.inf))
+        )
+    return (out, lse) if return_lse else out

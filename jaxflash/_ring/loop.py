@@ -1,0 +1,103 @@
+"""The forward and the backward of a ring: loops over its steps, and the transfers beside them.
+
+No transfer needs what its own step computes, so XLA may run the two at once.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import jax
+from jax import lax
+
+from jaxflash._base.indices import Index
+from jaxflash._core.spec import Gradients, Spec
+from jaxflash._ring import order, parcels, steps
+from jaxflash._ring.route import Leg, Route, legs
+from jaxflash._ring.steps import Keys, Pair
+from jaxflash._transforms.primitive import Operands, Step
+
+type Forward = tuple[Keys, Pair]  # Between two steps: the keys for the next, and the output and the lse.
+type Backward = tuple[Keys, jax.Array, Pair]  # The keys for the next, dQ, and dK and dV of the last keys.
+
+
+@dataclasses.dataclass(frozen=True)
+class Ring:
+    """Stands in for `run_step`: takes one device's operands, and gives its share of the results."""
+
+    axis_name: Hashable
+    route: Route
+
+    def __call__(self, step: Step, spec: Spec, operands: Operands) -> tuple[jax.Array, ...]:
+        return self.forward(spec, operands) if step == "forward" else self.backward(spec, operands)
+
+    def forward(self, spec: Spec, operands: Operands) -> Pair:
+        state = Keys.of(operands), steps.no_results(spec, operands)
+        for leg in legs(self.route, backward=False):
+            state = _walk(leg, functools.partial(self.forward_step, spec, operands), state)
+        out, lse = state[1]
+        return out.astype(spec.out_dtype), lse
+
+    def forward_step(self, spec: Spec, operands: Operands, leg: Leg, step: Index, state: Forward) -> Forward:
+        keys, results = state
+        upcoming, _ = self.pass_on(keys, leg.onward)
+        work = steps.turns(leg.slots, step, self.device())
+        return upcoming, steps.attend(spec, operands, work, keys, results)
+
+    def backward(self, spec: Spec, operands: Operands) -> Gradients:
+        """The fp32 sums of dK and dV follow their keys a step behind, and go home at the end."""
+        # The first transfer needs nothing but the inputs. Left free, that of every layer could run early.
+        operands = order.barrier(operands)
+        q, k, v, extras, *_ = operands
+        step = functools.partial(self.backward_step, spec, operands)
+        nothing = steps.no_gradient(k), steps.no_gradient(v)
+
+        first, *others = legs(self.route, backward=True)
+        keys, dq, (dk, dv) = _walk(first, step, (Keys.of(operands), steps.no_gradient(q), nothing))
+        if others:
+            sums = nothing
+            for leg in others:
+                keys, dq, sums = _walk(leg, step, (keys, dq, sums))
+            sums = self.send(sums, -others[-1].shift)
+            dk, dv = dk + sums[0], dv + sums[1]
+        if not spec.raw_dq:
+            scale: Any = spec.scale if extras.scale is None else extras.scale[..., None, None, None]
+            dq = (dq * scale).astype(q.dtype)
+        return Gradients(dq, dk.astype(k.dtype), dv.astype(v.dtype))
+
+    def backward_step(
+        self, spec: Spec, operands: Operands, leg: Leg, step: Index, state: Backward
+    ) -> Backward:
+        keys, dq, sums = state
+        if leg.onward == leg.behind:
+            upcoming, sums = self.pass_on(keys, leg.onward, sums)
+        else:
+            upcoming, sums = self.pass_on(keys, leg.onward)[0], self.send(sums, leg.behind)
+        work = steps.turns(leg.slots, step, self.device())
+        return upcoming, *steps.differentiate(spec, operands, work, keys, dq, sums)
+
+    def pass_on(self, keys: Keys, hop: int, sums: Any = None) -> tuple[Keys, Any]:
+        """Sends keys on, and sums with them. Segment ids are small, and get out of the way first."""
+        k, v, ids = keys
+        if ids is not None and hop:
+            k, v, ids = lax.optimization_barrier((k, v, self.transfer(ids, hop)))
+        k, v, sums = self.send((k, v, sums), hop)
+        return Keys(k, v, ids), sums
+
+    def send[T](self, arrays: T, hop: int) -> T:
+        """Gives arrays to the device `hop` places on, and returns those from as many places back."""
+        return parcels.unpack(self.transfer(parcels.pack(arrays), hop), arrays) if hop else arrays
+
+    def transfer(self, parcel: jax.Array, hop: int) -> jax.Array:
+        devices = self.route.devices
+        return lax.ppermute(parcel, self.axis_name, [(d, (d + hop) % devices) for d in range(devices)])
+
+    def device(self) -> Index:
+        return lax.axis_index(self.axis_name)
+
+
+def _walk[T](leg: Leg, step: Callable[[Leg, Index, T], T], state: T) -> T:
+    # Else the transfer of a step that is no loop may start beside that of the step before, and block.
+    state = order.barrier(state) if leg.shift and (leg.onward or leg.behind) else state
+    return order.repeat(leg.steps, functools.partial(step, leg), state)

@@ -1,0 +1,179 @@
+"""The primitive that stands for the kernels until JAX lowers it, when the device is known.
+
+While a function is traced nobody knows yet where it will run: its arrays may lie on the CPU of a
+GPU machine, or it may be exported. Operands have any number of batch axes, the same for all, and
+those of an `Extras` member or a paged cache may have size 1.
+"""
+
+import contextlib
+import functools
+import math
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+from jax._src.config import _check_vma
+from jax.extend.core import Primitive
+from jax.interpreters import mlir
+from jax.sharding import AbstractMesh, Mesh, PartitionSpec
+
+from jaxflash._base.broadcast import Broadcast
+from jaxflash._core.spec import CLOSED_OVER, TABLES, Extras, Gradients, Saved, Spec
+from jaxflash._kernels import backends, devices
+
+type Step = Literal["forward", "backward"]
+type Operands = tuple[Any, ...]  # (q, k, v, extras), and backward also the members of `Saved`.
+
+
+def dispatch(step: Step, spec: Spec, operands: Operands) -> tuple[jax.Array, ...]:
+    """Runs a step, giving `Gradients`, or `(out, lse)` and perhaps the peak or the lse's error."""
+    if backends.hopper_is_interpreted(spec):
+        # The interpreter's callbacks are ordered effects, which JAX must see while it traces.
+        return _launch(devices.current_target(), step, spec, operands)
+    leaves, tree = jax.tree.flatten(operands)
+    results = jax.tree.structure(result_types(step, spec, operands))
+    return jax.tree.unflatten(results, kernels_p.bind(*leaves, step=step, spec=spec, tree=tree))
+
+
+def flatten_batch(operands: Operands) -> Operands:
+    """Leaves one batch axis. An operand that the whole batch shares keeps size 1 there."""
+    q, k, v, extras, *saved = operands
+    batch = q.shape[:-3]
+
+    def flatten(x: jax.Array) -> jax.Array:
+        own, rest = x.shape[: len(batch)], x.shape[len(batch) :]
+        if math.prod(own) == 1:
+            return x.reshape(1, *rest)
+        return jnp.broadcast_to(x, batch + rest).reshape(math.prod(batch), *rest)
+
+    def table(x: jax.Array) -> Broadcast:
+        own = x.shape[: len(batch)]
+        return Broadcast(x.reshape(math.prod(own), *x.shape[len(batch) :]), batch, own)
+
+    tables = {name: jax.tree.map(table, getattr(extras, name)) for name in TABLES + CLOSED_OVER}
+    extras = jax.tree.map(flatten, extras._replace(**dict.fromkeys(tables)))._replace(**tables)
+    return *map(flatten, (q, k, v)), extras, *jax.tree.map(flatten, saved)
+
+
+def result_types(step: Step, spec: Spec, operands: Operands) -> tuple[Any, ...]:
+    """The results' abstract values, which are sharded and vary over a mesh as the operands do."""
+    q, k, v, extras = jax.tree.map(type_of, operands[:4])
+    wide = q.update(dtype=jnp.dtype("float32"), weak_type=False)
+    rows = wide.update(
+        shape=q.shape[:-1], sharding=q.sharding.update(spec=PartitionSpec(*q.sharding.spec[:-1]))
+    )
+    if step == "forward":
+        out = wide.update(shape=(*q.shape[:-1], spec.v_dim(v)), dtype=spec.out_dtype)
+        return (out, rows, rows) if spec.with_max or spec.gives_lse_error(extras) else (out, rows)
+    optional = {"sinks": rows, "alibi_slopes": rows, "bias": extras.bias}
+    delta, d_slopes, d_bias = (x if name in spec.learned else None for name, x in optional.items())
+    arrays = tuple(extras.score_arrays[number] for number in spec.learned_arrays)
+    return Gradients(wide if spec.raw_dq else q, k, v, delta, d_slopes, d_bias, arrays or None)
+
+
+def type_of(x: Any) -> Any:
+    return x if isinstance(x, jax.core.ShapedArray) else jax.typeof(x)
+
+
+def is_empty(q: Any, k: Any, extras: Extras) -> bool:
+    """Whether there is no score to compute. It reads only shapes, so it serves any kind of array."""
+    no_pages = extras.page_table is not None and 0 in extras.page_table.shape
+    return 0 in q.shape[:-1] or 0 in k.shape[:-1] or extras.sequences == 0 or no_pages
+
+
+def _launch(target: devices.Target, step: Step, spec: Spec, operands: Operands) -> tuple[jax.Array, ...]:
+    results, extras = _run_kernels(target, step, spec, operands), operands[3]
+    if step == "backward" or extras.sinks is None or extras.q_segment_ids is None:
+        return results
+    out, lse, *more = results
+    return (
+        out,
+        jnp.where(extras.q_segment_ids[..., 0, :, :] < 0, -jnp.inf, lse),
+        *more,
+    )  # Padding has no sink.
+
+
+def _run_kernels(target: devices.Target, step: Step, spec: Spec, operands: Operands) -> tuple[jax.Array, ...]:
+    types = result_types(step, spec, operands)
+    q, k, v, extras, *saved = flatten_batch(operands)
+    if is_empty(q, k, extras):
+        results = jax.tree.map(lambda t: jnp.zeros(t.shape, t.dtype), types)
+        if step == "backward":
+            d_lse = Saved(*operands[4:]).d_lse
+            return (
+                results._replace(delta=-d_lse) if "sinks" in spec.learned and d_lse is not None else results
+            )
+        lse = _lse_without_keys(q, extras).reshape(types[1].shape)
+        return (results[0], lse, lse) if spec.with_max else (results[0], lse, *results[2:])
+
+    backend, fallback = backends.choose(target, spec, q, k, v, extras)
+    if fallback is not None:
+        backends.warn_once(fallback)
+    mode = {"interpret": target.platform == "cpu"} if backend == "portable" else {}
+    results = getattr(backends.kernel_set(backend), step)(spec, q, k, v, extras, *saved, **mode)
+    return jax.tree.map(lambda t, x: x.reshape(t.shape), types, results)
+
+
+def _lse_without_keys(q: jax.Array, extras: Extras) -> jax.Array:
+    """The sink, in the rows that are no padding."""
+    lse = jnp.full(q.shape[:3], -jnp.inf, jnp.float32)
+    if extras.sinks is None or q.size == 0 or extras.sequences == 0:
+        return lse
+    row = jnp.arange(q.shape[1])
+    if extras.packed:
+        exists = (extras.cu_seqlens_q[:, :1] <= row) & (row < extras.cu_seqlens_q[:, -1:])
+    else:
+        exists = row < (q.shape[1] if extras.q_lengths is None else extras.q_lengths)
+    return jnp.where(exists[..., None], extras.sinks[:, None], lse)
+
+
+def step_primitive(name: str) -> Primitive:
+    """One that is bound to the leaves of a step's operands, with `step`, `spec` and their `tree`."""
+
+    def abstract_eval(*types: Any, step: Step, spec: Spec, tree: Any) -> list[Any]:
+        return jax.tree.leaves(result_types(step, spec, tree.unflatten(types)))
+
+    def run_eagerly(*leaves: jax.Array, **params: Any) -> list[jax.Array]:
+        """Reached only under `jax.disable_jit`. The kernels have to be compiled all the same."""
+        with jax.disable_jit(False):
+            return jax.jit(functools.partial(primitive.bind, **params))(*leaves)
+
+    primitive = Primitive(name)
+    primitive.multiple_results = True
+    primitive.def_abstract_eval(abstract_eval)
+    primitive.def_impl(run_eagerly)
+    return primitive
+
+
+def without_mesh(mesh: AbstractMesh) -> contextlib.AbstractContextManager[Any]:
+    """A context that keeps nothing of a mesh but the kind of its devices."""
+    return jax.sharding.use_abstract_mesh(AbstractMesh((), (), abstract_device=mesh.abstract_device))
+
+
+def _device_of(axis_context: Any) -> Any:
+    """A device on which the program that is being lowered will run. An abstract mesh names none."""
+    if isinstance(mesh := getattr(axis_context, "mesh", None), Mesh):
+        return mesh.devices.flat[0]
+    assigned = getattr(axis_context, "device_assignment", None)
+    return assigned[0] if assigned else None
+
+
+def _lower(platform: str, ctx: Any, *values: Any, step: Step, spec: Spec, tree: Any) -> Any:
+    """Traces the kernels on plain shapes: they work on one shard, and know nothing of a mesh."""
+
+    def launch(*leaves: jax.Array) -> list[jax.Array]:
+        return jax.tree.leaves(_launch(devices.current_target(platform), step, spec, tree.unflatten(leaves)))
+
+    with (
+        devices.as_default(_device_of(ctx.module_context.axis_context)),
+        without_mesh(jax.sharding.get_abstract_mesh()),
+        _check_vma(False),  # Within `shard_map`, Pallas would ask over which mesh axes each result varies.
+        jax.enable_x64(False),  # The kernels count in 32 bits, whatever the program around them does.
+    ):
+        plain = [jax.core.ShapedArray(x.shape, x.dtype) for x in ctx.avals_in]
+        return mlir.lower_fun(launch)(ctx.replace(avals_in=plain), *values)
+
+
+kernels_p = step_primitive("jaxflash")
+for _platform in ("cpu", "cuda", "rocm", "tpu"):
+    mlir.register_lowering(kernels_p, functools.partial(_lower, _platform), platform=_platform)

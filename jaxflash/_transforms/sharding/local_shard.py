@@ -1,0 +1,71 @@
+"""What one device does with its shard, in which it may share KV heads with others."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import PartitionSpec
+
+from jaxflash._core.spec import AXES, Spec
+from jaxflash._transforms.primitive import Operands, Step, dispatch
+from jaxflash._transforms.sharding.axes import MeshAxes, operand_axes, split_of
+
+
+def on_shard(
+    step: Step, spec: Spec, tree: Any, in_specs: Sequence[Any], out_specs: Sequence[Any], *leaves: jax.Array
+) -> list[jax.Array]:
+    """One device's part of a step. The gradient of an operand that several devices share is summed."""
+    q, k, v, *rest = tree.unflatten(leaves)
+    q_split, kv_split = map(split_of, in_specs[:2])
+    sharing = tuple(name for name in q_split[-2] if name not in kv_split[-2])
+    if (kv_heads := k.shape[-2]) == 1 or not sharing:
+        results = jax.tree.leaves(dispatch(step, spec, (q, k, v, *rest)))
+    elif spec.paging is not None:
+        results = _over_shared_cache(spec, (q, k, v, *rest), sharing)
+    else:
+        own = _own_kv_heads(q.shape[-2], kv_heads, sharing)
+        results = jax.tree.leaves(dispatch(step, spec, _with_kv_heads((q, k, v, *rest), own)))
+        if step == "backward":  # Not a scatter, which would add atomically.
+            place = (jnp.arange(kv_heads)[:, None] == own)[..., None]
+            results[1:3] = (jnp.where(place, x[..., None, :, :], 0).sum(-2) for x in results[1:3])
+
+    def summed(x: jax.Array, out_spec: PartitionSpec) -> jax.Array:
+        kept = sum(split_of(out_spec), ())
+        return jax.lax.psum(x, tuple(name for name in sum(q_split, ()) if name not in kept))
+
+    return list(map(summed, results, out_specs))
+
+
+def _own_kv_heads(heads: int, kv_heads: int, sharing: MeshAxes) -> jax.Array:
+    """Which of the KV heads that the devices along `sharing` all hold serve this device's `heads`."""
+    group = heads * jax.lax.axis_size(sharing) // kv_heads
+    first = jax.lax.axis_index(sharing) * heads
+    return (first + jnp.arange(0, heads, math.gcd(heads, group), dtype=jnp.int32)) // group
+
+
+def _with_kv_heads(operands: Operands, own: jax.Array) -> Operands:
+    """Leaves these KV heads in every operand that has such an axis."""
+
+    def picked(x: jax.Array, axes: tuple[str, ...]) -> jax.Array:
+        if "kv_heads" not in axes or x.shape[axis := axes.index("kv_heads")] == 1:
+            return x
+        return x[(slice(None),) * axis + (own,)]
+
+    leaves, tree = jax.tree.flatten(operands)
+    return jax.tree.unflatten(tree, map(picked, leaves, operand_axes(operands)))
+
+
+def _over_shared_cache(spec: Spec, operands: Operands, sharing: MeshAxes) -> list[jax.Array]:
+    """Picking this device's KV heads would copy the cache, so its queries stand in for the others' too."""
+    q, k, v, extras = operands
+    heads, devices = q.shape[-2], jax.lax.axis_size(sharing)
+    by_head = {
+        name: jnp.tile(x, devices)
+        for name, x in extras._asdict().items()
+        if x is not None and "heads" in AXES[name] and x.shape[-1] > 1
+    }
+    results = dispatch("forward", spec, (jnp.tile(q, (devices, 1)), k, v, extras._replace(**by_head)))
+    first = jax.lax.axis_index(sharing) * heads
+    return [jax.lax.dynamic_slice_in_dim(x, first, heads, q.ndim - 2) for x in results]

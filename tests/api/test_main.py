@@ -1,0 +1,74 @@
+"""`python -m jaxflash`."""
+
+import runpy
+import sys
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+import jaxflash
+from jaxflash import __main__ as command
+from jaxflash._kernels.devices import Target, current_target
+
+
+@pytest.mark.gpu_too
+@pytest.mark.filterwarnings("ignore:'jaxflash.__main__' found in sys.modules")
+def test_it_reports_and_passes(capsys):
+    with pytest.raises(SystemExit, match=r"^0$"):
+        runpy.run_module("jaxflash", run_name="__main__")
+    printed = capsys.readouterr().out
+    assert f"jax {jax.__version__}" in printed and f"Device: {jax.devices()[0].device_kind}" in printed
+    assert f"on the {'hopper' if current_target().is_hopper else 'portable'} kernels" in printed
+    assert all(name in printed for name in command.typical_calls())
+    assert f", by {'direct launch' if current_target().is_hopper else 'DLPack'}\n" in printed
+    assert printed.count(" ok\n") == 8 and printed.endswith("The self-check passed.\n")
+
+
+def test_it_fails_on_a_wrong_result_from_pytorch(monkeypatch, capsys):
+    monkeypatch.setattr("torch_bridge.flash_attn", lambda q, k, v, causal: q + k.mean() + v.mean())
+    assert command.main() == 1
+    of_jax, of_torch = capsys.readouterr().out.split("from PyTorch")
+    assert "WRONG" not in of_jax and "WRONG" in of_torch
+
+
+def test_it_needs_no_pytorch(monkeypatch, capsys):
+    monkeypatch.setitem(sys.modules, "torch", None)
+    monkeypatch.delitem(sys.modules, "torch_bridge", raising=False)
+    monkeypatch.delitem(sys.modules, "torch_bridge.ops", raising=False)
+    assert command.main() == 0
+    assert "torch_bridge is not checked" in capsys.readouterr().out
+
+
+def test_it_fails_on_a_wrong_gradient(monkeypatch, capsys):
+    def without_dv(q, k, v, causal):
+        return jaxflash.reference(q, k, jax.lax.stop_gradient(v), causal=causal)
+
+    monkeypatch.setattr(jaxflash, "attention", without_dv)
+    assert command.main() == 1
+    printed = capsys.readouterr().out
+    assert [line.split()[0] for line in printed.splitlines() if "WRONG" in line] == ["dv"]
+    assert printed.endswith("The self-check FAILED.\n")
+
+
+@pytest.mark.slow
+def test_it_fails_on_nan(monkeypatch):
+    monkeypatch.setattr(jaxflash, "attention", lambda q, k, v, causal: q * jnp.nan)
+    assert command.main() == 1
+
+
+@pytest.mark.parametrize(
+    ("target", "dim_128", "float32"),
+    [
+        (Target("cuda", "NVIDIA H100 80GB HBM3", "9.0"), "hopper", "portable: the inputs are float32"),
+        (Target("cpu"), *["portable: the device is no Hopper GPU"] * 2),
+        (Target("tpu"), *["none. jaxflash runs on NVIDIA GPUs and on CPUs"] * 2),
+    ],
+)
+def test_it_says_why_a_call_gets_other_kernels(monkeypatch, target, dim_128, float32):
+    monkeypatch.setattr("jaxflash._kernels.devices.current_target", lambda: target)
+    monkeypatch.setattr("jaxflash._kernels.portable.missing_lowering", lambda: None)  # JAX 0.12.2 has none.
+    kernels = {name: command.kernels_for(*call) for name, call in command.typical_calls().items()}
+    for name in ("attention, bfloat16, dim 128, causal", "paged_attention, bfloat16, dim 128"):
+        assert kernels[name].startswith(dim_128)
+    assert kernels["attention, float32, dim 64"].startswith(float32)

@@ -1,0 +1,167 @@
+"""What can be known of direct launch without a GPU: which kernels a call takes, and that they compile."""
+
+import dataclasses
+import functools
+import random
+
+import jax
+import pytest
+import torch
+
+from jaxflash._api.append_kv import append_call
+from jaxflash._api.paged import paged_call
+from jaxflash._core.spec import DESCALES
+from tests.support.direct_offline import PROCESSORS, compile_for_h100, kernels_of, step
+from torch_bridge._runtime.arguments import FP8
+from torch_bridge._runtime.checked_calls import check_call, judge_attention
+from torch_bridge._runtime.direct import broadcast_operands, calls, host_code, launch_plan, layouts, trial
+
+
+def empty(*shape, dtype=torch.bfloat16):
+    return torch.empty(shape, dtype=dtype, device="meta")
+
+
+def integers(*shape):
+    return empty(*shape, dtype=torch.int32)
+
+
+def checked(check, **arguments):
+    verdict, tensors = check_call(check, lambda _: torch.device("meta"), arguments)
+    return verdict.call(tensors)
+
+
+def training(q_rows, kv_rows, dim=128, group=4, learned=(), kv_heads=2, **options):
+    q, k = empty(*q_rows, kv_heads * group, dim), empty(*kv_rows, kv_heads, dim)
+    verdict, tensors = judge_attention({"q": q, "k": k, "v": k, "causal": True, **options})
+    spec, *_, extras = verdict.call(tensors)
+    spec = dataclasses.replace(spec, learned=frozenset(learned))
+    given = q, k, k, *broadcast_operands.arranged(spec, extras)
+    saved = q, empty(*q.shape[:-1], dtype=torch.float32), q, None
+    saved += (saved[1] if spec.gives_lse_error(extras) else None,)
+    return [step(host_code.Forward, spec, *given), step(host_code.Backward, spec, *given, *saved)]
+
+
+def serving(batch, queries, keys, page_size=None):
+    width, size = -(-keys // (page_size or keys)), page_size or keys
+    q, k, cache = (
+        empty(batch, queries, 8, 64),
+        empty(batch, queries, 2, 64),
+        empty(2, batch * width, size, 2, 64),
+    )
+    places = {"k_pages": cache, "v_pages": None, "kv_lengths": integers(batch)}
+    places["page_table"] = integers(batch, width) if page_size else None
+    spec, *tensors, extras = checked(paged_call, q=q, **places)
+    rotary = {"rotary_cos": empty(keys, 32), "rotary_sin": empty(keys, 32), "rotary_first_column": 0}
+    absent = dict.fromkeys(("cu_seqlens_q", "kv_starts", "slots", "positions", "k_descale", "v_descale"))
+    layout, *caches, tokens = checked(
+        append_call, k=k, v=k, q=q, rotary_interleaved=False, **rotary | places | absent
+    )
+    return [
+        step(host_code.Paged, spec, *tensors, *extras),
+        step(host_code.Append, layout.rotary, *caches, *tokens[:-1], *tokens.places),
+    ]
+
+
+def in_fp8(batch, queries, keys, layout):
+    rows = [(batch * n,) if layout == "packed" else (batch, n) for n in (queries, keys)]
+    q, k = (empty(*x, heads, 128, dtype=FP8) for x, heads in zip(rows, (8, 2), strict=True))
+    options = {"causal": True} | dict.fromkeys(DESCALES, empty(batch, 2, dtype=torch.float32))
+    if layout == "cache":
+        places = {"k_pages": k, "v_pages": k, "page_table": None, "kv_lengths": integers(batch)}
+        spec, *tensors, extras = checked(paged_call, q=q, **places, **options)
+        return [step(host_code.Paged, spec, *tensors, *extras)]
+    if layout == "packed":
+        options |= dict.fromkeys(("cu_seqlens_q", "cu_seqlens_k"), integers(batch + 1))
+    verdict, tensors = judge_attention({"q": q, "k": k, "v": k, **options})
+    spec, *tensors, extras = verdict.call(tensors)
+    return [step(host_code.Forward, spec, *tensors, *extras)]
+
+
+CALLS = {
+    "dense": lambda b, q, k: training((b, q), (b, k)),
+    "dense, dim 64, no groups": lambda b, q, k: training(
+        (b, q), (b, k), 64, 1, kv_lengths=integers(b), q_offset=k - q
+    ),
+    "dense, dim 96, groups of 12": lambda b, q, k: training((b, q), (b, k), 96, 12),
+    "dense, 32 heads": lambda b, q, k: training((b, q), (b, k), kv_heads=8),
+    "segments": lambda b, q, k: training((b, q), (b, k), segment_ids=(integers(b, q), integers(b, k))),
+    "packed": lambda b, q, k: training(
+        (b * q,), (b * k,), cu_seqlens_q=integers(b + 1), cu_seqlens_k=integers(b + 1)
+    ),
+    "tables": lambda b, q, k: training(
+        (b, q + 1),
+        (b, k + 1),
+        64,
+        1,
+        ["bias"],
+        bias=empty(2, q + 1, k + 1),
+        mask=empty(b, 1, q + 1, k + 1, dtype=torch.bool),
+    ),
+    "paged": lambda b, q, k: serving(b, q, k, page_size=16),
+    "contiguous cache": serving,
+    **{f"fp8, {x}": functools.partial(in_fp8, layout=x) for x in ("dense", "packed", "cache")},
+}
+
+
+@pytest.mark.parametrize("call", CALLS)
+def test_the_first_call_compiles_the_kernels_of_all_sizes(call):
+    draw, ahead = random.Random(0), set()
+    for first in CALLS[call](1, 1, 1):
+        ahead.update(launch_plan.all_kernels(first, PROCESSORS), kernels_of(first))
+    assert len(ahead) <= 32
+    drawn = [[round(most ** draw.random()) for most in (300, 100_000)] for _ in range(100)]
+    for batch, keys in [*drawn, *((1, n) for n in range(256, 8192, 256) for _ in range(2))]:
+        sizes = batch, draw.choice([keys, round(keys ** draw.random())]), keys
+        assert {x for each in CALLS[call](*sizes) for x in kernels_of(each)} <= ahead, sizes
+
+
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="a GPU runs these kernels instead")
+@pytest.mark.parametrize(
+    ("call", "sizes"),
+    [
+        ("packed", (16, 4096, 4096)),
+        ("contiguous cache", (4, 1, 4096)),
+        pytest.param("dense", (2, 512, 512), marks=pytest.mark.slow),
+        pytest.param("segments", (2, 500, 500), marks=pytest.mark.slow),
+        pytest.param("tables", (2, 500, 500), marks=pytest.mark.slow),
+        pytest.param("fp8, dense", (2, 4096, 4096), marks=pytest.mark.slow),
+        pytest.param("fp8, packed", (16, 4096, 4096), marks=pytest.mark.slow),
+        pytest.param("fp8, cache", (4, 1, 4096), marks=pytest.mark.slow),
+    ],
+)
+def test_kernels_compile_cleanly(call, sizes, clean_kernels):
+    for kernel in dict.fromkeys(x for each in CALLS[call](*sizes) for x in kernels_of(each)):
+        compile_for_h100(kernel)
+    assert any(("QGMMA" if "fp8" in call else "HGMMA") in x.sass for x in clean_kernels())
+
+
+def test_a_paged_call_with_buffers_has_no_program(monkeypatch):
+    """The program would take the buffers for its own results, and write them row-major."""
+    monkeypatch.setattr(calls, "program", lambda *_: "a program")
+    q, cache = empty(2, 1, 8, 64), empty(2, 64, 2, 64)
+    call = checked(paged_call, q=q, k_pages=cache, v_pages=cache, page_table=None, kv_lengths=integers(2))
+    assert calls.forward_program(None, *call) == "a program"
+    assert calls.forward_program(None, *call, q, None) is None
+
+
+def test_the_trial_kernel_lowers_and_can_be_edited():
+    (kernel,) = kernels_of(step(trial.Trial, None, empty(3, 1, 32, dtype=torch.float32)))
+    assert b"jaxflash_trial" in kernel.lower()
+
+
+@pytest.mark.parametrize(
+    ("view", "reason"),
+    [
+        (lambda x: x.transpose(1, 2), None),
+        (lambda x: x[:, :, 1:3], None),
+        (lambda x: x[:1, :1].as_strided((1, 1, 4, 64), (3, 5, 64, 1)), None),
+        (lambda x: x[..., 1:9], "16-byte boundary"),
+        (lambda x: x[..., ::2], "last axis"),
+        (lambda x: x[:1].expand(x.shape), "positive multiples"),
+        (lambda x: x.view(-1)[:240].view(2, 3, 2, 20)[..., :16], "positive multiples"),
+        (torch._neg_view, "negated"),
+    ],
+)
+def test_which_tensors_are_read_where_they_lie(view, reason):
+    found = layouts.obstacle(view(torch.zeros(2, 3, 4, 64, dtype=torch.bfloat16)))
+    assert found is None if reason is None else reason in found

@@ -1,0 +1,180 @@
+"""The Hopper kernels, compiled for an H100 whether or not there is one, and read as machine code."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxflash
+from jaxflash import masks
+from jaxflash._core.spec import Extras, Spec
+from jaxflash._kernels.hopper import tuning
+from tests.support import offline, problems
+from tests.support.problems import documents, dropout, normal, slopes
+
+pytestmark = pytest.mark.skipif(jax.default_backend() != "cpu", reason="a GPU runs these kernels instead")
+CALLS = [  # The head dims, the length, the group, and whether it is packed.
+    (64, 64, 512, 1, False),
+    (64, 64, 8192, 1, False),
+    (96, 96, 4096, 2, False),
+    (128, 128, 512, 4, True),
+    (128, 128, 2048, 1, False),
+    (128, 128, 8192, 4, True),
+    (64, 128, 8192, 1, False),
+    (192, 128, 4096, 1, False),
+    (256, 256, 4096, 2, True),
+]
+
+
+def arrays(dim, v_dim, length, group, packed):
+    rows = (4 * length,) if packed else (4, length)
+    shapes = [(8 * group, dim), (8, dim), (8, v_dim), (8 * group, v_dim)]
+    tensors = [jax.ShapeDtypeStruct((*rows, *shape), jnp.bfloat16) for shape in shapes]
+    return *tensors, jax.ShapeDtypeStruct((5,), jnp.int32) if packed else None
+
+
+def forward_and_backward(q, k, v, d_out, offsets):
+    def attend(*qkv):
+        if offsets is None:
+            return jaxflash.attention(*qkv, causal=True, backend="hopper")
+        return jaxflash.varlen_attention(*qkv, offsets, causal=True, backend="hopper")
+
+    out, pullback = jax.vjp(attend, q, k, v)
+    return out, pullback(d_out)
+
+
+@pytest.fixture
+def compiled_cleanly(clean_kernels):
+    """Compiles a function, checks its kernels, and returns the program and how many of them multiply."""
+
+    def compile(function, *arguments):
+        program = offline.compile_for_h100(function, *arguments)
+        return program, sum("GMMA" in kernel.sass for kernel in clean_kernels())
+
+    return compile
+
+
+@pytest.mark.parametrize("call", CALLS, ids=str)
+def test_kernels_compile_cleanly_with_nothing_between_them(call, compiled_cleanly):
+    program, multiplying = compiled_cleanly(forward_and_backward, *arrays(*call))
+    assert multiplying in (2, 3)
+    assert offline.operations_in(program) - offline.NO_WORK == {"custom-call"}
+
+
+@pytest.mark.parametrize(
+    ("options", "kernels"),
+    [
+        pytest.param({"softcap": 30.0, "sinks": normal(2)}, 2, marks=pytest.mark.slow),
+        ({"alibi_slopes": slopes(2), "segment_ids": documents([(0, 4096)])}, 3),
+        pytest.param(dropout(0.1), 2, marks=pytest.mark.slow),
+        ({"bias": np.zeros((4096, 4096), jnp.bfloat16), "learn": ("bias",)}, 3),
+    ],
+    ids=["softcap-sinks", "alibi-segments", "dropout", "bias"],
+)
+def test_options_compile_cleanly(options, kernels, compiled_cleanly):
+    problem = problems.dense(4096, heads=(2, 2), dims=(128, 128), causal=True, **options)
+    static, arguments = problems.split_arguments(problem, "hopper")
+    assert (
+        compiled_cleanly(functools.partial(problems.forward_and_backward, static), *arguments)[1] == kernels
+    )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dim", [64, 256])
+def test_padding_by_tables_compiles_cleanly(dim, compiled_cleanly):
+    tables = {"segment_ids": documents([(0, 4096)]), "mask": np.ones((4, 1, 4096), bool)}
+    static, arguments = problems.split_arguments(
+        problems.dense(4096, heads=(4, 2), dims=(dim, dim), **tables), "hopper"
+    )
+    assert compiled_cleanly(functools.partial(problems.forward_and_backward, static), *arguments)[1] == 3
+
+
+@pytest.mark.slow
+def test_functions_compile_cleanly(compiled_cleanly):
+    def both_passes(q, k, v, d_out, ids, table):
+        def attend(q, k, v, table):
+            mask = masks.and_masks(masks.causal, masks.documents(ids))
+
+            def relative(score, b, h, q, kv):
+                return score + table[h, jnp.clip(q - kv, 0, 127)]
+
+            return jaxflash.attention(q, k, v, mask=mask, score_mod=relative, backend="hopper")
+
+        out, pullback = jax.vjp(attend, q, k, v, table)
+        return out, pullback(d_out)
+
+    ids, table = jax.ShapeDtypeStruct((4, 4096), jnp.int32), jax.ShapeDtypeStruct((8, 128), jnp.float32)
+    assert compiled_cleanly(both_passes, *arrays(128, 128, 4096, 1, False)[:4], ids, table)[1] == 3
+
+
+@pytest.mark.parametrize(("dim", "queries", "fp8"), [(256, 512, False), (256, 1, True), (128, 512, True)])
+def test_paged_kernels_compile_cleanly_with_nothing_between_them(dim, queries, fp8, compiled_cleanly):
+    q = jax.ShapeDtypeStruct((64, queries, 32, dim), jnp.bfloat16)
+    pages = jax.ShapeDtypeStruct((4096, 16, 8, dim), jnp.float8_e4m3fn if fp8 else jnp.bfloat16)
+    table, lengths = (jax.ShapeDtypeStruct(shape, jnp.int32) for shape in ((64, 256), (64,)))
+
+    def two_layers(q, *cache):
+        descales = {"k_descale": 1.0, "v_descale": 1.0}
+        attend = functools.partial(jaxflash.paged_attention, causal=True, backend="hopper", **descales)
+        return attend(attend(q, *cache), *cache)
+
+    program, multiplying = compiled_cleanly(two_layers, q, pages, pages, table, lengths)
+    assert multiplying == 1
+    assert offline.operations_in(program) - offline.NO_WORK - {"constant"} == {"custom-call"}
+
+
+@pytest.mark.parametrize(
+    ("dim", "length"), [(128, 4096), (128, 8192), pytest.param(256, 4096, marks=pytest.mark.slow)]
+)
+def test_fp8_compiles_cleanly_with_nothing_beside_it(dim, length, compiled_cleanly):
+    x = jax.ShapeDtypeStruct((4, length, 8, dim), jnp.float8_e4m3fn)
+    descales = dict.fromkeys(("q_descale", "k_descale", "v_descale"), np.ones((4, 8), np.float32))
+
+    def attend(x, descales):
+        return jaxflash.attention(x, x, x, causal=True, backend="hopper", **descales)
+
+    program, multiplying = compiled_cleanly(attend, x, descales)
+    assert multiplying == 1
+    assert offline.operations_in(program) - offline.NO_WORK == {"custom-call"}
+
+
+def test_a_block_of_a_bias_may_be_wider_than_a_warp_copies_at_once(compiled_cleanly):
+    x, bias = jax.ShapeDtypeStruct((4, 8192, 8, 64), jnp.float8_e4m3fn), np.zeros((1, 8192), np.float32)
+
+    def attend(x, bias):
+        descales = dict.fromkeys(("q_descale", "k_descale", "v_descale"), 1.0)
+        return jaxflash.attention(x, x, x, bias=bias, backend="hopper", **descales)
+
+    assert compiled_cleanly(attend, x, bias)[1] == 1
+
+
+@pytest.mark.parametrize("dim", [128, pytest.param(256, marks=pytest.mark.slow)])
+def test_selection_compiles_cleanly(dim, compiled_cleanly):
+    def both_passes(q, k, v, d_out, indices):
+        def attend(*qkv):
+            return jaxflash.selection_attention(*qkv, indices, None, causal=True, backend="hopper")
+
+        out, pullback = jax.vjp(attend, q, k, v)
+        return out, pullback(d_out)
+
+    indices = jax.ShapeDtypeStruct((4, 4096, 8, 16), jnp.int32)
+    assert compiled_cleanly(both_passes, *arrays(dim, dim, 4096, 16, False)[:4], indices)[1] == 3
+
+
+@pytest.mark.parametrize("table", ["FORWARD", "FUSED_BACKWARD", "DQ", "DKV"])
+def test_those_calls_reach_every_row_that_a_plain_call_can(table):
+    rows, spec = getattr(tuning, table), Spec(out_dtype=jnp.bfloat16, scale=1.0, causal=True)
+
+    def tiles(rows, dim, v_dim, length, *_):
+        k, v = (jax.ShapeDtypeStruct((1, length, 1, x), jnp.bfloat16) for x in (dim, v_dim))
+        return tuning.look_up(rows, spec, k, v, Extras())[0]
+
+    calls = [
+        call
+        for call in CALLS
+        if "_PASS" not in table or (table == "FUSED_BACKWARD") == bool(tiles(tuning.FUSED_BACKWARD, *call))
+    ]
+    reachable = {tiles(rows, row.dim, row.v_dim, 2 * row.keys) for row in rows}
+    assert {tiles(rows, *call) for call in calls} == reachable - {None}

@@ -1,0 +1,181 @@
+"""Every row of the Hopper kernels' tuning tables, on problems that are small enough for the reference.
+
+Left alone, such problems would all take the rows for short sequences, and no block would meet a second tile.
+"""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from jaxflash._kernels.hopper import tuning
+from jaxflash._kernels.mosaic import launch
+from tests.support import caches
+from tests.support.problems import (
+    check,
+    dense,
+    documents,
+    dropout,
+    in_fp8,
+    judge,
+    normal,
+    packed,
+    patchy_mask,
+    poisoned,
+    run,
+    slopes,
+)
+
+pytestmark = pytest.mark.parametrize("backend", ["hopper"], indirect=True)
+interpret, newest = pytest.mark.interpret, pytest.mark.newest
+SHORT, MEDIUM, LONG = 0, 1000, 10_000
+
+
+@pytest.fixture(autouse=True)
+def pretend(monkeypatch, keys, backend):
+    """Queries see `keys` keys, and the GPU has few multiprocessors."""
+    real = launch.ThroughXla().num_sms
+    monkeypatch.setattr(tuning, "_keys_seen", lambda *_: keys)
+    monkeypatch.setattr(launch.ThroughXla, "processors", min(real, 2))
+    jax.clear_caches()
+    yield
+    jax.clear_caches()
+
+
+def case(dim, v_dim, keys, marks=()):
+    return pytest.param((dim, v_dim), keys, marks=marks, id=f"{dim}-{v_dim}-{keys}")
+
+
+@pytest.mark.parametrize(
+    ("dims", "keys"),
+    [
+        case(64, 64, SHORT),
+        case(40, 56, LONG, interpret),
+        case(64, 128, LONG),
+        case(88, 96, LONG),
+        case(128, 128, SHORT),
+        case(128, 128, MEDIUM),
+        case(128, 72, LONG),
+        case(192, 128, LONG),
+        case(256, 256, LONG),
+    ],
+)
+@pytest.mark.slow
+@pytest.mark.exhaustive
+def test_window_over_padded_sequences(backend, dims, keys):
+    lengths = {"q_lengths": [330, 37], "kv_starts": [0, 131], "kv_lengths": [201, 330]}
+    check(dense(330, batch=(2,), dims=dims, window=(200, 70), lse_gradient=True, **lengths), backend)
+
+
+@pytest.mark.parametrize(
+    ("dims", "keys"),
+    [
+        case(64, 64, LONG),
+        case(96, 96, LONG),
+        case(128, 128, MEDIUM),
+        case(128, 128, LONG, [interpret, newest, pytest.mark.slow]),
+        case(160, 128, LONG),
+        case(224, 256, LONG),
+    ],
+)
+def test_packed_groups(backend, dims, keys):
+    cu_q, cu_k = [3, 8, 8, 270, 271], [0, 70, 99, 390, 390]
+    heads = (3, 1) if jax.default_backend() == "cpu" else (12, 3 if dims[0] == 64 else 4)
+    check(packed(cu_q, cu_k, tokens=(275, 391), heads=heads, dims=dims, causal=True), backend)
+
+
+@pytest.mark.parametrize(("dims", "keys"), [case(64, 64, LONG), case(96, 96, LONG), case(128, 128, LONG)])
+def test_climbing_scores_in_float16_with_a_learned_scale(backend, dims, keys):
+    problem = dense(300, 700, dims=dims, dtype=np.float16, scale=np.float32(0.125), out_dtype=np.float32)
+    problem.k[0, :, 0, 0] = np.linspace(0, 64, 700)
+    problem.q[0, :, 0, 0] = np.repeat([0, 12, 1, -80, 80], 60)
+    check(problem, backend)
+
+
+@pytest.mark.parametrize(("dims", "keys"), [case(64, 64, LONG), case(256, 256, LONG, interpret)])
+def test_a_tile_of_left_padding_reads_no_query(backend, dims, keys):
+    problem = dense(100, dims=dims, causal=True, kv_starts=[30])
+    given = poisoned(problem)
+    given.q[:, :30] = np.nan
+    judge(problem, run(given, backend))
+
+
+@pytest.mark.parametrize("keys", [LONG])
+@pytest.mark.parametrize(
+    ("dim", "length", "bias", "hiding"),
+    [
+        (64, 400, jnp.bfloat16, ()),
+        pytest.param(128, 336, jnp.bfloat16, (), marks=interpret),
+        (128, 403, jnp.float16, ()),
+        (128, 400, np.float32, ()),
+        (128, 400, None, ("segment_ids",)),
+        (128, 403, jnp.bfloat16, ("segment_ids",)),
+        (256, 400, jnp.float16, ()),
+        (256, 403, np.float32, ("segment_ids", "mask")),
+    ],
+    ids=str,
+)
+@pytest.mark.slow
+@pytest.mark.exhaustive
+def test_the_smaller_tiles_that_leave_room_for_tables(backend, dim, length, bias, hiding):
+    """Rows of 336 or 400 values travel by TMA, and those of 403 do not."""
+    tables = {"segment_ids": documents([(0, 290), (1, length - 290)]), "mask": patchy_mask(length, length)}
+    options = {name: tables[name] for name in hiding}
+    if bias is not None:
+        options |= {"bias": normal(length, length, dtype=bias), "learn": ("bias",)}
+    if jax.default_backend() != "cpu":
+        check(dense(length, batch=(3,), heads=(4, 2), dims=(dim, dim), causal=True, **options), backend)
+    check(dense(length, dims=(dim, dim), q_lengths=[140], **options), backend)
+
+
+@pytest.mark.parametrize(("dims", "keys"), [case(64, 64, LONG), case(128, 128, LONG), case(192, 128, LONG)])
+def test_score_options_in_long_sequences(backend, dims, keys):
+    options = {"softcap": 3.0, "alibi_slopes": slopes(4), "sinks": normal(4), **dropout(0.2)}
+    check(dense(500, 700, heads=(4, 2), dims=dims, causal=True, learn=("sinks",), **options), backend)
+
+
+def banded_table(table):
+    return {
+        "mask": lambda b, h, q, kv: abs(q - kv) < 200 + 150 * h,
+        "score_mod": lambda score, b, h, q, kv: score + table[(q - kv) % 16],
+    }
+
+
+FP8_PROBLEMS = {
+    "window": dense(150, 700, dims=(96, 80), window=(520, 70), kv_starts=[131]),
+    "packed": packed(
+        [3, 8, 8, 270, 271], [0, 300, 399, 990, 990], tokens=(275, 991), dims=(128, 128), causal=True
+    ),
+    "options": dense(500, 700, heads=(4, 2), softcap=3.0, alibi_slopes=slopes(4), **dropout(0.2)),
+    "bias": dense(130, 600, dims=(128, 128), bias=normal(130, 600), causal=True),
+    "bias-of-keys": dense(130, 600, heads=(2, 1), bias=normal(1, 600)),
+    "odd-bias-of-keys": dense(130, 603, heads=(2, 1), bias=normal(2, 1, 603)),
+    "short-bias-of-keys": dense(130, 603, heads=(2, 1), bias=normal(2, 1, 603, dtype=jnp.bfloat16)),
+    "narrow-mask": dense(300, 603, dims=(32, 32), mask=patchy_mask(300, 603)),
+    "segments": dense(600, heads=(2, 1), segment_ids=documents([(0, 400), (1, 170), (-1, 30)])),
+    "functions": dense(300, 900, heads=(2, 1), functions=banded_table, table=normal(16)),
+}
+
+
+@pytest.mark.parametrize("keys", [LONG])
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[interpret] * (name == "window")) for name in FP8_PROBLEMS]
+)
+@pytest.mark.slow
+def test_fp8_in_long_sequences(backend, name):
+    check(in_fp8(FP8_PROBLEMS[name]), backend)
+
+
+@pytest.mark.parametrize("keys", [LONG])
+@pytest.mark.parametrize("queries", [2, [1, 150, 0, 1, 1, 3, 1, 40]], ids=["decode", "prefill"])
+@pytest.mark.parametrize(
+    ("dims", "fp8"),
+    [((40, 56), False), ((128, 128), False), ((256, 200), False), ((80, 128), True), ((256, 208), True)],
+    ids=str,
+)
+def test_paged_tiles_long_and_short(backend, dims, fp8, queries):
+    options = {"causal": True, "sinks": normal(6), **(caches.descales(2) if fp8 else {})}
+    lengths = [1, 700, 5, 0, 5000, 129, 2, 1000]
+    problem = caches.paged(lengths, queries, page_size=7, heads=(6, 2), dims=dims, fp8=fp8, **options)
+    problem.options["page_table"][4, [0, 300, 714]] = -1
+    caches.check(problem, backend)

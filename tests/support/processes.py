@@ -1,0 +1,38 @@
+"""Runs a test's module as several processes that meet on the loopback interface."""
+
+import os
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+ROOT = Path(__file__).parents[2]
+LOOPBACK = "127.0.0.1"
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind((LOOPBACK, 0))
+        return probe.getsockname()[1]
+
+
+def run_ranks(module, count, folder, *arguments, **environment):
+    """Runs `python -m module rank folder *arguments` for each rank, on the CPU, and fails if any does."""
+    environment = os.environ | {"JAX_PLATFORMS": "cpu", "CUDA_VISIBLE_DEVICES": ""} | environment
+    environment |= {"JAX_DISABLE_MOST_OPTIMIZATIONS": "1", "no_grpc_proxy": LOOPBACK}
+    logs, processes = [folder / f"{rank}.log" for rank in range(count)], []
+    try:
+        for rank, log in enumerate(logs):
+            command = [sys.executable, "-m", module, *map(str, (rank, folder, *arguments))]
+            with log.open("w") as file:
+                processes.append(
+                    subprocess.Popen(command, cwd=ROOT, env=environment, stdout=file, stderr=file)
+                )
+        failed = any(process.wait(timeout=300) for process in processes)
+    except subprocess.TimeoutExpired:
+        failed = True
+    finally:
+        for process in processes:  # One that is left alone would wait for the others.
+            process.kill()
+            process.wait()
+    assert not failed, "\n".join(f"Rank {rank}:\n{log.read_text()}" for rank, log in enumerate(logs))

@@ -1,0 +1,1 @@
+"""Other libraries' interfaces, in terms of the public functions."""

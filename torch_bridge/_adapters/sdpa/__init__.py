@@ -1,0 +1,1 @@
+"""The provider behind PyTorch's `scaled_dot_product_attention`."""

@@ -1,0 +1,1 @@
+"""`attn_implementation="pallas"` for Hugging Face transformers."""

@@ -1,0 +1,1 @@
+"""From a checked call to its kernels: autograd, custom ops and the two transports."""

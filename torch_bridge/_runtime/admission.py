@@ -1,0 +1,68 @@
+"""Decides for each GPU whether kernels are launched on it directly."""
+
+import collections
+import functools
+import importlib
+import os
+import warnings
+from multiprocessing.pool import ThreadPool
+from typing import Any
+
+import torch
+
+from jaxflash._kernels.backends import FallbackWarning
+from torch_bridge._runtime import versions
+
+_decided: dict[torch.device, Any] = {}  # A `Gpu`, or None for DLPack. A failed trial decides nothing.
+_asked: collections.Counter[torch.device] = collections.Counter()  # How often since a trial first failed.
+
+
+def direct_gpu(device: torch.device) -> Any:
+    """The GPU, if kernels are launched on it directly. Its first use tries that with a small kernel."""
+    if device not in _decided:
+        if _asked[device] or _is_eligible(device):
+            _try(device)
+        else:
+            _decided[device] = None
+    return _decided.get(device)
+
+
+@functools.cache
+def direct() -> Any:
+    """Imported on first use, since Pallas and Mosaic take seconds to load."""
+    return importlib.import_module("torch_bridge._runtime.direct")
+
+
+def _is_eligible(device: torch.device) -> bool:
+    if device.type != "cuda" or os.environ.get("JAXFLASH_DIRECT_LAUNCH") == "0":
+        return False
+    if torch.cuda.get_device_capability(device) != (9, 0):
+        return False
+    if reason := versions.objection():
+        _warn(reason)
+    return reason is None
+
+
+def _try(device: torch.device) -> None:
+    """The cause of a failure may pass. So the trial is repeated, each time after twice as many calls."""
+    if _asked[device].bit_count() <= 1:
+        try:
+            with ThreadPool(1) as elsewhere:  # Outside of the caller's modes.
+                _decided[device] = elsewhere.apply(direct().tried, (device,))
+        except torch.OutOfMemoryError:
+            raise  # DLPack would need more still.
+        except Exception as error:
+            if torch.cuda.is_current_stream_capturing():
+                raise RuntimeError("Call torch_bridge once before capturing it in a CUDA graph.") from error
+            if not _asked[device]:
+                _warn(f"a trial, which later calls will repeat, raised {error!r}")
+    _asked[device] += 1
+
+
+def _warn(reason: str) -> None:
+    warnings.warn(
+        f"torch_bridge cannot launch kernels directly: {reason}. It goes through DLPack, which takes more "
+        "host time and cannot be captured in a CUDA graph.",
+        FallbackWarning,
+        stacklevel=2,
+    )

@@ -1,0 +1,145 @@
+"""Remembers what jaxflash's checks made of a call, which is most of the way to a low host time."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import torch
+
+from jaxflash._api.attention import dense_call
+from jaxflash._api.checks.lengths import debugging
+from jaxflash._api.paged_plan import PagedPlan
+from jaxflash._api.varlen import packed_call
+from jaxflash._core.kv_append import Layout
+from jaxflash._core.spec import Spec
+from torch_bridge._runtime import expanded
+from torch_bridge._runtime.arguments import StandIns, common_device
+from torch_bridge._runtime.distributed import is_wrapper, refuse_wrapper, unwrapped
+
+_SCALARS = frozenset((bool, int, float, str, torch.dtype, jax.lax.Precision, type(None)))
+_MOST_REMEMBERED = 4096
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class CheckedCall:
+    """What a check returned, flattened. It holds for all tensors that lie in memory as the first ones did.
+
+    Attributes:
+        numbers: for each leaf that was a tensor, its place among the leaves and among the arguments' tensors.
+        shortcuts: for the transport to fill. None if the verdict will not be met again.
+    """
+
+    device: torch.device
+    tree: Any
+    leaves: list[Any]
+    numbers: dict[int, int]
+    shortcuts: dict[Any, Any] | None
+
+    def call(self, tensors: Any) -> Any:
+        """The check's result, with a tensor on the device for each array, or an int for a single integer."""
+        leaves = [_to_torch(x, self.device) if type(x) is np.ndarray else x for x in self.leaves]
+        for place, number in self.numbers.items():
+            leaves[place] = expanded.to_device(tensors[number], self.device)
+        return self.tree.unflatten(leaves)
+
+    def needs_nothing_sent(self, tensors: Any) -> bool:
+        """Whether `call` would put nothing on the device."""
+        from_host = any(type(x) is np.ndarray for x in self.leaves)
+        return not from_host and all(x.device == self.device for x in tensors)
+
+    @functools.cached_property
+    def numbered(self) -> Any:
+        """The check's result, with each given tensor's number in its place."""
+        return self.tree.unflatten(map(self.numbers.get, range(len(self.leaves))))
+
+
+remembered: dict[tuple[Any, ...], CheckedCall] = {}
+
+
+def check_call(
+    check: Callable[..., Any], locate: Callable[[dict[str, Any]], torch.device], arguments: dict[str, Any]
+) -> tuple[CheckedCall, list[torch.Tensor]]:
+    """The verdict of `check(**arguments)` for the device that `locate` finds, and the arguments' tensors."""
+    if (window := arguments.get("window")) is not None and getattr(window, "shape", None) == (2,):
+        arguments = arguments | {"window": tuple(window)}
+    tensors: list[torch.Tensor] = []
+    try:
+        key = check, *[(name, signature(x, tensors)) for name, x in arguments.items() if x is not None]
+    except (_HasValues, RuntimeError):  # Sparse and nested tensors raise the latter.
+        key = ()
+    if debugging.value:
+        key = ()
+    elif checked := remembered.get(key):
+        return checked, tensors
+
+    arguments = {name: _readable(name, x) for name, x in arguments.items()}
+    device, stand_ins = locate(arguments), StandIns()
+    result = check(**stand_ins.replace(**arguments))
+    leaves, tree = jax.tree.flatten(result, is_leaf=lambda x: isinstance(x, Spec | Layout))
+    numbers = {place: n for place, x in enumerate(leaves) if (n := stand_ins.number_of(x)) is not None}
+    lasts = key and tensors and len(tensors) == len(stand_ins.tensors)  # The checks read any other's values.
+    checked = CheckedCall(device, tree, [*map(_kept, leaves)], numbers, {} if lasts else None)
+    if checked.shortcuts is not None:
+        if len(remembered) >= _MOST_REMEMBERED:
+            remembered.clear()
+        remembered[key] = checked
+    return checked, stand_ins.tensors
+
+
+def judge_attention(arguments: dict[str, Any]) -> tuple[CheckedCall, list[torch.Tensor]]:
+    """Those of `varlen_attention` if they name `cu_seqlens_q`, and else those of `flash_attn`."""
+    return check_call(packed_call if "cu_seqlens_q" in arguments else dense_call, device_of_qkv, arguments)
+
+
+def device_of_qkv(arguments: dict[str, Any]) -> torch.device:
+    return common_device(q=arguments["q"], k=arguments["k"], v=arguments["v"])
+
+
+class _HasValues(Exception):
+    """The checks may read the values of an argument."""
+
+
+def signature(x: Any, tensors: list[torch.Tensor]) -> Any:
+    """All that a verdict depends on in an argument. It collects tensors in the order that `StandIns` does."""
+    if (kind := type(x)) in _SCALARS:
+        return kind, x
+    if isinstance(x, torch.Tensor):
+        if (x.is_cpu and not x.is_floating_point()) or (kind is not torch.Tensor and is_wrapper(x)):
+            raise _HasValues
+        tensors.append(x)
+        return x.shape, x.stride(), x.dtype, x.device, x.data_ptr() % 16, x.is_neg()
+    if kind is tuple and len(x) == 2:
+        return signature(x[0], tensors), signature(x[1], tensors)
+    if kind is PagedPlan:
+        return kind, *[signature(y, tensors) for y in (x.splits, x.num_splits, x.sm_margin)]
+    raise _HasValues
+
+
+def _readable(name: str, x: Any) -> Any:
+    if name in ("k_pages", "v_pages"):  # A copy would not do.
+        refuse_wrapper(name, x)
+    elif type(x) is PagedPlan:
+        refuse_wrapper(f"{name}.splits", x.splits)
+    elif type(x) in (tuple, list) and len(x) == 2:
+        return type(x)([unwrapped(f"{name}[{side}]", entry) for side, entry in enumerate(x)])
+    return unwrapped(name, x)
+
+
+def _kept(x: Any) -> Any:
+    """A copy of an array on the host, which the caller may edit before the backward."""
+    if not isinstance(x, np.ndarray | np.generic):
+        return x
+    if jnp.issubdtype(x.dtype, jnp.floating):
+        return np.array(x, np.float32)
+    return int(x) if x.dtype == np.int32 and not x.ndim else np.array(x)
+
+
+def _to_torch(x: np.ndarray, device: torch.device) -> torch.Tensor:
+    tensor = torch.from_numpy(x)
+    if not x.ndim:  # A copy from the host cannot be captured in a CUDA graph.
+        return torch.full((), x.item(), dtype=tensor.dtype, device=device)
+    return tensor.to(device, non_blocking=True)

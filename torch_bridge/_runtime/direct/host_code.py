@@ -1,0 +1,219 @@
+"""Shows tensors to jaxflash's host code, with a `Size` for each length, count and stride.
+
+It does with strides what `jaxflash/call.py` does with reshapes and constants.
+"""
+
+import dataclasses
+import functools
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from jaxflash._base.broadcast import Broadcast
+from jaxflash._base.dynamic_size import Ramp, Size
+from jaxflash._core.kv_append import Places, Tokens
+from jaxflash._core.seqlens import FAR
+from jaxflash._core.spec import AXES, TABLES, Extras, Saved, Spec
+from jaxflash._core.split_kv import Splitting
+from jaxflash._kernels import hopper
+from jaxflash._kernels.hopper import tuning
+from jaxflash._kernels.hopper.bwd import launch_backward
+from jaxflash._kernels.hopper.split_kv.scheduler import SplitScheduler
+from jaxflash._kernels.mosaic.append_kv_kernel import append
+from jaxflash._kernels.mosaic.launch import usable_sms
+from torch_bridge._runtime.direct.launch_plan import Step
+from torch_bridge._runtime.direct.layouts import Layout, layouts_of, spread
+
+_TUNED: list[Any] = [*tuning.FORWARD, *tuning.FP8_FORWARD, *tuning.FUSED_BACKWARD, *tuning.DQ]
+_THRESHOLDS = {row.keys * n for row in _TUNED for n in (1, 2)}
+# The lengths at which tiles change, with and without `causal`, and others close enough to meet every split.
+_LENGTHS = sorted({*_THRESHOLDS, *(round(128 * 1.3**n) for n in range(22))} - {0})
+_ALONG = {"q_segment_ids": 2, "kv_segment_ids": 3}
+
+
+def _extras(given: Extras, batch: int, sequences: int, heads: int, kv_heads: int) -> Extras:
+    """All but the page table and the `TABLES`. A plain 1 is `sequences` in a dense call, and else `batch`."""
+    sizes = {
+        "offsets": sequences + 1,
+        "sequences": sequences,
+        "heads": heads,
+        "kv_heads": kv_heads,
+        "words": 2,
+    }
+    members = {}
+    for name, x in given._replace(page_table=None, **dict.fromkeys(TABLES))._asdict().items():
+        if x is not None:
+            absent = 1 if "sequences" in AXES[name] and not isinstance(sequences, Size) else None
+            members[name] = spread(x, (batch, *(sizes[axis] for axis in AXES[name])), absent)
+            if AXES[name] == ("offsets",):  # Their stride is nearly always 1, so it is compiled in.
+                members[name] = dataclasses.replace(members[name], strides=(0, *x.strides))
+    if given.dropout_key is not None:
+        members.setdefault("batch_ids", Ramp((batch, sequences), 0, 1))
+        members.setdefault("head_ids", Ramp((1, heads), 0, 1))
+    return Extras(**members)
+
+
+def _width(table: Layout | None) -> int:
+    """A plain 1 if each sequence lies in a page of its own."""
+    return Size(table.shape[1]) if table and len(table.shape) == 2 else 1
+
+
+def _table(table: Layout | None, shape: tuple[int, ...]) -> Any:
+    if table is None:
+        return Ramp(shape, 0, 1)
+    return spread(table, shape, len(shape) - 1 if len(table.shape) == 1 else None)
+
+
+def _halves(k: Layout, v: Layout | None) -> tuple[Any, Any]:
+    return k.halves() if len(k.shape) == 5 else (k, v)
+
+
+def _with_sizes(spec: Spec, **paging: Any) -> Spec:
+    changed = spec.paging and spec.paging._replace(**paging)
+    return dataclasses.replace(spec, sm_margin=Size(spec.sm_margin), paging=changed)
+
+
+def _with_offsets(extras: Extras, sequences: int, q_len: int | None) -> Extras:
+    return extras if q_len is None else extras._replace(cu_seqlens_q=Ramp((1, sequences + 1), 0, q_len))
+
+
+class Forward(Step):
+    """Is given q, k and v with at most one batch axis, and the extras, of a dense or packed call."""
+
+    def launch(self, *sizes: int) -> Sequence[Any]:
+        return hopper.forward(*self.operands(self.given, sizes))
+
+    def operands(self, given: Sequence[Any], sizes: Sequence[int]) -> tuple[Any, ...]:
+        (q, k, v), extras = given[:3], Extras(*given[3:])
+        count = extras.cu_seqlens_q.shape[0] - 1 if extras.packed else (1, *q.shape)[-4]
+        count, q_rows, kv_rows = map(Size, sizes or (count, q.shape[-3], k.shape[-3]))
+        batch, sequences = (1, count) if extras.packed else (count, 1)
+        tensors = q.rows(batch, q_rows), k.rows(batch, kv_rows), v.rows(batch, kv_rows)
+        tables = {
+            name: Broadcast(x.table(batch, q_rows, kv_rows, _ALONG.get(name)), (), ())
+            for name in TABLES
+            if (x := getattr(extras, name))
+        }
+        extras = _extras(extras, batch, sequences, q.shape[-2], k.shape[-2])._replace(**tables)
+        return _with_sizes(self.static), *tensors, extras
+
+    def other_sizes(self) -> Iterator[tuple[int, ...]]:
+        return ((1, queries, keys) for keys in _LENGTHS for queries in (1, 65, keys))
+
+    def shown(self, shape: tuple[int, ...]) -> tuple[int, ...]:
+        return shape[1:] if len(self.given[0].shape) == 3 else shape
+
+
+class Backward(Forward):
+    """Is then given the members of `Saved`."""
+
+    def launch(self, *sizes: int) -> Sequence[Any]:
+        *given, out, lse, d_out, d_lse, lse_error = self.given
+        spec, q, k, v, extras = self.operands(given, sizes)
+        saved = Saved(
+            out.rows(*q.shape[:2]),
+            spread(lse, q.shape[:3]),
+            d_out.rows(*q.shape[:2]),
+            spread(d_lse, q.shape[:3]),
+            spread(lse_error, q.shape[:3]),
+        )
+        return launch_backward(spec, q, k, v, extras, saved)[:-1]  # No call with a function comes this way.
+
+    def other_sizes(self) -> Iterator[tuple[int, ...]]:
+        packed = Extras(*self.given[3 : -len(Saved._fields)]).packed
+        for count, length in itertools.product((1, 8, 64), _LENGTHS):
+            yield count, length * count**packed, length * count**packed
+
+    def shown(self, shape: tuple[int, ...]) -> tuple[int, ...]:
+        return super().shown(shape) if len(shape) == 4 else shape
+
+
+class Paged(Step):
+    """Is given q, the cache and the extras of a paged call, with strides that `Paged.takes`."""
+
+    def launch(self, *sizes: int) -> Sequence[Any]:
+        (q, k, v), given, paging = self.given[:3], Extras(*self.given[3:]), self.static.paging
+        q, (k, v) = q.tokens(), _halves(k, v or k)
+        sequences = given.cu_seqlens_q.shape[0] - 1 if given.packed else q.shape[0] // paging.q_len
+        # Other sizes multiply the room for each sequence's keys.
+        sequences, tokens, room = map(Size, sizes or (sequences, q.shape[0], 1))
+        (k, strides), (v, _), width = k.pages(), v.pages(), _width(given.page_table)
+        q_len = None if given.packed else tokens // sequences
+        # A page that holds a whole sequence is as long as one, and any other has a size worth compiling in.
+        page_size = paging.page_size if isinstance(width, Size) else paging.page_size * room
+        width = width * room if isinstance(width, Size) else 1
+        spec = _with_sizes(
+            self.static,
+            page_size=page_size,
+            pages=Size(paging.pages),
+            fused=False,
+            q_len=q_len,
+            strides=tuple(map(Size, strides)),
+        )
+        extras = _extras(given, 1, sequences, q.shape[-2], k.shape[-2])
+        extras = extras._replace(page_table=_table(given.page_table, (1, sequences, width)))
+        tensors: Any = q.rows(1, tokens), k.rows(1, Size(FAR)), v.rows(1, Size(FAR))
+        return hopper.forward(spec, *tensors, _with_offsets(extras, sequences, q_len))
+
+    @staticmethod
+    @functools.lru_cache(maxsize=1024)
+    def takes(keys: tuple[Any, ...]) -> tuple[bool, bool]:
+        """Whether q's tokens lie evenly, and whether keys and values share rows that an int32 counts."""
+        q, k, v = layouts_of(keys)
+        k, v = _halves(k, v)
+        (page, key), (pages, page_size) = k.pages()[1], k.shape[:2]
+        shared = v is None or v.pages()[1] == (page, key)
+        return q.tokens() is not None, shared and pages * page + page_size * key < 2**31
+
+    def other_sizes(self) -> Iterator[tuple[int, ...]]:
+        return ((1, tokens, FAR) for tokens in (1, 65))
+
+    def shown(self, shape: tuple[int, ...]) -> tuple[int, ...]:
+        q_len = self.static.paging.q_len
+        return shape[1:] if q_len is None else (shape[1] // q_len, q_len, *shape[2:])
+
+
+class Plan(Step):
+    """Is given the extras of a `plan_call`. Its result is the table of the kernel that numbers tiles."""
+
+    def launch(self, *sizes: int) -> Sequence[Any]:
+        (spec, heads, kv_heads), given = self.static, Extras(*self.given)
+        sequences = Size(given.kv_lengths.shape[0])
+        q_len = None if given.packed else Size(spec.paging.q_len)
+        spec = _with_sizes(spec, q_len=q_len)
+        extras = _with_offsets(_extras(given, 1, sequences, heads, kv_heads), sequences, q_len)
+        splitting = Splitting(spec, extras, 1, FAR, heads, FAR, kv_heads, usable_sms(spec)).with_room()
+        return dataclasses.replace(SplitScheduler.of(splitting, 64, 64, 16), tall=True).tabulate()[:1]
+
+
+class Append(Step):
+    """Is given the cache, the arrays of `Tokens`, and their `Places`."""
+
+    def launch(self, *sizes: int) -> Sequence[Any]:
+        k_pages, v_pages, k, v, q, cos, sin, k_descale, v_descale, *places = self.given
+        table, lengths, offsets, starts, slots, positions = places
+        k_pages, v_pages = _halves(k_pages, v_pages)
+        token = (1, *map(Size, k.shape[:-2]))[-2:]
+        sequences = Size(offsets.shape[0] - 1) if offsets else token[0]
+
+        def with_heads(x: Any, *outer: int) -> Any:
+            return x and spread(x, (*outer, *x.shape[-2:]))
+
+        caches: Any = [with_heads(x, *map(Size, k_pages.shape[:2])) for x in (k_pages, v_pages)]
+        places = Places(
+            page_table=_table(table, (sequences, _width(table))) if slots is None else None,
+            kv_lengths=spread(lengths, (sequences,)),
+            cu_seqlens_q=spread(offsets, (sequences + 1,)),
+            kv_starts=spread(starts, (sequences,)),
+            slots=spread(slots, token),
+            positions=spread(positions, token),
+        )
+        arrays = (
+            *(with_heads(x, *token) for x in (k, v, q)),
+            *(x and spread(x, (Size(x.shape[0]), x.shape[1])) for x in (cos, sin)),
+            *(spread(x, (sequences, k.shape[-2])) for x in (k_descale, v_descale)),
+        )
+        return append(self.static, caches, Tokens._make((*arrays, places)))[1:]
+
+    def shown(self, shape: tuple[int, ...]) -> tuple[int, ...]:
+        return shape[-len(self.given[2].shape) :]

@@ -1,0 +1,56 @@
+"""Checks and runs the three calls on a cache, given their arguments by name."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import torch
+
+from jaxflash._api.append_kv import append_call
+from jaxflash._api.paged import paged_call
+from jaxflash._api.paged_plan import plan_call
+from torch_bridge._runtime import transport
+from torch_bridge._runtime.arguments import common_device
+from torch_bridge._runtime.checked_calls import check_call
+
+
+def attend(arguments: dict[str, Any]) -> Sequence[torch.Tensor]:
+    return transport.judged_forward(*check_call(paged_call, _device_of_cache, arguments))
+
+
+def append(arguments: dict[str, Any]) -> torch.Tensor | None:
+    """Returns the rotated queries, if any."""
+    return transport.judged_append(*check_call(append_call, _device_of_cache, arguments))
+
+
+def plan(arguments: dict[str, Any]) -> torch.Tensor:
+    checked, tensors = check_call(plan_call, lambda x: plan_device(x["kv_lengths"]), arguments)
+    return transport.plan(checked.device, *checked.call(tensors))
+
+
+def plan_device(kv_lengths: Any) -> torch.device:
+    if isinstance(kv_lengths, torch.Tensor) and kv_lengths.is_cuda:
+        return kv_lengths.device
+    if torch.cuda.is_available():
+        current = torch.device("cuda", torch.cuda.current_device())
+        if transport.direct_gpu(current) or jax.default_backend() == "gpu":
+            return current
+    return torch.device("cpu")
+
+
+def _device_of_cache(arguments: dict[str, Any]) -> torch.device:
+    """It must be that of the other tensors, and the cache must be of use where it lies."""
+    tensors = {
+        name: x for name in ("k", "v", "q", "k_pages", "v_pages") if (x := arguments.get(name)) is not None
+    }
+    device = common_device(**tensors)
+    for name in ("k_pages", "v_pages"):
+        x = tensors.get(name)
+        if x is None or x.layout != torch.strided or x.is_nested:
+            continue
+        if reason := transport.reason_to_copy(x, arguments.get("backend")):
+            raise ValueError(
+                f"{name} {reason}, so every call would have to copy the cache. Allocate it with torch.empty "
+                "or torch.zeros, as [pages, page_size, kv_heads, dim] or two of those stacked."
+            )
+    return device

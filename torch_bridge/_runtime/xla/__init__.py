@@ -1,0 +1,1 @@
+"""The transport for any device: XLA programs that get their tensors through DLPack."""

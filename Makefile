@@ -10,10 +10,10 @@ GPU_PYTHON = $(or $(IN),$(BIN)/python)
 , := ,
 
 # The files of tests that some versions cannot run.
-NEED_CUDA_13 := hopper_compiled ring_compiled torch_direct_offline
-NEED_FLAX := flax examples docs install
-NEED_TORCH_2_11 := docs torch_sdpa torch_sdpa_priority torch_fp8
-without = $(1:%=--ignore tests/test_%.py)
+NEED_CUDA_13 := compiled bridge/test_direct_offline.py
+NEED_FLAX := transforms/test_flax.py
+NEED_TORCH_2_11 := bridge/adapters/test_sdpa.py bridge/adapters/test_sdpa_priority.py bridge/test_fp8.py
+without = $(1:%=--ignore tests/%)
 
 # Makes the environment $(1) anew, with the packages $(2) and what the tests need.
 stack = $(BIN)/uv venv --quiet --clear --python $(BIN)/python $(1) && \
@@ -43,7 +43,7 @@ test-slow: install
 test-gpu: export XLA_FLAGS := --xla_gpu_autotune_level=0 --xla_gpu_enable_triton_gemm=false $(XLA_FLAGS)
 test-gpu: export OMP_NUM_THREADS := 1
 test-gpu: $(if $(IN),,install)
-	$(GPU_PYTHON) -m pytest -q --gpu-suite -m gigabytes tests/*_large.py & \
+	$(GPU_PYTHON) -m pytest -q --gpu-suite -m gigabytes tests/kernels/*_large.py & \
 	$(GPU_PYTHON) -m pytest -n $(GPU_WORKERS) --gpu-suite -m "not gigabytes"; \
 	status=$$?; wait $$! && exit $$status
 
@@ -63,7 +63,7 @@ test-bounds: $(BIN)/uv
 	.venv-bounds/bin/python -m pytest -n $(WORKERS) -m newest $(call without,$(NEED_CUDA_13) $(NEED_FLAX))
 	for version in 0.12.0 0.12.0.1; do \
 		$(call stack,.venv-bounds,--editable ".[torch]" "jax[cuda13]==$$version") && \
-		.venv-bounds/bin/python -m pytest -n $(WORKERS) tests/test_torch_driver.py tests/test_hopper_compiled.py || exit; \
+		.venv-bounds/bin/python -m pytest -n $(WORKERS) tests/bridge/test_driver.py tests/compiled/test_hopper_compiled.py || exit; \
 	done
 
 test-cuda12: $(BIN)/uv

@@ -35,15 +35,7 @@ MARKERS = {
     "newest": "also runs on the newest stack, in `make test-newest`",
 }
 # Every test in these files counts as `newest`, since it touches the interface of a neighbour.
-NEIGHBOURS = (
-    "test_torch_*",
-    "*_compiled",
-    "test_flax",
-    "test_docs",
-    "test_install",
-    "test_examples",
-    "test_main",
-)
+NEIGHBOURS = ("*/bridge/*", "*/compiled/*", "*/test_flax.py", "*/test_main.py")
 
 
 def pytest_addoption(parser):
@@ -61,7 +53,7 @@ def pytest_configure(config):
 @pytest.hookimpl(tryfirst=True)  # Before `-m` and xdist read the markers.
 def pytest_collection_modifyitems(config, items):
     for item in items:
-        if any(fnmatch.fnmatch(item.path.stem, pattern) for pattern in NEIGHBOURS):
+        if any(fnmatch.fnmatch(item.path, pattern) for pattern in NEIGHBOURS):
             item.add_marker("newest")
         if has_marker(item, "gigabytes"):
             item.add_marker(pytest.mark.xdist_group("gigabytes"))

@@ -14,16 +14,24 @@ import torch
 from jaxflash import FallbackWarning
 from torch_bridge._runtime import admission, versions
 
-TESTS = Path(__file__).parent
+SUPPORT = Path(__file__).parents[1] / "support"
 GPU = torch.device("cuda", 0)
 pytestmark = pytest.mark.skipif(versions.cuda_plugin() is None, reason="needs JAX's CUDA plugin")
 
 
 def test_on_a_stand_in_driver(tmp_path):
     build = "cc", "-shared", "-fPIC", "-Wl,-soname,libcuda.so.1", "-o", tmp_path / "libcuda.so.1"
-    subprocess.run([*build, TESTS / "stand_in_driver.c"], check=True)
+    subprocess.run([*build, SUPPORT / "stand_in_driver.c"], check=True)
     environment = os.environ | {"LD_PRELOAD": str(tmp_path / "libcuda.so.1"), "JAX_PLATFORMS": "cpu"}
-    command = sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", TESTS / "on_stand_in_driver.py"
+    command = (
+        sys.executable,
+        "-m",
+        "pytest",
+        "-q",
+        "-p",
+        "no:cacheprovider",
+        SUPPORT / "on_stand_in_driver.py",
+    )
     subprocess.run(command, cwd=TESTS.parent, env=environment, check=True)
 
 

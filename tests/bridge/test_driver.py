@@ -32,7 +32,7 @@ def test_on_a_stand_in_driver(tmp_path):
         "no:cacheprovider",
         SUPPORT / "on_stand_in_driver.py",
     )
-    subprocess.run(command, cwd=TESTS.parent, env=environment, check=True)
+    subprocess.run(command, cwd=SUPPORT.parents[1], env=environment, check=True)
 
 
 @pytest.fixture

@@ -36,7 +36,7 @@ def pretend(monkeypatch, keys, backend):
     """Queries see `keys` keys, and the GPU has few multiprocessors."""
     real = launch.ThroughXla().num_sms
     monkeypatch.setattr(tuning, "_keys_seen", lambda *_: keys)
-    monkeypatch.setattr(launch.ThroughXla, "processors", min(real, 2))
+    monkeypatch.setattr(launch.ThroughXla, "num_sms", min(real, 2))
     jax.clear_caches()
     yield
     jax.clear_caches()

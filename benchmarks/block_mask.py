@@ -16,8 +16,8 @@ import torch
 from benchmarks import flex, rows, timing
 from benchmarks.accuracy import Reference
 from benchmarks.calls import Inputs, as_jax, bind, make_inputs, synchronize, tensors_from
-from benchmarks.compiling import Compiler, Job
-from benchmarks.contenders import BACKENDS
+from benchmarks.compiling import Compiler
+from benchmarks.contenders import BACKENDS, Job
 from benchmarks.row import Row
 from benchmarks.runner import Measure
 

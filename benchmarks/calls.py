@@ -4,17 +4,24 @@ import dataclasses
 import itertools
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import jax
 import torch
+from jax.stages import Compiled
 
 from benchmarks import fp8, selection
-from benchmarks.compiling import Compiler, Job
+from benchmarks.contenders import Job
 from benchmarks.row import Row
 
 # Returns `(out,)` or `(dq, dk, dv, *gradients of Row.learned)`, as arrays of the contender's framework.
 Bound = Callable[[], Sequence[Any]]
+
+
+class Programs(Protocol):
+    """A source of compiled JAX programs, such as `compiling.Compiler`."""
+
+    def programs(self, job: Job) -> list[Compiled]: ...
 
 
 class Inputs(NamedTuple):
@@ -87,7 +94,7 @@ def hidden_keys(row: Row, length: int, device: torch.device | str, q_len: int | 
     return hidden
 
 
-def bind(job: Job, inputs: Inputs, compiler: Compiler) -> Bound:
+def bind(job: Job, inputs: Inputs, compiler: Programs) -> Bound:
     """For a backward, this runs the forward once, and the call starts from what that saved."""
     return _bind_jax(job, inputs, compiler) if job.contender.framework == "jax" else bind_torch(job, inputs)
 
@@ -110,7 +117,7 @@ def as_jax(inputs: Inputs) -> Any:
     return jax.tree.map(jax.dlpack.from_dlpack, inputs)
 
 
-def _bind_jax(job: Job, inputs: Inputs, compiler: Compiler) -> Bound:
+def _bind_jax(job: Job, inputs: Inputs, compiler: Programs) -> Bound:
     q, k, v, d_out, extras = as_jax(inputs)
     programs = compiler.programs(job)
     if job.builds_block_mask:

@@ -11,26 +11,14 @@ import warnings
 from collections.abc import Callable, Iterable
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax.experimental import serialize_executable
 from jax.stages import Compiled
 
-from benchmarks.contenders import Contender
-from benchmarks.row import Direction, Row
-
-
-class Job(NamedTuple):
-    contender: Contender
-    row: Row
-    direction: Direction
-
-    @property
-    def builds_block_mask(self) -> bool:
-        """Whether one is built before the timing."""
-        return self.row.function == "beforehand" and self.contender.block_mask is not None
+from benchmarks.contenders import Job
 
 
 def compile_job(job: Job) -> list[Compiled]:

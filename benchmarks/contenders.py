@@ -8,7 +8,7 @@ import dataclasses
 import importlib
 from collections.abc import Callable
 from functools import partial
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from benchmarks import fla_peer, flex
 from benchmarks.row import Direction, Kind, Row
@@ -231,3 +231,14 @@ PEERS = {
         ),
     )
 }
+
+
+class Job(NamedTuple):
+    contender: Contender
+    row: Row
+    direction: Direction
+
+    @property
+    def builds_block_mask(self) -> bool:
+        """Whether one is built before the timing."""
+        return self.row.function == "beforehand" and self.contender.block_mask is not None

@@ -17,8 +17,8 @@ from torch.nn.functional import scaled_dot_product_attention
 
 import torch_bridge
 from benchmarks import calls, rows, timing
-from benchmarks.compiling import Compiler, Job
-from benchmarks.contenders import BACKENDS, Contender, keywords
+from benchmarks.compiling import Compiler
+from benchmarks.contenders import BACKENDS, Contender, Job, keywords
 from benchmarks.row import Row
 
 ROWS = (

@@ -10,8 +10,8 @@ import torch
 
 from benchmarks.accuracy import Reference
 from benchmarks.calls import Bound, Inputs, bind, make_inputs, synchronize, tensors_from
-from benchmarks.compiling import Compiler, Job
-from benchmarks.contenders import Contender
+from benchmarks.compiling import Compiler
+from benchmarks.contenders import Contender, Job
 from benchmarks.results import Outcome, Race, on_baseline
 from benchmarks.row import Direction, Row
 from benchmarks.timing import Timing

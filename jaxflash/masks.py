@@ -23,10 +23,10 @@ import numpy as np
 
 from jaxflash._api.checks import arguments
 from jaxflash._api.checks.arguments import Integers
-from jaxflash._base.indices import Index
+from jaxflash._base.indices import INT32, Index, to_int32
 from jaxflash._core.seqlens import FAR
-from jaxflash._score_ir.extents import Extent, within
-from jaxflash._transforms.jit import INT32, ids_to_int32, to_int32
+from jaxflash._score_ir.from_jaxpr import Extent, within
+from jaxflash._transforms.jit import ids_to_int32
 from jaxflash._transforms.sharding import replicated
 
 __all__ = [

@@ -5,18 +5,27 @@ import math
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
 from jaxflash._api.checks import arguments, pages
-from jaxflash._api.checks.arguments import DTYPES, Integers, as_array, dtype_of
+from jaxflash._api.checks.arguments import DTYPES, Integers, as_array, count, dtype_of, flag
 from jaxflash._api.checks.descales import check_cache_descales
 from jaxflash._api.checks.lengths import check_any_in_use, check_on_host, check_values, debugging
-from jaxflash._core.kv_append import Layout, Places, Tokens, append, locate, nothing_to_write
+from jaxflash._base.indices import to_int32
+from jaxflash._core.kv_append import (
+    Layout,
+    Places,
+    Rotary,
+    Tokens,
+    append,
+    capacity,
+    locate,
+    nothing_to_write,
+)
 from jaxflash._core.paging import Paging
-from jaxflash._core.rotary import check_rotary
 from jaxflash._core.spec import Extras
-from jaxflash._transforms.jit import to_int32
 
 
 def append_kv(
@@ -120,7 +129,7 @@ def append_call(
     v, v_pages, q = (None if x is None else as_array(name, x) for name, x in optional.items())
     paging = pages.check_layout(k_pages, v_pages)
     _check_tokens(k, v, q, k_pages, v_pages, paging)
-    cos, sin, rotary = check_rotary(
+    cos, sin, rotary = _check_rotary(
         rotary_cos, rotary_sin, rotary_interleaved, rotary_first_column, k.shape[-1]
     )
     if cos is None and (q is not None or places["positions"] is not None):
@@ -188,7 +197,7 @@ def _check_places(places: Places, shape: tuple[int, ...], paging: Paging) -> tup
 def _check_values(places: Places, shape: tuple[int, ...], paging: Paging, angles: int | None) -> Places:
     """Checks what the host knows, and under `debug_checks` the rest. Narrows the former to int32."""
     lengths = {name: getattr(places, name) for name in ("cu_seqlens_q", "kv_lengths", "kv_starts")}
-    check_values(Extras(**lengths), math.prod(shape), pages.room(places.page_table, paging))
+    check_values(Extras(**lengths), math.prod(shape), capacity(places.page_table, paging))
     check = functools.partial(_check_targets, shape, paging, angles)
     check(places)
     if debugging.value and any(isinstance(x, jax.Array) for x in places):
@@ -257,3 +266,26 @@ def _check_any_target(paging: Paging, angles: int | None, places: Places) -> Non
         _check_distinct("slots", slots, paging)
     if angles is not None and isinstance(places.positions, np.ndarray):
         check_any_in_use("positions", places.positions, angles, "row of rotary_cos")
+
+
+def _check_rotary(cos: Any, sin: Any, interleaved: Any, first: Any, dim: int) -> tuple[Any, Any, Rotary]:
+    """The tables, which may both be None, and how they apply to a head of `dim` columns."""
+    rotary = Rotary(flag("rotary_interleaved", interleaved), count("rotary_first_column", first, 0))
+    if cos is None and sin is None:
+        return None, None, rotary
+    if cos is None or sin is None:
+        raise ValueError("rotary_cos and rotary_sin must come together, but one is None.")
+    cos, sin = as_array("rotary_cos", cos), as_array("rotary_sin", sin)
+    if not all(jnp.issubdtype(x.dtype, jnp.floating) for x in (cos, sin)):
+        raise TypeError(f"rotary_cos and rotary_sin must hold floats, but have {cos.dtype} and {sin.dtype}.")
+    if cos.ndim != 2 or cos.shape != sin.shape or not cos.shape[0]:
+        raise ValueError(
+            "rotary_cos and rotary_sin must both be [positions, rotary_dim / 2], with a position at least, "
+            f"but have shapes {cos.shape} and {sin.shape}."
+        )
+    if rotary.first > dim - 2 * cos.shape[1]:
+        raise ValueError(
+            f"rotary_cos has {cos.shape[1]} columns, which turn {2 * cos.shape[1]} from rotary_first_column="
+            f"{first} on, but the head dim is {dim}. A table has one column for each pair."
+        )
+    return cos, sin, rotary

@@ -15,12 +15,13 @@ from jaxflash._api.checks.arguments import Integers
 from jaxflash._api.checks.functions import trace_mask
 from jaxflash._api.checks.lengths import check_values
 from jaxflash._base.broadcast import Broadcast
+from jaxflash._base.indices import to_int32
 from jaxflash._core.block_lists import CELL
 from jaxflash._core.seqlens import FAR
 from jaxflash._core.spec import Extras
 from jaxflash._score_ir.graph import INDICES, Node
 from jaxflash._score_ir.intervals import EMPTY, FULL, Blocks, Run, classify, everywhere
-from jaxflash._transforms.jit import flat, to_int32
+from jaxflash._transforms.jit import flat
 from jaxflash._transforms.sharding import replicated
 
 _PICTURE = 32  # Blocks a side, at most.

@@ -13,10 +13,10 @@ from jax.typing import ArrayLike
 from jaxflash._api.checks.arguments import Integers, integers, per_sequence
 from jaxflash._api.checks.lengths import check_values
 from jaxflash._api.checks.options import check_key, check_rate
+from jaxflash._base.indices import to_int32
 from jaxflash._core import dropout
 from jaxflash._core.seqlens import FAR
 from jaxflash._core.spec import Extras
-from jaxflash._transforms.jit import to_int32
 
 
 def dropout_mask(

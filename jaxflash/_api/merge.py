@@ -9,7 +9,7 @@ import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxflash._api.checks.arguments import as_array, dtype_of
-from jaxflash._core.merging import merge
+from jaxflash._core.softmax import merge
 
 
 def merge_attention(

@@ -15,6 +15,7 @@ from jaxflash._api.checks.lengths import check_values
 from jaxflash._api.checks.mask_extents import check_extents
 from jaxflash._api.checks.options import check_options
 from jaxflash._api.paged_plan import PagedPlan
+from jaxflash._core.kv_append import capacity
 from jaxflash._core.spec import Backend
 from jaxflash._core.split_kv import MOST_SPLITS
 from jaxflash._transforms.jit import Call, flash_attention
@@ -165,7 +166,7 @@ def paged_call(
         if plan.num_splits is None and not invariant:
             members["splits"] = plan.splits
     extras = extras._replace(cu_seqlens_q=cu_seqlens_q, page_table=table, **members)
-    extras = check_values(extras, math.prod(q.shape[:-2]), pages.room(table, paging), spec)
+    extras = check_values(extras, math.prod(q.shape[:-2]), capacity(table, paging), spec)
     check_extents(spec.functions, sequences, extras)
     return Call(spec, q, k, v, extras)
 

@@ -12,12 +12,12 @@ from jaxflash._api.checks import arguments
 from jaxflash._api.checks.arguments import Integers, Window, count
 from jaxflash._api.checks.lengths import check_values
 from jaxflash._api.checks.options import check_options
+from jaxflash._base.indices import to_int32
 from jaxflash._core.paging import Paging
 from jaxflash._core.seqlens import FAR, read_sequence
 from jaxflash._core.spec import AXES, Extras, Spec
 from jaxflash._core.split_kv import MOST_SPLITS, Splitting
 from jaxflash._kernels import devices
-from jaxflash._transforms.jit import to_int32
 
 
 @jax.tree_util.register_dataclass

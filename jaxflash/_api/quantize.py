@@ -13,8 +13,8 @@ from jaxflash._api.checks import arguments
 from jaxflash._api.checks.arguments import FP8, Integers
 from jaxflash._api.rotation import hadamard_matrix
 from jaxflash._api.varlen import packed_call
+from jaxflash._base.indices import to_int32
 from jaxflash._core.spec import DESCALES
-from jaxflash._transforms.jit import to_int32
 
 LARGEST = float(jnp.finfo(FP8).max)
 LEAST_DESCALE = float(jnp.finfo(jnp.float32).tiny)  # A smaller one may be flushed to 0.

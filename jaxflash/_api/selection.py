@@ -14,12 +14,13 @@ from jaxflash._api.checks import arguments
 from jaxflash._api.checks.arguments import Integers
 from jaxflash._api.checks.lengths import check_choices
 from jaxflash._api.checks.options import check_options
+from jaxflash._base.indices import to_int32
 from jaxflash._base.varying_axes import vary_together
 from jaxflash._core import selection_lists
 from jaxflash._core.softmax import finite
 from jaxflash._core.spec import Backend, Extras, Spec
 from jaxflash._transforms.autodiff import attend
-from jaxflash._transforms.jit import arrange, to_int32
+from jaxflash._transforms.jit import arrange
 from jaxflash._transforms.sharding import replicated, shard_together
 
 BLOCK_SIZES = (16, 32, 64)

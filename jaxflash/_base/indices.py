@@ -5,11 +5,14 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from jaxflash._base.dynamic_size import is_single
 
 type Index = Any  # An int, a traced int32 scalar, or a tile of int32.
+
+INT32 = np.iinfo(np.int32)
 
 
 def divide(x: Index, y: Index) -> tuple[jax.Array, jax.Array]:
@@ -37,3 +40,10 @@ def ravel(index: Sequence[Index], shape: Sequence[int]) -> Index:
     for i, size in zip(index, shape, strict=True):
         flat = flat if is_single(size) else flat * size + i
     return flat
+
+
+def to_int32(x: Any) -> Any:
+    """Narrows a NumPy or JAX array of integers. Values out of range saturate instead of wrapping."""
+    if not np.can_cast(x.dtype, np.int32):
+        x = x.clip(max(np.iinfo(x.dtype).min, INT32.min), INT32.max)
+    return x.astype(np.int32)

@@ -14,13 +14,12 @@ import numpy as np
 from jax import lax
 
 from jaxflash._base.broadcast import Broadcast, entry_of
-from jaxflash._base.indices import Index, divide
+from jaxflash._base.indices import INT32, Index, divide
 from jaxflash._core.seqlens import Sequence, broadcast_index, entry, owned_rows, read_sequence
 from jaxflash._core.spec import Extras, Spec
 from jaxflash._score_ir.intervals import EMPTY, FULL, Blocks, Run, classify
 
 CELL = 64  # The side of a block in `Extras.block_kinds`.
-_INT32 = np.iinfo(np.int32)
 
 
 class BlockLists(NamedTuple):
@@ -200,7 +199,7 @@ def _of_segments(q_ids: Broadcast, kv_ids: Broadcast, sizes: tuple[int, int]) ->
     def summary(ids: Broadcast) -> tuple[jax.Array, ...]:
         window = (1, 1, *sizes)
         residues = _pool(Broadcast(residue(ids.data), ids.batch, ids.own), window, 0, lax.bitwise_or)
-        return _pool(ids, window, _INT32.max, lax.min), _pool(ids, window, _INT32.min, lax.max), residues
+        return _pool(ids, window, INT32.max, lax.min), _pool(ids, window, INT32.min, lax.max), residues
 
     return of_ids(summary(q_ids), summary(kv_ids))
 

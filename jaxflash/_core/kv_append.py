@@ -8,10 +8,31 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxflash._api.checks import pages
+from jaxflash._base.indices import INT32, to_int32
 from jaxflash._core.paging import Paging
-from jaxflash._core.rotary import Rotary
-from jaxflash._transforms.jit import INT32, to_int32
+from jaxflash._core.seqlens import FAR
+
+
+class Rotary(NamedTuple):
+    """Which columns turn together.
+
+    Attributes:
+        interleaved: whether pairs are neighbours. If not, one half of the columns pairs with the other.
+        first: the first column that turns.
+    """
+
+    interleaved: bool
+    first: int
+
+    def turn(self, x: jax.Array, cos: jax.Array, sin: jax.Array) -> jax.Array:
+        """Rotates `[tokens, heads, dim]` by angles of `[tokens, pairs]`, in float32."""
+        pairs = cos.shape[-1]
+        x, cos, sin = (each.astype(jnp.float32) for each in (x, cos[:, None], sin[:, None]))
+        before, turning, after = jnp.split(x, (self.first, self.first + 2 * pairs), axis=-1)
+        axis, split = (3, (pairs, 2)) if self.interleaved else (2, (2, pairs))
+        a, b = jnp.unstack(turning.reshape(*x.shape[:2], *split), axis=axis)
+        turned = jnp.stack([a * cos - b * sin, b * cos + a * sin], axis=axis)
+        return jnp.concatenate([before, turned.reshape(turning.shape), after], axis=-1)
 
 
 class Layout(NamedTuple):
@@ -44,6 +65,11 @@ class Tokens(NamedTuple):
     k_descale: Any
     v_descale: Any
     places: Places
+
+
+def capacity(page_table: Any, paging: Paging) -> int:
+    """How many keys a sequence can have. Without a page table, it has one page."""
+    return min(paging.page_size * (1 if page_table is None else math.prod(page_table.shape[1:])), FAR)
 
 
 def nothing_to_write(places: Places, shape: tuple[int, ...]) -> bool:
@@ -90,7 +116,7 @@ def prepare(layout: Layout, tokens: Tokens) -> tuple[jax.Array, jax.Array, Any, 
     sequence, index, live, position = locate(jnp, places, shape)
     slot = index
     if places.slots is None:
-        table, room = places.page_table, pages.room(places.page_table, paging)
+        table, room = places.page_table, capacity(places.page_table, paging)
         page = sequence
         if table is not None and room:
             page = to_int32(table.reshape(len(table), -1)[sequence, paging.column(index.clip(0, room - 1))])
@@ -119,7 +145,7 @@ def _quantise(x: jax.Array, descale: Any, sequence: jax.Array, dtype: np.dtype) 
     if x.dtype == dtype:
         return x
     x, largest = x.astype(jnp.float32), float(jnp.finfo(dtype).max)
-    not_finite = jnp.nan if dtype == pages.FP8 else x  # e4m3 has no infinity.
+    not_finite = jnp.nan if dtype == jnp.float8_e4m3fn else x  # e4m3 has no infinity.
     return jnp.where(finite, x.clip(-largest, largest), not_finite).astype(dtype)
 
 
@@ -153,6 +179,6 @@ def _write(cache: jax.Array, half: tuple[int, ...], slot: jax.Array, rows: jax.A
         return jax.lax.fori_loop(0, (slot >= 0).sum(), write, cache)
 
     # To scatter fp8 on a CPU, XLA would convert the whole cache and back.
-    if cache.dtype == pages.FP8:
+    if cache.dtype == jnp.float8_e4m3fn:
         return jax.lax.platform_dependent(cache, cpu=one_by_one, default=scatter)
     return scatter(cache)

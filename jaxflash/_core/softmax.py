@@ -6,6 +6,7 @@ a score of 10^10. A shift beyond `LARGE` is therefore called an origin, and is s
 scores in a step of its own.
 """
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -120,3 +121,22 @@ def backward_shift(
         origin, rest = split_shift(finite(lse))
         shift = jnp.where(origin == 0, rest, lse_error) * -TWO.unit
     return jnp.where(lse == -jnp.inf, -jnp.inf, shift), origin
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def merge(parts: list[tuple[jax.Array, jax.Array]], out_dtype: np.dtype) -> tuple[jax.Array, jax.Array]:
+    """The `(out, lse)` over all the keys of the parts. A row whose lse is infinite has no weight."""
+    wide = jnp.result_type(jnp.float32, *jax.tree.leaves(parts))
+    parts = jax.tree.map(lambda x: x.astype(wide), parts)
+    # flash-attn marks a row without keys by +inf.
+    parts = [(out, jnp.where(lse == jnp.inf, -jnp.inf, lse)) for out, lse in parts]
+    highest = jax.lax.stop_gradient(functools.reduce(jnp.maximum, (lse for _, lse in parts)))
+    total, weighted = jnp.zeros_like(highest), jnp.zeros_like(parts[0][0])
+    for out, lse in parts:
+        # The inner selections keep NaN out of the gradients.
+        empty = lse == -jnp.inf
+        weight = jnp.where(empty, 0, jnp.exp(jnp.where(empty, 0, lse - highest)))
+        total += weight
+        weighted += weight[..., None] * jnp.where(empty[..., None], 0, out)
+    total = jnp.where(highest == -jnp.inf, 1, total)
+    return (weighted / total[..., None]).astype(out_dtype), highest + jnp.log(total)

@@ -11,7 +11,7 @@ from jax import lax
 from jax.interpreters import ad
 
 from jaxflash._base.indices import Index
-from jaxflash._core.merging import merge
+from jaxflash._core.softmax import merge
 from jaxflash._core.spec import Spec
 from jaxflash._ring import order
 from jaxflash._ring.route import Kind, Slot

@@ -8,17 +8,17 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.extend.core import Literal
+from jax.extend.core import Literal, Primitive
+from jax.interpreters import batching, mlir
 
 from jaxflash._base.varying_axes import vary_together
 from jaxflash._score_ir import indexing
-from jaxflash._score_ir.extents import Extent
 from jaxflash._score_ir.graph import (
     BOOL,
     FLOAT,
@@ -49,6 +49,25 @@ _IDENTITIES = (
 _SCALAR = (*OPERATIONS, *REWRITES, "select_n", "convert_element_type", "stop_gradient")
 _STORED = ("bool", "int8", "uint8", "int16", "uint16", "bfloat16", "float16")  # As well as 32 bits.
 _MOST_COMPILED_IN = 64  # Entries of a constant array.
+
+
+class Extent(NamedTuple):
+    """The array `name` has `size` entries along the axis that an index runs over."""
+
+    name: str
+    size: int
+
+
+_within = Primitive("jaxflash_within")
+_within.def_impl(lambda index, *, extent: index)
+_within.def_abstract_eval(lambda index, *, extent: index)
+mlir.register_lowering(_within, lambda _, index, *, extent: [index])
+batching.primitive_batchers[_within] = lambda xs, axes, *, extent: (within(xs[0], extent), *axes)
+
+
+def within(index: Any, extent: Extent) -> Any:
+    """The index itself. In a graph, an argument becomes an alias whose `detail` is the extent."""
+    return _within.bind(index, extent=extent)
 
 
 @dataclasses.dataclass(frozen=True)

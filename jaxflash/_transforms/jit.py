@@ -8,13 +8,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxflash._base.indices import INT32, to_int32
 from jaxflash._base.varying_axes import vary_together
 from jaxflash._core import dropout
 from jaxflash._core.spec import AXES, CLOSED_OVER, DESCALES, KV_PADDING, Q_PADDING, REAL, Extras, Spec
 from jaxflash._transforms.autodiff import attend, attend_only
 from jaxflash._transforms.sharding import replicated, shard_together
-
-INT32 = np.iinfo(np.int32)
 
 
 class Call(NamedTuple):
@@ -109,13 +108,6 @@ def _in_kernel_dtype(name: str, x: Any) -> Any:
     if name.endswith("segment_ids"):
         return ids_to_int32(x)
     return x.astype(jnp.float32) if name in REAL + DESCALES else to_int32(x)
-
-
-def to_int32(x: Any) -> Any:
-    """Narrows a NumPy or JAX array of integers. Values out of range saturate instead of wrapping."""
-    if not np.can_cast(x.dtype, np.int32):
-        x = x.clip(max(np.iinfo(x.dtype).min, INT32.min), INT32.max)
-    return x.astype(np.int32)
 
 
 def ids_to_int32(x: Any) -> Any:

@@ -15,8 +15,8 @@ from benchmarks import accuracy, contenders, rows, runner, table, timing
 from benchmarks.__main__ import main
 from benchmarks.accuracy import Reference, plain_attention
 from benchmarks.calls import bind, make_inputs, tensors_from
-from benchmarks.compiling import Compiler, Job
-from benchmarks.contenders import BACKENDS, PEERS, Contender
+from benchmarks.compiling import Compiler
+from benchmarks.contenders import BACKENDS, PEERS, Contender, Job
 from benchmarks.results import Outcome, Race, Results
 from benchmarks.row import DIRECTIONS, Row
 

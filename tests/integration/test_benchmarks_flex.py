@@ -11,8 +11,8 @@ import jaxflash
 from benchmarks import block_mask, flex, rows, runner, table
 from benchmarks.accuracy import Reference, plain_attention
 from benchmarks.calls import bind, hidden_keys, make_inputs, tensors_from
-from benchmarks.compiling import Compiler, Job
-from benchmarks.contenders import BACKENDS, PEERS, Contender
+from benchmarks.compiling import Compiler
+from benchmarks.contenders import BACKENDS, PEERS, Contender, Job
 from benchmarks.results import Outcome, Race, Results
 from benchmarks.row import DIRECTIONS
 from tests.integration.test_benchmarks import DEVICE, one_second_each

@@ -8,9 +8,9 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxflash._base.indices import INT32, to_int32
 from jaxflash._core.seqlens import FAR
 from jaxflash._core.spec import CLOSED_OVER, DESCALES, REAL, Extras, Spec
-from jaxflash._transforms.jit import INT32, to_int32
 
 debugging = jax.make_user_context(os.environ.get("JAXFLASH_DEBUG_CHECKS", "0") not in ("", "0"))
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from jaxflash._api.checks.lengths import when_known
 from jaxflash._core.spec import Extras
-from jaxflash._score_ir.extents import Extent
+from jaxflash._score_ir.from_jaxpr import Extent
 from jaxflash._score_ir.graph import BATCH, KV, Node, Q
 
 

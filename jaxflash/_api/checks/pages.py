@@ -111,8 +111,3 @@ def check_table(table: Any, sequences: int, paging: Paging) -> Any:
             f"shape {table.shape}."
         )
     return table
-
-
-def room(table: Any, paging: Paging) -> int:
-    """How many keys a sequence can have."""
-    return min(paging.page_size * (1 if table is None else math.prod(table.shape[1:])), FAR)

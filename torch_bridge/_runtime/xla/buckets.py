@@ -12,10 +12,10 @@ import jax
 import jax.numpy as jnp
 import torch
 
+from jaxflash._base.indices import to_int32
 from jaxflash._core.kv_append import Places
 from jaxflash._core.seqlens import FAR
 from jaxflash._core.spec import DESCALES, Extras, Saved, Spec
-from jaxflash._transforms.jit import to_int32
 
 # Names a tensor's last axes, as far as they are padded: "offsets", or a member of `Sizes`.
 type Axes = tuple[str | None, ...]

@@ -83,7 +83,7 @@ def test_links_resolve(page):
     assert not broken
 
 
-@pytest.mark.parametrize(("package", "page"), [(jaxflash, "api.md"), (torch_bridge, "pytorch.md")])
+@pytest.mark.parametrize(("package", "page"), [(jaxflash, "api.md"), (torch_bridge, "torch-api.md")])
 def test_the_first_table_has_every_public_name(package, page):
     table = re.search(r"(^\|.*\n)+", (DOCS / page).read_text(), re.MULTILINE).group()
     assert not set(package.__all__) - set(re.findall(r"`(\w+)", table))

@@ -1,4 +1,11 @@
-"""Which blocks of the other side some rows of a sequence meet, and which of those need a mask."""
+"""Which blocks of the other side a tile meets under lengths, `causal` and `window`, and which need a mask.
+
+For a tile of queries with a window, where `m` is a masked block and `u` an unmasked one:
+
+    origin
+    | m | u | u | u | m |        blocks = 5, masked_blocks = 2, trailing = 1
+      1   2   3   4   0          the order of the visits
+"""
 
 from typing import Literal, NamedTuple
 
@@ -10,11 +17,11 @@ from jaxflash._core.seqlens import Sequence
 
 
 class BlockRange(NamedTuple):
-    """The blocks of the other side that a tile meets, from row `origin` on.
+    """The `blocks` of the other side that a tile meets, from row `origin` on.
 
-    A tile that meets none still visits one, which lies past the sequence's end and so reads as zeros.
-    `masked_blocks` of them get a mask: the `trailing` ones at the end, and the rest at the start. If there are
-    any, every row that meets the span meets one of them, and so has a maximum once they are done.
+    A tile that meets none still visits one, which lies past the sequence's end and so reads as zeros. Of the
+    `masked_blocks`, `trailing` lie at the end, and the rest at the start. If there are any, every row that
+    meets the range meets one of them, and so has a maximum once they are done.
 
     With block lists, `origin` is the tile's number in those, and that last promise does not hold. A
     negative `trailing` then skips the first blocks of the list.
@@ -31,7 +38,7 @@ class BlockRange(NamedTuple):
 
 
 class SubRange(NamedTuple):
-    """Of a span's blocks, counted from its origin, those that some rows of the tile meet.
+    """Of a tile's blocks, counted from its origin, those that some of its rows meet.
 
     They are `begin <= i < end`, and `clear_begin <= i < clear_end` need no mask.
     """
@@ -53,7 +60,7 @@ class Band(NamedTuple):
     block_rows: int
 
     def block_range(self, top: Index, existing: Index, height: int) -> BlockRange:
-        """That of `height` rows from `top` on, of which the first `existing` are no padding."""
+        """The blocks that `height` rows from `top` on meet, if the first `existing` are no padding."""
         (origin, all_end), (all_begin, _) = (self._meets(row) for row in (top, top + existing - 1))
         sub_range = self.sub_range(origin, top, existing, height)
         interior, blocks = (
@@ -70,7 +77,7 @@ class Band(NamedTuple):
         return BlockRange(origin, blocks, blocks - interior + unmet.astype(jnp.int32), trailing)
 
     def sub_range(self, origin: Index, top: Index, existing: Index, height: int) -> SubRange:
-        """That of such rows, in a span that begins at `origin`."""
+        """The blocks that such rows meet, counted from the row `origin` of the other side."""
         (begin, all_end), (all_begin, end) = (self._meets(row) for row in (top, top + existing - 1))
         some = (existing > 0) & (begin < end)
         # A padded key must be masked in every block. A padded query only spoils its own row.

@@ -3,6 +3,8 @@
 import functools
 import importlib
 import warnings
+from collections.abc import Callable
+from types import ModuleType
 from typing import Any, NamedTuple
 
 from jaxflash._core.spec import Backend, Extras, Spec
@@ -15,10 +17,24 @@ class FallbackWarning(UserWarning):
 
 class Choice(NamedTuple):
     backend: Backend
-    fallback: str | None = None  # Why a Hopper GPU does not get the `hopper` kernels.
+    fallback: str | None = None  # Why the call does not get the best kernel set of its device.
 
 
-def kernel_set(backend: Backend) -> Any:
+class KernelSet(NamedTuple):
+    """A package beside this module, and the devices on which it is a default. `needs` says those in words."""
+
+    name: Backend
+    runs_on: Callable[[Target], bool]
+    needs: str
+
+
+KERNEL_SETS = (  # Best first.
+    KernelSet("hopper", lambda target: target.is_hopper, "a Hopper GPU such as an H100"),
+    KernelSet("portable", lambda target: True, "an NVIDIA GPU or a CPU"),
+)
+
+
+def kernel_set(backend: Backend) -> ModuleType:
     """Imported on first use, since Pallas and Mosaic take seconds to load."""
     return importlib.import_module(f"jaxflash._kernels.{backend}")
 
@@ -34,10 +50,6 @@ def choose(target: Target, spec: Spec, q: Any, k: Any, v: Any, extras: Extras) -
     Raises:
         ValueError: if none does, or if `spec.backend` names one that does not.
     """
-
-    def objection() -> str | None:
-        return kernel_set("hopper").unsupported(spec, q, k, v, extras)
-
     if target.platform not in ("cpu", "cuda"):
         raise ValueError(f"jaxflash runs on NVIDIA GPUs and on CPUs, but this call is for {target.platform}.")
     if target.platform == "cuda" and spec.deterministic and spec.learned_arrays:
@@ -46,24 +58,26 @@ def choose(target: Target, spec: Spec, q: Any, k: Any, v: Any, extras: Extras) -
             "GPU sums that atomically. Pass the array as bias or alibi_slopes, or through "
             "jax.lax.stop_gradient."
         )
-    if spec.backend == "hopper":
-        reason = objection()
-        unknown_gpu = target == Target("cuda")
-        if reason is None and not (target.is_hopper or unknown_gpu or hopper_is_interpreted(spec)):
-            reason = f"it needs a Hopper GPU such as an H100, and the device is {target.kind or 'a CPU'}"
-        if reason is not None:
-            raise ValueError(
-                f"backend='hopper' cannot serve this call: {reason}. Use backend=None or 'portable'."
-            )
-        return Choice("hopper")
-
-    fallback = None
-    if spec.backend is None and target.is_hopper and (fallback := objection()) is None:
-        return Choice("hopper")
-    if target.platform == "cuda" and (reason := kernel_set("portable").missing_lowering()):
-        nor = "" if fallback is None else f" Nor can the hopper kernels: {fallback}."
-        raise ValueError(f"The portable kernels cannot serve this call: {reason}.{nor}")
-    return Choice("portable", fallback)
+    objections: dict[Backend, str] = {}
+    for name, runs_on, needs in KERNEL_SETS:
+        if name != spec.backend and not (spec.backend is None and runs_on(target)):
+            continue
+        reason = kernel_set(name).unsupported(spec, q, k, v, extras, target)
+        # By name, a set may also be exported for a GPU of unknown kind, or be interpreted.
+        if reason is None and not (
+            runs_on(target) or target == Target("cuda") or hopper_is_interpreted(spec)
+        ):
+            reason = f"it needs {needs}, and the device is {target.kind or 'a CPU'}"
+        if reason is None:
+            return Choice(name, next(iter(objections.values()), None))
+        objections[name] = reason
+    name, reason = objections.popitem()
+    if name != KERNEL_SETS[-1].name:
+        raise ValueError(
+            f"backend={name!r} cannot serve this call: {reason}. Use backend=None or 'portable'."
+        )
+    nor = "".join(f" Nor can the {other} kernels: {why}." for other, why in objections.items())
+    raise ValueError(f"The {name} kernels cannot serve this call: {reason}.{nor}")
 
 
 @functools.cache

@@ -8,7 +8,7 @@ import jax
 from jax.extend.backend import get_default_device
 
 HOPPER_KINDS = re.compile(r"\b(H100|H200|H800|H20|GH200)\b")
-USUAL_PROCESSORS = 132  # An H100's, for a GPU that does not tell.
+USUAL_SMS = 132  # An H100's, for a GPU that does not tell.
 
 
 class Target(NamedTuple):
@@ -52,10 +52,8 @@ def as_default(device: Any) -> contextlib.AbstractContextManager[Any]:
 
 
 def num_sms(platform: str | None = None) -> int:
-    """How many multiprocessors the current device has. A CPU runs one program at a time, and counts as 1."""
+    """How many SMs the current device has. A CPU runs one program at a time, and counts as 1."""
     if current_target(platform).platform == "cpu":
         return 1
     abstract = jax.sharding.get_abstract_mesh().abstract_device
-    return getattr(abstract, "num_cores", None) or getattr(
-        get_default_device(), "core_count", USUAL_PROCESSORS
-    )
+    return getattr(abstract, "num_cores", None) or getattr(get_default_device(), "core_count", USUAL_SMS)

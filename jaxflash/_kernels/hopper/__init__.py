@@ -1,14 +1,19 @@
-"""The kernels for Hopper GPUs (H100, H200), in Pallas Mosaic GPU."""
+"""The `hopper` kernel set, for sm_90a (H100, H200): wgmma and TMA, in Pallas Mosaic GPU."""
 
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 
-from jaxflash._core.spec import Extras, Gradients, Spec
-from jaxflash._kernels.hopper import selection
-from jaxflash._kernels.hopper.bwd import backward as _backward
-from jaxflash._kernels.hopper.fwd.kernel import forward as _forward
+from jaxflash._core.spec import Extras, Gradients, Saved, Spec
+from jaxflash._core.split_kv import Splitting
+from jaxflash._kernels.devices import Target
+from jaxflash._kernels.hopper import bwd, selection
+from jaxflash._kernels.hopper.fwd.kernel import dense_forward
 from jaxflash._kernels.hopper.ptx import OPERATIONS, interpreted, is_interpreted
+from jaxflash._kernels.hopper.split_kv.kernel import split_forward
+from jaxflash._kernels.mosaic.launch import usable_sms
+from jaxflash._kernels.mosaic.types import Shaped
 from jaxflash._score_ir import graph
 
 __all__ = ["backward", "forward", "interpreted", "is_interpreted", "unsupported"]
@@ -16,15 +21,22 @@ __all__ = ["backward", "forward", "interpreted", "is_interpreted", "unsupported"
 MAX_DIM = 256
 
 
-def forward(spec: Spec, *operands: Any) -> tuple[Any, ...]:
-    return (_forward if spec.block_size is None else selection.forward)(spec, *operands)
+def forward(spec: Spec, q: jax.Array, k: jax.Array, v: jax.Array, extras: Extras) -> tuple[jax.Array, ...]:
+    if spec.block_size is not None:
+        return selection.forward(spec, q, k, v, extras)
+    if (splitting := Splitting.of(spec, q, k, extras, usable_sms(spec))).applies:
+        return split_forward(splitting, q, k, v)
+    return dense_forward(spec, q, k, v, extras)
 
 
-def backward(spec: Spec, *operands: Any) -> Gradients:
-    return (_backward if spec.block_size is None else selection.backward)(spec, *operands)
+def backward(spec: Spec, q: jax.Array, k: jax.Array, v: jax.Array, extras: Extras, *saved: Any) -> Gradients:
+    return (bwd if spec.block_size is None else selection).backward(spec, q, k, v, extras, Saved(*saved))
 
 
-def unsupported(spec: Spec, q: Any, k: Any, v: Any, extras: Extras) -> str | None:
+def unsupported(
+    spec: Spec, q: Shaped, k: Shaped, v: Shaped, extras: Extras, target: Target | None = None
+) -> str | None:
+    """Why these kernels cannot serve a call, or None if they can."""
     if q.dtype not in (jnp.bfloat16, jnp.float16, jnp.float8_e4m3fn):
         return f"the inputs are {q.dtype}, and the Hopper kernels take bfloat16, float16 or float8_e4m3fn"
     if (dim := max(q.shape[-1], v.shape[-1])) > MAX_DIM:

@@ -13,6 +13,7 @@ from jaxflash._base.indices import Index
 from jaxflash._core.padding import keys_exist, tables_pad_keys
 from jaxflash._kernels.hopper import ptx
 from jaxflash._kernels.mosaic.tile_scheduler import TileScheduler, WorkTile
+from jaxflash._kernels.mosaic.types import Flag
 
 _EMPTY_ROW = int(np.float32(-np.inf).view(np.int32))  # The shift of a query that sees no key.
 
@@ -24,9 +25,9 @@ def of_keys(
     group: int,
     key: Index,
     count: Index | None,
-    masked: Any,
+    masked: Flag,
 ) -> ptx.Extent:
-    """Of the block or the tile that begins at `key`. `count` is what lengths leave of it."""
+    """For the block or the tile of keys that begins at `key`. `count` is how many of them lengths leave."""
     if not tables_pad_keys(scheduler.extras):
         return count
 
@@ -43,9 +44,9 @@ def of_keys(
 
 
 def of_queries(
-    scheduler: TileScheduler, tile: WorkTile, shifts: Any, query: Index, count: Index | None, masked: Any
+    scheduler: TileScheduler, tile: WorkTile, shifts: ptx.Ref, query: Index, count: Index | None, masked: Flag
 ) -> ptx.Extent:
-    """Of a block in the backward, given its head's `shifts`. A query that tables leave no key is padding."""
+    """For a block of the backward, given its head's `shifts`. A query that sees no key is padding."""
     if not scheduler.extras.hides_by_tables:
         return count
 
@@ -56,8 +57,8 @@ def of_queries(
     return _present(scheduler.block_rows, exist, count, masked)
 
 
-def _present(height: int, exist: Callable[[jax.Array], jax.Array], count: Any, masked: Any) -> ptx.Present:
-    """Lengths end in a masked block too."""
+def _present(height: int, exist: Callable[[jax.Array], jax.Array], count: Any, masked: Flag) -> ptx.Present:
+    """Asks `exist` only in a `masked` block, since all padding lies in those."""
 
     def look() -> ptx.Present:
         return ptx.Present.of(height, exist if count is None else lambda rows: exist(rows) & (rows < count))

@@ -1,7 +1,7 @@
-"""What the kernels share that hold a tile of keys while blocks of queries stream by.
+"""What the KV-stationary kernels share: they hold a tile of K and V while blocks of Q and dO stream by.
 
-A tile is some keys of one KV head, and its blocks come from every head of the group. Scores are
-transposed here, with a row for each key, so that P and dS feed the next matmuls from registers.
+A tile is some keys of one KV head, and its blocks come from every head of that GQA group. Scores are
+transposed here, `[64 keys, queries]`, so that P and dS feed the next matmuls from registers.
 """
 
 import dataclasses
@@ -16,29 +16,32 @@ from jax.experimental import pallas as pl
 
 from jaxflash._base.indices import Index, divide
 from jaxflash._core.block_range import SubRange
-from jaxflash._core.scores import Scorer, Scores, is_linear
+from jaxflash._core.options import traits
+from jaxflash._core.scores import Scorer, Scores
 from jaxflash._core.spec import Extras, Spec
 from jaxflash._kernels.hopper import extents, ptx, tuning
 from jaxflash._kernels.hopper.pipeline import WARPGROUP, Pipeline, Stages
+from jaxflash._kernels.hopper.score_operands import operand_buffers
 from jaxflash._kernels.hopper.tuning import KeyTiles
 from jaxflash._kernels.hopper.warp_specialized import Kernel
 from jaxflash._kernels.mosaic.launch import usable_sms
 from jaxflash._kernels.mosaic.pre_post import ORIGIN, SHIFT
 from jaxflash._kernels.mosaic.tile_scheduler import NextWork, TileScheduler, WorkTile
-from jaxflash._kernels.mosaic.tile_scores import Patch, table_buffers
+from jaxflash._kernels.mosaic.tile_scores import Patch
+from jaxflash._kernels.mosaic.types import Shaped
 
 
 @dataclasses.dataclass(frozen=True)
-class KvStationary(Kernel):
+class KvStationary(Kernel[KeyTiles]):
     registers: ClassVar = {2: (24, 240)}
     sizes: KeyTiles
-    q_gmem: Any
-    k_gmem: Any
-    v_gmem: Any
-    d_out_gmem: Any
-    terms_gmem: Any
-    dk_gmem: Any
-    dv_gmem: Any
+    q_gmem: ptx.Ref
+    k_gmem: ptx.Ref
+    v_gmem: ptx.Ref
+    d_out_gmem: ptx.Ref
+    terms_gmem: ptx.Ref
+    dk_gmem: ptx.Ref
+    dv_gmem: ptx.Ref
     keys: Pipeline
     values: Pipeline
     queries: Pipeline
@@ -46,7 +49,7 @@ class KvStationary(Kernel):
     terms: Pipeline  # Travels with `queries`, and under its barriers.
 
     @classmethod
-    def pipelines(cls, sizes: KeyTiles, k: Any, v: Any) -> dict[str, Stages]:
+    def pipelines(cls, sizes: KeyTiles, k: Shaped, v: Shaped) -> dict[str, Stages]:
         (q_stages, k_stages, v_stages), dim, v_dim = sizes.stages, k.shape[-1], v.shape[-1]
         keys, holders, both = 64 * sizes.holders, WARPGROUP * sizes.holders, 2 * WARPGROUP
         return {
@@ -58,8 +61,8 @@ class KvStationary(Kernel):
         }
 
     @classmethod
-    def table_buffers(cls, sizes: KeyTiles, extras: Extras) -> dict[str, jax.ShapeDtypeStruct]:
-        return table_buffers(extras, sizes.stages[0], sizes.holders, (sizes.queries, 64))
+    def operand_buffers(cls, sizes: KeyTiles, extras: Extras) -> dict[str, jax.ShapeDtypeStruct]:
+        return operand_buffers(extras, sizes.stages[0], sizes.holders, (sizes.queries, 64))
 
     @classmethod
     def run(
@@ -77,8 +80,8 @@ class KvStationary(Kernel):
     ) -> tuple[jax.Array, ...]:
         """Launches the kernel, with what a subclass adds to the fields above.
 
-        If there are too few tiles to keep the GPU evenly busy, several lanes share a KV head's group,
-        and dK and dV come back as one fp32 part for each lane.
+        If there are too few tiles to keep the GPU evenly busy, a GQA group is cut into several head groups,
+        and dK and dV come back as fp32 `[batch, kv_rows, head_groups, dim]`, to be summed.
         """
         (batch, q_rows, heads, dim), (_, kv_rows, kv_heads, v_dim) = q.shape, v.shape
         keys = 64 * sizes.holders
@@ -107,14 +110,14 @@ class KvStationary(Kernel):
 
     @property
     def heads(self) -> int:
-        """How many heads of queries a lane has."""
+        """How many query heads a head group has."""
         return self.q_gmem.shape[2] // self.scheduler.head_groups
 
     def kv_head(self, tile: WorkTile) -> Index:
         return divide(tile.head_group, self.scheduler.head_groups // self.k_gmem.shape[2])[0]
 
     def block(self, left: Index) -> tuple[Index, Index]:
-        """The block of the span, and the head of the lane, for the step that has `left` steps after it.
+        """The block of queries, and the head within its group, for the step that has `left` steps after it.
 
         Blocks go backwards, so that under a causal mask all tiles start from the same queries, and
         find them in the L2 cache.
@@ -189,7 +192,7 @@ class KvStationary(Kernel):
         self.consume_tiles(one, jnp.int32(0))
 
     def scorer(self, number: Index) -> Scorer:
-        """That of the lane's first head."""
+        """The options as the tile's first query head has them."""
         tile = self.tile(number)
         return self.scoring.scorer(tile, tile.head_group * self.heads)
 
@@ -198,8 +201,9 @@ class KvStationary(Kernel):
     ) -> Callable[..., Any]:
         """A function from a step's `K Q^T` to its scorer and scores, for a tile whose steps stop at `end`."""
         only = self.scorer(number) if self.heads == 1 else None
+        options = traits(self.scheduler.spec, self.scheduler.extras)
         # Hiding late is faster, if there are registers for it.
-        late = not self.sizes.tight and is_linear(self.scheduler.spec)
+        late = not self.sizes.tight and not options.needs_scores_in_backward
 
         def score(step: Index, qk: jax.Array) -> tuple[Scorer, Scores]:
             def patch() -> Patch:
@@ -212,7 +216,7 @@ class KvStationary(Kernel):
         return score
 
     def term(self, step: Index, which: int) -> Callable[[], jax.Array]:
-        """A block's term, repeated down a tile. Matmuls keep shared memory busy, so it is asked for early."""
+        """A row term of the step's queries, as a tile. Matmuls keep shared memory busy, so it loads early."""
         load = functools.partial(ptx.read_across, self.terms[step].ref.at[which])
         if self.sizes.tight:
             return load
@@ -227,11 +231,11 @@ class KvStationary(Kernel):
         origins = self.terms[step].ref.at[ORIGIN]
         needed = ptx.any_origin(origins)
 
-        def weights(scores: Scores) -> jax.Array:
+        def p(scores: Scores) -> jax.Array:
             values = ptx.from_column_origins(scores.values, origins, needed)
             return scores._replace(values=values).weights(shift())
 
-        return weights
+        return p
 
     def write_dk(self, number: Index, skip: Index, dk: jax.Array) -> None:
         self._write(self.dk_gmem, number, skip, dk * self.scorer(number).scale)
@@ -239,7 +243,7 @@ class KvStationary(Kernel):
     def write_dv(self, number: Index, skip: Index, dv: jax.Array) -> None:
         self._write(self.dv_gmem, number, skip, self.scorer(number).gain(dv))
 
-    def _write(self, target: Any, number: Index, skip: Index, gradient: jax.Array) -> None:
+    def _write(self, target: ptx.Ref, number: Index, skip: Index, gradient: jax.Array) -> None:
         tile = self.tile(number)
         place = tile.batch, tile.sequence.kv.first + tile.top + skip, tile.head_group
         ptx.store_rows(*ptx.from_place(target, place), tile.owned - skip, gradient.astype(target.dtype))

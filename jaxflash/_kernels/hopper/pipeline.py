@@ -1,4 +1,11 @@
-"""The pipelines of shared memory through which a kernel's warps hand each other data."""
+"""The pipelines through which a kernel's warps hand each other data: circular buffers in shared memory.
+
+Each stage has two mbarriers. With 3 stages:
+
+    step    0 1 2 3 4 5 6        writer:  acquire (wait `free`), fill, publish (arrive at `full`)
+    index   0 1 2 0 1 2 0        reader:  wait (`full`), use, release (arrive at `free`)
+    phase   0 0 0 1 1 1 2
+"""
 
 import dataclasses
 from typing import Any
@@ -9,6 +16,7 @@ from jax.experimental import pallas as pl
 
 from jaxflash._base.indices import Index, divide
 from jaxflash._kernels.hopper import ptx
+from jaxflash._kernels.mosaic.types import Flag
 
 PRODUCER, WARPGROUP = 1, 4  # In warps.
 
@@ -30,7 +38,7 @@ class Stages:
     fenced: bool = False
 
     def gathered(self) -> "Stages":
-        """The same, for matrices that come by `Stage.gather`."""
+        """These stages, filled by a whole warpgroup through `Stage.gather`."""
         return dataclasses.replace(self, writers=WARPGROUP, fenced=True)
 
     @property
@@ -50,7 +58,7 @@ class Stages:
 class Stage:
     """One use of a pipeline's stage. Writers `acquire` and `publish` it; readers `wait` and `release`."""
 
-    buffer: Any
+    buffer: ptx.Ref
     index: Index
     phase: Index
     full: ptx.Barrier
@@ -65,11 +73,11 @@ class Stage:
     def publish(self) -> None:
         self.full.arrive()
 
-    def wait(self, when: Any = True) -> "Stage":
+    def wait(self, when: Flag = True) -> "Stage":
         pl.when(when)(lambda: wait_for(self))
         return self
 
-    def release(self, when: Any = True) -> None:
+    def release(self, when: Flag = True) -> None:
         self.free.arrive(when)
 
     @property
@@ -82,16 +90,16 @@ class Stage:
         return ptx.Matrix(self.buffer, self.index, rows, width or columns)
 
     def factor(self, dim: int) -> ptx.Matrix:
-        """The columns that a product over the head dim contracts, in runs of 32 bytes. Spare ones are 0."""
+        """The stage as a matmul operand over the head dim, in runs of 32 bytes. Spare columns are 0."""
         run = 32 // self.buffer.dtype.itemsize
         return self.matrix(pl.cdiv(dim, run) * run)
 
-    def fetch(self, source: Any, place: tuple[Index, Index, Index], count: ptx.Extent) -> None:
+    def fetch(self, source: ptx.Ref, place: tuple[Index, Index, Index], count: ptx.Extent) -> None:
         """Starts to fill the stage from global memory. It is published when the rows have landed."""
         ptx.fetch_rows(source, place, count, self.matrix(), self.full)
 
-    def gather(self, source: Any, first: Index, *index: Index) -> None:
-        """The same for a warpgroup whose threads each name a row. See `ptx.gather_rows`."""
+    def gather(self, source: ptx.Ref, first: Index, *index: Index) -> None:
+        """Starts to fill the stage by `cp.async`, where each thread names a row. See `ptx.gather_rows`."""
         ptx.gather_rows(self.ref, source, first, *index)
         self.full.await_copies()
         self.publish()
@@ -113,7 +121,7 @@ class Stage:
 class Pipeline:
     """Stages that are used in rotation. `pipeline[step]` is the use with that number, counted from 0."""
 
-    buffer: Any
+    buffer: ptx.Ref
     full: ptx.Barrier
     free: ptx.Barrier
     fenced: bool

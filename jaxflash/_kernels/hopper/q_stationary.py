@@ -1,4 +1,4 @@
-"""What the kernels share that hold a tile of queries while blocks of keys and values stream by."""
+"""What the Q-stationary kernels share: they hold a tile of queries while blocks of K and V stream by."""
 
 import dataclasses
 from collections.abc import Mapping
@@ -11,27 +11,29 @@ from jaxflash._base.indices import Index
 from jaxflash._core.spec import Extras, Spec
 from jaxflash._kernels.hopper import extents, ptx
 from jaxflash._kernels.hopper.pipeline import WARPGROUP, Pipeline, Stages
+from jaxflash._kernels.hopper.score_operands import operand_buffers
 from jaxflash._kernels.hopper.tuning import QueryTiles, Row
 from jaxflash._kernels.hopper.warp_specialized import Kernel
 from jaxflash._kernels.mosaic.tile_scheduler import TileScheduler, WorkTile
-from jaxflash._kernels.mosaic.tile_scores import Patch, table_buffers
+from jaxflash._kernels.mosaic.tile_scores import Patch
+from jaxflash._kernels.mosaic.types import Flag, Shaped
 
 
 @dataclasses.dataclass(frozen=True)
-class QStationary(Kernel):
+class QStationary(Kernel[QueryTiles]):
     """Each consumer has 64 queries of one head, in a stage of its own."""
 
     registers: ClassVar = {2: (40, 232), 3: (32, 160), 4: (32, 112)}
     sizes: QueryTiles
-    q_gmem: Any
-    k_gmem: Any
-    v_gmem: Any
+    q_gmem: ptx.Ref
+    k_gmem: ptx.Ref
+    v_gmem: ptx.Ref
     queries: Pipeline
     keys: Pipeline
     values: Pipeline
 
     @classmethod
-    def pipelines(cls, sizes: QueryTiles, k: Any, v: Any) -> dict[str, Stages]:
+    def pipelines(cls, sizes: QueryTiles, k: Shaped, v: Shaped) -> dict[str, Stages]:
         (q_stages, k_stages, v_stages), everyone = sizes.stages, WARPGROUP * sizes.consumers
         return {
             "queries": Stages.of_matrices(q_stages * sizes.consumers, 64, k.shape[-1], k.dtype, WARPGROUP),
@@ -40,8 +42,8 @@ class QStationary(Kernel):
         }
 
     @classmethod
-    def table_buffers(cls, sizes: QueryTiles, extras: Extras) -> dict[str, jax.ShapeDtypeStruct]:
-        return table_buffers(extras, sizes.stages[1], sizes.consumers, (64, sizes.keys))
+    def operand_buffers(cls, sizes: QueryTiles, extras: Extras) -> dict[str, jax.ShapeDtypeStruct]:
+        return operand_buffers(extras, sizes.stages[1], sizes.consumers, (64, sizes.keys))
 
     @classmethod
     def run(
@@ -59,7 +61,7 @@ class QStationary(Kernel):
         """Launches the kernel, with what a subclass adds to the fields above."""
         (batch, q_rows, heads, _), (_, kv_rows, kv_heads, _) = q.shape, v.shape
         group, sizes = heads // kv_heads, cls.choose(table, spec, k, v, extras)
-        # Heads that share their keys share a tile if they can. It is then shorter, so less of it is masked.
+        # The heads of a GQA group share a tile if they can. It is then shorter, so less of it is masked.
         stacked = sizes.consumers if group % sizes.consumers == 0 else 1
         scheduler = TileScheduler(
             *(spec, extras, batch, q_rows, kv_rows),
@@ -82,7 +84,7 @@ class QStationary(Kernel):
         )
 
     def first_token(self, tile: WorkTile, consumer: Index) -> Index:
-        """The `TileScheduler.token` of a consumer's first row."""
+        """The index of a consumer's first row in an array of `[batch * q_rows]`."""
         return self.scheduler.token(tile, "q", tile.top + self.share(tile, consumer)[1])
 
     def patch(self, tile: WorkTile, consumer: Index, step: Index, key: Index) -> Patch:
@@ -94,7 +96,7 @@ class QStationary(Kernel):
         return (tile.batch, tile.sequence.q.first + tile.top + skip, head), tile.existing - skip
 
     def results_of(self, tile: WorkTile, consumer: Index) -> tuple[ptx.Place, Index]:
-        """The same, but for how many rows it writes."""
+        """Where a consumer's output rows begin, and how many it writes, padding included."""
         return self.queries_of(tile._replace(existing=tile.owned), consumer)
 
     def keys_from(self, tile: WorkTile, key: Index) -> tuple[ptx.Place, Index]:
@@ -102,8 +104,8 @@ class QStationary(Kernel):
         kv = tile.sequence.kv
         return (tile.batch, kv.first + key, self.scoring.kv_head(tile)), kv.stop - key
 
-    def extent_of_keys(self, tile: WorkTile, key: Index, masked: Any) -> ptx.Extent:
-        """Which rows to fetch of a block that is to be weighted."""
+    def extent_of_keys(self, tile: WorkTile, key: Index, masked: Flag) -> ptx.Extent:
+        """Which rows of the block from `key` on to fetch, where a padded one must land as zeros."""
         (_, _, kv_head), count = self.keys_from(tile, key)
         group, count = (
             self.q_gmem.shape[2] // self.k_gmem.shape[2],
@@ -111,8 +113,8 @@ class QStationary(Kernel):
         )
         return extents.of_keys(self.scheduler, tile, kv_head, group, key, count, masked)
 
-    def fetch_keys(self, step: Index, tile: WorkTile, key: Index, masked: Any, count: ptx.Extent) -> None:
-        """Fills a step's stage with the block that begins at `key`, and with its tables."""
+    def fetch_keys(self, step: Index, tile: WorkTile, key: Index, masked: Flag, count: ptx.Extent) -> None:
+        """Fills a step's stage with the block that begins at `key`, and with its bias or mask."""
         stage = self.keys[step].acquire()
         self.scoring.fetch(lambda consumer: self.patch(tile, consumer, step, key), masked)
         if self.scoring.buffers:
@@ -140,13 +142,13 @@ class QStationary(Kernel):
 
 @dataclasses.dataclass(frozen=True)
 class GradientKernel(QStationary):
-    """It holds the queries' dO too."""
+    """A Q-stationary kernel of the backward, which holds the queries' dO too."""
 
-    d_out_gmem: Any
-    terms_gmem: Any
+    d_out_gmem: ptx.Ref
+    terms_gmem: ptx.Ref
     d_outs: Pipeline
 
     @classmethod
-    def pipelines(cls, sizes: QueryTiles, k: Any, v: Any) -> dict[str, Stages]:
+    def pipelines(cls, sizes: QueryTiles, k: Shaped, v: Shaped) -> dict[str, Stages]:
         d_outs = Stages.of_matrices(sizes.stages[0] * sizes.consumers, 64, v.shape[-1], v.dtype, WARPGROUP)
         return super().pipelines(sizes, k, v) | {"d_outs": d_outs}

@@ -1,4 +1,4 @@
-"""Tile sizes, pipeline depths and thresholds. This is the only tuning in the Hopper kernels.
+"""Tile sizes, pipeline depths and thresholds of the Hopper kernels.
 
 A call takes the first row that serves it and fits 226 KB of shared memory. A row that earlier ones
 would hide leaves more room for a bias or a mask. Tiles must leave 26 of a consumer's `registers` free.
@@ -6,9 +6,10 @@ would hide leaves more room for a bias or a mask. Tiles must leave 26 of a consu
 
 import dataclasses
 import math
-from typing import Any, ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple
 
 from jaxflash._core.spec import Extras, Spec
+from jaxflash._kernels.mosaic.types import Shaped
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -24,7 +25,7 @@ class QueryTiles:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class SplitTiles(QueryTiles):
-    converters: int = 0  # Warpgroups that do so: one for K and V, or one for each.
+    converters: int = 0  # Warpgroups that widen or transpose fp8: one for K and V, or one for each.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -148,18 +149,16 @@ SELECTION_DKV = [
     Row(256, 256, 0, KeyTiles(queries=64, stages=(2, 1, 1), split=True)),
 ]
 
-FUSED_BACKWARD_GROUP = 4  # The largest group of heads whose sum of dQ stays in the L2 cache.
+FUSED_BACKWARD_GROUP = 4  # The largest GQA group whose sum of dQ stays in the L2 cache.
 SPARSE_KEYS = 1024  # A guess at how many keys a mask or a document leaves a query.
 FUNCTION_KEYS = 2048  # The same for a mask function.
 BIAS_WAVES = 4  # Of cells, below which their sums are split.
-LEAST_WAVES = 1.8  # Of key tiles, below which a group is split. A causal tile costs up to twice the mean.
-MERGE_BLOCKS = 4  # On each multiprocessor.
-MERGE_SPLITS = 8  # That a block loads at once.
-LATE_WAVES = 2  # Of tiles, that are reordered so that a call ends on cheap ones.
-BAND = 8  # Those go in bands of an eighth of a sequence's tiles, and of at most eight.
+LEAST_WAVES = 1.8  # Of key tiles, below which a GQA group is split. A causal tile costs up to twice the mean.
+COMBINE_CTAS = 4  # On each SM.
+COMBINE_SPLITS = 8  # That a CTA loads at once.
 
 
-def look_up[T](table: list[Row[T]], spec: Spec, k: Any, v: Any, extras: Extras) -> list[T]:
+def look_up[T](table: list[Row[T]], spec: Spec, k: Shaped, v: Shaped, extras: Extras) -> list[T]:
     """The tiles of the rows that serve a call, best first."""
     keys = min(
         _keys_seen(spec, k.shape[1] / extras.sequences), SPARSE_KEYS if extras.hides_by_tables else math.inf
@@ -170,7 +169,7 @@ def look_up[T](table: list[Row[T]], spec: Spec, k: Any, v: Any, extras: Extras) 
     return [r.tiles for r in table if dim <= r.dim and v.shape[-1] <= r.v_dim and keys >= r.keys]
 
 
-def split_forward(few_rows: bool, q: Any, k: Any) -> list[Row[SplitTiles]]:
+def split_forward(few_rows: bool, q: Shaped, k: Shaped) -> list[Row[SplitTiles]]:
     """`few_rows` means that no sequence has more than one consumer takes."""
     if k.dtype != q.dtype:
         return WIDENED_DECODE if few_rows else WIDENED_PREFILL

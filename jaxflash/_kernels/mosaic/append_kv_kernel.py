@@ -1,6 +1,7 @@
-"""`append_kv` as one kernel, for launchers that have no XLA to fuse it. It follows `ops/appending.py`.
+"""`append_kv` as one kernel, for launchers that have no XLA to fuse it. It follows `_core/kv_append.py`.
 
-A block takes one token, with one head of keys and values and a few of queries. A thread takes one column.
+a CTA takes one token, with one head of K and V and a few of Q;  a thread takes one column:
+    find the token's page and row;  rotate K and Q;  quantise K and V;  store
 """
 
 from typing import Any, NamedTuple
@@ -12,10 +13,10 @@ from jax.experimental import pallas as pl
 
 from jaxflash._base.indices import Index, divide
 from jaxflash._core.seqlens import FAR, entry
-from jaxflash._kernels.hopper import ptx
+from jaxflash._kernels.mosaic import ptx
 from jaxflash._kernels.mosaic.launch import Launch
 
-_QUERY_HEADS = 4  # Of a block.
+_QUERY_HEADS = 4  # Of a CTA.
 
 
 def append(rotary: Any, caches: tuple[Any, Any], tokens: Any) -> tuple[tuple[Any, Any], Any]:
@@ -25,13 +26,15 @@ def append(rotary: Any, caches: tuple[Any, Any], tokens: Any) -> tuple[tuple[Any
         tokens: `Tokens` whose k, v, q, slots and positions begin with two axes, the first being 1 if they are
             packed. The other integers and the descales have an axis of sequences.
     """
-    batch, rows, lanes, _ = tokens.k.shape
+    batch, rows, head_groups, _ = tokens.k.shape
     rotated = None
     if tokens.q is not None:
-        lanes = max(lanes, pl.cdiv(tokens.q.shape[2], _QUERY_HEADS))
+        head_groups = max(head_groups, pl.cdiv(tokens.q.shape[2], _QUERY_HEADS))
         rotated = jax.ShapeDtypeStruct(tokens.q.shape, tokens.q.dtype)
-    operands = rotary, tokens, lanes
-    return Launch("jaxflash_append", _append, operands, rotated, caches, grid=batch * rows * lanes).run()
+    operands = rotary, tokens, head_groups
+    return Launch(
+        "jaxflash_append", _append, operands, rotated, caches, grid=batch * rows * head_groups
+    ).run()
 
 
 class _Target(NamedTuple):
@@ -66,10 +69,10 @@ def _locate(places: Any, token: tuple[Index, Index], rows: Index, pages: Index, 
 
 
 def _append(operands: Any, caches: tuple[Any, Any], rotated: Any) -> None:
-    rotary, tokens, lanes = operands
+    rotary, tokens, head_groups = operands
     (rows, kv_heads), (thread, threads) = tokens.k.shape[1:3], ptx.threads()
-    number, lane = divide(lax.axis_index("cta"), lanes)
-    token, kv_head = divide(number, rows), jnp.minimum(lane, kv_heads - 1)
+    number, head_group = divide(lax.axis_index("cta"), head_groups)
+    token, kv_head = divide(number, rows), jnp.minimum(head_group, kv_heads - 1)
     target = _locate(tokens.places, token, rows, *caches[0].shape[:2])
     has_angle = (
         True if tokens.cos is None else (target.position >= 0) & (target.position < tokens.cos.shape[0])
@@ -111,9 +114,9 @@ def _append(operands: Any, caches: tuple[Any, Any], rotated: Any) -> None:
         for cache, x, turns, descale in streams:
             if cache is not None:
                 value = quantised(x, column, turns, descale, cache.dtype)
-                wanted = target.live & has_angle & (lane < kv_heads)
+                wanted = target.live & has_angle & (head_group < kv_heads)
                 stores.append((cache, (target.page, target.row, kv_head), value, wanted))
-        for head in () if rotated is None else (lane * _QUERY_HEADS + i for i in range(_QUERY_HEADS)):
+        for head in () if rotated is None else (head_group * _QUERY_HEADS + i for i in range(_QUERY_HEADS)):
             stores.append(
                 (rotated, (*token, head), read(tokens.q, head, column, True), head < rotated.shape[2])
             )

@@ -1,4 +1,7 @@
-"""`block_lists.py` as kernels, for launchers that have no XLA. A warp takes a block, and then a tile.
+"""`_core/block_lists.py` as two kernels, for launchers that have no XLA.
+
+    summaries:  a warp takes a block of the mask or of the ids, and finds its least and greatest value
+    lists:      a warp takes a tile, and writes the blocks that it meets, masked ones first
 
 Each row of a mask must begin at a multiple of 16 bytes.
 """
@@ -20,7 +23,7 @@ from jaxflash._core import block_lists
 from jaxflash._core.block_lists import BlockLists, Coverage
 from jaxflash._core.seqlens import entry, read_sequence
 from jaxflash._core.spec import TABLES, Extras, Spec
-from jaxflash._kernels.hopper import ptx
+from jaxflash._kernels.mosaic import ptx
 from jaxflash._kernels.mosaic.launch import Launch
 
 _WARPS, _LANES = 4, 32
@@ -29,7 +32,7 @@ _INT32 = np.iinfo(np.int32)
 
 
 class _Listing(NamedTuple):
-    """`summaries` has those of the mask and of the two sides' ids, by their names."""
+    """The operands of the second kernel. `summaries` has the first one's results, by the operand's name."""
 
     spec: Spec
     extras: Extras
@@ -49,11 +52,14 @@ def list_blocks(
     rows: tuple[int, int],
     sizes: tuple[int, int],
     side: Literal["q", "kv"],
-    lanes: int,
+    head_groups: int,
 ) -> BlockLists:
-    """As `block_lists.list_blocks`, with `from_kv_start`."""
+    """As `block_lists.list_blocks`, with `from_kv_start`, for masks and segment ids but no function."""
+    assert spec.mask_function is None
     tables = {name: x.data for name in TABLES[1:] if (x := getattr(extras, name)) is not None}
-    summaries = {name: _summarise(x, (max(x.shape[1] // lanes, 1), *sizes)) for name, x in tables.items()}
+    summaries = {
+        name: _summarise(x, (max(x.shape[1] // head_groups, 1), *sizes)) for name, x in tables.items()
+    }
     listing = _Listing(spec, extras._replace(**dict.fromkeys(TABLES)), rows, sizes, side, summaries)
     lengths = extras.q_lengths, extras.kv_lengths, extras.kv_starts, extras.q_offset
     varying = [x for x in (*summaries.values(), *lengths) if x is not None]
@@ -115,14 +121,14 @@ def _list(listing: _Listing, _: Any, lists: BlockLists) -> None:
             name: [entry(x, entry_of(x, batch), *index, i) for i in range(3)]
             for name, x in listing.summaries.items()
         }
-        verdicts = []
+        coverages = []
         if mask := found.pop("mask", None):
-            verdicts.append(Coverage(mask[0] | mask[1] != 0, mask[0] > 0))
+            coverages.append(Coverage(mask[0] | mask[1] != 0, mask[0] > 0))
         if found:
-            verdicts.append(block_lists.of_ids(found["q_segment_ids"], found["kv_segment_ids"]))
-        return verdicts
+            coverages.append(block_lists.of_ids(found["q_segment_ids"], found["kv_segment_ids"]))
+        return coverages
 
-    def judge(block: Index) -> tuple[Index, jax.Array, jax.Array]:
+    def classify(block: Index) -> tuple[Index, jax.Array, jax.Array]:
         """The block's first row, and 1 or 0 for whether it is masked and for whether it is clear."""
         q_run, kv_run = (tile, jnp.minimum(block, blocks - 1))[::order]
         top, left = q_run * sizes[0], kv_run * sizes[1] - back
@@ -135,14 +141,14 @@ def _list(listing: _Listing, _: Any, lists: BlockLists) -> None:
         masked, clear = (jnp.where(some & x, 1, 0) for x in (~every, every))
         return jnp.maximum((top, left)[::order][1], 0), masked, clear
 
-    def judged(turn: Index) -> list[Any]:
-        return [judge((turn * _TOGETHER + i) * _LANES + lane) for i in range(_TOGETHER)]
+    def classified(turn: Index) -> list[Any]:
+        return [classify((turn * _TOGETHER + i) * _LANES + lane) for i in range(_TOGETHER)]
 
     def count(turn: Index, total: Index) -> Index:
-        return functools.reduce(jnp.add, (masked for _, masked, _ in judged(turn)), total)
+        return functools.reduce(jnp.add, (masked for _, masked, _ in classified(turn)), total)
 
     def place(turn: Index, ends: tuple[Index, Index]) -> tuple[Index, Index]:
-        for row, masked, clear in judged(turn):
+        for row, masked, clear in classified(turn):
             before, total = ptx.running_sum(masked + (clear << 16))
             visit = jnp.where(masked > 0, ends[0] + (before & 0xFFFF), ends[1] + (before >> 16))
             ptx.store_value(lists.rows, (batch, plane, tile, visit), row, masked + clear > 0)

@@ -19,23 +19,24 @@ from jax import lax
 from jax.experimental import pallas as pl
 
 from jaxflash._base.indices import Index, divide, unravel
+from jaxflash._core.options import traits
 from jaxflash._core.seqlens import read_sequence
 from jaxflash._core.spec import Extras, Spec
-from jaxflash._kernels.hopper import ptx
-from jaxflash._kernels.hopper.pipeline import WARPGROUP
+from jaxflash._kernels.mosaic import ptx
 from jaxflash._kernels.mosaic.launch import Launch
 from jaxflash._kernels.mosaic.tile_scheduler import WorkTile
 
 _FIRST, _SPREAD = 4, 12  # Samples at the start of a sequence, and evenly from there to its last key.
+_WARPS = 4  # Of a CTA.
 _NO_OPTIONS = Spec(out_dtype=np.dtype(np.float32), scale=None)
 
 
 def apply_to(spec: Spec, extras: Extras, d_lse: Any) -> bool:
     """Whether each row of dS is known to sum to 0, and the samples stand for the keys that it sees.
 
-    A table or a function could leave a row only keys that lack the mean, and give it the error instead.
+    A mask, a bias or a function could leave a row only keys that lack the mean, and so give it the error.
     """
-    sums_to_zero = not spec.partial_keys and extras.sinks is None and d_lse is None and spec.softcap is None
+    sums_to_zero = traits(spec, extras).rows_of_ds_sum_to_zero and not spec.partial_keys and d_lse is None
     return sums_to_zero and not (extras.sparse or extras.shifts_scores)
 
 
@@ -45,7 +46,7 @@ def find(k: jax.Array, extras: Extras) -> jax.Array:
     extras = Extras(**{name: getattr(extras, name) for name in names})
     count = k.shape[0] * extras.sequences * k.shape[2]
     centres = jax.ShapeDtypeStruct((count, k.shape[3]), jnp.float32)
-    grid = count if ptx.is_interpreted() else pl.cdiv(count, WARPGROUP)
+    grid = count if ptx.is_interpreted() else pl.cdiv(count, _WARPS)
     return Launch("jaxflash_centres", _centre, (k, extras), centres, grid=grid).run()[1]
 
 

@@ -1,4 +1,4 @@
-"""How the sequence of kernels reaches a GPU: through XLA, or through a launcher that another framework sets.
+"""A kernel launch as a record, which XLA runs, or a launcher that another framework sets.
 
 Between launches, host code only reads shapes and reshapes. So it serves any kind of array.
 """
@@ -13,7 +13,8 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxflash._core.spec import Spec
 from jaxflash._kernels import devices
-from jaxflash._kernels.hopper import ptx
+from jaxflash._kernels.mosaic import ptx
+from jaxflash._kernels.mosaic.types import PyTree
 
 _COMPILER_PARAMS = plgpu.CompilerParams(
     approx_math=True,
@@ -24,7 +25,7 @@ _COMPILER_PARAMS = plgpu.CompilerParams(
 
 
 class Launch(NamedTuple):
-    """A kernel in which each block runs `body(operands, updates, writes, *scratch)`, with refs for arrays.
+    """A kernel in which each CTA runs `body(operands, updates, writes, *scratch)`, with refs for arrays.
 
     `body` closes over nothing, so the leaves of this record are all that tells one kernel from another.
 
@@ -32,22 +33,22 @@ class Launch(NamedTuple):
         operands: a pytree of arrays to read, sizes, and anything else that is hashable.
         writes: a pytree of the types of new arrays.
         updates: a pytree of arrays to change in place.
-        grid: how many blocks there are, along the axis "cta". None means one, and no such axis.
-        warpgroups: likewise for each block, along the axis "warpgroup".
+        grid: how many CTAs there are, along the axis "cta". None means one, and no such axis.
+        warpgroups: likewise for each CTA, along the axis "warpgroup".
         after: arrays that it does not read. They keep XLA from sharing its results among several calls.
     """
 
     name: str
     body: Callable[..., None]
-    operands: Any
-    writes: Any = ()
-    updates: Any = ()
+    operands: PyTree
+    writes: PyTree = ()
+    updates: PyTree = ()
     grid: int | None = None
     warpgroups: int | None = None
     scratch: Sequence[Any] = ()
-    after: Any = ()
+    after: PyTree = ()
 
-    def run(self) -> tuple[Any, Any]:
+    def run(self) -> tuple[PyTree, PyTree]:
         """Returns the updated arrays, and the written ones."""
         return launcher.get().run(self)
 
@@ -58,7 +59,7 @@ class Launcher(Protocol):
     @property
     def num_sms(self) -> int: ...
 
-    def run(self, launch: Launch) -> tuple[Any, Any]: ...
+    def run(self, launch: Launch) -> tuple[PyTree, PyTree]: ...
 
 
 class ThroughXla:
@@ -66,10 +67,10 @@ class ThroughXla:
 
     @property
     def num_sms(self) -> int:
-        """The interpreter runs blocks one after another, and has no atomics."""
+        """The interpreter runs CTAs one after another, and has no atomics."""
         return 1 if ptx.is_interpreted() else devices.num_sms("cuda")
 
-    def run(self, launch: Launch) -> tuple[Any, Any]:
+    def run(self, launch: Launch) -> tuple[PyTree, PyTree]:
         operands, tree = jax.tree.flatten(launch.operands)
         writes, results = jax.tree.flatten(launch.writes)
         arrays = {i: x for i, x in enumerate(operands) if isinstance(x, jax.Array | np.ndarray)}
@@ -99,5 +100,5 @@ launcher: contextvars.ContextVar[Launcher] = contextvars.ContextVar("launcher", 
 
 
 def usable_sms(spec: Spec) -> int:
-    """How many a call may use."""
+    """How many SMs a call may use."""
     return spec.usable(launcher.get().num_sms)

@@ -1,9 +1,9 @@
 """The softmax of one block of scores, with and without a fresh row maximum.
 
-An online softmax subtracts the maximum only to keep the weights in range, and any nearby number
-does that as well. So interior blocks reuse the maximum of the blocks before them, which saves finding
-a new one and rescaling the output: two fifths of the loop's instructions. The block's sums, which are
-needed anyway, show when a score has outgrown that maximum, and only then is the block repaired.
+An online softmax (Milakov and Gimelshein 2018, arXiv:1805.02867) subtracts the maximum only to keep P in
+range, and any nearby number does that as well. So unmasked blocks reuse the maximum of the blocks before
+them, which saves finding a new one and rescaling the output: two fifths of the loop's instructions. The row
+sums, which are needed anyway, show when a score has outgrown that maximum, and only then is a block repaired.
 """
 
 import functools
@@ -16,9 +16,10 @@ from jax import lax
 
 from jaxflash._base.indices import Index
 from jaxflash._core import softmax
+from jaxflash._core.options import traits
 from jaxflash._core.scores import Scorer, Scores
 from jaxflash._core.spec import Extras, Spec
-from jaxflash._kernels.hopper import ptx
+from jaxflash._kernels.mosaic import ptx
 
 # A key that outweighs the others by more than this decides its row to the last bit, in fp16 too, and its
 # weight must then be exactly 1, as in an ordinary softmax. The limit also keeps weights in fp16's range.
@@ -27,16 +28,17 @@ _OVERFLOW = 2.0**120
 
 
 def may_reuse_max(spec: Spec, extras: Extras) -> bool:
-    """Not where scores are expected to outgrow it: with a bias, or as ALiBi nears the query's position.
+    """Whether the first blocks are expected to give a maximum that the others stay near.
 
-    A score function is taken to be like ALiBi, and a mask function to have an edge there, as `causal` has.
+    Scores that rise toward the diagonal do if its blocks are masked, and so come first. A mask function is
+    taken to have an edge there, as `causal` has.
     """
-    by_distance = extras.alibi_slopes is not None or spec.score_function is not None
-    return extras.bias is None and (not by_distance or spec.causal or spec.mask_function is not None)
+    options, diagonal_first = traits(spec, extras), spec.causal or spec.mask_function is not None
+    return not options.rises_anywhere and (diagonal_first or not options.rises_toward_diagonal)
 
 
 def partial_row_sums(tile: jax.Array) -> jax.Array:
-    """Each row's sum in 8 parts, two a thread, which takes no shuffle."""
+    """Each row's sum as `[64, 8]` parts, two a thread, which takes no shuffle."""
     return functools.reduce(jnp.add, [tile[:, i : i + 8] for i in range(0, tile.shape[1], 8)])
 
 
@@ -45,7 +47,7 @@ def _powers(scores: Scores, shift: jax.Array) -> jax.Array:
 
 
 class Weights(NamedTuple):
-    """`values = exp(scores - row_max)`, and their `partial_row_sums`."""
+    """A block's unnormalised P: `[64, keys]` of `exp(scores - row_max)`, and its `partial_row_sums`."""
 
     values: jax.Array
     sums: jax.Array
@@ -57,13 +59,13 @@ class Weights(NamedTuple):
 
     @staticmethod
     def online(scores: Scores, row_max: jax.Array) -> tuple["Weights", jax.Array]:
-        """Under the rows' new maximum. Also returns the factor by which all before must shrink."""
+        """P under the rows' new maximum, and the `rescale` for all that was summed under the old one."""
         new_max = jnp.maximum(row_max, scores.values.max(axis=1) * scores.factor)
         return Weights.exactly_under(scores, new_max), scores.base.exp(row_max - softmax.finite(new_max))
 
     @staticmethod
     def exactly_under(scores: Scores, row_max: jax.Array) -> "Weights":
-        """Under a `row_max` that no score exceeds, however large."""
+        """P under a `row_max` that no score exceeds, however large."""
         values, shift = scores.values, softmax.finite(row_max)
         if not scores.ends_in_sum:
             values, shift = ptx.from_row_origins(values, shift, scores.factor), softmax.split_shift(shift)[1]
@@ -71,17 +73,17 @@ class Weights(NamedTuple):
 
     @staticmethod
     def under(scores: Scores, row_max: jax.Array) -> "Weights":
-        """Under the old maximum. They hold only if they have not `outgrown` it."""
+        """P under the old maximum. It holds only if the scores have not `outgrown` that."""
         return Weights._of(_powers(scores, row_max), row_max)
 
     def dropped(self, scorer: Scorer) -> "Weights":
-        """The sums stay as they are. The barrier keeps LLVM from rounding first, which costs more."""
+        """P after dropout, with the sums from before. The barrier keeps LLVM from rounding first."""
         if scorer.seeds is None:
             return self
         return self._replace(values=lax.optimization_barrier(scorer.dropped(self.values)))
 
     def outgrown(self, consumer: Index, large: jax.Array, limit: float = _LIMIT) -> jax.Array:
-        """`large` is the maximum's `any_large`. That makes it an origin, which `under` ignores."""
+        """Whether a row sum exceeds `limit`, or the maximum is `large`: an origin, which `under` ignores."""
         return ptx.any_above(self.sums, limit, consumer, large)
 
     def repaired(

@@ -1,4 +1,8 @@
-"""The steps of the backward that treat each row by itself. They run at the speed of memory."""
+"""The backward's preprocess and postprocess, which treat each row by itself, at the speed of memory.
+
+preprocess:   delta = rowsum(dO * O) - d_lse;  shift = -lse * log2(e);  dQ_sum = 0
+postprocess:  dQ = round(scale * dQ_sum)
+"""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -13,7 +17,7 @@ from jaxflash._core import softmax
 from jaxflash._core.scores import Scores
 from jaxflash._core.seqlens import read_scale
 from jaxflash._core.spec import Extras, Saved, Spec
-from jaxflash._kernels.hopper import ptx
+from jaxflash._kernels.mosaic import ptx
 from jaxflash._kernels.mosaic.launch import Launch
 
 SHIFT, DELTA, ORIGIN = range(3)  # A query's `row_terms`.
@@ -24,7 +28,7 @@ def count_terms(saved: Saved) -> int:
 
 
 class RowTile(NamedTuple):
-    """64 rows of one head, of which `count` exist. `token` is the `TileScheduler.token` of the first."""
+    """64 rows of one head, of which `count` exist. `token` is the first one's index in `[batch * rows]`."""
 
     place: ptx.Place
     token: Index
@@ -80,17 +84,17 @@ def weights_of_rows(scores: Scores, terms: Sequence[jax.Array]) -> jax.Array:
     return scores.weights(softmax.across(terms[SHIFT], scores.values))
 
 
-def prepare(q: jax.Array, saved: Saved) -> tuple[jax.Array, jax.Array]:
+def preprocess(q: jax.Array, saved: Saved) -> tuple[jax.Array, jax.Array]:
     """The `row_terms` of every row, and dQ's sum: zeroed, chunked, and with head after head."""
     batch, rows, heads, dim = q.shape
     writes = (
         jax.ShapeDtypeStruct((heads, count_terms(saved), batch * rows), jnp.float32),
         ptx.chunked(heads * batch * rows, dim),
     )
-    return _over_tiles("jaxflash_backward_preprocess", _prepare, q, (saved, q.dtype), writes)
+    return _over_tiles("jaxflash_backward_preprocess", _preprocess, q, (saved, q.dtype), writes)
 
 
-def _prepare(rows: RowTile, operands: Any, writes: Any) -> None:
+def _preprocess(rows: RowTile, operands: Any, writes: Any) -> None:
     (saved, dtype), (terms, dq_sum) = operands, writes
     row_terms(saved, rows, dtype, terms)
     ptx.zero_chunks(dq_sum, rows.head * terms.shape[2] + rows.token, rows.count)
@@ -115,15 +119,15 @@ def _round(rows: RowTile, wide: Any, narrow: Any) -> None:
     ptx.store_rows(*rows.of(narrow), total.astype(narrow.dtype))
 
 
-def finish(spec: Spec, q: jax.Array, extras: Extras, dq_sum: jax.Array) -> jax.Array:
+def postprocess(spec: Spec, q: jax.Array, extras: Extras, dq_sum: jax.Array) -> jax.Array:
     """Scales and rounds dQ's sum, and lays it out like `q`."""
     dq = jax.ShapeDtypeStruct(q.shape, spec.dq_dtype(q))
     return _over_tiles(
-        "jaxflash_backward_postprocess", _finish, q, (spec, Extras(scale=extras.scale), dq_sum), dq
+        "jaxflash_backward_postprocess", _postprocess, q, (spec, Extras(scale=extras.scale), dq_sum), dq
     )
 
 
-def _finish(rows: RowTile, operands: Any, dq: Any) -> None:
+def _postprocess(rows: RowTile, operands: Any, dq: Any) -> None:
     spec, extras, dq_sum = operands
     scale = 1.0 if spec.raw_dq else read_scale(spec, extras, rows.place[0])
     first = rows.head * dq.shape[0] * dq.shape[1] + rows.token

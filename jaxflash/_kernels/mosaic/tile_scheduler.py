@@ -1,7 +1,8 @@
-"""Which tile a block of threads works on next.
+"""The tile scheduler of a persistent kernel: which work tile a CTA takes next.
 
-A tile is some rows of one sequence in one lane, that is, one head or a few that go together. Tiles
-are numbered by tickets, and the producer warp turns a ticket into a tile by arithmetic on the lengths.
+A work tile is some rows of one sequence in one head group, that is, one head or a few that go together. Tiles
+are numbered by a work index, which the producer turns into a tile by arithmetic on the lengths. If tiles
+differ in cost, CTAs draw indices from an atomic counter, and else they stride by the grid.
 """
 
 import dataclasses
@@ -19,15 +20,18 @@ from jaxflash._core.block_lists import BlockLists, first_tile, list_blocks
 from jaxflash._core.block_range import Band, BlockRange, SubRange
 from jaxflash._core.seqlens import Rows, Sequence, owned_rows, read_sequence
 from jaxflash._core.spec import Extras, Spec
-from jaxflash._kernels.hopper import ptx, tuning
-from jaxflash._kernels.mosaic import block_lists_kernel
+from jaxflash._kernels.mosaic import block_lists_kernel, ptx
 from jaxflash._kernels.mosaic.launch import launcher, usable_sms
+from jaxflash._kernels.mosaic.types import Flag
+
+_LATE_WAVES = 2  # So many waves of tiles are reordered, so that a call ends on cheap ones.
+_BAND = 8  # Those go in bands of an eighth of a sequence's tiles, and of at most eight.
 
 
 class WorkTile(NamedTuple):
     """Rows `top` onwards of a sequence. It writes `owned` rows, and the first `existing` are no padding.
 
-    Where keys are split, it has its `split`, and its sequence's first `partial` row for that, or else -1.
+    In split-KV it has its `split`, and the first `partial` row of that split's results, or -1 for final ones.
     """
 
     batch: Index
@@ -42,20 +46,20 @@ class WorkTile(NamedTuple):
 
 
 class NextWork(NamedTuple):
-    """The way to a block's next ticket: from the counter if there is one, and else `following`.
+    """How a CTA gets its next work index: from the `counter` if there is one, and else it is `following`.
 
-    Of several warps, only the one that `leads` claims.
+    Of several warps, only the one that `leads` draws.
     """
 
     counter: Any
     following: Index
-    leads: Any = True
+    leads: Flag = True
 
     def during[T](self, steps: Index, body: Callable[[Index, T], T], state: T) -> tuple[Index, T]:
-        """Runs a tile's loop of at least one step, and claims the ticket as the last step begins.
+        """Runs a tile's loop of at least one step, and draws the next index as the last step begins.
 
-        That is late, so that the next tile goes to the block that is free first, yet early enough to
-        hide the wait for the answer.
+        That is late, so that the next tile goes to the CTA that is free first, yet early enough to
+        hide the atomic's latency.
         """
         if self.counter is None:
             return self.following, lax.fori_loop(0, steps, body, state)
@@ -67,7 +71,7 @@ class NextWork(NamedTuple):
 
 
 class _Cursor(NamedTuple):
-    """A packed sequence, and its tickets `first <= work_index < end`."""
+    """A packed sequence, which has the work indices `first <= i < end`."""
 
     batch: Index
     index: Index
@@ -78,13 +82,13 @@ class _Cursor(NamedTuple):
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class TileScheduler:
-    """The tiles of a call.
+    """The work tiles of a call.
 
     Attributes:
         side: whether tiles are made of queries or of keys.
         tile_rows, block_rows: the height of a tile, and of a block of the other side.
-        siblings: how many adjacent lanes read the same blocks, and so should run together.
-        grid: how many blocks of threads share the tiles.
+        groups_per_kv_head: how many adjacent head groups read the same blocks, and so should run together.
+        grid: how many CTAs share the tiles.
         lists: with any mask or with segment ids, the blocks that each tile meets.
     """
 
@@ -103,11 +107,11 @@ class TileScheduler:
     lists: BlockLists | None = None
 
     def planned(self) -> "TileScheduler":
-        """With its grid, and its lists if it needs any."""
-        return dataclasses.replace(self, grid=self._blocks_of_threads(), lists=self._listed())
+        """This scheduler with its grid, and with its block lists if it needs any."""
+        return dataclasses.replace(self, grid=self._ctas(), lists=self._listed())
 
-    def _blocks_of_threads(self) -> int:
-        """At most one a multiprocessor. Equal tiles take no more than fill every wave."""
+    def _ctas(self) -> int:
+        """At most one CTA an SM. Equal tiles take no more CTAs than fill every wave."""
         tiles = self._tiles_in(self._rows) + (self.extras.sequences + 1 if self.extras.packed else 0)
         most, num_sms = self.batch * self.head_groups * tiles, usable_sms(self.spec)
         return least(most, num_sms) if self.uneven else pl.cdiv(most, pl.cdiv(most, num_sms))
@@ -159,7 +163,7 @@ class TileScheduler:
 
     @property
     def uneven(self) -> bool:
-        """Whether tiles differ in cost. Blocks then take tickets from a counter, and else in strides."""
+        """Whether tiles differ in cost, so that CTAs draw them from a counter."""
         band = self.blank.sequence
         limited = any(x is not None for x in (band.low, band.high, self.extras.kv_starts))
         return self.ragged("q") or self.ragged("kv") or limited or self.extras.sparse
@@ -167,10 +171,7 @@ class TileScheduler:
     def each_tile[T](
         self, counter: Any, visit: Callable[[WorkTile, NextWork, T], tuple[Index, T]], state: T
     ) -> T:
-        """Runs `work_index, state = visit(tile, next_work, state)` for each tile that falls to this block.
-
-        `visit` returns the next ticket, which it has from `next_work`.
-        """
+        """Runs `next_index, state = visit(tile, next_work, state)` for each tile that falls to this CTA."""
 
         def step(carry: tuple[Index, _Cursor, T]) -> tuple[Index, _Cursor, T]:
             work_index, cursor, state = carry
@@ -192,7 +193,7 @@ class TileScheduler:
         return whole + int(self.side == "kv" and self.extras.kv_starts is not None)
 
     def _seek(self, work_index: Index, cursor: _Cursor) -> _Cursor:
-        """Moves on to the ticket's sequence. A block's tickets only rise, so it reads each offset once."""
+        """Moves on to the sequence of a work index. Indices only rise, so each offset is read once."""
         if not self.extras.packed:
             return cursor
         spare = self.extras.sequences
@@ -210,11 +211,16 @@ class TileScheduler:
         return lax.while_loop(behind, following, cursor)
 
     def _order(self, work_index: Index, head_groups: Index, tiles: Index) -> tuple[Index, Index]:
-        """The lane, and the tile's rank within it.
+        """The head group of a work index, and the tile's rank within it. Rank 0 is the costliest.
 
-        Lanes go one after another, so that blocks which read the same rows meet them in the L2 cache.
-        The last waves' worth of lanes go side by side instead, a band of ranks at a time, which
-        leaves the cheap tiles for the end.
+        Head groups go one after another, so that CTAs which read the same rows meet them in the L2 cache. The
+        last few go side by side, a band of ranks at a time, which leaves the cheap tiles for the end. The
+        work indices of 3 head groups with 4 tiles each, if two groups are late and a band is 2 ranks:
+
+            rank     0  1  2  3
+            group 0  0  1  2  3
+            group 1  4  5  8  9
+            group 2  6  7 10 11
         """
         kv_groups, (work_index, member) = (
             divide(head_groups, self.groups_per_kv_head)[0],
@@ -223,9 +229,9 @@ class TileScheduler:
         kv_group, rank = divide(work_index, tiles)
         if self.uneven:
             late = jnp.minimum(
-                ceil_divide(tuning.LATE_WAVES * self.grid, tiles * self.groups_per_kv_head), kv_groups
+                ceil_divide(_LATE_WAVES * self.grid, tiles * self.groups_per_kv_head), kv_groups
             )
-            early, band = kv_groups - late, jnp.minimum(ceil_divide(tiles, tuning.BAND), tuning.BAND)
+            early, band = kv_groups - late, jnp.minimum(ceil_divide(tiles, _BAND), _BAND)
             bands, within = divide(work_index - early * tiles, late * band)
             side, row = divide(within, jnp.minimum(band, tiles - bands * band))
             kv_group, rank = (
@@ -234,7 +240,7 @@ class TileScheduler:
             )
         return kv_group * self.groups_per_kv_head + member, rank
 
-    def _batch_and_lane(self, head_group: Index) -> tuple[Index, Index]:
+    def _batch_and_head_group(self, head_group: Index) -> tuple[Index, Index]:
         """Batch entries that share a bias run together, to meet it in the L2 cache."""
         apart = divide(head_group, self.head_groups)
         if self.extras.bias is None:
@@ -257,7 +263,7 @@ class TileScheduler:
         else:
             index, tiles = 0, self._tiles_in(self._rows)
             head_group, rank = self._order(work_index, self.batch * self.head_groups, tiles)
-            batch, head_group = self._batch_and_lane(head_group)
+            batch, head_group = self._batch_and_head_group(head_group)
         sequence = read_sequence(self.spec, self.extras, batch, index, self.q_rows, self.kv_rows)
         rows: Rows = getattr(sequence, self.side)
         # Under a causal mask the costly tiles are the last queries and the first keys.
@@ -278,11 +284,11 @@ class TileScheduler:
         return first_tile(first_row, sequence.number, self.tile_rows, spare) if self.extras.packed else 0
 
     def block_range(self, sequence: Sequence, top: Index, existing: Index) -> BlockRange:
-        """That of a tile without block lists."""
+        """The blocks that a tile meets, in a call without block lists."""
         return Band(sequence, self.side, self.block_rows).block_range(top, existing, self.tile_rows)
 
     def sub_range(self, tile: WorkTile, skip: Index) -> SubRange:
-        """What a consumer has to do, whose 64 rows begin `skip` rows into the tile."""
+        """The blocks that one consumer meets, whose 64 rows begin `skip` rows into the tile."""
         if self.lists is not None:
             blocks = ptx.uniform(tile.block_range.blocks)
             return SubRange(jnp.int32(0), blocks, ptx.uniform(tile.block_range.masked_blocks), blocks)

@@ -1,32 +1,32 @@
-"""From a consumer's `Q K^T` to its scores: where they lie, their mask, and the tables that go with them."""
+"""From a consumer's `Q K^T` to its scores: where they lie, and what hides some of them."""
 
+import abc
 import dataclasses
-from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.experimental import pallas as pl
 
 from jaxflash._base.indices import Index, divide
+from jaxflash._core.options import traits
 from jaxflash._core.scores import Scorer, Scores, allowed, read_sink
-from jaxflash._core.spec import TABLES, Extras
-from jaxflash._kernels.hopper import ptx
-from jaxflash._kernels.hopper.pipeline import Stage
+from jaxflash._kernels.mosaic import ptx
 from jaxflash._kernels.mosaic.tile_scheduler import TileScheduler, WorkTile
+from jaxflash._kernels.mosaic.types import Flag
 from jaxflash._score_ir.on_tiles import Tools
 
 TOOLS = Tools(ptx.read_at, ptx.run_node)
 
 
-class Patch(NamedTuple):
+class Patch[Stage](NamedTuple):
     """The scores that a consumer has in one step: its 64 rows of a tile against a block of the other side.
 
     Attributes:
         skip: how far into the tile its rows begin.
         block: the block's first row.
-        stage, consumer: the stage whose barriers guard the patch's tables, and whose part of them it is.
+        stage, consumer: the stage that holds the patch's bias or mask, and whose part of it that is.
     """
 
     tile: WorkTile
@@ -37,19 +37,15 @@ class Patch(NamedTuple):
     consumer: Index
 
 
-def table_buffers(extras: Extras, stages: int, consumers: int, shape: tuple[int, int]) -> dict[str, Any]:
-    """Room for each table's part of every patch in flight. `shape` counts a patch's queries and keys."""
-    tables = {name: table.data for name in TABLES if (table := getattr(extras, name)) is not None}
-    windows = {name: ptx.Window.buffer_type(data, shape) for name, data in tables.items()}
-    return {name: x.update(shape=(stages, consumers, *x.shape)) for name, x in windows.items()}
-
-
 @dataclasses.dataclass(frozen=True)
-class Scoring:
-    """Tables travel with the block that streams by, under its barriers."""
+class Scoring(abc.ABC):
+    """A kernel set says how the bias, the mask and the segment ids reach a consumer."""
 
     scheduler: TileScheduler
-    buffers: Mapping[str, Any]
+
+    @abc.abstractmethod
+    def read_operand(self, name: str, patch: Patch) -> jax.Array:
+        """The patch's part of the bias, the mask or one side's segment ids, as a tile."""
 
     @property
     def transposed(self) -> bool:
@@ -60,7 +56,7 @@ class Scoring:
         return Scorer.read(spec, extras, tile.batch, tile.sequence, head, self.kv_head(tile), tools=TOOLS)
 
     def kv_head(self, tile: WorkTile) -> Index:
-        """Of a tile of queries."""
+        """The KV head of a tile of queries."""
         return divide(tile.head_group, self.scheduler.groups_per_kv_head)[0]
 
     def sink(self, tile: WorkTile, head: Index) -> jax.Array | None:
@@ -70,28 +66,13 @@ class Scoring:
         """The query, or the key, of each of the patch's rows."""
         return patch.tile.top + patch.skip + ptx.row_index()
 
-    def fetch(self, patch_of: Callable[[Index], Patch], masked: Any) -> None:
-        """Starts to copy each consumer's tables, for `Barrier.await_copies`. The stage must be acquired."""
-
-        def fetch(names: list[str]) -> None:
-            @pl.loop(0, self.buffers[names[0]].shape[1])
-            def _(consumer: Index) -> None:
-                patch = patch_of(consumer)
-                for window in (self._window(name, patch) for name in names):
-                    count = patch.tile.sequence.q.stop - window.top if self.scheduler.ragged("q") else None
-                    window.fetch(count, patch.stage.full)
-
-        if "bias" in self.buffers:
-            fetch(["bias"])
-        if hiding := [name for name in self.buffers if name != "bias"]:
-            pl.when(masked)(lambda: fetch(hiding))
-
     def place(self, scorer: Scorer, patch: Patch) -> Scorer:
+        """The scorer at the patch's queries and keys."""
         held, streamed = self.held(patch), patch.block + ptx.column_index(self.scheduler.block_rows)
         return scorer.at(streamed, held, True) if self.transposed else scorer.at(held, streamed)
 
     def score(
-        self, scorer: Scorer, qk: jax.Array, patch: Callable[[], Patch], masked: Any, late: bool = False
+        self, scorer: Scorer, qk: jax.Array, patch: Callable[[], Patch], masked: Flag, late: bool = False
     ) -> tuple[Scorer, Scores]:
         """The patch's scorer, and its scores. `patch` is called where it is needed, to spare registers.
 
@@ -105,13 +86,13 @@ class Scoring:
             return lax.cond(masked, lambda x: self.hide(x, patch()), lambda x: x, scores)
 
         scorer = self.place(scorer, patch())
-        bias = self._window("bias", patch()).read(self.transposed) if "bias" in self.buffers else None
+        bias = None if self.scheduler.extras.bias is None else self.read_operand("bias", patch())
         if late:
             return scorer, scorer.scores(qk, bias, lambda x: x)._replace(hide=hide)
         return scorer, scorer.scores(qk, bias, hide)
 
     def hide_always(self, scores: jax.Array, patch: Patch) -> jax.Array:
-        """What has to be hidden even in a block that the schedule calls clear."""
+        """Hides what must be hidden in an unmasked block too."""
         return scores
 
     def hide(self, scores: jax.Array, patch: Patch) -> jax.Array:
@@ -121,8 +102,10 @@ class Scoring:
         if self.transposed:
             begin, end = (x - patch.block for x in tile.sequence.queries_seeing(self.held(patch)))
             begin = jnp.where(row < tile.existing, begin, scores.shape[1])
-            # A padded query's shift hides it, unless a function has made its score NaN.
-            scores = ptx.hide_outside(scores, begin, end if bounded or spec.score_function else None)
+            may_be_nan = traits(
+                spec, self.scheduler.extras
+            ).may_make_nan  # Else a padded query's shift hides it.
+            scores = ptx.hide_outside(scores, begin, end if bounded or may_be_nan else None)
         else:
             begin, end = (x - patch.block for x in tile.sequence.keys_seen(self.held(patch)))
             scores = ptx.hide_outside(scores, begin if bounded or self.scheduler.meets_padding else None, end)
@@ -130,16 +113,5 @@ class Scoring:
             scores = jnp.where(self.place(self.scorer(tile, patch.head), patch).shown(), scores, -jnp.inf)
         if not self.scheduler.extras.hides_by_tables:
             return scores
-        seen = allowed(self.scheduler.extras, lambda name: self._window(name, patch).read(self.transposed))
+        seen = allowed(self.scheduler.extras, lambda name: self.read_operand(name, patch))
         return jnp.where(seen, scores, -jnp.inf)
-
-    def _window(self, name: str, patch: Patch) -> ptx.Window:
-        table, order = getattr(self.scheduler.extras, name), -1 if self.transposed else 1
-        top, left = (patch.tile.top + patch.skip, patch.block)[::order]
-        # A tile that meets no key visits the sequence's end, where TMA could not start, and hides it all.
-        if self.scheduler.keys_aligned:
-            left &= -16
-        rows, columns = (64, self.scheduler.block_rows)[::order]
-        buffer = self.buffers[name].at[patch.stage.index, patch.consumer]
-        plane = table.plane(patch.tile.batch, patch.head)
-        return ptx.Window(table.data, plane, top, left, (rows, columns), self.scheduler.keys_aligned, buffer)

@@ -2,11 +2,17 @@
 
 from typing import Any
 
-from jaxflash._core.spec import Gradients, Spec
+from jaxflash._core.spec import Extras, Gradients, Spec
+from jaxflash._kernels.devices import Target
 from jaxflash._kernels.portable import backward_kernels, forward_kernel, selection_backward, selection_forward
 from jaxflash._kernels.portable.memory import missing_lowering
 
-__all__ = ["backward", "forward", "missing_lowering"]
+__all__ = ["backward", "forward", "unsupported"]
+
+
+def unsupported(spec: Spec, q: Any, k: Any, v: Any, extras: Extras, target: Target) -> str | None:
+    """They serve every call, but on a GPU only with JAX's Triton lowering."""
+    return missing_lowering() if target.platform == "cuda" else None
 
 
 def forward(spec: Spec, *operands: Any, interpret: bool) -> tuple[Any, ...]:

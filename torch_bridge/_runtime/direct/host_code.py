@@ -152,7 +152,7 @@ class Paged(Step):
         )
         extras = _extras(given, 1, sequences, q.shape[-2], k.shape[-2])
         extras = extras._replace(page_table=_table(given.page_table, (1, sequences, width)))
-        tensors: Any = q.rows(1, tokens), k.rows(1, Size(FAR)), v.rows(1, Size(FAR))
+        tensors: tuple[Any, Any, Any] = q.rows(1, tokens), k.rows(1, Size(FAR)), v.rows(1, Size(FAR))
         return hopper.forward(spec, *tensors, _with_offsets(extras, sequences, q_len))
 
     @staticmethod

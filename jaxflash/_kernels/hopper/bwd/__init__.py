@@ -1,9 +1,8 @@
-"""The backward, in one pass or in two.
+"""The backward: one fused kernel, or a dQ kernel and then a dKV kernel.
 
-A single pass over tiles of keys takes five matmuls a block, but must sum dQ in fp32 in global memory,
-with a kernel before it and one after. A pass for dQ and then one for dK and dV take seven matmuls
-and no such sum. That is faster when queries see few keys, and at head dims above 128, and it
-gives the same bits on every run.
+The fused one takes five matmuls a block, but must sum dQ in fp32 in global memory, between a preprocess and a
+postprocess. The two take seven matmuls and no such sum. That is faster when queries see few keys, and at head
+dims above 128, and it gives the same bits on every run.
 """
 
 from typing import Any
@@ -11,18 +10,19 @@ from typing import Any
 import jax
 
 from jaxflash._core import dbias_cells
+from jaxflash._core.options import traits
 from jaxflash._core.spec import Extras, Gradients, Saved, Spec
 from jaxflash._kernels.hopper import tuning
-from jaxflash._kernels.hopper.bwd.dbias import bias_pass
-from jaxflash._kernels.hopper.bwd.dkv import key_pass
-from jaxflash._kernels.hopper.bwd.dq import query_pass
+from jaxflash._kernels.hopper.bwd.dbias import run_dbias
+from jaxflash._kernels.hopper.bwd.dkv import run_dkv
+from jaxflash._kernels.hopper.bwd.dq import run_dq
 from jaxflash._kernels.hopper.bwd.fused import CentredFusedBackward, FusedBackward
 from jaxflash._kernels.mosaic import centres
-from jaxflash._kernels.mosaic.pre_post import DELTA, finish, prepare, rounded
+from jaxflash._kernels.mosaic.pre_post import DELTA, postprocess, preprocess, rounded
 
 
-def backward(spec: Spec, q: jax.Array, k: jax.Array, v: jax.Array, extras: Extras, *saved: Any) -> Gradients:
-    dq, dk, dv, terms, d_slopes, d_bias, sums = launch_backward(spec, q, k, v, extras, Saved(*saved))
+def backward(spec: Spec, q: jax.Array, k: jax.Array, v: jax.Array, extras: Extras, saved: Saved) -> Gradients:
+    dq, dk, dv, terms, d_slopes, d_bias, sums = launch_backward(spec, q, k, v, extras, saved)
     if d_bias is not None:
         d_bias = dbias_cells.gradient(d_bias, extras.bias.data.shape, k.shape[1]).astype(
             extras.bias.data.dtype
@@ -36,10 +36,11 @@ def backward(spec: Spec, q: jax.Array, k: jax.Array, v: jax.Array, extras: Extra
 def launch_backward(
     spec: Spec, q: jax.Array, k: jax.Array, v: jax.Array, extras: Extras, saved: Saved
 ) -> Gradients:
-    """In place of `delta`, `d_bias` and `d_arrays`, it gives what `backward` makes those from."""
+    """Launches the kernels. `delta`, `d_bias` and `d_arrays` come unfinished, as `backward` shows."""
     call = spec, q, k, v, extras, rounded(saved.d_out, q)
-    sums_rows = "alibi_slopes" in spec.learned or bool(spec.learned_arrays)
-    needs_query_pass = spec.deterministic or sums_rows or extras.hides_by_tables
+    options = traits(spec, extras)
+    sums_rows = options.wants_row_gradient or bool(spec.learned_arrays)
+    needs_dq_kernel = spec.deterministic or sums_rows or extras.hides_by_tables
     key_centres = centres.find(k, extras) if centres.apply_to(spec, extras, saved.d_lse) else None
     reads = {} if key_centres is None else {"centres_gmem": key_centres}
     kernel, table = (
@@ -47,20 +48,21 @@ def launch_backward(
         if reads
         else (FusedBackward, tuning.FUSED_BACKWARD)
     )
-    sizes = None if needs_query_pass else kernel.choose(table, spec, k, v, extras)
+    sizes = None if needs_dq_kernel else kernel.choose(table, spec, k, v, extras)
     if sizes is not None and _sum_stays_in_cache(spec, extras, q.shape[2] // k.shape[2]):
-        terms, dq_sum = prepare(q, saved)
+        terms, dq_sum = preprocess(q, saved)
         dq_sum, dk, dv = kernel.run(*call, terms, sizes, reads, updates={"dq_gmem": dq_sum})
-        dq, d_slopes, sums = finish(spec, q, extras, dq_sum), None, None
+        dq, d_slopes, sums = postprocess(spec, q, extras, dq_sum), None, None
     else:
-        dq, terms, d_slopes, sums = query_pass(*call, saved, key_centres)
-        dk, dv = key_pass(*call, terms)
-    delta = terms if "sinks" in spec.learned else None
-    d_bias = bias_pass(*call, terms) if "bias" in spec.learned else None
+        dq, terms, d_slopes, sums = run_dq(*call, saved, key_centres)
+        dk, dv = run_dkv(*call, terms)
+    delta = terms if options.wants_delta else None
+    d_bias = run_dbias(*call, terms) if options.wants_d_bias else None
     return Gradients(dq, rounded(dk, k), rounded(dv, v), delta, d_slopes, d_bias, sums)
 
 
 def delta_from(terms: Any, shape: tuple[int, ...]) -> Any:
+    """`Gradients.delta`, in the lse's shape, from the `row_terms` of `[heads, terms, tokens]`."""
     return None if terms is None else -terms[:, DELTA].T.reshape(shape)
 
 

@@ -1,4 +1,10 @@
-"""The gradient of a bias, with two matmuls a block. A block of threads sums one cell after another."""
+"""The dBias kernel, which computes dS again, as in FlashAttention-2 (Dao 2023, arXiv:2307.08691).
+
+for each cell of the bias (see `_core/dbias_cells.py`):
+    for each (batch, head, block) that is broadcast from it:
+        S = Q K^T;  dP = dO V^T;  sum += exp2(S - lse) * (dP - delta)
+    store the sum, with no atomics
+"""
 
 import dataclasses
 from collections.abc import Callable
@@ -23,7 +29,7 @@ from jaxflash._kernels.mosaic.pre_post import DELTA, weights_of_rows
 from jaxflash._kernels.mosaic.tile_scheduler import TileScheduler, WorkTile
 
 
-def bias_pass(
+def run_dbias(
     spec: Spec, q: jax.Array, k: jax.Array, v: jax.Array, extras: Extras, d_out: jax.Array, terms: jax.Array
 ) -> jax.Array:
     """The cells' partial sums."""
@@ -56,7 +62,7 @@ class _CellScheduler(TileScheduler):
         return True
 
     def each_cell(self, work: Callable[[Index, Index], Index]) -> None:
-        """Runs `step = work(cell, step)` for each cell that falls to this block."""
+        """Runs `step = work(cell, step)` for each cell that falls to this CTA."""
         first = jnp.int32(lax.axis_index("cta")), jnp.int32(0)
         lax.while_loop(lambda c: c[0] < self.cells.count, lambda c: (c[0] + self.grid, work(*c)), first)
 
@@ -80,7 +86,7 @@ class _CellScheduler(TileScheduler):
 class _DBias(GradientKernel):
     name = "jaxflash_backward_dbias"
     scheduler: _CellScheduler
-    sums_gmem: Any
+    sums_gmem: ptx.Ref
 
     def produce(self, producer: Index) -> None:
         def fetch(tile: WorkTile, step: Index, _: None) -> None:
@@ -111,12 +117,12 @@ class _DBias(GradientKernel):
             scorer, scores = self.scoring.score(
                 self.scoring.scorer(tile, head), qk.result(later=1), lambda: patch, True
             )
-            weights = weights_of_rows(scores, terms)
-            ds = scorer.d_scores(weights, dp.result(), softmax.across(terms[DELTA], total))
+            p = weights_of_rows(scores, terms)
+            ds = scorer.d_scores(p, dp.result(), softmax.across(terms[DELTA], total))
             ds = scores.through_function(ds)
             # Padding comes as it is, and may be NaN.
             exists = softmax.across(ptx.row_index(), total) < tile.existing - skip
-            total = ptx.settle(total + jnp.where(exists & (weights != 0), ds, 0.0))
+            total = ptx.settle(total + jnp.where(exists & (p != 0), ds, 0.0))
             for stage in stages:
                 stage.release()
             return total

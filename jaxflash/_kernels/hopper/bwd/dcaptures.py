@@ -1,4 +1,4 @@
-"""The gradients of the arrays that a score function reads, which the query pass adds up as it goes."""
+"""The gradients of the arrays that a score function captures, which the dQ kernel adds up atomically."""
 
 import dataclasses
 import functools
@@ -28,7 +28,7 @@ def empty_sums(spec: Spec, extras: Extras) -> dict[int, jax.Array]:
 
 @dataclasses.dataclass(frozen=True)
 class ArraySums:
-    """One consumer's way to the `empty_sums`, for one entry of the batch."""
+    """One consumer's running sums for one entry of the batch, on their way into the `empty_sums`."""
 
     spec: Spec
     extras: Extras
@@ -45,7 +45,7 @@ class ArraySums:
         return [ptx.no_sums() for _ in self._arrays]
 
     def add(self, held: Held, scores: Scores, ds: jax.Array) -> Held:
-        """Where a whole row has one index, its values are only summed."""
+        """Adds a step's part. Where a whole row reads one entry, its values are summed in registers first."""
         kept = []
         for sums, (array, index, values) in zip(
             held, scores.to_arrays(ds, self.spec.learned_arrays), strict=True

@@ -1,4 +1,10 @@
-"""The second of two passes: dK and dV, with four matmuls a block."""
+"""The dKV kernel, with four matmuls a block, after FlashAttention-2 (Dao 2023, arXiv:2307.08691).
+
+for each work tile (64 keys a consumer):
+    for i in blocks of queries, of each head of the GQA group:
+        S^T = K Q_i^T;  dP^T = V dO_i^T;  P = exp2(S - lse);  dS = P * (dP - delta)
+        dV += P^T dO_i;  dK += dS^T Q_i
+"""
 
 import dataclasses
 from typing import Any, ClassVar
@@ -9,25 +15,27 @@ from jax import lax
 from jax.experimental import pallas as pl
 
 from jaxflash._base.indices import Index
+from jaxflash._core.options import traits
 from jaxflash._core.spec import Extras, Spec
 from jaxflash._kernels.hopper import ptx, tuning
 from jaxflash._kernels.hopper.kv_stationary import KvStationary
 from jaxflash._kernels.hopper.pipeline import WARPGROUP, Pipeline, Stages, pass_over, wait_for
 from jaxflash._kernels.hopper.tuning import KeyTiles
 from jaxflash._kernels.mosaic.pre_post import DELTA
+from jaxflash._kernels.mosaic.types import Shaped
 
 
-def key_pass(
+def run_dkv(
     spec: Spec, q: jax.Array, k: jax.Array, v: jax.Array, extras: Extras, d_out: jax.Array, terms: jax.Array
 ) -> tuple[Any, ...]:
-    """dK and dV, which may still have to be `rounded`."""
+    """dK and dV. They may be in fp32 and in parts, which `rounded` sums."""
     sizes = OneGradientEach.choose(tuning.DKV, spec, k, v, extras)
-    plain = spec.softcap is None and not (spec.dropout_rate or spec.functions) and extras.alibi_slopes is None
+    seeks = extras.packed and not traits(spec, extras).takes_registers
     kernel: type[KvStationary]
     if sizes.split:
-        kernel = _PackedOneGradientEach if extras.packed and plain else OneGradientEach
+        kernel = _PackedOneGradientEach if seeks else OneGradientEach
     else:
-        kernel = _PackedGradients if extras.packed and plain and not sizes.tight else _BothGradients
+        kernel = _PackedGradients if seeks and not sizes.tight else _BothGradients
     return kernel.run(spec, q, k, v, extras, d_out, terms, sizes)
 
 
@@ -50,21 +58,21 @@ class _BothGradients(KvStationary):
         def block(step: Index, sums: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
             q_stage, do_stage = self.queries[step].wait(), self.d_outs[step]
 
-            def start_d_weights() -> ptx.Pending:
+            def start_dp() -> ptx.Pending:
                 return ptx.matmul(v, do_stage.wait().factor(v_dim).T)
 
-            weights_of = self.weights_in(step)
+            p_of = self.weights_in(step)
             qk = ptx.matmul(k, q_stage.factor(dim).T)
-            dp = None if self.sizes.tight else start_d_weights()
+            dp = None if self.sizes.tight else start_dp()
             here, scores = score(step, qk.result(later=int(dp is not None)))
-            weights = weights_of(scores)
+            p = p_of(scores)
             delta = self.term(step, DELTA)
-            kept, weights = here.dropped(weights).astype(dtype), scores.to_qk(weights)
+            kept, p = here.dropped(p).astype(dtype), scores.to_qk(p)
             if dp is None:  # Only once P is rounded is there room for dP.
-                kept, weights = lax.optimization_barrier((kept, weights.astype(dtype)))
-                dp = start_d_weights()
+                kept, p = lax.optimization_barrier((kept, p.astype(dtype)))
+                dp = start_dp()
             dv = ptx.matmul(kept, do_stage.matrix(v_dim), onto=sums[1])
-            ds = here.d_scores(weights, dp.result(later=1), delta())
+            ds = here.d_scores(p, dp.result(later=1), delta())
             dk = ptx.matmul(ds.astype(dtype), q_stage.matrix(dim), onto=sums[0])
             dv = dv.result(later=1)
             do_stage.release()
@@ -93,12 +101,12 @@ class OneGradientEach(KvStationary):
     """Wide heads leave a consumer room for one gradient only. One makes P and dV, the other dS and dK."""
 
     name = "jaxflash_backward_wide_dkv"
-    weights: Pipeline
+    p: Pipeline
 
     @classmethod
-    def pipelines(cls, sizes: KeyTiles, k: Any, v: Any) -> dict[str, Stages]:
-        weights = Stages(1, (64, sizes.queries), jnp.float32, WARPGROUP, WARPGROUP)
-        return super().pipelines(sizes, k, v) | ({"weights": weights} if sizes.split else {})
+    def pipelines(cls, sizes: KeyTiles, k: Shaped, v: Shaped) -> dict[str, Stages]:
+        p = Stages(1, (64, sizes.queries), jnp.float32, WARPGROUP, WARPGROUP)
+        return super().pipelines(sizes, k, v) | ({"p": p} if sizes.split else {})
 
     def consume(self, consumer: Index) -> None:
         pl.when(consumer == 0)(lambda: self.each_tile(self.value_gradient))
@@ -113,16 +121,16 @@ class OneGradientEach(KvStationary):
             q_stage, do_stage = self.queries[step], self.d_outs[step]
             wait_for(q_stage, do_stage) if do_stage.fenced else q_stage.wait()  # One fence serves both.
             qk = ptx.matmul(k_stage.factor(dim), q_stage.factor(dim).T)
-            weights_of = self.weights_in(step)
+            p_of = self.weights_in(step)
             here, scores = score(step, qk.result())
-            weights = weights_of(scores)
-            weights = ptx.settle(weights) if self.scoring.buffers else weights
+            p = p_of(scores)
+            p = ptx.settle(p) if self.scoring.buffers else p
             q_stage.release()
             k_stage.release(when=step == end - 1)
-            shared = self.weights[step].acquire(vote=False)
-            ptx.hand_over(shared.ref, scores.to_qk(weights))
+            shared = self.p[step].acquire(vote=False)
+            ptx.hand_over(shared.ref, scores.to_qk(p))
             shared.publish()
-            kept = here.dropped(weights).astype(self.q_gmem.dtype)
+            kept = here.dropped(p).astype(self.q_gmem.dtype)
             dv = ptx.matmul(kept, do_stage.wait(when=not do_stage.fenced).matrix(v_dim), onto=dv).result()
             do_stage.release()
             return dv
@@ -144,7 +152,7 @@ class OneGradientEach(KvStationary):
             dp = here.dp(product.result(), delta())
             do_stage.release()
             v_stage.release(when=step == end - 1)
-            shared = self.weights[step].wait()
+            shared = self.p[step].wait()
             ds = ptx.receive(shared.ref) * dp
             product = ptx.matmul(ds.astype(self.q_gmem.dtype), q_stage.matrix(dim), onto=dk)
             shared.release()
@@ -157,6 +165,6 @@ class OneGradientEach(KvStationary):
 
 
 class _PackedOneGradientEach(OneGradientEach):
-    """As in `_PackedGradients`. With one accumulator each, the consumers can spare more."""
+    """Its producer has packed sequences to seek. With one accumulator each, the consumers can spare more."""
 
     registers: ClassVar = {2: (56, 224)}

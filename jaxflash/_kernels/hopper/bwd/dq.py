@@ -1,6 +1,13 @@
-"""The first of two passes: dQ, with three matmuls a block, and the row terms that the second pass reads."""
+"""The dQ kernel, with three matmuls a block, after FlashAttention-2 (Dao 2023, arXiv:2307.08691).
+
+for each work tile (64 queries a consumer):
+    delta = rowsum(dO * O), stored with the lse for the dKV kernel
+    for j in blocks of keys:
+        S = Q K_j^T;  dP = dO V_j^T;  P = exp2(S - lse);  dS = P * (dP - delta);  dQ += dS K_j
+"""
 
 import dataclasses
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -10,6 +17,7 @@ from jax.experimental import pallas as pl
 
 from jaxflash._base.indices import Index
 from jaxflash._core import softmax
+from jaxflash._core.options import traits
 from jaxflash._core.spec import Extras, Saved, Spec
 from jaxflash._kernels.hopper import ptx, tuning
 from jaxflash._kernels.hopper.bwd.dcaptures import ArraySums, empty_sums
@@ -20,9 +28,10 @@ from jaxflash._kernels.mosaic.lazy_softmax import partial_row_sums
 from jaxflash._kernels.mosaic.pre_post import DELTA, SHIFT, RowTile, count_terms, row_terms, weights_of_rows
 from jaxflash._kernels.mosaic.tile_scheduler import NextWork, WorkTile
 from jaxflash._kernels.mosaic.tile_scores import Patch
+from jaxflash._kernels.mosaic.types import Shaped
 
 
-def query_pass(
+def run_dq(
     spec: Spec,
     q: jax.Array,
     k: jax.Array,
@@ -38,7 +47,7 @@ def query_pass(
     writes = {
         "dq_gmem": jax.ShapeDtypeStruct(q.shape, spec.dq_dtype(q)),
         "terms_gmem": jax.ShapeDtypeStruct((heads, count_terms(saved), batch * rows), jnp.float32),
-        **({"d_slopes_gmem": per_row} if "alibi_slopes" in spec.learned else {}),
+        **({"d_slopes_gmem": per_row} if traits(spec, extras).wants_row_gradient else {}),
     }
     reads = {"d_out_gmem": d_out, "saved_gmem": saved, "centres_gmem": key_centres}
     kernel = _Dq if key_centres is None else _CentredDq
@@ -51,9 +60,9 @@ def query_pass(
 class _Dq(GradientKernel):
     name = "jaxflash_backward_dq"
     saved_gmem: Saved
-    dq_gmem: Any
-    sums_gmem: Any
-    centres_gmem: Any
+    dq_gmem: ptx.Ref
+    sums_gmem: Mapping[int, ptx.Ref]
+    centres_gmem: ptx.Ref
     key_centres: Any = None
     d_slopes_gmem: Any = None
 
@@ -114,8 +123,9 @@ class _Dq(GradientKernel):
             )
 
         def without_padding(x: jax.Array) -> jax.Array:
-            """A score function may make NaN of a padded row, and one that a table marks comes as it is."""
-            if scorer.function is None and not self.scheduler.extras.hides_by_tables:
+            """A score function may make NaN of a padded row, and one that segment ids mark is not zeroed."""
+            spec, extras = self.scheduler.spec, self.scheduler.extras
+            if not (traits(spec, extras).may_make_nan or extras.hides_by_tables):
                 return x
             return jnp.where(softmax.across(terms[SHIFT] != -jnp.inf, x), x, 0.0)
 
@@ -128,13 +138,13 @@ class _Dq(GradientKernel):
             here, scores = self.scoring.score(
                 scorer, qk.result(later=1), lambda: patch(block), sub_range.masks(block)
             )
-            weights = weights_of_rows(scores, terms)
+            p = weights_of_rows(scores, terms)
             # The chain rule's factors go in early, unless a gradient needs dS without them.
             early = d_slope is None and not held
-            weights = ptx.settle(scores.to_qk(weights) if early else weights)
+            p = ptx.settle(scores.to_qk(p) if early else p)
             dp = dp.result()
             v_stage.release()
-            ds = here.d_scores(weights, dp, softmax.across(terms[DELTA], weights))
+            ds = here.d_scores(p, dp, softmax.across(terms[DELTA], p))
             if held:
                 held = arrays().add(held, scores, without_padding(ds))
             if not early:
@@ -179,7 +189,7 @@ class _Dq(GradientKernel):
 
 class _CentredDq(_Dq):
     @classmethod
-    def pipelines(cls, sizes: tuning.QueryTiles, k: Any, v: Any) -> dict[str, Stages]:
+    def pipelines(cls, sizes: tuning.QueryTiles, k: Shaped, v: Shaped) -> dict[str, Stages]:
         """The centres get one kilobyte, which is all that the largest tiles leave."""
         width = pl.cdiv(k.shape[-1], 64) * 64
         key_centres = Stages(min(256 // width, 2), (width,), jnp.float32, WARPGROUP * sizes.consumers)

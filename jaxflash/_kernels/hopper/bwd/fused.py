@@ -1,12 +1,16 @@
-"""The backward in a single pass, with five matmuls a block.
+"""The fused backward, with five matmuls a block, after FlashAttention-3 (Shah et al. 2024, arXiv:2407.08608).
 
-Each consumer has 64 keys and their dK and dV. Both lay their dS into shared memory, and each makes half
-of the block's dQ from the whole of it. They do so one step late, so that neither waits for the other,
-and one's softmax runs during the other's matmuls.
+    for each work tile (64 keys a consumer):
+        for i in blocks of queries, of each head of the GQA group:
+            S^T = K Q_i^T;  dP^T = V dO_i^T;  P = exp2(S - lse);  dS = P * (dP - delta)
+            dV += P^T dO_i;  dK += dS^T Q_i;  dQ_(i-1) += dS_(i-1) K, atomically in global memory
+
+Both consumers lay their dS into shared memory, and each makes half of the block's dQ from the whole of it.
+They do so one step late, so that neither waits for the other, and one's softmax runs during the other's
+matmuls.
 """
 
 import dataclasses
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -20,21 +24,22 @@ from jaxflash._kernels.hopper.tuning import KeyTiles
 from jaxflash._kernels.hopper.warp_specialized import Role, with_idle_warps
 from jaxflash._kernels.mosaic import centres
 from jaxflash._kernels.mosaic.pre_post import DELTA
+from jaxflash._kernels.mosaic.types import Flag, Shaped
 
 _IDLE_WARPS = WARPGROUP - PRODUCER
 
 
 @dataclasses.dataclass(frozen=True)
 class FusedBackward(KvStationary):
-    """Adds to `dq_gmem`, a chunked sum."""
+    """`dq_gmem` is dQ's fp32 sum, `[heads * tokens, dim]` in the layout of `ptx.chunked`."""
 
     name = "jaxflash_backward"
-    dq_gmem: Any
+    dq_gmem: ptx.Ref
     ds: Pipeline
     centred_keys: Pipeline | None = None
 
     @classmethod
-    def pipelines(cls, sizes: KeyTiles, k: Any, v: Any) -> dict[str, Stages]:
+    def pipelines(cls, sizes: KeyTiles, k: Shaped, v: Shaped) -> dict[str, Stages]:
         both = 2 * WARPGROUP
         return super().pipelines(sizes, k, v) | {
             "ds": Stages.of_matrices(2, 128, sizes.queries, k.dtype, both, both)
@@ -57,11 +62,11 @@ class FusedBackward(KvStationary):
         k, v = k_stage.factor(dim).rows(skip, 64), v_stage.factor(v_dim).rows(skip, 64)
         dq_keys = k_stage if self.centred_keys is None else self.centred_keys[number].wait()
 
-        def start_dq(step: Index, due: Any) -> ptx.Pending:
+        def start_dq(step: Index, due: Flag) -> ptx.Pending:
             ds = self.ds[step].wait(when=due).matrix().columns(top, 64)
             return ptx.matmul(ds.T, dq_keys.matrix().columns(left, 64), needed=due)
 
-        def add_dq(step: Index, dq: jax.Array, due: Any) -> None:
+        def add_dq(step: Index, dq: jax.Array, due: Flag) -> None:
             self.ds[step].release(when=due)
             block, member = self.block(end - 1 - step)
             row = (
@@ -75,30 +80,30 @@ class FusedBackward(KvStationary):
 
         def block(step: Index, sums: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
             q_stage, do_stage = self.queries[step].wait(), self.d_outs[step]
-            weights_of = self.weights_in(step)
+            p_of = self.weights_in(step)
             qk = ptx.matmul(k, q_stage.factor(dim).T)
             dp = ptx.matmul(v, do_stage.wait().factor(v_dim).T)
             here, scores = score(step, qk.result(later=1))
-            weights = weights_of(scores)
+            p = p_of(scores)
             delta = self.term(step, DELTA)
             if scores.tanh is None and scores.is_unmodified:
-                weights = ptx.settle(weights)
-                kept = here.dropped(weights)
+                p = ptx.settle(p)
+                kept = here.dropped(p)
             else:
-                kept, weights = ptx.settle((here.dropped(weights).astype(dtype), scores.to_qk(weights)))
-            ds = here.d_scores(weights, dp.result(), delta()).astype(dtype)
+                kept, p = ptx.settle((here.dropped(p).astype(dtype), scores.to_qk(p)))
+            ds = here.d_scores(p, dp.result(), delta()).astype(dtype)
             for stage in (v_stage,) if dq_keys is k_stage else (k_stage, v_stage):
                 stage.release(when=step == end - 1)
 
-            shared, owed, due = self.ds[step], jnp.maximum(step - 1, first), step > first
-            early = None if self.sizes.tight else start_dq(owed, due)
+            shared, previous, due = self.ds[step], jnp.maximum(step - 1, first), step > first
+            early = None if self.sizes.tight else start_dq(previous, due)
             shared.acquire(vote=False).matrix().rows(skip, 64).write(ds)
-            dq = early or start_dq(owed, due)
+            dq = early or start_dq(previous, due)
             dv = ptx.matmul(kept.astype(dtype), do_stage.matrix(v_dim), onto=sums[1])
             dk = ptx.matmul(ds, q_stage.matrix(dim), onto=sums[0])
             ptx.commit_writes()
             shared.publish()
-            add_dq(owed, dq.result(later=2), due)
+            add_dq(previous, dq.result(later=2), due)
             dv = dv.result(later=1)
             do_stage.release()
             dk = dk.result()
@@ -116,10 +121,10 @@ class FusedBackward(KvStationary):
 class CentredFusedBackward(FusedBackward):
     """Makes dQ from the keys less their centre, which the producer's idle warps work out once a tile."""
 
-    centres_gmem: Any
+    centres_gmem: ptx.Ref
 
     @classmethod
-    def pipelines(cls, sizes: KeyTiles, k: Any, v: Any) -> dict[str, Stages]:
+    def pipelines(cls, sizes: KeyTiles, k: Shaped, v: Shaped) -> dict[str, Stages]:
         pipelines = super().pipelines(sizes, k, v)
         return pipelines | {
             "keys": dataclasses.replace(pipelines["keys"], readers=pipelines["keys"].readers + _IDLE_WARPS),
@@ -127,8 +132,8 @@ class CentredFusedBackward(FusedBackward):
         }
 
     @classmethod
-    def roles(cls, sizes: Any) -> list[Role]:
-        return with_idle_warps(super().roles(sizes), "centre_keys")
+    def roles(cls, sizes: KeyTiles) -> list[Role]:
+        return with_idle_warps(super().roles(sizes), cls.centre_keys)
 
     def centre_keys(self, _: Index) -> None:
         def one(number: Index, _: None) -> None:

@@ -1,4 +1,11 @@
-"""The forward, and its kernel for whole tiles of queries, which fetches by TMA."""
+"""The dense and packed forward, after FlashAttention-3 (Shah et al. 2024, arXiv:2407.08608).
+
+    for each work tile:
+        load Q by TMA, a stage for each consumer
+        for j in its blocks, masked ones first:  load K_j, with its bias or mask;  load V_(j-1)
+
+V runs a block behind K, as the consumers in `mainloop.py` use them.
+"""
 
 import dataclasses
 import functools
@@ -12,18 +19,17 @@ from jaxflash._base.indices import Index
 from jaxflash._core.padding import tables_pad_keys
 from jaxflash._core.softmax import SoftmaxStats
 from jaxflash._core.spec import Extras, Spec
-from jaxflash._core.split_kv import Splitting
 from jaxflash._kernels.hopper import ptx, tuning
-from jaxflash._kernels.hopper.fwd.mainloop import ForwardKernel
-from jaxflash._kernels.hopper.split_kv.kernel import split_forward
+from jaxflash._kernels.hopper.fwd.mainloop import ForwardKernel, consume
+from jaxflash._kernels.hopper.fwd.mainloop_fp8 import Fp8Mainloop, convert
 from jaxflash._kernels.hopper.warp_specialized import Role, with_idle_warps
-from jaxflash._kernels.mosaic.launch import usable_sms
 from jaxflash._kernels.mosaic.tile_scheduler import NextWork, WorkTile
 
 
-def forward(spec: Spec, q: jax.Array, k: jax.Array, v: jax.Array, extras: Extras) -> tuple[jax.Array, ...]:
-    if (splitting := Splitting.of(spec, q, k, extras, usable_sms(spec))).applies:
-        return split_forward(splitting, q, k, v)
+def dense_forward(
+    spec: Spec, q: jax.Array, k: jax.Array, v: jax.Array, extras: Extras
+) -> tuple[jax.Array, ...]:
+    """The output `[batch, q_rows, heads, v_dim]`, the lse `[batch, q_rows, heads]`, and perhaps its error."""
     writes = {
         "out_gmem": jax.ShapeDtypeStruct((*q.shape[:3], v.shape[-1]), spec.out_dtype),
         "lse_gmem": jax.ShapeDtypeStruct(q.shape[:3], jnp.float32),
@@ -45,19 +51,19 @@ class _Forward(ForwardKernel):
             (self.raw_values or self.values)[step].acquire().fetch(self.v_gmem, *rows)
 
         def fetch(number: Index, tile: WorkTile, next_work: NextWork, state: Any) -> Any:
-            step, owed = state
+            step, v_rows = state
             fetch_queries = functools.partial(
                 self.fetch_queries, number - 1, tile, (self.queries, self.q_gmem)
             )
             # With one stage, Q must wait for the tile before to end, and must not hold up its last V.
             fetch_queries() if sizes.stages[0] > 1 else self.prefetch(tile, self.q_gmem)
 
-            def block(visit: Index, owed: Any) -> Any:
+            def block(visit: Index, v_rows: Any) -> Any:
                 key = self.scheduler.block_row(tile, tile.block_range.masked_first(visit))
                 masked = visit < tile.block_range.masked_blocks
                 self.fetch_keys(step + visit, tile, key, masked, None)
                 if not self.is_fp8:
-                    fetch_values(step + visit, owed)
+                    fetch_values(step + visit, v_rows)
                 rows = self.keys_from(tile, key)[0], self.extent_of_keys(tile, key, masked)
                 if self.is_fp8:
                     fetch_values(step + visit, rows)
@@ -65,8 +71,8 @@ class _Forward(ForwardKernel):
                     pl.when(visit == 0)(fetch_queries)
                 return rows
 
-            work_index, owed = next_work.during(tile.block_range.blocks, block, owed)
-            return work_index, (step + tile.block_range.blocks, owed)
+            work_index, v_rows = next_work.during(tile.block_range.blocks, block, v_rows)
+            return work_index, (step + tile.block_range.blocks, v_rows)
 
         self.tiles[0].send(self.scheduler.blank)
         zero = jnp.int32(0)
@@ -75,6 +81,9 @@ class _Forward(ForwardKernel):
         last = self.schedule_tiles(fetch, (zero, ((zero, zero, zero), everything)), first=1)
         if not self.is_fp8:
             fetch_values(*last)
+
+    def consume(self, consumer: Index) -> None:
+        consume(self, consumer)
 
     def store(self, tile: WorkTile, consumer: Index, out: jax.Array, stats: SoftmaxStats) -> None:
         place, count = self.results_of(tile, consumer)
@@ -91,8 +100,11 @@ class _Fp8Forward(_Forward):
     converting_warps = 3
 
     @classmethod
-    def roles(cls, sizes: Any) -> list[Role]:
-        return with_idle_warps(super().roles(sizes), "transpose")
+    def roles(cls, sizes: tuning.QueryTiles) -> list[Role]:
+        return with_idle_warps(super().roles(sizes), cls.transpose)
+
+    def consume(self, consumer: Index) -> None:
+        Fp8Mainloop(self, consumer).run()
 
     def transpose(self, _: Index) -> None:
-        self.convert((self.raw_values, self.values))
+        convert(self, (self.raw_values, self.values))

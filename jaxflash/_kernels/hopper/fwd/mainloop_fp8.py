@@ -1,8 +1,12 @@
-"""The consumers of a forward kernel when q, k and v are fp8.
+"""The forward's consumers in fp8, after FlashAttention-3 (Shah et al. 2024, arXiv:2407.08608).
+
+    for j in blocks:
+        S = Q K_j^T;  shift = rowmax(S) - log 256;  P = e4m3(exp2(S - shift))
+        for each piece of V_j's columns:  O = O * rescale + P V_j      # added outside the tensor cores
 
 The tensor cores add fp8 products in about 14 bits, too few for a long row. So each block's `P V` goes into
-registers of its own, a piece at a time, and joins the output in float32. That leaves no registers for the
-next block's scores: a consumer does one thing at a time, and the others fill its waits.
+registers of its own and joins the output in float32. That leaves no registers for the next block's scores:
+a consumer does one thing at a time, and the others fill its waits.
 
 e4m3 spans only 2^17. Under the row's maximum, every key far below an attention sink would round to 0, so
 each block takes its own maximum, and the output is rescaled whether that rose or fell.
@@ -12,21 +16,20 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.experimental import pallas as pl
 
 from jaxflash._base.indices import Index
 from jaxflash._core import softmax
 from jaxflash._core.scores import Scores
 from jaxflash._kernels.hopper import ptx
-from jaxflash._kernels.hopper.pipeline import Stage
+from jaxflash._kernels.hopper.fwd.mainloop import ForwardKernel
+from jaxflash._kernels.hopper.pipeline import Pipeline, Stage
 from jaxflash._kernels.mosaic.lazy_softmax import Weights, partial_row_sums
-
-if TYPE_CHECKING:
-    from jaxflash._kernels.hopper.fwd.mainloop import ForwardKernel
 
 _LARGEST_WEIGHT = 256  # Instead of 1, which would leave half of e4m3's exponents unused.
 _LEAST_SCALE = 2.0**-100  # As good as 0, but keeps a hidden score at -inf.
@@ -42,15 +45,15 @@ class _State(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Fp8Consumer:
-    kernel: "ForwardKernel"
-    number: Index
+class Fp8Mainloop:
+    kernel: ForwardKernel
+    consumer: Index
 
     @property
     def ping_pong(self) -> ptx.PingPong:
         """A turn lasts from one block's `P V` to the next one's `Q K^T`."""
         sizes = self.kernel.sizes
-        return ptx.PingPong(self.number, sizes.consumers if sizes.ping_pong else 1)
+        return ptx.PingPong(self.consumer, sizes.consumers if sizes.ping_pong else 1)
 
     def run(self) -> None:
         self.kernel.tiles[0].wait().release()
@@ -66,12 +69,12 @@ class Fp8Consumer:
             ptx.uniform(tile.block_range.masked_blocks),
             first + ptx.uniform(tile.block_range.blocks),
         )
-        scorer = kernel.scoring.scorer(tile, kernel.share(tile, self.number)[0])
+        scorer = kernel.scoring.scorer(tile, kernel.share(tile, self.consumer)[0])
         # A scale that is known to be positive costs no instruction, so its sign goes to the products.
         flips = ptx.uniform(jnp.int32(scorer.scale < 0)) != 0
         scale = jnp.maximum(jnp.abs(jnp.float32(scorer.scale)), _LEAST_SCALE)
         scorer = dataclasses.replace(scorer, scale=scale, is_scale_positive=True)
-        q_stage, dim = kernel.q_stage(number, self.number).wait(), kernel.q_gmem.shape[-1]
+        q_stage, dim = kernel.q_stage(number, self.consumer).wait(), kernel.q_gmem.shape[-1]
 
         def block(masked: bool, step: Index, state: _State) -> _State:
             def release_keys() -> None:
@@ -88,19 +91,19 @@ class Fp8Consumer:
             if not kernel.scoring.buffers:
                 release_keys()
             qk = lax.cond(flips, jnp.negative, lambda x: x, qk)
-            patch = functools.partial(kernel.visited, number, self.number, step, step - first)
+            patch = functools.partial(kernel.visited, number, self.consumer, step, step - first)
             here, scores = kernel.scoring.score(scorer, qk, patch, masked)
-            weights, lowest_shift = _weigh(scores, state)
-            rescale = scores.base.exp(state.shift - softmax.finite(weights.row_max))
+            p, lowest_shift = _weigh(scores, state)
+            rescale = scores.base.exp(state.shift - softmax.finite(p.row_max))
             if kernel.scoring.buffers:
                 release_keys()
-            row_sum = state.row_sum * rescale + ptx.thread_sums(weights.sums)
-            rounded = ptx.to_fp8(weights.dropped(here).values)
+            row_sum = state.row_sum * rescale + ptx.thread_sums(p.sums)
+            rounded = ptx.to_fp8(p.dropped(here).values)
             if kernel.sizes.ping_pong:
                 rounded = ptx.settle(rounded)  # Or the softmax would sink into the turn.
             self.ping_pong.take()
             out = self.add_values(state.out, rescale, rounded, values, await_keys)
-            return _State(out, weights.row_max, lowest_shift, row_sum)
+            return _State(out, p.row_max, lowest_shift, row_sum)
 
         kernel.keys[first].wait()
         no_shift = ptx.zeros(64) - jnp.inf
@@ -108,11 +111,11 @@ class Fp8Consumer:
         state = lax.fori_loop(first, first + masked_blocks, functools.partial(block, True), state)
         state = lax.fori_loop(first + masked_blocks, end, functools.partial(block, False), state)
         sums = softmax.across(state.row_sum / 2, ptx.zeros(64, 8))
-        kernel.write(number, self.number, state.out, state.shift, sums)
+        kernel.epilogue(number, self.consumer, state.out, state.shift, sums)
         return end
 
     def add_values(
-        self, out: jax.Array, rescale: jax.Array, weights: Any, stage: Stage, meanwhile: Callable[[], None]
+        self, out: jax.Array, rescale: jax.Array, p: jax.Array, stage: Stage, meanwhile: Callable[[], None]
     ) -> jax.Array:
         """`out * rescale + weights @ V`. The next piece's matmul runs while one is added."""
         width, values = out.shape[1], stage.matrix(self.kernel.sizes.keys)
@@ -122,7 +125,7 @@ class Fp8Consumer:
         pieces = []
         for i, left in enumerate(lefts):
             for top in lefts[len(pending) : i + 2]:
-                pending.append(ptx.matmul(weights, values.rows(top, min(piece, width - top)).T))
+                pending.append(ptx.matmul(p, values.rows(top, min(piece, width - top)).T))
             if i == 0:
                 meanwhile()
             product = pending[i].result(later=len(pending) - 1 - i)
@@ -145,5 +148,31 @@ def _weigh(scores: Scores, state: _State) -> tuple[Weights, jax.Array]:
     shift = jnp.maximum(wanted, lowest_shift)
     from_origin = jnp.where(best == -jnp.inf, 0.0, shift - wanted) - lift
     rest = jnp.where(jnp.abs(best) > limit, from_origin, shift)
-    weights = scores.base.exp(values * scores.factor - softmax.across(rest, values))
-    return Weights(weights, partial_row_sums(weights), shift), lowest_shift
+    p = scores.base.exp(values * scores.factor - softmax.across(rest, values))
+    return Weights(p, partial_row_sums(p), shift), lowest_shift
+
+
+def convert(kernel: ForwardKernel, *streams: tuple[Any, Pipeline]) -> None:
+    """Widens fp8 stages to 16 bits, or transposes them if Q is fp8 too. Each stream is `(from, to)`."""
+
+    def step(number: Index, streams: Any = streams) -> None:
+        for raw, ready in streams:
+            source, target = raw[number].wait(), ready[number].acquire()
+            if kernel.is_fp8:
+                ptx.transpose(source.ref, target.ref, kernel.converting_warps)
+            else:
+                ptx.widen(source.ref, target.ref)
+            ptx.commit_writes()
+            target.publish()
+            source.release()
+
+    def one(number: Index, first: Index) -> Index:
+        end = first + ptx.uniform(kernel.tile(number).block_range.blocks)
+        kernel.tiles[number].release()
+        pl.loop(first, end)(step)
+        return end
+
+    kernel.tiles[0].wait().release()
+    end = kernel.consume_tiles(one, jnp.int32(0), first=1)[1]
+    if not kernel.is_fp8:
+        step(end, [x for x in streams if x[1] is kernel.values])

@@ -20,11 +20,12 @@ from jax.experimental import pallas as pl
 
 from jaxflash._base.dynamic_size import is_single
 from jaxflash._base.indices import Index
-from jaxflash._kernels.hopper.ptx.mbarrier import Barrier, uniform
+from jaxflash._kernels.hopper.ptx.mbarrier import Barrier
 from jaxflash._kernels.hopper.ptx.tma import copy_box
 from jaxflash._kernels.mosaic.ptx.dynamic_ref import Strided
 from jaxflash._kernels.mosaic.ptx.fragments import PLACE
 from jaxflash._kernels.mosaic.ptx.inline import HALVES, Pointer, asm, group, like, twin
+from jaxflash._kernels.mosaic.ptx.warp import uniform
 
 _PIECE = 16
 

@@ -1,4 +1,4 @@
-"""How the warps of a block wait for each other, and how blocks share a queue.
+"""How the warps of a CTA wait for each other: mbarriers, and the named barriers of ping-pong.
 
 Pallas's own barriers cannot be handed to inline code, which the ragged loads need, so on the GPU a
 barrier is eight bytes of ordinary shared memory.
@@ -9,18 +9,13 @@ import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxflash._base.indices import Index
-from jaxflash._kernels.mosaic.ptx.inline import INT, asm, is_interpreted, like, twin
-
-ELECT = ".reg .pred leader; elect.sync _|leader, 0xffffffff;"
-
-# Named barriers. 0 is the whole block's, and Mosaic keeps the next few for its warpgroups.
-_FIRST_VOTE, _FIRST_TURN = 8, 12
+from jaxflash._kernels.mosaic.ptx.inline import asm, is_interpreted, twin
+from jaxflash._kernels.mosaic.ptx.warp import ELECT, FIRST_TURN
 
 
 @dataclasses.dataclass(frozen=True)
@@ -125,55 +120,4 @@ class PingPong:
 
     def _named(self, action: str, warpgroup: Index) -> None:
         if self.warpgroups > 1 and not is_interpreted():
-            asm(lambda name: f"bar.{action} {name}, 256;", _FIRST_TURN + warpgroup)
-
-
-@twin(lambda tile, limit, warpgroup, anyway: ~jnp.all(tile <= limit) | anyway)
-def any_above(tile: jax.Array, limit: float, warpgroup: Index, anyway: jax.Array) -> jax.Array:
-    """Whether any entry exceeds `limit` or is NaN, or any thread says so `anyway`. All threads agree."""
-
-    def vote(result: str, values: list[str], name: str, anyway: str) -> Iterator[str]:
-        yield f".reg .pred above; mov.pred above, {anyway};"
-        yield from (f"setp.gtu.or.f32 above, {value}, {limit:e}, above;" for value in values)
-        yield f"bar.red.or.pred above, {name}, 128, above;"
-        yield f"vote.sync.any.pred {result}, above, 0xffffffff;"  # Only to show ptxas that no warp diverges.
-
-    return asm(vote, tile, _FIRST_VOTE + warpgroup, anyway, returns=like((), jnp.bool_))
-
-
-@twin(lambda x: x)
-def uniform(x: Index) -> jax.Array:
-    """The warp's first lane's `x`. ptxas then keeps it, and what follows from it, in uniform registers."""
-    return asm(lambda y, x: f"shfl.sync.idx.b32 {y}, {x}, 0, 31, 0xffffffff;", x, returns=INT)
-
-
-@twin(lambda: True)
-def first_warp() -> jax.Array:
-    """Whether this warp is the first of its warpgroup."""
-    return uniform(asm(lambda thread: f"mov.b32 {thread}, %tid.x;", returns=INT) & 96) == 0
-
-
-def _claim(counter: Any, ticket: jax.Array, now: Any) -> jax.Array:
-    taken = counter[0]
-    counter[0] = taken + jnp.where(now, 1, 0).astype(jnp.int32)
-    return jnp.where(now, taken, ticket)
-
-
-@twin(_claim)
-def claim(counter: Any, ticket: jax.Array, now: Any) -> jax.Array:
-    """If `now`, replaces `ticket` with the counter's value and counts up.
-
-    The warp runs on while the answer is on its way. Only its first lane gets it: see `uniform`.
-    """
-    return asm(
-        lambda ticket, at, now: (
-            f"""
-        .reg .pred go; .reg .b32 lane;
-        mov.b32 lane, %laneid;
-        setp.eq.and.s32 go, lane, 0, {now};
-        @go atom.relaxed.gpu.global.inc.u32 {ticket}, [{at}], 0x7fffffff;"""
-        ),
-        counter,
-        now,
-        updates=ticket,
-    )
+            asm(lambda name: f"bar.{action} {name}, 256;", FIRST_TURN + warpgroup)

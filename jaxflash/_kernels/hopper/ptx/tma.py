@@ -1,4 +1,4 @@
-"""Asynchronous loads from global into shared memory, issued by a single warp."""
+"""Asynchronous loads (TMA) from global into shared memory, issued by a single warp."""
 
 import functools
 from collections.abc import Callable, Iterator
@@ -19,17 +19,10 @@ from jaxflash._base.indices import Index
 from jaxflash._kernels.hopper.ptx.mbarrier import Barrier
 from jaxflash._kernels.mosaic.ptx import dynamic_ref
 from jaxflash._kernels.mosaic.ptx.dynamic_ref import READ_ONLY, SCALAR
+from jaxflash._kernels.mosaic.ptx.gmem import Place
 from jaxflash._kernels.mosaic.ptx.inline import asm, twin
 from jaxflash._kernels.mosaic.ptx.smem import ROW_BYTES, Matrix
 from jaxflash._kernels.mosaic.ptx.warp import ballot, own_lane
-
-type Place = tuple[Index, Index, Index]  # The batch, the first row and the head.
-
-
-def from_place(ref: Any, place: Place) -> tuple[Any, Index]:
-    """The first two arguments of a load or a store in `memory.py`, for `[batch, rows, heads, ...]`."""
-    batch, first, head = place
-    return ref.at[batch, :, head], first
 
 
 def _leading(array: jax.Array, first: Index, count: Index, size: int) -> jax.Array:

@@ -1,6 +1,9 @@
-"""The second pass of selection attention's backward: dK and dV.
+"""The dKV kernel of selection attention, for Native Sparse Attention (Yuan et al. 2025, arXiv:2502.11089).
 
-A tile is one block of keys. The heads of the queries that chose it are gathered, 64 rows a step.
+for each work tile (one block of keys):
+    for each 64 rows, gathered from the heads of the queries that chose it:
+        S^T = K Q^T;  dP^T = V dO^T;  P = exp2(S - lse);  dS = P * (dP - delta)
+        dV += P^T dO;  dK += dS^T Q
 """
 
 import dataclasses
@@ -25,11 +28,12 @@ from jaxflash._kernels.hopper.pipeline import Stages
 from jaxflash._kernels.hopper.warp_specialized import Role
 from jaxflash._kernels.mosaic.pre_post import DELTA, ORIGIN, SHIFT
 from jaxflash._kernels.mosaic.tile_scheduler import NextWork, TileScheduler, WorkTile
+from jaxflash._kernels.mosaic.types import Shaped
 
 _SEEN = ORIGIN  # No query has an origin here. In its place stands how many of the tile's keys it sees.
 
 
-def key_pass(
+def run_dkv(
     spec: Spec, q: jax.Array, k: jax.Array, v: jax.Array, extras: Extras, d_out: jax.Array, terms: jax.Array
 ) -> tuple[jax.Array, ...]:
     assert spec.block_size is not None
@@ -41,7 +45,7 @@ def key_pass(
         tile_rows=spec.block_size,
         block_rows=sizes.queries,
         head_groups=kv_heads,
-        groups_per_kv_head=kv_heads,  # Every head's first blocks start first, since most queries choose those.
+        groups_per_kv_head=kv_heads,  # Every head's first blocks start first: most queries choose those.
         choosers=choosers(spec, extras, kv_rows),
         group=heads // kv_heads,
     )
@@ -53,7 +57,7 @@ def key_pass(
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class _BlockScheduler(TileScheduler):
-    """A tile's span counts the steps that its list takes."""
+    """A tile's block range counts the steps that its list of queries takes."""
 
     choosers: Choosers
     group: int
@@ -86,19 +90,19 @@ class _Dkv(OneGradientEach):
     scheduler: _BlockScheduler
 
     @classmethod
-    def pipelines(cls, sizes: tuning.KeyTiles, k: Any, v: Any) -> dict[str, Stages]:
+    def pipelines(cls, sizes: tuning.KeyTiles, k: Shaped, v: Shaped) -> dict[str, Stages]:
         pipelines = super().pipelines(sizes, k, v)
         return pipelines | {name: pipelines[name].gathered() for name in ("queries", "d_outs")}
 
     @classmethod
-    def roles(cls, sizes: Any) -> list[Role]:
+    def roles(cls, sizes: tuning.KeyTiles) -> list[Role]:
         """In the interpreter the producer stands for its whole warpgroup."""
         consumers, producer = super().roles(sizes)
-        return [consumers, producer if ptx.is_interpreted() else producer._replace(beside="help_gather")]
+        return [consumers, producer if ptx.is_interpreted() else producer._replace(beside=cls.help_gather)]
 
     @property
     def heads(self) -> int:
-        """As far as steps are counted."""
+        """A step's rows already mix the group's heads, so steps are not repeated for each."""
         return 1
 
     def produce(self, producer: Index) -> None:

@@ -1,8 +1,13 @@
-"""The first pass of selection attention's backward: dQ, and the row terms that the second pass reads."""
+"""The dQ kernel of selection attention, for Native Sparse Attention (Yuan et al. 2025, arXiv:2502.11089).
+
+for each work tile, as in the forward:
+    delta = rowsum(dO * O), stored with the lse for the dKV kernel
+    for j in the union of its tokens' blocks:
+        S = Q K_j^T;  dP = dO V_j^T;  dS = exp2(S - lse) * (dP - delta);  dQ += dS K_j
+"""
 
 import dataclasses
 import math
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -16,10 +21,10 @@ from jaxflash._kernels.hopper.selection.token_tiles import Step, TokenKernel
 from jaxflash._kernels.mosaic.pre_post import row_terms
 
 
-def query_pass(
+def run_dq(
     spec: Spec, q: jax.Array, k: jax.Array, v: jax.Array, extras: Extras, d_out: jax.Array, saved: Saved
 ) -> tuple[jax.Array, jax.Array]:
-    """The terms are `[1, 2, batch * tokens * heads]`."""
+    """dQ, and the `row_terms` as `[1, 2, batch * tokens * heads]`."""
     rows = math.prod(q.shape[:3])
     writes = {
         "dq_gmem": jax.ShapeDtypeStruct((rows, q.shape[-1]), spec.dq_dtype(q)),
@@ -35,7 +40,7 @@ class _Dq(TokenKernel, GradientKernel):
     name = "jaxflash_selection_dq"
     held = ("queries", "d_outs")
     saved_gmem: Saved
-    dq_gmem: Any
+    dq_gmem: ptx.Ref
 
     def consume(self, consumer: Index) -> None:
         self.consume_tiles(lambda number, first: self.differentiate(consumer, number, first), jnp.int32(0))
@@ -54,8 +59,8 @@ class _Dq(TokenKernel, GradientKernel):
             qk = ptx.matmul(q, step.keys.factor(dim).T)
             dp = ptx.matmul(d_out, step.values.wait().factor(v_dim).T)
             scores = step.score(qk.result(later=1))
-            weights = ptx.settle(scores.weights(softmax.across(shift, scores.values)))
-            ds = scorer.d_scores(weights, dp.result(), softmax.across(delta, weights))
+            p = ptx.settle(scores.weights(softmax.across(shift, scores.values)))
+            ds = scorer.d_scores(p, dp.result(), softmax.across(delta, p))
             step.values.release()
             dq = ptx.matmul(ds.astype(dtype), step.keys.matrix(dim), onto=dq).result()
             step.keys.release()

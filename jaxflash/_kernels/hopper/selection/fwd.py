@@ -1,4 +1,10 @@
-"""The forward of selection attention."""
+"""The forward of selection attention, as in Native Sparse Attention (Yuan et al. 2025, arXiv:2502.11089).
+
+for each work tile (a few tokens, with all the heads of one GQA group):
+    for j in the union of their blocks:
+        S = Q K_j^T, hidden from the tokens that did not choose j
+        m, P = online_softmax(S);  O = O * rescale + P V_j
+"""
 
 import dataclasses
 import math
@@ -30,8 +36,8 @@ def forward(spec: Spec, q: jax.Array, k: jax.Array, v: jax.Array, extras: Extras
 @dataclasses.dataclass(frozen=True)
 class _Forward(TokenKernel):
     name = "jaxflash_selection_forward"
-    out_gmem: Any
-    lse_gmem: Any
+    out_gmem: ptx.Ref
+    lse_gmem: ptx.Ref
     max_gmem: Any = None
 
     def consume(self, consumer: Index) -> None:
@@ -46,12 +52,12 @@ class _Forward(TokenKernel):
             out, row_max, row_sum = state
             qk = ptx.matmul(q_stage.factor(dim), step.keys.factor(dim).T).result()
             step.keys.release()
-            weights, rescale = Weights.online(step.score(qk), row_max)
+            p, rescale = Weights.online(step.score(qk), row_max)
             out, row_sum = (x * softmax.across(rescale, x) for x in (out, row_sum))
             values = step.values.wait().matrix(v_dim)
-            out = ptx.matmul(weights.values.astype(self.q_gmem.dtype), values, onto=out).result()
+            out = ptx.matmul(p.values.astype(self.q_gmem.dtype), values, onto=out).result()
             step.values.release()
-            return out, weights.row_max, row_sum + weights.sums
+            return out, p.row_max, row_sum + p.sums
 
         start = ptx.zeros(64, v_dim), ptx.zeros(64) - jnp.inf, ptx.zeros(64, 8)
         end, (out, row_max, row_sum) = self.walk(number, consumer, first, visit, start)

@@ -26,10 +26,13 @@ from jaxflash._kernels.hopper.q_stationary import QStationary
 from jaxflash._kernels.hopper.tuning import QueryTiles, Row
 from jaxflash._kernels.mosaic.pre_post import RowTile
 from jaxflash._kernels.mosaic.tile_scheduler import NextWork, TileScheduler, WorkTile
+from jaxflash._kernels.mosaic.types import Shaped
 
 
 class Note(NamedTuple):
-    """Of a step: its first key, whether it ends its tile, and for each consumer a bit for each token."""
+    """What the producer tells the consumers of a step: its first key, whether it ends its tile, and for
+    each consumer a bit for each token that chose the block.
+    """
 
     key: Index
     is_last: Index
@@ -45,7 +48,7 @@ class Step(NamedTuple):
 
 
 class _FlatRows(RowTile):
-    """In arrays whose batch, tokens and heads are one axis, along which `token` has each row's index."""
+    """Rows of `[batch * tokens * heads, ...]`, where `token` is a column with each row's index."""
 
     def of(self, ref: Any) -> tuple[Any, Index, Index]:
         return ref, self.token, self.count
@@ -59,14 +62,14 @@ def _shape_of_rows(group: int) -> tuple[int, int]:
 
 @dataclasses.dataclass(frozen=True)
 class TokenKernel(QStationary):
-    """A lane is a KV head, or a part of its group if that has more than 64 heads."""
+    """A head group is a whole GQA group, or a part of one that has more than 64 heads."""
 
     held: ClassVar[tuple[str, ...]] = ("queries",)  # The pipelines that consumers fill for themselves.
-    selected_gmem: Any
+    selected_gmem: ptx.Ref
     notes: Pipeline
 
     @classmethod
-    def pipelines(cls, sizes: QueryTiles, k: Any, v: Any) -> dict[str, Stages]:
+    def pipelines(cls, sizes: QueryTiles, k: Shaped, v: Shaped) -> dict[str, Stages]:
         pipelines = super().pipelines(sizes, k, v)
         pipelines |= {name: pipelines[name].gathered() for name in cls.held}
         return pipelines | {"notes": Stages(sizes.stages[1], (8,), jnp.int32, WARPGROUP * sizes.consumers)}
@@ -168,13 +171,13 @@ class TokenKernel(QStationary):
         return jnp.clip(of_tokens - consumer * tokens, 0, tokens) * members
 
     def rows(self, number: Index, consumer: Index) -> RowTile:
-        """Those that it writes."""
+        """The rows that a consumer writes, in arrays of `[batch * tokens * heads, ...]`."""
         tile = self.tile(number)
         token, head = self.locate(tile, consumer, ptx.row_index())
         flat = self.scheduler.token(tile, "q", tile.top + token) * self.q_gmem.shape[2] + head
         return _FlatRows((0, 0, 0), flat, self.count(tile, consumer, tile.owned))
 
-    def gather(self, pipeline: Pipeline, source: Any, number: Index, consumer: Index) -> Stage:
+    def gather(self, pipeline: Pipeline, source: ptx.Ref, number: Index, consumer: Index) -> Stage:
         """Starts to fill a consumer's own stage with its rows."""
         tile, row = self.tile(number), ptx.own_row(64)
         token, head = self.locate(tile, consumer, row)

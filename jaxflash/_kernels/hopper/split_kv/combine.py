@@ -1,4 +1,8 @@
-"""Merges the partial results of the sequences whose keys were split."""
+"""Combines the splits of a split-KV forward, as in Flash-Decoding (Dao et al. 2023).
+
+for each patch of 64 rows and 16 columns, of a sequence that has several splits:
+    m = max_s m_s;   w_s = l_s exp(m_s - m);   O = sum_s w_s O_s / sum_s w_s
+"""
 
 import functools
 from typing import Any
@@ -15,19 +19,19 @@ from jaxflash._kernels.hopper import ptx, tuning
 from jaxflash._kernels.hopper.split_kv.scheduler import Entry, SplitScheduler
 from jaxflash._kernels.mosaic.launch import Launch
 
-# The output `[rows, v_dim]`, then its `statistics`, each `[rows]`. Partial ones have a `SoftmaxStats` for those.
+# The output `[rows, v_dim]`, then the lse and its error, each `[rows]`. Splits have `SoftmaxStats` instead.
 type Results = tuple[Any, ...]
 
 
-def merge(scheduler: SplitScheduler, table: jax.Array, partials: Results, results: Results) -> Results:
+def combine(scheduler: SplitScheduler, table: jax.Array, partials: Results, results: Results) -> Results:
     """Fills in the rows of `results` that the forward has left to it."""
     most = pl.cdiv(results[1].size, 64) + scheduler.splitting.count
-    grid = least(most * (scheduler.v_dim // scheduler.patch_width), tuning.MERGE_BLOCKS * scheduler.grid)
+    grid = least(most * (scheduler.v_dim // scheduler.patch_width), tuning.COMBINE_CTAS * scheduler.grid)
     operands = scheduler, table, partials, grid
-    return Launch("jaxflash_combine", _merge, operands, updates=results, grid=grid).run()[0]
+    return Launch("jaxflash_combine", _combine, operands, updates=results, grid=grid).run()[0]
 
 
-def _merge(operands: Any, results: Results, _: Any) -> None:
+def _combine(operands: Any, results: Results, _: Any) -> None:
     scheduler, table, partials, grid = operands
 
     def more(carry: tuple[Index, Index, Entry]) -> jax.Array:
@@ -35,14 +39,14 @@ def _merge(operands: Any, results: Results, _: Any) -> None:
 
     def one(carry: tuple[Index, Index, Entry]) -> tuple[Index, Index, Entry]:
         patch, number, entry = carry
-        _merge_patch(scheduler, number, entry, patch - entry.patch, partials, results)
+        _combine_patch(scheduler, number, entry, patch - entry.patch, partials, results)
         return patch + grid, *Entry.find(table, "patch", patch + grid)
 
     first = jnp.int32(lax.axis_index("cta"))
     lax.while_loop(more, one, (first, *Entry.find(table, "patch", first)))
 
 
-def _merge_patch(
+def _combine_patch(
     scheduler: SplitScheduler, number: Index, entry: Entry, patch: Index, partials: Results, results: Results
 ) -> None:
     splitting, width, base = scheduler.splitting, scheduler.patch_width, softmax.base_for(scheduler.extras)
@@ -50,7 +54,7 @@ def _merge_patch(
     run, place = divide(patch, scheduler.v_dim // width)
     rows, top, columns = sequence.q.count * splitting.heads, 64 * run, pl.ds(place * width, width)
     count = jnp.where((entry.splits > 1) & (top >= 0), rows - top, 0)
-    together = capped(splitting.most_splits, tuning.MERGE_SPLITS)
+    together = capped(splitting.most_splits, tuning.COMBINE_SPLITS)
 
     def load(split: Index) -> tuple[jax.Array, ...]:
         where = entry.partial + split * rows + top, jnp.where(split < entry.splits, count, 0)

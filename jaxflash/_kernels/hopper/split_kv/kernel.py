@@ -1,8 +1,12 @@
-"""The forward for a paged cache, and for any call with few queries and many keys.
+"""The split-KV forward, after Flash-Decoding (Dao et al. 2023) and PagedAttention (arXiv:2309.06180).
 
-Its consumers are the ordinary ones. But a tile holds a whole group of heads and may meet only a part of the
-keys, and the producer is a warpgroup that gathers row by row, so that a page may have any size. An fp8
-cache lands in pipelines of its own, from which further warpgroups widen it, or transpose V if Q is fp8 too.
+    plan:     cut each sequence's keys into splits, and number the work tiles       (scheduler.py)
+    forward:  for each (sequence, KV head, split):  gather Q and pages of K and V;  run the ordinary mainloop
+    combine:  O = sum over splits of O_s * exp(lse_s - lse)                         (combine.py)
+
+A tile holds a whole GQA group (`packed_gqa.py`). The producer is a warpgroup that gathers row by row with
+`cp.async`, so that a page may have any size. An fp8 cache lands in pipelines of its own, from which further
+warpgroups widen it, or transpose V if Q is fp8 too.
 """
 
 import dataclasses
@@ -19,12 +23,15 @@ from jaxflash._base.indices import Index, divide
 from jaxflash._core.seqlens import broadcast_index, entry
 from jaxflash._core.split_kv import Splitting
 from jaxflash._kernels.hopper import ptx, tuning
+from jaxflash._kernels.hopper.fwd.mainloop import consume
+from jaxflash._kernels.hopper.fwd.mainloop_fp8 import Fp8Mainloop, convert
 from jaxflash._kernels.hopper.pipeline import WARPGROUP, Pipeline, Stages
-from jaxflash._kernels.hopper.split_kv.combine import merge
+from jaxflash._kernels.hopper.split_kv.combine import combine
 from jaxflash._kernels.hopper.split_kv.packed_gqa import GroupKernel
 from jaxflash._kernels.hopper.split_kv.scheduler import SplitScheduler
 from jaxflash._kernels.hopper.warp_specialized import Role
 from jaxflash._kernels.mosaic.tile_scheduler import NextWork
+from jaxflash._kernels.mosaic.types import Shaped
 
 
 def split_forward(splitting: Splitting, q: jax.Array, k: jax.Array, v: jax.Array) -> tuple[jax.Array, ...]:
@@ -51,7 +58,7 @@ def split_forward(splitting: Splitting, q: jax.Array, k: jax.Array, v: jax.Array
     written = _SplitForward.launch(scheduler, sizes, reads, writes, pipelines=pipelines, counter=counter)
     results, partials = written[:final], written[final:]
     if splitting.most_splits > 1:
-        results = merge(scheduler, reads["table_gmem"], partials, results)
+        results = combine(scheduler, reads["table_gmem"], partials, results)
     return tuple(x.reshape(*q.shape[:3], *x.shape[1:]) for x in results)
 
 
@@ -68,11 +75,11 @@ class _SplitForward(GroupKernel):
     }
     converting_warps = WARPGROUP
     sizes: tuning.SplitTiles
-    table_gmem: Any
+    table_gmem: ptx.Ref
     raw_keys: Pipeline | None = None
 
     @classmethod
-    def pipelines(cls, sizes: Any, k: Any, v: Any) -> dict[str, Stages]:
+    def pipelines(cls, sizes: Any, k: Shaped, v: Shaped) -> dict[str, Stages]:
         pipelines = {
             name: dataclasses.replace(x, writers=WARPGROUP)
             for name, x in super().pipelines(sizes, k, v).items()
@@ -94,16 +101,16 @@ class _SplitForward(GroupKernel):
     def roles(cls, sizes: Any) -> list[Role]:
         producer, consumer, converter = cls.split_registers[sizes.consumers, sizes.converters]
         return [
-            Role("consume", sizes.consumers, consumer),
-            Role("produce", 1, producer),
-            *([Role("convert_cache", sizes.converters, converter)] if sizes.raw else []),
+            Role(cls.consume, sizes.consumers, consumer),
+            Role(cls.produce, 1, producer),
+            *([Role(cls.convert_cache, sizes.converters, converter)] if sizes.raw else []),
         ]
 
     def produce(self, producer: Index) -> None:
-        """The first warp announces each tile, and then all four fetch it."""
+        """The first warp schedules each tile, and then all four fetch it."""
         leads = ptx.first_warp()
 
-        def schedule_tiles(number: Index, work_index: Index) -> None:
+        def schedule(number: Index, work_index: Index) -> None:
             @pl.when(leads)
             def _() -> None:
                 self.tiles[number].send(self.scheduler.tile(self.table_gmem, ptx.uniform(work_index)))
@@ -111,19 +118,22 @@ class _SplitForward(GroupKernel):
         def one(number: Index, step: Index) -> Index:
             work_index, step = self.fetch(number, NextWork(self.counter, jnp.int32(0), leads), step)
             self.tiles[number].release()
-            schedule_tiles(number + 1, work_index)
+            schedule(number + 1, work_index)
             return step
 
         pl.when(leads)(lambda: self.tiles[0].send(self.scheduler.blank))
-        schedule_tiles(1, jnp.int32(lax.axis_index("cta")))
+        schedule(1, jnp.int32(lax.axis_index("cta")))
         self.tiles[0].wait().release()
         if not self.is_fp8:
             nowhere = ptx.own_row(self.sizes.keys) | -1
             (self.raw_values or self.values)[0].acquire().gather(self.v_gmem.at[0, :, 0], 0, nowhere)
         self.consume_tiles(one, jnp.int32(0), first=1)
 
+    def consume(self, consumer: Index) -> None:
+        Fp8Mainloop(self, consumer).run() if self.is_fp8 else consume(self, consumer)
+
     def fetch(self, number: Index, next_work: NextWork, first: Index) -> tuple[Index, Index]:
-        """Fetches a tile from step `first`. Returns the next ticket and the next step."""
+        """Fetches a tile from step `first`. Returns the next work index and the next step."""
         tile, paging, sizes = self.tile(number), self.scheduler.spec.paging, self.sizes
         blocks, origin = ptx.uniform(tile.block_range.blocks), tile.sequence.kv.first
         (batch,) = broadcast_index(self.k_gmem, tile.batch)
@@ -177,8 +187,8 @@ class _SplitForward(GroupKernel):
     def convert_cache(self, converter: Index) -> None:
         keys, values = (self.raw_keys, self.keys), (self.raw_values, self.values)
         if self.is_fp8:
-            self.convert(values)
+            convert(self, values)
         elif self.sizes.converters == 1:
-            self.convert(keys, values)
+            convert(self, keys, values)
         else:
-            lax.cond(converter == 0, lambda: self.convert(keys), lambda: self.convert(values))
+            lax.cond(converter == 0, lambda: convert(self, keys), lambda: convert(self, values))

@@ -1,4 +1,9 @@
-"""What a forward's consumers need to know of a tile whose rows are pairs of a query and a head."""
+"""Packed GQA: a tile's rows are pairs of a token and a head, so each key is read once for its whole group.
+
+With groups of 4:  row    0 1 2 3 4 5 6 7 ...
+                   token  0 0 0 0 1 1 1 1
+                   head   0 1 2 3 0 1 2 3
+"""
 
 import dataclasses
 from collections.abc import Iterable
@@ -14,13 +19,14 @@ from jaxflash._core.softmax import SoftmaxStats
 from jaxflash._kernels.hopper import ptx
 from jaxflash._kernels.hopper.fwd.mainloop import ForwardKernel
 from jaxflash._kernels.hopper.pipeline import Pipeline
+from jaxflash._kernels.hopper.score_operands import StagedScoring
 from jaxflash._kernels.hopper.split_kv.scheduler import SplitScheduler
 from jaxflash._kernels.mosaic.tile_scheduler import WorkTile
-from jaxflash._kernels.mosaic.tile_scores import TOOLS, Patch, Scoring
+from jaxflash._kernels.mosaic.tile_scores import TOOLS, Patch
 
 
 @dataclasses.dataclass(frozen=True)
-class _GroupScoring(Scoring):
+class _GroupScoring(StagedScoring):
     """Each row has a head of its own. A patch's stage tells which of its keys lie in no page."""
 
     scheduler: SplitScheduler
@@ -36,7 +42,7 @@ class _GroupScoring(Scoring):
         return None if sink is None else jnp.where(tile.split == 0, sink, -jnp.inf)
 
     def held(self, patch: Patch) -> jax.Array:
-        """Spare rows repeat the last query's place, so that they too meet a key in the edge blocks."""
+        """Spare rows repeat the last query's place, so that they too meet a key in the masked blocks."""
         row = jnp.minimum(patch.skip + ptx.row_index(), jnp.maximum(patch.tile.existing - 1, 0))
         return divide(patch.tile.top + row, self.scheduler.group)[0]
 
@@ -46,7 +52,7 @@ class _GroupScoring(Scoring):
 
 @dataclasses.dataclass(frozen=True)
 class GroupKernel(ForwardKernel):
-    """Results have their tokens and heads in one axis."""
+    """A forward on such tiles. Its results are `[tokens * heads, ...]`."""
 
     scoring_type = _GroupScoring
     scheduler: SplitScheduler
@@ -73,7 +79,7 @@ class GroupKernel(ForwardKernel):
     def store(self, tile: WorkTile, consumer: Index, out: jax.Array, stats: SoftmaxStats) -> None:
         rows, count = self.row_in_sequence(tile, 64 * consumer + ptx.row_index()), tile.owned - 64 * consumer
 
-        def into(out_gmem: Any, columns: Iterable[tuple[Any, jax.Array]], first: Index) -> None:
+        def into(out_gmem: ptx.Ref, columns: Iterable[tuple[Any, jax.Array]], first: Index) -> None:
             ptx.store_rows(out_gmem, first + rows, count, out.astype(out_gmem.dtype))
             for target, column in columns:
                 ptx.store_column(target, first + rows, count, column)

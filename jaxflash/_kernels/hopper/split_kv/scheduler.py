@@ -1,4 +1,4 @@
-"""The tiles of a forward whose keys are split. A first kernel tabulates the tickets of each sequence."""
+"""The split-KV tile scheduler. A first kernel cuts each sequence's keys, and tabulates its work indices."""
 
 import dataclasses
 import functools
@@ -22,7 +22,7 @@ _TOGETHER = 4
 
 
 class Entry(NamedTuple):
-    """A sequence's row of the table: its first ticket, patch to merge and partial row, and its splits.
+    """A sequence's row of the plan: its first work index, patch to combine and partial row, and its splits.
 
     One more row follows the last sequence's.
     """
@@ -34,7 +34,7 @@ class Entry(NamedTuple):
 
     @staticmethod
     def find(table: Any, field: str, value: Index) -> tuple[Index, "Entry"]:
-        """The number of the sequence that a ticket or a patch belongs to, and its entry."""
+        """The number of the sequence that a work index or a patch belongs to, and its entry."""
         number = ptx.last_at_most(table.at[:, Entry._fields.index(field)], value)
         return number, Entry(*(table[number, i] for i in range(len(Entry._fields))))
 
@@ -42,7 +42,7 @@ class Entry(NamedTuple):
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class SplitScheduler(TileScheduler):
-    """A lane is a KV head. A tile's rows are pairs of a token and a head, as `splitting.py` has it.
+    """A head group is a KV head's whole GQA group, packed into a tile's rows.
 
     Attributes:
         tall: whether a sequence may have more rows than one consumer takes.
@@ -91,13 +91,13 @@ class SplitScheduler(TileScheduler):
         return math.gcd(self.v_dim, 16)
 
     def tabulate(self, after: Any = ()) -> tuple[jax.Array, jax.Array]:
-        """The table of entries, and the counter. See `Launch.after`."""
+        """The plan, `[sequences + 1, 4]` of `Entry`, and the scheduler's counter. See `Launch.after`."""
         shapes = (self.splitting.count + 1, len(Entry._fields)), (1,)
         writes = [jax.ShapeDtypeStruct(shape, jnp.int32) for shape in shapes]
         return Launch("jaxflash_split_plan", SplitScheduler._fill, self, writes, after=after).run()[1]
 
     def _fill(self, _: Any, writes: Any) -> None:
-        """Each lane of a warp takes a sequence."""
+        """The body of the planning kernel: one warp, whose lanes take a sequence each, in rounds of 32."""
         splitting, (lane, width), (table, counter) = self.splitting, ptx.lanes(), writes
         rounds = pl.cdiv(splitting.count + 1, width)
 
@@ -129,7 +129,7 @@ class SplitScheduler(TileScheduler):
             return tuple(after)
 
         def weigh(i: Index, total: jax.Array) -> jax.Array:
-            """It waits for the lengths of several rounds at once."""
+            """Adds the work of several rounds, so that the loads of their lengths are in flight together."""
             return sum((splitting.work(read(i * _TOGETHER + j)[2]) for j in range(_TOGETHER)), total)
 
         total = jnp.float32(0)
@@ -149,7 +149,7 @@ class SplitScheduler(TileScheduler):
         return ceil_divide(sequence.q.count * self.group, self.tile_rows)
 
     def tile(self, table: Any, work_index: Index) -> WorkTile:
-        """A ticket's tile. Past the last ticket, it owns -1 rows."""
+        """The work tile of an index. Past the last index, it owns -1 rows."""
         splitting, (number, entry) = self.splitting, Entry.find(table, "work_index", work_index)
         batch, sequence = splitting.sequence(jnp.minimum(number, splitting.count - 1))
         head_groups, top = entry.splits * self.head_groups, jnp.int32(0)

@@ -1,4 +1,4 @@
-"""Brings rows from anywhere in global memory into the panels of `shared.py`, with a whole warpgroup.
+"""Brings rows from anywhere in global memory into the panels of `smem.py`, with a whole warpgroup.
 
 Each thread names one row, and eight lanes copy 128 bytes of it together. wgmma may read what `cp.async`
 has brought once a barrier has seen it land, and `commit_writes` has followed.
@@ -23,7 +23,7 @@ _THREAD = ".reg .b32 lane, warp; mov.b32 lane, %laneid; mov.b32 warp, %tid.x; bf
 
 @twin(jnp.arange)
 def own_row(height: int) -> jax.Array:
-    """The row of a matrix of 32, 64 or 128 that this thread names. See `lanes.py`."""
+    """The row of a matrix of 32, 64 or 128 that this thread names. See `warp.py`."""
     share = height // 4
     text = _THREAD + f"and.b32 lane, lane, {share - 1}; mad.lo.s32 {{}}, warp, {share}, lane;"
     return asm(text.format, returns=INT)
@@ -75,7 +75,7 @@ def _gather_entries(target: Any, source: Any, index: jax.Array, fill: float) -> 
 
 @twin(_gather_entries)
 def gather_entries(target: Any, source: Any, index: jax.Array, fill: float) -> None:
-    """The same for a vector of fp32, which gets `fill` where `index` is negative."""
+    """As `gather_rows`, for a vector of fp32, which gets `fill` where `index` is negative."""
     text = f""".reg .b32 to; .reg .b64 from; .reg .pred absent;
         mad.lo.s32 to, {{3}}, 4, {{0}}; mad.wide.s32 from, {{2}}, 4, {{1}}; setp.lt.s32 absent, {{2}}, 0;
         @!absent cp.async.ca.shared.global [to], [from], 4;

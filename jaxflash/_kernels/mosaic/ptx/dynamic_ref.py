@@ -1,10 +1,11 @@
-"""Arrays in global memory whose sizes and strides arrive with each launch. See `jaxflash/sizes.py`."""
+"""Arrays in global memory whose sizes and strides arrive with each launch. See `_base/dynamic_size.py`."""
 
 import dataclasses
-from typing import Any
+from typing import Any, Protocol
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.experimental import pallas as pl
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.mosaic.gpu import utils
@@ -21,6 +22,18 @@ _NOT_WRITTEN: dict[str, Any] = {"write": False} if jax.__version_info__ >= (0, 1
 READ_ONLY = plgpu.RefType(**_NOT_WRITTEN)
 
 PLACEHOLDER = "jaxflash.argument"  # The attribute that holds an `Argument`'s number.
+
+
+class Ref(Protocol):
+    """An array in global or shared memory, as a kernel sees it: a Pallas ref, or a `Strided`."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    at: Any
+
+    def __getitem__(self, index: object) -> jax.Array: ...
+
+    def __setitem__(self, index: object, value: object) -> None: ...
 
 
 @dataclasses.dataclass(frozen=True)

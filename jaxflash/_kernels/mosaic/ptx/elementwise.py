@@ -13,10 +13,10 @@ from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import arith, llvm, math
 
 from jaxflash._base.indices import Index
-from jaxflash._kernels.hopper.ptx.mbarrier import ELECT
 from jaxflash._kernels.mosaic.ptx.dynamic_ref import READ_ONLY, SCALAR
 from jaxflash._kernels.mosaic.ptx.fragments import zeros
 from jaxflash._kernels.mosaic.ptx.inline import COLUMN, TILE, Pointer, address, asm, twin
+from jaxflash._kernels.mosaic.ptx.warp import ELECT
 from jaxflash._score_ir import graph
 from jaxflash._score_ir.graph import FLOAT, Node
 from jaxflash._score_ir.on_tiles import Axes

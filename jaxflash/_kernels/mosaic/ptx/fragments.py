@@ -1,4 +1,4 @@
-"""Tiles in registers: where a thread's part lies, and the mask that follows from that."""
+"""Fragments: tiles in registers, where a thread's part lies, and the mask that follows from that."""
 
 import itertools
 from collections.abc import Iterator

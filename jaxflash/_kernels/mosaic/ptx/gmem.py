@@ -21,6 +21,14 @@ from jaxflash._kernels.mosaic.ptx.inline import Pointer, asm, group, like, twin
 
 _CHUNK = 16
 
+type Place = tuple[Index, Index, Index]  # The batch, the first row and the head.
+
+
+def from_place(ref: Any, place: Place) -> tuple[Any, Index]:
+    """The first two arguments of a load or a store below, for `[batch, rows, heads, ...]`."""
+    batch, first, head = place
+    return ref.at[batch, :, head], first
+
 
 def _locate(
     base: Pointer, count: str, row_stride: Any, thread_bytes: int, rows: list[str] | None = None

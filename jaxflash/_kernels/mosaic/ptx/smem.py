@@ -15,9 +15,9 @@ import jax.numpy as jnp
 from jax.experimental import pallas as pl
 
 from jaxflash._base.indices import Index
-from jaxflash._kernels.hopper.ptx.mbarrier import uniform
 from jaxflash._kernels.mosaic.ptx.fragments import PLACE
 from jaxflash._kernels.mosaic.ptx.inline import INT, asm, group, like, twin
+from jaxflash._kernels.mosaic.ptx.warp import uniform
 
 ROW_BYTES = 128
 

@@ -1,4 +1,4 @@
-"""Scalars that differ between the threads of a warpgroup.
+"""Warp-level instructions: votes, shuffles, and scalars that differ between the threads of a warpgroup.
 
 Mosaic holds a scalar in one register of every thread, and its arithmetic never minds if they differ. The
 interpreter has one thread a warpgroup, so there such a scalar is a vector, or the warp has one lane.
@@ -16,6 +16,10 @@ from jaxflash._base.indices import Index
 from jaxflash._core.seqlens import broadcast_index, entry
 from jaxflash._kernels.mosaic.ptx.dynamic_ref import Strided
 from jaxflash._kernels.mosaic.ptx.inline import HALVES, INT, Pointer, asm, like, twin
+
+ELECT = ".reg .pred leader; elect.sync _|leader, 0xffffffff;"
+# Named barriers, one for each warpgroup. 0 is the whole CTA's, and Mosaic keeps the next few for itself.
+_FIRST_VOTE, FIRST_TURN = 8, 12
 
 
 @twin(lambda: (0, 1))
@@ -44,7 +48,7 @@ def ballot(flag: jax.Array) -> jax.Array:
 
 @twin(lambda: (0, 1))
 def threads() -> tuple[Index, int]:
-    """This thread's number, and how many there are, in a block of one warpgroup."""
+    """This thread's number, and how many there are, in a CTA of one warpgroup."""
     return asm(lambda thread: f"mov.b32 {thread}, %tid.x;", returns=INT), 128
 
 
@@ -178,3 +182,54 @@ def gather_column(ref: Any, *index: Index) -> jax.Array:
 
     row = ref.at[broadcast_index(ref, *leading)]
     return asm(load, row, places, returns=like((64,), jnp.float32), read_only=True)
+
+
+@twin(lambda tile, limit, warpgroup, anyway: ~jnp.all(tile <= limit) | anyway)
+def any_above(tile: jax.Array, limit: float, warpgroup: Index, anyway: jax.Array) -> jax.Array:
+    """Whether any entry exceeds `limit` or is NaN, or any thread says so `anyway`. All threads agree."""
+
+    def vote(result: str, values: list[str], name: str, anyway: str) -> Iterator[str]:
+        yield f".reg .pred above; mov.pred above, {anyway};"
+        yield from (f"setp.gtu.or.f32 above, {value}, {limit:e}, above;" for value in values)
+        yield f"bar.red.or.pred above, {name}, 128, above;"
+        yield f"vote.sync.any.pred {result}, above, 0xffffffff;"  # Only to show ptxas that no warp diverges.
+
+    return asm(vote, tile, _FIRST_VOTE + warpgroup, anyway, returns=like((), jnp.bool_))
+
+
+@twin(lambda x: x)
+def uniform(x: Index) -> jax.Array:
+    """The warp's first lane's `x`. ptxas then keeps it, and what follows from it, in uniform registers."""
+    return asm(lambda y, x: f"shfl.sync.idx.b32 {y}, {x}, 0, 31, 0xffffffff;", x, returns=INT)
+
+
+@twin(lambda: True)
+def first_warp() -> jax.Array:
+    """Whether this warp is the first of its warpgroup."""
+    return uniform(asm(lambda thread: f"mov.b32 {thread}, %tid.x;", returns=INT) & 96) == 0
+
+
+def _claim(counter: Any, index: jax.Array, now: Any) -> jax.Array:
+    taken = counter[0]
+    counter[0] = taken + jnp.where(now, 1, 0).astype(jnp.int32)
+    return jnp.where(now, taken, index)
+
+
+@twin(_claim)
+def claim(counter: Any, index: jax.Array, now: Any) -> jax.Array:
+    """If `now`, replaces `index` with the counter's value and counts up.
+
+    The warp runs on while the answer is on its way. Only its first lane gets it: see `uniform`.
+    """
+    return asm(
+        lambda index, at, now: (
+            f"""
+        .reg .pred go; .reg .b32 lane;
+        mov.b32 lane, %laneid;
+        setp.eq.and.s32 go, lane, 0, {now};
+        @go atom.relaxed.gpu.global.inc.u32 {index}, [{at}], 0x7fffffff;"""
+        ),
+        counter,
+        now,
+        updates=index,
+    )

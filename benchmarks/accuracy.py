@@ -79,10 +79,10 @@ def plain_attention(row: Row, inputs: Inputs, dtype: torch.dtype) -> dict[str, t
             leaves = [
                 x.requires_grad_() for x in (q[part], k[part], v[part], *(terms[name] for name in sums))
             ]
-            weights = _softmax(row, torch.einsum("qhd,khd->hqk", *leaves[:2]), hidden, terms)
+            p = _softmax(row, torch.einsum("qhd,khd->hqk", *leaves[:2]), hidden, terms)
             if kept is not None:
-                weights = weights * kept[heads] / (1 - row.dropout)
-            result = torch.einsum("hqk,khd->qhd", weights, leaves[2])
+                p = p * kept[heads] / (1 - row.dropout)
+            result = torch.einsum("hqk,khd->qhd", p, leaves[2])
             out[part] = result.detach()
             dq[part], dk[part], dv[part], *others = torch.autograd.grad(result, leaves, d_out[part])
             for total, gradient in zip(sums.values(), others, strict=True):
@@ -104,8 +104,8 @@ def _from_pages(row: Row, inputs: Inputs, sequence: int, dtype: torch.dtype) -> 
     k, v = gather(inputs.k, "k_descale"), gather(inputs.v, "v_descale")
     q = inputs.q[sequence].to(dtype).unflatten(1, (row.kv_heads, -1))
     hidden = hidden_keys(row, length, q.device, row.q_len)
-    weights = _softmax(row, torch.einsum("qhgd,khd->hgqk", q, k), hidden, {})
-    return torch.einsum("hgqk,khd->qhgd", weights, v).flatten(1, 2)
+    p = _softmax(row, torch.einsum("qhgd,khd->hgqk", q, k), hidden, {})
+    return torch.einsum("hgqk,khd->qhgd", p, v).flatten(1, 2)
 
 
 def _softmax(

@@ -39,9 +39,9 @@ def plain_attention(
         scores = (q[b, :, h] * q.shape[-1] ** -0.5) @ k[b, :, h // group].T
         if causal:
             scores.masked_fill_(later, -math.inf)
-        weights = scores.sub_(scores.amax(-1, keepdim=True)).exp_().mul_(_WEIGHT_SCALE)
-        total = weights.sum(-1, keepdim=True)
-        out[b, :, h] = (weights.to(E4M3).float() if rounded else weights) @ v[b, :, h // group] / total
+        p = scores.sub_(scores.amax(-1, keepdim=True)).exp_().mul_(_WEIGHT_SCALE)
+        row_sum = p.sum(-1, keepdim=True)
+        out[b, :, h] = (p.to(E4M3).float() if rounded else p) @ v[b, :, h // group] / row_sum
     return out.bfloat16() if rounded else out
 
 

@@ -1,4 +1,4 @@
-"""Arrays with a value for each score, which stay as small as the caller gave them."""
+"""Broadcast operands: arrays with a value for each score, which stay as small as the caller gave them."""
 
 import dataclasses
 from typing import Any
@@ -19,7 +19,7 @@ class Broadcast:
         data: `[entries, heads, q, kv]`, or its ref. Any of the last three axes may have size 1.
             A function's array has one flat axis in their place.
         batch: the call's batch axes, before they were merged into one. A single one may be left out.
-        own: the table's, merged into `entries`. Each is the call's, or 1.
+        own: the operand's batch axes, merged into `entries`. Each is the call's, or 1.
     """
 
     data: Any
@@ -27,6 +27,7 @@ class Broadcast:
     own: tuple[int, ...] = dataclasses.field(metadata={"static": True})
 
     def entry(self, batch: Index) -> Index:
+        """The index into `entries` for an index into the call's merged batch."""
         if not self.batch:
             return entry_of(self.data, batch)
         return ravel(unravel(batch, self.batch), self.own)

@@ -32,12 +32,12 @@ class Size(int):
 
 
 def is_fixed(size: Any) -> bool:
-    """Whether it is compiled in."""
+    """Whether a size is compiled in."""
     return type(size) is int
 
 
 def is_single(size: Any) -> bool:
-    """Whether it is 1 in every launch."""
+    """Whether a size is 1 in every launch."""
     return is_fixed(size) and size == 1
 
 

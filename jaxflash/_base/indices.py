@@ -1,7 +1,7 @@
-"""Arithmetic on the indices of a kernel, none of which is negative."""
+"""Arithmetic on the int32 indices of a kernel, none of which is negative."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +13,19 @@ from jaxflash._base.dynamic_size import is_single
 type Index = Any  # An int, a traced int32 scalar, or a tile of int32.
 
 INT32 = np.iinfo(np.int32)
+
+
+class Shaped(Protocol):
+    """An array, a ref, or a stand-in for one."""
+
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+
+
+class Readable(Shaped, Protocol):
+    """An array outside a kernel, and its ref inside."""
+
+    def __getitem__(self, index: Any, /) -> Any: ...
 
 
 def divide(x: Index, y: Index) -> tuple[jax.Array, jax.Array]:

@@ -1,4 +1,4 @@
-"""What `shard_map` needs of the arrays that meet in one operation."""
+"""Varying axes: the mesh axes along which a value inside `shard_map` differs between devices."""
 
 from typing import Any
 

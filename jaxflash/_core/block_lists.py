@@ -1,11 +1,15 @@
-"""For a call with a mask or segment ids: which blocks each tile has to visit, and which need masking.
+"""Block sparsity: under a mask or segment ids, which blocks each work tile visits, and which it masks.
 
 This is plain JAX, which runs before a kernel. A list may name a block that turns out to be empty, or
-call for a mask that hides nothing, but it never errs the other way.
+call for a mask that hides nothing, but it never errs the other way. For blocks of 64 keys:
+
+    first key    0      64     128    192
+    coverage     full   empty  full   partial   ->   rows = 192 0 128 stop,  counts = (3 blocks, 1 masked)
 """
 
 import functools
 import math
+from collections.abc import Iterable
 from typing import Any, Literal, NamedTuple
 
 import jax
@@ -22,30 +26,32 @@ from jaxflash._score_ir.intervals import EMPTY, FULL, Blocks, Run, classify
 CELL = 64  # The side of a block in `Extras.block_kinds`.
 
 
-class BlockLists(NamedTuple):
-    """Arrays, or their refs, whose first three axes are the batch, the lane and the tile. See `first_tile`.
+class BlockLists[T](NamedTuple):
+    """One list for each work tile, as arrays or refs. Packed tiles are numbered by `first_tile`.
 
     Attributes:
-        rows: the first row of each block to visit, masked blocks first. Behind them stands the row at
-            which the sequence ends.
-        counts: how many blocks there are to visit, and how many of those are masked.
+        rows: `[batch, head_groups, tiles, blocks]`, the first row of each block to visit, masked blocks
+            first. The rest is filled with the row at which the sequence ends.
+        counts: `[batch, head_groups, tiles, 2]`, how many blocks to visit, and how many of those are masked.
     """
 
-    rows: Any
-    counts: Any
+    rows: T
+    counts: T
 
-    def tally(self, batch: Index, lane: Index, tile: Index, exists: Any) -> tuple[Index, Index]:
+    def tally(
+        self: "BlockLists[Any]", batch: Index, head_group: Index, tile: Index, exists: jax.Array | bool
+    ) -> tuple[Index, Index]:
         """The counts, or 0 unless a row of the tile `exists`: packed rows that are spare have no list."""
-        index = entry_of(self.counts, batch), lane, jnp.where(exists, tile, 0)
+        index = entry_of(self.counts, batch), head_group, jnp.where(exists, tile, 0)
         blocks, masked = (jnp.where(exists, entry(self.counts, *index, i), 0) for i in range(2))
         return blocks, masked
 
-    def row(self, batch: Index, lane: Index, tile: Index, visit: Index) -> Index:
-        return entry(self.rows, entry_of(self.rows, batch), lane, tile, visit)
+    def row(self: "BlockLists[Any]", batch: Index, head_group: Index, tile: Index, visit: Index) -> Index:
+        return entry(self.rows, entry_of(self.rows, batch), head_group, tile, visit)
 
 
 class Coverage(NamedTuple):
-    """Whether some of a block's scores may be seen, and whether all are, as `[batch, lanes, q, kv]`."""
+    """Whether some of a block's scores may be seen, and whether all are: `[batch, head_groups, q, kv]`."""
 
     some: jax.Array
     every: jax.Array
@@ -57,24 +63,23 @@ def list_blocks(
     rows: tuple[int, int],
     sizes: tuple[int, int],
     side: Literal["q", "kv"],
-    lanes: int,
+    head_groups: int,
     from_kv_start: bool = False,
     group: int = 1,
-) -> BlockLists:
-    """The lists of a kernel whose tiles are made of `side`. Below, axes are `[batch, lanes, tiles, blocks]`.
+) -> BlockLists[jax.Array]:
+    """The lists of a kernel whose work tiles hold `side`. Axes are `[batch, head_groups, tiles, blocks]`.
 
     Args:
         rows: how many queries and keys the arrays have.
         sizes: how many of each go into a tile or a block.
-        lanes: into how many runs the heads are cut. The heads of a run share their lists.
+        head_groups: into how many groups the heads are cut. The heads of a group share their lists.
         from_kv_start: with `kv_starts`, keys are cut so that a block begins there. That makes one
             block more, and the first may begin before row 0.
-        group: how many rows of a tile each query takes.
+        group: how many rows of a tile each query takes: the GQA group, if that is packed into the rows.
     """
     shifted = from_kv_start and extras.kv_starts is not None
-    entries = [x.shape[0] for x in jax.tree.leaves(extras)] + [
-        math.prod(x.batch) for x in extras.mask_arrays or ()
-    ]
+    entries = [x.shape[0] for x in jax.tree.leaves(extras)]
+    entries += [math.prod(x.batch) for x in extras.mask_arrays or ()]
     batch = jnp.arange(max(entries, default=1), dtype=jnp.int32).reshape(-1, 1, 1, 1)
     held, order = (0, 1) if side == "q" else (1, -1)
     spare = shifted and side == "kv"
@@ -88,33 +93,33 @@ def list_blocks(
     if side == "q" and not extras.hides_by_tables:  # A padded query only spoils its own row.
         bottom = jnp.minimum(bottom, sequence.q.stop)
     left = kv_run * sizes[1] - (-sequence.kv.start % sizes[1] if shifted else 0)
-    verdicts = [of_band(sequence, top, left, (bottom - top, sizes[1]))]
+    coverages = [of_band(sequence, top, left, (bottom - top, sizes[1]))]
     if extras.hides_by_tables:
-        verdicts.append(
-            Coverage(
-                *(x if side == "q" else x.swapaxes(2, 3) for x in _of_tables(extras, sizes, lanes, shifted))
-            )
-        )
+        found = _of_operands(extras, sizes, head_groups, shifted)
+        coverages.append(Coverage(*(x if side == "q" else x.swapaxes(2, 3) for x in found)))
     if spec.mask_function is not None:
         runs = (
             Run(top, jnp.minimum(bottom, rows[0]) - 1, min(sizes[0], sizes[0] // group + 2)),
             Run(jnp.maximum(left, 0), jnp.minimum(left + sizes[1], rows[1]) - 1, sizes[1]),
         )
-        kinds = _kinds(spec, extras, batch, sequence, *runs, verdicts[0].some)
-        kinds = kinds.reshape(len(kinds), min(lanes, kinds.shape[1]), -1, *kinds.shape[2:])
-        verdicts.append(Coverage(kinds.max(2) > EMPTY, kinds.min(2) == FULL))
-    some, every = all_of(verdicts)
+        kinds = _kinds(spec, extras, batch, sequence, *runs, coverages[0].some)
+        kinds = kinds.reshape(len(kinds), min(head_groups, kinds.shape[1]), -1, *kinds.shape[2:])
+        coverages.append(Coverage(kinds.max(2) > EMPTY, kinds.min(2) == FULL))
+    some, every = all_of(coverages)
     rank = jnp.where(some, every, 2).astype(jnp.int32)
     return _in_order(rank, left, sequence.kv.stop) if side == "q" else _in_order(rank, top, sequence.q.stop)
 
 
 def first_tile(first_row: Index, number: Index, size: int, spare: bool = False) -> Index:
-    """Where the tiles of a packed sequence begin in the lists. That leaves it enough, and needs no table."""
+    """The number of a packed sequence's first tile. This leaves each enough, and needs no prefix sum.
+
+    For offsets 0, 6, 11 and size 4, the sequences have the tiles 0 1 | 2 3. `spare` gives each one more.
+    """
     return divide(first_row, size)[0] + number * (1 + spare)
 
 
 def _tiles(
-    offsets: Any, batch: jax.Array, rows: int, size: int, group: int, spare: bool
+    offsets: jax.Array | None, batch: jax.Array, rows: int, size: int, group: int, spare: bool
 ) -> tuple[Index, jax.Array]:
     """For each tile of the lists, its sequence, and which of that sequence's tiles it is."""
     if offsets is None:
@@ -129,13 +134,13 @@ def _tiles(
     return index, jnp.maximum(tiles - first(index), 0)
 
 
-def _of_tables(extras: Extras, sizes: tuple[int, int], lanes: int, shifted: bool) -> Coverage:
-    verdicts = []
+def _of_operands(extras: Extras, sizes: tuple[int, int], head_groups: int, shifted: bool) -> Coverage:
+    coverages = []
     if extras.mask is not None:
-        verdicts.append(_of_mask(extras.mask, sizes, lanes))
+        coverages.append(_of_mask(extras.mask, sizes, head_groups))
     if extras.q_segment_ids is not None:
-        verdicts.append(_of_segments(extras.q_segment_ids, extras.kv_segment_ids, sizes))
-    some, every = all_of(verdicts)
+        coverages.append(_of_segments(extras.q_segment_ids, extras.kv_segment_ids, sizes))
+    some, every = all_of(coverages)
     if shifted and some.shape[3] > 1:
         return Coverage(_with_block_before(some, jnp.logical_or), _with_block_before(every, jnp.logical_and))
     return Coverage(some, every)
@@ -150,7 +155,7 @@ def _kinds(
     keys: Run,
     wanted: jax.Array,
 ) -> jax.Array:
-    """What a mask function makes of these rows, for each head if it tells them apart."""
+    """`EMPTY`, `PARTIAL` or `FULL` for each block under the mask function, by head if it reads the head."""
     assert spec.mask_function is not None
     if (kinds := extras.block_kinds) is not None:
         heads = jnp.arange(kinds.shape[1]).reshape(-1, 1, 1)
@@ -171,27 +176,27 @@ def _kinds(
     return classify(spec.mask_function, extras.mask_arrays, Blocks(batch, *named, positions, keys), wanted)
 
 
-def all_of(verdicts: list[Coverage]) -> Coverage:
-    return Coverage(*(functools.reduce(jnp.logical_and, x) for x in zip(*verdicts, strict=True)))
+def all_of(coverages: list[Coverage]) -> Coverage:
+    return Coverage(*(functools.reduce(jnp.logical_and, x) for x in zip(*coverages, strict=True)))
 
 
-def _in_order(rank: jax.Array, rows: jax.Array, stop: Index) -> BlockLists:
-    """Sorts blocks by rank: 0 is masked, 1 is clear, 2 is empty. One word holds the rank and the row."""
+def _in_order(rank: jax.Array, rows: jax.Array, stop: Index) -> BlockLists[jax.Array]:
+    """Sorts blocks by rank: 0 is masked, 1 unmasked, 2 empty. The sort key is `rank << 29 | row`."""
     rank, row = divmod(lax.sort(rank << 29 | jnp.maximum(rows, 0), is_stable=False), 1 << 29)
     counts = jnp.stack([(rank < limit).sum(-1) for limit in (2, 1)], axis=-1)
     return BlockLists(jnp.where(rank < 2, row, stop), counts)
 
 
 def of_band(sequence: Sequence, top: jax.Array, left: jax.Array, sizes: tuple[Index, Index]) -> Coverage:
-    """By lengths, `causal` and `window`. A block with padding on either side needs a mask."""
+    """The coverage under lengths, `causal` and `window`. A block with padding on either side needs a mask."""
     bottom, right = top + sizes[0], left + sizes[1]
     begin, end = sequence.keys_seen(bottom - 1)[0], sequence.keys_seen(top)[1]
     every = (bottom <= sequence.q.stop) & (begin <= left) & (right <= end)
     return Coverage(sequence.sees_some(top, bottom, left, right), every)
 
 
-def _of_mask(mask: Broadcast, sizes: tuple[int, int], lanes: int) -> Coverage:
-    window = (1, max(mask.data.shape[1] // lanes, 1), *sizes)
+def _of_mask(mask: Broadcast, sizes: tuple[int, int], head_groups: int) -> Coverage:
+    window = (1, max(mask.data.shape[1] // head_groups, 1), *sizes)
     return Coverage(_pool(mask, window, False, lax.bitwise_or), _pool(mask, window, True, lax.bitwise_and))
 
 
@@ -209,8 +214,8 @@ def residue(ids: jax.Array) -> jax.Array:
     return jnp.where(ids < 0, 0, 1 << (ids & 31))
 
 
-def of_ids(queries: Any, keys: Any) -> Coverage:
-    """From each side's least id, its greatest id, and its set of ids modulo 32.
+def of_ids(queries: Iterable[jax.Array], keys: Iterable[jax.Array]) -> Coverage:
+    """The coverage under segment ids, from each side's least id, greatest id, and set of ids modulo 32.
 
     Two blocks can share an id only if their ranges overlap, and their sets too. The ranges are exact for ids
     that rise along the row, and the sets serve for those that do not.
@@ -220,17 +225,17 @@ def of_ids(queries: Any, keys: Any) -> Coverage:
     return Coverage(some, (q_low == kv_high) & (kv_low == q_high))
 
 
-def _pool(table: Broadcast, window: tuple[int, ...], neutral: Any, combine: Any) -> jax.Array:
-    """One value for each block. The first axis is the call's batch, or 1."""
-    x, neutral = table.data, np.array(neutral, table.data.dtype)
+def _pool(operand: Broadcast, window: tuple[int, ...], neutral: Any, combine: Any) -> jax.Array:
+    """Reduces each `window` of the operand to one value. The first axis is the call's batch, or 1."""
+    x, neutral = operand.data, np.array(neutral, operand.data.dtype)
     window = tuple(map(min, window, x.shape))
     x = lax.pad(x, neutral, [(0, -size % step, 0) for size, step in zip(x.shape, window, strict=True)])
     x = x.reshape([n for size, step in zip(x.shape, window, strict=True) for n in (size // step, step)])
     x = lax.reduce(x, neutral, combine, (1, 3, 5, 7))
-    return x if len(x) == 1 else x[table.entry(jnp.arange(np.prod(table.batch)))]
+    return x if len(x) == 1 else x[operand.entry(jnp.arange(np.prod(operand.batch)))]
 
 
-def _with_block_before(verdict: jax.Array, combine: Any) -> jax.Array:
+def _with_block_before(covered: jax.Array, combine: Any) -> jax.Array:
     """A block of keys that is moved back by less than its size overlaps two of the old ones."""
-    padded = jnp.pad(verdict, [(0, 0)] * 3 + [(1, 1)], mode="edge")
+    padded = jnp.pad(covered, [(0, 0)] * 3 + [(1, 1)], mode="edge")
     return combine(padded[..., :-1], padded[..., 1:])

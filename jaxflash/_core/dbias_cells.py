@@ -1,8 +1,12 @@
-"""How the gradient of a bias is shared out, in both kernel sets.
+"""How the gradient of a bias is shared out among CTAs, in every kernel set.
 
 That gradient is dS, summed over every axis along which the bias is broadcast. A cell is one block of
-it. One program goes through the blocks of dS that fall on its cell, its members, and sums them in
+it. One CTA goes through the blocks of dS that fall on its cell, its members, and sums them in
 registers. So dS is never stored, nothing is added atomically, and every run gives the same bits.
+
+    blocks of scores   [batch, heads, q_blocks, kv_blocks]
+    cells    (_own)    [1,     heads, q_blocks, kv_blocks]    for a bias that the batch shares
+    members  (_shared) [batch, 1,     1,        1        ]
 """
 
 import dataclasses
@@ -45,11 +49,7 @@ class Cells:
     def partial_sums(self) -> jax.ShapeDtypeStruct:
         """What the kernel writes, `[planes, rows, columns]`. It has whole blocks of columns."""
         q_blocks, kv_blocks = self._own[-2:]
-        shape = (
-            self._planes,
-            least(q_blocks * self.height, self.q_rows),
-            kv_blocks * self.width,
-        )
+        shape = self._planes, least(q_blocks * self.height, self.q_rows), kv_blocks * self.width
         complete = self._parts == 1 and self.bias.data.shape[2:] == (self.q_rows, self.kv_rows)
         return jax.ShapeDtypeStruct(shape, self.bias.data.dtype if complete else jnp.float32)
 
@@ -87,9 +87,8 @@ class Cells:
     def _shared(self) -> tuple[int, ...]:
         batch = zip(self._blocks, self._entries, strict=False)
         rest = zip(self._blocks[-3:], self._own[-3:], strict=True)
-        return *(size // own for size, own in batch), *(
-            blocks if is_single(own) else 1 for blocks, own in rest
-        )
+        entries = (size // own for size, own in batch)
+        return *entries, *(blocks if is_single(own) else 1 for blocks, own in rest)
 
     @property
     def _entries(self) -> tuple[int, ...]:
@@ -105,7 +104,7 @@ class Cells:
 
 
 def gradient(partial_sums: Any, shape: tuple[int, ...], kv_rows: int) -> Any:
-    """Sums what is left to sum for a bias of this shape, which for a large one is nothing."""
+    """The gradient of a bias of this `shape`, from `Cells.partial_sums` in JAX or in PyTorch."""
     x = partial_sums.reshape(-1, *shape[:2], *partial_sums.shape[1:])[..., :kv_rows]
     axes = [axis for axis, size in enumerate((1, *shape)) if size < x.shape[axis]]
     return (x.sum(axes) if axes else x).reshape(shape)

@@ -49,6 +49,7 @@ class Seeds(NamedTuple):
 
 
 def keeps(query_words: jax.Array, key_words: jax.Array, rate: float) -> jax.Array:
+    """Whether each weight is kept: the product of its two words is above the `rate` quantile of int32."""
     return query_words * key_words > min(round(rate * 2**32), 2**32 - 1) - 2**31
 
 
@@ -83,7 +84,7 @@ def for_this_shard(key: Any, operands: Any, batch_ids: Any, head_ids: Any) -> ja
 
 
 def mask(key: Any, rate: float, batch_id: Any, head_id: Any, position: Any, key_index: Any) -> jax.Array:
-    """All of the above at once, for arrays that broadcast against each other."""
+    """`keeps` from the key and the ids, for arrays that broadcast against each other."""
     batch_id, head_id, position, key_index = (
         jnp.asarray(x, jnp.int32) for x in (batch_id, head_id, position, key_index)
     )

@@ -1,20 +1,21 @@
-"""Where the tokens of a checked `append_kv` go, what they become on the way, and the write."""
+"""`append_kv` in plain JAX: each new token's slot, its rotary embedding and quantisation, and the write."""
 
 import functools
 import math
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxflash._base.indices import INT32, to_int32
+from jaxflash._base.indices import INT32, Shaped, to_int32
 from jaxflash._core.paging import Paging
 from jaxflash._core.seqlens import FAR
 
 
 class Rotary(NamedTuple):
-    """Which columns turn together.
+    """Which columns rotary embedding turns together.
 
     Attributes:
         interleaved: whether pairs are neighbours. If not, one half of the columns pairs with the other.
@@ -43,31 +44,35 @@ class Layout(NamedTuple):
     rotary: Rotary
 
 
-class Places(NamedTuple):
-    """The integers that say where each new token goes. None means absent."""
+class Places[T](NamedTuple):
+    """The integers that say where each new token goes, as `append_kv` takes them. None means absent."""
 
-    page_table: Any = None
-    kv_lengths: Any = None
-    cu_seqlens_q: Any = None
-    kv_starts: Any = None
-    slots: Any = None
-    positions: Any = None
-
-
-class Tokens(NamedTuple):
-    """The new tokens, and all that changes them on their way into the cache."""
-
-    k: Any
-    v: Any
-    q: Any
-    cos: Any
-    sin: Any
-    k_descale: Any
-    v_descale: Any
-    places: Places
+    page_table: T | None = None  # [sequences, pages]
+    kv_lengths: T | None = None  # [sequences], with the new tokens.
+    cu_seqlens_q: T | None = None  # [sequences + 1]
+    kv_starts: T | None = None  # [sequences]
+    slots: T | None = None  # [*tokens], each `page * page_size + row`.
+    positions: T | None = None  # [*tokens], the rows of `cos` and `sin`.
 
 
-def capacity(page_table: Any, paging: Paging) -> int:
+class Tokens[T](NamedTuple):
+    """The new tokens, and all that changes them on their way into the cache.
+
+    `*tokens` is `[sequences, q_len]`, or one axis if they are packed. `T` is JAX's array or PyTorch's tensor,
+    and in a kernel a ref.
+    """
+
+    k: T  # [*tokens, kv_heads, dim]
+    v: T | None  # [*tokens, kv_heads, v_dim]
+    q: T | None  # [*tokens, heads, dim], to be rotated.
+    cos: T | None  # [positions, rotary_dim / 2]
+    sin: T | None
+    k_descale: T | None  # Broadcasts to [sequences, kv_heads].
+    v_descale: T | None
+    places: Places[T]
+
+
+def capacity(page_table: Shaped | None, paging: Paging) -> int:
     """How many keys a sequence can have. Without a page table, it has one page."""
     return min(paging.page_size * (1 if page_table is None else math.prod(page_table.shape[1:])), FAR)
 
@@ -76,7 +81,7 @@ def nothing_to_write(places: Places, shape: tuple[int, ...]) -> bool:
     return 0 in shape or (places.cu_seqlens_q is not None and len(places.cu_seqlens_q) == 1)
 
 
-def locate(xp: Any, places: Places, shape: tuple[int, ...]) -> tuple[Any, Any, Any, Any]:
+def locate(xp: ModuleType, places: Places, shape: tuple[int, ...]) -> tuple[Any, Any, Any, Any]:
     """For each token: its sequence, its index there or its slot, whether it is live, and its position.
 
     `xp` is NumPy on the host, and `jax.numpy` on the device.
@@ -106,7 +111,7 @@ def locate(xp: Any, places: Places, shape: tuple[int, ...]) -> tuple[Any, Any, A
     return sequence, index, live, xp.broadcast_to(to_int32(places.positions), shape).ravel()
 
 
-def prepare(layout: Layout, tokens: Tokens) -> tuple[jax.Array, jax.Array, Any, Any]:
+def prepare(layout: Layout, tokens: Tokens[jax.Array]) -> tuple[jax.Array, jax.Array, Any, Any]:
     """Each token's slot, or -1 to skip it, its key and value as the cache will hold them, and the queries."""
     paging, places, shape = layout.paging, tokens.places, tokens.k.shape[:-2]
     k, v, q = jax.tree.map(lambda x: jax.lax.collapse(x, 0, x.ndim - 2), tokens[:3])
@@ -123,11 +128,11 @@ def prepare(layout: Layout, tokens: Tokens) -> tuple[jax.Array, jax.Array, Any, 
         slot, live = paging.row(page, index), live & (index < room)
     live &= (slot >= 0) & (slot < paging.pages * paging.page_size)
 
-    if tokens.cos is not None:
+    if tokens.cos is not None and tokens.sin is not None:
         has_angle = (position >= 0) & (position < len(tokens.cos))
         cos, sin = (x[jnp.where(has_angle, position, 0)] for x in (tokens.cos, tokens.sin))
         k, live = layout.rotary.turn(k, cos, sin), live & has_angle
-        if q is not None:
+        if tokens.q is not None:
             turned = layout.rotary.turn(q, cos, sin).astype(q.dtype)
             q = jnp.where(has_angle[:, None, None], turned, q).reshape(tokens.q.shape)
     k = _quantise(k, tokens.k_descale, sequence, layout.dtype)
@@ -135,7 +140,7 @@ def prepare(layout: Layout, tokens: Tokens) -> tuple[jax.Array, jax.Array, Any, 
     return jnp.where(live, slot, -1), k, v, q
 
 
-def _quantise(x: jax.Array, descale: Any, sequence: jax.Array, dtype: np.dtype) -> jax.Array:
+def _quantise(x: jax.Array, descale: jax.Array | None, sequence: jax.Array, dtype: np.dtype) -> jax.Array:
     finite = jnp.isfinite(x)
     if descale is not None:
         descale = jnp.atleast_2d(descale).astype(jnp.float32)
@@ -150,7 +155,9 @@ def _quantise(x: jax.Array, descale: Any, sequence: jax.Array, dtype: np.dtype) 
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def append(layout: Layout, k_pages: jax.Array, v_pages: Any, tokens: Tokens) -> tuple[Any, Any, Any]:
+def append(
+    layout: Layout, k_pages: jax.Array, v_pages: Any, tokens: Tokens[jax.Array]
+) -> tuple[Any, Any, Any]:
     slot, k, v, q = prepare(layout, tokens)
     if layout.paging.fused:
         return _write(_write(k_pages, (0,), slot, k), (1,), slot, v), None, q

@@ -1,4 +1,4 @@
-"""Keys that a table marks as padding: by a negative segment id, or in a mask that has no query axis.
+"""Keys that a broadcast operand marks as padding: a negative segment id, or a mask with no query axis.
 
 They may hold NaN, which even a weight of 0 would let through. So kernels load them as zeros. A block with
 such a key is always a masked one, and the others do not look.
@@ -28,9 +28,9 @@ def tables_pad_keys(extras: Extras) -> bool:
 def keys_exist(
     extras: Extras, batch: Index, kv_head: Index, group: int, read: Callable[[Any, Index, Index], jax.Array]
 ) -> jax.Array:
-    """Which of some keys are no padding. `read(data, entry, head)` gives a table's values for them.
+    """Which keys of a block are not padding. `read(data, entry, head)` gives an operand's values for them.
 
-    A key that any head of its `group` sees is none.
+    A key exists if any head of its GQA `group` sees it.
     """
     ids, mask = extras.kv_segment_ids, _mask_of_keys(extras)
     exist: Any = True if ids is None else read(ids.data, *ids.plane(batch, 0)) >= 0

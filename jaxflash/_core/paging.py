@@ -1,4 +1,9 @@
-"""How a paged cache is addressed. Kernels see it as `[rows, kv_heads, dim]`, page after page."""
+"""How a paged KV cache is addressed (PagedAttention, Kwon et al. 2023, arXiv:2309.06180).
+
+Kernels see it as `[rows, kv_heads, dim]`, page after page, and key `j` of a sequence lies at
+
+    row = page_table[sequence, j // page_size] * page_size + j % page_size
+"""
 
 from typing import NamedTuple
 
@@ -12,9 +17,9 @@ class Paging(NamedTuple):
     """What is static about a paged call. Its queries are packed, and it has no `cu_seqlens_k`.
 
     Attributes:
-        pages: how many a page table may name.
+        pages: how many the cache has.
         fused: whether k and v are one array, whose second half holds the values.
-        v_dim: how many leading columns of v are the values. In latent attention v is k.
+        v_dim: how many leading columns of v are the values. In MLA v is k.
         q_len: how many queries each sequence has, if that is static.
         strides: how many rows apart pages and their keys lie, unless they follow each other.
     """
@@ -36,7 +41,7 @@ class Paging(NamedTuple):
         return divide(key, self.page_size)[0]
 
     def row(self, page: Index, key: Index) -> jax.Array:
-        """Where a key lies, or -1 if there is no such page. The key is then hidden."""
+        """A key's row of the cache, or -1 if there is no such page. The key is then hidden."""
         page_stride, key_stride = self.strides or (self.page_size, 1)
         row = page * page_stride + divide(key, self.page_size)[1] * key_stride
         return jnp.where((page >= 0) & (page < self.pages), row, -1)

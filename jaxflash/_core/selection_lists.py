@@ -1,11 +1,14 @@
 """The blocks of keys that each query has chosen, in the two forms that kernels read.
 
-Both are made in plain JAX, for either kernel set. `selected` goes from a query to its blocks, and
+Both are made in plain JAX, for every kernel set. `selected` goes from a query to its blocks, and
 `Choosers` from a block to its queries. Offsets must be `tidy`, so that every row has one owner.
+
+    selected   query 0: 0    query 1: 0 1    query 2: 1
+    Choosers   queries = 0 1 | 1 2    starts = 0 2 4
 """
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -31,8 +34,8 @@ class Choosers(NamedTuple):
             first token. What follows the last list means nothing.
     """
 
-    starts: Any
-    queries: Any
+    starts: jax.Array
+    queries: jax.Array
 
 
 class Owners(NamedTuple):
@@ -119,7 +122,7 @@ def choosers(spec: Spec, extras: Extras, kv_rows: int) -> Choosers:
         )
         own_list += first_list[..., None, None]
 
-    # One flat sort, since a batched one would give each head a single multiprocessor. Unused choices get
+    # One flat sort, since a batched one would give each head a single SM. Unused choices get
     # a last list in each head, so every head keeps its share of the result. Narrow keys halve the passes.
     shape = batch, kv_heads, lists + 1
     key_type = jnp.uint16 if math.prod(shape) <= 1 << 16 else jnp.uint32

@@ -1,6 +1,6 @@
 """Where a sequence lies in memory, and which of its keys each query sees.
 
-Both kernel sets read lengths and build masks through this module alone. It runs inside kernels, on
+Every kernel set reads lengths and builds masks through this module alone. It runs inside kernels, on
 scalars read from refs, and clamps every one of them: no value can lead outside the arrays.
 """
 
@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxflash._base.dynamic_size import is_single
-from jaxflash._base.indices import Index
+from jaxflash._base.indices import Index, Readable, Shaped
 from jaxflash._core.spec import Extras, Spec
 
 FAR = 1 << 29  # Offsets and windows are clamped to this, so that sums of them fit an int32.
@@ -21,6 +21,9 @@ class Rows(NamedTuple):
 
     It owns `count` rows from row `first` of the array. Counted from there, those in
     `start <= i < stop` exist. The others are padding: never read, and 0 in every result.
+
+        first + 0        start          stop         count
+              |  padding  |  existing  |  padding  |
     """
 
     first: Index
@@ -67,7 +70,7 @@ def entry(ref: Any, *index: Index) -> jax.Array:
     return ref[broadcast_index(ref, *index)]
 
 
-def broadcast_index(ref: Any, *index: Index) -> tuple[Index, ...]:
+def broadcast_index(ref: Shaped, *index: Index) -> tuple[Index, ...]:
     return tuple(0 if is_single(size) else i for i, size in zip(index, ref.shape, strict=False))
 
 
@@ -76,7 +79,7 @@ def read_scale(spec: Spec, extras: Extras, batch: Index) -> Any:
     return spec.scale if extras.scale is None else entry(extras.scale, batch)
 
 
-def owned_rows(offsets: Any, batch: Index, index: Index, rows: Index) -> tuple[Index, Index]:
+def owned_rows(offsets: Readable | None, batch: Index, index: Index, rows: Index) -> tuple[Index, Index]:
     """The first row and the row count of sequence `index`, in an array of `rows` rows.
 
     In a packed array, -1 stands for the spare rows before the first sequence and `sequences` for
@@ -100,7 +103,7 @@ def read_sequence(
     """
     column = jnp.clip(index, 0, extras.sequences - 1) if extras.packed else 0
 
-    def side(offsets: Any, rows: Index, starts: Any, lengths: Any) -> Rows:
+    def side(offsets: Readable | None, rows: Index, starts: Any, lengths: Any) -> Rows:
         first, count = owned_rows(offsets, batch, index, rows)
         stop = count if lengths is None else jnp.clip(entry(lengths, batch, column), 0, count)
         if extras.packed:

@@ -1,4 +1,7 @@
-"""The steps of an online softmax that both kernel sets share.
+"""Online softmax (Milakov and Gimelshein 2018, arXiv:1805.02867), as every kernel set traces it.
+
+    new_max = max(row_max, rowmax(S));  P = exp(S - new_max);  rescale = exp(row_max - new_max)
+    row_sum = row_sum * rescale + rowsum(P);  O = O * rescale + P V
 
 A weight is `exp(score * factor - shift)`, in one multiply-add that never rounds the product. The shift is a
 rounded maximum, so the best key's exponent is that rounding's error: nothing for ordinary scores, but 512 for
@@ -23,7 +26,7 @@ _TOO_COARSE = 2.0**20  # From here on an lse by itself would leave the weights w
 
 
 def across(column: jax.Array, like: jax.Array) -> jax.Array:
-    """Repeats one value a row across the columns of a tile."""
+    """Broadcasts a vector `[rows]` to a tile `[rows, columns]`."""
     return lax.broadcast_in_dim(column, like.shape, [0])
 
 
@@ -33,7 +36,7 @@ def finite(row_max: jax.Array) -> jax.Array:
 
 
 def split_shift(shift: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """A finite shift as an origin and a rest, of which one is 0."""
+    """`(origin, rest)`: a finite shift is the origin if beyond `LARGE`, else the rest. The other is 0."""
     is_large = jnp.abs(shift) > LARGE
     return jnp.where(is_large, shift, 0.0), jnp.where(is_large, 0.0, shift)
 
@@ -46,8 +49,8 @@ def from_origin(scores: jax.Array, origin: jax.Array) -> jax.Array:
 class SoftmaxStats(NamedTuple):
     """Each row's sum of `exp(score)`, as `row_sum * exp(row_max)` in the base of a kernel."""
 
-    row_max: Any
-    row_sum: Any
+    row_max: jax.Array
+    row_sum: jax.Array
 
 
 class Base(NamedTuple):
@@ -60,21 +63,19 @@ class Base(NamedTuple):
     def advance(
         self, scores: jax.Array, row_max: jax.Array, factor: Any = 1.0
     ) -> tuple[jax.Array, jax.Array, jax.Array]:
-        """Takes in a tile of scores, with -inf for hidden keys, given each row's maximum so far.
+        """One step: from scores `[rows, keys]`, with -inf for hidden keys, to `(p, row_max, rescale)`.
 
-        A positive `factor` on the scores is best given here, where it costs no instruction.
-
-        Returns the unnormalised weights, the new maximum, and the factor by which everything that was
-        accumulated under the old maximum shrinks.
+        `p` is unnormalised, and `rescale` is the factor on all that was summed under the old `row_max`. A
+        positive `factor` on the scores is best given here, where it costs no instruction.
         """
         new_max = jnp.maximum(row_max, scores.max(axis=1) * factor)
         origin, rest = (across(x, scores) for x in split_shift(finite(new_max)))
         return self.exp(scores * factor - rest - origin), new_max, self.exp(row_max - finite(new_max))
 
     def conclude(
-        self, row_max: jax.Array, row_sum: jax.Array, sink: Any = None
+        self, row_max: jax.Array, row_sum: jax.Array, sink: jax.Array | None = None
     ) -> tuple[jax.Array, SoftmaxStats]:
-        """The factor that normalises each row, or 0 if it has no key or sink, and its sum with the sink."""
+        """The epilogue: the factor that normalises each row of O (0 if empty), and stats with the sink."""
         rescale: Any = 1.0
         if sink is not None:
             old_max, row_max = row_max, jnp.maximum(row_max, sink * self.unit)
@@ -125,18 +126,18 @@ def backward_shift(
 
 @functools.partial(jax.jit, static_argnums=1)
 def merge(parts: list[tuple[jax.Array, jax.Array]], out_dtype: np.dtype) -> tuple[jax.Array, jax.Array]:
-    """The `(out, lse)` over all the keys of the parts. A row whose lse is infinite has no weight."""
+    """One `(out, lse)` from attention over separate keys. A row whose lse is infinite has no weight."""
     wide = jnp.result_type(jnp.float32, *jax.tree.leaves(parts))
     parts = jax.tree.map(lambda x: x.astype(wide), parts)
     # flash-attn marks a row without keys by +inf.
     parts = [(out, jnp.where(lse == jnp.inf, -jnp.inf, lse)) for out, lse in parts]
-    highest = jax.lax.stop_gradient(functools.reduce(jnp.maximum, (lse for _, lse in parts)))
-    total, weighted = jnp.zeros_like(highest), jnp.zeros_like(parts[0][0])
+    row_max = jax.lax.stop_gradient(functools.reduce(jnp.maximum, (lse for _, lse in parts)))
+    row_sum, weighted = jnp.zeros_like(row_max), jnp.zeros_like(parts[0][0])
     for out, lse in parts:
         # The inner selections keep NaN out of the gradients.
         empty = lse == -jnp.inf
-        weight = jnp.where(empty, 0, jnp.exp(jnp.where(empty, 0, lse - highest)))
-        total += weight
+        weight = jnp.where(empty, 0, jnp.exp(jnp.where(empty, 0, lse - row_max)))
+        row_sum += weight
         weighted += weight[..., None] * jnp.where(empty[..., None], 0, out)
-    total = jnp.where(highest == -jnp.inf, 1, total)
-    return (weighted / total[..., None]).astype(out_dtype), highest + jnp.log(total)
+    row_sum = jnp.where(row_max == -jnp.inf, 1, row_sum)
+    return (weighted / row_sum[..., None]).astype(out_dtype), row_max + jnp.log(row_sum)

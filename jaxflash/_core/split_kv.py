@@ -1,40 +1,39 @@
-"""Into how many parts each sequence's keys are cut, when few queries would leave the GPU idle.
+"""Split-KV (Flash-Decoding): into how many splits a sequence's keys are cut, when few queries leave SMs idle.
 
-A tile holds rows of one KV head: its whole group of heads for one token, then for the next. Each part of
-its keys gives a partial result, normalised and in fp32, and a last kernel merges those. Partial results
-lie sequence after sequence, and within one as `[splits, tokens, heads]`. The first part carries the sink.
+A tile's rows are a packed GQA group: all the heads of one KV head for one token, then for the next. Each
+split gives a partial result, normalised and in fp32, and the combine kernel merges those. Partial results
+lie sequence after sequence, and within one as `[splits, tokens, heads]`. The first split carries the sink.
 
-Every method works on each element alone, so a kernel set may take many sequences at once. The running
-sums between them are left to it.
+Every method is elementwise, so a kernel set may take many sequences at once. Prefix sums are left to it.
 """
 
 import dataclasses
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from jaxflash._base.dynamic_size import greatest, is_single, least
-from jaxflash._base.indices import Index, ceil_divide, divide
+from jaxflash._base.indices import Index, Shaped, ceil_divide, divide
 from jaxflash._core.seqlens import FAR, Sequence, entry, read_sequence
 from jaxflash._core.spec import Extras, Spec
 
 MOST_SPLITS = 128
 _ROWS = 128  # Of a tile, for the estimate of work.
-_MOST_WAVES = 8  # All the work is cut into no more parts than this for each processor.
-_FEWEST_KEYS = 256, 1024  # A part's least size, if processors are idle and if they are not.
-# With `batch_invariant`, the least size of a part, and the room for each sequence's partial results.
+_MOST_WAVES = 8  # All the work is cut into no more splits than this for each SM.
+_FEWEST_KEYS = 256, 1024  # A split's least size, if SMs are idle and if they are not.
+# With `batch_invariant`, the least size of a split, and the room for each sequence's partial results.
 _INVARIANT_KEYS, _INVARIANT_ROWS = 1024, 1024
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Splitting:
-    """The sizes of a call, and how many `num_sms` share it.
+    """The sizes of a call, the SMs that share it, and from those the policy for splitting its keys.
 
     Attributes:
-        kv_rows: the room for a row's keys.
-        partial_rows: the room for partial results. It is enough for any lengths, unless a plan asks for more.
+        kv_rows: the most keys that a sequence can have.
+        most_splits: the most splits that a sequence can get.
+        partial_rows: the rows of the buffer for partial results. Only a plan can ask for more.
     """
 
     spec: Spec
@@ -49,12 +48,11 @@ class Splitting:
     partial_rows: int = 0
 
     @staticmethod
-    def of(spec: Spec, q: Any, k: Any, extras: Extras, num_sms: int) -> "Splitting":
+    def of(spec: Spec, q: Shaped, k: Shaped, extras: Extras, num_sms: int) -> "Splitting":
         kv_rows = k.shape[1] if spec.paging is None else extras.page_table.shape[-1] * spec.paging.page_size
         batch, q_rows, heads, _ = q.shape
-        return Splitting(
-            spec, extras, batch, q_rows, heads, least(kv_rows, FAR), k.shape[2], num_sms
-        ).with_room()
+        sizes = batch, q_rows, heads, least(kv_rows, FAR), k.shape[2]
+        return Splitting(spec, extras, *sizes, num_sms).with_room()
 
     @property
     def group(self) -> int:
@@ -62,7 +60,7 @@ class Splitting:
 
     @property
     def applies(self) -> bool:
-        """Whether a forward goes this way. A dense or packed one must have few queries and many keys."""
+        """Whether the forward is the split-KV kernel: if paged, or with few queries and many keys."""
         if self.spec.paging is not None:
             return True
         if self.extras.hides_by_tables or self.extras.bias is not None or self.spec.dropout_rate:
@@ -73,11 +71,11 @@ class Splitting:
 
     @property
     def most_rows(self) -> int:
-        """That a sequence may have for one KV head."""
+        """The most rows (queries times the GQA group) that a sequence has for one KV head."""
         return self.group * ((self.spec.paging and self.spec.paging.q_len) or self.q_rows)
 
     def with_room(self) -> "Splitting":
-        """Fills in the last two fields."""
+        """A copy with `most_splits` and `partial_rows` worked out."""
         spec, rows = self.spec, self.batch * self.q_rows * self.heads
         if spec.num_splits is not None:
             splits, most = spec.num_splits, FAR
@@ -101,26 +99,26 @@ class Splitting:
         return self.extras.sequences + 2 * self.extras.packed
 
     def sequence(self, number: Index) -> tuple[Index, Sequence]:
-        """Its batch entry, and the sequence."""
+        """The batch entry and the `Sequence` of a number below `count`."""
         batch, index = divide(number, self._per_entry)
         index = index - 1 if self.extras.packed else 0
         return batch, read_sequence(self.spec, self.extras, batch, index, self.q_rows, self.kv_rows)
 
     def work(self, sequence: Sequence) -> jax.Array:
-        """Its tiles times their keys, as a float."""
+        """A sequence's tiles times their keys, as a float."""
         tiles = ceil_divide(sequence.q.stop * self.group, _ROWS) * self.kv_heads
         return tiles.astype(jnp.float32) * _keys(sequence).astype(jnp.float32)
 
     @property
     def weighs_work(self) -> bool:
-        """Whether `splits` looks at its last two arguments."""
+        """Whether `splits` reads `remaining` and `total`."""
         settled = self.spec.num_splits is not None or self.spec.batch_invariant or is_single(self.most_splits)
         return not settled and self.extras.splits is None
 
-    def splits(self, batch: Index, sequence: Sequence, remaining: Any, total: Any) -> jax.Array:
-        """Given the `work` of the sequences from this one on, and of all.
+    def splits(self, batch: Index, sequence: Sequence, remaining: jax.Array, total: jax.Array) -> jax.Array:
+        """How many splits a sequence gets. `remaining` is the `work` from it on, and `total` that of all.
 
-        A part is a processor's share of what remains. So parts shrink, and all processors finish together.
+        A split is one SM's share of what remains. So splits shrink, and all SMs finish together.
         """
         keys, rows = _keys(sequence), jnp.maximum(sequence.q.count * self.heads, 1)
         if self.weighs_work:
@@ -137,7 +135,7 @@ class Splitting:
         return jnp.maximum(jnp.minimum(splits, jnp.minimum(room, self.most_splits)), 1)
 
     def partials(self, sequence: Sequence, splits: Index) -> jax.Array:
-        """How many rows of partial results it takes."""
+        """How many rows of partial results a sequence takes."""
         return jnp.where(splits > 1, splits * sequence.q.count * self.heads, 0)
 
     def granted(self, sequence: Sequence, splits: Index, first_partial: Index) -> jax.Array:
@@ -147,23 +145,23 @@ class Splitting:
 
 
 def _keys(sequence: Sequence) -> jax.Array:
-    """How many lie between the first and the last that its queries see."""
+    """How many keys lie from the first to the last that a sequence's queries see."""
     begin, end = sequence.keys_seen(0)[0], sequence.keys_seen(sequence.q.stop - 1)[1]
     return jnp.where(sequence.q.stop > 0, jnp.maximum(end - begin, 0), 0)
 
 
 def narrowed(
-    sequence: Sequence, first: Index, last: Index, part: Index, splits: Index, block: int
+    sequence: Sequence, first: Index, last: Index, split: Index, splits: Index, block: int
 ) -> Sequence:
-    """With only one part of the keys that the queries `first <= i <= last` see, in whole blocks if it can."""
+    """The sequence with only one split of the keys that its queries `first <= i <= last` see."""
     begin, end = sequence.keys_seen(first)[0], sequence.keys_seen(last)[1]
     start, stop = (
-        begin + block * n for n in share(ceil_divide(jnp.maximum(end - begin, 0), block), part, splits)
+        begin + block * n for n in share(ceil_divide(jnp.maximum(end - begin, 0), block), split, splits)
     )
     return sequence._replace(kv=sequence.kv._replace(start=start, stop=jnp.minimum(stop, end)))
 
 
-def share(blocks: Index, part: Index, splits: Index) -> tuple[Index, Index]:
-    """Which of so many blocks a part takes: `begin <= i < end`."""
+def share(blocks: Index, split: Index, splits: Index) -> tuple[Index, Index]:
+    """The blocks `begin <= i < end` of a split. Seven blocks in three splits are 0 1 2 | 3 4 | 5 6."""
     each, spare = divide(blocks, splits)
-    return part * each + jnp.minimum(part, spare), (part + 1) * each + jnp.minimum(part + 1, spare)
+    return split * each + jnp.minimum(split, spare), (split + 1) * each + jnp.minimum(split + 1, spare)

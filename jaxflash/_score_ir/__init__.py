@@ -3,10 +3,9 @@
 | Module | Job |
 |---|---|
 | `graph.py` | the nodes, and how to evaluate them |
-| `tracing.py`, `indexing.py`, `rewrites.py` | from a JAX function to a graph and the arrays that it reads |
+| `from_jaxpr.py`, `indexing.py`, `rewrites.py` | from a JAX function to a graph and its arrays |
 | `recursion.py` | walks along chains of any length |
-| `extents.py` | how far the arrays of ready-made masks reach |
 | `derivatives.py` | a graph's derivative, as another graph |
 | `on_tiles.py` | a graph inside a kernel |
-| `bounds.py` | which blocks a mask leaves empty, and which full |
+| `intervals.py` | which blocks a mask leaves empty, and which full |
 """

@@ -66,7 +66,7 @@ batching.primitive_batchers[_within] = lambda xs, axes, *, extent: (within(xs[0]
 
 
 def within(index: Any, extent: Extent) -> Any:
-    """The index itself. In a graph, an argument becomes an alias whose `detail` is the extent."""
+    """Marks an index as reaching `extent`, for a call to check. In a graph it becomes an alias."""
     return _within.bind(index, extent=extent)
 
 
@@ -103,7 +103,7 @@ def trace(name: str, function: Callable[..., Any], arguments: Sequence[Node]) ->
 
 
 def inline(function: Callable[..., Any], *operands: Node) -> Node:
-    """The same for a function of our own, which reads no array."""
+    """The graph of a function of our own, which reads no array."""
     return trace("A derivative", function, operands)[0]
 
 

@@ -44,15 +44,15 @@ class Node:
     inputs: tuple["Node", ...]
     dtype: np.dtype
     detail: Any
-    arguments: frozenset[str]  # Those that it depends on.
+    arguments: frozenset[str]  # The function's arguments on which it depends.
 
     @property
     def value(self) -> Any:
-        """That of a constant, or else None."""
+        """A constant's value, or else None."""
         return np.frombuffer(self.detail, self.dtype)[0] if self.op == "constant" else None
 
     def nodes(self) -> list["Node"]:
-        """It and all that it or its derivative needs."""
+        """This node, and all that it or its derivative depends on."""
         found, waiting = {}, [self]
         while waiting:
             if (node := waiting.pop()) not in found:

@@ -43,7 +43,10 @@ class Run(NamedTuple):
 
 
 class Blocks(NamedTuple):
-    """Their arrays have one rank, and broadcast together. `entry` is that of the batch of the `Broadcast`s."""
+    """Blocks of scores, as arrays of one rank that broadcast together.
+
+    `batch` and `head` are the function's arguments. `entry` is the batch index at which its arrays are read.
+    """
 
     entry: Any
     batch: Any
@@ -59,15 +62,15 @@ class _Range(NamedTuple):
 
 
 def everywhere(node: Node, arrays: Sequence[Broadcast], entry: Any, known: Mapping[Node, Any]) -> jax.Array:
-    """A node, for arguments that broadcast together."""
+    """A node's values, for arguments in `known` that broadcast together."""
     return jnp.asarray(evaluate(node, dict(known), functools.partial(_compute, arrays, entry)))
 
 
 def _compute(arrays: Sequence[Broadcast], entry: Any, node: Node, *inputs: Any) -> Any:
     if node.op != "read":
         return run(node, *jnp.broadcast_arrays(*inputs))
-    table = arrays[node.detail]
-    found = table.data.at[table.entry(entry), inputs[0]].get(mode="clip", wrap_negative_indices=False)
+    operand = arrays[node.detail]
+    found = operand.data.at[operand.entry(entry), inputs[0]].get(mode="clip", wrap_negative_indices=False)
     return found.astype(node.dtype)
 
 
@@ -83,12 +86,8 @@ def classify(
     kinds = some.astype(jnp.int8) + every.astype(jnp.int8)
     kinds = kinds.reshape(kinds.shape or (1,) * blocks.entry.ndim)
     if bounds.gave_up or (exact and mask.arguments & _SIDES):
-        varying = {
-            "batch": blocks.batch,
-            "head": blocks.head,
-            "q": blocks.queries.first,
-            "kv": blocks.keys.first,
-        }
+        _, batch, head, queries, keys = blocks
+        varying = {"batch": batch, "head": head, "q": queries.first, "kv": keys.first}
         shape = np.broadcast_shapes(kinds.shape, wanted.shape, *(varying[x].shape for x in mask.arguments))
         kinds = _settle(mask, arrays, blocks, jnp.broadcast_to(jnp.where(wanted, kinds, EMPTY), shape))
     return kinds
@@ -122,6 +121,7 @@ class _Bounds:
         return _unless(functools.reduce(jnp.logical_or, (x.low != x.high for x in inputs)), value, value)
 
     def _pooled(self, node: Node) -> _Range:
+        """The exact range of a node that depends on one side only, from its value at every position."""
         entry, batch, head, queries, keys = self.blocks
         side = {Q: queries.positions} if "q" in node.arguments else {KV: keys.positions}
         known = {BATCH: batch[..., None], HEAD: head[..., None], **side}
@@ -173,14 +173,9 @@ def _selection(_: Node, which: _Range, x: _Range, y: _Range) -> _Range:
 
 
 def _unless(unknown: jax.Array, low: jax.Array, high: jax.Array) -> _Range:
+    """The range from `low` to `high`, or the dtype's whole range where it is `unknown`."""
     dtype = low.dtype
-    ends = (
-        (0, 1)
-        if dtype == BOOL
-        else (-np.inf, np.inf)
-        if dtype == FLOAT
-        else (np.iinfo(dtype).min, np.iinfo(dtype).max)
-    )
+    ends = {BOOL: (0, 1), FLOAT: (-np.inf, np.inf)}.get(dtype) or (np.iinfo(dtype).min, np.iinfo(dtype).max)
     return _Range(*(jnp.where(unknown, dtype.type(end), x) for end, x in zip(ends, (low, high), strict=True)))
 
 

@@ -16,6 +16,8 @@ TILE = (0, 1)
 
 
 class Part(NamedTuple):
+    """A node's value on a tile: a scalar, a vector or the whole tile, by the `axes` along which it varies."""
+
     array: Any
     axes: Axes = ()
 
@@ -67,8 +69,8 @@ class OnTile:
         operands = [x.over(axes, self.shape) for x in inputs]
         if node.op != "read":
             return Part(self.tools.run(axes, node, *operands), axes)
-        table = self.arrays[node.detail]
-        found = self.tools.read(table.data, table.entry(self.batch), operands[0], axes)
+        operand = self.arrays[node.detail]
+        found = self.tools.read(operand.data, operand.entry(self.batch), operands[0], axes)
         return Part(
             found != 0 if node.dtype == BOOL and found.dtype != BOOL else found.astype(node.dtype), axes
         )

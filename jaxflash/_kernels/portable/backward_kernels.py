@@ -1,17 +1,19 @@
-"""The backward pass, as one kernel for dQ and one for dK and dV.
+"""The backward of FlashAttention-2 (Dao 2023, arXiv:2307.08691), as a dQ kernel and a dKV kernel.
 
-With the weights `P = exp(S - lse)` and `delta = rowsum(dO * O) - d_lse`:
+    dQ, for each block of queries:   delta = rowsum(dO * O) - d_lse
+        for each block of keys:      P = exp(S - lse);  dS = P * (dO V^T - delta);  dQ += scale dS K
+    dKV, for each block of keys:
+        for each head of the GQA group, and each block of queries:
+                                     P and dS again;  dK += scale dS^T Q;  dV += P^T dO
 
-    dS = P * (dO V^T - delta)      dQ = scale dS K      dK = scale dS^T Q      dV = P^T dO
-
-Both kernels rebuild P and dS. That costs seven products where five would do, but each gradient is
-summed in one program's registers: no atomics, no fp32 copy of dQ, and the same bits on every run. Only
-the gradients of a score function's arrays are added atomically.
+That is seven matmuls where a fused backward has five, but each gradient is summed in one CTA's registers:
+no atomics, no fp32 copy of dQ, and the same bits on every run. Only the gradients of a score function's
+arrays are added atomically.
 
 In 16 bits, delta comes from a rounded O. Its error reaches dQ times `P K`, which is large when the keys share
 a mean. So the dQ kernel also makes `P K`, finds that error from each row's sum of dS, and takes it out.
 
-The interpreter runs one program at a time, so there the dQ kernel adds up dK and dV as it goes.
+The interpreter runs one CTA at a time, so there the dQ kernel adds up dK and dV as it goes.
 """
 
 import functools
@@ -24,30 +26,23 @@ from jax import lax
 from jaxflash._base.indices import Index
 from jaxflash._core import softmax
 from jaxflash._core.block_lists import BlockLists
+from jaxflash._core.options import traits
 from jaxflash._core.scores import read_sink
 from jaxflash._core.spec import Extras, Gradients, Saved, Spec
-from jaxflash._kernels.portable.dbias import bias_pass
-from jaxflash._kernels.portable.dots import pairwise, weighted_sum
-from jaxflash._kernels.portable.memory import Block, Tensor, launch
-from jaxflash._kernels.portable.operands import Operands, RowTerms
-from jaxflash._kernels.portable.scheduler import grid_over, in_order, lists_for, this_program
+from jaxflash._kernels.portable.dbias import bias_gradient
+from jaxflash._kernels.portable.memory import Block, Grid, Tensor
+from jaxflash._kernels.portable.scheduler import grid_over, in_order, lists_for, this_work_tile
+from jaxflash._kernels.portable.tile_ops import KeyGradients, Operands, RowTerms, dot, dot_transposed
 from jaxflash._kernels.portable.tuning import Tiles, choose_tiles
 
-type _Pair = tuple[jax.Array, jax.Array]
 
-
-class _Sums(NamedTuple):
-    """For each query. `row_sum` is that of dS, and `mean_key` is `P K`."""
+class _DqAccumulators(NamedTuple):
+    """`dq` and `mean_key = P K` are `[queries, dim]`. `d_slope` and `ds_sum = rowsum(dS)` are `[queries]`."""
 
     dq: jax.Array
     d_slope: jax.Array
-    stats: Any = None
+    ds_sum: Any = None  # These two only where delta's rounding is corrected.
     mean_key: Any = None
-
-
-class _KeyGradients[T](NamedTuple):
-    dk: T
-    dv: T
 
 
 def _dq_kernel(
@@ -58,17 +53,17 @@ def _dq_kernel(
     lists: BlockLists | None,
     operands: Operands[Tensor],
     saved: Saved,
-    sums: _KeyGradients[Tensor] | None,
+    sums: tuple[Tensor, Tensor] | None,
     terms: RowTerms[Tensor],
     dq: Tensor,
     d_slopes: Tensor | None,
     d_arrays: dict[int, Tensor],
 ) -> None:
     q, k, v, d_out = operands
-    program = this_program(spec, extras, lists, tiles, q.shape[1], k.shape[1])
-    batch, queries, head = here = program.batch, program.held, program.head
+    work = this_work_tile(spec, extras, lists, tiles, q.shape[1], k.shape[1])
+    batch, queries, head = here = work.batch, work.held, work.head
     group = q.shape[2] // k.shape[2]
-    scorer, kv_head = program.scorer(head), lax.div(head, jnp.int32(group))
+    scorer, kv_head = work.scorer(head), lax.div(head, jnp.int32(group))
     lse = jnp.where(queries.exists, saved.lse.load(*here), -jnp.inf)
     # A row without keys may hold NaN, as may its gradients, and a weight of 0 would not stop that.
     live = batch, queries.only(lse != -jnp.inf), head
@@ -82,42 +77,39 @@ def _dq_kernel(
         lambda x, y: x.store(batch, head, queries, tile=y), terms, RowTerms(shift, minus_delta, origin)
     )
 
-    def visit(keys: Block, acc: _Sums) -> _Sums:
-        k_tile, v_tile = (
-            x.load(batch, program.without_padding(keys, kv_head, group), kv_head) for x in (k, v)
-        )
-        tile, scores = program.score(scorer, head, keys, pairwise(spec, q_tile, k_tile))
-        weights = program.weights(scores, shift, origin)
-        d_scores = tile.d_scores(weights, pairwise(spec, d_out_tile, v_tile), minus_delta[:, None])
-        for array, index, values in scores.to_arrays(d_scores, spec.learned_arrays) if d_arrays else ():
+    def visit(keys: Block, acc: _DqAccumulators) -> _DqAccumulators:
+        k_tile, v_tile = (x.load(batch, work.without_padding(keys, kv_head, group), kv_head) for x in (k, v))
+        tile, scores = work.score(scorer, head, keys, dot_transposed(spec, q_tile, k_tile))
+        p = work.weights(scores, shift, origin)
+        ds = tile.d_scores(p, dot_transposed(spec, d_out_tile, v_tile), minus_delta[:, None])
+        for array, index, values in scores.to_arrays(ds, spec.learned_arrays) if d_arrays else ():
             values = values.sum(tuple(axis for axis in (0, 1) if axis not in index.axes))
             d_arrays[array].add_at(extras.score_arrays[array].entry(batch), index.array, values)
         unchanged = scores.tanh is None and scores.is_unmodified
         if corrects:  # Where dS goes into the product as it is, its rounding is taken out too.
-            summed = d_scores.astype(k_tile.dtype) if unchanged else d_scores
+            summed = ds.astype(k_tile.dtype) if unchanged else ds
             acc = acc._replace(
-                stats=acc.stats + summed.sum(1, jnp.float32),
-                mean_key=acc.mean_key + weighted_sum(spec, scores.to_qk(weights), k_tile),
+                ds_sum=acc.ds_sum + summed.sum(1, jnp.float32),
+                mean_key=acc.mean_key + dot(spec, scores.to_qk(p), k_tile),
             )
-        d_scores = scores.through_function(d_scores)
-        d_products = scores.through_transforms(d_scores)
+        ds = scores.through_function(ds)
+        d_qk = scores.through_transforms(ds)
         if sums is not None:
-            sums.dk.add(batch, keys, kv_head, tile=weighted_sum(spec, d_products.T, q_tile) * scorer.scale)
-            sums.dv.add(
-                batch, keys, kv_head, tile=tile.gain(weighted_sum(spec, tile.dropped(weights).T, d_out_tile))
-            )
-        d_slope = acc.d_slope if d_slopes is None else acc.d_slope + tile.d_slope(d_scores)
-        return acc._replace(dq=acc.dq + weighted_sum(spec, d_products, k_tile), d_slope=d_slope)
+            dk, dv = sums
+            dk.add(batch, keys, kv_head, tile=dot(spec, d_qk.T, q_tile) * scorer.scale)
+            dv.add(batch, keys, kv_head, tile=tile.gain(dot(spec, tile.dropped(p).T, d_out_tile)))
+        d_slope = acc.d_slope if d_slopes is None else acc.d_slope + tile.d_slope(ds)
+        return acc._replace(dq=acc.dq + dot(spec, d_qk, k_tile), d_slope=d_slope)
 
     zeros, column = jnp.zeros(q_tile.shape, jnp.float32), jnp.zeros_like(shift)
-    start = _Sums(zeros, column, column, zeros) if corrects else _Sums(zeros, column)
-    dq_tile, d_slope, stats, mean_key = program.walk(visit, start)
+    start = _DqAccumulators(zeros, column, column, zeros) if corrects else _DqAccumulators(zeros, column)
+    dq_tile, d_slope, ds_sum, mean_key = work.walk(visit, start)
     if corrects:
         exact_sum = d_lse
         if (sink := read_sink(extras, batch, head)) is not None:
             log_weight = sink - lse - (0.0 if saved.lse_error is None else saved.lse_error.load(*live))
             exact_sum -= jnp.where(lse == -jnp.inf, 0.0, jnp.exp(log_weight)) * minus_delta
-        dq_tile -= (stats - exact_sum)[:, None] * mean_key
+        dq_tile -= (ds_sum - exact_sum)[:, None] * mean_key
     dq.store(*here, tile=dq_tile if spec.raw_dq else dq_tile * scorer.scale)
     if d_slopes is not None:
         d_slopes.store(*here, tile=d_slope)
@@ -134,95 +126,67 @@ def _dkv_kernel(
     dv: Tensor,
 ) -> None:
     q, k, v, d_out = operands
-    program = this_program(spec, extras, lists, tiles, q.shape[1], k.shape[1], holds_keys=True)
-    batch, keys, kv_head = here = program.batch, program.held, program.head
+    work = this_work_tile(spec, extras, lists, tiles, q.shape[1], k.shape[1], holds_keys=True)
+    batch, keys, kv_head = here = work.batch, work.held, work.head
     group = q.shape[2] // k.shape[2]
-    k_tile, v_tile = (x.load(batch, program.without_padding(keys, kv_head, group), kv_head) for x in (k, v))
+    k_tile, v_tile = (x.load(batch, work.without_padding(keys, kv_head, group), kv_head) for x in (k, v))
 
-    def add_head(head: Index, acc: _Pair) -> _Pair:
-        scorer = program.scorer(head)
+    def add_head(head: Index, acc: KeyGradients) -> KeyGradients:
+        scorer = work.scorer(head)
 
-        def visit(queries: Block, acc: _Pair) -> _Pair:
+        def visit(queries: Block, acc: KeyGradients) -> KeyGradients:
             own = terms.load(batch, head, queries)
             live = queries.only(own.shift != -jnp.inf) if extras.hides_by_tables else queries
             q_tile, d_out_tile = q.load(batch, live, head), d_out.load(batch, live, head)
             shift, minus_delta, origin = jax.tree.map(lambda x: x[None, :], own)
-            tile, scores = program.score(scorer, head, queries, pairwise(spec, k_tile, q_tile))
-            weights = scores.from_origin(origin).weights(shift)
-            d_scores = tile.d_scores(weights, pairwise(spec, v_tile, d_out_tile), minus_delta)
+            tile, scores = work.score(scorer, head, queries, dot_transposed(spec, k_tile, q_tile))
+            p = scores.from_origin(origin).weights(shift)
+            ds = tile.d_scores(p, dot_transposed(spec, v_tile, d_out_tile), minus_delta)
             return (
-                acc[0] + weighted_sum(spec, scores.to_qk(d_scores), q_tile),
-                acc[1] + weighted_sum(spec, tile.dropped(weights), d_out_tile),
+                acc[0] + dot(spec, scores.to_qk(ds), q_tile),
+                acc[1] + dot(spec, tile.dropped(p), d_out_tile),
             )
 
-        return program.walk(visit, acc)
+        return work.walk(visit, acc)
 
     zeros = jnp.zeros(k_tile.shape, jnp.float32), jnp.zeros(v_tile.shape, jnp.float32)
     dk_tile, dv_tile = lax.fori_loop(
         jnp.int32(0), jnp.int32(group), lambda member, acc: add_head(kv_head * group + member, acc), zeros
     )
-    scorer = program.scorer(kv_head * group)
+    scorer = work.scorer(kv_head * group)
     dk.store(*here, tile=dk_tile * scorer.scale)
     dv.store(*here, tile=scorer.gain(dv_tile))
 
 
 def backward(
-    spec: Spec,
-    q: jax.Array,
-    k: jax.Array,
-    v: jax.Array,
-    extras: Extras,
-    out: jax.Array,
-    lse: jax.Array,
-    d_out: jax.Array,
-    d_lse: jax.Array | None,
-    lse_error: jax.Array | None = None,
-    *,
-    interpret: bool,
+    spec: Spec, operands: Operands[jax.Array], extras: Extras, saved: Saved, interpret: bool
 ) -> Gradients:
-    """With `interpret`, as plain XLA operations, which a CPU can run."""
-    extras = in_order(extras)
-    operands = Operands(q, k, v, d_out.astype(q.dtype))
+    (q, k, v, _), extras, wanted = operands, in_order(extras), traits(spec, extras)
     batch, rows, heads, _ = q.shape
     term = jax.ShapeDtypeStruct((batch, heads, rows), jnp.float32)
-    of_keys = _KeyGradients(*(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in (k, v)))
+    of_keys = tuple(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in (k, v))
     dq = jax.ShapeDtypeStruct(q.shape, spec.dq_dtype(q))
-    d_slopes = jax.ShapeDtypeStruct(lse.shape, jnp.float32) if "alibi_slopes" in spec.learned else None
+    d_slopes = jax.ShapeDtypeStruct(saved.lse.shape, jnp.float32) if wanted.wants_row_gradient else None
 
     learned = {number: extras.score_arrays[number].data for number in spec.learned_arrays}
     d_arrays = {number: jnp.zeros(x.shape, jnp.float32) for number, x in learned.items()}
 
     tiles = choose_tiles("dq", q, v, extras, interpret)
-    sums, terms, dq, d_slopes, d_arrays = launch(
-        functools.partial(_dq_kernel, spec, tiles, q.dtype.itemsize < 4 and not spec.partial_keys),
-        extras,
-        lists_for(spec, extras, q, k, tiles),
-        (operands, Saved(out, lse, None, d_lse, lse_error)),
-        (
-            jax.tree.map(jnp.zeros_like, of_keys) if interpret else None,
-            RowTerms(term, term, None if lse_error is None else term),
-            dq,
-            d_slopes,
-            d_arrays,
-        ),
-        name="portable_dq",
-        grid=grid_over(q, extras, tiles),
-        tiles=tiles,
-        interpret=interpret,
+    grid = Grid("portable_dq", grid_over(q, extras, tiles), tiles, interpret)
+    kernel = functools.partial(_dq_kernel, spec, tiles, q.dtype.itemsize < 4 and not spec.partial_keys)
+    lists = lists_for(spec, extras, q, k, tiles)
+    sums = jax.tree.map(jnp.zeros_like, of_keys) if interpret else None
+    terms = RowTerms(term, term, None if saved.lse_error is None else term)
+    sums, terms, dq, d_slopes, d_arrays = grid.launch(
+        kernel, extras, lists, (operands, saved), (sums, terms, dq, d_slopes, d_arrays)
     )
     tiles = choose_tiles("dkv", q, v, extras, interpret)
-    dk, dv = sums or launch(
-        functools.partial(_dkv_kernel, spec, tiles),
-        extras,
-        lists_for(spec, extras, q, k, tiles, holds_keys=True),
-        (operands, terms),
-        tuple(of_keys),
-        name="portable_dkv",
-        grid=grid_over(k, extras, tiles),
-        tiles=tiles,
-        interpret=interpret,
+    grid = Grid("portable_dkv", grid_over(k, extras, tiles), tiles, interpret)
+    kernel = functools.partial(_dkv_kernel, spec, tiles)
+    dk, dv = sums or grid.launch(
+        kernel, extras, lists_for(spec, extras, q, k, tiles, holds_keys=True), (operands, terms), of_keys
     )
-    delta = -terms.minus_delta.swapaxes(1, 2) if "sinks" in spec.learned else None
-    d_bias = bias_pass(spec, extras, operands, terms, interpret) if "bias" in spec.learned else None
+    delta = -terms.minus_delta.swapaxes(1, 2) if wanted.wants_delta else None
+    d_bias = bias_gradient(spec, extras, operands, terms, interpret) if wanted.wants_d_bias else None
     in_own_dtypes = tuple(d_arrays[number].astype(x.dtype) for number, x in learned.items())
     return Gradients(dq, dk, dv, delta, d_slopes, d_bias, in_own_dtypes or None)

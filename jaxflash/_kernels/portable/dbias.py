@@ -1,4 +1,8 @@
-"""The gradient of a bias. Each program rebuilds the blocks of dS that fall on its cell, and sums them."""
+"""The gradient of a bias, from dS as in FlashAttention-2's backward (Dao 2023, arXiv:2307.08691).
+
+for each cell (a block of the bias, see `_core/dbias_cells.py`), in a CTA of its own:
+    for each block of scores to which it is broadcast:  d_bias += P * (dO V^T - delta)
+"""
 
 import functools
 
@@ -11,10 +15,9 @@ from jaxflash._base.indices import Index
 from jaxflash._core.dbias_cells import Cells, gradient
 from jaxflash._core.seqlens import read_sequence
 from jaxflash._core.spec import Extras, Spec
-from jaxflash._kernels.portable.dots import pairwise
-from jaxflash._kernels.portable.memory import Block, Tensor, launch
-from jaxflash._kernels.portable.operands import Operands, RowTerms
-from jaxflash._kernels.portable.scheduler import Program
+from jaxflash._kernels.portable.memory import Block, Grid, Tensor
+from jaxflash._kernels.portable.scheduler import WorkTile
+from jaxflash._kernels.portable.tile_ops import Operands, RowTerms, dot_transposed
 from jaxflash._kernels.portable.tuning import BIAS_CELLS, choose_tiles
 
 
@@ -35,18 +38,18 @@ def _kernel(
         sequence = read_sequence(spec, extras, batch, 0, cells.q_rows, cells.kv_rows)
         queries = Block(sequence.q, jnp.int32(top), cells.height)
         keys = Block(sequence.kv, jnp.int32(left), cells.width)
-        program = Program(spec, extras, batch, head, queries, sequence, cells.width)
+        work = WorkTile(spec, extras, batch, head, queries, sequence, cells.width)
         here = (batch, queries, head)
         there = (batch, keys, lax.div(jnp.int32(head), jnp.int32(q.shape[2] // k.shape[2])))
 
         def with_block() -> jax.Array:
             shift, minus_delta, origin = terms.load(batch, head, queries)
-            qk = pairwise(spec, q.load(*here), k.load(*there))
-            tile, scores = program.score(program.scorer(head), head, keys, qk)
-            dp = pairwise(spec, d_out.load(*here), v.load(*there))
-            weights = program.weights(scores, shift, origin)
-            d_scores = scores.through_function(tile.d_scores(weights, dp, minus_delta[:, None]))
-            return total + jnp.where(weights == 0, 0.0, d_scores)  # Padding by a table may be NaN.
+            qk = dot_transposed(spec, q.load(*here), k.load(*there))
+            tile, scores = work.score(work.scorer(head), head, keys, qk)
+            dp = dot_transposed(spec, d_out.load(*here), v.load(*there))
+            p = work.weights(scores, shift, origin)
+            ds = scores.through_function(tile.d_scores(p, dp, minus_delta[:, None]))
+            return total + jnp.where(p == 0, 0.0, ds)  # Rows that a mask or segment ids pad may be NaN.
 
         seen = sequence.sees_some(top, top + cells.height, left, left + cells.width)
         return lax.cond(seen, with_block, lambda: total)
@@ -55,30 +58,14 @@ def _kernel(
     sums.overwrite(*cells.place(cell), tile=total)
 
 
-def bias_pass(
+def bias_gradient(
     spec: Spec, extras: Extras, operands: Operands[jax.Array], terms: RowTerms[jax.Array], interpret: bool
 ) -> jax.Array:
     q, _, v, _ = operands
     tiles = choose_tiles("dq", q, v, extras, interpret)
-    cells = Cells(
-        extras.bias,
-        q.shape[0],
-        q.shape[2],
-        q.shape[1],
-        v.shape[1],
-        tiles.held,
-        tiles.step,
-        1 if interpret else BIAS_CELLS,
-    )
-    (sums,) = launch(
-        functools.partial(_kernel, spec, cells),
-        extras,
-        None,
-        (operands, terms),
-        (cells.partial_sums,),
-        name="portable_d_bias",
-        grid=(cells.count,),
-        tiles=tiles._replace(stages=1),
-        interpret=interpret,
-    )
+    (batch, q_rows, heads, _), enough = q.shape, 1 if interpret else BIAS_CELLS
+    cells = Cells(extras.bias, batch, heads, q_rows, v.shape[1], tiles.held, tiles.step, enough)
+    grid = Grid("portable_d_bias", (cells.count,), tiles._replace(stages=1), interpret)
+    kernel = functools.partial(_kernel, spec, cells)
+    (sums,) = grid.launch(kernel, extras, None, (operands, terms), (cells.partial_sums,))
     return gradient(sums, extras.bias.data.shape, v.shape[1]).astype(extras.bias.data.dtype)

@@ -10,7 +10,7 @@ import importlib
 import importlib.util
 import operator
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -21,6 +21,8 @@ from jaxflash._base.indices import Index
 from jaxflash._core.seqlens import Rows
 from jaxflash._core.spec import TABLES, Extras
 from jaxflash._kernels.portable.tuning import SMALLEST, Tiles
+
+type PyTree = Any
 
 _TRITON = "jax.experimental.pallas.triton"
 
@@ -78,15 +80,15 @@ class Block:
 
 @dataclasses.dataclass(frozen=True)
 class Scattered:
-    """Rows that lie anywhere in an array. The members mean what a `Block`'s do."""
+    """Rows that lie anywhere in an array. Each array is `[rows]`, and means what a `Block`'s does."""
 
     places: jax.Array
     exists: jax.Array
-    owned: Any = None
+    owned: Any = None  # Only a store needs it.
     whole: bool = False
 
 
-type Run = Block | Scattered
+type RowIndex = Block | Scattered
 
 
 def _along(axis: int, vector: jax.Array, rank: int) -> jax.Array:
@@ -95,11 +97,11 @@ def _along(axis: int, vector: jax.Array, rank: int) -> jax.Array:
 
 @dataclasses.dataclass(frozen=True)
 class Tensor:
-    """An array in memory, indexed by scalars and `Run`s. An axis left over is the head dim.
+    """An array in global memory, indexed by scalars and `RowIndex`es. An axis left over is the head dim.
 
-    A tile has one axis for each run, then the head dim. For Triton, whose tiles have powers of two
-    for sides, that dim is filled up with zeros in registers. With `columns`, tiles hold only that
-    part of the dim.
+    A tile has one axis for each `RowIndex`, then the head dim: `q.load(batch, block, head)` is `[rows, dim]`.
+    Triton's tiles have powers of two for sides, so there the dim is padded with zeros in registers. With
+    `columns`, tiles hold only that part of the dim.
     """
 
     ref: Any
@@ -121,7 +123,7 @@ class Tensor:
         """For loads of a part of the head dim."""
         return dataclasses.replace(self, columns=columns, narrowest=narrowest)
 
-    def load(self, *index: Index | Run) -> jax.Array:
+    def load(self, *index: Index | RowIndex) -> jax.Array:
         """Reads a tile. Rows that do not exist are not touched, and come as 0."""
         where, mask = self._address(index, lambda block: None if block.whole else block.exists)
         zero = jnp.zeros((), self.ref.dtype)
@@ -135,7 +137,7 @@ class Tensor:
             tile = tile[..., self.columns.start : self.columns.stop]
         return tile if mask is None else jnp.where(mask, tile, zero)
 
-    def store(self, *index: Index | Run, tile: jax.Array, padding: float = 0.0) -> None:
+    def store(self, *index: Index | RowIndex, tile: jax.Array, padding: float = 0.0) -> None:
         """Writes the rows that the sequence owns, with `padding` in those that do not exist."""
         ((axis, block),) = [(i, part) for i, part in enumerate(index) if isinstance(part, Block | Scattered)]
         tile = jnp.where(_along(0, block.exists, tile.ndim), tile, padding).astype(self.ref.dtype)
@@ -159,12 +161,15 @@ class Tensor:
             _triton().store(self.ref.at[where], tile, mask=where[1] < self.shape[1])
 
     def add(self, batch: Index, block: Block, head: Index, *, tile: jax.Array) -> None:
-        """Adds to the rows that exist. Only the interpreter, which runs one program at a time, can."""
+        """Adds to the rows that exist, not atomically: only for the interpreter's one CTA at a time."""
         rows = jnp.where(block.exists, block.places, self.shape[1])
         self.ref[...] = self.ref[...].at[batch, rows, head].add(tile, mode="drop")
 
     def add_at(self, row: Index, index: Any, values: jax.Array) -> None:
-        """`ref[row, index] += values`, atomically. A clipped table has one index for most whole tiles."""
+        """`ref[row, index] += values`, atomically.
+
+        The values at the least index are summed first: with clipped distances, most tiles have no other.
+        """
         if self.interpret:
             self.ref[...] = self.ref[...].at[row, index].add(values)
             return
@@ -175,7 +180,7 @@ class Tensor:
         _triton().atomic_add(self.ref, (row, index), values)
 
     def _address(
-        self, index: tuple[Index | Run, ...], allowed: Callable[[Run], jax.Array | None]
+        self, index: tuple[Index | RowIndex, ...], allowed: Callable[[RowIndex], jax.Array | None]
     ) -> tuple[tuple[Index, ...], jax.Array | None]:
         """Index arrays that broadcast to a tile, and the mask of what may be touched, if any."""
         has_dim = len(index) < len(self.shape)
@@ -200,54 +205,92 @@ class Tensor:
         return tuple(where), functools.reduce(operator.and_, masks) if masks else None
 
 
-def launch(
-    kernel: Callable[..., None],
-    extras: Extras,
-    lists: Any,
-    inputs: tuple[Any, ...],
-    outputs: tuple[Any, ...],
-    *,
-    name: str,
-    grid: tuple[int, ...],
-    tiles: Tiles,
-    interpret: bool,
-    cache: tuple[Any, ...] = (),
-) -> tuple[Any, ...]:
-    """Runs `kernel(extras, lists, *inputs, *cache, *outputs)` on every point of the grid.
+class Grid(NamedTuple):
+    """The CTAs of one kernel. With `interpret`, they run one at a time as plain XLA operations."""
 
-    Inputs and outputs are pytrees, whose leaves reach the kernel as `Tensor`s, as do the tables' data.
-    Those of `lists` stay refs. An output is a shape, or an array to update. The `cache` is inputs that are
-    too large to convert.
-    """
+    name: str
+    shape: tuple[int, ...]
+    tiles: Tiles
+    interpret: bool
 
-    def body(_updated: Any, extras: Extras, lists: Any, inputs: Any, *outputs: Any) -> None:
-        tables = {name: getattr(extras, name) for name in TABLES}
-        tables, *tensors = jax.tree.map(lambda ref: Tensor(ref, interpret), (tables, *inputs, *outputs))
-        kernel(extras._replace(**tables), lists, *tensors)
+    def launch(
+        self,
+        kernel: Callable[..., None],
+        extras: Extras,
+        lists: PyTree,
+        inputs: tuple[PyTree, ...],
+        outputs: tuple[PyTree, ...],
+        cache: tuple[jax.Array | None, ...] = (),
+    ) -> tuple[PyTree, ...]:
+        """Runs `kernel(extras, lists, *inputs, *cache, *outputs)` in every CTA.
 
-    def stored(dtype: Any) -> Any:
-        """A CPU computes in fp32 anyway, and converts faster once than at every tile."""
-        return jnp.float32 if interpret and jnp.issubdtype(dtype, jnp.floating) else dtype
+        Arrays reach it as `Tensor`s, as do the broadcast operands' data. Those of `lists` stay refs. An
+        output is a shape, or an array to update. The `cache` is inputs too large to convert to fp32.
+        """
+        interpret, warps, stages = self.interpret, self.tiles.warps, self.tiles.stages
 
-    if not interpret and extras.mask is not None and overflows(extras.mask.data):
-        extras = extras._replace(mask=jax.tree.map(jnp.int16, extras.mask))
-    updated = {i: x for i, x in enumerate(jax.tree.leaves(outputs)) if isinstance(x, jax.Array)}
-    call = pl.pallas_call(
-        body,
-        jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, stored(x.dtype)), outputs),
-        grid=grid,
-        name=name,
-        interpret=interpret,
-        input_output_aliases=dict(enumerate(updated)),
-        compiler_params=None
-        if interpret
-        else _triton().CompilerParams(num_warps=tiles.warps, num_stages=tiles.stages),
-    )
-    arrays, inputs = jax.tree.map(lambda x: x.astype(stored(x.dtype)), (list(updated.values()), inputs))
-    results = call(arrays, extras, lists, (*inputs, *cache))
-    return jax.tree.map(lambda x, output: x.astype(output.dtype), results, outputs)
+        def body(_updated: Any, extras: Extras, lists: Any, inputs: Any, *outputs: Any) -> None:
+            named = {name: getattr(extras, name) for name in TABLES}
+            named, *tensors = jax.tree.map(lambda ref: Tensor(ref, interpret), (named, *inputs, *outputs))
+            kernel(extras._replace(**named), lists, *tensors)
+
+        def stored(dtype: Any) -> Any:
+            """A CPU computes in fp32 anyway, and converts faster once than at every tile."""
+            return jnp.float32 if interpret and jnp.issubdtype(dtype, jnp.floating) else dtype
+
+        if not interpret and extras.mask is not None and overflows(extras.mask.data):
+            extras = extras._replace(mask=jax.tree.map(jnp.int16, extras.mask))
+        updated = {i: x for i, x in enumerate(jax.tree.leaves(outputs)) if isinstance(x, jax.Array)}
+        params = None if interpret else _triton().CompilerParams(num_warps=warps, num_stages=stages)
+        call = pl.pallas_call(
+            body,
+            jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, stored(x.dtype)), outputs),
+            grid=self.shape,
+            name=self.name,
+            interpret=interpret,
+            input_output_aliases=dict(enumerate(updated)),
+            compiler_params=params,
+        )
+        arrays, inputs = jax.tree.map(lambda x: x.astype(stored(x.dtype)), (list(updated.values()), inputs))
+        results = call(arrays, extras, lists, (*inputs, *cache))
+        return jax.tree.map(lambda x, output: x.astype(output.dtype), results, outputs)
 
 
 def overflows(x: jax.Array) -> bool:
     """The lowering keeps signed 32-bit offsets up to 2^32 bytes, which one-byte elements overflow."""
     return x.dtype.itemsize == 1 and 2**31 < x.size <= 2**32
+
+
+def fp8_as_bfloat16(x: jax.Array) -> jax.Array:
+    """Decodes e4m3 from its bits, or XLA might skip the rounding that made it. Other dtypes pass."""
+    if x.dtype != jnp.float8_e4m3fn:
+        return x
+    return _decode_fp8(lax.bitcast_convert_type(x, jnp.uint8)).astype(jnp.bfloat16)
+
+
+def fp8_as_integers(x: jax.Array, interpret: bool) -> jax.Array:
+    """e4m3 as uint8, since no GPU before sm_89 converts it, or in pairs as uint16 if it `overflows`."""
+    if x.dtype != jnp.float8_e4m3fn:
+        return x
+    if interpret or not overflows(x):
+        return lax.bitcast_convert_type(x, jnp.uint8)
+    if x.shape[-1] % 2:
+        return x.astype(jnp.float16)
+    return lax.bitcast_convert_type(x.reshape(*x.shape[:-1], -1, 2), jnp.uint16)
+
+
+def load_floats(x: Tensor, columns: range, *index: Index | RowIndex) -> jax.Array:
+    """These columns of a tile, as floats, from an array that went through `fp8_as_integers`."""
+    if x.ref.dtype != jnp.uint16:
+        tile = x.only(columns).load(*index)
+        return _decode_fp8(tile) if tile.dtype == jnp.uint8 else tile
+    width, pairs = x.only(columns).width, range(columns.start // 2, (columns.stop + 1) // 2)
+    tile = x.only(pairs, narrowest=width // 2).load(*index)
+    return _decode_fp8(jnp.stack([tile & 0xFF, tile >> 8], axis=-1).reshape(-1, width))
+
+
+def _decode_fp8(codes: jax.Array) -> jax.Array:
+    """An e4m3's bits, moved into a float16, whose exponent's bias is 8 more, are its value over 2^8."""
+    codes = codes.astype(jnp.uint16)
+    bits = (codes & 0x80) << 8 | (codes & 0x7F) << 7
+    return jnp.where((codes & 0x7F) == 0x7F, jnp.nan, lax.bitcast_convert_type(bits, jnp.float16) * 256)

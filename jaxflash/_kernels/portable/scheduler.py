@@ -1,21 +1,26 @@
-"""Which block a program holds, and which blocks of the other side it walks over."""
+"""Tile scheduling: which work tile a CTA holds, and which blocks of the other side it walks over.
+
+The held side is the queries in the forward and dQ, and the keys in dKV. The other side streams past it.
+"""
 
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 
-from jaxflash._base.indices import Index
+from jaxflash._base.indices import Index, Readable, ceil_divide
 from jaxflash._core.block_lists import BlockLists, first_tile, list_blocks
 from jaxflash._core.padding import keys_exist, tables_pad_keys
 from jaxflash._core.scores import Scorer, Scores, allowed
 from jaxflash._core.seqlens import Sequence, owned_rows, read_sequence
 from jaxflash._core.spec import Extras, Spec
+from jaxflash._core.split_kv import Splitting
+from jaxflash._kernels.portable import tuning
 from jaxflash._kernels.portable.memory import Block, Tensor
 from jaxflash._kernels.portable.tuning import Tiles
 
@@ -32,7 +37,7 @@ def _ceil(rows: Index, size: int) -> jax.Array:
 
 
 def in_order(extras: Extras) -> Extras:
-    """Makes offsets that fall stay level instead, so that every row has exactly one owner."""
+    """Replaces `cu_seqlens` by their running maxima, so that every row has exactly one owner."""
     offsets = {"cu_seqlens_q": extras.cu_seqlens_q, "cu_seqlens_k": extras.cu_seqlens_k}
     return extras._replace(**jax.tree.map(lambda x: lax.cummax(x, axis=1), offsets))
 
@@ -51,7 +56,7 @@ def last_at_most(rising: Callable[[Index], Index], value: Index, first: int, las
 
 
 def _slots(rows: int, extras: Extras, size: int) -> int:
-    """Enough for the blocks of any lengths: see `_locate`."""
+    """How many CTAs a head needs along its rows, whatever the lengths: see `_locate`."""
     return rows // size + extras.sequences + 2 if extras.packed else pl.cdiv(rows, size)
 
 
@@ -61,11 +66,15 @@ def grid_over(held: jax.Array, extras: Extras, tiles: Tiles) -> tuple[int, int, 
     return heads, _slots(rows, extras, tiles.held), batch
 
 
-def _locate(offsets: Any, batch: Index, slot: Index, rows: int, size: int) -> tuple[Index, Index]:
-    """The sequence that a slot serves, and which of its blocks.
+def _locate(offsets: Readable | None, batch: Index, slot: Index, rows: int, size: int) -> tuple[Index, Index]:
+    """The sequence that a slot of the grid serves, and which of that sequence's blocks.
 
-    Packed sequence `s`, from row `first`, gets the slots from `first // size + s + 1` on. That leaves
-    it enough and at most one to spare, and it needs no table: a binary search of the offsets inverts it.
+    Packed sequence `s`, from row `first`, gets the slots from `first // size + s + 1` on. That leaves it
+    enough and at most one to spare, and a binary search inverts it. For offsets 0, 6, 8 and size 4:
+
+        slot       0   1  2   3   4   5
+        sequence  -1   0  0   1   1   2      -1 and 2 are the spare rows at either end
+        block      0   0  1   0   1   0      slot 4 is idle
     """
     if offsets is None:
         return 0, slot
@@ -89,10 +98,10 @@ def lists_for(
 
 
 @dataclasses.dataclass(frozen=True)
-class Program:
-    """One program's share of the work: a block of one head, of queries or else of keys.
+class WorkTile:
+    """One CTA's work: a block of one head, of queries or else of keys.
 
-    Score tiles have the held block down their rows, so they are transposed when it holds keys.
+    Tiles of scores are `[held.size, step]`, and so are transposed when it holds keys.
     """
 
     spec: Spec
@@ -107,7 +116,7 @@ class Program:
     lists: BlockLists | None = None
 
     def reach(self, position: Index) -> tuple[Index, Index]:
-        """The range of the other side that a held row attends with."""
+        """The rows `begin <= i < end` of the other side that the held row at `position` meets."""
         return (self.sequence.queries_seeing if self.holds_keys else self.sequence.keys_seen)(position)
 
     def walk[T](self, visit: Callable[[Block, T], T], state: T) -> T:
@@ -128,6 +137,11 @@ class Program:
         return state
 
     def _in_band(self) -> list[_Loop]:
+        """The two loops under lengths, `causal` and `window`:
+
+        first       inner_first    inner_first + inner    end
+          |  masked  |     unmasked     |      masked      |
+        """
         top = jnp.maximum(self.held.begin, self.held.rows.start)
         bottom = jnp.minimum(self.held.begin + self.held.size, self.held.rows.stop) - 1
         (any_begin, all_end), (all_begin, any_end) = self.reach(top), self.reach(bottom)
@@ -143,6 +157,7 @@ class Program:
         ]
 
     def _listed(self) -> list[_Loop]:
+        """The two loops over a block list, which has its masked blocks first."""
         assert self.lists is not None
         rows, size = self.held.rows, self.held.size
         first = first_tile(rows.first, self.sequence.number, size) if self.extras.packed else 0
@@ -154,7 +169,7 @@ class Program:
         return [(masked, blocks, row, True), (jnp.int32(0), masked, row, False)]
 
     def without_padding(self, keys: Block, kv_head: Index, group: int) -> Block:
-        """The same keys, of which those that a table marks as padding do not exist."""
+        """The same keys, less those that a mask or segment ids mark as padding."""
         if keys.whole or not tables_pad_keys(self.extras):
             return keys
 
@@ -167,20 +182,20 @@ class Program:
         return Scorer.read(self.spec, self.extras, self.batch, self.sequence, head, kv_head)
 
     def weights(self, scores: Scores, shift: jax.Array, origin: jax.Array | None) -> jax.Array:
-        """P, for a block of queries. A padded one's shift hides it, unless a function gives it a NaN."""
+        """P, for a held block of queries. A padded row's shift zeroes it, unless a function gives it NaN."""
         scores = scores.from_origin(None if origin is None else origin[:, None])
-        weights = scores.weights(jnp.where(self.held.exists, shift, -jnp.inf)[:, None])
-        return jnp.where(self.held.exists[:, None], weights, 0.0) if scores.modified else weights
+        p = scores.weights(jnp.where(self.held.exists, shift, -jnp.inf)[:, None])
+        return jnp.where(self.held.exists[:, None], p, 0.0) if scores.modified else p
 
     def score(self, scorer: Scorer, head: Index, block: Block, qk: jax.Array) -> tuple[Scorer, Scores]:
         """The scores of the held block against `block`, and the scorer of that tile."""
         queries, keys = (block, self.held) if self.holds_keys else (self.held, block)
 
         def tile_of(name: str) -> jax.Array:
-            table = getattr(self.extras, name)
-            own = [size > 1 for size in table.data.shape[2:]]
+            operand = getattr(self.extras, name)
+            own = [size > 1 for size in operand.data.shape[2:]]
             where = (part if has else 0 for part, has in zip((queries, keys), own, strict=True))
-            tile = table.data.load(*table.plane(self.batch, head), *where)
+            tile = operand.data.load(*operand.plane(self.batch, head), *where)
             if self.holds_keys:
                 tile, own = tile.T, own[::-1]
             return lax.expand_dims(tile, [axis for axis in range(2) if not own[axis]])
@@ -197,7 +212,7 @@ class Program:
         return scorer, scorer.scores(qk, None if self.extras.bias is None else tile_of("bias"), hide)
 
 
-def this_program(
+def this_work_tile(
     spec: Spec,
     extras: Extras,
     lists: BlockLists | None,
@@ -206,11 +221,11 @@ def this_program(
     kv_rows: int,
     *,
     holds_keys: bool = False,
-) -> Program:
-    """The running program of a grid from `grid_over`.
+) -> WorkTile:
+    """That of the running CTA, in a grid from `grid_over`.
 
-    A GPU starts programs in order, and should start the longest first. Under a causal mask those hold
-    the first keys, or the last queries.
+    A GPU starts CTAs in order, and should start the longest first. Under a causal mask those hold the first
+    keys, or the last queries.
     """
     head, slot, batch = (pl.program_id(axis) for axis in range(3))
     if holds_keys:
@@ -221,4 +236,58 @@ def this_program(
     sequence = read_sequence(spec, extras, batch, index, q_rows, kv_rows)
     held = Block(sequence.kv if holds_keys else sequence.q, number * tiles.held, tiles.held)
     single_step = (q_rows if holds_keys else kv_rows) <= tiles.step
-    return Program(spec, extras, batch, head, held, sequence, tiles.step, holds_keys, single_step, lists)
+    return WorkTile(spec, extras, batch, head, held, sequence, tiles.step, holds_keys, single_step, lists)
+
+
+class SplitSchedule(NamedTuple):
+    """Each sequence's number of `splits`, `[sequences]`, and three prefix sums, `[sequences + 1]`.
+
+    They give its first work tile of the split-KV kernel, its first of the combine kernel, and its first row
+    among the partial results.
+    """
+
+    splits: Readable
+    first_tile: Readable
+    first_combined: Readable
+    first_partial: Readable
+
+    @staticmethod
+    def tabulate(splitting: Splitting, tile_rows: int) -> "SplitSchedule":
+        """In plain JAX, for all sequences at once."""
+
+        def each(x: Index) -> jax.Array:
+            return jnp.broadcast_to(x, (splitting.count,))
+
+        def running(x: Index) -> jax.Array:
+            return jnp.cumulative_sum(each(x), include_initial=True)
+
+        batch, sequence = splitting.sequence(jnp.arange(splitting.count))
+        remaining = lax.cumsum(each(splitting.work(sequence)), reverse=True)
+        splits = each(splitting.splits(batch, sequence, remaining, remaining[0]))
+        partial = running(splitting.partials(sequence, splits))
+        splits = splitting.granted(sequence, splits, partial[:-1])
+        tile = running(
+            splits * splitting.kv_heads * ceil_divide(sequence.q.count * splitting.group, tile_rows)
+        )
+        combined = running(jnp.where(splits > 1, sequence.q.count * splitting.heads, 0))
+        return SplitSchedule(splits, tile, combined, partial)
+
+
+def persistent_grid(splitting: Splitting, most_work_tiles: int, interpret: bool) -> int:
+    """How many CTAs to launch for work tiles whose number is data."""
+    return 1 if interpret else min(most_work_tiles, tuning.PROGRAMS * splitting.num_sms)
+
+
+def for_each_work_tile(firsts: Readable, ctas: int, task: Callable[[Index, Index], None]) -> None:
+    """The static tile scheduler: CTA `c` takes the work tiles `c, c + ctas, ...`.
+
+    `firsts` is `[sequences + 1]`, each sequence's first work tile and then the total. `task` is given a work
+    tile's sequence, and its rank within that.
+    """
+    count, own = firsts.shape[0] - 1, pl.program_id(0)
+
+    @pl.loop(jnp.int32(0), ceil_divide(jnp.maximum(firsts[count] - own, 0), ctas))
+    def _(turn: Index) -> None:
+        work_tile = own + turn * ctas
+        number = last_at_most(lambda i: firsts[i], work_tile, 0, count - 1)
+        task(number, work_tile - firsts[number])

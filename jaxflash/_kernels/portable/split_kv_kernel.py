@@ -1,12 +1,18 @@
-"""The forward for a paged cache, and for any call with few queries and many keys.
+"""The split-KV forward (Flash-Decoding, Dao et al. 2023), for few queries and many keys.
 
-A tile holds a whole group of heads, as `splitting.py` has it, and walks over one part of its keys.
+It also serves every paged cache (PagedAttention, Kwon et al. 2023, arXiv:2309.06180), MLA included.
+
+    for each work tile (rows of a packed GQA group, and one split of their keys), on a persistent grid:
+        for j in the split's blocks:  K_j, V_j = gather by the page table
+                                      S = Q K_j^T;  online softmax;  O = O * rescale + P V_j
+        epilogue: with one split, store O and the lse; else a partial O, row_max and row_sum for `combine.py`
+
+`_core/split_kv.py` decides how many splits a sequence gets.
 """
 
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -20,57 +26,67 @@ from jaxflash._core.seqlens import Sequence, entry
 from jaxflash._core.softmax import SoftmaxStats, base_for
 from jaxflash._core.spec import Extras
 from jaxflash._core.split_kv import Splitting, narrowed, share
-from jaxflash._kernels.portable import fp8
-from jaxflash._kernels.portable.combine import Results, merge
-from jaxflash._kernels.portable.dots import pairwise, weighted_sum
-from jaxflash._kernels.portable.memory import Block, Run, Scattered, Tensor, launch
-from jaxflash._kernels.portable.running import Running
-from jaxflash._kernels.portable.split_scheduler import Crew, Tickets
+from jaxflash._kernels.portable.combine import Results, combine
+from jaxflash._kernels.portable.memory import (
+    Block,
+    Grid,
+    RowIndex,
+    Scattered,
+    Tensor,
+    fp8_as_integers,
+    load_floats,
+)
+from jaxflash._kernels.portable.scheduler import SplitSchedule, for_each_work_tile, persistent_grid
+from jaxflash._kernels.portable.tile_ops import Accumulator, dot, dot_transposed
 from jaxflash._kernels.portable.tuning import SMALLEST, Tiles, split_tiles
 
 
 @dataclasses.dataclass(frozen=True)
-class _Tile:
-    """Pairs of a query and a head, one for each row.
+class _SplitTile:
+    """A work tile. Its row `r` is head `heads[r]` of query `queries[r]`: for a GQA group of 3,
 
-    Without block lists, the sequence has only this part's keys. With them, the tile has that `number` there.
+        row    0 1 2 3 4 5 ...
+        query  0 0 0 1 1 1
+        head   0 1 2 0 1 2      + kv_head * 3
+
+    Without block lists, `sequence` has only this split's keys. With them, `number` is the tile's place there.
     """
 
     batch: Index
     sequence: Sequence
     kv_head: Index
-    part: Index
+    split: Index
     queries: jax.Array
     heads: jax.Array
     splits: Index
     number: Index
 
     @staticmethod
-    def find(splitting: Splitting, tiles: Tiles, number: Index, rank: Index, splits: Index) -> "_Tile":
-        """The last queries come first, since under a causal mask they take longest."""
+    def find(splitting: Splitting, tiles: Tiles, number: Index, rank: Index, splits: Index) -> "_SplitTile":
+        """Unravels `rank` as `[tiles of rows, splits, kv_heads]`. The last rows, the slowest, come first."""
         (batch, sequence), group = splitting.sequence(number), splitting.group
         rank, kv_head = divide(rank, splitting.kv_heads)
-        rank, part = divide(rank, splits)
+        rank, split = divide(rank, splits)
         top = (ceil_divide(sequence.q.count * group, tiles.held) - 1 - rank) * tiles.held
         first, end = divide(top, group)[0], jnp.minimum(ceil_divide(top + tiles.held, group), sequence.q.stop)
         if not splitting.extras.sparse:
-            sequence = narrowed(sequence, first, end - 1, part, splits, tiles.step)
+            sequence = narrowed(sequence, first, end - 1, split, splits, tiles.step)
         keys = sequence.kv._replace(stop=jnp.where(first < end, jnp.int32(sequence.kv.stop), 0))
         queries, member = divide(top + lax.iota(jnp.int32, tiles.held), group)
         number = (
             first_tile(sequence.q.first * group, sequence.number, tiles.held) + divide(top, tiles.held)[0]
         )
         heads = kv_head * group + member
-        return _Tile(batch, sequence._replace(kv=keys), kv_head, part, queries, heads, splits, number)
+        return _SplitTile(batch, sequence._replace(kv=keys), kv_head, split, queries, heads, splits, number)
 
     def walk(
-        self, lists: BlockLists | None, step: int, visit: Callable[..., Running], state: Running
-    ) -> Running:
-        """Folds `visit(block, masked, state)` over this part's keys. Only a mask function heeds `masked`."""
+        self, lists: BlockLists | None, step: int, visit: Callable[..., Accumulator], state: Accumulator
+    ) -> Accumulator:
+        """Folds `visit(block, masked, state)` over this split's keys. Only a mask function heeds `masked`."""
         keys, place = self.sequence.kv, (self.batch, self.kv_head, self.number)
 
-        def run(begin: Index, end: Index, masked: bool, state: Running) -> Running:
-            def one(i: Index, state: Running) -> Running:
+        def run(begin: Index, end: Index, masked: bool, state: Accumulator) -> Accumulator:
+            def one(i: Index, state: Accumulator) -> Accumulator:
                 return visit(
                     Block(keys, lists.row(*place, i) if lists else keys.start + i * step, step), masked, state
                 )
@@ -80,18 +96,18 @@ class _Tile:
         if lists is None:
             return run(jnp.int32(0), ceil_divide(jnp.maximum(keys.stop - keys.start, 0), step), False, state)
         blocks, masked = lists.tally(*place, keys.stop > 0)
-        begin, end = share(blocks, self.part, self.splits)
+        begin, end = share(blocks, self.split, self.splits)
         middle = jnp.clip(masked, begin, end)
         return run(middle, end, False, run(begin, middle, True, state))
 
-    def rows(self, first: Index, heads: int, wanted: Any = True) -> Scattered:
-        """In an array whose queries and heads are one axis, where the sequence begins at row `first`."""
+    def rows(self, first: Index, heads: int, wanted: jax.Array | bool = True) -> Scattered:
+        """Its rows in an array `[queries * heads, ...]`, where the sequence begins at row `first`."""
         q, places = self.sequence.q, first + self.queries * heads + self.heads
         return Scattered(places, self.queries < q.stop, (self.queries < q.count) & wanted)
 
 
-def _look_up(splitting: Splitting, tile: _Tile, block: Block) -> tuple[Run, Run]:
-    """Where a block's keys lie, and its values."""
+def _look_up(splitting: Splitting, tile: _SplitTile, block: Block) -> tuple[RowIndex, RowIndex]:
+    """The rows of the cache that hold a block's keys, and those that hold its values."""
     if (paging := splitting.spec.paging) is None:
         return block, block
     table = splitting.extras.page_table
@@ -102,7 +118,7 @@ def _look_up(splitting: Splitting, tile: _Tile, block: Block) -> tuple[Run, Run]
 
 
 def _pieces(dim: int) -> list[range]:
-    """The head dim in one piece, or in two if Triton then fills up less: 576 is 512 and 64."""
+    """The head dim in one piece, or in two if that pads less to powers of two: MLA's 576 is 512 + 64."""
     cut = pl.next_power_of_2(dim) // 2
     return [range(cut), range(cut, dim)] if cut > SMALLEST and dim - cut <= cut // 2 else [range(dim)]
 
@@ -111,13 +127,13 @@ def _attend(
     splitting: Splitting,
     tiles: Tiles,
     lists: BlockLists | None,
-    tile: _Tile,
+    tile: _SplitTile,
     q: Tensor,
     k: Tensor,
     v: Tensor | None,
     out: Tensor,
 ) -> tuple[jax.Array, SoftmaxStats]:
-    """The normalised output and its sums. Without `v`, the values are the first columns of the keys."""
+    """The normalised output `[rows, v_dim]` and its stats. In MLA `v` is None: V is K's first columns."""
     spec, extras, sequence = splitting.spec, splitting.extras, tile.sequence
     scorer = Scorer.read(spec, extras, tile.batch, sequence, tile.heads, tile.kv_head)
     rows, pieces = tile.rows(sequence.q.first * splitting.heads, splitting.heads), _pieces(q.shape[-1])
@@ -126,29 +142,29 @@ def _attend(
     kv_head = [tile.kv_head] if splitting.kv_heads > 1 else []
     values_are_keys = v is None and pieces[0] == range(out.shape[-1])
 
-    def load(x: Tensor, run: Run, columns: range) -> jax.Array:
-        found = fp8.load(x, columns, tile.batch if x.shape[0] > 1 else 0, run, *kv_head)
+    def load(x: Tensor, run: RowIndex, columns: range) -> jax.Array:
+        found = load_floats(x, columns, tile.batch if x.shape[0] > 1 else 0, run, *kv_head)
         return found.astype(q.ref.dtype)
 
-    def visit(block: Block, masked: bool, state: Running) -> Running:
+    def visit(block: Block, masked: bool, state: Accumulator) -> Accumulator:
         keys, values = _look_up(splitting, tile, block)
         k_tiles = [load(k, keys, piece) for piece in pieces]
-        qk = functools.reduce(jnp.add, map(functools.partial(pairwise, spec), q_tiles, k_tiles))
+        qk = functools.reduce(jnp.add, map(functools.partial(dot_transposed, spec), q_tiles, k_tiles))
         seen = keys.exists[None, :] & (block.positions[None, :] >= begin) & (block.positions[None, :] < end)
         here = scorer.at(tile.queries, block.positions)
         scores = here.scores(
             qk, None, lambda x: jnp.where(seen & here.shown() if masked else seen, x, -jnp.inf)
         )
 
-        def weigh(weights: jax.Array) -> jax.Array:
+        def times_v(p: jax.Array) -> jax.Array:
             v_tile = k_tiles[0] if values_are_keys else load(v or k, values, range(out.shape[-1]))
-            return weighted_sum(spec, weights, v_tile)
+            return dot(spec, p, v_tile)
 
-        return state.add(scores, weigh)
+        return state.add(scores, times_v)
 
-    acc, row_max, row_sum = tile.walk(lists, tiles.step, visit, Running.empty(tiles.held, out.width))
+    acc, row_max, row_sum = tile.walk(lists, tiles.step, visit, Accumulator.empty(tiles.held, out.width))
     if (sink := read_sink(extras, tile.batch, tile.heads)) is not None:
-        sink = jnp.where(tile.part == 0, sink, -jnp.inf)
+        sink = jnp.where(tile.split == 0, sink, -jnp.inf)
     norm, stats = scorer.base.conclude(row_max, row_sum, sink)
     return acc * scorer.gain(norm)[:, None], stats
 
@@ -156,30 +172,30 @@ def _attend(
 def _kernel(
     splitting: Splitting,
     tiles: Tiles,
-    crew: Crew,
+    ctas: int,
     extras: Extras,
-    plans: tuple[Tickets, BlockLists | None],
+    plans: tuple[SplitSchedule, BlockLists | None],
     q: Tensor,
     k: Tensor,
     v: Tensor | None,
-    results: Results,
-    partials: Results | None,
+    results: Results[Tensor],
+    partials: Results[Tensor] | None,
 ) -> None:
-    tickets, lists = plans
+    schedule, lists = plans
     splitting, heads = dataclasses.replace(splitting, extras=extras), splitting.heads
 
     def task(number: Index, rank: Index) -> None:
-        splits = tickets.splits[number]
-        tile = _Tile.find(splitting, tiles, number, rank, splits)
+        splits = schedule.splits[number]
+        tile = _SplitTile.find(splitting, tiles, number, rank, splits)
         (out, stats), own = _attend(splitting, tiles, lists, tile, q, k, v, results.out), tile.sequence.q
         results.store(
             tile.batch, tile.rows(own.first * heads, heads, splits == 1), out, base_for(extras), stats
         )
         if partials is not None:
-            first = tickets.partial[number] + tile.part * own.count * heads
+            first = schedule.first_partial[number] + tile.split * own.count * heads
             partials.store_partial(tile.rows(first, heads, splits > 1), out, stats)
 
-    crew.serve(tickets.tile, task)
+    for_each_work_tile(schedule.first_tile, ctas, task)
 
 
 def split_forward(
@@ -189,35 +205,27 @@ def split_forward(
     v_dim = spec.v_dim(v)
     latent = v_dim < v.shape[-1]
     tiles = split_tiles(splitting, q, v_dim, interpret)
-    tickets = Tickets.tabulate(splitting, tiles.held)
+    schedule = SplitSchedule.tabulate(splitting, tiles.held)
     lists = None
     if splitting.extras.sparse:
         sizes = (splitting.q_rows, splitting.kv_rows), (tiles.held, tiles.step)
         lists = list_blocks(spec, splitting.extras, *sizes, "q", splitting.kv_heads, group=splitting.group)
     unsplit = batch * rows // tiles.held + splitting.count * splitting.kv_heads
-    crew = Crew.of(splitting, unsplit + splitting.partial_rows // min(splitting.group, tiles.held), interpret)
+    ctas = persistent_grid(
+        splitting, unsplit + splitting.partial_rows // min(splitting.group, tiles.held), interpret
+    )
 
     def as_read(x: jax.Array) -> jax.Array:
         """With an axis for a single head, XLA on a CPU would copy the cache to another layout."""
-        return fp8.as_codes(x if splitting.kv_heads > 1 else x.squeeze(2), interpret)
+        return fp8_as_integers(x if splitting.kv_heads > 1 else x.squeeze(2), interpret)
 
-    results, partials = launch(
-        functools.partial(_kernel, splitting, tiles, crew),
-        splitting.extras,
-        (tickets, lists),
-        (q.reshape(batch, rows, -1),),
-        (
-            Results.shaped(batch, rows, v_dim, spec.out_dtype, 1 + spec.gives_lse_error(splitting.extras)),
-            Results.shaped(1, splitting.partial_rows, v_dim, jnp.float32, 2)
-            if splitting.partial_rows
-            else None,
-        ),
-        name="portable_split_forward",
-        grid=(crew.size,),
-        tiles=tiles,
-        interpret=interpret,
-        cache=(as_read(k), None if latent else as_read(v)),
-    )
+    grid = Grid("portable_split_forward", (ctas,), tiles, interpret)
+    kernel = functools.partial(_kernel, splitting, tiles, ctas)
+    results = Results.shaped(batch, rows, v_dim, spec.out_dtype, 1 + spec.gives_lse_error(splitting.extras))
+    room = splitting.partial_rows
+    outputs = results, Results.shaped(1, room, v_dim, jnp.float32, 2) if room else None
+    inputs, cache = (q.reshape(batch, rows, -1),), (as_read(k), None if latent else as_read(v))
+    results, partials = grid.launch(kernel, splitting.extras, (schedule, lists), inputs, outputs, cache)
     if partials is not None:
-        results = merge(splitting, tickets, partials, results, interpret)
+        results = combine(splitting, schedule, partials, results, interpret)
     return results.out.reshape(*q.shape[:3], v_dim), *(x.reshape(q.shape[:3]) for x in results.rows)

@@ -14,9 +14,9 @@ SMALLEST = 16  # Triton multiplies no tile with a shorter side.
 
 
 class Tiles(NamedTuple):
-    """A program holds `held` rows of one side, and walks over the other side `step` rows at a time.
+    """A CTA holds `held` rows of one side, and walks over the other side `step` rows at a time.
 
-    It holds queries in the forward and dQ kernels, and keys in the dK and dV kernel.
+    It holds queries in the forward and dQ kernels, and keys in the dKV kernel.
     """
 
     held: int
@@ -40,7 +40,7 @@ GPU: dict[tuple[int, int], dict[Kernel, Tiles]] = {
 CPU = Tiles(512, 512)
 BIAS_CELLS = 512  # How many keep a GPU busy.
 
-# For the forward that splits keys, by the same key. A latent cache's 576 columns count as 512.
+# For split-KV, by the same key. MLA's 576 columns count as 512.
 SPLIT: dict[tuple[int, int], Tiles] = {
     (2, 64): Tiles(64, 128),
     (2, 128): Tiles(64, 64),
@@ -52,12 +52,12 @@ SPLIT: dict[tuple[int, int], Tiles] = {
     (4, 512): Tiles(16, 16, 8, 1),
 }
 SPLIT_CPU = Tiles(64, 128)
-MERGE = Tiles(1, 16, 4, 1)  # One row, and so many of its parts at a time.
-PROGRAMS = 32  # For each multiprocessor, the most that those two kernels start.
+COMBINE = Tiles(1, 16, 4, 1)  # One row, and so many of its splits at a time.
+PROGRAMS = 32  # The most CTAs that those two kernels launch for each SM.
 
 
 def _width(*dims: int) -> int:
-    """The head dim by which the tables go."""
+    """The head dim under which `GPU` and `SPLIT` list a call."""
     return max(64, pl.next_power_of_2(max(dims)))
 
 

@@ -37,7 +37,7 @@ def test_plans_fresh_stale_and_wild(backend):
 
 
 def test_a_plan_cuts_only_what_would_leave_processors_idle(monkeypatch):
-    monkeypatch.setattr(devices, "processors", lambda: 132)
+    monkeypatch.setattr(devices, "num_sms", lambda: 132)
 
     def splits(lengths, **options):
         return jaxflash.plan_paged(lengths, heads=32, kv_heads=8, **options).splits.tolist()

@@ -41,7 +41,7 @@ def tiny_tiles(request, monkeypatch):
     monkeypatch.setattr(tuning, "GPU", {key: dict.fromkeys(row, tiny) for key, row in tuning.GPU.items()})
     monkeypatch.setattr(tuning, "SPLIT", dict.fromkeys(tuning.SPLIT, tiny))
     monkeypatch.setattr(tuning, "PROGRAMS", 1)
-    monkeypatch.setattr(forward_kernel, "processors", lambda platform: 9)
+    monkeypatch.setattr(forward_kernel, "num_sms", lambda platform: 9)
     launches = []
 
     def interpreted_call(original, *arguments, **options):

@@ -1,8 +1,8 @@
 """The one rule by which results are judged, which is FlashAttention's.
 
 Against the reference in a wider dtype, our largest error may be twice that of the same reference
-run in the inputs' dtype, plus a floor for rounding. No test sets a tolerance. In fp8, the reference
-rounds the weights to e4m3, as FlashAttention-3 does.
+run in the inputs' dtype, plus a floor for rounding. In fp8, the reference rounds the weights to e4m3,
+as FlashAttention-3 does. A test sets a tolerance of its own only where it has no such pair of references.
 """
 
 import contextlib
@@ -54,20 +54,39 @@ def assert_accurate(results, q, k, v, d_out=None, d_lse=None, **options):
         options: those of `attention`, or with `cu_seqlens_q` those of `varlen_attention`, or with
             `page_table` those of `paged_attention`.
     """
-    exact, plain = _references(q, k, v, d_out, d_lse, options)
     bound = _score_bound(q, k, options) if q.dtype == FP8 else 0
-    sizes = {name: largest(x) for name, x in exact.items()}
-    floor = floors(sizes, q.dtype, plain["out"].dtype, max(q.shape[-1], exact["out"].shape[-1]), bound)
-    for name, actual in results.items():
-        assert_within_rule(actual, exact[name], plain[name], floor=floor[name], name=name)
+    out_dtype = options.get("out_dtype") or jnp.bfloat16  # It matters in fp8 alone.
+
+    def floors_for(exact):
+        sizes = {name: largest(x) for name, x in exact.items()}
+        return floors(sizes, q.dtype, out_dtype, max(q.shape[-1], exact["out"].shape[-1]), bound)
+
+    _judge(results, floors_for, (q, k, v), d_out, d_lse, options)
 
 
 def assert_strictly_accurate(results, q, k, v, d_out=None, d_lse=None, **options):
     """`assert_accurate` with a floor of one rounding. The usual floor grows with the lse and with `dO·O`."""
-    exact, plain = _references(q, k, v, d_out, d_lse, options)
-    for name, actual in results.items():
-        floor = float(jnp.finfo(actual.dtype if name == "lse" else q.dtype).eps) * largest(exact[name])
-        assert_within_rule(actual, exact[name], plain[name], floor=floor, name=name)
+
+    def floors_for(exact):
+        dtypes = {name: x.dtype if name == "lse" else q.dtype for name, x in results.items()}
+        return {name: float(jnp.finfo(dtype).eps) * largest(exact[name]) for name, dtype in dtypes.items()}
+
+    _judge(results, floors_for, (q, k, v), d_out, d_lse, options)
+
+
+def _judge(results, floors_for, *call):
+    """Most results are within the floor alone. Only the others pay for compiling what widens the bound."""
+
+    def assert_all(exact, plain):
+        floor = floors_for(exact)
+        for name, actual in results.items():
+            assert_within_rule(actual, exact[name], plain[name], floor=floor[name], name=name)
+
+    exact = _evaluate(_exact, *call)
+    with contextlib.suppress(AssertionError):
+        return assert_all(exact, exact)
+    plain, cancelled = _evaluate(_plain_and_cancelled, *call, exact["out"])
+    assert_all(exact | cancelled, plain)
 
 
 def allowed(plain_error, floor):
@@ -118,46 +137,57 @@ def differentiate(function, q, k, v, d_out=None, d_lse=None, learn=(), **options
     return results | dict(zip(("dq", "dk", "dv", *(f"d_{name}" for name in learn)), gradients, strict=True))
 
 
-def _references(q, k, v, d_out, d_lse, options):
+def _evaluate(program, inputs, d_out, d_lse, options, *more):
     options = {name: x for name, x in options.items() if name not in ("backend", "return_lse", "plan")}
     static = tuple((name, options.pop(name)) for name in STATIC if name in options)
     if jnp.issubdtype(getattr(options.get("dropout_key"), "dtype", int), jax.dtypes.prng_key):
         options["dropout_key"] = jax.random.key_data(options["dropout_key"])
-    with jax.enable_x64(q.dtype == np.float32), on_cpu():
-        return jax.device_get(_wide_and_plain(static, *jax.device_get(((q, k, v), d_out, d_lse, options))))
+    with jax.enable_x64(inputs[0].dtype == np.float32), on_cpu():
+        return jax.device_get(program(static, *jax.device_get((inputs, d_out, d_lse, options, *more))))
+
+
+def _reference(inputs, d_out, d_lse, options):
+    reference = jaxflash.varlen_reference if "cu_seqlens_q" in options else jaxflash.reference
+    reference = jaxflash.paged_reference if "page_table" in options else reference
+    return differentiate(reference, *inputs, d_out, d_lse, **options)
+
+
+def _wide_reference(inputs, d_out, d_lse, options):
+    wide = np.float64 if inputs[0].dtype == np.float32 else np.float32
+    learned = {name: options[name].astype(wide) for name in options.get("learn", ())}
+    inputs = jax.tree.map(lambda x: x.astype(wide), inputs)
+    return _reference(inputs, d_out, d_lse, options | learned | {"out_dtype": None})
 
 
 @functools.partial(jax.jit, static_argnums=0, compiler_options=AS_WRITTEN)
-def _wide_and_plain(static, inputs, d_out, d_lse, options):
-    """The reference's results in the wider dtype, and in the inputs' own."""
-    reference = jaxflash.varlen_reference if "cu_seqlens_q" in options else jaxflash.reference
-    reference = jaxflash.paged_reference if "page_table" in options else reference
-    options, wide = dict(static) | options, np.float64 if inputs[0].dtype == np.float32 else np.float32
-    plain = differentiate(reference, *inputs, d_out, d_lse, **options)
+def _exact(static, inputs, d_out, d_lse, options):
+    return _wide_reference(inputs, d_out, d_lse, dict(static) | options)
 
-    learn = options.get("learn", ())
-    options |= {"out_dtype": None} | {name: options[name].astype(wide) for name in learn}
-    inputs = jax.tree.map(lambda x: x.astype(wide), inputs)
-    exact = differentiate(reference, *inputs, d_out, d_lse, **options)
+
+@functools.partial(jax.jit, static_argnums=0, compiler_options=AS_WRITTEN)
+def _plain_and_cancelled(static, inputs, d_out, d_lse, options, out):
+    """The reference's results in the inputs' own dtype, and the terms that cancel within each gradient."""
+    options = dict(static) | options
+    plain = _reference(inputs, d_out, d_lse, options)
     if d_out is None:
-        return exact, plain
+        return plain, {}
 
     def through_lse(weight):
-        return differentiate(reference, *inputs, jnp.zeros_like(exact["out"]), weight, **options)
+        return _wide_reference(inputs, jnp.zeros_like(out), weight, options)
 
     # dQ and dK are differences of two terms, and are rounded as coarsely as those are, however
     # small the difference. The second term is the gradient of lse, weighted by d_out·out.
-    weight = jnp.linalg.norm(jnp.where(exact["out"] == 0, 0, d_out * exact["out"]), axis=-1)
+    weight = jnp.linalg.norm(jnp.where(out == 0, 0, d_out * out), axis=-1)
     terms = through_lse(weight)
-    exact |= {"cancelled_dq": terms["dq"], "cancelled_dk": terms["dk"]}
-    if learn:
+    cancelled = {"cancelled_dq": terms["dq"], "cancelled_dk": terms["dk"]}
+    if learn := options.get("learn"):
         # An option's gradient sums such differences over many rows, whose errors add as squares. A
         # row's term is its weight times a probability, and for a slope times a distance.
         squares, farthest = through_lse(weight**2), inputs[0].shape[-3] + inputs[1].shape[-3]
         for name in learn:
             factor = {"alibi_slopes": farthest, "scale": inputs[0].shape[-1] ** 0.5}.get(name, 1)
-            exact[f"cancelled_d_{name}"] = jnp.sqrt(factor * abs(squares[f"d_{name}"]))
-    return exact, plain
+            cancelled[f"cancelled_d_{name}"] = jnp.sqrt(factor * abs(squares[f"d_{name}"]))
+    return plain, cancelled
 
 
 def on_cpu():

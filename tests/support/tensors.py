@@ -37,7 +37,7 @@ def to_numpy(x):
 
 
 def differentiate(function, q, k, v, d_out, d_lse=None, learn=(), **options):
-    """A function's results and gradients by name, as in `tests.support.accuracy`. The inputs keep their strides."""
+    """A function's results and gradients by name, as in `accuracy.py`. The inputs keep their strides."""
     q, k, v = (x.detach().requires_grad_() for x in (q, k, v))
     learned = {name: options[name].detach().requires_grad_() for name in learn}
     out, lse = function(q, k, v, return_lse=True, **options | learned)

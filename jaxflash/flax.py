@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Unpack
 
 import jax
 import jax.numpy as jnp
@@ -14,12 +14,15 @@ from jax.typing import ArrayLike, DTypeLike
 from jaxflash import BlockMask, attention, masks
 from jaxflash._api.checks.arguments import Integers, Window, check_broadcasts, flag
 from jaxflash._api.checks.options import check_rate
+from jaxflash._core.keywords import ScoreOptions, with_keywords
+from jaxflash._core.options import NUMBERS, OPTIONS
 from jaxflash._core.spec import Backend
 
 __all__ = ["MultiHeadAttention", "dot_product_attention"]
 
 
 # Linen passes only the keywords that this signature names, so it names those that it refuses too.
+@with_keywords
 def dot_product_attention(
     query: jax.Array,
     key: jax.Array,
@@ -42,13 +45,10 @@ def dot_product_attention(
     q_offset: Integers | None = None,
     segment_ids: Integers | tuple[Integers, Integers] | None = None,
     window: Window | None = None,
-    scale: ArrayLike | None = None,
-    softcap: float | None = None,
-    alibi_slopes: ArrayLike | None = None,
-    sinks: ArrayLike | None = None,
     score_mod: Callable[..., Any] | None = None,
     deterministic_gradients: bool = False,
     backend: Backend | None = None,
+    **options: Unpack[ScoreOptions[ArrayLike]],
 ) -> jax.Array:
     """An `attention_fn` for `nnx.MultiHeadAttention` and `linen.MultiHeadDotProductAttention`.
 
@@ -76,8 +76,7 @@ def dot_product_attention(
         q_offset: the first query's position among the keys. By default it is a `BlockMask`'s own. A single
             query with a mask array, as in decoding, stands at the last key that the mask shows. Otherwise it
             is 0 with equal lengths, or with `is_causal` and several queries, as in Flax.
-        segment_ids, window, scale, softcap, alibi_slopes, sinks, score_mod, backend: as in
-            `jaxflash.attention`.
+        segment_ids, window, score_mod, backend, **options: as in `jaxflash.attention`.
         deterministic_gradients: what `jaxflash.attention` calls `deterministic`.
 
     Returns:
@@ -109,10 +108,11 @@ def dot_product_attention(
     shown = None if mask is None or callable(mask) else jnp.asarray(mask, bool)
     if q_offset is None and isinstance(mask, BlockMask):
         q_offset = mask.q_offset
+    by_position = [x for name, x in options.items() if OPTIONS[name].uses_positions]
     if q_offset is None and is_causal and query.shape[-3:-2] != (1,):
         q_offset = 0
     elif q_offset is None and (
-        is_causal or callable(mask) or any(x is not None for x in (window, alibi_slopes, score_mod))
+        is_causal or callable(mask) or any(x is not None for x in (window, score_mod, *by_position))
     ):
         q_offset = _position_of_queries(query, key, shown)
     dtype = jnp.result_type(query, key, value) if dtype is None else dtype
@@ -125,10 +125,6 @@ def dot_product_attention(
         bias=bias,
         causal=is_causal,
         window=window,
-        scale=scale,
-        softcap=softcap,
-        alibi_slopes=alibi_slopes,
-        sinks=sinks,
         mask=mask if shown is None else shown,
         score_mod=score_mod,
         dropout_rate=dropout_rate,
@@ -138,6 +134,7 @@ def dot_product_attention(
         deterministic=flag("deterministic_gradients", deterministic_gradients),
         precision=_precision(precision),
         backend=backend,
+        **options,
     )
 
 
@@ -199,6 +196,7 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
             "softcap": softcap,
             "deterministic_gradients": deterministic_gradients,
             "backend": backend,
+            **{name: kwargs.pop(name) for name in NUMBERS if name in kwargs and name != "dropout_rate"},
         }
         for name, x in options.items():
             if any(isinstance(leaf, jax.Array | np.ndarray) for leaf in jax.tree.leaves(x)):

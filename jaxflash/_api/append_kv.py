@@ -10,8 +10,15 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from jaxflash._api.checks import arguments, pages
-from jaxflash._api.checks.arguments import DTYPES, Integers, as_array, count, dtype_of, flag
-from jaxflash._api.checks.descales import check_cache_descales
+from jaxflash._api.checks.arguments import (
+    DTYPES,
+    Integers,
+    as_array,
+    check_cache_descales,
+    count,
+    dtype_of,
+    flag,
+)
 from jaxflash._api.checks.lengths import check_any_in_use, check_on_host, check_values, debugging
 from jaxflash._base.indices import to_int32
 from jaxflash._core.kv_append import (

@@ -2,54 +2,33 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Unpack
 
 import numpy as np
-from jax.lax import PrecisionLike
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxflash._api.block_mask import BlockMask, fit
 from jaxflash._api.checks import arguments
-from jaxflash._api.checks.arguments import Integers, Window
-from jaxflash._api.checks.descales import check_descales
+from jaxflash._api.checks.arguments import check_descales, take
 from jaxflash._api.checks.lengths import check_values
 from jaxflash._api.checks.mask_extents import check_extents
 from jaxflash._api.checks.options import check_options
-from jaxflash._core.spec import Backend
+from jaxflash._core.keywords import DenseOptions, with_keywords
+from jaxflash._core.options import options_on
+from jaxflash._core.spec import DESCALES
 from jaxflash._transforms.jit import Call, flash_attention
 
 
+@with_keywords
 def attention(
     q: ArrayLike,
     k: ArrayLike,
     v: ArrayLike,
     *,
-    q_lengths: Integers | None = None,
-    kv_lengths: Integers | None = None,
-    kv_starts: Integers | None = None,
-    q_offset: Integers | None = None,
-    segment_ids: Integers | tuple[Integers, Integers] | None = None,
-    bias: ArrayLike | None = None,
-    causal: bool = False,
-    window: Window | None = None,
-    scale: ArrayLike | None = None,
-    softcap: float | None = None,
-    alibi_slopes: ArrayLike | None = None,
-    sinks: ArrayLike | None = None,
     mask: ArrayLike | Callable[..., Any] | None = None,
     score_mod: Callable[..., Any] | None = None,
-    dropout_rate: float = 0.0,
-    dropout_key: ArrayLike | None = None,
-    batch_ids: Integers | None = None,
-    head_ids: Integers | None = None,
-    q_descale: ArrayLike | None = None,
-    k_descale: ArrayLike | None = None,
-    v_descale: ArrayLike | None = None,
-    deterministic: bool = False,
-    precision: PrecisionLike = None,
-    out_dtype: DTypeLike | None = None,
     return_lse: bool = False,
-    backend: Backend | None = None,
+    **options: Unpack[DenseOptions[ArrayLike, DTypeLike]],
 ) -> Any:
     """Computes `softmax(scale * q·kᵀ) · v` in memory linear in the sequence length.
 
@@ -60,7 +39,7 @@ def attention(
     Args:
         q: `[*batch, queries, heads, dim]` in bfloat16, float16, float32 or float8_e4m3fn, with
             `dim <= 512`.
-        k: `[*batch, keys, kv_heads, dim]`, where `kv_heads` divides `heads`.
+        k: `[*batch, keys, kv_heads, dim]`, where `kv_heads` divides `heads`, as in GQA and MQA.
         v: `[*batch, keys, kv_heads, v_dim]`, with `v_dim <= 512`.
         q_lengths: `[*batch]`. Queries from this index on are padding.
         kv_lengths: `[*batch]`. Keys from this index on are padding.
@@ -101,74 +80,31 @@ def attention(
         natural log-sum-exp, `[*batch, queries, heads]` in float32. Both are differentiable in every
         array of floats, also those that `score_mod` closes over. A call in fp8 has no derivative.
     """
-    call = dense_call(
-        q,
-        k,
-        v,
-        q_lengths=q_lengths,
-        kv_lengths=kv_lengths,
-        kv_starts=kv_starts,
-        q_offset=q_offset,
-        segment_ids=segment_ids,
-        bias=bias,
-        mask=mask,
-        score_mod=score_mod,
-        causal=causal,
-        window=window,
-        scale=scale,
-        softcap=softcap,
-        alibi_slopes=alibi_slopes,
-        sinks=sinks,
-        dropout_rate=dropout_rate,
-        dropout_key=dropout_key,
-        batch_ids=batch_ids,
-        head_ids=head_ids,
-        q_descale=q_descale,
-        k_descale=k_descale,
-        v_descale=v_descale,
-        deterministic=deterministic,
-        precision=precision,
-        out_dtype=out_dtype,
-        backend=backend,
-    )
+    call = dense_call(q, k, v, mask=mask, score_mod=score_mod, **options)
     return flash_attention(*call, arguments.flag("return_lse", return_lse))
 
 
 def dense_call(
-    q: Any,
-    k: Any,
-    v: Any,
-    *,
-    q_lengths: Any = None,
-    kv_lengths: Any = None,
-    kv_starts: Any = None,
-    q_offset: Any = None,
-    segment_ids: Any = None,
-    bias: Any = None,
-    mask: Any = None,
-    q_descale: Any = None,
-    k_descale: Any = None,
-    v_descale: Any = None,
-    **options: Any,
+    q: Any, k: Any, v: Any, *, segment_ids: Any = None, bias: Any = None, mask: Any = None, **options: Any
 ) -> Call:
     """Checks the arguments of `attention`."""
     q, k, v = arguments.check_tensors(q, k, v, packed=False, fp8=True)
     batch, (queries, heads), keys = q.shape[:-3], q.shape[-3:-1], k.shape[-3]
     function, mask = (mask, None) if callable(mask) else (None, mask)
+    lengths = take(options, "q_lengths", "kv_lengths", "kv_starts", "q_offset")
+    descales = take(options, *DESCALES)
     spec, extras = check_options(q, batch, "*batch", mask=function, **options)
-    members = arguments.per_sequence(
-        batch, "[*batch]", q_lengths=q_lengths, kv_lengths=kv_lengths, kv_starts=kv_starts, q_offset=q_offset
-    )
-    descales = q_descale, k_descale, v_descale
+    members = arguments.per_sequence(batch, "[*batch]", **lengths)
     members |= check_descales(q, descales, (*batch, k.shape[-2]), "[*batch, kv_heads]")
     scores = (*batch, heads, queries, keys), "[*batch, heads, q, kv]"
     if isinstance(function, BlockMask):
         members |= fit(function, scores[0], members.get("q_offset"))
 
     bounds = (spec.window_left, spec.window_right, extras.window_left, extras.window_right)
-    uses_positions = spec.causal or any(x is not None for x in (*bounds, extras.alibi_slopes))
+    uses_positions = spec.causal or any(x is not None for x in bounds)
+    uses_positions |= any(option.uses_positions for option in options_on(spec, extras))
     uses_positions |= any("q" in x.arguments for x in spec.functions)
-    if uses_positions and kv_lengths is not None and members.get("q_offset") is None and queries != keys:
+    if uses_positions and "kv_lengths" in members and members.get("q_offset") is None and queries != keys:
         raise ValueError(
             f"With {queries} queries, {keys} keys and kv_lengths, causal, window, ALiBi and functions need a "
             f"q_offset. Pass q_offset=kv_lengths - {queries} if the queries are each sequence's last "

@@ -3,24 +3,24 @@
 import dataclasses
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Unpack
 
-from jax.lax import PrecisionLike
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxflash._api.checks import arguments, pages
-from jaxflash._api.checks.arguments import Integers, Window
-from jaxflash._api.checks.descales import check_descales
+from jaxflash._api.checks.arguments import Integers, check_descales, take
 from jaxflash._api.checks.lengths import check_values
 from jaxflash._api.checks.mask_extents import check_extents
 from jaxflash._api.checks.options import check_options
 from jaxflash._api.paged_plan import PagedPlan
+from jaxflash._core.keywords import PagedOptions, with_keywords
 from jaxflash._core.kv_append import capacity
-from jaxflash._core.spec import Backend
+from jaxflash._core.spec import DESCALES
 from jaxflash._core.split_kv import MOST_SPLITS
 from jaxflash._transforms.jit import Call, flash_attention
 
 
+@with_keywords
 def paged_attention(
     q: ArrayLike,
     k_pages: ArrayLike,
@@ -29,25 +29,13 @@ def paged_attention(
     kv_lengths: Integers,
     *,
     cu_seqlens_q: Integers | None = None,
-    kv_starts: Integers | None = None,
     plan: PagedPlan | None = None,
     batch_invariant: bool = False,
     v_dim: int | None = None,
-    causal: bool = False,
-    window: Window | None = None,
-    scale: ArrayLike | None = None,
-    softcap: float | None = None,
-    alibi_slopes: ArrayLike | None = None,
-    sinks: ArrayLike | None = None,
     mask: Callable[..., Any] | None = None,
     score_mod: Callable[..., Any] | None = None,
-    q_descale: ArrayLike | None = None,
-    k_descale: ArrayLike | None = None,
-    v_descale: ArrayLike | None = None,
-    precision: PrecisionLike = None,
-    out_dtype: DTypeLike | None = None,
     return_lse: bool = False,
-    backend: Backend | None = None,
+    **options: Unpack[PagedOptions[ArrayLike, DTypeLike]],
 ) -> Any:
     """Computes `attention` for each sequence over its keys in a cache, which is read where it lies.
 
@@ -67,62 +55,20 @@ def paged_attention(
         kv_lengths: `[sequences]`. How many keys each has, those of its queries included.
         cu_seqlens_q: `[sequences + 1]`. Sequence `s` has the queries from `cu_seqlens_q[s]` up to
             `cu_seqlens_q[s + 1]`.
-        kv_starts: `[sequences]`. A sequence's keys before this index are padding.
-        plan: from `plan_paged`. Without one, the call chooses how to split the keys itself.
+        plan: from `plan_paged`. Without one, the call chooses its split-KV counts itself.
         batch_invariant: whether a sequence's result must have the same bits whatever else is in the batch.
-        v_dim: for latent attention, where the values are the first `v_dim` columns of `k_pages`, whose
-            `dim` may then be up to 576.
-        causal: whether to hide the keys after a query's position.
-        window: `(left, right)`, how far a query sees from its position, inclusive. None leaves a
-            side open. The bounds may be traced.
-        scale: a scalar, by default `dim ** -0.5`. It may be traced.
-        softcap: bounds the scaled scores, as `softcap * tanh(score / softcap)`.
-        alibi_slopes: `[heads]` or `[sequences, heads]`. Adds `-slope * abs(position - key)` to the scores.
-        sinks: `[heads]`. A logit that joins each row's softmax and has no value.
-        mask: from `(sequence, head, q, kv)` to whether the key is seen. `q` and `kv` are positions within
-            the sequence.
-        score_mod: from `(score, sequence, head, q, kv)` to the score that the softmax gets, after the
-            softcap and ALiBi.
-        q_descale: for q in fp8, a factor on it that broadcasts to `[sequences, kv_heads]`. Whatever is in
-            fp8 needs its descale. Pass 1.0 for values that are not scaled.
-        k_descale: the same for the cache's keys, whatever the dtype of q.
-        v_descale: the same for the values. In latent attention it is `k_descale` by default.
-        precision: as in `jax.lax.dot`. A level below the highest lets float32 be multiplied in TF32.
-        out_dtype: the dtype of q (the default), or float32. In fp8, bfloat16 (the default), float16
-            or float32.
-        return_lse: whether to return the log-sum-exp of each row's scores too.
-        backend: "hopper" or "portable". None picks the fastest that supports the call.
+        v_dim: for latent attention (MLA), where the values are the first `v_dim` columns of `k_pages`,
+            whose `dim` may then be up to 576.
+        mask, score_mod, return_lse: as in `varlen_attention`.
+        **options: as in `attention`, with `[sequences]` for `[*batch]`. Whatever is in fp8 needs its
+            descale, the cache too under any q. In MLA `v_descale` is `k_descale` by default.
 
     Returns:
         The output, shaped as q with `v_dim` for its last axis. With `return_lse`, a pair of that and
         the natural log-sum-exp, in float32 and without that axis.
     """
-    call = paged_call(
-        q,
-        k_pages,
-        v_pages,
-        page_table,
-        kv_lengths,
-        cu_seqlens_q=cu_seqlens_q,
-        kv_starts=kv_starts,
-        plan=plan,
-        batch_invariant=batch_invariant,
-        v_dim=v_dim,
-        causal=causal,
-        window=window,
-        scale=scale,
-        softcap=softcap,
-        alibi_slopes=alibi_slopes,
-        sinks=sinks,
-        mask=mask,
-        score_mod=score_mod,
-        q_descale=q_descale,
-        k_descale=k_descale,
-        v_descale=v_descale,
-        precision=precision,
-        out_dtype=out_dtype,
-        backend=backend,
-    )
+    own = dict(cu_seqlens_q=cu_seqlens_q, plan=plan, batch_invariant=batch_invariant, v_dim=v_dim, mask=mask)
+    call = paged_call(q, k_pages, v_pages, page_table, kv_lengths, score_mod=score_mod, **own, **options)
     return flash_attention(*call, arguments.flag("return_lse", return_lse))
 
 
@@ -138,9 +84,6 @@ def paged_call(
     plan: Any = None,
     batch_invariant: Any = False,
     v_dim: Any = None,
-    q_descale: Any = None,
-    k_descale: Any = None,
-    v_descale: Any = None,
     **options: Any,
 ) -> Call:
     """Checks the arguments of `paged_attention`."""
@@ -152,9 +95,9 @@ def paged_call(
     table = pages.check_table(page_table, sequences, paging)
     kv_lengths = arguments.integers("kv_lengths", kv_lengths)
     members = arguments.per_sequence((sequences,), "[sequences]", kv_lengths=kv_lengths, kv_starts=kv_starts)
-    if v is None and not paging.fused and v_descale is None:
-        v_descale = k_descale
-    descales = q_descale, k_descale, v_descale
+    descales = take(options, *DESCALES)
+    if v is None and not paging.fused and descales["v_descale"] is None:
+        descales["v_descale"] = descales["k_descale"]
     members |= check_descales(q, descales, (sequences, k.shape[-2]), "[sequences, kv_heads]", cache=k)
 
     spec, extras = check_options(q, (sequences,), "sequences", **options)

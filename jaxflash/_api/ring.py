@@ -3,17 +3,18 @@
 import dataclasses
 import functools
 from collections.abc import Hashable
-from typing import Any
+from typing import Any, Unpack
 
 import jax
-from jax.lax import PrecisionLike
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxflash._api.attention import dense_call
 from jaxflash._api.checks import arguments
 from jaxflash._api.checks.arguments import Integers
 from jaxflash._base.varying_axes import vary_together
-from jaxflash._core.spec import Backend, Extras, Spec
+from jaxflash._core.keywords import KernelOptions, ScoreOptions, with_keywords
+from jaxflash._core.options import OPTIONS, PER_HEAD
+from jaxflash._core.spec import Array, Extras, Spec
 from jaxflash._ring.loop import Ring
 from jaxflash._ring.route import Route
 from jaxflash._transforms.autodiff import attend
@@ -21,6 +22,16 @@ from jaxflash._transforms.jit import Call, arrange, flash_attention
 from jaxflash._transforms.sharding import shard_together
 
 
+class RingOptions(ScoreOptions[ArrayLike], KernelOptions[DTypeLike], total=False):
+    segment_ids: Integers | tuple[Integers, Integers] | None
+    window: tuple[int | None, int | None] | None
+    deterministic: bool
+
+
+# A ring's steps sum no per-head gradient, and do not know their positions in the whole sequence.
+@functools.partial(
+    with_keywords, without=[*PER_HEAD, *(x.name for x in OPTIONS.values() if x.uses_positions)]
+)
 def ring_attention(
     q: ArrayLike,
     k: ArrayLike,
@@ -28,17 +39,9 @@ def ring_attention(
     *,
     axis_name: Hashable,
     zigzag: bool = False,
-    segment_ids: Integers | tuple[Integers, Integers] | None = None,
-    causal: bool = False,
-    window: tuple[int | None, int | None] | None = None,
-    scale: ArrayLike | None = None,
-    softcap: float | None = None,
-    deterministic: bool = False,
-    precision: PrecisionLike = None,
-    out_dtype: DTypeLike | None = None,
-    return_lse: bool = False,
     sm_margin: int = 0,
-    backend: Backend | None = None,
+    return_lse: bool = False,
+    **options: Unpack[RingOptions],
 ) -> Any:
     """Computes `attention` over a whole sequence, of which each device along a mesh axis holds a shard.
 
@@ -57,31 +60,14 @@ def ring_attention(
         causal: whether to hide the keys after a query's position in the whole sequence.
         window: `(left, right)`, how far a query sees from that position, inclusive. None leaves a side
             open. The bounds are static, since they decide which steps the ring takes.
-        scale: a scalar, by default `dim ** -0.5`. It may be traced.
-        softcap: bounds the scaled scores, as `softcap * tanh(score / softcap)`.
-        deterministic: whether the gradients must have the same bits on every run.
-        precision: as in `attention`.
-        out_dtype: the dtype of q (the default), or float32.
-        return_lse: whether to return the log-sum-exp of each row's scores too.
-        sm_margin: how many multiprocessors the Hopper kernels leave free, for the transfers.
-        backend: "hopper" or "portable". None picks the fastest that supports the call.
+        sm_margin: how many SMs the Hopper kernels leave free, for the transfers.
+        return_lse, **options: as in `attention`.
 
     Returns:
         This device's output, `[*batch, queries, heads, v_dim]`, in the order of q. With `return_lse`, a
         pair of that and the log-sum-exp, `[*batch, queries, heads]` in float32. Both are differentiable.
     """
-    call = dense_call(
-        *arguments.check_tensors(q, k, v, packed=False),
-        segment_ids=segment_ids,
-        causal=causal,
-        window=window,
-        scale=scale,
-        softcap=softcap,
-        deterministic=deterministic,
-        precision=precision,
-        out_dtype=out_dtype,
-        backend=backend,
-    )
+    call = dense_call(*arguments.check_tensors(q, k, v, packed=False), **options)
     ring = Ring(axis_name, _route(call, _devices_along(axis_name), arguments.flag("zigzag", zigzag)))
     spec = dataclasses.replace(call.spec, sm_margin=arguments.count("sm_margin", sm_margin, 0))
     return_lse = arguments.flag("return_lse", return_lse)
@@ -127,7 +113,9 @@ def _route(call: Call, devices: int, zigzag: bool) -> Route:
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
-def _around(ring: Ring, spec: Spec, q: Any, k: Any, v: Any, extras: Extras) -> tuple[jax.Array, jax.Array]:
+def _around(
+    ring: Ring, spec: Spec, q: Array, k: Array, v: Array, extras: Extras
+) -> tuple[jax.Array, jax.Array]:
     # The name may be that of a `vmap`, over which nothing is said to vary.
     on_mesh = {ring.axis_name} & set(jax.sharding.get_abstract_mesh().manual_axes)
     q, k, padded_v, extras = vary_together(shard_together(arrange(spec, q, k, v, extras)), *on_mesh)

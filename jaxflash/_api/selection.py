@@ -2,12 +2,11 @@
 
 import dataclasses
 import functools
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Unpack
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.lax import PrecisionLike
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxflash._api.checks import arguments
@@ -17,8 +16,9 @@ from jaxflash._api.checks.options import check_options
 from jaxflash._base.indices import to_int32
 from jaxflash._base.varying_axes import vary_together
 from jaxflash._core import selection_lists
+from jaxflash._core.keywords import KernelOptions, with_keywords
 from jaxflash._core.softmax import finite
-from jaxflash._core.spec import Backend, Extras, Spec
+from jaxflash._core.spec import Array, Extras, Spec
 from jaxflash._transforms.autodiff import attend
 from jaxflash._transforms.jit import arrange
 from jaxflash._transforms.sharding import replicated, shard_together
@@ -29,11 +29,12 @@ BLOCK_SIZES = (16, 32, 64)
 class Choices(NamedTuple):
     """The integers of a call, as the caller gave them."""
 
-    block_indices: Any
-    block_counts: Any
-    cu_seqlens: Any
+    block_indices: Array
+    block_counts: Array
+    cu_seqlens: Array
 
 
+@with_keywords
 def selection_attention(
     q: ArrayLike,
     k: ArrayLike,
@@ -43,13 +44,10 @@ def selection_attention(
     cu_seqlens: Integers | None = None,
     *,
     block_size: int = 64,
-    causal: bool = False,
     scale: ArrayLike | None = None,
-    precision: PrecisionLike = None,
-    out_dtype: DTypeLike | None = None,
     return_lse: bool = False,
     return_stats: bool = False,
-    backend: Backend | None = None,
+    **options: Unpack[KernelOptions[DTypeLike]],
 ) -> Any:
     """Attends to chosen blocks of keys: the selection branch of Native Sparse Attention.
 
@@ -72,12 +70,8 @@ def selection_attention(
             `cu_seqlens[s + 1]`.
         block_size: 16, 32 or 64.
         causal: whether to hide the keys after a query's position, also within a chosen block.
-        scale: a scalar, by default `dim ** -0.5`. It may be traced.
-        precision: as in `jax.lax.dot`. A level below the highest lets float32 be multiplied in TF32.
-        out_dtype: the dtype of q (the default), or float32.
-        return_lse: whether to return the log-sum-exp of each row's scores too.
         return_stats: whether to return each row's maximum and sum too, in place of the lse.
-        backend: "hopper" or "portable". None picks the fastest that supports the call.
+        scale, return_lse, **options: as in `attention`.
 
     Returns:
         The output, shaped like q with `v_dim` for its last axis. With `return_lse`, a pair of that and the
@@ -85,22 +79,8 @@ def selection_attention(
         largest scaled score and `l = sum(exp(score - m))`, each `[..., heads, 1]` in float32. `m` counts as
         a constant, and everything else is differentiable in q, k, v and `scale`.
     """
-    call = selection_call(
-        q,
-        k,
-        v,
-        block_indices,
-        block_counts,
-        cu_seqlens,
-        block_size=block_size,
-        causal=causal,
-        scale=scale,
-        precision=precision,
-        out_dtype=out_dtype,
-        return_lse=return_lse,
-        return_stats=return_stats,
-        backend=backend,
-    )
+    own = dict(block_size=block_size, scale=scale, return_lse=return_lse, return_stats=return_stats)
+    call = selection_call(q, k, v, block_indices, block_counts, cu_seqlens, **own, **options)
     out, lse, *stats = attend_selected(*call)
     return (out, *stats) if return_stats else (out, lse) if return_lse else out
 
@@ -160,8 +140,8 @@ def attend_selected(spec: Spec, q: Any, k: Any, v: Any, extras: Extras, choices:
     if not row_max:
         return out, lse
     m = jax.lax.stop_gradient(*row_max)
-    total = jnp.where(m == -jnp.inf, 0.0, jnp.exp(lse - finite(m)))
-    return out, lse, m[..., None], total[..., None]
+    row_sum = jnp.where(m == -jnp.inf, 0.0, jnp.exp(lse - finite(m)))
+    return out, lse, m[..., None], row_sum[..., None]
 
 
 def arrange_selected(

@@ -3,7 +3,8 @@
 from typing import Any
 
 import jax
-from jax._src.config import _check_vma
+
+from jaxflash._base.private_jax import tracks_variation
 
 
 def varying(arrays: Any) -> frozenset[Any]:
@@ -19,11 +20,6 @@ def shard_axes(operands: Any, told_apart_by: Any) -> tuple[Any, ...]:
     mesh = jax.sharding.get_abstract_mesh()
     apart = varying(operands) if tracks_variation() and operands is not None else frozenset(mesh.manual_axes)
     return tuple(x for x in mesh.manual_axes if x in apart - varying(told_apart_by) and mesh.shape[x] > 1)
-
-
-def tracks_variation() -> bool:
-    """Whether `check_vma` is on."""
-    return _check_vma.value
 
 
 def vary_together[T](operands: T, *also: Any) -> T:

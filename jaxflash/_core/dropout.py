@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jaxflash._base import varying_axes
+from jaxflash._base import private_jax, varying_axes
 from jaxflash._base.indices import Index
 
 # The golden ratio, and the multipliers of MurmurHash3's finaliser.
@@ -72,10 +72,10 @@ def for_this_shard(key: Any, operands: Any, batch_ids: Any, head_ids: Any) -> ja
     Not so if the caller's ids or the key already tell the shards apart, or are meant not to.
     """
     words, ids = key_words(key), [x for x in (batch_ids, head_ids) if x is not None]
-    if len(ids) == 2 or (ids and not varying_axes.tracks_variation()):
+    if len(ids) == 2 or (ids and not private_jax.tracks_variation()):
         return words
     axes = varying_axes.shard_axes(operands, (words, ids))
-    if operands is None and len(axes) > 1 and varying_axes.tracks_variation():
+    if operands is None and len(axes) > 1 and private_jax.tracks_variation():
         raise ValueError(
             f"Inside this shard_map, dropout_mask cannot tell over which of the mesh axes {axes} the call's "
             "operands are sharded. Pass batch_ids and head_ids to both."

@@ -1,9 +1,143 @@
-"""Each option of a call, defined once."""
+"""Each option on the scores, defined once. `OPTIONS` has the records, and this follows from them:
 
-from typing import NamedTuple
+| What | Where |
+|---|---|
+| a field of `Spec`, or a member of `Extras` with the axes that broadcast and shard it | `spec.py` |
+| the check of its argument | `_api/checks/options.py` |
+| its maths on a tile of scores, and the derivatives | `scores.py` |
+| the last sum of its gradient, on JAX arrays and on PyTorch tensors | `_transforms/around_kernels.py` |
+| the properties that kernels ask for | `traits` |
 
-from jaxflash._core.scores import is_linear
-from jaxflash._core.spec import Extras, Spec
+A new one also takes a line of `keywords.ScoreOptions`, and its definition in `_reference/dense.py`.
+"""
+
+import dataclasses
+import enum
+import inspect
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any, Literal, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jaxflash._score_ir.derivatives import derivative
+from jaxflash._score_ir.graph import SCORE
+
+
+class Effect(enum.Flag):
+    """How an option gets in a kernel's way. `Traits` explains each."""
+
+    NONE = 0
+    NEEDS_SCORES = enum.auto()
+    TAKES_REGISTERS = enum.auto()
+    UNBALANCES_DS = enum.auto()
+    RISES_TOWARD_DIAGONAL = enum.auto()
+    RISES_ANYWHERE = enum.auto()
+    MAKES_NAN = enum.auto()
+
+
+class RowTerms(NamedTuple):
+    """What the last sum of a gradient may read, as arrays of `xp`: `jax.numpy` or `torch`."""
+
+    xp: ModuleType
+    q: Any  # [*batch, queries, heads, dim] in fp32, for an option that needs dQ.
+    result: jax.Array  # The member of `Gradients` that the option `needs`.
+    lse: jax.Array  # [*batch, queries, heads]
+    lse_error: jax.Array | float
+
+
+@dataclasses.dataclass(frozen=True)
+class Option:
+    """An option. The defaults are safe: one that is left as it is costs speed, and never correctness.
+
+    Attributes:
+        name: that of its field in `Spec`, or of its member in `Extras`.
+        on_scores: from `(score, value)`, or `(score, value, q_position, kv_position)`, to the new score.
+            It is written on scalars, as a `score_mod` is, and acts after the softcap and before the bias.
+        by_hand: whether `Scorer` has a faster form of `on_scores`.
+        effects: by default all of them.
+        axes: those of an array, after the batch's. None for what is compiled in.
+        needs: the member of `Gradients` from which an array's gradient follows.
+        gradient: each row's part of that gradient, `[*batch, queries, heads]`, given the array itself.
+    """
+
+    name: str
+    on_scores: Callable[..., jax.Array] | None = None
+    by_hand: bool = False
+    effects: Effect = ~Effect.NONE
+    axes: tuple[str, ...] | None = None
+    needs: Literal["dq", "delta", "d_slopes", "d_bias"] = "d_slopes"
+    gradient: Callable[[RowTerms, jax.Array], jax.Array] = lambda rows, _: rows.result
+
+    @property
+    def uses_positions(self) -> bool:
+        return self.on_scores is not None and len(inspect.signature(self.on_scores).parameters) > 2
+
+
+@dataclasses.dataclass(frozen=True)
+class Number(Option):
+    """A keyword that is compiled in. It lies `within` two bounds, or is `off`."""
+
+    within: tuple[float, float] = (-1e38, 1e38)
+    off: float | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class PerHead(Option):
+    """A keyword that is an fp32 array with a gradient. Its axes may also be `("sequences", "heads")`."""
+
+    axes: tuple[str, ...] = ("heads",)
+
+
+_OPTIONS = (
+    # The scores depend on `scale` and q only through their product. `dq` then lacks the factor `scale`.
+    Option(
+        "scale",
+        axes=(),
+        effects=Effect.NONE,
+        needs="dq",
+        gradient=lambda rows, _: (rows.q * rows.result).sum(-1),
+    ),
+    Number(
+        "softcap",
+        lambda score, cap: cap * jnp.tanh(score / cap),
+        by_hand=True,
+        within=(1e-6, 1e30),
+        effects=Effect.NEEDS_SCORES | Effect.TAKES_REGISTERS | Effect.UNBALANCES_DS,
+    ),
+    PerHead(
+        "alibi_slopes",
+        lambda score, slope, q, kv: score - slope * abs(q - kv),
+        by_hand=True,
+        axes=("sequences", "heads"),
+        effects=Effect.TAKES_REGISTERS | Effect.RISES_TOWARD_DIAGONAL,
+    ),
+    PerHead(  # A sink is a key whose value is 0.
+        "sinks",
+        effects=Effect.UNBALANCES_DS,
+        needs="delta",
+        gradient=lambda rows, sink: -rows.xp.exp(sink - rows.lse - rows.lse_error) * rows.result,
+    ),
+    Option("bias", axes=("heads", "q", "kv"), effects=Effect.RISES_ANYWHERE, needs="d_bias"),
+    Option("score_function", effects=~(Effect.NEEDS_SCORES | Effect.RISES_ANYWHERE)),
+    Option("mask_function", effects=Effect.TAKES_REGISTERS),
+    Number("dropout_rate", within=(0, 1), off=0.0, effects=Effect.TAKES_REGISTERS),
+)
+OPTIONS = {option.name: option for option in _OPTIONS}
+NUMBERS = {option.name: option for option in _OPTIONS if isinstance(option, Number)}
+PER_HEAD = {option.name: option for option in _OPTIONS if isinstance(option, PerHead)}
+
+
+def options_on(spec: Any, extras: tuple[Any, ...]) -> list[Option]:
+    """Those that a call's `Spec` and `Extras` turn on. Both types are made from the records."""
+
+    def is_on(option: Option) -> bool:
+        if option.axes is not None:
+            return getattr(extras, option.name) is not None
+        return getattr(spec, option.name) != getattr(option, "off", None)
+
+    return list(filter(is_on, _OPTIONS))
 
 
 class Traits(NamedTuple):
@@ -32,16 +166,20 @@ class Traits(NamedTuple):
     wants_d_bias: bool
 
 
-def traits(spec: Spec, extras: Extras) -> Traits:
-    capped, sloped = spec.softcap is not None, extras.alibi_slopes is not None
+def traits(spec: Any, extras: tuple[Any, ...]) -> Traits:
+    """Of a call's `Spec` and `Extras`."""
+    effects = {effect for option in options_on(spec, extras) for effect in option.effects}
+    if spec.score_function is not None and "score" in derivative(spec.score_function, SCORE).arguments:
+        effects.add(Effect.NEEDS_SCORES)
+    wanted = {option.needs for option in _OPTIONS if option.name in spec.learned}
     return Traits(
-        needs_scores_in_backward=not is_linear(spec),
-        takes_registers=capped or sloped or bool(spec.dropout_rate or spec.functions),
-        rows_of_ds_sum_to_zero=not capped and extras.sinks is None,
-        rises_toward_diagonal=sloped or spec.score_function is not None,
-        rises_anywhere=extras.bias is not None,
-        may_make_nan=spec.score_function is not None,
-        wants_row_gradient="alibi_slopes" in spec.learned,
-        wants_delta="sinks" in spec.learned,
-        wants_d_bias="bias" in spec.learned,
+        needs_scores_in_backward=Effect.NEEDS_SCORES in effects,
+        takes_registers=Effect.TAKES_REGISTERS in effects,
+        rows_of_ds_sum_to_zero=Effect.UNBALANCES_DS not in effects,
+        rises_toward_diagonal=Effect.RISES_TOWARD_DIAGONAL in effects,
+        rises_anywhere=Effect.RISES_ANYWHERE in effects,
+        may_make_nan=Effect.MAKES_NAN in effects,
+        wants_row_gradient="d_slopes" in wanted,
+        wants_delta="delta" in wanted,
+        wants_d_bias="d_bias" in wanted,
     )

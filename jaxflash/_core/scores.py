@@ -1,9 +1,13 @@
 """What the options do to a tile of scores, forward and backward. Every kernel traces these functions.
 
-S = score_mod(softcap(scale * Q K^T) + bias - slope * distance)      P = softmax(S)      O = dropout(P) V
+    S = score_mod(transform(softcap(scale * Q K^T)) + bias - slope * distance)
+    P = softmax(S)      O = dropout(P) V
+
+`transform` chains the `on_scores` of those records in `options.py` that have no hand-written form here.
 """
 
 import dataclasses
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -14,11 +18,15 @@ from jax import lax
 from jaxflash._base.broadcast import entry_of
 from jaxflash._base.indices import Index
 from jaxflash._core import dropout, softmax
+from jaxflash._core.options import OPTIONS, options_on, traits
 from jaxflash._core.seqlens import Sequence, entry, read_scale
 from jaxflash._core.spec import Extras, Spec
 from jaxflash._score_ir.derivatives import ONE, derivative, reads_of
-from jaxflash._score_ir.graph import BATCH, HEAD, KV, SCORE, Node, Q
+from jaxflash._score_ir.from_jaxpr import inline
+from jaxflash._score_ir.graph import BATCH, FLOAT, HEAD, KV, SCORE, Node, Q, constant, make
 from jaxflash._score_ir.on_tiles import TILE, OnTile, Part, Tools
+
+type Gather = Callable[..., jax.Array]  # Reads as `entry` does, for a column of heads too.
 
 
 class Scores(NamedTuple):
@@ -31,27 +39,30 @@ class Scores(NamedTuple):
     modified: OnTile | None
     ends_in_sum: bool  # Whether the scores come from an addition, which no later one can be fused with.
     hide: Callable[[jax.Array], jax.Array] = lambda x: x  # If that was left for `weights` to do.
+    transformed: OnTile | None = None
 
     def weights(self, shift: jax.Array) -> jax.Array:
         """P, given a tile of the rows' `backward_shift`. Any origin must have been taken from `values`."""
         return jnp.exp2(self.hide(self.values * (self.factor * (softmax.TWO.unit / self.base.unit)) + shift))
 
     def from_origin(self, origin: jax.Array | None) -> "Scores":
-        """Less the origins of `backward_shift`, which broadcast to the tile."""
+        """The scores minus the origins of `backward_shift`, which broadcast to the tile."""
         return self if origin is None else self._replace(values=softmax.from_origin(self.values, origin))
 
     @property
     def is_unmodified(self) -> bool:
-        """Whether `through_function` does nothing."""
-        return self.modified is None or derivative(self.modified.function, SCORE) is ONE
+        """Whether the backward of the score function and of the transform is the identity."""
+        return all(
+            x is None or derivative(x.function, SCORE) is ONE for x in (self.modified, self.transformed)
+        )
 
     def to_qk(self, d_scores: jax.Array) -> jax.Array:
         """From the gradient of S to that of `scale * Q K^T`."""
         return self.through_transforms(self.through_function(d_scores))
 
     def through_function(self, d_scores: jax.Array) -> jax.Array:
-        """From the gradient of S to that of what the score function was given."""
-        return d_scores if self.is_unmodified else self._through(d_scores, SCORE)
+        """Backward of the score function: from the gradient of S to that of its argument."""
+        return _chain_rule(self.modified, SCORE, d_scores)
 
     def to_arrays(
         self, d_scores: jax.Array, arrays: tuple[int, ...]
@@ -59,21 +70,14 @@ class Scores(NamedTuple):
         """For each read of these arrays: its array's number, its index, and each score's gradient in it."""
         assert self.modified is not None
         for read in reads_of(self.modified.function, arrays):
-            yield read.detail, self.modified.part(read.inputs[0]), self._through(d_scores, read)
-
-    def _through(self, d_scores: jax.Array, variable: Node) -> jax.Array:
-        """At a hidden key, the derivative may be anything."""
-        assert self.modified is not None
-        if (slope := derivative(self.modified.function, variable)) is ONE:
-            return d_scores
-        product = d_scores * self.modified.tile(slope)
-        return jnp.where(d_scores == 0, 0.0, product) if slope.arguments else product
+            yield read.detail, self.modified.part(read.inputs[0]), _chain_rule(self.modified, read, d_scores)
 
     def through_transforms(self, d_scores: jax.Array) -> jax.Array:
-        """From there to that of `scale * Q K^T`. The tanh of a hidden key may be -inf or NaN."""
+        """Backward of the transform and the softcap: from `through_function` to the raw scores' gradient."""
+        d_scores = _chain_rule(self.transformed, SCORE, d_scores)
         if self.tanh is None:
             return d_scores
-        slope = 1 - self.tanh * self.tanh
+        slope = 1 - self.tanh * self.tanh  # The tanh of a hidden key may be -inf or NaN.
         return d_scores * jnp.where(slope > 0, slope, 0.0)
 
 
@@ -90,6 +94,7 @@ class Scorer:
     v_scale: jax.Array | None = None
     mask: OnTile | None = None
     function: OnTile | None = None
+    transform: OnTile | None = None
     queries: Any = None  # Their positions.
     keys: Any = None
     transposed: bool = False
@@ -103,10 +108,10 @@ class Scorer:
         sequence: Sequence,
         head: Index,
         kv_head: Index = None,
-        gather: Callable[..., jax.Array] = entry,
+        gather: Gather = entry,
         tools: Tools = Tools(),  # noqa: B008
     ) -> "Scorer":
-        """In a forward without dropout `head` may be a column, with which `gather` reads as `entry` does."""
+        """Loads a head's options. With packed GQA, in a forward without dropout, `head` is a column."""
         slopes, key = extras.alibi_slopes, extras.dropout_key
         slope = None if slopes is None else gather(slopes, batch, sequence.number, head)
         seeds = None
@@ -124,9 +129,9 @@ class Scorer:
         for factor in factors:
             scale = scale if factor is None else scale * factor
         mask, function = _functions(spec, extras, batch, sequence, head, tools)
-        return Scorer(
-            spec, softmax.base_for(extras), scale, slope, seeds, sequence.offset, v_scale, mask, function
-        )
+        transform = _transform(spec, extras, batch, sequence, head, gather, tools)
+        base = softmax.base_for(extras)
+        return Scorer(spec, base, scale, slope, seeds, sequence.offset, v_scale, mask, function, transform)
 
     def at(self, queries: jax.Array, keys: jax.Array, transposed: bool = False) -> "Scorer":
         """For the tile of these rows of the sequence. A transposed tile has a row for each key."""
@@ -138,6 +143,9 @@ class Scorer:
         if (cap := self.spec.softcap) is not None:
             values = tanh = jnp.tanh(qk * (self.scale / cap))
             factor = cap
+        transformed = self.transform and self._placed(self.transform, {SCORE: Part(values * factor, TILE)})
+        if transformed:
+            values, factor = transformed.tile(), 1.0
         can_wait = (
             factor > 2**-20 if isinstance(factor, float) else self.is_scale_positive and self.slope is None
         )
@@ -154,7 +162,9 @@ class Scorer:
         # Where one tile can serve as both, it saves the backward a tile of registers.
         tanh = hidden if values is tanh else tanh
         ends_in_sum = bias is not None and modified is None
-        return Scores(hidden, factor * self.base.unit, self.base, tanh, modified, ends_in_sum)
+        return Scores(
+            hidden, factor * self.base.unit, self.base, tanh, modified, ends_in_sum, transformed=transformed
+        )
 
     def shown(self) -> jax.Array:
         """The mask function's tile."""
@@ -173,9 +183,13 @@ class Scorer:
         """`d_scores` without its factor P."""
         return self.gain(self.dropped(dp)) + minus_delta
 
-    def d_slope(self, d_scores: jax.Array) -> jax.Array:
-        """Each query's part of the gradient of the ALiBi slope."""
-        return -(d_scores * self.distances).sum(axis=int(not self.transposed))
+    def d_slope(self, d_scores: jax.Array, scores: Scores) -> jax.Array:
+        """Each query's part of the learned per-head option's gradient, from `Scores.through_function`."""
+        axis = int(not self.transposed)
+        (name,) = (name for name, x in OPTIONS.items() if name in self.spec.learned and x.needs == "d_slopes")
+        if name == "alibi_slopes":
+            return -(d_scores * self.distances).sum(axis=axis)
+        return _chain_rule(scores.transformed, _value_of(name), d_scores).sum(axis=axis)
 
     def gain(self, x: jax.Array) -> jax.Array:
         """Applies the factors that dropout and fp8 put on the output."""
@@ -203,7 +217,7 @@ class Scorer:
         )
 
     def _spread(self, per_query: jax.Array, per_key: jax.Array) -> tuple[jax.Array, jax.Array]:
-        """Both as tiles."""
+        """Broadcasts a vector over the queries and one over the keys to the tile."""
         shape = (per_query.size, per_key.size)[:: -1 if self.transposed else 1]
         return (
             lax.broadcast_in_dim(per_query, shape, [int(self.transposed)]),
@@ -213,12 +227,47 @@ class Scorer:
 
 def is_linear(spec: Spec) -> bool:
     """Whether `Scores.to_qk` needs no more of the scores than where they lie."""
-    function = spec.score_function
-    return spec.softcap is None and (function is None or "score" not in derivative(function, SCORE).arguments)
+    return not traits(spec, Extras()).needs_scores_in_backward
+
+
+def _chain_rule(function: OnTile | None, variable: Node, d_result: jax.Array) -> jax.Array:
+    """Each score's gradient in a variable of a function. At a hidden key the derivative may be anything."""
+    if function is None or (slope := derivative(function.function, variable)) is ONE:
+        return d_result
+    product = d_result * function.tile(slope)
+    return jnp.where(d_result == 0, 0.0, product) if slope.arguments else product
+
+
+def _value_of(name: str) -> Node:
+    return make("argument", (), FLOAT, name)
+
+
+@functools.lru_cache(maxsize=256)
+def _chained(*numbers: tuple[str, float | None]) -> Node:
+    """The graph of these options' `on_scores` in turn. Each has its number, or None if it is an array."""
+    graph = SCORE
+    for name, number in numbers:
+        option, value = OPTIONS[name], _value_of(name) if number is None else constant(number, FLOAT)
+        assert option.on_scores is not None
+        graph = inline(option.on_scores, graph, value, *((Q, KV) if option.uses_positions else ()))
+    return graph
+
+
+def _transform(
+    spec: Spec, extras: Extras, batch: Index, sequence: Sequence, head: Index, gather: Gather, tools: Tools
+) -> OnTile | None:
+    """The options that have no hand-written form, as one graph that knows this head's values."""
+    options = [x for x in options_on(spec, extras) if x.on_scores and not x.by_hand]
+    known, index = {}, {"sequences": sequence.number, "heads": head}
+    for option in (x for x in options if x.axes):
+        value = gather(getattr(extras, option.name), batch, *(index[axis] for axis in option.axes or ()))
+        known[_value_of(option.name)] = Part(value, (0,) * value.ndim)
+    graph = _chained(*((x.name, None if x.axes else getattr(spec, x.name)) for x in options))
+    return OnTile(graph, tools, (), batch, known) if options else None
 
 
 def _read_descale(descales: Any, batch: Index, sequence: Sequence, kv_head: Index) -> jax.Array | None:
-    """Without keys it is 1. An empty sequence's own may be anything, and spare rows have a neighbour's."""
+    """A sequence's descale, or 1 if it has no keys: its own may then be anything, or a neighbour's."""
     if descales is None:
         return None
     has_keys = sequence.kv.start < sequence.kv.stop
@@ -246,9 +295,7 @@ def _functions(
     return mask, function
 
 
-def read_sink(
-    extras: Extras, batch: Index, head: Index, gather: Callable[..., jax.Array] = entry
-) -> jax.Array | None:
+def read_sink(extras: Extras, batch: Index, head: Index, gather: Gather = entry) -> jax.Array | None:
     return None if extras.sinks is None else gather(extras.sinks, batch, head)
 
 

@@ -1,20 +1,48 @@
 """How a call's options travel: the static ones in a `Spec`, the arrays in an `Extras`."""
 
+import collections
 import dataclasses
-from typing import Any, Literal, NamedTuple
+import typing
+from typing import Annotated, Any, Literal, NamedTuple
 
 import jax
 import numpy as np
 
 from jaxflash._base.dynamic_size import greatest
+from jaxflash._core.options import NUMBERS, OPTIONS, PER_HEAD
 from jaxflash._core.paging import Paging
 from jaxflash._score_ir.graph import Node
 
 type Backend = Literal["hopper", "portable"]
+# One record holds JAX or NumPy arrays, PyTorch's tensors, or a kernel's refs, and None for what is absent.
+# No checker can tell which, or follow "present if learned", so these names document and ask for no asserts.
+type Array = Any
+type Int32 = Array
+type Float32 = Array
+type PerScore = Array  # It reaches a kernel set as a `Broadcast`.
+type ClosedOver = Array  # A tuple of flat arrays in any dtype, which reach a kernel set as `Broadcast`s.
+
+
+def _with_numbers[T](spec: type[T]) -> type[T]:
+    """Adds a field for each `Number`. The class declares only those that code reads by name."""
+    for name in [name for name in NUMBERS if name not in spec.__annotations__]:
+        spec.__annotations__[name] = float | None
+        setattr(spec, name, NUMBERS[name].off)
+    return spec
+
+
+def _with_arrays(extras: Any) -> Any:
+    """Likewise, appends a member for each `PerHead`."""
+    names = [*dict.fromkeys([*extras._fields, *PER_HEAD])]
+    wider = collections.namedtuple("Extras", names, defaults=[None] * len(names))  # type: ignore[misc]
+    for name in vars(extras).keys() - vars(wider).keys() | {"__doc__", "__annotations__"}:
+        setattr(wider, name, getattr(extras, name))
+    return wider
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, kw_only=True)
+@_with_numbers
 class Spec:
     """The static options. With the operands' shapes, it is the only key of a compiled kernel.
 
@@ -26,7 +54,7 @@ class Spec:
         window_right: the same, looking ahead.
         softcap: the bound that a tanh puts on the scaled scores, if any.
         mask_function: the graph of a `mask` that is a function.
-        score_function: that of `score_mod`.
+        score_function: the graph of `score_mod`.
         dropout_rate: the share of the weights that are dropped.
         deterministic: whether the gradients must have the same bits on every run.
         tf32: whether fp32 inputs may be multiplied in TF32.
@@ -36,9 +64,9 @@ class Spec:
         paging: how the cache is laid out, in a paged call.
         block_size: how many keys a block has, in a call with `Extras.selected`.
         with_max: whether such a call's forward also gives each row's largest score.
-        num_splits: into how many parts each sequence's keys are cut, if the caller has said.
+        num_splits: the split-KV count of every sequence, if the caller has said.
         batch_invariant: whether that number may depend on nothing but the sequence itself.
-        sm_margin: how many multiprocessors to leave free.
+        sm_margin: how many SMs to leave free.
         backend: the kernel set that the caller named, if any.
     """
 
@@ -81,54 +109,55 @@ class Spec:
         return extras.shifts_scores and self.paging is None
 
     def usable(self, num_sms: int) -> int:
-        """How many of a device's multiprocessors the call may take."""
+        """How many of a device's SMs the call may take."""
         return greatest(num_sms - self.sm_margin, 1)
 
-    def dq_dtype(self, q: Any) -> np.dtype:
+    def dq_dtype(self, q: Array) -> np.dtype:
         return np.dtype(np.float32) if self.raw_dq else q.dtype
 
-    def v_dim(self, v: Any) -> int:
+    def v_dim(self, v: Array) -> int:
         """How many columns of v are values."""
         return v.shape[-1] if self.paging is None else self.paging.v_dim
 
 
+@_with_arrays
 class Extras(NamedTuple):
     """The optional arrays of a call, or inside a kernel their refs. None means absent.
 
-    Each has the batch's axes and then its `AXES`, and one of size 1 serves the whole axis. A packed
-    call has `cu_seqlens_q` and `cu_seqlens_k`, and each entry of its batch holds `sequences` sequences.
-    In a dense call `sequences` is 1. Integers are int32, and their values are not trusted.
+    Each has the batch's axes and then those beside it, or in its record in `options.py`. An axis of size 1
+    is broadcast. A packed call has `cu_seqlens_q` and `cu_seqlens_k`, and each entry of its batch holds
+    `sequences` sequences. In a dense call `sequences` is 1. The values of integers are not trusted.
     """
 
-    cu_seqlens_q: Any = None
-    cu_seqlens_k: Any = None
-    q_lengths: Any = None
-    kv_lengths: Any = None
-    kv_starts: Any = None
-    q_offset: Any = None
-    window_left: Any = None
-    window_right: Any = None
-    scale: Any = None  # fp32
-    alibi_slopes: Any = None  # fp32
-    sinks: Any = None  # fp32
-    dropout_key: Any = None
-    batch_ids: Any = None  # With `head_ids`, what dropout knows a sequence and a head by.
-    head_ids: Any = None
-    bias: Any = None  # bf16, fp16 or fp32
-    mask: Any = None  # bool
-    q_segment_ids: Any = None  # Padding is `Q_PADDING` here,
-    kv_segment_ids: Any = None  # and `KV_PADDING` here.
-    page_table: Any = None
-    splits: Any = None  # From a plan.
-    q_descale: Any = None  # fp32
-    k_descale: Any = None  # fp32
-    v_descale: Any = None  # fp32
-    mask_arrays: Any = None  # A tuple of the arrays that a mask function reads, if there is such a function.
-    score_arrays: Any = None  # The same for a score function.
-    batch_numbers: Any = None  # With `head_numbers`, what those functions know a sequence and a head by.
-    head_numbers: Any = None
-    block_kinds: Any = None  # int8, from a `BlockMask`.
-    selected: Any = None  # Each query's blocks, as `selection.py` arranges them.
+    cu_seqlens_q: Annotated[Int32, "offsets"] = None
+    cu_seqlens_k: Annotated[Int32, "offsets"] = None
+    q_lengths: Annotated[Int32, "sequences"] = None
+    kv_lengths: Annotated[Int32, "sequences"] = None
+    kv_starts: Annotated[Int32, "sequences"] = None
+    q_offset: Int32 = None
+    window_left: Int32 = None
+    window_right: Int32 = None
+    scale: Float32 = None
+    alibi_slopes: Float32 = None
+    sinks: Float32 = None
+    dropout_key: Annotated[Int32, "words"] = None
+    batch_ids: Annotated[Int32, "sequences"] = None  # What dropout knows a sequence by,
+    head_ids: Annotated[Int32, "heads"] = None  # and a head.
+    bias: PerScore = None  # bf16, fp16 or fp32
+    mask: Annotated[PerScore, "heads", "q", "kv"] = None  # bool
+    q_segment_ids: Annotated[PerScore, "heads", "q", "kv"] = None  # Padding is `Q_PADDING` here,
+    kv_segment_ids: Annotated[PerScore, "heads", "q", "kv"] = None  # and `KV_PADDING` here.
+    page_table: Annotated[Int32, "sequences", "pages"] = None
+    splits: Annotated[Int32, "sequences"] = None  # A plan's split-KV counts.
+    q_descale: Annotated[Float32, "sequences", "kv_heads"] = None
+    k_descale: Annotated[Float32, "sequences", "kv_heads"] = None
+    v_descale: Annotated[Float32, "sequences", "kv_heads"] = None
+    mask_arrays: Annotated[ClosedOver, "entries"] = None  # What a mask function reads, if there is one.
+    score_arrays: Annotated[ClosedOver, "entries"] = None  # The same for a score function.
+    batch_numbers: Annotated[Int32, "sequences"] = None  # What those functions know a sequence by,
+    head_numbers: Annotated[Int32, "heads"] = None  # and a head.
+    block_kinds: Annotated[Array, "heads", "q", "kv"] = None  # int8, from a `BlockMask`.
+    selected: Annotated[Int32, "q", "kv_heads", "choices"] = None  # See `selection_lists.py`.
 
     @property
     def packed(self) -> bool:
@@ -157,54 +186,46 @@ class Extras(NamedTuple):
 # The segment ids of padding, which differ so that it equals nothing.
 Q_PADDING, KV_PADDING = -1, -2
 # These are floats, and differentiable.
-REAL = ("scale", "alibi_slopes", "sinks", "bias")
+REAL = tuple(name for name in Extras._fields if name in OPTIONS)
 # These are the factors on arrays in fp8.
 DESCALES = ("q_descale", "k_descale", "v_descale")
-# These have a value for each score, and reach a kernel set as a `Broadcast`. Packed calls have none.
+# These are the `PerScore` members. Packed calls have none.
 TABLES = ("bias", "mask", "q_segment_ids", "kv_segment_ids")
-# These are tuples of flat arrays in any dtype, which reach a kernel set as `Broadcast`s too.
 CLOSED_OVER = ("mask_arrays", "score_arrays")
-AXES: dict[str, tuple[str, ...]] = {
-    **dict.fromkeys(("cu_seqlens_q", "cu_seqlens_k"), ("offsets",)),
-    **dict.fromkeys(("q_lengths", "kv_lengths", "kv_starts", "splits"), ("sequences",)),
-    **dict.fromkeys(("batch_ids", "batch_numbers"), ("sequences",)),
-    **dict.fromkeys(("q_offset", "window_left", "window_right", "scale"), ()),
-    **dict.fromkeys(("sinks", "head_ids", "head_numbers"), ("heads",)),
-    "alibi_slopes": ("sequences", "heads"),
-    "dropout_key": ("words",),
-    "page_table": ("sequences", "pages"),
-    **dict.fromkeys(DESCALES, ("sequences", "kv_heads")),
-    **dict.fromkeys(TABLES, ("heads", "q", "kv")),
-    **dict.fromkeys(CLOSED_OVER, ("entries",)),
-    "block_kinds": ("heads", "q", "kv"),
-    "selected": ("q", "kv_heads", "choices"),
-}
+
+
+def axes_of(record: Any) -> dict[str, tuple[str, ...]]:
+    """The axes that stand beside each member of `Extras`, `Saved` or `Gradients`."""
+    return {name: typing.get_args(kind)[1:] for name, kind in record.__annotations__.items()}
+
+
+AXES = axes_of(Extras) | {name: OPTIONS[name].axes or () for name in REAL}
 
 
 class Saved(NamedTuple):
     """What a backward step takes after the inputs: the forward's results, and their gradients."""
 
-    out: Any
-    lse: Any
-    d_out: Any
-    d_lse: Any
-    lse_error: Any = None  # See `Spec.gives_lse_error`.
+    out: Annotated[Array, "q", "heads", "dim"]
+    lse: Annotated[Float32, "q", "heads"]
+    d_out: Annotated[Array, "q", "heads", "dim"]
+    d_lse: Annotated[Float32, "q", "heads"]  # None counts as 0.
+    lse_error: Annotated[Float32, "q", "heads"] = None  # See `Spec.gives_lse_error`.
 
 
 class Gradients(NamedTuple):
     """What a backward step gives. The last four are None unless `Spec.learned` asks for them.
 
     Attributes:
-        delta: for "sinks". Each row's `dO·O - d_lse`, shaped like the lse and undefined where that is -inf.
-        d_slopes: for "alibi_slopes". Each row's part of its slope's gradient, shaped likewise.
-        d_bias: for "bias", in its shape and dtype.
-        d_arrays: a tuple, with the same for each of `Spec.learned_arrays`.
+        delta: each row's `dO·O - d_lse`, undefined where the lse is -inf.
+        d_slopes: each row's part of the gradient of one per-head option, such as the ALiBi slope.
+        d_bias: in the shape and dtype of the bias.
+        d_arrays: likewise, for each of `Spec.learned_arrays`.
     """
 
-    dq: Any
-    dk: Any
-    dv: Any
-    delta: Any = None
-    d_slopes: Any = None
-    d_bias: Any = None
-    d_arrays: Any = None
+    dq: Annotated[Array, "q", "heads", "dim"]
+    dk: Annotated[Array, "kv", "kv_heads", "dim"]
+    dv: Annotated[Array, "kv", "kv_heads", "dim"]
+    delta: Annotated[Float32, "q", "heads"] = None
+    d_slopes: Annotated[Float32, "q", "heads"] = None
+    d_bias: Annotated[PerScore, "heads", "q", "kv"] = None
+    d_arrays: Annotated[ClosedOver, "entries"] = None

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,9 +11,11 @@ import numpy as np
 from jaxflash._base.indices import INT32, to_int32
 from jaxflash._base.varying_axes import vary_together
 from jaxflash._core import dropout
-from jaxflash._core.spec import AXES, CLOSED_OVER, DESCALES, KV_PADDING, Q_PADDING, REAL, Extras, Spec
+from jaxflash._core.spec import AXES, CLOSED_OVER, DESCALES, KV_PADDING, Q_PADDING, REAL, Array, Extras, Spec
 from jaxflash._transforms.autodiff import attend, attend_only
 from jaxflash._transforms.sharding import replicated, shard_together
+
+type Inputs = tuple[jax.Array, jax.Array, jax.Array, Extras]  # q, k and v, as a forward step takes them.
 
 
 class Call(NamedTuple):
@@ -23,20 +25,20 @@ class Call(NamedTuple):
     """
 
     spec: Spec
-    q: Any
-    k: Any
-    v: Any
+    q: Annotated[Array, "q", "heads", "dim"]
+    k: Annotated[Array, "kv", "kv_heads", "dim"]
+    v: Annotated[Array, "kv", "kv_heads", "dim"]
     extras: Extras
 
 
 @functools.partial(jax.jit, static_argnums=(0, 5))
-def flash_attention(spec: Spec, q: Any, k: Any, v: Any, extras: Extras, return_lse: bool) -> Any:
-    """Runs the members of a `Call`."""
+def flash_attention(spec: Spec, q: Array, k: Array, v: Array, extras: Extras, return_lse: bool) -> Any:
+    """Runs a checked `Call`, given member by member."""
     out, lse, *_ = forward_results(spec, q, k, v, extras)
     return (out, lse) if return_lse else out
 
 
-def forward_results(spec: Spec, q: Any, k: Any, v: Any, extras: Extras) -> tuple[jax.Array, ...]:
+def forward_results(spec: Spec, q: Array, k: Array, v: Array, extras: Extras) -> tuple[jax.Array, ...]:
     """`(out, lse)`, and the lse's error if `Spec.gives_lse_error`."""
     if spec.paging is not None:
         out, lse = attend_only(spec, *vary_together(shard_together(arrange_paged(spec, q, k, v, extras))))
@@ -46,7 +48,7 @@ def forward_results(spec: Spec, q: Any, k: Any, v: Any, extras: Extras) -> tuple
     return out[..., : v.shape[-1]], *rows
 
 
-def arrange(spec: Spec, q: Any, k: Any, v: Any, extras: Extras) -> tuple[Any, Any, Any, Extras]:
+def arrange(spec: Spec, q: Array, k: Array, v: Array, extras: Extras) -> Inputs:
     """Pads odd head dims, and arranges the extras."""
     if extras.dropout_key is not None:
         key = dropout.for_this_shard(extras.dropout_key, (q, k, v, extras), extras.batch_ids, extras.head_ids)
@@ -54,8 +56,8 @@ def arrange(spec: Spec, q: Any, k: Any, v: Any, extras: Extras) -> tuple[Any, An
     return pad_dim(q), pad_dim(k), pad_dim(v), _arrange_extras(spec, q, extras)
 
 
-def arrange_paged(spec: Spec, q: Any, k: Any, v: Any, extras: Extras) -> tuple[Any, Any, Any, Extras]:
-    """Makes a packed call over the cache's rows, by reshapes and constants alone."""
+def arrange_paged(spec: Spec, q: Array, k: Array, v: Array, extras: Extras) -> Inputs:
+    """Turns a paged call into a packed one over `[pages * page_size, kv_heads, dim]`, copying nothing."""
 
     def rows(x: Any) -> jax.Array:
         return jnp.reshape(x, (math.prod(x.shape[:-2]), *x.shape[-2:]))
@@ -68,8 +70,8 @@ def arrange_paged(spec: Spec, q: Any, k: Any, v: Any, extras: Extras) -> tuple[A
     return q, k, k if v is None else rows(v), _arrange_extras(spec, q, extras)
 
 
-def _arrange_extras(spec: Spec, q: Any, extras: Extras) -> Extras:
-    """Gives each its dtype, its own axes and as many batch axes as q."""
+def _arrange_extras(spec: Spec, q: Array, extras: Extras) -> Extras:
+    """Gives each member its kernel dtype, its `AXES`, and as many batch axes as q has."""
     batch, heads = q.shape[:-3], q.shape[-2]
     members = {name: x for name, x in extras._asdict().items() if x is not None}
     sequences = (extras.cu_seqlens_q.size - 1,) if extras.packed else batch
@@ -123,7 +125,7 @@ def fold(ids: Any) -> Any:
 
 
 def missing_columns(x: Any) -> int:
-    """What an array of any kind lacks of a head dim that the kernels take."""
+    """The zero columns that pad a head dim to a multiple of 8, or 16 in fp8. `x` may be a tensor."""
     multiple = 16 if x.dtype.itemsize == 1 else 8
     return -x.shape[-1] % multiple if x.shape[-1] else multiple
 

@@ -12,21 +12,24 @@ from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
-from jax._src.config import _check_vma
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
 from jax.sharding import AbstractMesh, Mesh, PartitionSpec
 
 from jaxflash._base.broadcast import Broadcast
-from jaxflash._core.spec import CLOSED_OVER, TABLES, Extras, Gradients, Saved, Spec
+from jaxflash._base.private_jax import without_check_vma
+from jaxflash._core.options import traits
+from jaxflash._core.spec import CLOSED_OVER, TABLES, Array, Extras, Gradients, Saved, Spec
 from jaxflash._kernels import backends, devices
+from jaxflash._transforms.around_kernels import lse_without_keys, without_sinks_in_padding
 
 type Step = Literal["forward", "backward"]
-type Operands = tuple[Any, ...]  # (q, k, v, extras), and backward also the members of `Saved`.
+# (q, k, v, extras), and in a backward also the members of `Saved`.
+type Operands = tuple[Array, Array, Array, Extras, *tuple[Array, ...]]
 
 
 def dispatch(step: Step, spec: Spec, operands: Operands) -> tuple[jax.Array, ...]:
-    """Runs a step, giving `Gradients`, or `(out, lse)` and perhaps the peak or the lse's error."""
+    """Runs a step, giving `Gradients`, or `(out, lse)` and perhaps each row's max or the lse's error."""
     if backends.hopper_is_interpreted(spec):
         # The interpreter's callbacks are ordered effects, which JAX must see while it traces.
         return _launch(devices.current_target(), step, spec, operands)
@@ -52,7 +55,7 @@ def flatten_batch(operands: Operands) -> Operands:
 
     tables = {name: jax.tree.map(table, getattr(extras, name)) for name in TABLES + CLOSED_OVER}
     extras = jax.tree.map(flatten, extras._replace(**dict.fromkeys(tables)))._replace(**tables)
-    return *map(flatten, (q, k, v)), extras, *jax.tree.map(flatten, saved)
+    return flatten(q), flatten(k), flatten(v), extras, *jax.tree.map(flatten, saved)
 
 
 def result_types(step: Step, spec: Spec, operands: Operands) -> tuple[Any, ...]:
@@ -65,8 +68,9 @@ def result_types(step: Step, spec: Spec, operands: Operands) -> tuple[Any, ...]:
     if step == "forward":
         out = wide.update(shape=(*q.shape[:-1], spec.v_dim(v)), dtype=spec.out_dtype)
         return (out, rows, rows) if spec.with_max or spec.gives_lse_error(extras) else (out, rows)
-    optional = {"sinks": rows, "alibi_slopes": rows, "bias": extras.bias}
-    delta, d_slopes, d_bias = (x if name in spec.learned else None for name, x in optional.items())
+    asked = traits(spec, extras)
+    delta, d_slopes = (rows if x else None for x in (asked.wants_delta, asked.wants_row_gradient))
+    d_bias = extras.bias if asked.wants_d_bias else None
     arrays = tuple(extras.score_arrays[number] for number in spec.learned_arrays)
     return Gradients(wide if spec.raw_dq else q, k, v, delta, d_slopes, d_bias, arrays or None)
 
@@ -75,22 +79,17 @@ def type_of(x: Any) -> Any:
     return x if isinstance(x, jax.core.ShapedArray) else jax.typeof(x)
 
 
-def is_empty(q: Any, k: Any, extras: Extras) -> bool:
+def is_empty(q: Array, k: Array, extras: Extras) -> bool:
     """Whether there is no score to compute. It reads only shapes, so it serves any kind of array."""
     no_pages = extras.page_table is not None and 0 in extras.page_table.shape
     return 0 in q.shape[:-1] or 0 in k.shape[:-1] or extras.sequences == 0 or no_pages
 
 
 def _launch(target: devices.Target, step: Step, spec: Spec, operands: Operands) -> tuple[jax.Array, ...]:
-    results, extras = _run_kernels(target, step, spec, operands), operands[3]
-    if step == "backward" or extras.sinks is None or extras.q_segment_ids is None:
+    results = _run_kernels(target, step, spec, operands)
+    if step == "backward":
         return results
-    out, lse, *more = results
-    return (
-        out,
-        jnp.where(extras.q_segment_ids[..., 0, :, :] < 0, -jnp.inf, lse),
-        *more,
-    )  # Padding has no sink.
+    return results[0], without_sinks_in_padding(jnp, results[1], operands[3]), *results[2:]
 
 
 def _run_kernels(target: devices.Target, step: Step, spec: Spec, operands: Operands) -> tuple[jax.Array, ...]:
@@ -99,11 +98,9 @@ def _run_kernels(target: devices.Target, step: Step, spec: Spec, operands: Opera
     if is_empty(q, k, extras):
         results = jax.tree.map(lambda t: jnp.zeros(t.shape, t.dtype), types)
         if step == "backward":
-            d_lse = Saved(*operands[4:]).d_lse
-            return (
-                results._replace(delta=-d_lse) if "sinks" in spec.learned and d_lse is not None else results
-            )
-        lse = _lse_without_keys(q, extras).reshape(types[1].shape)
+            d_lse = Saved._make(operands[4:]).d_lse
+            return results if results.delta is None or d_lse is None else results._replace(delta=-d_lse)
+        lse = lse_without_keys(jnp, q, extras).reshape(types[1].shape)
         return (results[0], lse, lse) if spec.with_max else (results[0], lse, *results[2:])
 
     backend, fallback = backends.choose(target, spec, q, k, v, extras)
@@ -114,21 +111,8 @@ def _run_kernels(target: devices.Target, step: Step, spec: Spec, operands: Opera
     return jax.tree.map(lambda t, x: x.reshape(t.shape), types, results)
 
 
-def _lse_without_keys(q: jax.Array, extras: Extras) -> jax.Array:
-    """The sink, in the rows that are no padding."""
-    lse = jnp.full(q.shape[:3], -jnp.inf, jnp.float32)
-    if extras.sinks is None or q.size == 0 or extras.sequences == 0:
-        return lse
-    row = jnp.arange(q.shape[1])
-    if extras.packed:
-        exists = (extras.cu_seqlens_q[:, :1] <= row) & (row < extras.cu_seqlens_q[:, -1:])
-    else:
-        exists = row < (q.shape[1] if extras.q_lengths is None else extras.q_lengths)
-    return jnp.where(exists[..., None], extras.sinks[:, None], lse)
-
-
 def step_primitive(name: str) -> Primitive:
-    """One that is bound to the leaves of a step's operands, with `step`, `spec` and their `tree`."""
+    """A primitive that is bound to the leaves of a step's operands, with `step`, `spec` and their `tree`."""
 
     def abstract_eval(*types: Any, step: Step, spec: Spec, tree: Any) -> list[Any]:
         return jax.tree.leaves(result_types(step, spec, tree.unflatten(types)))
@@ -167,7 +151,7 @@ def _lower(platform: str, ctx: Any, *values: Any, step: Step, spec: Spec, tree: 
     with (
         devices.as_default(_device_of(ctx.module_context.axis_context)),
         without_mesh(jax.sharding.get_abstract_mesh()),
-        _check_vma(False),  # Within `shard_map`, Pallas would ask over which mesh axes each result varies.
+        without_check_vma(),  # Within `shard_map`, Pallas would ask over which mesh axes each result varies.
         jax.enable_x64(False),  # The kernels count in 32 bits, whatever the program around them does.
     ):
         plain = [jax.core.ShapedArray(x.shape, x.dtype) for x in ctx.avals_in]

@@ -14,6 +14,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from jaxflash._core.seqlens import FAR
+from jaxflash._core.spec import DESCALES
 
 type Integers = ArrayLike | Sequence[Any]
 type Window = tuple[ArrayLike | None, ArrayLike | None]
@@ -21,6 +22,11 @@ type Window = tuple[ArrayLike | None, ArrayLike | None]
 MAX_DIM = 512
 DTYPES = tuple(map(jnp.dtype, ("bfloat16", "float16", "float32")))
 FP8 = jnp.dtype(jnp.float8_e4m3fn)
+
+
+def take(options: dict[str, Any], *names: str) -> dict[str, Any]:
+    """Moves these keywords out of `options`. Any that is missing is None."""
+    return {name: options.pop(name, None) for name in names}
 
 
 def as_array(name: str, x: Any) -> Any:
@@ -132,3 +138,39 @@ def check_tensors(q: Any, k: Any, v: Any, *, packed: bool, fp8: bool = False) ->
 def dtype_of(x: Any) -> np.dtype:
     """The dtype that JAX will see: NumPy's float64 becomes float32 unless x64 is on."""
     return jax.dtypes.canonicalize_dtype(x.dtype)
+
+
+def check_descales(
+    q: Any, named: dict[str, Any], shape: tuple[int, ...], axes: str, cache: Any = None
+) -> dict[str, Any]:
+    """Checks the fp8 descales, and returns those to apply. A paged `cache` may have its own under any q."""
+    if q.dtype == FP8:
+        return _check_factors(named, shape, axes, "The inputs are")
+    for name in DESCALES if cache is None else DESCALES[:1]:
+        if named.pop(name) is not None:
+            raise TypeError(
+                f"{name} is for inputs in {FP8}, but q has dtype {q.dtype}. Leave it out, or make the "
+                "inputs with quantize_fp8."
+            )
+    return {} if cache is None else check_cache_descales(cache, named, shape)
+
+
+def check_cache_descales(cache: Any, named: dict[str, Any], shape: tuple[int, ...]) -> dict[str, Any]:
+    """Checks the descales of a cache, which needs them all if it is in fp8."""
+    if cache.dtype != FP8:
+        named = {name: x for name, x in named.items() if x is not None}
+    return _check_factors(named, shape, "[sequences, kv_heads]", "The cache is")
+
+
+def _check_factors(named: dict[str, Any], shape: tuple[int, ...], axes: str, subject: str) -> dict[str, Any]:
+    """Leaves out any descale that is the Python number 1, which then costs nothing."""
+    if missing := [name for name, x in named.items() if x is None]:
+        raise ValueError(
+            f"{subject} {FP8}, but the call has no {' or '.join(missing)}. Pass the descales that the values "
+            "are quantized with, or 1.0 for values that are not scaled."
+        )
+    return {
+        name: reals(name, x, shape, axes)
+        for name, x in named.items()
+        if type(x) not in (int, float) or x != 1
+    }

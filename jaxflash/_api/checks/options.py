@@ -20,6 +20,7 @@ from jaxflash._api.checks.arguments import (
     reals,
 )
 from jaxflash._api.checks.functions import trace_score
+from jaxflash._core.options import NUMBERS, PER_HEAD
 from jaxflash._core.spec import Extras, Spec
 
 
@@ -31,12 +32,8 @@ def check_options(
     causal: Any = False,
     window: Any = None,
     scale: Any = None,
-    softcap: Any = None,
-    alibi_slopes: Any = None,
-    sinks: Any = None,
     mask: Any = None,
     score_mod: Any = None,
-    dropout_rate: Any = 0.0,
     dropout_key: Any = None,
     batch_ids: Any = None,
     head_ids: Any = None,
@@ -44,32 +41,34 @@ def check_options(
     precision: Any = None,
     out_dtype: Any = None,
     backend: Any = None,
+    **recorded: Any,
 ) -> tuple[Spec, Extras]:
     """`sequences` is the shape of what has one value a sequence, and `axes` its name in an error."""
+    if unknown := recorded.keys() - NUMBERS.keys() - PER_HEAD.keys():
+        raise TypeError(f"The call got an unexpected keyword argument {min(unknown)!r}")
     if backend not in (None, "hopper", "portable"):
         raise ValueError(f"backend must be None, 'hopper' or 'portable', but got {backend!r}.")
     heads, (left, right) = q.shape[-2], _window(window)
     values = {"scale": _scale(scale, q.shape[-1]), "window_left": left, "window_right": right}
     static: dict[str, Any] = {name: x if isinstance(x, int | float) else None for name, x in values.items()}
+    static |= {name: check_number(name, x) for name, x in recorded.items() if name in NUMBERS}
     mask_function, mask_arrays = (None, None) if mask is None else unpack(mask)
     score_function, score_arrays = (None, None) if score_mod is None else trace_score(score_mod)
     spec = Spec(
         out_dtype=_out_dtype(out_dtype, dtype_of(q)),
         causal=flag("causal", causal),
-        softcap=_softcap(softcap),
         mask_function=mask_function,
         score_function=score_function,
-        dropout_rate=check_rate(dropout_rate),
         deterministic=flag("deterministic", deterministic),
         tf32=_allows_tf32(precision) and dtype_of(q) == jnp.float32,
         backend=backend,
         **static,
     )
     members = {name: x for name, x in values.items() if static[name] is None}
-    if alibi_slopes is not None:
-        members["alibi_slopes"] = reals("alibi_slopes", alibi_slopes, (*sequences, heads), f"[{axes}, heads]")
-    if sinks is not None:
-        members["sinks"] = reals("sinks", sinks, (heads,), "[heads]")
+    for name, option in PER_HEAD.items():
+        if (x := recorded.get(name)) is not None:
+            shape, names = (sequences, f"{axes}, ") if "sequences" in option.axes else ((), "")
+            members[name] = reals(name, x, (*shape, heads), f"[{names}heads]")
     ids = per_sequence(sequences, f"[{axes}]", batch_ids=batch_ids)
     ids |= per_sequence((heads,), "[heads]", head_ids=head_ids)
     if spec.dropout_rate:
@@ -77,10 +76,26 @@ def check_options(
     return spec, Extras(**members, mask_arrays=mask_arrays, score_arrays=score_arrays)
 
 
+def check_number(name: str, x: Any) -> float | None:
+    """Checks the value of one of the `NUMBERS`."""
+    option = NUMBERS[name]
+    if x is None and option.off is None:
+        return None
+    if isinstance(x, jax.core.Tracer):
+        raise TypeError(f"{name} is compiled in, and cannot be traced. Under jit, make it a static argument.")
+    scalar = isinstance(x, np.generic | np.ndarray | jax.Array) and x.shape == () and is_real(x.dtype)
+    if isinstance(x, bool) or not (scalar or isinstance(x, numbers.Real)):
+        raise TypeError(f"{name} must be a real number, but got {x!r}.")
+    if not option.within[0] <= (x := float(x)) <= option.within[1]:
+        bounds = "{:g} to {:g}".format(*option.within).replace("e-0", "e-").replace("e+", "e")
+        raise ValueError(
+            f"{name} must lie from {bounds}, but is {x}.{' None turns it off.' * (option.off is None)}"
+        )
+    return x
+
+
 def check_rate(rate: Any) -> float:
-    if not 0 <= (rate := _static_number("dropout_rate", rate)) <= 1:
-        raise ValueError(f"dropout_rate must lie from 0 to 1, but is {rate}.")
-    return rate
+    return check_number("dropout_rate", rate) or 0.0
 
 
 def check_key(key: Any) -> Any:
@@ -92,23 +107,6 @@ def check_key(key: Any) -> Any:
     if not (key.shape == () if typed else key.dtype in (np.uint32, np.int32) and key.shape in ((2,), (4,))):
         raise TypeError(f"dropout_key must be {wanted}, but has dtype {key.dtype} and shape {key.shape}.")
     return key
-
-
-def _static_number(name: str, x: Any) -> float:
-    if isinstance(x, jax.core.Tracer):
-        raise TypeError(f"{name} is compiled in, and cannot be traced. Under jit, make it a static argument.")
-    scalar = isinstance(x, np.generic | np.ndarray | jax.Array) and x.shape == () and is_real(x.dtype)
-    if isinstance(x, bool) or not (scalar or isinstance(x, numbers.Real)):
-        raise TypeError(f"{name} must be a real number, but got {x!r}.")
-    return float(x)
-
-
-def _softcap(softcap: Any) -> float | None:
-    if softcap is None:
-        return None
-    if not 1e-6 <= (softcap := _static_number("softcap", softcap)) <= 1e30:
-        raise ValueError(f"softcap must lie from 1e-6 to 1e30, but is {softcap}. None turns it off.")
-    return softcap
 
 
 def _allows_tf32(precision: Any) -> bool:

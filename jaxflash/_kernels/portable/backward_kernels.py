@@ -98,7 +98,7 @@ def _dq_kernel(
             dk, dv = sums
             dk.add(batch, keys, kv_head, tile=dot(spec, d_qk.T, q_tile) * scorer.scale)
             dv.add(batch, keys, kv_head, tile=tile.gain(dot(spec, tile.dropped(p).T, d_out_tile)))
-        d_slope = acc.d_slope if d_slopes is None else acc.d_slope + tile.d_slope(ds)
+        d_slope = acc.d_slope if d_slopes is None else acc.d_slope + tile.d_slope(ds, scores)
         return acc._replace(dq=acc.dq + dot(spec, d_qk, k_tile), d_slope=d_slope)
 
     zeros, column = jnp.zeros(q_tile.shape, jnp.float32), jnp.zeros_like(shift)

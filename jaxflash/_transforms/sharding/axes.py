@@ -7,16 +7,14 @@ from typing import Any
 import jax
 from jax.sharding import PartitionSpec
 
-from jaxflash._core.spec import AXES, Extras, Gradients, Spec
+from jaxflash._core.spec import AXES, Extras, Gradients, Saved, Spec, axes_of
 from jaxflash._transforms.primitive import Operands, Step, result_types
 
 type MeshAxes = tuple[Any, ...]
 type Layout = dict[str, MeshAxes]  # The mesh axes that split each batch axis, "heads" and "kv_heads".
 
 Q_AXES, _KV, _ROWS = ("q", "heads", "dim"), ("kv", "kv_heads", "dim"), ("q", "heads")
-_SAVED = {"out": Q_AXES, "lse": _ROWS, "d_out": Q_AXES, "d_lse": _ROWS, "lse_error": _ROWS}
-_OWN_AXES = {"q": Q_AXES, "k": _KV, "v": _KV, **AXES} | _SAVED
-_GRADIENT_AXES = Gradients(Q_AXES, _KV, _KV, _ROWS, _ROWS, AXES["bias"], AXES["score_arrays"])
+_OWN_AXES = {"q": Q_AXES, "k": _KV, "v": _KV, **AXES, **axes_of(Saved)}
 
 
 def can_split(axis: str) -> bool:
@@ -29,7 +27,7 @@ def batch_axes(q: Any) -> tuple[str, ...]:
 
 def operand_names(operands: Operands) -> list[str]:
     q, k, v, extras, *saved = operands
-    names = "q", "k", "v", *Extras._fields, *_SAVED
+    names = "q", "k", "v", *Extras._fields, *Saved._fields
     return [
         name for name, x in zip(names, (q, k, v, *extras, *saved), strict=False) for _ in jax.tree.leaves(x)
     ]
@@ -41,7 +39,7 @@ def operand_axes(operands: Operands) -> list[tuple[str, ...]]:
 
 def result_axes(step: Step, spec: Spec, operands: Operands) -> list[tuple[str, ...]]:
     types = result_types(step, spec, operands)
-    own = (Q_AXES, _ROWS, _ROWS)[: len(types)] if step == "forward" else _GRADIENT_AXES
+    own = (Q_AXES, _ROWS, _ROWS)[: len(types)] if step == "forward" else axes_of(Gradients).values()
     return [
         batch_axes(operands[0]) + axes for axes, t in zip(own, types, strict=True) for _ in jax.tree.leaves(t)
     ]

@@ -26,7 +26,7 @@ from jaxflash._transforms.sharding.axes import (
 from jaxflash._transforms.sharding.local_shard import on_shard
 
 
-def shard_together(operands: Operands) -> Operands:
+def shard_together[T: Operands](operands: T) -> T:
     """Shards each operand over every explicit axis that any of them is, which takes no communication.
 
     Raises:

@@ -149,7 +149,7 @@ class _Dq(GradientKernel):
                 held = arrays().add(held, scores, without_padding(ds))
             if not early:
                 ds = scores.through_function(ds)
-                d_slope = None if d_slope is None else d_slope + here.d_slope(ds)
+                d_slope = None if d_slope is None else d_slope + here.d_slope(ds, scores)
                 ds = scores.through_transforms(ds)
             pending = ptx.matmul(ds.astype(dtype), k_stage.matrix(dim), onto=dq)
             if residue is not None:  # dS's own rounding stays in dQ, as in plain attention.

@@ -24,7 +24,7 @@ from torch_bridge._api.dropout import draw_dropout_key, dropout_mask
 from torch_bridge._api.merge import merge_attention
 from torch_bridge._api.paged import paged_attention, plan_paged
 from torch_bridge._api.quantize import quantize_fp8
-from torch_bridge._api.selection.attention import selection_attention
+from torch_bridge._api.selection import selection_attention
 
 __all__ = [
     "PagedPlan",

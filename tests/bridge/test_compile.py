@@ -218,9 +218,9 @@ def test_autocast_casts_the_inputs(wrap):
 
 
 def test_selective_checkpointing_can_keep_the_results(monkeypatch):
-    tensors, forwards, forward = inputs(), [], custom_ops.transport.judged_forward
+    tensors, forwards, forward = inputs(), [], custom_ops.transport.checked_forward
     expected = differentiate(flash_attn, *tensors, causal=True)
-    monkeypatch.setattr(custom_ops.transport, "judged_forward", lambda *x: forwards.append(x) or forward(*x))
+    monkeypatch.setattr(custom_ops.transport, "checked_forward", lambda *x: forwards.append(x) or forward(*x))
     keep = functools.partial(
         checkpoint.create_selective_checkpoint_contexts, [torch.ops.torch_bridge.attention.default]
     )

@@ -80,7 +80,7 @@ def compilations(monkeypatch):
     monkeypatch.delenv("JAXFLASH_COMPILE_AHEAD")
     monkeypatch.setattr(torch_bridge._runtime.direct.kernel_cache, "_compiled", {})
     monkeypatch.setattr(torch_bridge._runtime.checked_calls, "remembered", {})
-    torch_bridge._runtime.direct.launch_plan._program.cache_clear()
+    torch_bridge._runtime.direct.launch_plan._plan_for.cache_clear()
     torch.manual_seed(0)
     codes, load = [], loading.load
     monkeypatch.setattr(loading, "load", lambda name, code: codes.append(code) or load(name, code))

@@ -13,7 +13,7 @@ from jaxflash._api.paged import paged_call
 from jaxflash._core.spec import DESCALES
 from tests.support.direct_offline import PROCESSORS, compile_for_h100, kernels_of, step
 from torch_bridge._runtime.arguments import FP8
-from torch_bridge._runtime.checked_calls import check_call, judge_attention
+from torch_bridge._runtime.checked_calls import check_attention, check_call
 from torch_bridge._runtime.direct import broadcast_operands, calls, host_code, launch_plan, layouts, trial
 
 
@@ -32,7 +32,7 @@ def checked(check, **arguments):
 
 def training(q_rows, kv_rows, dim=128, group=4, learned=(), kv_heads=2, **options):
     q, k = empty(*q_rows, kv_heads * group, dim), empty(*kv_rows, kv_heads, dim)
-    verdict, tensors = judge_attention({"q": q, "k": k, "v": k, "causal": True, **options})
+    verdict, tensors = check_attention({"q": q, "k": k, "v": k, "causal": True, **options})
     spec, *_, extras = verdict.call(tensors)
     spec = dataclasses.replace(spec, learned=frozenset(learned))
     given = q, k, k, *broadcast_operands.arranged(spec, extras)
@@ -72,7 +72,7 @@ def in_fp8(batch, queries, keys, layout):
         return [step(host_code.Paged, spec, *tensors, *extras)]
     if layout == "packed":
         options |= dict.fromkeys(("cu_seqlens_q", "cu_seqlens_k"), integers(batch + 1))
-    verdict, tensors = judge_attention({"q": q, "k": k, "v": k, **options})
+    verdict, tensors = check_attention({"q": q, "k": k, "v": k, **options})
     spec, *tensors, extras = verdict.call(tensors)
     return [step(host_code.Forward, spec, *tensors, *extras)]
 
@@ -135,13 +135,13 @@ def test_kernels_compile_cleanly(call, sizes, clean_kernels):
     assert any(("QGMMA" if "fp8" in call else "HGMMA") in x.sass for x in clean_kernels())
 
 
-def test_a_paged_call_with_buffers_has_no_program(monkeypatch):
-    """The program would take the buffers for its own results, and write them row-major."""
-    monkeypatch.setattr(calls, "program", lambda *_: "a program")
+def test_a_paged_call_with_buffers_has_no_plan(monkeypatch):
+    """The launch plan would take the buffers for its own results, and write them row-major."""
+    monkeypatch.setattr(calls, "plan_for", lambda *_: "a plan")
     q, cache = empty(2, 1, 8, 64), empty(2, 64, 2, 64)
     call = checked(paged_call, q=q, k_pages=cache, v_pages=cache, page_table=None, kv_lengths=integers(2))
-    assert calls.forward_program(None, *call) == "a program"
-    assert calls.forward_program(None, *call, q, None) is None
+    assert calls.forward_plan(None, *call) == "a plan"
+    assert calls.forward_plan(None, *call, q, None) is None
 
 
 def test_the_trial_kernel_lowers_and_can_be_edited():

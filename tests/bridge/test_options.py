@@ -52,7 +52,7 @@ def launches(monkeypatch):
 
     for module, name in itertools.product((calls, direct), ("forward", "backward")):
         monkeypatch.setattr(module, name, functools.partial(spy, getattr(module, name)))
-    monkeypatch.setattr(direct, "forward_program", lambda *_: None)
+    monkeypatch.setattr(direct, "forward_plan", lambda *_: None)
     return seen
 
 
@@ -221,13 +221,13 @@ def test_an_expanded_bias_and_mask_stay_small(launches, expansion, leaf):
     ["leaf", "view of a leaf", "retain_grad", "late retain_grad", "autograd.grad", "with its source"],
 )
 def test_the_expanded_bias_itself_gets_a_gradient_for_each_copy(monkeypatch, asked_by):
-    def backward(spec, q, k, v, extras, saved):
+    def backward(spec, q, k, v, extras, *_):
         """Stands in for the kernels, with a gradient that differs from copy to copy."""
         return q.clone(), k.clone(), v.clone(), normal(*extras.bias.shape)
 
     monkeypatch.setattr(
-        "torch_bridge._runtime.transport.judged_forward",
-        lambda _, tensors: (-tensors[0], -tensors[0][..., 0]),
+        "torch_bridge._runtime.transport.checked_forward",
+        lambda _, tensors, *rest: (-tensors[0], -tensors[0][..., 0]),
     )
     monkeypatch.setattr("torch_bridge._runtime.transport.backward", backward)
     bias = normal(HEADS, ROWS, ROWS).requires_grad_("leaf" not in asked_by).expand(SCORES).requires_grad_()

@@ -12,7 +12,6 @@ from torch.autograd import forward_ad
 from tests.support.selections import dense, judge, judge_stats, packed, poisoned
 from tests.support.tensors import DEVICE, differentiate, one_worker, to_numpy
 from torch_bridge import selection_attention
-from torch_bridge._api.selection import operators
 from torch_bridge._runtime.encoding import encode
 from torch_bridge._runtime.xla import dlpack
 
@@ -123,12 +122,13 @@ def test_one_graph_serves_all_lengths():
 def test_opcheck():
     (q, k, v, d_out, d_lse), options = on_device(DENSE)
     encoded = encode(options | {"out_dtype": None, "return_stats": False})
+    operators = torch.ops.torch_bridge
     out, lse, _ = operators.selection_attention(q, k, v, None, *encoded)
     saved = out, lse, d_out, d_lse, False
-    torch.library.opcheck(operators.selection_attention_backward, (*saved, q, k, v, None, *encoded))
+    torch.library.opcheck(operators.selection_attention_backward.default, (*saved, q, k, v, None, *encoded))
     checks = "test_schema", "test_faketensor", "test_autograd_registration"
     inputs = q.requires_grad_(), k, v, None, *encoded
-    torch.library.opcheck(operators.selection_attention, inputs, test_utils=checks)
+    torch.library.opcheck(operators.selection_attention.default, inputs, test_utils=checks)
 
 
 def test_autocast_and_out_dtype():

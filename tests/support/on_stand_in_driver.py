@@ -49,10 +49,12 @@ def cpu_tensors_are_launched_on():
         patch.setattr(torch.cuda, "get_device_properties", lambda device: properties)
         gpu = Gpu.open(torch.device("cuda", 0))
         patch.setattr(transport, "direct_gpu", lambda device: gpu)
-        patch.setattr(torch._C, "_cuda_getDevice", lambda: 0)
-        patch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda index: STREAM)
+        patch.setattr(launch_plan, "current_device", lambda: 0)
+        patch.setattr(launch_plan, "current_stream", lambda index: STREAM)
         patch.setattr(
-            launch_plan, "_allocate", lambda *layout: torch.empty_strided(*layout[:2], dtype=layout[2])
+            launch_plan,
+            "empty_strided_cuda",
+            lambda *layout: torch.empty_strided(*layout[:2], dtype=layout[2]),
         )
         yield
 

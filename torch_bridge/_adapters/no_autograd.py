@@ -12,7 +12,7 @@ import torch
 
 from jaxflash._core.spec import Saved
 from torch_bridge._runtime import transport
-from torch_bridge._runtime.checked_calls import judge_attention
+from torch_bridge._runtime.checked_calls import check_attention
 from torch_bridge._runtime.transport import Buffers
 
 
@@ -21,7 +21,7 @@ def forward(
 ) -> Sequence[torch.Tensor]:
     """`(out, lse)`."""
     checked, tensors = _judge(q, k, v, options)
-    return transport.judged_forward(checked, tensors, into)
+    return transport.checked_forward(checked, tensors, into)
 
 
 def backward(
@@ -44,6 +44,6 @@ def backward(
 
 
 def _judge(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, options: dict[str, Any]) -> Any:
-    return judge_attention(
+    return check_attention(
         {"q": q, "k": k, "v": v} | {name: x for name, x in options.items() if x is not None}
     )

@@ -4,9 +4,10 @@ from typing import Any
 
 import torch
 
+from torch_bridge._private_torch import is_differentiated
 from torch_bridge._runtime import custom_ops, serving
 from torch_bridge._runtime.arguments import Integers, Reals, common_device
-from torch_bridge._runtime.autograd import is_differentiated, without_derivative
+from torch_bridge._runtime.autograd import without_derivative
 
 
 def append_kv(

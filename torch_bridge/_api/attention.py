@@ -11,8 +11,10 @@ from torch_bridge._api.dropout import key_for_call
 from torch_bridge._runtime import custom_ops
 from torch_bridge._runtime.arguments import Integers, Reals, Window, autocast_dtype, cast
 from torch_bridge._runtime.autograd import attend, refuse_functorch
-from torch_bridge._runtime.checked_calls import device_of_qkv, judge_attention
+from torch_bridge._runtime.checked_calls import device_of_qkv
 from torch_bridge._runtime.distributed import refuse_context_parallel
+from torch_bridge._runtime.encoding import encode
+from torch_bridge._runtime.op import ATTENTION
 
 
 def flash_attn(
@@ -189,8 +191,11 @@ def _attend(generator: torch.Generator | None, return_lse: bool, **arguments: An
     if not isinstance(rate, float) or rate or key is not None or generator is not None:
         arguments["dropout_key"] = key_for_call(device_of_qkv(arguments), rate, key, generator)
     if custom_ops.is_watched(q):
-        out, lse = custom_ops.attend(arguments)
+        device_of_qkv(arguments)
+        if torch.are_deterministic_algorithms_enabled():
+            arguments["deterministic"] = True
+        results = custom_ops.attention(*encode({name: x for name, x in arguments.items() if x is not None}))
     else:
         return_lse = flag("return_lse", return_lse)
-        out, lse = attend(*judge_attention(arguments))
-    return (out, lse) if return_lse else out
+        results = attend(ATTENTION, arguments)
+    return (results[0], results[1]) if return_lse else results[0]

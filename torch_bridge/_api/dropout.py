@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 import torch
-import torch._functorch.config
 from torch.library import custom_op
 from torch.utils.checkpoint import checkpoint
 
 import jaxflash
 from jaxflash._api.checks.options import check_rate
+from torch_bridge._private_torch import compiler_may_recompute, graph_task_id
 from torch_bridge._runtime.arguments import Integers, number
 from torch_bridge._runtime.xla.dlpack import refuse_forked
 
@@ -44,9 +44,7 @@ def _may_draw_again() -> bool:
     It then rewinds the generator only for a checkpointed operator. Other draws do without a checkpoint,
     since on CUDA that brings a generator of its own, which `torch.manual_seed` does not reach.
     """
-    config, annotations = torch._functorch.config, torch.fx.traceback.get_current_meta().get("custom", {})
-    budget = annotations.get("_region_activation_memory_budget", config.activation_memory_budget)
-    return (budget < 1 or config.aggressive_recomputation) and not torch.compiler.is_exporting()
+    return compiler_may_recompute() and not torch.compiler.is_exporting()
 
 
 def _random_words(device: torch.device | str, **generator: Any) -> torch.Tensor:
@@ -116,7 +114,7 @@ def _check_key(key: Any) -> None:
 def _check_replay(generator: torch.Generator) -> None:
     """Checkpointing reruns a forward during the backward, but rewinds only PyTorch's own generators."""
     state = hash(generator.get_state().numpy().tobytes())
-    if torch._C._current_graph_task_id() == -1:
+    if graph_task_id() == -1:
         _STATES.append(state)
     elif state not in reversed(_STATES):
         raise RuntimeError(

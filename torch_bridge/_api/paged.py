@@ -8,6 +8,7 @@ from jax.lax import PrecisionLike
 from jaxflash._api.checks.arguments import flag
 from jaxflash._api.paged_plan import PagedPlan
 from jaxflash._core.spec import Backend
+from torch_bridge._private_torch import is_differentiated
 from torch_bridge._runtime import custom_ops, serving
 from torch_bridge._runtime.arguments import (
     FP8,
@@ -19,7 +20,7 @@ from torch_bridge._runtime.arguments import (
     common_device,
     number,
 )
-from torch_bridge._runtime.autograd import is_differentiated, without_derivative
+from torch_bridge._runtime.autograd import without_derivative
 from torch_bridge._runtime.distributed import refuse_context_parallel
 
 

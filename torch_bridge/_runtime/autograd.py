@@ -1,4 +1,4 @@
-"""The `torch.autograd.Function`s: one for dense and packed calls, and one for those with no derivative."""
+"""The `torch.autograd.Function`s: one for every `Op`, and one for calls with no derivative."""
 
 import dataclasses
 import functools
@@ -6,11 +6,12 @@ from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 import torch
-from torch.autograd import forward_ad
 
-from jaxflash._core.spec import REAL, Saved
+from jaxflash._core.spec import Saved
+from torch_bridge._private_torch import apply_without_functorch, functorch_is_active, is_differentiated
 from torch_bridge._runtime import expanded, transport
 from torch_bridge._runtime.checked_calls import CheckedCall
+from torch_bridge._runtime.op import Op
 
 
 def refuse(what: str) -> NoReturn:
@@ -22,76 +23,77 @@ def refuse(what: str) -> NoReturn:
 
 
 def refuse_functorch() -> None:
-    if torch._C._are_functorch_transforms_active():
+    if functorch_is_active():
         refuse("torch.func transforms")
 
 
-def attend(checked: CheckedCall, tensors: list[torch.Tensor]) -> Any:
-    """`(out, lse)` of a call, both differentiable in every tensor of floats."""
+def attend(op: Op, arguments: dict[str, Any]) -> Sequence[torch.Tensor]:
+    """The results of `op.forward`. `out` and `lse` are differentiable in every tensor of floats."""
+    checked, tensors = op.check(arguments)
     if is_differentiated(*tensors):
-        return _apply_attention(checked, *tensors)
-    return transport.judged_forward(checked, tensors)[:2]
-
-
-def is_differentiated(*operands: Any) -> bool:
-    if forward_ad._current_level >= 0:
-        return True
-    return torch.is_grad_enabled() and any([getattr(x, "requires_grad", False) for x in operands])
+        return _apply_attention(op, checked, *tensors)
+    return transport.checked_forward(checked, tensors, (), op)
 
 
 def pull_back(
+    op: Op,
     checked: CheckedCall,
     tensors: Sequence[torch.Tensor],
     wanted: Sequence[bool],
     saved: Saved,
-    deterministic: bool,
-    whole_bias: bool,
+    deterministic: bool = False,
+    whole_bias: bool = True,
 ) -> list[torch.Tensor | None]:
-    """The gradient of q, k, v and each other tensor that is `wanted`.
+    """For each of a call's `tensors`, its gradient if it is q, k or v or is `wanted`, and else None.
 
-    Unless `whole_bias`, the copies in an expanded bias get equal shares of their sum.
+    Args:
+        deterministic: whether `torch.use_deterministic_algorithms` was on during the forward.
+        whole_bias: whether each copy in an expanded bias needs its own gradient. If not, they get equal
+            shares of their sum.
     """
-    (spec, q, k, v, extras), (_, *numbers, places) = checked.call(tensors), checked.numbered
-    learned = {name: n for name in REAL if (n := getattr(places, name)) is not None and wanted[n]}
-    if learned or deterministic:
-        deterministic |= spec.deterministic
-        spec = dataclasses.replace(spec, learned=frozenset(learned), deterministic=deterministic)
+    spec, q, k, v, extras = checked.call(tensors)
+    learned = {name: n for name, n in checked.learnable.items() if wanted[n]}
+    if learned or spec.with_max:
+        spec = dataclasses.replace(spec, learned=frozenset(learned), with_max=False)
     shrunk = ("mask",) if whole_bias and "bias" in learned else ("bias", "mask")
-    results = transport.backward(spec, q, k, v, expanded.without_repeats(extras, shrunk), saved)
-    gradients: list[Any] = [None] * len(tensors)
-    for n, x in zip((*numbers, *learned.values()), results, strict=True):
+    extras = expanded.without_repeats(extras, shrunk)
+    results = transport.backward(spec, q, k, v, extras, saved, (), op, deterministic)
+    gradients: list[torch.Tensor | None] = [None] * len(tensors)
+    for n, x in zip((*checked.numbered[1:4], *learned.values()), results, strict=True):
         gradients[n] = expanded.share_out(x.to(tensors[n].device), tensors[n].shape)
     return gradients
 
 
 class _Attention(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, checked: CheckedCall, *tensors: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        out, lse, *lse_error = transport.judged_forward(checked, tensors)
-        ctx.settings = (
-            checked,
-            torch.are_deterministic_algorithms_enabled(),
-            _bias_is_summed(checked, tensors),
-        )
-        ctx.save_for_backward(out, lse, lse_error[0] if lse_error else None, *tensors)
+    def forward(ctx: Any, op: Op, checked: CheckedCall, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        out, lse, *third = transport.checked_forward(checked, tensors, (), op)
+        deterministic = torch.are_deterministic_algorithms_enabled()
+        ctx.settings = op, checked, deterministic, _bias_is_summed(checked, tensors)
+        lse_error = third[0] if third and not checked.spec.with_max else None
+        ctx.save_for_backward(out, lse, lse_error, *tensors)
         ctx.set_materialize_grads(False)  # An unused lse then costs the backward nothing.
-        return out, lse
+        if third:
+            ctx.mark_non_differentiable(*third)
+        return out, lse, *third
 
     @staticmethod
-    def backward(ctx: Any, d_out: torch.Tensor | None, d_lse: torch.Tensor | None) -> tuple[Any, ...]:
-        (out, lse, lse_error, *tensors), (checked, deterministic, summed) = ctx.saved_tensors, ctx.settings
-        saved, wanted = Saved(out, lse, d_out, d_lse, lse_error), ctx.needs_input_grad[1:]
+    def backward(ctx: Any, *cotangents: Any) -> tuple[torch.Tensor | None, ...]:
+        (out, lse, lse_error, *tensors), (op, checked, deterministic, summed) = (
+            ctx.saved_tensors,
+            ctx.settings,
+        )
+        saved, wanted = Saved(out, lse, cotangents[0], cotangents[1], lse_error), ctx.needs_input_grad[2:]
         whole_bias = not summed or expanded.may_be_read(tensors[checked.numbered.extras.bias])
-        run = functools.partial(pull_back, checked, tensors, wanted, saved, deterministic, whole_bias)
-        return None, *(Backward.apply(run, *saved) if is_differentiated(*saved) else run())
+        run = functools.partial(pull_back, op, checked, tensors, wanted, saved, deterministic, whole_bias)
+        return None, None, *(_Backward.apply(run, *saved) if is_differentiated(*saved) else run())
 
     @staticmethod
     def jvp(ctx: Any, *tangents: Any) -> NoReturn:
         refuse("forward-mode derivatives")
 
 
-# Most of the time of `Function.apply` goes into serving torch.func, which has been refused before.
-_apply_attention = super(torch.autograd.Function, _Attention).apply
+_apply_attention = apply_without_functorch(_Attention)  # Each public function has refused torch.func before.
 
 
 def _bias_is_summed(checked: CheckedCall, tensors: Sequence[torch.Tensor]) -> bool:
@@ -100,7 +102,7 @@ def _bias_is_summed(checked: CheckedCall, tensors: Sequence[torch.Tensor]) -> bo
     return bool(expanded.repeated_axes(tensors[number])) and expanded.is_summed(tensors[number])
 
 
-class Backward(torch.autograd.Function):
+class _Backward(torch.autograd.Function):
     """The backward step as a node of the graph, so that every path to a second derivative meets an error."""
 
     @staticmethod
@@ -118,7 +120,7 @@ class Backward(torch.autograd.Function):
 
 def without_derivative(name: str, run: Callable[[dict[str, Any]], Any], arguments: dict[str, Any]) -> Any:
     """Returns `run(arguments)`. Differentiating that raises, and names the function."""
-    if torch._C._are_functorch_transforms_active():
+    if functorch_is_active():
         _refuse_derivative(name)
     operands = [x for x in arguments.values() if x is not None]
     if is_differentiated(*operands):

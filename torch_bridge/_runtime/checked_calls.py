@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -16,9 +16,11 @@ from jaxflash._api.paged_plan import PagedPlan
 from jaxflash._api.varlen import packed_call
 from jaxflash._core.kv_append import Layout
 from jaxflash._core.spec import Spec
+from jaxflash._transforms.jit import Call
 from torch_bridge._runtime import expanded
 from torch_bridge._runtime.arguments import StandIns, common_device
 from torch_bridge._runtime.distributed import is_wrapper, refuse_wrapper, unwrapped
+from torch_bridge._runtime.xla import jitted
 
 _SCALARS = frozenset((bool, int, float, str, torch.dtype, jax.lax.Precision, type(None)))
 _MOST_REMEMBERED = 4096
@@ -26,27 +28,41 @@ _MOST_REMEMBERED = 4096
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class CheckedCall:
-    """What a check returned, flattened. It holds for all tensors that lie in memory as the first ones did.
+    """What one of jaxflash's checks returned, such as a `Call`, flattened and without its tensors.
+
+    It holds for all tensors that have the shapes, strides and alignment of the first ones.
 
     Attributes:
-        numbers: for each leaf that was a tensor, its place among the leaves and among the arguments' tensors.
-        shortcuts: for the transport to fill. None if the verdict will not be met again.
+        numbers: for each leaf that was a tensor, from its place among the leaves to its place in the list of
+            the arguments' tensors.
+        shortcuts: the launch plans that the transport has found for it. None if it is not remembered.
     """
 
     device: torch.device
-    tree: Any
+    tree: jax.tree_util.PyTreeDef
     leaves: list[Any]
     numbers: dict[int, int]
     shortcuts: dict[Any, Any] | None
 
-    def call(self, tensors: Any) -> Any:
+    @staticmethod
+    def of(call: Call) -> "tuple[CheckedCall, list[torch.Tensor]]":
+        """For a call that an adapter has checked itself, all of whose arrays are tensors on q's device."""
+        (spec, *tensors), tree = jax.tree.flatten(call, is_leaf=lambda x: isinstance(x, Spec))
+        numbers = dict(enumerate(range(len(tensors)), 1))
+        return CheckedCall(call.q.device, tree, [spec, *[None] * len(tensors)], numbers, None), tensors
+
+    @property
+    def spec(self) -> Spec:
+        return self.leaves[0]
+
+    def call(self, tensors: Sequence[torch.Tensor]) -> Any:
         """The check's result, with a tensor on the device for each array, or an int for a single integer."""
         leaves = [_to_torch(x, self.device) if type(x) is np.ndarray else x for x in self.leaves]
         for place, number in self.numbers.items():
             leaves[place] = expanded.to_device(tensors[number], self.device)
         return self.tree.unflatten(leaves)
 
-    def needs_nothing_sent(self, tensors: Any) -> bool:
+    def needs_nothing_sent(self, tensors: Sequence[torch.Tensor]) -> bool:
         """Whether `call` would put nothing on the device."""
         from_host = any(type(x) is np.ndarray for x in self.leaves)
         return not from_host and all(x.device == self.device for x in tensors)
@@ -56,6 +72,11 @@ class CheckedCall:
         """The check's result, with each given tensor's number in its place."""
         return self.tree.unflatten(map(self.numbers.get, range(len(self.leaves))))
 
+    @functools.cached_property
+    def learnable(self) -> dict[str | int, int]:
+        """The numbers of the tensors besides q, k and v that can have a gradient, by key of `learned`."""
+        return jitted.learnable(self.numbered.extras)
+
 
 remembered: dict[tuple[Any, ...], CheckedCall] = {}
 
@@ -63,7 +84,10 @@ remembered: dict[tuple[Any, ...], CheckedCall] = {}
 def check_call(
     check: Callable[..., Any], locate: Callable[[dict[str, Any]], torch.device], arguments: dict[str, Any]
 ) -> tuple[CheckedCall, list[torch.Tensor]]:
-    """The verdict of `check(**arguments)` for the device that `locate` finds, and the arguments' tensors."""
+    """Runs or recalls `check(**arguments)`. Returns the checked call, and the arguments' tensors.
+
+    `locate` finds the device from the arguments.
+    """
     if (window := arguments.get("window")) is not None and getattr(window, "shape", None) == (2,):
         arguments = arguments | {"window": tuple(window)}
     tensors: list[torch.Tensor] = []
@@ -90,8 +114,8 @@ def check_call(
     return checked, stand_ins.tensors
 
 
-def judge_attention(arguments: dict[str, Any]) -> tuple[CheckedCall, list[torch.Tensor]]:
-    """Those of `varlen_attention` if they name `cu_seqlens_q`, and else those of `flash_attn`."""
+def check_attention(arguments: dict[str, Any]) -> tuple[CheckedCall, list[torch.Tensor]]:
+    """Checks the arguments of `varlen_attention` if they name `cu_seqlens_q`, and else of `flash_attn`."""
     return check_call(packed_call if "cu_seqlens_q" in arguments else dense_call, device_of_qkv, arguments)
 
 
@@ -104,7 +128,7 @@ class _HasValues(Exception):
 
 
 def signature(x: Any, tensors: list[torch.Tensor]) -> Any:
-    """All that a verdict depends on in an argument. It collects tensors in the order that `StandIns` does."""
+    """All that a check depends on in an argument. It collects the tensors, in the order of `StandIns`."""
     if (kind := type(x)) in _SCALARS:
         return kind, x
     if isinstance(x, torch.Tensor):

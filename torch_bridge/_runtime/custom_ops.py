@@ -4,6 +4,7 @@ Each takes its arguments `encode`d, and checks them when it runs. Eager calls go
 would double their host time.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -11,41 +12,108 @@ from torch import Tensor
 from torch.library import custom_op
 
 from jaxflash._core.spec import Saved
+from torch_bridge._private_torch import dispatch_modes, is_jit_tracing
 from torch_bridge._runtime import serving, transport
 from torch_bridge._runtime.arguments import result_dtype
 from torch_bridge._runtime.autograd import pull_back, refuse
-from torch_bridge._runtime.checked_calls import device_of_qkv, judge_attention
-from torch_bridge._runtime.encoding import decode, encode, no_gradients
+from torch_bridge._runtime.encoding import decode, encode
+from torch_bridge._runtime.op import ATTENTION, Op
 
 _PLAIN = (Tensor, torch.nn.Parameter)
 
 
 def is_watched(x: Tensor) -> bool:
-    """Whether something has to see a call as one operator."""
-    if torch.compiler.is_compiling() or type(x) not in _PLAIN:
-        return True
-    return torch._C._len_torch_dispatch_stack() > 0 or torch._C._get_tracing_state() is not None
+    """Whether a compiler, a tensor subclass or a dispatch mode has to see the call as one operator."""
+    return torch.compiler.is_compiling() or type(x) not in _PLAIN or dispatch_modes() > 0 or is_jit_tracing()
 
 
-def attend(arguments: dict[str, Any]) -> tuple[Tensor, Tensor]:
-    device_of_qkv(arguments)
-    if torch.are_deterministic_algorithms_enabled():
-        arguments["deterministic"] = True
-    out, lse, *_ = attention(*encode({name: x for name, x in arguments.items() if x is not None}))
-    return out, lse
+class Operators:
+    """An `Op` as the operators `name` and `name_backward`, joined for autograd. Their schemas are
 
+        name(*named, text, tensors, ints, floats) -> results
+        name_backward(out, lse, d_out, d_lse, *request, *named, text, tensors, ints, floats) -> Tensor[]
 
-@custom_op("torch_bridge::attention", mutates_args=())
-def attention(text: str, tensors: list[Tensor], ints: list[int], floats: list[float]) -> list[Tensor]:
-    """`[out, lse]`, and with a bias the lse's error."""
-    return list(transport.judged_forward(*judge_attention(decode(text, tensors, ints, floats))))
+    Attributes:
+        named: the tensors that are not encoded, with their types.
+        request: tells the backward the lse's error, and which of the named and the other tensors want a
+            gradient. A subclass with another one says how it is written and read.
+    """
 
+    named: tuple[tuple[str, str], ...] = ()
+    results = "Tensor[]"
+    request = "Tensor? lse_error, bool[] wanted"
 
-@attention.register_fake
-def _(*encoded: Any) -> list[Tensor]:
-    arguments = decode(*encoded)
-    out, lse = _results(arguments["q"], arguments["v"].shape[-1], arguments.get("out_dtype"))
-    return [out, lse, torch.empty_like(lse)] if "bias" in arguments else [out, lse]
+    def __init__(self, name: str, op: Op) -> None:
+        inputs = "".join(f"{kind} {x}, " for x, kind in self.named)
+        inputs += "str text, Tensor[] tensors, SymInt[] ints, float[] floats"
+        backward = (
+            f"(Tensor out, Tensor lse, Tensor? d_out, Tensor? d_lse, {self.request}, {inputs}) -> Tensor[]"
+        )
+        self.op, name = op, f"torch_bridge::{name}"
+        self.forward = custom_op(name, self._forward, mutates_args=(), schema=f"({inputs}) -> {self.results}")
+        self.forward.register_fake(self._fake_forward)
+        self.forward.register_autograd(self._pull_back, setup_context=self._save)
+        self.backward = custom_op(f"{name}_backward", self._backward, mutates_args=(), schema=backward)
+        self.backward.register_fake(lambda *given: [x.new_empty(x.shape) for x in self._read(given)[2]])
+        self.backward.register_autograd(lambda *_: refuse("second derivatives (double backward)"))
+
+    def pack_results(self, results: Sequence[Tensor]) -> Sequence[Tensor]:
+        return list(results)
+
+    def write_request(self, lse_error: Tensor | None, wanted: list[bool]) -> tuple[Any, ...]:
+        return lse_error, wanted
+
+    def read_request(self, *request: Any) -> tuple[Any, ...]:
+        return request
+
+    def _arguments(self, inputs: Sequence[Any]) -> dict[str, Any]:
+        return {name: x for (name, _), x in zip(self.named, inputs, strict=False)} | decode(*inputs[-4:])
+
+    def _forward(self, *inputs: Any) -> Sequence[Tensor]:
+        checked, tensors = self.op.check(self._arguments(inputs))
+        return self.pack_results(transport.checked_forward(checked, tensors, (), self.op))
+
+    def _fake_forward(self, *inputs: Any) -> Sequence[Tensor]:
+        arguments = self._arguments(inputs)
+        out, lse = _results(arguments["q"], arguments["v"].shape[-1], arguments.get("out_dtype"))
+        has_third = "bias" in arguments or arguments.get("return_stats")
+        return self.pack_results([out, lse, torch.empty_like(lse)] if has_third else [out, lse])
+
+    def _read(self, given: Sequence[Any]) -> tuple[Saved, dict[str, Any], list[Any]]:
+        """From the backward's inputs to `Saved`, the arguments, and the tensors that want a gradient."""
+        first = -4 - len(self.named)
+        lse_error, wanted = self.read_request(*given[4:first])
+        # Fresh objects tell the tensors apart, even if one was passed twice.
+        named, tensors = ([x if x is None else x.detach() for x in xs] for xs in (given[first:-4], given[-3]))
+        asked = [x for x, is_wanted in zip(named + tensors, wanted, strict=False) if is_wanted]
+        arguments = self._arguments((*named, given[-4], tensors, *given[-2:]))
+        return Saved._make((*given[:4], lse_error)), arguments, asked
+
+    def _backward(self, *given: Any) -> list[Tensor]:
+        saved, arguments, asked = self._read(given)
+        checked, tensors = self.op.check(arguments)
+        wanted = [any(x is y for y in asked) for x in tensors]
+        gradients: Any = dict(zip(tensors, pull_back(self.op, checked, tensors, wanted, saved), strict=True))
+        return [gradients[x] for x in asked]
+
+    def _save(self, ctx: Any, inputs: tuple[Any, ...], output: Sequence[Tensor]) -> None:
+        *named, ctx.text, tensors, ctx.ints, ctx.floats = inputs
+        lse_error = output[2] if len(output) > 2 and "lse_error" in self.request else None
+        ctx.save_for_backward(*output[:2], lse_error, *named, *tensors)
+        ctx.mark_non_differentiable(*output[2:])
+        ctx.set_materialize_grads(False)
+
+    def _pull_back(self, ctx: Any, *cotangents: Any) -> tuple[Any, ...]:
+        (out, lse, lse_error, *tensors), n = ctx.saved_tensors, len(self.named)
+        d_out, d_lse, *_ = cotangents[0] if self.results == "Tensor[]" else cotangents
+        wanted = [*ctx.needs_input_grad[:n], *(ctx.needs_input_grad[n + 1] or [False] * len(tensors[n:]))]
+        request = self.write_request(lse_error, wanted)
+        inputs = *tensors[:n], ctx.text, tensors[n:], ctx.ints, ctx.floats
+        results = iter(self.backward(out, lse, d_out, d_lse, *request, *inputs))
+        gradients = [next(results) if x else None for x in self.read_request(*request)[1]]
+        gradients += [None] * (len(tensors) - len(gradients))
+        # PyTorch takes an empty list of numbers for one of tensors, whose gradient is a list.
+        return *gradients[:n], None, gradients[n:], *[None if x else [] for x in (ctx.ints, ctx.floats)]
 
 
 def _results(q: Tensor, v_dim: int, dtype: torch.dtype | None) -> tuple[Tensor, Tensor]:
@@ -53,63 +121,8 @@ def _results(q: Tensor, v_dim: int, dtype: torch.dtype | None) -> tuple[Tensor, 
     return out, q.new_empty(q.shape[:-1], dtype=torch.float32)
 
 
-@custom_op("torch_bridge::attention_backward", mutates_args=())
-def attention_backward(
-    out: Tensor,
-    lse: Tensor,
-    d_out: Tensor | None,
-    d_lse: Tensor | None,
-    lse_error: Tensor | None,
-    wanted: list[bool],
-    text: str,
-    tensors: list[Tensor],
-    ints: list[int],
-    floats: list[float],
-) -> list[Tensor]:
-    """The gradients of the tensors that are `wanted`."""
-    # Fresh objects tell the tensors apart, even if one was passed twice.
-    tensors = [x.detach() for x in tensors]
-    checked, seen = judge_attention(decode(text, tensors, ints, floats))
-    asked = [x for x, is_wanted in zip(tensors, wanted, strict=True) if is_wanted]
-    needed = [any(x is y for y in asked) for x in seen]
-    saved = Saved(out, lse, d_out, d_lse, lse_error)
-    gradients = pull_back(checked, seen, needed, saved, deterministic=False, whole_bias=True)
-    by_tensor: Any = dict(zip(seen, gradients, strict=True))
-    return [by_tensor[x] for x in asked]
-
-
-@attention_backward.register_fake
-def _(
-    out: Tensor,
-    lse: Tensor,
-    d_out: Any,
-    d_lse: Any,
-    lse_error: Any,
-    wanted: list[bool],
-    text: str,
-    tensors: list[Tensor],
-    *_: Any,
-) -> list[Tensor]:
-    return [x.new_empty(x.shape) for x, is_wanted in zip(tensors, wanted, strict=True) if is_wanted]
-
-
-def _save(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
-    ctx.text, tensors, ctx.ints, ctx.floats = inputs
-    ctx.save_for_backward(*(*output, None)[:3], *tensors)
-    ctx.mark_non_differentiable(*output[2:])
-    ctx.set_materialize_grads(False)
-
-
-def _pull_back(ctx: Any, cotangents: list[Tensor | None]) -> tuple[Any, ...]:
-    (out, lse, lse_error, *tensors), wanted = ctx.saved_tensors, ctx.needs_input_grad[1]
-    saved = out, lse, *cotangents[:2], lse_error
-    gradients = iter(attention_backward(*saved, wanted, ctx.text, tensors, ctx.ints, ctx.floats))
-    d_tensors = [next(gradients) if is_wanted else None for is_wanted in wanted]
-    return None, d_tensors, *no_gradients(ctx.ints, ctx.floats)
-
-
-attention.register_autograd(_pull_back, setup_context=_save)
-attention_backward.register_autograd(lambda *_: refuse("second derivatives (double backward)"))
+_attention = Operators("attention", ATTENTION)
+attention, attention_backward = _attention.forward, _attention.backward
 
 
 @custom_op("torch_bridge::paged_attention", mutates_args=())

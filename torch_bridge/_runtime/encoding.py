@@ -57,11 +57,6 @@ def decode(text: str, tensors: Sequence[Any], ints: Sequence[int], floats: Seque
     return {name: x and _value(x, streams) for name, x in _literal(text).items()}
 
 
-def no_gradients(*lists: Sequence[Any]) -> list[Any]:
-    """What an operator's backward returns for its ints and floats. PyTorch takes [] for a list of tensors."""
-    return [None if x else [] for x in lists]
-
-
 def _value(x: Any, streams: dict[str, Iterator[Any]]) -> Any:
     """As a closure that calls itself, it would keep the tensors alive until a garbage collection."""
     if isinstance(x, str):

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from jaxflash._core.spec import Extras
+from torch_bridge._private_torch import backward_names_no_inputs, base_of, hooks_of
 
 
 def repeated_axes(x: torch.Tensor | None) -> tuple[int, ...]:
@@ -15,7 +16,7 @@ def repeated_axes(x: torch.Tensor | None) -> tuple[int, ...]:
     return tuple(axis for axis, size in enumerate(x.shape) if size > 1 and x.stride(axis) == 0)
 
 
-def shrink(x: Any, axes: tuple[int, ...]) -> Any:
+def shrink(x: torch.Tensor, axes: tuple[int, ...]) -> torch.Tensor:
     """A view with size 1 on those axes."""
     for axis in axes:
         x = x.narrow(axis, 0, 1)
@@ -23,34 +24,30 @@ def shrink(x: Any, axes: tuple[int, ...]) -> Any:
 
 
 def without_repeats(extras: Extras, names: Sequence[str] = ("bias", "mask")) -> Extras:
-    tables = {name: x for name in names if (x := getattr(extras, name)) is not None}
-    return (
-        extras._replace(**{name: shrink(x, repeated_axes(x)) for name, x in tables.items()})
-        if tables
-        else extras
-    )
+    """With size 1 on each axis along which one of the named members repeats its memory."""
+    small = {name: shrink(x, repeated_axes(x)) for name in names if (x := getattr(extras, name)) is not None}
+    return extras._replace(**small) if small else extras
 
 
 def is_summed(x: torch.Tensor) -> bool:
     """Whether `x` is a view of a tensor without repeats, for which autograd adds up the copies' gradients."""
-    if x.is_leaf or _is_watched(x) or x._base is None:
+    if x.is_leaf or _is_watched(x) or (base := base_of(x)) is None:
         return False
     node: Any = x.grad_fn
-    last = x._base.grad_fn
-    while node is not last and not hasattr(node, "variable"):  # A leaf may be a view itself.
+    while node is not base.grad_fn and not hasattr(node, "variable"):  # A leaf may be a view itself.
         if len(node.next_functions) != 1:
             return False
         node = node.next_functions[0][0]
-    return not repeated_axes(getattr(node, "variable", x._base))
+    return not repeated_axes(getattr(node, "variable", base))
 
 
 def may_be_read(x: torch.Tensor) -> bool:
     """Whether the running backward may show the gradient of `x`. One that names its inputs hides which."""
-    return _is_watched(x) or not torch.autograd._is_checkpoint_valid()
+    return _is_watched(x) or not backward_names_no_inputs()
 
 
 def _is_watched(x: torch.Tensor) -> bool:
-    return x.retains_grad or bool(x._backward_hooks)
+    return x.retains_grad or bool(hooks_of(x))
 
 
 def share_out(gradient: torch.Tensor, shape: torch.Size) -> torch.Tensor:

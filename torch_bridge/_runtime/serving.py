@@ -15,12 +15,12 @@ from torch_bridge._runtime.checked_calls import check_call
 
 
 def attend(arguments: dict[str, Any]) -> Sequence[torch.Tensor]:
-    return transport.judged_forward(*check_call(paged_call, _device_of_cache, arguments))
+    return transport.checked_forward(*check_call(paged_call, _device_of_cache, arguments))
 
 
 def append(arguments: dict[str, Any]) -> torch.Tensor | None:
     """Returns the rotated queries, if any."""
-    return transport.judged_append(*check_call(append_call, _device_of_cache, arguments))
+    return transport.checked_append(*check_call(append_call, _device_of_cache, arguments))
 
 
 def plan(arguments: dict[str, Any]) -> torch.Tensor:

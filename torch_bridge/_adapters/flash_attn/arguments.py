@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from jaxflash._api.checks.lengths import debugging
+from torch_bridge._private_torch import disable_dynamo
 from torch_bridge._runtime.arguments import FP8, number
 
 type Length = int | torch.Tensor
@@ -71,7 +72,7 @@ def window(window_size: WindowSize) -> tuple[int | None, int | None] | None:
     return None if left < 0 and right < 0 else (None if left < 0 else left, None if right < 0 else right)
 
 
-@torch._disable_dynamo
+@disable_dynamo
 def _read_window(window_size: Any) -> list[Any]:
     """As in flash-attn, bounds that come in tensors or arrays are read on the host."""
     sides = window_size.tolist() if isinstance(window_size, (torch.Tensor, np.ndarray)) else window_size

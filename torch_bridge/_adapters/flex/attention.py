@@ -1,27 +1,26 @@
-"""The public function."""
+"""`flex_attention`: it traces the mask and score functions, and runs them as an `Op` through DLPack."""
 
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from jax.lax import PrecisionLike
-from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.nn.attention.flex_attention import AuxOutput, AuxRequest, BlockMask, and_masks
-from torch.utils._python_dispatch import _disable_current_modes
 
 from jaxflash._api.checks.arguments import flag
 from jaxflash._api.checks.lengths import debugging
-from jaxflash._core.spec import Backend
-from torch_bridge._adapters.flex import blocks
-from torch_bridge._adapters.flex.autograd import attend
+from jaxflash._core.spec import Backend, Extras
+from jaxflash._transforms.jit import Call
+from torch_bridge._adapters.flex import blocks, jitted
 from torch_bridge._adapters.flex.graphs import Graph
-from torch_bridge._adapters.flex.steps import Operands, Program
 from torch_bridge._adapters.flex.tracing import Traced, trace_mask, trace_score
+from torch_bridge._private_torch import is_jit_tracing, proxy_mode, without_dispatch_modes
 from torch_bridge._runtime import expanded
 from torch_bridge._runtime.arguments import FP8, autocast_dtype, cast, common_device, narrowed, number
-from torch_bridge._runtime.autograd import refuse_functorch
-from torch_bridge._runtime.checked_calls import judge_attention
+from torch_bridge._runtime.autograd import attend, refuse_functorch
+from torch_bridge._runtime.checked_calls import CheckedCall, check_attention
 from torch_bridge._runtime.distributed import refuse_context_parallel, unwrapped
+from torch_bridge._runtime.op import Op
 
 type Function = Callable[..., Any]
 
@@ -75,35 +74,49 @@ def flex_attention(
     if return_aux is not None and return_aux.max_scores:
         raise NotImplementedError("return_aux asks for max_scores, but torch_bridge has only the lse.")
     options = {"scale": scale, "deterministic": deterministic, "precision": precision, "backend": backend}
-    out, lse = _attend(query, key, value, score_mod, mask_mod, block_mask, enable_gqa, options)
+    functions = {"score_mod": score_mod, "mask_mod": mask_mod, "block_mask": block_mask}
+    out, lse = _attend(query=query, key=key, value=value, enable_gqa=enable_gqa, **functions, **options)
     if return_aux is not None:
         return out, AuxOutput(lse=lse if return_aux.lse else None)
     return (out, lse) if flag("return_lse", return_lse) else out
 
 
 @torch.compiler.disable(reason="torch_bridge.flex_attention traces its functions itself, in each call.")
-def _attend(
-    q: Any, k: Any, v: Any, score_mod: Any, mask_mod: Any, block_mask: Any, gqa: bool, options: dict[str, Any]
-) -> tuple[torch.Tensor, torch.Tensor]:
+def _attend(**arguments: Any) -> tuple[torch.Tensor, torch.Tensor]:
     refuse_functorch()
     refuse_context_parallel()
-    if get_proxy_mode() is not None or torch._C._get_tracing_state() is not None:
+    if proxy_mode() is not None or is_jit_tracing():
         raise NotImplementedError("torch_bridge.flex_attention cannot be exported, or traced into a graph.")
-    device = common_device(query=q, key=k, value=v)
-    q, k, v = unwrapped("query", q), unwrapped("key", k), unwrapped("value", v)
+    out, lse, *_ = attend(FLEX, arguments)
+    return out.transpose(1, 2), lse.transpose(1, 2)
+
+
+def _check(
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    score_mod: Function | None,
+    mask_mod: Function | None,
+    block_mask: BlockMask | None,
+    enable_gqa: bool,
+    **options: Any,
+) -> Call:
+    device = common_device(query=query, key=key, value=value)
+    q, k, v = unwrapped("query", query), unwrapped("key", key), unwrapped("value", value)
     options["scale"] = number("scale", options["scale"])
-    q, k, v = _in_kernel_layout(q, k, v, flag("enable_gqa", gqa))
-    checked, _ = judge_attention({"q": q, "k": k, "v": v, **options})
+    q, k, v = _in_kernel_layout(q, k, v, flag("enable_gqa", enable_gqa))
+    checked, _ = check_attention({"q": q, "k": k, "v": v, **options})
 
     sizes = len(q), q.shape[2], q.shape[1], k.shape[1]
-    with _disable_current_modes():
+    with without_dispatch_modes():
         mask, of_mask = _for_jax(_trace_masks(block_mask, mask_mod, device, sizes), device)
-        score, of_score = _for_jax(
-            None if score_mod is None else trace_score(score_mod, device, sizes), device
-        )
-    program = Program(checked.call((q, k, v)).spec, mask, score)
-    out, lse = attend(program, Operands(q, k, v, of_mask, of_score))
-    return out.transpose(1, 2), lse.transpose(1, 2)
+        traced = None if score_mod is None else trace_score(score_mod, device, sizes)
+        score, of_score = _for_jax(traced, device)
+    spec = jitted.FlexSpec(**vars(checked.spec), mask_graph=mask, score_graph=score)
+    return Call(spec, q, k, v, Extras(mask_arrays=of_mask, score_arrays=of_score))
+
+
+FLEX = Op(lambda arguments: CheckedCall.of(_check(**arguments)), jitted.forward, jitted.backward)
 
 
 def _in_kernel_layout(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, gqa: bool) -> list[torch.Tensor]:

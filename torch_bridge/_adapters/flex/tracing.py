@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 import torch
 from torch.autograd.function import BackwardCFunction
-from torch.utils._python_dispatch import _disable_current_modes
 
+from torch_bridge import _private_torch as private
 from torch_bridge._adapters.flex import graphs
 from torch_bridge._adapters.flex.aten_to_jax import COMPARISONS, LOOKUPS, OPERATIONS, REDUCING
 from torch_bridge._adapters.flex.graphs import CLOSED_OVER, Graph, Node, Number, Ref
@@ -65,7 +65,7 @@ class Symbol(torch.Tensor):
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        with torch._C.DisableTorchFunctionSubclass():
+        with private.without_torch_function():
             kwargs = kwargs or {}
             return _tape_of((*args, *kwargs.values())).call(func, args, kwargs)
 
@@ -115,7 +115,7 @@ class _Tape:
             if error.__traceback__ and error.__traceback__.tb_next:  # It came from within the function.
                 raise
             raise TypeError(f"{self.role} must take ({', '.join(arguments)}), but {error}.") from None
-        with torch._C.DisableTorchFunctionSubclass():
+        with private.without_torch_function():
             self._check_result(result)
             self._add_backwards()
             result = self._freeze(result, {})
@@ -157,7 +157,7 @@ class _Tape:
             return result  # Only in inference mode does a composite operator get this far.
         if func.namespace != "aten":
             return self._custom(func, args, kwargs)
-        if in_place := func._schema.is_mutable:
+        if in_place := private.is_mutable(func):
             name = name.replace("__i", "__") if name.endswith("__") else name.removesuffix("_")
         if name not in OPERATIONS or "out" in kwargs:
             raise self._untranslated(str(func))
@@ -178,18 +178,15 @@ class _Tape:
 
     def _custom(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         """Traces a custom operator's Python implementation. One in C++ would reach for memory."""
-
-        def in_python(key: str) -> bool:
-            return f"{func.name().replace('::', '/')}/{key}" in getattr(torch.library, "_impls", ())
-
-        hides_backward = func.has_kernel_for_dispatch_key(torch._C.DispatchKey.Autograd) and not in_python(
+        in_python = functools.partial(private.has_python_kernel, func)
+        hides_backward = func.has_kernel_for_dispatch_key(torch.DispatchKey.Autograd) and not in_python(
             "Autograd"
         )
-        if func._schema.is_mutable or hides_backward or not in_python("CompositeExplicitAutograd"):
+        if private.is_mutable(func) or hides_backward or not in_python("CompositeExplicitAutograd"):
             raise self._untranslated(str(func))
         kernel = torch.library.get_kernel(func, "Undefined")  # The one for any device.
-        with torch._C._EnableTorchFunction():
-            result = kernel.call_boxed(torch._C.DispatchKeySet(torch._C.DispatchKey.CPU), *args, **kwargs)
+        with private.with_torch_function():
+            result = kernel.call_boxed(torch.DispatchKeySet(torch.DispatchKey.CPU), *args, **kwargs)
         self.owes_backward |= self.differentiated
         return result
 
@@ -225,7 +222,7 @@ class _Tape:
         shape, *dtypes = _infer(name, func, args, options, tuple(types.items()), torch.get_default_dtype())
         ref = self._append(name, args, options, shape, *dtypes)
         if self.differentiated and not torch.is_grad_enabled():
-            self.owes_backward |= not torch._C._is_fwd_grad_enabled()  # It is off within a Function.
+            self.owes_backward |= not private.forward_grad_is_enabled()  # It is off within a Function.
             ref = self._append("detach", (ref,), (), shape, *dtypes)
         return ref
 
@@ -236,7 +233,7 @@ class _Tape:
 
     def _symbol(self, ref: Ref, viewed: Any = None) -> Symbol:
         shape, dtype = self.types[ref.number]
-        x: Any = torch.Tensor._make_wrapper_subclass(Symbol, shape, dtype=dtype, device=self.device)
+        x: Any = private.make_wrapper_subclass(Symbol, shape, dtype=dtype, device=self.device)
         x.tape, x.ref, x.edits = self, ref, getattr(viewed, "edits", [])
         x.edits_seen = len(x.edits)
         return x
@@ -320,14 +317,14 @@ class _TapeWithAutograd(_Tape):
 
     def _symbol(self, ref: Ref, viewed: Any = None) -> Symbol:
         self.symbols.append(x := super()._symbol(ref, viewed))
-        with torch._C.DisableTorchFunctionSubclass():
+        with private.without_torch_function():
             if self.dispatching or not (x.is_floating_point() and torch.is_grad_enabled()):
                 return x
             edited: Any = x.requires_grad_().clone()  # A leaf could not be edited in place.
         return edited
 
     def _add_backwards(self) -> None:
-        if not self.owes_backward or self.dispatching or not torch._C._is_fwd_grad_enabled():
+        if not self.owes_backward or self.dispatching or not private.forward_grad_is_enabled():
             return
         self.owes_backward = False
         for x in [*self.symbols]:
@@ -341,12 +338,12 @@ class _TapeWithAutograd(_Tape):
     def _with_slopes(self, y: Symbol, node: Any) -> Ref:
         what = f"a torch.autograd.Function ({node.name()})"
         inputs = [self._at_edge(to, number, what) for to, number in node.next_functions if to is not None]
-        if len(node._input_metadata) != 1 or any(x.numel() != 1 for x in (y, *inputs)):
+        if len(private.result_types(node)) != 1 or any(x.numel() != 1 for x in (y, *inputs)):
             raise self._untranslated(f"{what} on vectors, or with several results")
         with torch.no_grad():
             gradient = self._symbol(self._append("ones_like", (y.ref,), (), y.shape, y.dtype, y.dtype))
             first, incoming = len(self.nodes), gradient.ref
-            with torch._C._EnableTorchFunction():
+            with private.with_torch_function():
                 results = node.apply(gradient)
         results = results if isinstance(results, tuple) else (results,)
         slopes = [x for x, needed in zip(results, node.needs_input_grad, strict=False) if needed]
@@ -373,7 +370,7 @@ def _infer(
     name: str, func: Any, args: Any, kwargs: Any, types: tuple[tuple[int, Type], ...], _default: torch.dtype
 ) -> tuple[torch.Size, torch.dtype, torch.dtype]:
     """A result's shape and dtype, and the operands' promoted dtype, from a trial on the CPU."""
-    with _disable_current_modes(), torch.device("cpu"):
+    with private.without_dispatch_modes(), torch.device("cpu"):
         fill = torch.zeros if name in LOOKUPS else torch.ones
         values = {number: fill((), dtype=dtype).expand(shape) for number, (shape, dtype) in types}
         if name not in LOOKUPS:

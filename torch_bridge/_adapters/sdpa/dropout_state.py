@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from torch_bridge._api.dropout import draw_dropout_key
+from torch_bridge._private_torch import assert_async
 
 # The states that our forwards have made, by their ids. Autograd frees each when its backward has run.
 _WAITING: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
@@ -28,7 +29,7 @@ def key_of(state: Tensor) -> Tensor:
     """The dropout key. A state that is not known, such as an offloaded copy, is checked on the device."""
     if _WAITING.get(id(state)) is not state:
         first, second = state.view(torch.int64)  # PyTorch's are a seed and an offset.
-        torch._assert_async(
+        assert_async(
             (first == second) & (first != 0),
             '"pallas" was activated between a forward with dropout and its backward.',
         )

@@ -9,6 +9,8 @@ from unittest import mock
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from torch_bridge import _private_torch as private
+
 _FLASH, _CUDNN = SDPBackend.FLASH_ATTENTION.value, SDPBackend.CUDNN_ATTENTION.value
 
 
@@ -34,8 +36,8 @@ def _in_sdpa(changes: ExitStack) -> None:
     def settle() -> None:
         nonlocal moved
         if active:
-            before = torch._C._get_sdp_priority_order()
-            with torch._C._DisableTorchDispatch(), sdpa_kernel(SDPBackend.MATH):
+            before = private.sdp_priority_order()
+            with private.without_torch_dispatch(), sdpa_kernel(SDPBackend.MATH):
                 _choose_as_for_cuda()
             if before.index(_FLASH) < before.index(_CUDNN):  # Or else `sdpa_kernel` has asked for cuDNN.
                 moved |= _move_ahead(_FLASH, _CUDNN)
@@ -47,7 +49,7 @@ def _in_sdpa(changes: ExitStack) -> None:
         if moved:
             _move_ahead(_CUDNN, _FLASH)
 
-    torch.cuda._lazy_call(settle)
+    private.when_cuda_starts(settle)
 
 
 def _choose_as_for_cuda() -> None:
@@ -58,11 +60,11 @@ def _choose_as_for_cuda() -> None:
 
 def _move_ahead(backend: int, other: int) -> bool:
     """Puts `backend` just before `other` if it was behind, and tells whether it was."""
-    order = torch._C._get_sdp_priority_order()
+    order = private.sdp_priority_order()
     if was_behind := order.index(backend) > order.index(other):
         order.remove(backend)
         order.insert(order.index(other), backend)
-        torch._C._set_sdp_priority_order(order)
+        private.set_sdp_priority_order(order)
     return was_behind
 
 

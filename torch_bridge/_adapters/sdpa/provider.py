@@ -17,6 +17,7 @@ from torch.nn.attention import register_flash_attention_impl
 from torch_bridge._adapters import no_autograd
 from torch_bridge._adapters.flash_attn import arguments, pages, probabilities, results, scheduling
 from torch_bridge._adapters.sdpa import dropout_state, priority
+from torch_bridge._private_torch import destroy_library
 from torch_bridge._runtime import serving
 from torch_bridge._runtime.arguments import result_dtype
 
@@ -54,7 +55,7 @@ def override(dispatch_key: str = "CUDA") -> Override:
     with contextlib.ExitStack() as changes:
         changes.callback(dropout_state.spoil_waiting_states)
         library = torch.library.Library("aten", "IMPL", dispatch_key)
-        changes.callback(library._destroy)
+        changes.callback(destroy_library, library)
         for name, kernel in kernels.items():
             # Between two graphs of a compiled function, Dynamo would try to trace the kernel.
             library.impl(name, torch.compiler.disable(kernel))
@@ -73,7 +74,7 @@ def _guard_gradients(changes: contextlib.ExitStack, dispatch_key: str) -> None:
         return stock.call_boxed(keys, *args, **options)
 
     library = torch.library.Library("aten", "IMPL", dispatch_key)
-    changes.callback(library._destroy)
+    changes.callback(destroy_library, library)
     library.impl("_flash_attention_forward", guarded, with_keyset=True)
 
 

@@ -6,6 +6,8 @@ from typing import Any
 
 import torch
 
+from torch_bridge._private_torch import assert_async
+
 
 @dataclasses.dataclass(eq=False)
 class Packing:
@@ -99,7 +101,7 @@ def note_documents() -> None:
 def refuse(condition: bool | torch.Tensor, message: str) -> None:
     """Raises if the condition holds. Where the host cannot look, the device asserts that it does not."""
     if isinstance(condition, torch.Tensor) and not can_read(condition):
-        torch._assert_async(~condition, message)
+        assert_async(~condition, message)
     elif condition:
         raise NotImplementedError(message)
 

@@ -5,7 +5,6 @@ from collections.abc import Callable
 from typing import Any, ClassVar
 
 import torch
-from torch.utils._pytree import tree_map_only
 
 from torch_bridge._adapters.transformers.packing import (
     Packing,
@@ -15,6 +14,7 @@ from torch_bridge._adapters.transformers.packing import (
     note_documents,
     sequence_ids,
 )
+from torch_bridge._private_torch import assert_async, tree_map_only
 
 
 @dataclasses.dataclass(eq=False)
@@ -159,7 +159,7 @@ class Visibility:
         if can_read(cu_k):
             return bool(cu_k[-1] != cu_q[-1])
         expected = not isinstance(self.q_offset, torch.Tensor) and bool(self.q_offset)
-        torch._assert_async(
+        assert_async(
             (cu_k[-1] != cu_q[-1]) == expected,
             "In a compiled call, cu_seq_lens_k must count all keys of a dynamic cache, but only the new ones "
             "of a static cache.",

@@ -12,10 +12,10 @@
 
 from torch_bridge._runtime.direct.calls import (
     append,
-    append_program,
+    append_plan,
     backward,
     forward,
-    forward_program,
+    forward_plan,
     plan,
     serves,
 )
@@ -24,10 +24,10 @@ from torch_bridge._runtime.direct.trial import tried
 
 __all__ = [
     "append",
-    "append_program",
+    "append_plan",
     "backward",
     "forward",
-    "forward_program",
+    "forward_plan",
     "obstacle",
     "plan",
     "serves",

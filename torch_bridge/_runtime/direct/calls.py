@@ -17,7 +17,7 @@ from jaxflash._transforms.primitive import is_empty
 from torch_bridge._runtime.arguments import jax_dtype, narrowed
 from torch_bridge._runtime.direct import broadcast_operands, host_code, small_sums
 from torch_bridge._runtime.direct.devices import Gpu
-from torch_bridge._runtime.direct.launch_plan import Program, program, run
+from torch_bridge._runtime.direct.launch_plan import LaunchPlan, plan_for, run
 from torch_bridge._runtime.direct.layouts import is_far_apart, keys_of, obstacle
 
 _DTYPES = [
@@ -63,9 +63,9 @@ def forward(
     return _like(out, (*q.shape[:-1], v.shape[-1])), *(x.view(q.shape[:-1]).detach() for x in rows)
 
 
-def forward_program(
+def forward_plan(
     gpu: Gpu, spec: Spec, q: torch.Tensor, k: torch.Tensor, v: Any, extras: Extras, *into: Any
-) -> Program | None:
+) -> LaunchPlan | None:
     """All that `forward` does, if it takes the tensors and the buffers as they are."""
     given = q, k, v, *extras
     if not serves(spec, q, k, v, extras) or is_empty(q, k, extras) or not _are(_DTYPES, extras):
@@ -74,9 +74,9 @@ def forward_program(
         return None
     if spec.paging is not None:  # Its kernels write only new results.
         takes_all = not into and all(host_code.Paged.takes(keys_of(given[:3])))
-        return program(gpu, host_code.Paged, spec, given) if takes_all else None
+        return plan_for(gpu, host_code.Paged, spec, given) if takes_all else None
     writable = all(map(operator.is_, into, _writable(into, q.ndim)))
-    return program(gpu, host_code.Forward, spec, given, into) if _is_plain(q, v) and writable else None
+    return plan_for(gpu, host_code.Forward, spec, given, into) if _is_plain(q, v) and writable else None
 
 
 def backward(
@@ -138,16 +138,16 @@ def append(
     return run(gpu, host_code.Append, layout.rotary, (k_pages, v_pages, *arrays))[0]
 
 
-def append_program(
+def append_plan(
     gpu: Gpu, layout: kv_append.Layout, k_pages: torch.Tensor, v_pages: Any, tokens: kv_append.Tokens
-) -> Program | None:
+) -> LaunchPlan | None:
     """All that `append` does, if it takes the tensors as they are."""
     arrays, (table, *_, slots, _) = (*tokens[:-1], *tokens.places), tokens.places
     if _has_no_tokens(tokens) or not _are(_TOKEN_DTYPES, arrays) or (table is not None and not table.numel()):
         return None
     if isinstance(slots, torch.Tensor) and slots.shape != tokens.k.shape[:-2]:
         return None
-    return program(gpu, host_code.Append, layout.rotary, (k_pages, v_pages, *arrays))
+    return plan_for(gpu, host_code.Append, layout.rotary, (k_pages, v_pages, *arrays))
 
 
 def _has_no_tokens(tokens: kv_append.Tokens) -> bool:

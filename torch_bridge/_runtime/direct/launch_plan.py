@@ -13,6 +13,7 @@ import jax
 import torch
 
 from jaxflash._base.dynamic_size import Size
+from torch_bridge._private_torch import current_device, current_stream, empty_strided_cuda
 from torch_bridge._runtime import driver
 from torch_bridge._runtime.direct import kernel_cache
 from torch_bridge._runtime.direct.devices import Gpu
@@ -21,8 +22,6 @@ from torch_bridge._runtime.direct.loading import Entry
 from torch_bridge._runtime.direct.recording import Buffer, Recording, row_major
 
 _ALIGNMENT = 256  # Of each buffer in the scratch memory.
-# As Inductor does. It takes a third of the time of `torch.empty`.
-_allocate = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,7 +45,7 @@ class Step(abc.ABC):
 
 
 @dataclasses.dataclass(frozen=True, slots=True)
-class Program:
+class LaunchPlan:
     """Its memories are the tensors that it is called with, then the `new` results, then the scratch.
 
     Attributes:
@@ -63,11 +62,11 @@ class Program:
     def __call__(self, tensors: list[torch.Tensor]) -> list[Any]:
         """Returns the step's results, on the current stream."""
         index = self.gpu.device.index
-        if torch._C._cuda_getDevice() != index:
+        if current_device() != index:
             with driver.context_kept(), torch.cuda.device(index):
                 return self(tensors)
-        memories = [*tensors, *itertools.starmap(_allocate, self.new)]
-        addresses, stream = [x.data_ptr() for x in memories], torch._C._cuda_getCurrentRawStream(index)
+        memories = [*tensors, *itertools.starmap(empty_strided_cuda, self.new)]
+        addresses, stream = [x.data_ptr() for x in memories], current_stream(index)
         self.gpu.enter()
         for entry, pack, arrays, integers in self.launches:
             entry(stream, pack(*[addresses[memory] + offset for memory, offset in arrays]) + integers)
@@ -77,20 +76,20 @@ class Program:
 def run(gpu: Gpu, step: type[Step], static: Any, given: Sequence[Any], into: Sequence[Any] = ()) -> list[Any]:
     """Returns the step's results. Those that are not one of `into` are row-major."""
     tensors = [x for x in (*given, *into) if x is not None and type(x) is not int]
-    return program(gpu, step, static, given, into)(tensors)
+    return plan_for(gpu, step, static, given, into)(tensors)
 
 
-def program(
+def plan_for(
     gpu: Gpu, step: type[Step], static: Any, given: Sequence[Any], into: Sequence[Any] = ()
-) -> Program:
+) -> LaunchPlan:
     """`given` holds tensors, ints and None."""
-    return _program(gpu, step, static, keys_of(given), keys_of(into))
+    return _plan_for(gpu, step, static, keys_of(given), keys_of(into))
 
 
 @functools.lru_cache(maxsize=4096)
-def _program(
+def _plan_for(
     gpu: Gpu, kind: type[Step], static: Any, keys: tuple[Any, ...], into_keys: tuple[Any, ...]
-) -> Program:
+) -> LaunchPlan:
     given = layouts_of(keys + into_keys)
     step, into = kind(static, given[: len(keys)]), given[len(keys) :]
     bound, results, written = record(step, gpu.num_sms, into)
@@ -116,7 +115,7 @@ def _program(
         arrays = [(places[y.memory][0], places[y.memory][1] + y.offset) for y in x.buffers]
         launches.append((entry, struct.Struct(f"{len(arrays)}Q").pack, arrays, x.integers))
     new += [((size,), (1,), torch.uint8)] if size else []
-    return Program(gpu, launches, new, [None if x is None else places[x.memory][0] for x in results])
+    return LaunchPlan(gpu, launches, new, [None if x is None else places[x.memory][0] for x in results])
 
 
 def all_kernels(step: Step, num_sms: int) -> list[kernel_cache.Kernel]:

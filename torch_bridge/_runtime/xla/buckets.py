@@ -4,8 +4,10 @@ PyTorch pads the operands, and trims the results. In between the program gets th
 `confine` turns them into lengths and offsets that keep the kernels out of the padding.
 """
 
+import dataclasses
 import math
 from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -16,6 +18,7 @@ from jaxflash._base.indices import to_int32
 from jaxflash._core.kv_append import Places
 from jaxflash._core.seqlens import FAR
 from jaxflash._core.spec import DESCALES, Extras, Saved, Spec
+from jaxflash._transforms.jit import Call
 
 # Names a tensor's last axes, as far as they are padded: "offsets", or a member of `Sizes`.
 type Axes = tuple[str | None, ...]
@@ -89,7 +92,9 @@ class Bucket(NamedTuple):
         return padded
 
     def pad_each(self, members: Mapping[str, Any], axes: Mapping[str, Axes]) -> dict[str, Any]:
-        return {name: self.pad(x, axes[name]) if name in axes else x for name, x in members.items()}
+        """Pads the members that `axes` names. One may be a tuple of tensors with the same axes."""
+        named = members.keys() & axes.keys()
+        return {**members, **{n: jax.tree.map(partial(self.pad, axes=axes[n]), members[n]) for n in named}}
 
     def pad_saved(self, saved: Saved, rows: Axes) -> Saved:
         """`rows` are the axes before the heads."""
@@ -110,6 +115,39 @@ def trim(x: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
 
 def _corner(x: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
     return x[tuple(map(slice, shape))]
+
+
+class PaddedAxes(NamedTuple):
+    """Which axes of a call's tensors are padded.
+
+    Attributes:
+        call: the call itself, or the same with its sequences packed into one axis of tokens.
+        rows: the axes of q before its heads, which the results and their gradients share.
+        kv_rows: those of k and v. A cache has none, since it is never padded.
+        members: the axes of the extras, by name.
+    """
+
+    call: Call
+    real: Sizes
+    rows: Axes
+    kv_rows: Axes
+    members: Mapping[str, Axes]
+
+
+def padded_axes(call: Call) -> PaddedAxes:
+    """For a dense, packed or paged call. A paged one with more than a `FEW` queries a sequence is packed."""
+    spec, q, k, v, extras = call
+    if spec.paging is not None and not extras.packed and q.shape[1] > FEW:
+        spec = dataclasses.replace(spec, paging=spec.paging._replace(q_len=None))
+        extras = extras._replace(cu_seqlens_q=even_offsets(len(q), q.shape[1], q.device))
+        return padded_axes(Call(spec, q.flatten(0, 1), k, v, extras))
+    keys = k.shape[-3] if spec.paging is None else columns(extras.page_table)
+    real = Sizes(extras.sequences if extras.packed else len(q) if q.ndim > 3 else 1, q.shape[-3], keys)
+    if spec.paging is None and not extras.packed:
+        batch = ("batch", *[None] * q.ndim)[: q.ndim - 3]
+        return PaddedAxes(call, real, (*batch, "q"), (*batch, "kv"), axes_of(batch))
+    rows, kv_rows = ("q",) if extras.packed else ("batch", None), ("kv",) if spec.paging is None else ()
+    return PaddedAxes(call, real, rows, kv_rows, axes_of(("batch",), extras.page_table))
 
 
 def axes_of(batch: Axes, page_table: Any = None, tokens: Axes = ()) -> dict[str, Axes]:

@@ -5,44 +5,46 @@ The tensors are padded to their bucket on the way in, and the results trimmed on
 
 import dataclasses
 import math
-from typing import Any, NamedTuple
 
 import jax
 import torch
+from torch import Tensor
 
 from jaxflash._core.kv_append import Layout, Places, Tokens
 from jaxflash._core.spec import Extras, Saved, Spec
+from jaxflash._transforms.jit import Call
+from torch_bridge._runtime.op import ATTENTION, Op
 from torch_bridge._runtime.xla import buckets, dlpack, jitted
-from torch_bridge._runtime.xla.buckets import FEW, Axes, Bucket, Sizes, trim
+from torch_bridge._runtime.xla.buckets import FEW, Axes, Bucket, PaddedAxes, Sizes, trim
 
 _BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32}
 _HEAD = (None, None)  # The axes behind a tensor's rows.
 
 
-def forward(spec: Spec, q: torch.Tensor, k: torch.Tensor, v: Any, extras: Extras) -> list[torch.Tensor]:
-    """`(out, lse)`, and the lse's error if `Spec.gives_lse_error`."""
-    if spec.paging is not None and not extras.packed and q.shape[1] > FEW:
-        spec = dataclasses.replace(spec, paging=spec.paging._replace(q_len=None))
-        extras = extras._replace(cu_seqlens_q=buckets.even_offsets(len(q), q.shape[1], q.device))
-        return [_unpacked(x, q) for x in forward(spec, q.flatten(0, 1), k, v, extras)]
-    call = _padded(spec, q, k, v, extras)
-    results = dlpack.run(jitted.forward, spec, *call.operands, call.bucket.sizes_on(q.device))
-    return [trim(x, q.shape[:-2]) for x in results]
+def forward(
+    spec: Spec, q: Tensor, k: Tensor, v: Tensor | None, extras: Extras, op: Op = ATTENTION
+) -> list[Tensor]:
+    """The results of `op.forward`, each with the leading axes of q."""
+    axes, bucket, padded = _padded(op, Call(spec, q, k, v, extras))
+    rows = axes.call.q.shape[:-2]
+    results = [trim(x, rows) for x in dlpack.run(op.forward, *padded, bucket.sizes_on(q.device))]
+    return [_unpacked(x, *q.shape[:-2], *x.shape[len(rows) :]) for x in results]
 
 
 def backward(
-    spec: Spec, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, extras: Extras, saved: Saved
-) -> list[torch.Tensor]:
-    """`(dq, dk, dv)`, and the gradients of `spec.learned`."""
-    bucket, rows, operands = _padded(spec, q, k, v, extras)
-    results = dlpack.run(
-        jitted.backward, spec, *operands, *bucket.pad_saved(saved, rows), bucket.sizes_on(q.device)
-    )
-    inputs = q, k, v, *(x for name, x in extras._asdict().items() if name in spec.learned)
-    return [trim(dx, x.shape) for dx, x in zip(results, inputs, strict=True)]
+    spec: Spec, q: Tensor, k: Tensor, v: Tensor, extras: Extras, saved: Saved, op: Op = ATTENTION
+) -> list[Tensor]:
+    """`(dq, dk, dv)`, and the gradients of `spec.learned`, each shaped as its input."""
+    axes, bucket, padded = _padded(op, Call(spec, q, k, v, extras))
+    if axes.call.q.ndim < q.ndim:
+        saved = jax.tree.map(lambda x: x.flatten(0, q.ndim - 3), saved)
+    results = dlpack.run(op.backward, *padded, bucket.pad_saved(saved, axes.rows), bucket.sizes_on(q.device))
+    learned = [x for name, x in jitted.learnable(extras).items() if name in spec.learned]
+    inputs = zip(results, (*axes.call[1:4], *learned), (q, k, v, *learned), strict=True)
+    return [_unpacked(trim(dx, packed.shape), *x.shape) for dx, packed, x in inputs]
 
 
-def plan(device: torch.device, spec: Spec, heads: int, kv_heads: int, extras: Extras) -> torch.Tensor:
+def plan(device: torch.device, spec: Spec, heads: int, kv_heads: int, extras: Extras) -> Tensor:
     """A plan's splits."""
     members, sequences = _as_tensors(extras._asdict(), device), len(extras.kv_lengths)
     if spec.paging is not None and (q_len := spec.paging.q_len or 0) > FEW:
@@ -54,12 +56,12 @@ def plan(device: torch.device, spec: Spec, heads: int, kv_heads: int, extras: Ex
     return trim(splits, [sequences])
 
 
-def append(layout: Layout, k_pages: torch.Tensor, v_pages: Any, tokens: Tokens) -> torch.Tensor | None:
+def append(layout: Layout, k_pages: Tensor, v_pages: Tensor | None, tokens: Tokens) -> Tensor | None:
     """JAX works out what goes where, and PyTorch writes it. Returns the rotated queries, if any."""
     tokens = _as_tensors(tokens, k_pages.device)
     if tokens.k.ndim == 4 and tokens.k.shape[1] > FEW:
         q = append(layout, k_pages, v_pages, _packed(tokens))
-        return None if q is None else _unpacked(q, tokens.k)
+        return None if q is None else _unpacked(q, *tokens.q.shape)
     bucket, padded = _padded_tokens(tokens)
     page, row, any_live, *results = dlpack.run(jitted.writes, layout, padded, bucket.sizes_on(k_pages.device))
     caches = [*k_pages.detach()] if layout.paging.fused else [x for x in (k_pages, v_pages) if x is not None]
@@ -70,30 +72,18 @@ def append(layout: Layout, k_pages: torch.Tensor, v_pages: Any, tokens: Tokens) 
     return None if tokens.q is None else trim(results[-1], tokens.q.shape)
 
 
-class _Padded(NamedTuple):
-    bucket: Bucket
-    rows: Axes  # Those of q before its heads.
-    operands: tuple[Any, Any, Any, Extras]
-
-
-def _padded(spec: Spec, q: torch.Tensor, k: torch.Tensor, v: Any, extras: Extras) -> _Padded:
-    paged, batch = spec.paging is not None, ("batch",)
-    dense = not (paged or extras.packed)
-    keys = buckets.columns(extras.page_table) if paged else k.shape[-3]
-    real = Sizes(extras.sequences if extras.packed else len(q) if q.ndim > 3 else 1, q.shape[-3], keys)
-    if dense:
-        batch = ("batch", *[None] * q.ndim)[: q.ndim - 3]
-        rows, kv_rows = (*batch, "q"), (*batch, "kv")
-    else:
-        rows, kv_rows = ("q",) if extras.packed else ("batch", None), ("kv",)
-    kv_axes = () if paged else (*kv_rows, *_HEAD)  # A cache is never padded.
-    tensors = [(q, (*rows, *_HEAD)), (k, kv_axes), (v, kv_axes)]
-    members = _as_tensors({name: x for name, x in extras._asdict().items() if x is not None}, q.device)
-    axes = buckets.axes_of(batch, extras.page_table)
-    operands = *tensors, *((x, axes.get(name, ())) for name, x in members.items())
-    bucket = Bucket.of(real, operands, dense=dense, paged=paged)
+def _padded(op: Op, call: Call) -> tuple[PaddedAxes, Bucket, Call]:
+    """A call's padded axes, its bucket, and the call with its tensors padded to that."""
+    axes = op.padded_axes(call._replace(extras=_as_tensors(call.extras, call.q.device)))
+    spec, q, k, v, extras = axes.call
+    kv_axes = axes.kv_rows and (*axes.kv_rows, *_HEAD)
+    tensors = (q, (*axes.rows, *_HEAD)), (k, kv_axes), (v, kv_axes)
+    members = {name: x for name, x in extras._asdict().items() if x is not None}
+    operands = *tensors, *((x, axes.members.get(name, ())) for name, x in members.items())
+    paged = spec.paging is not None
+    bucket = Bucket.of(axes.real, operands, dense=not (paged or extras.packed), paged=paged)
     q, k, v = (bucket.pad(*x) for x in tensors)
-    return _Padded(bucket, rows, (q, k, v, Extras(**bucket.pad_each(members, axes))))
+    return axes, bucket, Call(spec, q, k, v, Extras(**bucket.pad_each(members, axes.members)))
 
 
 def _padded_tokens(tokens: Tokens) -> tuple[Bucket, Tokens]:
@@ -117,14 +107,12 @@ def _packed(tokens: Tokens) -> Tokens:
     return tokens._replace(k=k, v=v, q=q, places=places)
 
 
-def _unpacked(x: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
-    """Splits a result's tokens into sequences again. Autograd would refuse to let a view be edited."""
-    return x.resize_(*like.shape[:2], *x.shape[1:])
+def _unpacked(x: Tensor, *shape: int) -> Tensor:
+    """Splits a result's tokens into sequences again, in place. Autograd would not let a view be edited."""
+    return x if x.shape == shape else x.resize_(shape)
 
 
-def _write(
-    cache: torch.Tensor, places: tuple[torch.Tensor, ...], any_live: torch.Tensor, rows: torch.Tensor
-) -> None:
+def _write(cache: Tensor, places: tuple[Tensor, ...], any_live: Tensor, rows: Tensor) -> None:
     """If no token is live, all point to the first slot, which gets its own bits back."""
     if cache.numel():
         cache, rows = (x.detach().view(_BITS[x.itemsize]) for x in (cache, rows))

@@ -1,8 +1,8 @@
-"""Runs a step on PyTorch's tensors, through DLPack and `jax.jit`.
+"""Runs a JAX program on PyTorch's tensors, through DLPack and `jax.jit`.
 
-On a GPU the step runs on XLA's stream, between two waits that DLPack arranges: XLA's stream waits for
+On a GPU the program runs on XLA's stream, between two waits that DLPack arranges: XLA's stream waits for
 the caller's as each tensor goes in, and the caller's waits for XLA's as each result comes out. To
-PyTorch the step is then one more kernel on the current stream, after which an input may be
+PyTorch the program is then one more kernel on the current stream, after which an input may be
 overwritten or freed.
 
 Results must not live in XLA's pool. XLA reuses a buffer as soon as its last reference goes, unaware
@@ -27,7 +27,7 @@ from torch_bridge._runtime.distributed import unwrapped
 # XLA reads this when JAX starts its backends, and would otherwise take 75% of a GPU's memory.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
-type Step = Callable[..., Sequence[jax.Array]]
+type Program = Callable[..., Sequence[jax.Array]]
 
 ALIGNMENT = {"cpu": 64, "cuda": 256}  # That of XLA's own buffers, in bytes.
 
@@ -52,8 +52,8 @@ def refuse_forked() -> None:
         )
 
 
-def run(step: Step, spec: Hashable, *operands: Any) -> list[torch.Tensor]:
-    """Returns `step(spec, *operands)` as new tensors. The operands are pytrees of tensors on one device."""
+def run(program: Program, spec: Hashable, *operands: Any) -> list[torch.Tensor]:
+    """Returns `program(spec, *operands)` as new tensors. Operands are pytrees of tensors on one device."""
     refuse_forked()
     tensors, tree = jax.tree.flatten(operands)
     device = tensors[0].device
@@ -63,10 +63,10 @@ def run(step: Step, spec: Hashable, *operands: Any) -> list[torch.Tensor]:
     with kept, torch.cuda.device_of(tensors[0]):
         # This list keeps any copies alive until the caller's stream waits for the results.
         arrays = [jax.dlpack.from_dlpack(_plain(tensor)) for tensor in tensors]
-        types = _result_types(step, spec, tree, tuple((x.shape, x.dtype) for x in arrays))
+        types = _result_types(program, spec, tree, tuple((x.shape, x.dtype) for x in arrays))
         buffers = [torch.empty(shape, dtype=dtype, device=device) for shape, dtype in types]
         donated = [jax.dlpack.from_dlpack(buffer) for buffer in buffers]
-        results = _write_into(step, spec, jax.tree.unflatten(tree, arrays), donated)
+        results = _write_into(program, spec, jax.tree.unflatten(tree, arrays), donated)
         return [_collect(result, buffer) for result, buffer in zip(results, buffers, strict=True)]
 
 
@@ -96,16 +96,18 @@ def _plain(tensor: torch.Tensor) -> torch.Tensor:
 
 @functools.lru_cache(maxsize=4096)
 def _result_types(
-    step: Step, spec: Hashable, tree: Any, types: tuple[Any, ...]
+    program: Program, spec: Hashable, tree: Any, types: tuple[Any, ...]
 ) -> list[tuple[tuple[int, ...], torch.dtype]]:
     operands = tree.unflatten(jax.ShapeDtypeStruct(shape, dtype) for shape, dtype in types)
-    results = jax.eval_shape(functools.partial(step, spec), *operands)
+    results = jax.eval_shape(functools.partial(program, spec), *operands)
     return [(x.shape, getattr(torch, x.dtype.name)) for x in results]
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1), donate_argnames="buffers", keep_unused=True)
-def _write_into(step: Step, spec: Hashable, operands: Any, buffers: list[jax.Array]) -> Sequence[jax.Array]:
-    return step(spec, *operands)
+def _write_into(
+    program: Program, spec: Hashable, operands: Any, buffers: list[jax.Array]
+) -> Sequence[jax.Array]:
+    return program(spec, *operands)
 
 
 def _collect(result: jax.Array, buffer: torch.Tensor) -> torch.Tensor:

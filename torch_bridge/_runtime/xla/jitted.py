@@ -1,17 +1,19 @@
 """The JAX programs that run on PyTorch's tensors.
 
 The two halves of jaxflash's `custom_vjp` are separate ones, so that PyTorch keeps what lies between.
-A step's operands are padded, and `sizes` are their real `buckets.Sizes`.
+A program's operands are padded, and `sizes` are their real `buckets.Sizes`.
 """
+
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from jaxflash._api.paged_plan import choose_splits
 from jaxflash._core.kv_append import Layout, Tokens, prepare
-from jaxflash._core.spec import Extras, Spec
+from jaxflash._core.spec import REAL, Extras, Saved, Spec
 from jaxflash._transforms.autodiff import Residuals, pull_back
-from jaxflash._transforms.jit import arrange, forward_results, pad_dim
+from jaxflash._transforms.jit import Call, arrange, forward_results, pad_dim
 from torch_bridge._runtime.xla import buckets
 
 
@@ -24,30 +26,31 @@ def forward(
 
 
 def backward(
-    spec: Spec,
-    q: jax.Array,
-    k: jax.Array,
-    v: jax.Array,
-    extras: Extras,
-    out: jax.Array,
-    lse: jax.Array,
-    d_out: jax.Array | None,
-    d_lse: jax.Array | None,
-    lse_error: jax.Array | None,
-    sizes: jax.Array,
+    spec: Spec, q: jax.Array, k: jax.Array, v: jax.Array, extras: Extras, saved: Saved, sizes: jax.Array
 ) -> tuple[jax.Array, ...]:
     """Returns `(dq, dk, dv)`, and after them the gradients of `spec.learned` in the order of `Extras`."""
     extras = buckets.confine(spec, q, extras, sizes)
-    inputs = arrange(spec, q, k, v, extras)
-    out, d_out = jax.tree.map(pad_dim, (out, d_out))
-    residuals = Residuals(inputs, out, lse, lse_error, spec.learned)
-    dq, dk, dv, d_extras = pull_back(spec, residuals, (d_out, d_lse))
+    return gradients(Call(spec, q, k, v, extras), arrange(spec, q, k, v, extras), saved)
+
+
+def gradients(call: Call, arranged: Any, saved: Saved) -> tuple[jax.Array, ...]:
+    """The results of `backward`, in the shapes of `call`. `arranged` are the operands of its kernels."""
+    spec, q, k, v, extras = call
+    out, d_out = jax.tree.map(pad_dim, (saved.out, saved.d_out))
+    residuals = Residuals(arranged, out, saved.lse, saved.lse_error, spec.learned)
+    dq, dk, dv, d_extras = pull_back(spec, residuals, (d_out, saved.d_lse))
     learned = (
         dx.reshape(x.shape).astype(x.dtype)
         for name, x, dx in zip(Extras._fields, extras, d_extras, strict=True)
         if name in spec.learned
     )
     return dq[..., : q.shape[-1]], dk[..., : k.shape[-1]], dv[..., : v.shape[-1]], *learned
+
+
+def learnable(extras: Extras) -> dict[str | int, Any]:
+    """The extras that can have a gradient, by their keys in `Spec.learned` and in a backward's order."""
+    named = [(name, x) for name, x in extras._asdict().items() if x is not None and name in REAL]
+    return dict([*named, *enumerate(extras.score_arrays or ())])
 
 
 def plan(static: tuple[Spec, int, int], extras: Extras, sizes: jax.Array) -> tuple[jax.Array]:

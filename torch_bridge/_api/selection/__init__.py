@@ -1,1 +1,0 @@
-"""Selection attention on tensors. It always goes through DLPack."""

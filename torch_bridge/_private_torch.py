@@ -1,0 +1,103 @@
+"""Every private name of PyTorch that the bridge uses, with a public fallback where there is one.
+
+Where there is none, only the feature that needs a missing name raises.
+"""
+
+import operator
+import types
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch._functorch.config
+import torch.fx.experimental.proxy_tensor
+from torch.autograd import forward_ad
+
+
+def _bind(path: str, fallback: Any = None) -> Any:
+    """`torch.<path>` itself, so that the hot path pays for no wrapper and Dynamo knows what it calls."""
+
+    def missing(*_: Any, **__: Any) -> Any:
+        raise NotImplementedError(f"This call needs torch.{path}, which torch {torch.__version__} lacks.")
+
+    try:
+        return operator.attrgetter(path)(torch)
+    except AttributeError:
+        return fallback or missing
+
+
+# Every call. If the dispatch modes cannot be counted, it goes through its custom op.
+functorch_is_active = _bind("_C._are_functorch_transforms_active", lambda: False)
+dispatch_modes = _bind("_C._len_torch_dispatch_stack", lambda: 1)
+is_jit_tracing = _bind("_C._is_tracing", torch.jit.is_tracing)
+sm_carveout = _bind("_C._get_sm_carveout_experimental", lambda: None)
+_forward_ad: Any = (
+    forward_ad if hasattr(forward_ad, "_current_level") else types.SimpleNamespace(_current_level=0)
+)
+
+
+def is_differentiated(*operands: Any) -> bool:
+    """Whether autograd must see a call on these operands, in either mode."""
+    if _forward_ad._current_level >= 0:
+        return True
+    return torch.is_grad_enabled() and any([getattr(x, "requires_grad", False) for x in operands])
+
+
+def apply_without_functorch(function: Any) -> Callable[..., Any]:
+    """`function.apply`, without the wrapper for torch.func that takes most of its time."""
+    return getattr(super(torch.autograd.Function, function), "apply", function.apply)
+
+
+# Direct launch. The allocator is Inductor's, and takes a third of the time of `torch.empty`.
+current_device = _bind("_C._cuda_getDevice", torch.cuda.current_device)
+current_stream = _bind("_C._cuda_getCurrentRawStream", lambda n: torch.cuda.current_stream(n).cuda_stream)
+empty_strided_cuda = _bind(
+    "_C._dynamo.guards._empty_strided_cuda",
+    lambda shape, strides, dtype: torch.empty_strided(shape, strides, dtype=dtype, device="cuda"),
+)
+
+# An expanded bias. By the fallbacks, each of its copies gets a gradient of its own.
+backward_names_no_inputs = _bind("autograd._is_checkpoint_valid", lambda: False)
+base_of = _bind("Tensor._base.__get__", lambda x: None)
+hooks_of = _bind("Tensor._backward_hooks.__get__", lambda x: True)
+
+# Dropout.
+graph_task_id = _bind("_C._current_graph_task_id", lambda: -1)  # -1 outside a backward.
+
+
+def compiler_may_recompute() -> bool:
+    """Whether the graph being compiled may repeat any operator in its backward, to save memory."""
+    config, annotations = torch._functorch.config, torch.fx.traceback.get_current_meta().get("custom", {})
+    budget = annotations.get("_region_activation_memory_budget", config.activation_memory_budget)
+    return budget < 1 or config.aggressive_recomputation
+
+
+# The adapters.
+assert_async = _bind("_assert_async")
+disable_dynamo = _bind("_disable_dynamo", torch.compiler.disable)  # Unlike that, it does not import Dynamo.
+tree_map_only = _bind("utils._pytree.tree_map_only")
+
+# Tracing the functions of `flex_attention`.
+proxy_mode = _bind("fx.experimental.proxy_tensor.get_proxy_mode", lambda: None)
+without_dispatch_modes = _bind("utils._python_dispatch._disable_current_modes")
+without_torch_function = _bind("_C.DisableTorchFunctionSubclass")
+with_torch_function = _bind("_C._EnableTorchFunction")
+forward_grad_is_enabled = _bind("_C._is_fwd_grad_enabled")
+make_wrapper_subclass = _bind("Tensor._make_wrapper_subclass")
+is_mutable = operator.attrgetter("_schema.is_mutable")  # Of an operator.
+result_types = operator.attrgetter("_input_metadata")  # Of a node of autograd.
+
+
+def has_python_kernel(overload: Any, key: str) -> bool:
+    return f"{overload.name().replace('::', '/')}/{key}" in getattr(torch.library, "_impls", ())
+
+
+# The SDPA provider.
+sdp_priority_order = _bind("_C._get_sdp_priority_order")
+set_sdp_priority_order = _bind("_C._set_sdp_priority_order")
+without_torch_dispatch = _bind("_C._DisableTorchDispatch")
+destroy_library = _bind("library.Library._destroy")
+
+
+def when_cuda_starts(call: Callable[[], None]) -> None:
+    _bind("cuda._lazy_call")(call)

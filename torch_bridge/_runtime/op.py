@@ -1,0 +1,40 @@
+"""The operator record: what tells dense, flex and selection attention apart on their way to the kernels.
+
+Every checked call is `(spec, q, k, v, extras)`. So one autograd function (`autograd.py`), one factory of
+custom ops (`custom_ops.py`) and the two transports (`transport.py`) serve any `Op`.
+"""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from jaxflash._transforms.jit import Call
+from torch_bridge._runtime.checked_calls import CheckedCall, check_attention
+from torch_bridge._runtime.xla import buckets, dlpack, jitted
+
+
+@dataclasses.dataclass(frozen=True, slots=True)
+class Op:
+    """A differentiable kind of attention.
+
+    Attributes:
+        check: from the public function's arguments, by name, to the checked call and its tensors.
+        forward: the JAX program from `(spec, q, k, v, extras, sizes)` to `(out, lse)`. A third result, shaped
+            as the lse, is each row's maximum under `Spec.with_max`, and else the lse's rounding error.
+        backward: the one from `(spec, q, k, v, extras, saved, sizes)` to `(dq, dk, dv)`, and after them the
+            gradients of `spec.learned`.
+        padded_axes: which axes of a call the DLPack transport rounds up, so that few programs are compiled.
+        direct: whether direct launch may serve it, in place of the two programs.
+    """
+
+    check: Callable[[dict[str, Any]], tuple[CheckedCall, list[torch.Tensor]]]
+    forward: dlpack.Program
+    backward: dlpack.Program
+    padded_axes: Callable[[Call], buckets.PaddedAxes] = buckets.padded_axes
+    direct: bool = False
+
+
+# Dense and packed calls. A paged call has a check of its own, and shares the rest.
+ATTENTION = Op(check_attention, jitted.forward, jitted.backward, direct=True)

@@ -20,7 +20,7 @@ from jaxflash._core.block_lists import CELL
 from jaxflash._core.seqlens import FAR
 from jaxflash._core.spec import Extras
 from jaxflash._score_ir.graph import INDICES, Node
-from jaxflash._score_ir.intervals import EMPTY, FULL, Blocks, Run, classify, everywhere
+from jaxflash._score_ir.intervals import EMPTY, FULL, Blocks, PositionRange, classify, everywhere
 from jaxflash._transforms.jit import flat
 from jaxflash._transforms.sharding import replicated
 
@@ -127,9 +127,9 @@ def _kinds(
     def padded(x: Any, behind: int) -> jax.Array:
         return jnp.reshape(x, (1,) * (rank - behind - np.ndim(x)) + np.shape(x) + (1,) * behind)
 
-    def run(size: int, behind: int, offset: Any) -> Run:
+    def run(size: int, behind: int, offset: Any) -> PositionRange:
         first = padded(np.arange(0, size, CELL, dtype=np.int32), behind)
-        return Run(first + offset, jnp.minimum(first + CELL, size) - 1 + offset, CELL)
+        return PositionRange(first + offset, jnp.minimum(first + CELL, size) - 1 + offset, CELL)
 
     batch, head = (np.arange(math.prod(n), dtype=np.int32).reshape(n) for n in (shape[:-1], shape[-1:]))
     offset = rows[1] - rows[0] if offset is None else padded(to_int32(replicated(offset)).clip(-FAR, FAR), 3)

@@ -21,7 +21,7 @@ from jaxflash._base.broadcast import Broadcast, entry_of
 from jaxflash._base.indices import INT32, Index, divide
 from jaxflash._core.seqlens import Sequence, broadcast_index, entry, owned_rows, read_sequence
 from jaxflash._core.spec import Extras, Spec
-from jaxflash._score_ir.intervals import EMPTY, FULL, Blocks, Run, classify
+from jaxflash._score_ir.intervals import EMPTY, FULL, Blocks, PositionRange, classify
 
 CELL = 64  # The side of a block in `Extras.block_kinds`.
 
@@ -99,8 +99,8 @@ def list_blocks(
         coverages.append(Coverage(*(x if side == "q" else x.swapaxes(2, 3) for x in found)))
     if spec.mask_function is not None:
         runs = (
-            Run(top, jnp.minimum(bottom, rows[0]) - 1, min(sizes[0], sizes[0] // group + 2)),
-            Run(jnp.maximum(left, 0), jnp.minimum(left + sizes[1], rows[1]) - 1, sizes[1]),
+            PositionRange(top, jnp.minimum(bottom, rows[0]) - 1, min(sizes[0], sizes[0] // group + 2)),
+            PositionRange(jnp.maximum(left, 0), jnp.minimum(left + sizes[1], rows[1]) - 1, sizes[1]),
         )
         kinds = _kinds(spec, extras, batch, sequence, *runs, coverages[0].some)
         kinds = kinds.reshape(len(kinds), min(head_groups, kinds.shape[1]), -1, *kinds.shape[2:])
@@ -151,8 +151,8 @@ def _kinds(
     extras: Extras,
     batch: jax.Array,
     sequence: Sequence,
-    queries: Run,
-    keys: Run,
+    queries: PositionRange,
+    keys: PositionRange,
     wanted: jax.Array,
 ) -> jax.Array:
     """`EMPTY`, `PARTIAL` or `FULL` for each block under the mask function, by head if it reads the head."""
@@ -160,7 +160,8 @@ def _kinds(
     if (kinds := extras.block_kinds) is not None:
         heads = jnp.arange(kinds.shape[1]).reshape(-1, 1, 1)
         q_cells, kv_cells = (
-            Run(x.first // CELL, x.last // CELL, (x.size - 2) // CELL + 2).positions for x in (queries, keys)
+            PositionRange(x.first // CELL, x.last // CELL, (x.size - 2) // CELL + 2).positions
+            for x in (queries, keys)
         )
         places = batch[..., None, None], heads[..., None, None], q_cells[..., None], kv_cells[..., None, :]
         cells = kinds.at[broadcast_index(kinds, *places)].get(mode="clip", wrap_negative_indices=False)
@@ -171,7 +172,7 @@ def _kinds(
         return jnp.zeros((1,) * 4, jnp.int32) + (0 if x is None else entry(x, batch, index))
 
     heads = 0 if extras.head_numbers is None else jnp.arange(extras.head_numbers.shape[1]).reshape(-1, 1, 1)
-    positions = Run(queries.first + sequence.offset, queries.last + sequence.offset, queries.size)
+    positions = PositionRange(queries.first + sequence.offset, queries.last + sequence.offset, queries.size)
     named = numbers(extras.batch_numbers, sequence.number), numbers(extras.head_numbers, heads)
     return classify(spec.mask_function, extras.mask_arrays, Blocks(batch, *named, positions, keys), wanted)
 

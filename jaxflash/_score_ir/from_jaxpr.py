@@ -32,7 +32,7 @@ from jaxflash._score_ir.graph import (
     convert,
     make,
 )
-from jaxflash._score_ir.indexing import MOST_TERMS, PLURAL_RULES, RULES, Array, Entries, Index
+from jaxflash._score_ir.indexing import MOST_TERMS, PLURAL_RULES, RULES, Array, Entries, NodeIndex
 from jaxflash._score_ir.recursion import Recursion
 from jaxflash._score_ir.rewrites import REWRITES
 
@@ -140,7 +140,7 @@ class _Tracer:
         return [*map(value, jaxpr.outvars)]
 
     def literal(self, x: np.ndarray) -> _Value:
-        def at(_: Index) -> Node:
+        def at(_: NodeIndex) -> Node:
             dtype = self.widened(x.dtype)
             if dtype in (INT, UINT) and not np.iinfo(dtype).min <= x <= np.iinfo(dtype).max:
                 raise ValueError(f"{self.name} computes with integers of 32 bits, but uses {x}.")
@@ -219,7 +219,7 @@ class _Tracer:
         op, params, kind = equation.primitive.name, equation.params, equation.outvars[number].aval
         arrays = [x.array for x in operands]
 
-        def at(index: Index) -> Node:
+        def at(index: NodeIndex) -> Node:
             if op in _SCALAR:
                 found = self.scalar(op, params, kind.dtype, *_entries(operands, index))
             elif op in RULES or op in PLURAL_RULES:
@@ -276,7 +276,7 @@ def _rewritten(op: str, params: tuple[Any, ...], inputs: tuple[Node, ...]) -> No
     return inline(functools.partial(REWRITES[op], **dict(params)), *inputs)
 
 
-def _entries(operands: Sequence[_Value], index: Index) -> list[Node]:
+def _entries(operands: Sequence[_Value], index: NodeIndex) -> list[Node]:
     """Of operands that are scalars, or have each axis in full or of size 1."""
     return [
         at([indexing.ZERO if size == 1 else i for size, i in zip(shape, index, strict=False)])

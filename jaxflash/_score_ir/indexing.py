@@ -16,8 +16,8 @@ from jaxflash._score_ir.graph import BOOL, FLOAT, INT, Node, apply, constant, co
 MOST_TERMS = 128  # Of a reduction, which is unrolled.
 ZERO = constant(0)
 
-type Index = Sequence[Node]  # Always within the shape.
-type Entries = Callable[[Index], Node]
+type NodeIndex = Sequence[Node]  # Always within the shape.
+type Entries = Callable[[NodeIndex], Node]
 
 
 class Array(NamedTuple):
@@ -29,14 +29,14 @@ class TooLongError(Exception):
     """A reduction has more than `MOST_TERMS` terms."""
 
 
-def ravel(index: Index, shape: Sequence[int]) -> Node:
+def ravel(index: NodeIndex, shape: Sequence[int]) -> Node:
     flat = ZERO
     for i, size in zip(index, shape, strict=True):
         flat = flat if size == 1 else apply("add", apply("mul", flat, constant(size)), i)
     return flat
 
 
-def _unravel(flat: Node, shape: Sequence[int]) -> Index:
+def _unravel(flat: Node, shape: Sequence[int]) -> NodeIndex:
     index = []
     for axis, size in enumerate(shape):
         stride = math.prod(shape[axis + 1 :])
@@ -54,13 +54,13 @@ def _clamp(i: Node, most: int) -> Node:
     return apply("min", apply("max", i, ZERO), constant(most)) if most else ZERO
 
 
-def _placed(index: Index, axes: Sequence[int], inserted: Index) -> Index:
+def _placed(index: NodeIndex, axes: Sequence[int], inserted: NodeIndex) -> NodeIndex:
     """`index` with more entries, which end up on `axes`."""
     kept, new = iter(index), dict(zip(axes, inserted, strict=True))
     return [new[axis] if axis in new else next(kept) for axis in range(len(index) + len(axes))]
 
 
-def _every_index(shape: Sequence[int]) -> list[Index]:
+def _every_index(shape: Sequence[int]) -> list[NodeIndex]:
     if math.prod(shape) > MOST_TERMS:
         raise TooLongError(math.prod(shape))
     return list(itertools.product(*([*map(constant, range(size))] for size in shape)))
@@ -79,44 +79,51 @@ def choose(which: Node, *cases: Node) -> Node:
 # Each rule takes the index of a result's entry, and then the primitive's operands and parameters.
 
 
-def _broadcast_in_dim(index: Index, x: Array, *, broadcast_dimensions: Any, **_: Any) -> Node:
+def _broadcast_in_dim(index: NodeIndex, x: Array, *, broadcast_dimensions: Any, **_: Any) -> Node:
     return x.at(
         [ZERO if n == 1 else index[axis] for n, axis in zip(x.shape, broadcast_dimensions, strict=True)]
     )
 
 
-def _reshape(index: Index, x: Array, *, new_sizes: Any, dimensions: Any, **_: Any) -> Node:
+def _reshape(index: NodeIndex, x: Array, *, new_sizes: Any, dimensions: Any, **_: Any) -> Node:
     order = dimensions or range(len(x.shape))
     return _transpose(
         _unravel(ravel(index, new_sizes), [x.shape[axis] for axis in order]), x, permutation=order
     )
 
 
-def _transpose(index: Index, x: Array, *, permutation: Any) -> Node:
+def _transpose(index: NodeIndex, x: Array, *, permutation: Any) -> Node:
     return x.at(_placed((), permutation, index))
 
 
-def _squeeze(index: Index, x: Array, *, dimensions: Any) -> Node:
+def _squeeze(index: NodeIndex, x: Array, *, dimensions: Any) -> Node:
     return x.at(_placed(index, dimensions, [ZERO] * len(dimensions)))
 
 
-def _rev(index: Index, x: Array, *, dimensions: Any) -> Node:
+def _rev(index: NodeIndex, x: Array, *, dimensions: Any) -> Node:
     axes = enumerate(zip(x.shape, index, strict=True))
     return x.at([apply("sub", constant(n - 1), i) if axis in dimensions else i for axis, (n, i) in axes])
 
 
-def _slice(index: Index, x: Array, *, start_indices: Any, strides: Any, **_: Any) -> Node:
+def _slice(index: NodeIndex, x: Array, *, start_indices: Any, strides: Any, **_: Any) -> Node:
     steps = zip(index, start_indices, strides or [1] * len(index), strict=True)
     return x.at([apply("add", apply("mul", i, constant(step)), constant(start)) for i, start, step in steps])
 
 
-def _dynamic_slice(index: Index, x: Array, *starts: Array, slice_sizes: Any) -> Node:
+def _dynamic_slice(index: NodeIndex, x: Array, *starts: Array, slice_sizes: Any) -> Node:
     axes = zip(index, starts, x.shape, slice_sizes, strict=True)
     return x.at([apply("add", _clamp(start.at(()), size - taken), i) for i, start, size, taken in axes])
 
 
 def _gather(
-    index: Index, x: Array, starts: Array, *, dimension_numbers: Any, slice_sizes: Any, mode: Any, **more: Any
+    index: NodeIndex,
+    x: Array,
+    starts: Array,
+    *,
+    dimension_numbers: Any,
+    slice_sizes: Any,
+    mode: Any,
+    **more: Any,
 ) -> Node:
     how, inside = dimension_numbers, constant(True, BOOL)
     outer = [i for axis, i in enumerate(index) if axis not in how.offset_dims]
@@ -135,7 +142,7 @@ def _gather(
     return apply("select", inside, found, constant(more["fill_value"], found.dtype))
 
 
-def _concatenate(index: Index, *parts: Array, dimension: int) -> Node:
+def _concatenate(index: NodeIndex, *parts: Array, dimension: int) -> Node:
     chosen, first = None, 0
     for x in (x for x in parts if x.shape[dimension]):
         within = apply("sub", index[dimension], constant(first))
@@ -146,20 +153,20 @@ def _concatenate(index: Index, *parts: Array, dimension: int) -> Node:
     return chosen
 
 
-def _stack(index: Index, *parts: Array, axis: int) -> Node:
+def _stack(index: NodeIndex, *parts: Array, axis: int) -> Node:
     return choose(index[axis], *(x.at([*index[:axis], *index[axis + 1 :]]) for x in parts))
 
 
-def _terms(index: Index, x: Array, axes: Sequence[int]) -> list[Node]:
+def _terms(index: NodeIndex, x: Array, axes: Sequence[int]) -> list[Node]:
     return [x.at(_placed(index, axes, inner)) for inner in _every_index([x.shape[axis] for axis in axes])]
 
 
-def _reduce(op: str, index: Index, x: Array, *, axes: Any, **_: Any) -> Node:
+def _reduce(op: str, index: NodeIndex, x: Array, *, axes: Any, **_: Any) -> Node:
     neutral = constant(op in ("and", "mul"), BOOL)
     return functools.reduce(functools.partial(apply, op), _terms(index, x, axes) or [neutral])
 
 
-def _find_best(beats: str, index: Index, x: Array, *, axes: Any, **_: Any) -> Node:
+def _find_best(beats: str, index: NodeIndex, x: Array, *, axes: Any, **_: Any) -> Node:
     (best, *others), place = _terms(index, x, axes), ZERO
     for number, term in enumerate(others, 1):
         wins = apply(beats, term, best)
@@ -167,11 +174,11 @@ def _find_best(beats: str, index: Index, x: Array, *, axes: Any, **_: Any) -> No
     return place
 
 
-def _dot_general(index: Index, x: Array, y: Array, *, dimension_numbers: Any, **_: Any) -> Node:
+def _dot_general(index: NodeIndex, x: Array, y: Array, *, dimension_numbers: Any, **_: Any) -> Node:
     (x_summed, y_summed), (x_shared, y_shared) = dimension_numbers
     shared, x_end = index[: len(x_shared)], len(x.shape) - len(x_summed)
 
-    def product(inner: Index) -> Node:
+    def product(inner: NodeIndex) -> Node:
         a = x.at(_placed(index[len(shared) : x_end], (*x_shared, *x_summed), (*shared, *inner)))
         b = y.at(_placed(index[x_end:], (*y_shared, *y_summed), (*shared, *inner)))
         return apply(
@@ -202,11 +209,11 @@ RULES: dict[str, Callable[..., Node]] = {
 }
 
 
-def _unstack(part: int, index: Index, x: Array, *, axis: int) -> Node:
+def _unstack(part: int, index: NodeIndex, x: Array, *, axis: int) -> Node:
     return x.at(_placed(index, [axis], [constant(part)]))
 
 
-def _split(part: int, index: Index, x: Array, *, sizes: Any, axis: int) -> Node:
+def _split(part: int, index: NodeIndex, x: Array, *, sizes: Any, axis: int) -> Node:
     return x.at([*index[:axis], apply("add", index[axis], constant(sum(sizes[:part]))), *index[axis + 1 :]])
 
 

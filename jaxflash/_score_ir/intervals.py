@@ -29,7 +29,7 @@ _MONOTONE = ("add", "sub", "mul", "neg", "max", "min", "lt", "le", "gt", "ge")
 _OVERFLOWING = ("add", "sub", "mul", "neg")
 
 
-class Run(NamedTuple):
+class PositionRange(NamedTuple):
     """The positions from `first` to `last`, of which there are at most `size`."""
 
     first: Any
@@ -51,8 +51,8 @@ class Blocks(NamedTuple):
     entry: Any
     batch: Any
     head: Any
-    queries: Run
-    keys: Run
+    queries: PositionRange
+    keys: PositionRange
 
 
 class _Range(NamedTuple):
@@ -197,7 +197,7 @@ def _settle(mask: Node, arrays: Sequence[Broadcast], blocks: Blocks, kinds: jax.
             ]
 
         entry, batch, head = (pick(x)[:, None, None] for x in blocks[:3])
-        q, kv = (Run(pick(x.first), pick(x.last), x.size).positions for x in blocks[3:])
+        q, kv = (PositionRange(pick(x.first), pick(x.last), x.size).positions for x in blocks[3:])
         seen = everywhere(mask, arrays, entry, {BATCH: batch, HEAD: head, Q: q[:, :, None], KV: kv[:, None]})
         met = lax.reduce(jnp.where(seen, np.int32(1), np.int32(2)), np.int32(0), lax.bitwise_or, (1, 2))
         found = jnp.where(met == 1, FULL, jnp.where(met == 2, EMPTY, PARTIAL))

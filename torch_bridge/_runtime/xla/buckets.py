@@ -211,6 +211,7 @@ def confine_places(places: Places, sequences: int, sizes: jax.Array) -> Places:
         return places._replace(cu_seqlens_q=_level(places.cu_seqlens_q, real.batch, real.q))
     if places.slots is not None:
         return places._replace(slots=_ending(places.slots.ravel(), real.q))
+    assert places.kv_lengths is not None
     return places._replace(kv_lengths=_or_empty(places.kv_lengths, sequences, real.batch))
 
 

@@ -61,9 +61,8 @@ def gain(rate: float) -> float:
 def key_words(key: jax.Array) -> jax.Array:
     """A key of `jax.random`, new style or old, as int32."""
     key = jnp.asarray(key)
-    return (jax.random.key_data(key) if jnp.issubdtype(key.dtype, jax.dtypes.prng_key) else key).astype(
-        "int32"
-    )
+    words = jax.random.key_data(key) if jnp.issubdtype(key.dtype, jax.dtypes.prng_key) else key
+    return words.astype("int32")
 
 
 def for_this_shard(key: Any, operands: Any, batch_ids: Any, head_ids: Any) -> jax.Array:

@@ -18,35 +18,16 @@ from jax.extend.core import Literal, Primitive
 from jax.interpreters import batching, mlir
 
 from jaxflash._base.varying_axes import vary_together
-from jaxflash._score_ir import indexing
-from jaxflash._score_ir.graph import (
-    BOOL,
-    FLOAT,
-    INT,
-    OPERATIONS,
-    SCORE,
-    UINT,
-    Node,
-    apply,
-    constant,
-    convert,
-    make,
-)
+from jaxflash._score_ir import graph, indexing
+from jaxflash._score_ir.graph import BOOL, FLOAT, INT, SCORE, UINT, Node, apply, constant, convert, make
 from jaxflash._score_ir.indexing import MOST_TERMS, PLURAL_RULES, RULES, Array, Entries, NodeIndex
 from jaxflash._score_ir.recursion import Recursion
 from jaxflash._score_ir.rewrites import REWRITES
 
 _CALLS = ("jit", "closed_call", "checkpoint", "remat", "custom_jvp_call", "custom_vjp_call")
-_IDENTITIES = (
-    "pvary",
-    "optimization_barrier",
-    "name",
-    "copy",
-    "device_put",
-    "reshard",
-    "sharding_constraint",
-)
-_SCALAR = (*OPERATIONS, *REWRITES, "select_n", "convert_element_type", "stop_gradient")
+_PLACEMENTS = ("pvary", "device_put", "reshard", "sharding_constraint")
+_IDENTITIES = ("optimization_barrier", "name", "copy", *_PLACEMENTS)
+_SCALAR = (*graph.OPERATIONS, *REWRITES, "select_n", "convert_element_type", "stop_gradient")
 _STORED = ("bool", "int8", "uint8", "int16", "uint16", "bfloat16", "float16")  # As well as 32 bits.
 _MOST_COMPILED_IN = 64  # Entries of a constant array.
 

@@ -167,9 +167,8 @@ def _magnitude(_: Node, x: _Range) -> _Range:
 
 def _selection(_: Node, which: _Range, x: _Range, y: _Range) -> _Range:
     low = jnp.where(which.low, x.low, jnp.where(which.high, jnp.minimum(x.low, y.low), y.low))
-    return _Range(
-        low, jnp.where(which.low, x.high, jnp.where(which.high, jnp.maximum(x.high, y.high), y.high))
-    )
+    high = jnp.where(which.low, x.high, jnp.where(which.high, jnp.maximum(x.high, y.high), y.high))
+    return _Range(low, high)
 
 
 def _unless(unknown: jax.Array, low: jax.Array, high: jax.Array) -> _Range:
@@ -192,9 +191,8 @@ def _settle(mask: Node, arrays: Sequence[Broadcast], blocks: Blocks, kinds: jax.
         index = jnp.unravel_index(cells, shape)
 
         def pick(x: Any) -> jax.Array:
-            return jnp.asarray(x)[
-                tuple(i if size > 1 else 0 * i for i, size in zip(index, x.shape, strict=True))
-            ]
+            own = tuple(i if size > 1 else 0 * i for i, size in zip(index, x.shape, strict=True))
+            return jnp.asarray(x)[own]
 
         entry, batch, head = (pick(x)[:, None, None] for x in blocks[:3])
         q, kv = (PositionRange(pick(x.first), pick(x.last), x.size).positions for x in blocks[3:])

@@ -71,6 +71,5 @@ class OnTile:
             return Part(self.tools.run(axes, node, *operands), axes)
         operand = self.arrays[node.detail]
         found = self.tools.read(operand.data, operand.entry(self.batch), operands[0], axes)
-        return Part(
-            found != 0 if node.dtype == BOOL and found.dtype != BOOL else found.astype(node.dtype), axes
-        )
+        value = found != 0 if node.dtype == BOOL and found.dtype != BOOL else found.astype(node.dtype)
+        return Part(value, axes)

@@ -1,12 +1,14 @@
-"""The backward of FlashAttention-2 (Dao 2023, arXiv:2307.08691), as a dQ kernel and a dKV kernel.
+"""The backward of FlashAttention-2 (Dao 2023, arXiv:2307.08691), as kernels for dQ, dKV and a bias.
 
     dQ, for each block of queries:   delta = rowsum(dO * O) - d_lse
         for each block of keys:      P = exp(S - lse);  dS = P * (dO V^T - delta);  dQ += scale dS K
     dKV, for each block of keys:
         for each head of the GQA group, and each block of queries:
                                      P and dS again;  dK += scale dS^T Q;  dV += P^T dO
+    dbias, for each cell (a block of the bias, see `_core/dbias_cells.py`):
+        for each block of scores to which it is broadcast:  P and dS again;  d_bias += dS
 
-That is seven matmuls where a fused backward has five, but each gradient is summed in one CTA's registers:
+dQ and dKV take seven matmuls to a fused backward's five, but each gradient is summed in one CTA's registers:
 no atomics, no fp32 copy of dQ, and the same bits on every run. Only the gradients of a score function's
 arrays are added atomically.
 
@@ -22,18 +24,20 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.experimental import pallas as pl
 
 from jaxflash._base.indices import Index
 from jaxflash._core import softmax
 from jaxflash._core.block_lists import BlockLists
+from jaxflash._core.dbias_cells import Cells, gradient
 from jaxflash._core.options import traits
 from jaxflash._core.scores import read_sink
+from jaxflash._core.seqlens import read_sequence
 from jaxflash._core.spec import Extras, Gradients, Saved, Spec
-from jaxflash._kernels.portable.dbias import bias_gradient
 from jaxflash._kernels.portable.memory import Block, Grid, Tensor
-from jaxflash._kernels.portable.scheduler import grid_over, in_order, lists_for, this_work_tile
+from jaxflash._kernels.portable.scheduler import WorkTile, grid_over, in_order, lists_for, this_work_tile
 from jaxflash._kernels.portable.tile_ops import KeyGradients, Operands, RowTerms, dot, dot_transposed
-from jaxflash._kernels.portable.tuning import Tiles, choose_tiles
+from jaxflash._kernels.portable.tuning import BIAS_CELLS, Tiles, choose_tiles
 
 
 class _DqAccumulators(NamedTuple):
@@ -73,9 +77,8 @@ def _dq_kernel(
     d_lse = 0.0 if saved.d_lse is None else saved.d_lse.load(*live)
     minus_delta += d_lse
     shift, origin = softmax.backward_shift(lse, minus_delta, saved.lse_error and saved.lse_error.load(*live))
-    jax.tree.map(
-        lambda x, y: x.store(batch, head, queries, tile=y), terms, RowTerms(shift, minus_delta, origin)
-    )
+    own = RowTerms(shift, minus_delta, origin)
+    jax.tree.map(lambda x, y: x.store(batch, head, queries, tile=y), terms, own)
 
     def visit(keys: Block, acc: _DqAccumulators) -> _DqAccumulators:
         k_tile, v_tile = (x.load(batch, work.without_padding(keys, kv_head, group), kv_head) for x in (k, v))
@@ -142,10 +145,8 @@ def _dkv_kernel(
             tile, scores = work.score(scorer, head, queries, dot_transposed(spec, k_tile, q_tile))
             p = scores.from_origin(origin).weights(shift)
             ds = tile.d_scores(p, dot_transposed(spec, v_tile, d_out_tile), minus_delta)
-            return (
-                acc[0] + dot(spec, scores.to_qk(ds), q_tile),
-                acc[1] + dot(spec, tile.dropped(p), d_out_tile),
-            )
+            dk_sum = acc[0] + dot(spec, scores.to_qk(ds), q_tile)
+            return dk_sum, acc[1] + dot(spec, tile.dropped(p), d_out_tile)
 
         return work.walk(visit, acc)
 
@@ -156,6 +157,56 @@ def _dkv_kernel(
     scorer = work.scorer(kv_head * group)
     dk.store(*here, tile=dk_tile * scorer.scale)
     dv.store(*here, tile=scorer.gain(dv_tile))
+
+
+def _dbias_kernel(
+    spec: Spec,
+    cells: Cells,
+    extras: Extras,
+    _: None,
+    operands: Operands[Tensor],
+    terms: RowTerms[Tensor],
+    sums: Tensor,
+) -> None:
+    q, k, v, d_out = operands
+    cell = pl.program_id(0)
+
+    def add(member: Index, total: jax.Array) -> jax.Array:
+        batch, head, top, left = cells.block(cell, member)
+        sequence = read_sequence(spec, extras, batch, 0, cells.q_rows, cells.kv_rows)
+        queries = Block(sequence.q, jnp.int32(top), cells.height)
+        keys = Block(sequence.kv, jnp.int32(left), cells.width)
+        work = WorkTile(spec, extras, batch, head, queries, sequence, cells.width)
+        here = (batch, queries, head)
+        there = (batch, keys, lax.div(jnp.int32(head), jnp.int32(q.shape[2] // k.shape[2])))
+
+        def with_block() -> jax.Array:
+            shift, minus_delta, origin = terms.load(batch, head, queries)
+            qk = dot_transposed(spec, q.load(*here), k.load(*there))
+            tile, scores = work.score(work.scorer(head), head, keys, qk)
+            dp = dot_transposed(spec, d_out.load(*here), v.load(*there))
+            p = work.weights(scores, shift, origin)
+            ds = scores.through_function(tile.d_scores(p, dp, minus_delta[:, None]))
+            return total + jnp.where(p == 0, 0.0, ds)  # Rows that a mask or segment ids pad may be NaN.
+
+        seen = sequence.sees_some(top, top + cells.height, left, left + cells.width)
+        return lax.cond(seen, with_block, lambda: total)
+
+    total = lax.fori_loop(*cells.members(cell), add, jnp.zeros((cells.height, cells.width), jnp.float32))
+    sums.overwrite(*cells.place(cell), tile=total)
+
+
+def _bias_gradient(
+    spec: Spec, extras: Extras, operands: Operands[jax.Array], terms: RowTerms[jax.Array], interpret: bool
+) -> jax.Array:
+    q, _, v, _ = operands
+    tiles = choose_tiles("dq", q, v, extras, interpret)
+    (batch, q_rows, heads, _), enough = q.shape, 1 if interpret else BIAS_CELLS
+    cells = Cells(extras.bias, batch, heads, q_rows, v.shape[1], tiles.held, tiles.step, enough)
+    grid = Grid("portable_d_bias", (cells.count,), tiles._replace(stages=1), interpret)
+    kernel = functools.partial(_dbias_kernel, spec, cells)
+    (sums,) = grid.launch(kernel, extras, None, (operands, terms), (cells.partial_sums,))
+    return gradient(sums, extras.bias.data.shape, v.shape[1]).astype(extras.bias.data.dtype)
 
 
 def backward(
@@ -177,9 +228,8 @@ def backward(
     lists = lists_for(spec, extras, q, k, tiles)
     sums = jax.tree.map(jnp.zeros_like, of_keys) if interpret else None
     terms = RowTerms(term, term, None if saved.lse_error is None else term)
-    sums, terms, dq, d_slopes, d_arrays = grid.launch(
-        kernel, extras, lists, (operands, saved), (sums, terms, dq, d_slopes, d_arrays)
-    )
+    outputs = sums, terms, dq, d_slopes, d_arrays
+    sums, terms, dq, d_slopes, d_arrays = grid.launch(kernel, extras, lists, (operands, saved), outputs)
     tiles = choose_tiles("dkv", q, v, extras, interpret)
     grid = Grid("portable_dkv", grid_over(k, extras, tiles), tiles, interpret)
     kernel = functools.partial(_dkv_kernel, spec, tiles)
@@ -187,6 +237,6 @@ def backward(
         kernel, extras, lists_for(spec, extras, q, k, tiles, holds_keys=True), (operands, terms), of_keys
     )
     delta = -terms.minus_delta.swapaxes(1, 2) if wanted.wants_delta else None
-    d_bias = bias_gradient(spec, extras, operands, terms, interpret) if wanted.wants_d_bias else None
+    d_bias = _bias_gradient(spec, extras, operands, terms, interpret) if wanted.wants_d_bias else None
     in_own_dtypes = tuple(d_arrays[number].astype(x.dtype) for number, x in learned.items())
     return Gradients(dq, dk, dv, delta, d_slopes, d_bias, in_own_dtypes or None)

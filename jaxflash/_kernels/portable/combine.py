@@ -80,9 +80,8 @@ def _kernel(
 
         out, row_sum = jnp.zeros((1, results.out.width), jnp.float32), jnp.zeros(1, jnp.float32)
         steps = ceil_divide(splits, COMBINE.step)
-        out, row_max, row_sum = lax.fori_loop(
-            jnp.int32(0), steps, add, Accumulator(out, row_sum - jnp.inf, row_sum)
-        )
+        empty = Accumulator(out, row_sum - jnp.inf, row_sum)
+        out, row_max, row_sum = lax.fori_loop(jnp.int32(0), steps, add, empty)
         norm, stats = base.conclude(row_max, row_sum)
         place = jnp.full(1, sequence.q.first * splitting.heads + row)
         results.store(batch, Scattered(place, place >= 0, place >= 0), out * norm[:, None], base, stats)

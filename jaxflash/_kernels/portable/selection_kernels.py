@@ -51,10 +51,8 @@ class TokenInfo(NamedTuple):
     @staticmethod
     def of(extras: Extras) -> "TokenInfo":
         counts = (extras.selected != selection_lists.NONE).sum(axis=-1, dtype=jnp.int32)
-        numbers = (
-            selection_lists.owners(extras.cu_seqlens_q, counts.shape[1]).number if extras.packed else None
-        )
-        return TokenInfo(counts, numbers)
+        owners = selection_lists.owners(extras.cu_seqlens_q, counts.shape[1]) if extras.packed else None
+        return TokenInfo(counts, None if owners is None else owners.number)
 
 
 def token_grid(q: jax.Array, k: jax.Array, tiles: Tiles) -> tuple[int, int, int]:

@@ -73,9 +73,8 @@ class _SplitTile:
             sequence = narrowed(sequence, first, end - 1, split, splits, tiles.step)
         keys = sequence.kv._replace(stop=jnp.where(first < end, jnp.int32(sequence.kv.stop), 0))
         queries, member = divide(top + lax.iota(jnp.int32, tiles.held), group)
-        number = (
-            first_tile(sequence.q.first * group, sequence.number, tiles.held) + divide(top, tiles.held)[0]
-        )
+        number = first_tile(sequence.q.first * group, sequence.number, tiles.held)
+        number += divide(top, tiles.held)[0]
         heads = kv_head * group + member
         return _SplitTile(batch, sequence._replace(kv=keys), kv_head, split, queries, heads, splits, number)
 
@@ -87,9 +86,8 @@ class _SplitTile:
 
         def run(begin: Index, end: Index, masked: bool, state: Accumulator) -> Accumulator:
             def one(i: Index, state: Accumulator) -> Accumulator:
-                return visit(
-                    Block(keys, lists.row(*place, i) if lists else keys.start + i * step, step), masked, state
-                )
+                first = lists.row(*place, i) if lists else keys.start + i * step
+                return visit(Block(keys, first, step), masked, state)
 
             return lax.fori_loop(begin, end, one, state)
 
@@ -188,9 +186,8 @@ def _kernel(
         splits = schedule.splits[number]
         tile = _SplitTile.find(splitting, tiles, number, rank, splits)
         (out, stats), own = _attend(splitting, tiles, lists, tile, q, k, v, results.out), tile.sequence.q
-        results.store(
-            tile.batch, tile.rows(own.first * heads, heads, splits == 1), out, base_for(extras), stats
-        )
+        final = tile.rows(own.first * heads, heads, splits == 1)
+        results.store(tile.batch, final, out, base_for(extras), stats)
         if partials is not None:
             first = schedule.first_partial[number] + tile.split * own.count * heads
             partials.store_partial(tile.rows(first, heads, splits > 1), out, stats)

@@ -22,7 +22,7 @@ from jaxflash._api.checks.arguments import (
 from jaxflash._api.checks.lengths import check_any_in_use, check_on_host, check_values, debugging
 from jaxflash._base.indices import to_int32
 from jaxflash._core.kv_append import (
-    Layout,
+    AppendSpec,
     Places,
     Rotary,
     Tokens,
@@ -129,7 +129,7 @@ def append_call(
     k_descale: Any,
     v_descale: Any,
     **places: Any,
-) -> tuple[Layout, Any, Any, Tokens]:
+) -> tuple[AppendSpec, Any, Any, Tokens]:
     """Checks the arguments of `append_kv`."""
     k, k_pages = as_array("k", k), as_array("k_pages", k_pages)
     optional = {"v": v, "v_pages": v_pages, "q": q}
@@ -152,7 +152,7 @@ def append_call(
     descales = {"k_descale": k_descale} | ({} if v is None else {"v_descale": v_descale})
     descales = check_cache_descales(k_pages, descales, (sequences, k.shape[-2]))
     tokens = Tokens(k, v, q, cos, sin, descales.get("k_descale"), descales.get("v_descale"), checked)
-    return Layout(paging, dtype_of(k_pages), rotary), k_pages, v_pages, tokens
+    return AppendSpec(paging, dtype_of(k_pages), rotary), k_pages, v_pages, tokens
 
 
 def _check_tokens(k: Any, v: Any, q: Any, k_pages: Any, v_pages: Any, paging: Paging) -> None:

@@ -36,7 +36,7 @@ class Rotary(NamedTuple):
         return jnp.concatenate([before, turned.reshape(turning.shape), after], axis=-1)
 
 
-class Layout(NamedTuple):
+class AppendSpec(NamedTuple):
     """What is static about an append. `dtype` is the cache's."""
 
     paging: Paging
@@ -111,7 +111,7 @@ def locate(xp: ModuleType, places: Places, shape: tuple[int, ...]) -> tuple[Any,
     return sequence, index, live, xp.broadcast_to(to_int32(places.positions), shape).ravel()
 
 
-def prepare(layout: Layout, tokens: Tokens[jax.Array]) -> tuple[jax.Array, jax.Array, Any, Any]:
+def prepare(layout: AppendSpec, tokens: Tokens[jax.Array]) -> tuple[jax.Array, jax.Array, Any, Any]:
     """Each token's slot, or -1 to skip it, its key and value as the cache will hold them, and the queries."""
     paging, places, shape = layout.paging, tokens.places, tokens.k.shape[:-2]
     k, v, q = jax.tree.map(lambda x: jax.lax.collapse(x, 0, x.ndim - 2), tokens[:3])
@@ -156,7 +156,7 @@ def _quantise(x: jax.Array, descale: jax.Array | None, sequence: jax.Array, dtyp
 
 @functools.partial(jax.jit, static_argnums=0)
 def append(
-    layout: Layout, k_pages: jax.Array, v_pages: Any, tokens: Tokens[jax.Array]
+    layout: AppendSpec, k_pages: jax.Array, v_pages: Any, tokens: Tokens[jax.Array]
 ) -> tuple[Any, Any, Any]:
     slot, k, v, q = prepare(layout, tokens)
     if layout.paging.fused:

@@ -14,7 +14,7 @@ from jaxflash._api.attention import dense_call
 from jaxflash._api.checks.lengths import debugging
 from jaxflash._api.paged_plan import PagedPlan
 from jaxflash._api.varlen import packed_call
-from jaxflash._core.kv_append import Layout
+from jaxflash._core.kv_append import AppendSpec
 from jaxflash._core.spec import Spec
 from jaxflash._transforms.jit import Call
 from torch_bridge._runtime import expanded
@@ -103,7 +103,7 @@ def check_call(
     arguments = {name: _readable(name, x) for name, x in arguments.items()}
     device, stand_ins = locate(arguments), StandIns()
     result = check(**stand_ins.replace(**arguments))
-    leaves, tree = jax.tree.flatten(result, is_leaf=lambda x: isinstance(x, Spec | Layout))
+    leaves, tree = jax.tree.flatten(result, is_leaf=lambda x: isinstance(x, Spec | AppendSpec))
     numbers = {place: n for place, x in enumerate(leaves) if (n := stand_ins.number_of(x)) is not None}
     lasts = key and tensors and len(tensors) == len(stand_ins.tensors)  # The checks read any other's values.
     checked = CheckedCall(device, tree, [*map(_kept, leaves)], numbers, {} if lasts else None)

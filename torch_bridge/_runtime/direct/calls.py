@@ -124,7 +124,7 @@ def plan(gpu: Gpu, spec: Spec, heads: int, kv_heads: int, extras: Extras) -> tor
 
 
 def append(
-    gpu: Gpu, layout: kv_append.Layout, k_pages: torch.Tensor, v_pages: Any, tokens: kv_append.Tokens
+    gpu: Gpu, layout: kv_append.AppendSpec, k_pages: torch.Tensor, v_pages: Any, tokens: kv_append.Tokens
 ) -> torch.Tensor | None:
     """Returns the rotated queries, if any."""
     k, q, places = tokens.k, tokens.q, tokens.places
@@ -139,7 +139,7 @@ def append(
 
 
 def append_plan(
-    gpu: Gpu, layout: kv_append.Layout, k_pages: torch.Tensor, v_pages: Any, tokens: kv_append.Tokens
+    gpu: Gpu, layout: kv_append.AppendSpec, k_pages: torch.Tensor, v_pages: Any, tokens: kv_append.Tokens
 ) -> LaunchPlan | None:
     """All that `append` does, if it takes the tensors as they are."""
     arrays, (table, *_, slots, _) = (*tokens[:-1], *tokens.places), tokens.places

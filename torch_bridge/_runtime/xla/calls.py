@@ -10,7 +10,7 @@ import jax
 import torch
 from torch import Tensor
 
-from jaxflash._core.kv_append import Layout, Places, Tokens
+from jaxflash._core.kv_append import AppendSpec, Places, Tokens
 from jaxflash._core.spec import Extras, Saved, Spec
 from jaxflash._transforms.jit import Call
 from torch_bridge._runtime.op import ATTENTION, Op
@@ -56,7 +56,7 @@ def plan(device: torch.device, spec: Spec, heads: int, kv_heads: int, extras: Ex
     return trim(splits, [sequences])
 
 
-def append(layout: Layout, k_pages: Tensor, v_pages: Tensor | None, tokens: Tokens) -> Tensor | None:
+def append(layout: AppendSpec, k_pages: Tensor, v_pages: Tensor | None, tokens: Tokens) -> Tensor | None:
     """JAX works out what goes where, and PyTorch writes it. Returns the rotated queries, if any."""
     tokens = _as_tensors(tokens, k_pages.device)
     if tokens.k.ndim == 4 and tokens.k.shape[1] > FEW:

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxflash._api.paged_plan import choose_splits
-from jaxflash._core.kv_append import Layout, Tokens, prepare
+from jaxflash._core.kv_append import AppendSpec, Tokens, prepare
 from jaxflash._core.spec import REAL, Extras, Saved, Spec
 from jaxflash._transforms.autodiff import Residuals, pull_back
 from jaxflash._transforms.jit import Call, arrange, forward_results, pad_dim
@@ -58,7 +58,7 @@ def plan(static: tuple[Spec, int, int], extras: Extras, sizes: jax.Array) -> tup
     return (choose_splits(*static, buckets.confine_plan(extras, sizes)),)
 
 
-def writes(layout: Layout, tokens: Tokens, sizes: jax.Array) -> list[jax.Array]:
+def writes(layout: AppendSpec, tokens: Tokens, sizes: jax.Array) -> list[jax.Array]:
     """Returns `(page, row, any_live, k, v, q)` for an append, without the last two where they are absent.
 
     PyTorch's indexing cannot skip a write, so each skipped token repeats that of the first live one.

@@ -61,7 +61,7 @@ def append(layout: AppendSpec, k_pages: Tensor, v_pages: Tensor | None, tokens: 
     tokens = _as_tensors(tokens, k_pages.device)
     if tokens.k.ndim == 4 and tokens.k.shape[1] > FEW:
         q = append(layout, k_pages, v_pages, _packed(tokens))
-        return None if q is None else _unpacked(q, *tokens.q.shape)
+        return None if q is None or tokens.q is None else _unpacked(q, *tokens.q.shape)
     bucket, padded = _padded_tokens(tokens)
     page, row, any_live, *results = dlpack.run(jitted.writes, layout, padded, bucket.sizes_on(k_pages.device))
     caches = [*k_pages.detach()] if layout.paging.fused else [x for x in (k_pages, v_pages) if x is not None]

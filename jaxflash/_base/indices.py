@@ -11,6 +11,9 @@ from jax import lax
 from jaxflash._base.dynamic_size import is_single
 
 type Index = Any  # An int, a traced int32 scalar, or a tile of int32.
+type Flag = bool | jax.Array  # A condition that is known while tracing, or only in the kernel.
+type Typed = jax.Array | jax.ShapeDtypeStruct  # Only its shape and dtype are read.
+type PyTree = Any
 
 INT32 = np.iinfo(np.int32)
 

@@ -15,15 +15,15 @@ CAUSAL = Spec(out_dtype=jnp.bfloat16, scale=1.0, causal=True)
 
 
 def scheduler(**fields):
-    defaults = {"side": "q", "tile_rows": 4, "block_rows": 4, "head_groups": 1, "groups_per_kv_head": 1}
+    defaults = {"side": "q", "tile_rows": 4, "block_rows": 4, "head_groups": 1, "groups_per_kv": 1}
     return TileScheduler(CAUSAL, Extras(), 1, 4096, 4096, **defaults | fields).planned()
 
 
 @pytest.mark.parametrize(
-    ("head_groups", "groups_per_kv_head", "tiles"), [(1, 1, 1), (300, 1, 3), (16, 1, 77), (24, 4, 131)]
+    ("head_groups", "groups_per_kv", "tiles"), [(1, 1, 1), (300, 1, 3), (16, 1, 77), (24, 4, 131)]
 )
-def test_tickets_reach_every_tile_once(head_groups, groups_per_kv_head, tiles):
-    order = scheduler(head_groups=head_groups, groups_per_kv_head=groups_per_kv_head)._order
+def test_tickets_reach_every_tile_once(head_groups, groups_per_kv, tiles):
+    order = scheduler(head_groups=head_groups, groups_per_kv=groups_per_kv)._order
     head_group, rank = jax.vmap(lambda work_index: order(work_index, head_groups, tiles))(
         jnp.arange(head_groups * tiles)
     )

@@ -5,6 +5,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jaxflash._base.indices import Typed
 from jaxflash._core.spec import Extras, Gradients, Saved, Spec
 from jaxflash._core.split_kv import Splitting
 from jaxflash._kernels.devices import Target
@@ -13,7 +14,6 @@ from jaxflash._kernels.hopper.fwd.kernel import dense_forward
 from jaxflash._kernels.hopper.ptx import OPERATIONS, interpreted, is_interpreted
 from jaxflash._kernels.hopper.split_kv.kernel import split_forward
 from jaxflash._kernels.mosaic.launch import usable_sms
-from jaxflash._kernels.mosaic.types import Shaped
 from jaxflash._score_ir import graph
 
 __all__ = ["backward", "forward", "interpreted", "is_interpreted", "unsupported"]
@@ -34,7 +34,7 @@ def backward(spec: Spec, q: jax.Array, k: jax.Array, v: jax.Array, extras: Extra
 
 
 def unsupported(
-    spec: Spec, q: Shaped, k: Shaped, v: Shaped, extras: Extras, target: Target | None = None
+    spec: Spec, q: Typed, k: Typed, v: Typed, extras: Extras, target: Target | None = None
 ) -> str | None:
     """Why these kernels cannot serve a call, or None if they can."""
     if q.dtype not in (jnp.bfloat16, jnp.float16, jnp.float8_e4m3fn):

@@ -9,11 +9,10 @@ import numpy as np
 from jax import lax
 
 from jaxflash._base.dynamic_size import is_single
-from jaxflash._base.indices import Index
+from jaxflash._base.indices import Flag, Index
 from jaxflash._core.padding import keys_exist, tables_pad_keys
 from jaxflash._kernels.hopper import ptx
 from jaxflash._kernels.mosaic.tile_scheduler import TileScheduler, WorkTile
-from jaxflash._kernels.mosaic.types import Flag
 
 _EMPTY_ROW = int(np.float32(-np.inf).view(np.int32))  # The shift of a query that sees no key.
 

@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
 
-from jaxflash._base.indices import Index, divide
+from jaxflash._base.indices import Index, Typed, divide
 from jaxflash._core.block_range import SubRange
 from jaxflash._core.options import traits
 from jaxflash._core.scores import Scorer, Scores
@@ -28,16 +28,11 @@ from jaxflash._kernels.mosaic.launch import usable_sms
 from jaxflash._kernels.mosaic.pre_post import ORIGIN, SHIFT
 from jaxflash._kernels.mosaic.tile_scheduler import NextWork, TileScheduler, WorkTile
 from jaxflash._kernels.mosaic.tile_scores import Patch
-from jaxflash._kernels.mosaic.types import Shaped
 
 
 @dataclasses.dataclass(frozen=True)
 class KvStationary(Kernel[KeyTiles]):
     registers: ClassVar = {2: (24, 240)}
-    sizes: KeyTiles
-    q_gmem: ptx.Ref
-    k_gmem: ptx.Ref
-    v_gmem: ptx.Ref
     d_out_gmem: ptx.Ref
     terms_gmem: ptx.Ref
     dk_gmem: ptx.Ref
@@ -49,7 +44,7 @@ class KvStationary(Kernel[KeyTiles]):
     terms: Pipeline  # Travels with `queries`, and under its barriers.
 
     @classmethod
-    def pipelines(cls, sizes: KeyTiles, k: Shaped, v: Shaped) -> dict[str, Stages]:
+    def pipelines(cls, sizes: KeyTiles, k: Typed, v: Typed) -> dict[str, Stages]:
         (q_stages, k_stages, v_stages), dim, v_dim = sizes.stages, k.shape[-1], v.shape[-1]
         keys, holders, both = 64 * sizes.holders, WARPGROUP * sizes.holders, 2 * WARPGROUP
         return {
@@ -94,7 +89,7 @@ class KvStationary(Kernel[KeyTiles]):
             tile_rows=keys,
             block_rows=sizes.queries,
             head_groups=head_groups,
-            groups_per_kv_head=1,
+            groups_per_kv=1,
         )
         reads = {"q_gmem": q, "k_gmem": k, "v_gmem": v, "d_out_gmem": d_out, "terms_gmem": terms, **reads}
         dtype = k.dtype if head_groups == kv_heads else jnp.float32
@@ -103,10 +98,6 @@ class KvStationary(Kernel[KeyTiles]):
             "dv_gmem": jax.ShapeDtypeStruct((batch, kv_rows, head_groups, v_dim), dtype),
         }
         return cls.launch(scheduler.planned(), sizes, reads, writes, updates)
-
-    @property
-    def dims(self) -> tuple[int, int]:
-        return self.k_gmem.shape[-1], self.v_gmem.shape[-1]
 
     @property
     def heads(self) -> int:
@@ -136,13 +127,9 @@ class KvStationary(Kernel[KeyTiles]):
             patch = self.patch(tile, 0, step, left)
             head, query = patch.head, patch.block
             place, count = (tile.batch, tile.sequence.q.first + query, head), tile.sequence.q.stop - query
-            masked, shifts = (
-                self.block(left)[0] < tile.block_range.masked_blocks,
-                self.terms_gmem.at[head, SHIFT],
-            )
-            extent = extents.of_queries(
-                scheduler, tile, shifts, query, count if scheduler.ragged("q") else None, masked
-            )
+            masked = self.block(left)[0] < tile.range.masked_blocks
+            shifts, existing = self.terms_gmem.at[head, SHIFT], count if scheduler.ragged("q") else None
+            extent = extents.of_queries(scheduler, tile, shifts, query, existing, masked)
             stage = self.queries[step].acquire()
             _, terms, tokens = self.terms_gmem.shape
             for i in range(terms):
@@ -155,20 +142,16 @@ class KvStationary(Kernel[KeyTiles]):
             self.d_outs[step].acquire().fetch(self.d_out_gmem, place, extent)
 
         def fetch(number: Index, tile: WorkTile, next_work: NextWork, first: Index) -> tuple[Index, Index]:
-            steps = tile.block_range.blocks * self.heads
+            steps = tile.range.blocks * self.heads
             kv_head = self.kv_head(tile)
             place = tile.batch, tile.sequence.kv.first + tile.top, kv_head
             for source in (self.k_gmem, self.v_gmem):
                 ptx.prefetch_rows(source, place, scheduler.tile_rows)
 
             def fetch_keys() -> None:
-                count = (
-                    tile.existing
-                    if scheduler.ragged("kv") or scheduler.extras.kv_starts is not None
-                    else None
-                )
-                group = self.q_gmem.shape[2] // self.k_gmem.shape[2]
-                extent = extents.of_keys(scheduler, tile, kv_head, group, tile.top, count, True)
+                padded = scheduler.ragged("kv") or self.extras.kv_starts is not None
+                count = tile.existing if padded else None
+                extent = extents.of_keys(scheduler, tile, kv_head, self.group, tile.top, count, True)
                 self.keys[number].acquire().fetch(self.k_gmem, place, extent)
                 self.values[number].acquire().fetch(self.v_gmem, place, extent)
 
@@ -184,7 +167,7 @@ class KvStationary(Kernel[KeyTiles]):
         """A consumer's loop: `differentiate(number, first, end)` for each tile and its steps."""
 
         def one(number: Index, first: Index) -> Index:
-            end = first + ptx.uniform(self.tile(number).block_range.blocks) * self.heads
+            end = first + ptx.uniform(self.tile(number).range.blocks) * self.heads
             differentiate(number, first, end)
             self.tiles[number].release()
             return end
@@ -201,7 +184,7 @@ class KvStationary(Kernel[KeyTiles]):
     ) -> Callable[..., Any]:
         """A function from a step's `K Q^T` to its scorer and scores, for a tile whose steps stop at `end`."""
         only = self.scorer(number) if self.heads == 1 else None
-        options = traits(self.scheduler.spec, self.scheduler.extras)
+        options = traits(self.spec, self.extras)
         # Hiding late is faster, if there are registers for it.
         late = not self.sizes.tight and not options.needs_scores_in_backward
 

@@ -14,9 +14,8 @@ import jax
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
 
-from jaxflash._base.indices import Index, divide
+from jaxflash._base.indices import Flag, Index, divide
 from jaxflash._kernels.hopper import ptx
-from jaxflash._kernels.mosaic.types import Flag
 
 PRODUCER, WARPGROUP = 1, 4  # In warps.
 

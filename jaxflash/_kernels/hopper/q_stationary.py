@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 import jax
 from jax.experimental import pallas as pl
 
-from jaxflash._base.indices import Index
+from jaxflash._base.indices import Flag, Index, Typed
 from jaxflash._core.spec import Extras, Spec
 from jaxflash._kernels.hopper import extents, ptx
 from jaxflash._kernels.hopper.pipeline import WARPGROUP, Pipeline, Stages
@@ -16,7 +16,6 @@ from jaxflash._kernels.hopper.tuning import QueryTiles, Row
 from jaxflash._kernels.hopper.warp_specialized import Kernel
 from jaxflash._kernels.mosaic.tile_scheduler import TileScheduler, WorkTile
 from jaxflash._kernels.mosaic.tile_scores import Patch
-from jaxflash._kernels.mosaic.types import Flag, Shaped
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,16 +23,12 @@ class QStationary(Kernel[QueryTiles]):
     """Each consumer has 64 queries of one head, in a stage of its own."""
 
     registers: ClassVar = {2: (40, 232), 3: (32, 160), 4: (32, 112)}
-    sizes: QueryTiles
-    q_gmem: ptx.Ref
-    k_gmem: ptx.Ref
-    v_gmem: ptx.Ref
     queries: Pipeline
     keys: Pipeline
     values: Pipeline
 
     @classmethod
-    def pipelines(cls, sizes: QueryTiles, k: Shaped, v: Shaped) -> dict[str, Stages]:
+    def pipelines(cls, sizes: QueryTiles, k: Typed, v: Typed) -> dict[str, Stages]:
         (q_stages, k_stages, v_stages), everyone = sizes.stages, WARPGROUP * sizes.consumers
         return {
             "queries": Stages.of_matrices(q_stages * sizes.consumers, 64, k.shape[-1], k.dtype, WARPGROUP),
@@ -69,19 +64,16 @@ class QStationary(Kernel[QueryTiles]):
             tile_rows=64 * sizes.consumers // stacked,
             block_rows=sizes.keys,
             head_groups=heads // stacked,
-            groups_per_kv_head=group // stacked,
+            groups_per_kv=group // stacked,
         )
         reads = {"q_gmem": q, "k_gmem": k, "v_gmem": v, **reads}
         return cls.launch(scheduler.planned(), sizes, reads, writes, updates)
 
     def share(self, tile: WorkTile, consumer: Index) -> tuple[Index, Index]:
         """A consumer's head, and how far into the tile its rows begin."""
-        stacked = self.scheduler.tile_rows == 64
-        return (
-            (tile.head_group * self.sizes.consumers + consumer, 0)
-            if stacked
-            else (tile.head_group, 64 * consumer)
-        )
+        if self.scheduler.tile_rows == 64:
+            return tile.head_group * self.sizes.consumers + consumer, 0
+        return tile.head_group, 64 * consumer
 
     def first_token(self, tile: WorkTile, consumer: Index) -> Index:
         """The index of a consumer's first row in an array of `[batch * q_rows]`."""
@@ -107,11 +99,8 @@ class QStationary(Kernel[QueryTiles]):
     def extent_of_keys(self, tile: WorkTile, key: Index, masked: Flag) -> ptx.Extent:
         """Which rows of the block from `key` on to fetch, where a padded one must land as zeros."""
         (_, _, kv_head), count = self.keys_from(tile, key)
-        group, count = (
-            self.q_gmem.shape[2] // self.k_gmem.shape[2],
-            count if self.scheduler.ragged("kv") else None,
-        )
-        return extents.of_keys(self.scheduler, tile, kv_head, group, key, count, masked)
+        count = count if self.scheduler.ragged("kv") else None
+        return extents.of_keys(self.scheduler, tile, kv_head, self.group, key, count, masked)
 
     def fetch_keys(self, step: Index, tile: WorkTile, key: Index, masked: Flag, count: ptx.Extent) -> None:
         """Fills a step's stage with the block that begins at `key`, and with its bias or mask."""
@@ -149,6 +138,6 @@ class GradientKernel(QStationary):
     d_outs: Pipeline
 
     @classmethod
-    def pipelines(cls, sizes: QueryTiles, k: Shaped, v: Shaped) -> dict[str, Stages]:
+    def pipelines(cls, sizes: QueryTiles, k: Typed, v: Typed) -> dict[str, Stages]:
         d_outs = Stages.of_matrices(sizes.stages[0] * sizes.consumers, 64, v.shape[-1], v.dtype, WARPGROUP)
         return super().pipelines(sizes, k, v) | {"d_outs": d_outs}

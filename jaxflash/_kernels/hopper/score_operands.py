@@ -7,11 +7,10 @@ from typing import Any
 import jax
 from jax.experimental import pallas as pl
 
-from jaxflash._base.indices import Index
+from jaxflash._base.indices import Flag, Index
 from jaxflash._core.spec import TABLES, Extras
 from jaxflash._kernels.hopper import ptx
 from jaxflash._kernels.mosaic.tile_scores import Patch, Scoring
-from jaxflash._kernels.mosaic.types import Flag
 
 
 def operand_buffers(extras: Extras, stages: int, consumers: int, shape: tuple[int, int]) -> dict[str, Any]:

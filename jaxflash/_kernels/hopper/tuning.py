@@ -8,8 +8,8 @@ import dataclasses
 import math
 from typing import ClassVar, NamedTuple
 
+from jaxflash._base.indices import Typed
 from jaxflash._core.spec import Extras, Spec
-from jaxflash._kernels.mosaic.types import Shaped
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -158,7 +158,7 @@ COMBINE_CTAS = 4  # On each SM.
 COMBINE_SPLITS = 8  # That a CTA loads at once.
 
 
-def look_up[T](table: list[Row[T]], spec: Spec, k: Shaped, v: Shaped, extras: Extras) -> list[T]:
+def look_up[T](table: list[Row[T]], spec: Spec, k: Typed, v: Typed, extras: Extras) -> list[T]:
     """The tiles of the rows that serve a call, best first."""
     keys = min(
         _keys_seen(spec, k.shape[1] / extras.sequences), SPARSE_KEYS if extras.hides_by_tables else math.inf
@@ -169,7 +169,7 @@ def look_up[T](table: list[Row[T]], spec: Spec, k: Shaped, v: Shaped, extras: Ex
     return [r.tiles for r in table if dim <= r.dim and v.shape[-1] <= r.v_dim and keys >= r.keys]
 
 
-def split_forward(few_rows: bool, q: Shaped, k: Shaped) -> list[Row[SplitTiles]]:
+def split_forward(few_rows: bool, q: Typed, k: Typed) -> list[Row[SplitTiles]]:
     """`few_rows` means that no sequence has more than one consumer takes."""
     if k.dtype != q.dtype:
         return WIDENED_DECODE if few_rows else WIDENED_PREFILL

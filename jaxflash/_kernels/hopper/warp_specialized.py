@@ -19,14 +19,13 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jaxflash._base.indices import Index
+from jaxflash._base.indices import Index, Typed
 from jaxflash._core.spec import Extras, Spec
 from jaxflash._kernels.hopper import ptx, tuning
 from jaxflash._kernels.hopper.pipeline import WARPGROUP, Pipeline, Stages
 from jaxflash._kernels.hopper.score_operands import StagedScoring
 from jaxflash._kernels.mosaic.launch import Launch
 from jaxflash._kernels.mosaic.tile_scheduler import NextWork, TileScheduler, WorkTile
-from jaxflash._kernels.mosaic.types import Shaped
 
 _SHARED_KILOBYTES = 226  # Mosaic accepts 227, but takes one byte for itself, and the launch then fails.
 _TILE_STAGES = 4
@@ -76,10 +75,30 @@ class Kernel[Sizes: tuning.QueryTiles | tuning.KeyTiles](abc.ABC):
     scoring: StagedScoring
     tiles: Pipeline  # Carries each `WorkTile` to the consumers. One that owns -1 rows means stop.
     counter: ptx.Ref  # `[1]`: the next work index, if tiles differ in cost.
+    q_gmem: ptx.Ref  # Each is `[batch, rows, heads, dim]`.
+    k_gmem: ptx.Ref
+    v_gmem: ptx.Ref
+
+    @property
+    def spec(self) -> Spec:
+        return self.scheduler.spec
+
+    @property
+    def extras(self) -> Extras:
+        return self.scheduler.extras
+
+    @property
+    def dims(self) -> tuple[int, int]:
+        return self.k_gmem.shape[-1], self.v_gmem.shape[-1]
+
+    @property
+    def group(self) -> int:
+        """The size of a GQA group."""
+        return self.q_gmem.shape[2] // self.k_gmem.shape[2]
 
     @classmethod
     @abc.abstractmethod
-    def pipelines(cls, sizes: Sizes, k: Shaped, v: Shaped) -> dict[str, Stages]:
+    def pipelines(cls, sizes: Sizes, k: Typed, v: Typed) -> dict[str, Stages]:
         """The shared memory of each pipeline, by the name of its field."""
 
     @classmethod
@@ -149,7 +168,7 @@ class Kernel[Sizes: tuning.QueryTiles | tuning.KeyTiles](abc.ABC):
         return self.tiles[number].get(self.scheduler.blank)
 
     @classmethod
-    def choose[T](cls, table: list[tuning.Row[T]], spec: Spec, k: Shaped, v: Shaped, extras: Extras) -> T:
+    def choose[T](cls, table: list[tuning.Row[T]], spec: Spec, k: Typed, v: Typed, extras: Extras) -> T:
         """The first tile sizes of a table that serve a call and fit shared memory, in whole kilobytes."""
 
         def fits(sizes: Any) -> bool:

@@ -31,10 +31,8 @@ def append(rotary: Any, caches: tuple[Any, Any], tokens: Any) -> tuple[tuple[Any
     if tokens.q is not None:
         head_groups = max(head_groups, pl.cdiv(tokens.q.shape[2], _QUERY_HEADS))
         rotated = jax.ShapeDtypeStruct(tokens.q.shape, tokens.q.dtype)
-    operands = rotary, tokens, head_groups
-    return Launch(
-        "jaxflash_append", _append, operands, rotated, caches, grid=batch * rows * head_groups
-    ).run()
+    operands, grid = (rotary, tokens, head_groups), batch * rows * head_groups
+    return Launch("jaxflash_append", _append, operands, rotated, caches, grid=grid).run()
 
 
 class _Target(NamedTuple):

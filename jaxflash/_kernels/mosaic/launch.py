@@ -11,10 +11,10 @@ import jax
 import numpy as np
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from jaxflash._base.indices import PyTree
 from jaxflash._core.spec import Spec
 from jaxflash._kernels import devices
 from jaxflash._kernels.mosaic import ptx
-from jaxflash._kernels.mosaic.types import PyTree
 
 _COMPILER_PARAMS = plgpu.CompilerParams(
     approx_math=True,

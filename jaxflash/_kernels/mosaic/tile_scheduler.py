@@ -15,14 +15,13 @@ from jax import lax
 from jax.experimental import pallas as pl
 
 from jaxflash._base.dynamic_size import least
-from jaxflash._base.indices import Index, ceil_divide, divide
+from jaxflash._base.indices import Flag, Index, ceil_divide, divide
 from jaxflash._core.block_lists import BlockLists, first_tile, list_blocks
 from jaxflash._core.block_range import Band, BlockRange, SubRange
 from jaxflash._core.seqlens import Rows, Sequence, owned_rows, read_sequence
 from jaxflash._core.spec import Extras, Spec
 from jaxflash._kernels.mosaic import block_lists_kernel, ptx
 from jaxflash._kernels.mosaic.launch import launcher, usable_sms
-from jaxflash._kernels.mosaic.types import Flag
 
 _LATE_WAVES = 2  # So many waves of tiles are reordered, so that a call ends on cheap ones.
 _BAND = 8  # Those go in bands of an eighth of a sequence's tiles, and of at most eight.
@@ -40,7 +39,7 @@ class WorkTile(NamedTuple):
     owned: Index
     existing: Index
     sequence: Sequence
-    block_range: BlockRange
+    range: BlockRange
     split: Index = None
     partial: Index = None
 
@@ -87,7 +86,7 @@ class TileScheduler:
     Attributes:
         side: whether tiles are made of queries or of keys.
         tile_rows, block_rows: the height of a tile, and of a block of the other side.
-        groups_per_kv_head: how many adjacent head groups read the same blocks, and so should run together.
+        groups_per_kv: how many adjacent head groups read the same blocks, and so should run together.
         grid: how many CTAs share the tiles.
         lists: with any mask or with segment ids, the blocks that each tile meets.
     """
@@ -102,7 +101,7 @@ class TileScheduler:
     tile_rows: int
     block_rows: int
     head_groups: int
-    groups_per_kv_head: int
+    groups_per_kv: int
     grid: int = 1
     lists: BlockLists | None = None
 
@@ -152,8 +151,8 @@ class TileScheduler:
     def block_row(self, tile: WorkTile, block: Index) -> Index:
         """The first row of one of the blocks that a tile meets."""
         if self.lists is None:
-            return tile.block_range.origin + block * self.block_rows
-        return self.lists.row(tile.batch, tile.head_group, tile.block_range.origin, block)
+            return tile.range.origin + block * self.block_rows
+        return self.lists.row(tile.batch, tile.head_group, tile.range.origin, block)
 
     @property
     def keys_aligned(self) -> bool:
@@ -183,9 +182,8 @@ class TileScheduler:
         work_index = lax.axis_index("cta")
         dense_end = self.batch * self.head_groups * self._tiles_in(self._rows)
         start = _Cursor(*map(jnp.int32, (0, -2, 0, 0 if self.extras.packed else dense_end)))
-        return lax.while_loop(
-            lambda c: c[0] < c[1].end, step, (work_index, self._seek(work_index, start), state)
-        )[2]
+        carry = work_index, self._seek(work_index, start), state
+        return lax.while_loop(lambda c: c[0] < c[1].end, step, carry)[2]
 
     def _tiles_in(self, rows: Index) -> Index:
         """Tiles of keys are counted from `kv_starts`, which can cut one in two."""
@@ -222,43 +220,34 @@ class TileScheduler:
             group 1  4  5  8  9
             group 2  6  7 10 11
         """
-        kv_groups, (work_index, member) = (
-            divide(head_groups, self.groups_per_kv_head)[0],
-            divide(work_index, self.groups_per_kv_head),
-        )
+        kv_groups = divide(head_groups, self.groups_per_kv)[0]
+        work_index, member = divide(work_index, self.groups_per_kv)
         kv_group, rank = divide(work_index, tiles)
         if self.uneven:
-            late = jnp.minimum(
-                ceil_divide(_LATE_WAVES * self.grid, tiles * self.groups_per_kv_head), kv_groups
-            )
+            late = jnp.minimum(ceil_divide(_LATE_WAVES * self.grid, tiles * self.groups_per_kv), kv_groups)
             early, band = kv_groups - late, jnp.minimum(ceil_divide(tiles, _BAND), _BAND)
             bands, within = divide(work_index - early * tiles, late * band)
             side, row = divide(within, jnp.minimum(band, tiles - bands * band))
-            kv_group, rank = (
-                jnp.where(kv_group < early, kv_group, early + side),
-                jnp.where(kv_group < early, rank, bands * band + row),
-            )
-        return kv_group * self.groups_per_kv_head + member, rank
+            is_early = kv_group < early
+            kv_group = jnp.where(is_early, kv_group, early + side)
+            rank = jnp.where(is_early, rank, bands * band + row)
+        return kv_group * self.groups_per_kv + member, rank
 
     def _batch_and_head_group(self, head_group: Index) -> tuple[Index, Index]:
         """Batch entries that share a bias run together, to meet it in the L2 cache."""
         apart = divide(head_group, self.head_groups)
         if self.extras.bias is None:
             return apart
-        kv_group, member = divide(head_group, self.groups_per_kv_head)
+        kv_group, member = divide(head_group, self.groups_per_kv)
         kv_group, batch = divide(kv_group, self.batch)
         shared = self.extras.bias.data.shape[0] == 1
-        return jnp.where(shared, batch, apart[0]), jnp.where(
-            shared, kv_group * self.groups_per_kv_head + member, apart[1]
-        )
+        batch = jnp.where(shared, batch, apart[0])
+        return batch, jnp.where(shared, kv_group * self.groups_per_kv + member, apart[1])
 
     def _tile(self, work_index: Index, cursor: _Cursor) -> WorkTile:
         if self.extras.packed:
-            batch, index, tiles = (
-                cursor.batch,
-                cursor.index,
-                divide(cursor.end - cursor.first, self.head_groups)[0],
-            )
+            batch, index = cursor.batch, cursor.index
+            tiles = divide(cursor.end - cursor.first, self.head_groups)[0]
             head_group, rank = self._order(work_index - cursor.first, self.head_groups, tiles)
         else:
             index, tiles = 0, self._tiles_in(self._rows)
@@ -290,10 +279,8 @@ class TileScheduler:
     def sub_range(self, tile: WorkTile, skip: Index) -> SubRange:
         """The blocks that one consumer meets, whose 64 rows begin `skip` rows into the tile."""
         if self.lists is not None:
-            blocks = ptx.uniform(tile.block_range.blocks)
-            return SubRange(jnp.int32(0), blocks, ptx.uniform(tile.block_range.masked_blocks), blocks)
+            blocks = ptx.uniform(tile.range.blocks)
+            return SubRange(jnp.int32(0), blocks, ptx.uniform(tile.range.masked_blocks), blocks)
         existing = jnp.clip(tile.existing - skip, 0, 64)
         band = Band(tile.sequence, self.side, self.block_rows)
-        return SubRange(
-            *map(ptx.uniform, band.sub_range(tile.block_range.origin, tile.top + skip, existing, 64))
-        )
+        return SubRange(*map(ptx.uniform, band.sub_range(tile.range.origin, tile.top + skip, existing, 64)))

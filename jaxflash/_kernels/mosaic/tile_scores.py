@@ -9,12 +9,11 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxflash._base.indices import Index, divide
+from jaxflash._base.indices import Flag, Index, divide
 from jaxflash._core.options import traits
 from jaxflash._core.scores import Scorer, Scores, allowed, read_sink
 from jaxflash._kernels.mosaic import ptx
 from jaxflash._kernels.mosaic.tile_scheduler import TileScheduler, WorkTile
-from jaxflash._kernels.mosaic.types import Flag
 from jaxflash._score_ir.on_tiles import Tools
 
 TOOLS = Tools(ptx.read_at, ptx.run_node)
@@ -57,7 +56,7 @@ class Scoring(abc.ABC):
 
     def kv_head(self, tile: WorkTile) -> Index:
         """The KV head of a tile of queries."""
-        return divide(tile.head_group, self.scheduler.groups_per_kv_head)[0]
+        return divide(tile.head_group, self.scheduler.groups_per_kv)[0]
 
     def sink(self, tile: WorkTile, head: Index) -> jax.Array | None:
         return read_sink(self.scheduler.extras, tile.batch, head)
@@ -102,9 +101,7 @@ class Scoring(abc.ABC):
         if self.transposed:
             begin, end = (x - patch.block for x in tile.sequence.queries_seeing(self.held(patch)))
             begin = jnp.where(row < tile.existing, begin, scores.shape[1])
-            may_be_nan = traits(
-                spec, self.scheduler.extras
-            ).may_make_nan  # Else a padded query's shift hides it.
+            may_be_nan = traits(spec, self.scheduler.extras).may_make_nan  # Else padding needs no mask.
             scores = ptx.hide_outside(scores, begin, end if bounded or may_be_nan else None)
         else:
             begin, end = (x - patch.block for x in tile.sequence.keys_seen(self.held(patch)))

@@ -43,11 +43,8 @@ def launch_backward(
     needs_dq_kernel = spec.deterministic or sums_rows or extras.hides_by_tables
     key_centres = centres.find(k, extras) if centres.apply_to(spec, extras, saved.d_lse) else None
     reads = {} if key_centres is None else {"centres_gmem": key_centres}
-    kernel, table = (
-        (CentredFusedBackward, tuning.CENTRED_FUSED_BACKWARD)
-        if reads
-        else (FusedBackward, tuning.FUSED_BACKWARD)
-    )
+    kernel = CentredFusedBackward if reads else FusedBackward
+    table = tuning.CENTRED_FUSED_BACKWARD if reads else tuning.FUSED_BACKWARD
     sizes = None if needs_dq_kernel else kernel.choose(table, spec, k, v, extras)
     if sizes is not None and _sum_stays_in_cache(spec, extras, q.shape[2] // k.shape[2]):
         terms, dq_sum = preprocess(q, saved)

@@ -90,16 +90,14 @@ class _DBias(GradientKernel):
 
     def produce(self, producer: Index) -> None:
         def fetch(tile: WorkTile, step: Index, _: None) -> None:
-            self.fetch_keys(step, tile, tile.block_range.origin, True, None)
+            self.fetch_keys(step, tile, tile.range.origin, True, None)
             self.fetch_queries(step, tile, (self.queries, self.q_gmem), (self.d_outs, self.d_out_gmem))
-            self.values[step].acquire().fetch(
-                self.v_gmem, self.keys_from(tile, tile.block_range.origin)[0], None
-            )
+            self.values[step].acquire().fetch(self.v_gmem, self.keys_from(tile, tile.range.origin)[0], None)
 
         self.scheduler.each_cell(lambda cell, step: self.scheduler.each_member(cell, fetch, step, None)[0])
 
     def consume(self, consumer: Index) -> None:
-        dim, v_dim = self.q_gmem.shape[-1], self.v_gmem.shape[-1]
+        dim, v_dim = self.dims
 
         def add(tile: WorkTile, step: Index, total: jax.Array) -> jax.Array:
             (head, skip), token = self.share(tile, consumer), self.first_token(tile, consumer)
@@ -113,7 +111,7 @@ class _DBias(GradientKernel):
                 stage.wait().factor(n) for stage, n in zip(stages, (dim, dim, v_dim, v_dim), strict=True)
             )
             qk, dp = ptx.matmul(q, k.T), ptx.matmul(d_out, v.T)
-            patch = self.patch(tile, consumer, step, tile.block_range.origin)
+            patch = self.patch(tile, consumer, step, tile.range.origin)
             scorer, scores = self.scoring.score(
                 self.scoring.scorer(tile, head), qk.result(later=1), lambda: patch, True
             )

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 
-from jaxflash._base.indices import Index
+from jaxflash._base.indices import Index, Typed
 from jaxflash._core.options import traits
 from jaxflash._core.spec import Extras, Spec
 from jaxflash._kernels.hopper import ptx, tuning
@@ -22,7 +22,6 @@ from jaxflash._kernels.hopper.kv_stationary import KvStationary
 from jaxflash._kernels.hopper.pipeline import WARPGROUP, Pipeline, Stages, pass_over, wait_for
 from jaxflash._kernels.hopper.tuning import KeyTiles
 from jaxflash._kernels.mosaic.pre_post import DELTA
-from jaxflash._kernels.mosaic.types import Shaped
 
 
 def run_dkv(
@@ -104,7 +103,7 @@ class OneGradientEach(KvStationary):
     p: Pipeline
 
     @classmethod
-    def pipelines(cls, sizes: KeyTiles, k: Shaped, v: Shaped) -> dict[str, Stages]:
+    def pipelines(cls, sizes: KeyTiles, k: Typed, v: Typed) -> dict[str, Stages]:
         p = Stages(1, (64, sizes.queries), jnp.float32, WARPGROUP, WARPGROUP)
         return super().pipelines(sizes, k, v) | ({"p": p} if sizes.split else {})
 

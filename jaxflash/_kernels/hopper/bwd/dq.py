@@ -15,7 +15,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 
-from jaxflash._base.indices import Index
+from jaxflash._base.indices import Index, Typed
 from jaxflash._core import softmax
 from jaxflash._core.options import traits
 from jaxflash._core.spec import Extras, Saved, Spec
@@ -28,7 +28,6 @@ from jaxflash._kernels.mosaic.lazy_softmax import partial_row_sums
 from jaxflash._kernels.mosaic.pre_post import DELTA, SHIFT, RowTile, count_terms, row_terms, weights_of_rows
 from jaxflash._kernels.mosaic.tile_scheduler import NextWork, WorkTile
 from jaxflash._kernels.mosaic.tile_scores import Patch
-from jaxflash._kernels.mosaic.types import Shaped
 
 
 def run_dq(
@@ -72,7 +71,7 @@ class _Dq(GradientKernel):
 
             def block(visit: Index, _: None) -> None:
                 key = self.scheduler.block_row(tile, visit)
-                masked = visit < tile.block_range.masked_blocks
+                masked = visit < tile.range.masked_blocks
                 extent = self.extent_of_keys(tile, key, masked)
                 self.fetch_keys(step + visit, tile, key, masked, extent)
                 self.values[step + visit].acquire().fetch(self.v_gmem, self.keys_from(tile, key)[0], extent)
@@ -80,16 +79,16 @@ class _Dq(GradientKernel):
                 # The tile is read anew, or its addresses would be worked out before the loop, and spill.
                 pl.when(visit == 0)(lambda: self.fetch_queries(number, self.tile(number), *streams))
 
-            work_index, _ = next_work.during(tile.block_range.blocks, block, None)
+            work_index, _ = next_work.during(tile.range.blocks, block, None)
             if self.centres_gmem is not None:
                 self.fetch_centre(self.key_centres[number].acquire(), tile)
-            return work_index, step + tile.block_range.blocks
+            return work_index, step + tile.range.blocks
 
         self.schedule_tiles(fetch, jnp.int32(0))
 
     def fetch_centre(self, stage: Stage, tile: WorkTile) -> None:
         *_, kv_heads, dim = self.k_gmem.shape
-        row = centres.row_of(tile, self.scheduler.extras, self.scoring.kv_head(tile), kv_heads)
+        row = centres.row_of(tile, self.extras, self.scoring.kv_head(tile), kv_heads)
         ptx.fetch_vector(self.centres_gmem, row * dim, dim, stage.ref, 0.0)
         stage.full.await_copies()
         stage.publish()
@@ -99,13 +98,13 @@ class _Dq(GradientKernel):
 
     def differentiate(self, consumer: Index, number: Index, first: Index) -> Index:
         """Does one tile, whose blocks begin at step `first`. Returns the step after them."""
-        dim, v_dim, dtype = self.q_gmem.shape[-1], self.v_gmem.shape[-1], self.q_gmem.dtype
+        (dim, v_dim), dtype = self.dims, self.q_gmem.dtype
         tile = self.tile(number)
         (head, skip), (place, count) = self.share(tile, consumer), self.queries_of(tile, consumer)
         scorer = self.scoring.scorer(tile, head)
         rows = RowTile(place, self.first_token(tile, consumer), count)
         terms = row_terms(self.saved_gmem, rows, dtype, self.terms_gmem)
-        sub_range, end = self.scheduler.sub_range(tile, skip), first + ptx.uniform(tile.block_range.blocks)
+        sub_range, end = self.scheduler.sub_range(tile, skip), first + ptx.uniform(tile.range.blocks)
 
         stages = [
             pipeline[number * self.sizes.consumers + consumer].wait()
@@ -118,14 +117,11 @@ class _Dq(GradientKernel):
             return self.patch(tile, consumer, first + block, self.scheduler.block_row(tile, block))
 
         def arrays() -> ArraySums:
-            return ArraySums(
-                self.scheduler.spec, self.scheduler.extras, self.sums_gmem, consumer, self.tile(number).batch
-            )
+            return ArraySums(self.spec, self.extras, self.sums_gmem, consumer, self.tile(number).batch)
 
         def without_padding(x: jax.Array) -> jax.Array:
             """A score function may make NaN of a padded row, and one that segment ids mark is not zeroed."""
-            spec, extras = self.scheduler.spec, self.scheduler.extras
-            if not (traits(spec, extras).may_make_nan or extras.hides_by_tables):
+            if not (traits(self.spec, self.extras).may_make_nan or self.extras.hides_by_tables):
                 return x
             return jnp.where(softmax.across(terms[SHIFT] != -jnp.inf, x), x, 0.0)
 
@@ -169,7 +165,7 @@ class _Dq(GradientKernel):
         place, count = self.results_of(self.tile(number), consumer)
         arrays().finish(held)
         dq = without_padding(dq if residue is None else self.centred(number, dq, residue.sum(axis=1)))
-        dq = dq if self.scheduler.spec.raw_dq else (dq * scorer.scale).astype(dtype)
+        dq = dq if self.spec.raw_dq else (dq * scorer.scale).astype(dtype)
         ptx.store_rows(*ptx.from_place(self.dq_gmem, place), count, dq)
         if d_slope is not None:
             ptx.store_column(*ptx.from_place(self.d_slopes_gmem, place), count, d_slope)
@@ -189,7 +185,7 @@ class _Dq(GradientKernel):
 
 class _CentredDq(_Dq):
     @classmethod
-    def pipelines(cls, sizes: tuning.QueryTiles, k: Shaped, v: Shaped) -> dict[str, Stages]:
+    def pipelines(cls, sizes: tuning.QueryTiles, k: Typed, v: Typed) -> dict[str, Stages]:
         """The centres get one kilobyte, which is all that the largest tiles leave."""
         width = pl.cdiv(k.shape[-1], 64) * 64
         key_centres = Stages(min(256 // width, 2), (width,), jnp.float32, WARPGROUP * sizes.consumers)

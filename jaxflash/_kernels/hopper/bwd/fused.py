@@ -16,7 +16,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxflash._base.indices import Index
+from jaxflash._base.indices import Flag, Index, Typed
 from jaxflash._kernels.hopper import ptx
 from jaxflash._kernels.hopper.kv_stationary import KvStationary
 from jaxflash._kernels.hopper.pipeline import PRODUCER, WARPGROUP, Pipeline, Stages
@@ -24,7 +24,6 @@ from jaxflash._kernels.hopper.tuning import KeyTiles
 from jaxflash._kernels.hopper.warp_specialized import Role, with_idle_warps
 from jaxflash._kernels.mosaic import centres
 from jaxflash._kernels.mosaic.pre_post import DELTA
-from jaxflash._kernels.mosaic.types import Flag, Shaped
 
 _IDLE_WARPS = WARPGROUP - PRODUCER
 
@@ -39,7 +38,7 @@ class FusedBackward(KvStationary):
     centred_keys: Pipeline | None = None
 
     @classmethod
-    def pipelines(cls, sizes: KeyTiles, k: Shaped, v: Shaped) -> dict[str, Stages]:
+    def pipelines(cls, sizes: KeyTiles, k: Typed, v: Typed) -> dict[str, Stages]:
         both = 2 * WARPGROUP
         return super().pipelines(sizes, k, v) | {
             "ds": Stages.of_matrices(2, 128, sizes.queries, k.dtype, both, both)
@@ -54,7 +53,7 @@ class FusedBackward(KvStationary):
         score = self.score_steps(number, consumer, self.scheduler.sub_range(tile, skip), end)
         # A block's dQ is two squares of 64, above each other or side by side.
         top, left = (skip, 0) if dim <= 64 else (0, skip)
-        origin = top + (tile.block_range.origin if self.scheduler.lists is None else 0)
+        origin = top + (tile.range.origin if self.scheduler.lists is None else 0)
         tokens = self.terms_gmem.shape[2]
         corner = tile.head_group * self.heads * tokens + self.scheduler.token(tile, "q", origin)
         corner, count = ptx.uniform(corner), ptx.uniform(tile.sequence.q.stop - origin)
@@ -124,7 +123,7 @@ class CentredFusedBackward(FusedBackward):
     centres_gmem: ptx.Ref
 
     @classmethod
-    def pipelines(cls, sizes: KeyTiles, k: Shaped, v: Shaped) -> dict[str, Stages]:
+    def pipelines(cls, sizes: KeyTiles, k: Typed, v: Typed) -> dict[str, Stages]:
         pipelines = super().pipelines(sizes, k, v)
         return pipelines | {
             "keys": dataclasses.replace(pipelines["keys"], readers=pipelines["keys"].readers + _IDLE_WARPS),
@@ -139,7 +138,7 @@ class CentredFusedBackward(FusedBackward):
         def one(number: Index, _: None) -> None:
             assert self.centred_keys is not None
             tile = self.tile(number)
-            row = centres.row_of(tile, self.scheduler.extras, self.kv_head(tile), self.k_gmem.shape[2])
+            row = centres.row_of(tile, self.extras, self.kv_head(tile), self.k_gmem.shape[2])
             keys, centred = self.keys[number].wait(), self.centred_keys[number].acquire()
             ptx.subtract_vector(keys.ref, self.centres_gmem.at[row], centred.ref, _IDLE_WARPS)
             ptx.commit_writes()

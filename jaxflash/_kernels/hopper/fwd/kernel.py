@@ -59,8 +59,8 @@ class _Forward(ForwardKernel):
             fetch_queries() if sizes.stages[0] > 1 else self.prefetch(tile, self.q_gmem)
 
             def block(visit: Index, v_rows: Any) -> Any:
-                key = self.scheduler.block_row(tile, tile.block_range.masked_first(visit))
-                masked = visit < tile.block_range.masked_blocks
+                key = self.scheduler.block_row(tile, tile.range.masked_first(visit))
+                masked = visit < tile.range.masked_blocks
                 self.fetch_keys(step + visit, tile, key, masked, None)
                 if not self.is_fp8:
                     fetch_values(step + visit, v_rows)
@@ -71,13 +71,13 @@ class _Forward(ForwardKernel):
                     pl.when(visit == 0)(fetch_queries)
                 return rows
 
-            work_index, v_rows = next_work.during(tile.block_range.blocks, block, v_rows)
-            return work_index, (step + tile.block_range.blocks, v_rows)
+            work_index, v_rows = next_work.during(tile.range.blocks, block, v_rows)
+            return work_index, (step + tile.range.blocks, v_rows)
 
         self.tiles[0].send(self.scheduler.blank)
         zero = jnp.int32(0)
         everything: ptx.Extent = zero + sizes.keys if self.scheduler.ragged("kv") else None
-        everything = ptx.Present.all() if tables_pad_keys(self.scheduler.extras) else everything
+        everything = ptx.Present.all() if tables_pad_keys(self.extras) else everything
         last = self.schedule_tiles(fetch, (zero, ((zero, zero, zero), everything)), first=1)
         if not self.is_fp8:
             fetch_values(*last)

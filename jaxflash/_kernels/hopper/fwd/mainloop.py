@@ -24,7 +24,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 
-from jaxflash._base.indices import Index
+from jaxflash._base.indices import Flag, Index, Typed
 from jaxflash._core import softmax
 from jaxflash._core.options import traits
 from jaxflash._core.scores import Scorer, Scores
@@ -35,7 +35,6 @@ from jaxflash._kernels.hopper.tuning import QueryTiles
 from jaxflash._kernels.mosaic.lazy_softmax import Weights, may_reuse_max
 from jaxflash._kernels.mosaic.tile_scheduler import WorkTile
 from jaxflash._kernels.mosaic.tile_scores import Patch
-from jaxflash._kernels.mosaic.types import Flag, Shaped
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,7 +58,7 @@ class ForwardKernel(QStationary):
         return self.q_gmem.dtype.itemsize == 1
 
     @classmethod
-    def pipelines(cls, sizes: QueryTiles, k: Shaped, v: Shaped) -> dict[str, Stages]:
+    def pipelines(cls, sizes: QueryTiles, k: Typed, v: Typed) -> dict[str, Stages]:
         pipelines = super().pipelines(sizes, k, v)
         if v.dtype.itemsize == 1:
             values, rows = pipelines["values"], pl.cdiv(v.shape[-1], 32) * 32
@@ -75,7 +74,7 @@ class ForwardKernel(QStationary):
 
     def statistics(self, stats: softmax.SoftmaxStats) -> Iterator[tuple[Any, jax.Array]]:
         """Pairs each of `lse_gmem` and `lse_error_gmem` that exists with its column."""
-        columns = softmax.base_for(self.scheduler.extras).statistics(stats, self.lse_error_gmem is not None)
+        columns = softmax.base_for(self.extras).statistics(stats, self.lse_error_gmem is not None)
         return zip((self.lse_gmem, self.lse_error_gmem), columns, strict=False)
 
     def q_stage(self, number: Index, consumer: Index) -> Stage:
@@ -85,7 +84,7 @@ class ForwardKernel(QStationary):
         """The scores' place in a step, which is the `visit`th of its tile."""
         tile = self.tile(number)
         return self.patch(
-            tile, consumer, step, self.scheduler.block_row(tile, tile.block_range.masked_first(visit))
+            tile, consumer, step, self.scheduler.block_row(tile, tile.range.masked_first(visit))
         )
 
     def epilogue(
@@ -100,7 +99,7 @@ class ForwardKernel(QStationary):
         row_max, row_sum = jnp.where(exists, row_max, -jnp.inf), jnp.where(exists, row_sum.sum(axis=1), 0.0)
         factor, stats = scorer.base.conclude(row_max, row_sum, sink)
         out = out * softmax.across(scorer.gain(factor), out)
-        if traits(self.scheduler.spec, self.scheduler.extras).may_make_nan:  # In a padded row.
+        if traits(self.spec, self.extras).may_make_nan:  # In a padded row.
             out = jnp.where(softmax.across(exists, out), out, 0.0)
         self.store(tile, consumer, out, stats)
         self.tiles[number].release()
@@ -167,7 +166,7 @@ class _Mainloop:
     @staticmethod
     def of(kernel: ForwardKernel, consumer: Index, number: Index, first: Index) -> "_Mainloop":
         tile = kernel.tile(number)
-        counts = ptx.uniform(tile.block_range.blocks), ptx.uniform(tile.block_range.masked_blocks)
+        counts = ptx.uniform(tile.range.blocks), ptx.uniform(tile.range.masked_blocks)
         scorer = kernel.scoring.scorer(tile, kernel.share(tile, consumer)[0])
         return _Mainloop(
             kernel, consumer, number, first, *counts, scorer, kernel.q_stage(number, consumer).wait()
@@ -175,11 +174,11 @@ class _Mainloop:
 
     def run(self, before: _State) -> tuple[Index, _State]:
         """Finishes the tile `before`. Returns the next tile's first step, and this tile's state."""
-        first, scheduler = self.first, self.kernel.scheduler
+        first, kernel = self.first, self.kernel
         state = self.first_step(before)
         state = lax.fori_loop(first + 1, first + self.masked_blocks, partial(self.online_step, True), state)
         unmasked = first + jnp.maximum(self.masked_blocks, 1), first + self.blocks
-        if may_reuse_max(scheduler.spec, scheduler.extras):
+        if may_reuse_max(kernel.spec, kernel.extras):
             state, _ = lax.fori_loop(*unmasked, self.lazy_step, (state, ptx.any_large(state.row_max)))
         else:
             state = lax.fori_loop(*unmasked, partial(self.online_step, False), state)

@@ -65,10 +65,8 @@ class Fp8Mainloop:
     def attend(self, number: Index, first: Index) -> Index:
         """Goes through the blocks of one tile, from step `first`, and returns the next step."""
         kernel, tile = self.kernel, self.kernel.tile(number)
-        masked_blocks, end = (
-            ptx.uniform(tile.block_range.masked_blocks),
-            first + ptx.uniform(tile.block_range.blocks),
-        )
+        masked_blocks = ptx.uniform(tile.range.masked_blocks)
+        end = first + ptx.uniform(tile.range.blocks)
         scorer = kernel.scoring.scorer(tile, kernel.share(tile, self.consumer)[0])
         # A scale that is known to be positive costs no instruction, so its sign goes to the products.
         flips = ptx.uniform(jnp.int32(scorer.scale < 0)) != 0
@@ -167,7 +165,7 @@ def convert(kernel: ForwardKernel, *streams: tuple[Any, Pipeline]) -> None:
             source.release()
 
     def one(number: Index, first: Index) -> Index:
-        end = first + ptx.uniform(kernel.tile(number).block_range.blocks)
+        end = first + ptx.uniform(kernel.tile(number).range.blocks)
         kernel.tiles[number].release()
         pl.loop(first, end)(step)
         return end

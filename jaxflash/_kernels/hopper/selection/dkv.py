@@ -15,7 +15,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxflash._base.indices import Index, ceil_divide, divide
+from jaxflash._base.indices import Index, Typed, ceil_divide, divide
 from jaxflash._core import softmax
 from jaxflash._core.block_range import BlockRange, SubRange
 from jaxflash._core.scores import Scorer, Scores
@@ -28,7 +28,6 @@ from jaxflash._kernels.hopper.pipeline import Stages
 from jaxflash._kernels.hopper.warp_specialized import Role
 from jaxflash._kernels.mosaic.pre_post import DELTA, ORIGIN, SHIFT
 from jaxflash._kernels.mosaic.tile_scheduler import NextWork, TileScheduler, WorkTile
-from jaxflash._kernels.mosaic.types import Shaped
 
 _SEEN = ORIGIN  # No query has an origin here. In its place stands how many of the tile's keys it sees.
 
@@ -45,7 +44,7 @@ def run_dkv(
         tile_rows=spec.block_size,
         block_rows=sizes.queries,
         head_groups=kv_heads,
-        groups_per_kv_head=kv_heads,  # Every head's first blocks start first: most queries choose those.
+        groups_per_kv=kv_heads,  # Every head's first blocks start first: most queries choose those.
         choosers=choosers(spec, extras, kv_rows),
         group=heads // kv_heads,
     )
@@ -80,7 +79,7 @@ class _BlockScheduler(TileScheduler):
     def _tile(self, work_index: Index, cursor: Any) -> WorkTile:
         tile = super()._tile(work_index, cursor)
         steps = jnp.maximum(ceil_divide(self.list_of(tile)[1], self.block_rows), 1)
-        return tile._replace(block_range=BlockRange(0, steps, 0, 0))
+        return tile._replace(range=BlockRange(0, steps, 0, 0))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -90,7 +89,7 @@ class _Dkv(OneGradientEach):
     scheduler: _BlockScheduler
 
     @classmethod
-    def pipelines(cls, sizes: tuning.KeyTiles, k: Shaped, v: Shaped) -> dict[str, Stages]:
+    def pipelines(cls, sizes: tuning.KeyTiles, k: Typed, v: Typed) -> dict[str, Stages]:
         pipelines = super().pipelines(sizes, k, v)
         return pipelines | {name: pipelines[name].gathered() for name in ("queries", "d_outs")}
 
@@ -111,9 +110,8 @@ class _Dkv(OneGradientEach):
             count = jnp.where(self.scheduler.list_of(tile)[1] > 0, tile.existing, 0)  # Or it may hold NaN.
             self.keys[number].acquire().fetch(self.k_gmem, place, count)
             self.values[number].acquire().fetch(self.v_gmem, place, count)
-            return next_work.during(tile.block_range.blocks, *self.gathering(tile, first))[
-                0
-            ], first + tile.block_range.blocks
+            steps = tile.range.blocks
+            return next_work.during(steps, *self.gathering(tile, first))[0], first + steps
 
         self.schedule_tiles(fetch, jnp.int32(0))
 
@@ -125,7 +123,7 @@ class _Dkv(OneGradientEach):
 
     def gathering(self, tile: WorkTile, first: Index) -> tuple[Callable[[Index, Index], Index], Index]:
         """The body and the start of a loop over a tile's steps. It looks up each query one step ahead."""
-        scheduler, height = self.scheduler, self.sizes.queries
+        scheduler, height, group = self.scheduler, self.sizes.queries, self.scheduler.group
         (begin, rows), lists = scheduler.list_of(tile), scheduler.choosers.queries
         lists = lists.at[broadcast_index(lists, tile.batch, tile.head_group)]
 
@@ -135,10 +133,7 @@ class _Dkv(OneGradientEach):
 
         def step(visit: Index, query: Index) -> Index:
             following = query_of(visit + 1)
-            head = (
-                tile.head_group * scheduler.group
-                + divide(visit * height + ptx.own_row(height), scheduler.group)[1]
-            )
+            head = tile.head_group * group + divide(visit * height + ptx.own_row(height), group)[1]
             flat = jnp.where(query < 0, -1, scheduler.token(tile, "q", query) * self.q_gmem.shape[2] + head)
             stage, terms = self.queries[first + visit].acquire(), self.terms[first + visit].ref
             for i, fill in ((SHIFT, -math.inf), (DELTA, 0.0)):
@@ -163,6 +158,6 @@ class _Dkv(OneGradientEach):
                 key = softmax.across(ptx.row_index().astype(jnp.float32), scores)
                 return jnp.where(key < self.term(step, _SEEN)(), scores, -jnp.inf)
 
-            return scorer, scorer.scores(qk, None, hide if self.scheduler.spec.causal else lambda x: x)
+            return scorer, scorer.scores(qk, None, hide if self.spec.causal else lambda x: x)
 
         return score

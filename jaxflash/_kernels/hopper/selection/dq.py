@@ -47,7 +47,7 @@ class _Dq(TokenKernel, GradientKernel):
 
     def differentiate(self, consumer: Index, number: Index, first: Index) -> Index:
         """Does one tile, whose blocks begin at step `first`. Returns the step after them."""
-        dim, v_dim, dtype = self.k_gmem.shape[-1], self.v_gmem.shape[-1], self.q_gmem.dtype
+        (dim, v_dim), dtype = self.dims, self.q_gmem.dtype
         q_stage = self.gather(self.queries, self.q_gmem, number, consumer)
         do_stage = self.gather(self.d_outs, self.d_out_gmem, number, consumer)
         scorer = self.scoring.scorer(self.tile(number), 0)
@@ -69,7 +69,7 @@ class _Dq(TokenKernel, GradientKernel):
         end, dq = self.walk(number, consumer, first, visit, ptx.zeros(64, dim))
         q_stage.release()
         do_stage.release()
-        dq = dq if self.scheduler.spec.raw_dq else (dq * scorer.scale).astype(dtype)
+        dq = dq if self.spec.raw_dq else (dq * scorer.scale).astype(dtype)
         ptx.store_rows(*self.rows(number, consumer).of(self.dq_gmem), dq)
         self.tiles[number].release()
         return end

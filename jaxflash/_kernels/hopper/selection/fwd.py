@@ -45,7 +45,7 @@ class _Forward(TokenKernel):
 
     def attend(self, consumer: Index, number: Index, first: Index) -> Index:
         """Does one tile, whose blocks begin at step `first`. Returns the step after them."""
-        dim, v_dim = self.k_gmem.shape[-1], self.v_gmem.shape[-1]
+        dim, v_dim = self.dims
         q_stage = self.gather(self.queries, self.q_gmem, number, consumer).wait()
 
         def visit(step: Step, state: Any) -> Any:
@@ -63,7 +63,7 @@ class _Forward(TokenKernel):
         end, (out, row_max, row_sum) = self.walk(number, consumer, first, visit, start)
         q_stage.release()
 
-        base, rows = softmax.base_for(self.scheduler.extras), self.rows(number, consumer)
+        base, rows = softmax.base_for(self.extras), self.rows(number, consumer)
         factor, stats = base.conclude(row_max, row_sum.sum(axis=1))
         out *= softmax.across(factor, out)
         ptx.store_rows(*rows.of(self.out_gmem), out.astype(self.out_gmem.dtype))

@@ -15,7 +15,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 
-from jaxflash._base.indices import Index, divide
+from jaxflash._base.indices import Index, Typed, divide
 from jaxflash._core.scores import Scores
 from jaxflash._core.selection_lists import NONE
 from jaxflash._core.seqlens import broadcast_index
@@ -26,7 +26,6 @@ from jaxflash._kernels.hopper.q_stationary import QStationary
 from jaxflash._kernels.hopper.tuning import QueryTiles, Row
 from jaxflash._kernels.mosaic.pre_post import RowTile
 from jaxflash._kernels.mosaic.tile_scheduler import NextWork, TileScheduler, WorkTile
-from jaxflash._kernels.mosaic.types import Shaped
 
 
 class Note(NamedTuple):
@@ -69,7 +68,7 @@ class TokenKernel(QStationary):
     notes: Pipeline
 
     @classmethod
-    def pipelines(cls, sizes: QueryTiles, k: Shaped, v: Shaped) -> dict[str, Stages]:
+    def pipelines(cls, sizes: QueryTiles, k: Typed, v: Typed) -> dict[str, Stages]:
         pipelines = super().pipelines(sizes, k, v)
         pipelines |= {name: pipelines[name].gathered() for name in cls.held}
         return pipelines | {"notes": Stages(sizes.stages[1], (8,), jnp.int32, WARPGROUP * sizes.consumers)}
@@ -99,15 +98,11 @@ class TokenKernel(QStationary):
             tile_rows=tokens * sizes.consumers,
             block_rows=sizes.keys,
             head_groups=kv_heads * parts,
-            groups_per_kv_head=parts,
+            groups_per_kv=parts,
         )
         selected = extras.selected.reshape(len(extras.selected), -1)
         reads = {"q_gmem": q, "k_gmem": k, "v_gmem": v, "selected_gmem": selected, **reads}
         return cls.launch(scheduler.planned(), sizes, reads, writes, updates)
-
-    @property
-    def group(self) -> int:
-        return self.q_gmem.shape[2] // self.k_gmem.shape[2]
 
     def produce(self, producer: Index) -> None:
         def fetch(number: Index, tile: WorkTile, next_work: NextWork, first: Index) -> tuple[Index, Index]:
@@ -122,7 +117,7 @@ class TokenKernel(QStationary):
         """
         kv_heads, keys, lane = self.k_gmem.shape[2], self.sizes.keys, ptx.own_lane()
         choices = self.selected_gmem.shape[1] // (self.scheduler.q_rows * kv_heads)
-        (tokens, _), block_size = _shape_of_rows(self.group), self.scheduler.spec.block_size
+        (tokens, _), block_size = _shape_of_rows(self.group), self.spec.block_size
         assert block_size is not None
         lists = self.selected_gmem.at[broadcast_index(self.selected_gmem, tile.batch)]
 
@@ -155,10 +150,8 @@ class TokenKernel(QStationary):
     def locate(self, tile: WorkTile, consumer: Index, row: Index) -> tuple[Index, Index]:
         """The token in the tile, and the head, of one of a consumer's rows."""
         tokens, members = _shape_of_rows(self.group)
-        (token, member), (kv_head, part) = (
-            divide(row, members),
-            divide(tile.head_group, self.scheduler.groups_per_kv_head),
-        )
+        token, member = divide(row, members)
+        kv_head, part = divide(tile.head_group, self.scheduler.groups_per_kv)
         head = kv_head * self.group + part * members + member
         return consumer * tokens + jnp.minimum(token, tokens - 1), head
 
@@ -166,7 +159,7 @@ class TokenKernel(QStationary):
         """How many of a consumer's rows belong to the first so many tokens of the tile."""
         tokens, members = _shape_of_rows(self.group)
         members = jnp.minimum(
-            members, self.group - divide(tile.head_group, self.scheduler.groups_per_kv_head)[1] * members
+            members, self.group - divide(tile.head_group, self.scheduler.groups_per_kv)[1] * members
         )
         return jnp.clip(of_tokens - consumer * tokens, 0, tokens) * members
 

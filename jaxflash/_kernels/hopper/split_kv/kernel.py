@@ -19,7 +19,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 
 from jaxflash._base.dynamic_size import Ramp
-from jaxflash._base.indices import Index, divide
+from jaxflash._base.indices import Index, Typed, divide
 from jaxflash._core.seqlens import broadcast_index, entry
 from jaxflash._core.split_kv import Splitting
 from jaxflash._kernels.hopper import ptx, tuning
@@ -31,7 +31,6 @@ from jaxflash._kernels.hopper.split_kv.packed_gqa import GroupKernel
 from jaxflash._kernels.hopper.split_kv.scheduler import SplitScheduler
 from jaxflash._kernels.hopper.warp_specialized import Role
 from jaxflash._kernels.mosaic.tile_scheduler import NextWork
-from jaxflash._kernels.mosaic.types import Shaped
 
 
 def split_forward(splitting: Splitting, q: jax.Array, k: jax.Array, v: jax.Array) -> tuple[jax.Array, ...]:
@@ -79,17 +78,11 @@ class _SplitForward(GroupKernel):
     raw_keys: Pipeline | None = None
 
     @classmethod
-    def pipelines(cls, sizes: Any, k: Shaped, v: Shaped) -> dict[str, Stages]:
-        pipelines = {
-            name: dataclasses.replace(x, writers=WARPGROUP)
-            for name, x in super().pipelines(sizes, k, v).items()
-        }
+    def pipelines(cls, sizes: Any, k: Typed, v: Typed) -> dict[str, Stages]:
+        pipelines = super().pipelines(sizes, k, v)
+        pipelines = {name: dataclasses.replace(x, writers=WARPGROUP) for name, x in pipelines.items()}
         converted = () if not sizes.raw else ("keys", "values") if k.dtype.itemsize > 1 else ("values",)
-        pipelines |= {
-            name: pipelines[name].gathered()
-            for name in ("queries", "keys", "values")
-            if name not in converted
-        }
+        pipelines |= {x: pipelines[x].gathered() for x in ("queries", "keys", "values") if x not in converted}
         pipelines["present"] = Stages(sizes.raw + sizes.stages[1] + 1, (sizes.keys,), jnp.int8, WARPGROUP)
         for name, x in (("raw_keys", k), ("raw_values", v)) if sizes.raw and k.dtype.itemsize > 1 else ():
             pipelines[name] = Stages.of_matrices(
@@ -134,21 +127,19 @@ class _SplitForward(GroupKernel):
 
     def fetch(self, number: Index, next_work: NextWork, first: Index) -> tuple[Index, Index]:
         """Fetches a tile from step `first`. Returns the next work index and the next step."""
-        tile, paging, sizes = self.tile(number), self.scheduler.spec.paging, self.sizes
-        blocks, origin = ptx.uniform(tile.block_range.blocks), tile.sequence.kv.first
+        tile, paging, sizes = self.tile(number), self.spec.paging, self.sizes
+        blocks, origin = ptx.uniform(tile.range.blocks), tile.sequence.kv.first
         (batch,) = broadcast_index(self.k_gmem, tile.batch)
 
         def key_of(visit: Index) -> Index:
-            return self.scheduler.block_row(tile, tile.block_range.masked_first(visit)) + ptx.own_row(
-                sizes.keys
-            )
+            return self.scheduler.block_row(tile, tile.range.masked_first(visit)) + ptx.own_row(sizes.keys)
 
         def page_of(visit: Index) -> Index:
             """The page of this thread's key, or -1. A cache without pages is page 0."""
             exists = key_of(visit) < tile.sequence.kv.stop
             if paging is None:
                 return jnp.where(exists, 0, -1)
-            table, number = self.scheduler.extras.page_table, tile.sequence.number
+            table, number = self.extras.page_table, tile.sequence.number
             if isinstance(table, Ramp):
                 return jnp.where(exists, entry(table, 0, number, 0), -1)
             own = table.at[broadcast_index(table, tile.batch, number)]

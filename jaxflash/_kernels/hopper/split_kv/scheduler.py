@@ -62,7 +62,7 @@ class SplitScheduler(TileScheduler):
             tile_rows=tile_rows,
             block_rows=block_rows,
             head_groups=splitting.kv_heads,
-            groups_per_kv_head=1,
+            groups_per_kv=1,
             grid=splitting.num_sms,
             group=splitting.group,
             v_dim=v_dim,

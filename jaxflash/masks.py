@@ -11,7 +11,6 @@ read one value for each row or column, not for each score.
 """
 
 import functools
-import inspect
 import numbers
 import operator
 from collections.abc import Callable, Sequence
@@ -23,6 +22,7 @@ import numpy as np
 
 from jaxflash._api.checks import arguments
 from jaxflash._api.checks.arguments import Integers
+from jaxflash._api.checks.functions import check_callable
 from jaxflash._base.indices import INT32, Index, to_int32
 from jaxflash._core.seqlens import FAR
 from jaxflash._score_ir.from_jaxpr import Extent, within
@@ -181,31 +181,16 @@ def tree(parents: Integers, start: Integers) -> Mask:
 
 def _combine(name: str, masks: Sequence[Mask], join: Callable[[Any, Any], Any], if_none: bool) -> Mask:
     for i, mask in enumerate(masks):
-        _check_is_mask(f"Argument {i + 1} of {name}", mask)
+        check_callable(f"Argument {i + 1} of {name}", mask, ("b", "h", "q", "kv"), follow_wrapped=False)
 
     def combined(b: Index, h: Index, q: Index, kv: Index) -> Any:
-        verdicts = [jnp.asarray(mask(b, h, q, kv)) for mask in masks]
-        for i, verdict in enumerate(verdicts):
-            if verdict.dtype != bool:
-                raise TypeError(f"Argument {i + 1} of {name} must return bool, but returned {verdict.dtype}.")
-        return functools.reduce(join, verdicts) if verdicts else jnp.asarray(if_none)
+        shown = [jnp.asarray(mask(b, h, q, kv)) for mask in masks]
+        for i, x in enumerate(shown):
+            if x.dtype != bool:
+                raise TypeError(f"Argument {i + 1} of {name} must return bool, but returned {x.dtype}.")
+        return functools.reduce(join, shown) if shown else jnp.asarray(if_none)
 
     return combined
-
-
-def _check_is_mask(name: str, mask: Any) -> None:
-    wanted = f"{name} must be a function of (b, h, q, kv)"
-    if not callable(mask):
-        raise TypeError(f"{wanted}, but got {type(mask).__name__}.")
-    try:
-        signature = inspect.signature(mask, follow_wrapped=False)
-    except ValueError:  # Some built-in functions have none.
-        return
-    try:
-        signature.bind(0, 0, 0, 0)
-    except TypeError:
-        takes = ", ".join(signature.parameters)
-        raise TypeError(f"{wanted}, but takes ({takes}). If it makes a mask, call it first.") from None
 
 
 def _same_range(starts: jax.Array, ends: jax.Array) -> Mask:

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from typing import Any
+from typing import Any, Unpack
 
 import jax
 import jax.numpy as jnp
@@ -10,31 +10,17 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from jaxflash._api.checks import arguments, pages
-from jaxflash._api.checks.arguments import (
-    DTYPES,
-    Integers,
-    as_array,
-    check_cache_descales,
-    count,
-    dtype_of,
-    flag,
-)
+from jaxflash._api.checks.arguments import Integers, as_array, count, dtype_of, flag, take
 from jaxflash._api.checks.lengths import check_any_in_use, check_on_host, check_values, debugging
 from jaxflash._base.indices import to_int32
-from jaxflash._core.kv_append import (
-    AppendSpec,
-    Places,
-    Rotary,
-    Tokens,
-    append,
-    capacity,
-    locate,
-    nothing_to_write,
-)
+from jaxflash._core import kv_append
+from jaxflash._core.keywords import AppendOptions, with_keywords
+from jaxflash._core.kv_append import AppendSpec, Places, Rotary, Tokens
 from jaxflash._core.paging import Paging
 from jaxflash._core.spec import Extras
 
 
+@with_keywords
 def append_kv(
     k: ArrayLike,
     v: ArrayLike | None,
@@ -42,18 +28,7 @@ def append_kv(
     v_pages: ArrayLike | None,
     page_table: Integers | None = None,
     kv_lengths: Integers | None = None,
-    *,
-    cu_seqlens_q: Integers | None = None,
-    kv_starts: Integers | None = None,
-    slots: Integers | None = None,
-    q: ArrayLike | None = None,
-    rotary_cos: ArrayLike | None = None,
-    rotary_sin: ArrayLike | None = None,
-    rotary_interleaved: bool = False,
-    rotary_first_column: int = 0,
-    positions: Integers | None = None,
-    k_descale: ArrayLike | None = None,
-    v_descale: ArrayLike | None = None,
+    **options: Unpack[AppendOptions[ArrayLike]],
 ) -> Any:
     """Returns the cache with new tokens in it. Under a `jit` that donates the cache, nothing is copied.
 
@@ -66,10 +41,7 @@ def append_kv(
             or float32.
         v: the same with `v_dim`. None for a latent cache, whose keys hold the values.
         k_pages: `[pages, page_size, kv_heads, dim]`, in one of those dtypes or float8_e4m3fn.
-        v_pages: `[pages, page_size, kv_heads, v_dim]`. If None, `k_pages` is either keys and values stacked
-            as `[2, pages, page_size, kv_heads, dim]`, or a latent cache.
-        page_table: `[sequences, pages]`, each sequence's pages in order. Where one page holds a whole
-            sequence it may be `[sequences]`, or None to give sequence `s` page `s`.
+        v_pages, page_table: as in `paged_attention`.
         kv_lengths: `[sequences]`. How many keys each has, the new ones included. 0 skips a sequence.
         cu_seqlens_q: `[sequences + 1]`. Sequence `s` has the packed tokens from `cu_seqlens_q[s]` up to
             `cu_seqlens_q[s + 1]`. Tokens of no sequence are skipped.
@@ -93,64 +65,32 @@ def append_kv(
         `(k_pages, v_pages)`, the second being None if it was given so. With `q`, the rotated queries
         follow as a third.
     """
-    layout, k_pages, v_pages, tokens = append_call(
-        k,
-        v,
-        k_pages,
-        v_pages,
-        page_table=page_table,
-        kv_lengths=kv_lengths,
-        cu_seqlens_q=cu_seqlens_q,
-        kv_starts=kv_starts,
-        slots=slots,
-        q=q,
-        rotary_cos=rotary_cos,
-        rotary_sin=rotary_sin,
-        rotary_interleaved=rotary_interleaved,
-        rotary_first_column=rotary_first_column,
-        positions=positions,
-        k_descale=k_descale,
-        v_descale=v_descale,
-    )
-    return append(layout, k_pages, v_pages, tokens)[: 2 if q is None else 3]
+    call = append_call(k, v, k_pages, v_pages, page_table=page_table, kv_lengths=kv_lengths, **options)
+    return kv_append.append(*call)[: 2 if options.get("q") is None else 3]
 
 
 def append_call(
-    k: Any,
-    v: Any,
-    k_pages: Any,
-    v_pages: Any,
-    *,
-    q: Any,
-    rotary_cos: Any,
-    rotary_sin: Any,
-    rotary_interleaved: Any,
-    rotary_first_column: Any,
-    k_descale: Any,
-    v_descale: Any,
-    **places: Any,
+    k: Any, v: Any, k_pages: Any, v_pages: Any, **options: Any
 ) -> tuple[AppendSpec, Any, Any, Tokens]:
     """Checks the arguments of `append_kv`."""
+    places, descales = take(options, *Places._fields), take(options, "k_descale", "v_descale")
     k, k_pages = as_array("k", k), as_array("k_pages", k_pages)
-    optional = {"v": v, "v_pages": v_pages, "q": q}
+    optional = {"v": v, "v_pages": v_pages, "q": options.get("q")}
     v, v_pages, q = (None if x is None else as_array(name, x) for name, x in optional.items())
     paging = pages.check_layout(k_pages, v_pages)
     _check_tokens(k, v, q, k_pages, v_pages, paging)
-    cos, sin, rotary = _check_rotary(
-        rotary_cos, rotary_sin, rotary_interleaved, rotary_first_column, k.shape[-1]
-    )
+    cos, sin, rotary = _check_rotary(options, k.shape[-1])
     if cos is None and (q is not None or places["positions"] is not None):
         raise ValueError(
             "q and positions serve only rotary embedding, which needs rotary_cos and rotary_sin."
         )
     if cos is not None and places["slots"] is not None and places["positions"] is None:
         raise ValueError("Rotary embedding with slots needs positions, since no lengths tell them.")
-    if v is None and v_descale is not None:
+    if v is None and descales.pop("v_descale") is not None:
         raise ValueError("A latent cache has no values of its own to scale. Pass k_descale alone.")
     checked, sequences = _check_places(Places(**places), k.shape[:-2], paging)
     checked = _check_values(checked, k.shape[:-2], paging, None if cos is None else cos.shape[0])
-    descales = {"k_descale": k_descale} | ({} if v is None else {"v_descale": v_descale})
-    descales = check_cache_descales(k_pages, descales, (sequences, k.shape[-2]))
+    descales = arguments.check_cache_descales(k_pages, descales, (sequences, k.shape[-2]))
     tokens = Tokens(k, v, q, cos, sin, descales.get("k_descale"), descales.get("v_descale"), checked)
     return AppendSpec(paging, dtype_of(k_pages), rotary), k_pages, v_pages, tokens
 
@@ -166,19 +106,16 @@ def _check_tokens(k: Any, v: Any, q: Any, k_pages: Any, v_pages: Any, paging: Pa
         )
     kv_heads, dim = k_pages.shape[-2:]
     heads = q.shape[-2] if q is not None and q.ndim == k.ndim else kv_heads
-    for name, x, tail in (
-        ("k", k, (kv_heads, dim)),
-        ("v", v, (kv_heads, paging.v_dim)),
-        ("q", q, (heads, dim)),
-    ):
-        if x is not None and dtype_of(x) not in DTYPES:
-            raise TypeError(f"{name} has dtype {x.dtype}. Cast it to bfloat16, float16 or float32.")
+    tails = (kv_heads, dim), (kv_heads, paging.v_dim), (heads, dim)
+    for name, x, tail in zip("kvq", (k, v, q), tails, strict=True):
+        if x is not None:
+            arguments.check_dtype(name, x, fp8=False)
         if x is not None and x.shape != (shape := (*k.shape[:-2], *tail)):
             raise ValueError(f"{name} has shape {x.shape}, but k's tokens and the cache call for {shape}.")
 
 
 def _check_places(places: Places, shape: tuple[int, ...], paging: Paging) -> tuple[Places, int]:
-    """`shape` is that of the new tokens. Also returns the number of sequences."""
+    """Checks what places new tokens of this `shape` in the cache, and counts the sequences."""
     table, lengths, offsets, starts, slots, positions = places
     if slots is None and lengths is None:
         raise ValueError("append_kv needs kv_lengths or slots to tell where the new tokens go.")
@@ -204,7 +141,7 @@ def _check_places(places: Places, shape: tuple[int, ...], paging: Paging) -> tup
 def _check_values(places: Places, shape: tuple[int, ...], paging: Paging, angles: int | None) -> Places:
     """Checks what the host knows, and under `debug_checks` the rest. Narrows the former to int32."""
     lengths = {name: getattr(places, name) for name in ("cu_seqlens_q", "kv_lengths", "kv_starts")}
-    check_values(Extras(**lengths), math.prod(shape), capacity(places.page_table, paging))
+    check_values(Extras(**lengths), math.prod(shape), kv_append.capacity(places.page_table, paging))
     check = functools.partial(_check_targets, shape, paging, angles)
     check(places)
     if debugging.value and any(isinstance(x, jax.Array) for x in places):
@@ -213,7 +150,7 @@ def _check_values(places: Places, shape: tuple[int, ...], paging: Paging, angles
 
 
 def _check_targets(shape: tuple[int, ...], paging: Paging, angles: int | None, places: Places) -> None:
-    """Leaves out the tokens that are known to be skipped."""
+    """Checks the slot and the RoPE position of each token that is not known to be skipped."""
 
     def known(*members: Any) -> bool:
         return all(x is None or isinstance(x, np.ndarray) for x in members)
@@ -223,14 +160,14 @@ def _check_targets(shape: tuple[int, ...], paging: Paging, angles: int | None, p
             raise ValueError(f"{what} {x[bad[0]]}, but must lie from 0 to {limit - 1}, the last {meaning}.")
 
     table, lengths, offsets, starts, slots, positions = places
-    if nothing_to_write(places, shape):
+    if kv_append.nothing_to_write(places, shape):
         return
     if lengths is not None and known(lengths, offsets):
         _check_counted(lengths, shape[-1] if offsets is None else np.diff(offsets))
     if not known(lengths, offsets, starts, slots):
         _check_any_target(paging, angles, places)
         return
-    sequence, index, live, position = locate(np, places._replace(positions=None), shape)
+    sequence, index, live, position = kv_append.locate(np, places._replace(positions=None), shape)
     if slots is not None:
         below(paging.pages * paging.page_size, slots.ravel()[live], "slots holds", "slot of the cache")
         _check_distinct("slots", index[live], paging)
@@ -264,7 +201,7 @@ def _check_distinct(name: str, slots: np.ndarray, paging: Paging) -> None:
 
 
 def _check_any_target(paging: Paging, angles: int | None, places: Places) -> None:
-    """What the host can tell if only the device knows which tokens are skipped."""
+    """Checks the range of pages, slots and positions, if only the device knows which tokens are skipped."""
     if isinstance(places.page_table, np.ndarray):
         check_any_in_use("page_table", places.page_table, paging.pages, "page of the cache")
     if isinstance(places.slots, np.ndarray):
@@ -275,9 +212,15 @@ def _check_any_target(paging: Paging, angles: int | None, places: Places) -> Non
         check_any_in_use("positions", places.positions, angles, "row of rotary_cos")
 
 
-def _check_rotary(cos: Any, sin: Any, interleaved: Any, first: Any, dim: int) -> tuple[Any, Any, Rotary]:
-    """The tables, which may both be None, and how they apply to a head of `dim` columns."""
-    rotary = Rotary(flag("rotary_interleaved", interleaved), count("rotary_first_column", first, 0))
+def _check_rotary(options: dict[str, Any], dim: int) -> tuple[Any, Any, Rotary]:
+    """RoPE's cos and sin, which may both be None, and how they apply to a head of `dim` columns."""
+    cos, sin, first = (
+        options.get("rotary_cos"),
+        options.get("rotary_sin"),
+        options.get("rotary_first_column", 0),
+    )
+    interleaved = flag("rotary_interleaved", options.get("rotary_interleaved", False))
+    rotary = Rotary(interleaved, count("rotary_first_column", first, 0))
     if cos is None and sin is None:
         return None, None, rotary
     if cos is None or sin is None:

@@ -6,9 +6,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxflash._api.attention import dense_call
+from jaxflash._api.attention import dense_call, packed_call
 from jaxflash._api.paged import paged_call
-from jaxflash._api.varlen import packed_call
 from jaxflash._core.spec import Backend
 from jaxflash._kernels import backends, devices
 from jaxflash._transforms.jit import Call, arrange, arrange_paged

@@ -1,20 +1,21 @@
 """Makes the inputs of attention in fp8, and their descales."""
 
 import functools
+import math
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.sharding import PartitionSpec
 from jax.typing import ArrayLike
 
-from jaxflash._api.attention import dense_call
+from jaxflash._api.attention import dense_call, packed_call
 from jaxflash._api.checks import arguments
 from jaxflash._api.checks.arguments import FP8, Integers
-from jaxflash._api.rotation import hadamard_matrix
-from jaxflash._api.varlen import packed_call
 from jaxflash._base.indices import to_int32
-from jaxflash._core.spec import DESCALES
+from jaxflash._core.spec import DESCALES, Array
 
 LARGEST = float(jnp.finfo(FP8).max)
 LEAST_DESCALE = float(jnp.finfo(jnp.float32).tiny)  # A smaller one may be flushed to 0.
@@ -23,10 +24,10 @@ LEAST_DESCALE = float(jnp.finfo(jnp.float32).tiny)  # A smaller one may be flush
 class Side(NamedTuple):
     """What tells the sequences of q, or of k and v, from each other and from padding. None means absent."""
 
-    offsets: Any
-    starts: Any
-    lengths: Any
-    segment_ids: Any
+    offsets: Array  # [sequences + 1]
+    starts: Array  # [*batch] or [sequences]
+    lengths: Array  # Likewise.
+    segment_ids: Array  # [*batch, rows]
 
 
 def quantize_fp8(
@@ -48,15 +49,9 @@ def quantize_fp8(
     that is not finite has no part either, and becomes NaN. A head of zeros has a descale of 1.
 
     Args:
-        q: in bfloat16, float16 or float32, shaped as for `attention`, or with `cu_seqlens_q` as for
-            `varlen_attention`.
-        k: likewise.
-        v: likewise.
-        cu_seqlens_q: `[sequences + 1]`, where each packed sequence's queries start, and the last one's end.
-        cu_seqlens_k: the same for the keys. By default it is `cu_seqlens_q`.
-        q_lengths: `[*batch]`. In a dense batch, a sequence's queries from this index on are padding.
-        kv_lengths: one integer a sequence. Its keys from this index on are padding.
-        kv_starts: one integer a sequence. Its keys before this index are padding.
+        q, k, v: in bfloat16, float16 or float32, shaped as for `attention` or `varlen_attention`.
+        cu_seqlens_q, cu_seqlens_k: for packed sequences, as in `varlen_attention`.
+        q_lengths, kv_lengths, kv_starts: as in `attention`. Packed sequences have no `q_lengths`.
         segment_ids: as in `attention`. A negative id is padding, and a row's segments share its descales.
         hadamard: whether to turn q and k by one orthogonal matrix first. That keeps `q·k`, and spreads an
             outlier over the head's columns. The matrix depends only on the head dim.
@@ -65,17 +60,8 @@ def quantize_fp8(
         q, k and v in float8_e4m3fn, and a dict of `q_descale`, `k_descale` and `v_descale` to pass on
         with `**`. Each is `[*batch, kv_heads]` or `[sequences, kv_heads]`, in float32.
     """
-    tensors, sides = quantize_call(
-        q,
-        k,
-        v,
-        cu_seqlens_q,
-        cu_seqlens_k,
-        q_lengths=q_lengths,
-        kv_lengths=kv_lengths,
-        kv_starts=kv_starts,
-        segment_ids=segment_ids,
-    )
+    padding = dict(q_lengths=q_lengths, kv_lengths=kv_lengths, kv_starts=kv_starts, segment_ids=segment_ids)
+    tensors, sides = quantize_call(q, k, v, cu_seqlens_q, cu_seqlens_k, **padding)
     return _sharded(*tensors, *sides, arguments.flag("hadamard", hadamard))
 
 
@@ -102,7 +88,7 @@ def quantize_call(
 @functools.partial(jax.jit, static_argnums=5)
 def _sharded(q: Any, k: Any, v: Any, queries: Side, keys: Side, hadamard: bool) -> Any:
     """Explicit mesh axes have no rule for the maxima, so XLA partitions those. Descales follow k."""
-    run = functools.partial(_quantize_all, hadamard=hadamard)
+    run: Any = functools.partial(_quantize_all, hadamard=hadamard)
     shardings = [jax.typeof(x).sharding for x in (q, k, v)]
     if (mesh := next((x.mesh for x in shardings if x.mesh.explicit_axes), None)) is None:
         return run(q, k, v, queries, keys)
@@ -110,9 +96,8 @@ def _sharded(q: Any, k: Any, v: Any, queries: Side, keys: Side, hadamard: bool) 
     descale = PartitionSpec(*(batch if keys.offsets is None else [None]), kv_heads)
     specs = *(x.spec for x in shardings), dict.fromkeys(DESCALES, descale)
     with jax.sharding.use_abstract_mesh(mesh):
-        return jax.sharding.auto_axes(run, axes=mesh.explicit_axes, out_sharding=specs)(
-            q, k, v, queries, keys
-        )
+        run = jax.sharding.auto_axes(run, axes=mesh.explicit_axes, out_sharding=specs)
+        return run(q, k, v, queries, keys)
 
 
 def _quantize_all(q: Any, k: Any, v: Any, queries: Side, keys: Side, hadamard: bool) -> Any:
@@ -133,10 +118,10 @@ def _quantize(x: jax.Array, side: Side, kv_heads: int) -> tuple[jax.Array, jax.A
     finite = jnp.isfinite(x)
     maxima = jnp.where(finite, abs(x), 0).max((-2, -1), initial=0)
     if sequence is None:
-        row_max = maxima.max(-2, initial=0)
+        amax = maxima.max(-2, initial=0)
     else:
-        row_max = jax.ops.segment_max(maxima, sequence, len(side.offsets))
-    descale = jnp.where(row_max > 0, jnp.maximum(row_max / LARGEST, LEAST_DESCALE), 1)
+        amax = jax.ops.segment_max(maxima, sequence, len(side.offsets))
+    descale = jnp.where(amax > 0, jnp.maximum(amax / LARGEST, LEAST_DESCALE), 1)
     by_row = descale[..., None, :] if sequence is None else descale[sequence]
     scaled = (x / by_row[..., None, None]).clip(-LARGEST, LARGEST)
     rounded = jnp.where(finite, scaled, jnp.nan).astype(FP8).reshape(shape)
@@ -156,3 +141,21 @@ def _locate(side: Side, rows: int) -> tuple[jax.Array | None, jax.Array]:
         start, stop = (jnp.pad(jnp.broadcast_to(x, count), (0, 1))[sequence] for x in bounds)
     live = (start <= index) & (index < stop)
     return sequence, live if side.segment_ids is None else live & (side.segment_ids >= 0)
+
+
+def hadamard_matrix(dim: int, xp: ModuleType = np, **where: Any) -> Any:
+    """An orthogonal fp32 `[dim, dim]` with no entry above `sqrt(2 / dim)`, for FA3's incoherent processing.
+
+    No Hadamard matrix has an odd size, so the odd factor of `dim` takes Hartley's. Pseudo-random signs on
+    the rows keep a constant vector from collecting in one column. `xp` is NumPy, or PyTorch with a `device`.
+    """
+    odd = dim // (dim & -dim) if dim else 1
+    column = xp.arange(dim, **where)
+    row = column[:, None]
+    flips = (row // odd) & (column // odd)
+    for shift in (8, 4, 2, 1):  # Leaves the parity in the last bit.
+        flips = flips ^ (flips >> shift)
+    flips = flips ^ (row * row * 1597 % 4093 // 2047)  # Small, since Inductor computes it in 32 bits.
+    angles = xp.asarray(row * column % odd, dtype=xp.float32) * (2 * math.pi / odd)
+    hartley = (xp.cos(angles) + xp.sin(angles)) / math.sqrt(max(dim, 1))
+    return xp.where(flips % 2 == 0, hartley, -hartley)

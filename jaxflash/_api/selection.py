@@ -20,7 +20,7 @@ from jaxflash._core.keywords import KernelOptions, with_keywords
 from jaxflash._core.softmax import finite
 from jaxflash._core.spec import Array, Extras, Spec
 from jaxflash._transforms.autodiff import attend
-from jaxflash._transforms.jit import arrange
+from jaxflash._transforms.jit import Inputs, arrange
 from jaxflash._transforms.sharding import replicated, shard_together
 
 BLOCK_SIZES = (16, 32, 64)
@@ -86,19 +86,11 @@ def selection_attention(
 
 
 def selection_call(
-    q: Any,
-    k: Any,
-    v: Any,
-    block_indices: Any,
-    block_counts: Any,
-    cu_seqlens: Any = None,
-    *,
-    block_size: Any = 64,
-    return_lse: Any = False,
-    return_stats: Any = False,
-    **options: Any,
+    q: Any, k: Any, v: Any, block_indices: Any, block_counts: Any, cu_seqlens: Any = None, **options: Any
 ) -> tuple[Spec, Any, Any, Any, Extras, Choices]:
     """Checks the arguments of `selection_attention`."""
+    block_size = options.pop("block_size", 64)
+    with_max, with_lse = (arguments.flag(x, options.pop(x, False)) for x in ("return_stats", "return_lse"))
     q, k, v = arguments.check_tensors(q, k, v, packed=cu_seqlens is not None)
     if cu_seqlens is not None:
         cu_seqlens = arguments.offsets("cu_seqlens", cu_seqlens)
@@ -108,8 +100,7 @@ def selection_call(
             )
     if arguments.count("block_size", block_size, -selection_lists.NONE) not in BLOCK_SIZES:
         raise ValueError(f"block_size must be 16, 32 or 64, but is {block_size}.")
-    with_max = arguments.flag("return_stats", return_stats)
-    if arguments.flag("return_lse", return_lse) and with_max:
+    if with_lse and with_max:
         raise ValueError("return_lse and return_stats are both set. Choose one: the lse is m + log(l).")
 
     rows = (*q.shape[:-2], k.shape[-2])
@@ -133,7 +124,7 @@ def selection_call(
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def attend_selected(spec: Spec, q: Any, k: Any, v: Any, extras: Extras, choices: Choices) -> tuple[Any, ...]:
+def attend_selected(spec: Spec, q: Array, k: Array, v: Array, extras: Extras, choices: Choices) -> Any:
     """`(out, lse)`, and with `Spec.with_max` also `m` and `l`."""
     out, lse, *row_max = attend(spec, *arrange_selected(spec, q, k, v, extras, choices))
     out = out[..., : v.shape[-1]]
@@ -144,10 +135,8 @@ def attend_selected(spec: Spec, q: Any, k: Any, v: Any, extras: Extras, choices:
     return out, lse, m[..., None], row_sum[..., None]
 
 
-def arrange_selected(
-    spec: Spec, q: Any, k: Any, v: Any, extras: Extras, choices: Choices
-) -> tuple[Any, Any, Any, Extras]:
-    """The operands of a step."""
+def arrange_selected(spec: Spec, q: Array, k: Array, v: Array, extras: Extras, choices: Choices) -> Inputs:
+    """The operands of a step, with each query's blocks in `Extras.selected`."""
     indices, counts, offsets = jax.tree.map(to_int32, choices)
     if offsets is not None:
         offsets = selection_lists.tidy(replicated(offsets), len(q))

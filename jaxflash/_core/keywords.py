@@ -1,6 +1,6 @@
 """The keywords that public functions share, as `**options: Unpack[...]`. `jaxflash.attention` documents them.
 
-`Array` and `Dtype` stand for JAX's types, or for PyTorch's. A bool is False by default, a float 0.0, and any
+`Array` and `Dtype` stand for JAX's types, or for PyTorch's. By default a bool is False, a number 0, and any
 other keyword None.
 """
 
@@ -60,6 +60,20 @@ class DenseOptions[Array, Dtype](PackedOptions[Array, Dtype], total=False):
     bias: Array | None
 
 
+class AppendOptions[Array](TypedDict, total=False):
+    cu_seqlens_q: Ints[Array] | None
+    kv_starts: Ints[Array] | None
+    slots: Ints[Array] | None
+    q: Array | None
+    rotary_cos: Array | None
+    rotary_sin: Array | None
+    rotary_interleaved: bool
+    rotary_first_column: int
+    positions: Ints[Array] | None
+    k_descale: Reals[Array] | None
+    v_descale: Reals[Array] | None
+
+
 def with_keywords[F: Callable[..., Any]](function: F, without: Collection[str] = ()) -> F:
     """Spells out `**options: Unpack[...]` for `help()` and `inspect`, and refuses any other keyword."""
     signature = inspect.signature(function)
@@ -67,7 +81,7 @@ def with_keywords[F: Callable[..., Any]](function: F, without: Collection[str] =
     (typed,) = typing.get_args(options.annotation)
     for name, kind in (typing.get_origin(typed) or typed).__annotations__.items():
         if name not in without:
-            default = False if kind is bool else 0.0 if kind is float else None
+            default = kind() if kind in (bool, int, float) else None
             parameters.append(inspect.Parameter(name, options.KEYWORD_ONLY, default=default, annotation=kind))
     known, title = frozenset(x.name for x in parameters), function.__name__
 

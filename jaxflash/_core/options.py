@@ -141,29 +141,17 @@ def options_on(spec: Any, extras: tuple[Any, ...]) -> list[Option]:
 
 
 class Traits(NamedTuple):
-    """What kernels need to know of the options that are on. They ask this, and never for an option by name.
+    """The properties of the options that are on. Kernels ask for these, never for an option by name."""
 
-    Attributes:
-        needs_scores_in_backward: `Scores.to_qk` reads the scores, so hidden ones must be -inf by then.
-        takes_registers: a consumer has none to spare for its producer.
-        rows_of_ds_sum_to_zero: the gradient of `Q K^T` sums to 0 over a row's keys.
-        rises_toward_diagonal: scores are expected to grow as keys near the query's position.
-        rises_anywhere: any block of keys may hold scores far above those of the others.
-        may_make_nan: the score of a padded query or key may become NaN.
-        wants_row_gradient: the backward is to give `Gradients.d_slopes`.
-        wants_delta: likewise `Gradients.delta`.
-        wants_d_bias: likewise `Gradients.d_bias`.
-    """
-
-    needs_scores_in_backward: bool
-    takes_registers: bool
-    rows_of_ds_sum_to_zero: bool
-    rises_toward_diagonal: bool
-    rises_anywhere: bool
-    may_make_nan: bool
-    wants_row_gradient: bool
-    wants_delta: bool
-    wants_d_bias: bool
+    needs_scores_in_backward: bool  # `Scores.to_qk` reads the scores, so hidden ones must be -inf by then.
+    takes_registers: bool  # A consumer has none to spare for its producer.
+    rows_of_ds_sum_to_zero: bool  # The gradient of `Q K^T` sums to 0 over a row's keys.
+    rises_toward_diagonal: bool  # Scores are expected to grow as keys near the query's position.
+    rises_anywhere: bool  # Any block of keys may hold scores far above those of the others.
+    may_make_nan: bool  # The score of a padded query or key may become NaN.
+    wants_row_gradient: bool  # The backward is to give `Gradients.d_slopes`,
+    wants_delta: bool  # `Gradients.delta`,
+    wants_d_bias: bool  # or `Gradients.d_bias`.
 
 
 def traits(spec: Any, extras: tuple[Any, ...]) -> Traits:

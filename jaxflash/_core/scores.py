@@ -18,7 +18,7 @@ from jax import lax
 from jaxflash._base.broadcast import entry_of
 from jaxflash._base.indices import Index
 from jaxflash._core import dropout, softmax
-from jaxflash._core.options import OPTIONS, options_on, traits
+from jaxflash._core.options import OPTIONS, options_on
 from jaxflash._core.seqlens import Sequence, entry, read_scale
 from jaxflash._core.spec import Extras, Spec
 from jaxflash._score_ir.derivatives import ONE, derivative, reads_of
@@ -223,11 +223,6 @@ class Scorer:
             lax.broadcast_in_dim(per_query, shape, [int(self.transposed)]),
             lax.broadcast_in_dim(per_key, shape, [int(not self.transposed)]),
         )
-
-
-def is_linear(spec: Spec) -> bool:
-    """Whether `Scores.to_qk` needs no more of the scores than where they lie."""
-    return not traits(spec, Extras()).needs_scores_in_backward
 
 
 def _chain_rule(function: OnTile | None, variable: Node, d_result: jax.Array) -> jax.Array:

@@ -44,52 +44,29 @@ def _with_arrays(extras: Any) -> Any:
 @dataclasses.dataclass(frozen=True, kw_only=True)
 @_with_numbers
 class Spec:
-    """The static options. With the operands' shapes, it is the only key of a compiled kernel.
-
-    Attributes:
-        out_dtype: the dtype of the output.
-        scale: the factor on `q·k`, or None when `Extras.scale` holds it.
-        causal: whether keys after a query's position are hidden.
-        window_left: how far back a query sees, or None when that is open or in `Extras`.
-        window_right: the same, looking ahead.
-        softcap: the bound that a tanh puts on the scaled scores, if any.
-        mask_function: the graph of a `mask` that is a function.
-        score_function: the graph of `score_mod`.
-        dropout_rate: the share of the weights that are dropped.
-        deterministic: whether the gradients must have the same bits on every run.
-        tf32: whether fp32 inputs may be multiplied in TF32.
-        learned: the members of `Extras` whose gradients the backward is to serve, and the numbers of
-            such `score_arrays`.
-        partial_keys: whether the backward's output and lse may be over more keys than it is given.
-        paging: how the cache is laid out, in a paged call.
-        block_size: how many keys a block has, in a call with `Extras.selected`.
-        with_max: whether such a call's forward also gives each row's largest score.
-        num_splits: the split-KV count of every sequence, if the caller has said.
-        batch_invariant: whether that number may depend on nothing but the sequence itself.
-        sm_margin: how many SMs to leave free.
-        backend: the kernel set that the caller named, if any.
-    """
+    """The static options. With the operands' shapes, it is the only key of a compiled kernel."""
 
     out_dtype: np.dtype
-    scale: float | None
+    scale: float | None  # The factor on `q·k`, or None when `Extras.scale` holds it.
     causal: bool = False
-    window_left: int | None = None
-    window_right: int | None = None
+    window_left: int | None = None  # How far back a query sees, or None when that is open or in `Extras`.
+    window_right: int | None = None  # The same, looking ahead.
     softcap: float | None = None
-    mask_function: Node | None = None
-    score_function: Node | None = None
+    mask_function: Node | None = None  # The graph of a `mask` that is a function.
+    score_function: Node | None = None  # The graph of `score_mod`.
     dropout_rate: float = 0.0
-    deterministic: bool = False
-    tf32: bool = False
+    deterministic: bool = False  # Whether the gradients must have the same bits on every run.
+    tf32: bool = False  # Whether fp32 inputs may be multiplied in TF32.
+    # The members of `Extras` whose gradients are wanted, and the numbers of such `score_arrays`.
     learned: frozenset[str | int] = frozenset()
-    partial_keys: bool = False
-    paging: Paging | None = None
-    block_size: int | None = None
-    with_max: bool = False
-    num_splits: int | None = None
-    batch_invariant: bool = False
-    sm_margin: int = 0
-    backend: Backend | None = None
+    partial_keys: bool = False  # Whether the backward's output and lse may be over more keys than it gets.
+    paging: Paging | None = None  # How the cache is laid out, in a paged call.
+    block_size: int | None = None  # How many keys a block has, in a call with `Extras.selected`.
+    with_max: bool = False  # Whether such a call's forward also gives each row's largest score.
+    num_splits: int | None = None  # The split-KV count of every sequence, if the caller has said.
+    batch_invariant: bool = False  # Whether that count may depend on nothing but the sequence itself.
+    sm_margin: int = 0  # How many SMs to leave free.
+    backend: Backend | None = None  # The kernel set that the caller named, if any.
 
     @property
     def raw_dq(self) -> bool:
@@ -213,19 +190,12 @@ class Saved(NamedTuple):
 
 
 class Gradients(NamedTuple):
-    """What a backward step gives. The last four are None unless `Spec.learned` asks for them.
-
-    Attributes:
-        delta: each row's `dO·O - d_lse`, undefined where the lse is -inf.
-        d_slopes: each row's part of the gradient of one per-head option, such as the ALiBi slope.
-        d_bias: in the shape and dtype of the bias.
-        d_arrays: likewise, for each of `Spec.learned_arrays`.
-    """
+    """What a backward step gives. The last four are None unless `Spec.learned` asks for them."""
 
     dq: Annotated[Array, "q", "heads", "dim"]
     dk: Annotated[Array, "kv", "kv_heads", "dim"]
     dv: Annotated[Array, "kv", "kv_heads", "dim"]
-    delta: Annotated[Float32, "q", "heads"] = None
-    d_slopes: Annotated[Float32, "q", "heads"] = None
-    d_bias: Annotated[PerScore, "heads", "q", "kv"] = None
-    d_arrays: Annotated[ClosedOver, "entries"] = None
+    delta: Annotated[Float32, "q", "heads"] = None  # `dO·O - d_lse`, undefined where the lse is -inf.
+    d_slopes: Annotated[Float32, "q", "heads"] = None  # Each row's part of one per-head option's gradient.
+    d_bias: Annotated[PerScore, "heads", "q", "kv"] = None  # In the shape and dtype of the bias.
+    d_arrays: Annotated[ClosedOver, "entries"] = None  # Likewise, for each of `Spec.learned_arrays`.

@@ -1,6 +1,6 @@
 """The oracle: attention by its definition, with the whole score matrix in memory.
 
-It shares nothing with the kernels or the argument checks but the dropout bits. Both matrix products
+It shares nothing with the kernels but the dropout bits and the names of the keywords. Both matrix products
 are rounded to the dtype of the inputs, so pass float32 or float64 inputs to get a ground truth.
 In fp8 only the weights are rounded, as in FlashAttention-3, and descales serve inputs of any dtype.
 `deterministic`, `precision` and `backend` have no effect.
@@ -8,105 +8,70 @@ In fp8 only the weights are rounded, as in FlashAttention-3, and descales serve 
 
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Unpack
 
 import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxflash._core import dropout
+from jaxflash._core.keywords import DenseOptions, PackedOptions, with_keywords
 
 _FP8 = jnp.float8_e4m3fn
 
 
-class _Scores(NamedTuple):
-    """What becomes of `q·k`. The arrays broadcast to `[*batch, heads, queries, keys]`."""
+class _Layout(NamedTuple):
+    """Where the scores of a dense or a packed call lie. Arrays broadcast to `[*batch, heads, q, kv]`."""
 
-    scale: Any
-    softcap: float | None
-    added: list[Any]
-    score_mod: Callable[..., Any] | None
-    indices: list[jax.Array]  # What a user's function gets: batch, head, q and kv.
+    sequences: jax.Array  # `[*batch]` or `[sequences]`: their numbers.
+    by_query: Callable[[jax.Array], jax.Array]  # From `[*sequences, heads]` to `[*batch, heads, q, 1]`.
+    position: jax.Array  # The query's, in its sequence.
+    key: jax.Array
+    q_exists: jax.Array  # [*batch, q]
+    kv_exists: jax.Array  # [*batch, kv]
     visible: jax.Array
-    sinks: Any
-    kept: jax.Array | None
-    dropout_rate: float
-    descales: list[Any]  # Those of q, k and v, for each query: `[*batch, heads, queries, 1]`.
 
 
+@with_keywords
 def reference(
     q: ArrayLike,
     k: ArrayLike,
     v: ArrayLike,
     *,
-    q_lengths: Any = None,
-    kv_lengths: Any = None,
-    kv_starts: Any = None,
-    q_offset: Any = None,
-    segment_ids: Any = None,
-    bias: ArrayLike | None = None,
-    causal: bool = False,
-    window: Any = None,
-    scale: ArrayLike | None = None,
-    softcap: float | None = None,
-    alibi_slopes: ArrayLike | None = None,
-    sinks: ArrayLike | None = None,
     mask: ArrayLike | Callable[..., Any] | None = None,
     score_mod: Callable[..., Any] | None = None,
-    dropout_rate: float = 0.0,
-    dropout_key: Any = None,
-    batch_ids: Any = None,
-    head_ids: Any = None,
-    q_descale: ArrayLike | None = None,
-    k_descale: ArrayLike | None = None,
-    v_descale: ArrayLike | None = None,
-    deterministic: bool = False,
-    precision: Any = None,
-    out_dtype: DTypeLike | None = None,
     return_lse: bool = False,
-    backend: str | None = None,
+    **options: Unpack[DenseOptions[ArrayLike, DTypeLike]],
 ) -> Any:
     """What `attention` computes, in plain `jax.numpy` and quadratic memory."""
     q, k, v = jnp.asarray(q), jnp.asarray(k), jnp.asarray(v)
     queries, keys = q.shape[-3], k.shape[-3]
     i, j = jnp.arange(queries), jnp.arange(keys)
     sequence = jnp.arange(math.prod(q.shape[:-3])).reshape(q.shape[:-3])
-    if q_offset is None:
-        q_offset = getattr(mask, "q_offset", None)
+    given: dict[str, Any] = {"q_offset": getattr(mask, "q_offset", None)}
+    given |= {name: x for name, x in options.items() if x is not None}
 
-    def per_sequence(x: Any, default: int) -> jax.Array:
-        return jnp.asarray(default if x is None else x)[..., None]
+    def per_sequence(name: str, default: int) -> jax.Array:
+        return jnp.asarray(default if given.get(name) is None else given[name])[..., None]
 
-    q_exists = i < per_sequence(q_lengths, queries)
-    kv_exists = (per_sequence(kv_starts, 0) <= j) & (j < per_sequence(kv_lengths, keys))
-    position = (i + per_sequence(q_offset, keys - queries))[..., None, :, None]
-    visible = _in_reach(j - position, causal, window)
-    if segment_ids is not None:
+    q_exists = i < per_sequence("q_lengths", queries)
+    kv_exists = (per_sequence("kv_starts", 0) <= j) & (j < per_sequence("kv_lengths", keys))
+    position, visible = (i + per_sequence("q_offset", keys - queries))[..., None, :, None], jnp.bool(True)
+    if (segment_ids := given.get("segment_ids")) is not None:
         paired = isinstance(segment_ids, tuple) and len(segment_ids) == 2 and not jnp.isscalar(segment_ids[0])
         q_ids, kv_ids = map(jnp.asarray, segment_ids if paired else (segment_ids, segment_ids))
         q_exists, kv_exists = q_exists & (q_ids >= 0), kv_exists & (kv_ids >= 0)
         visible &= q_ids[..., None, :, None] == kv_ids[..., None, None, :]
-    indices = _indices(sequence[..., None, None, None], q, position, j)
-    if mask is not None:
-        visible &= jnp.vectorize(mask)(*indices) if callable(mask) else jnp.asarray(mask)
-        if not callable(mask) and jnp.shape(jnp.asarray(mask))[-2:-1] in ((), (1,)):  # It marks padding.
+    if mask is not None and not callable(mask):
+        visible &= jnp.asarray(mask)
+        if jnp.shape(jnp.asarray(mask))[-2:-1] in ((), (1,)):  # It marks padding.
             kv_exists &= jnp.array(mask, ndmin=3).any((-3, -2))
-
-    added, kept = [] if bias is None else [jnp.asarray(bias)], None
-    if alibi_slopes is not None:
-        added.append(-_wide(alibi_slopes, q)[..., None, None] * abs(j - position))
-    if dropout_rate:
-        dropout_key = dropout.for_this_shard(dropout_key, (q, k, v, added), batch_ids, head_ids)
-        ids = sequence if batch_ids is None else jnp.asarray(batch_ids)
-        kept = dropout.mask(
-            dropout_key, dropout_rate, ids[..., None, None, None], _heads(head_ids, q), position, j
-        )
-    descales = [_by_head(x, q, k, q.shape[:-3])[..., None, None] for x in (q_descale, k_descale, v_descale)]
-    scores = _Scores(scale, softcap, added, score_mod, indices, visible, sinks, kept, dropout_rate, descales)
-    out, lse = _attend(q, k, v, q_exists, kv_exists, scores, out_dtype)
+    layout = _Layout(sequence, lambda x: x[..., None, None], position, j, q_exists, kv_exists, visible)
+    out, lse = _attend(q, k, v, layout, mask if callable(mask) else None, score_mod, given)
     return (out, lse) if return_lse else out
 
 
+@with_keywords
 def varlen_reference(
     q: ArrayLike,
     k: ArrayLike,
@@ -114,28 +79,10 @@ def varlen_reference(
     cu_seqlens_q: Any,
     cu_seqlens_k: Any = None,
     *,
-    kv_lengths: Any = None,
-    kv_starts: Any = None,
-    causal: bool = False,
-    window: Any = None,
-    scale: ArrayLike | None = None,
-    softcap: float | None = None,
-    alibi_slopes: ArrayLike | None = None,
-    sinks: ArrayLike | None = None,
     mask: Callable[..., Any] | None = None,
     score_mod: Callable[..., Any] | None = None,
-    dropout_rate: float = 0.0,
-    dropout_key: Any = None,
-    batch_ids: Any = None,
-    head_ids: Any = None,
-    q_descale: ArrayLike | None = None,
-    k_descale: ArrayLike | None = None,
-    v_descale: ArrayLike | None = None,
-    deterministic: bool = False,
-    precision: Any = None,
-    out_dtype: DTypeLike | None = None,
     return_lse: bool = False,
-    backend: str | None = None,
+    **options: Unpack[PackedOptions[ArrayLike, DTypeLike]],
 ) -> Any:
     """What `varlen_attention` computes, as one score matrix over all tokens.
 
@@ -147,9 +94,9 @@ def varlen_reference(
     i, j = jnp.arange(q.shape[0])[:, None], jnp.arange(k.shape[0])[:, None]
 
     key_begin, key_end = cu_k[:-1], cu_k[1:]
-    if kv_lengths is not None:
+    if (kv_lengths := options.get("kv_lengths")) is not None:
         key_end = key_begin + jnp.clip(jnp.asarray(kv_lengths), 0, key_end - key_begin)
-    if kv_starts is not None:
+    if (kv_starts := options.get("kv_starts")) is not None:
         key_begin = key_begin + jnp.clip(jnp.asarray(kv_starts), 0, key_end - key_begin)
     q_member = (cu_q[:-1] <= i) & (i < cu_q[1:])  # [q_tokens, sequences]
     kv_member = (key_begin <= j) & (j < key_end)  # [kv_tokens, sequences]
@@ -158,31 +105,15 @@ def varlen_reference(
         return jnp.where(member, x, 0).sum(axis=1, keepdims=True)
 
     def for_each_query(x: jax.Array) -> jax.Array:
-        """From `[sequences, heads]` to `[heads, queries, 1]`."""
+        x = jnp.broadcast_to(x, (len(ids), q.shape[1]))
         return jnp.where(q_member, x.T[:, None], 0).sum(-1, keepdims=True)
 
     ids = jnp.arange(len(cu_q) - 1)
     position = i + of_own_sequence(q_member, key_end - cu_q[1:])  # As a row of k.
     visible = of_own_sequence(q_member, ids) == of_own_sequence(kv_member, ids).T
-    visible &= _in_reach(j.T - position, causal, window)
-    first = of_own_sequence(q_member, cu_k[:-1])
-    indices = _indices(of_own_sequence(q_member, ids), q, position - first, j.T - first)
-    if mask is not None:
-        visible &= jnp.vectorize(mask)(*indices)
-
-    added, kept = [], None
-    if alibi_slopes is not None:
-        slopes = jnp.broadcast_to(_wide(alibi_slopes, q), (len(ids), q.shape[1]))
-        added.append(-for_each_query(slopes) * abs(j.T - position))
-    if dropout_rate:
-        dropout_key = dropout.for_this_shard(dropout_key, (q, k, v, added), batch_ids, head_ids)
-        sequence = of_own_sequence(q_member, ids if batch_ids is None else jnp.asarray(batch_ids))
-        kept = dropout.mask(
-            dropout_key, dropout_rate, sequence, _heads(head_ids, q), position - first, j.T - first
-        )
-    descales = [for_each_query(_by_head(x, q, k, ids.shape)) for x in (q_descale, k_descale, v_descale)]
-    scores = _Scores(scale, softcap, added, score_mod, indices, visible, sinks, kept, dropout_rate, descales)
-    out, lse = _attend(q, k, v, q_member.any(axis=1), kv_member.any(axis=1), scores, out_dtype)
+    first, exist = of_own_sequence(q_member, cu_k[:-1]), (q_member.any(axis=1), kv_member.any(axis=1))
+    layout = _Layout(ids, for_each_query, position - first, j.T - first, *exist, visible)
+    out, lse = _attend(q, k, v, layout, mask, score_mod, {n: x for n, x in options.items() if x is not None})
     return (out, lse) if return_lse else out
 
 
@@ -195,17 +126,9 @@ def _wide(x: Any, q: jax.Array) -> jax.Array:
 
 
 def _by_head(descale: Any, q: jax.Array, k: jax.Array, sequences: tuple[int, ...]) -> jax.Array:
-    """As `[*sequences, heads]`."""
+    """A descale of each KV head as `[*sequences, heads]`, repeated over its GQA group."""
     descale = jnp.broadcast_to(_wide(1 if descale is None else descale, q), (*sequences, k.shape[-2]))
     return descale.repeat(q.shape[-2] // max(k.shape[-2], 1), axis=-1)
-
-
-def _heads(head_ids: Any, q: jax.Array) -> jax.Array:
-    return (jnp.arange(q.shape[-2]) if head_ids is None else jnp.asarray(head_ids))[..., None, None]
-
-
-def _indices(sequence: jax.Array, q: jax.Array, position: jax.Array, key: jax.Array) -> list[jax.Array]:
-    return [x.astype(jnp.int32) for x in (sequence, _heads(None, q), position, key)]
 
 
 def _modified(
@@ -243,51 +166,62 @@ def _in_reach(ahead: jax.Array, causal: bool, window: Any) -> jax.Array:
 
 
 def _attend(
-    q: jax.Array,
-    k: jax.Array,
-    v: jax.Array,
-    q_exists: jax.Array,  # [*batch, queries]
-    kv_exists: jax.Array,  # [*batch, keys]
-    how: _Scores,
-    out_dtype: DTypeLike | None,
+    q: jax.Array, k: jax.Array, v: jax.Array, at: _Layout, mask: Any, score_mod: Any, options: dict[str, Any]
 ) -> tuple[jax.Array, jax.Array]:
-    wide, in_fp8, (q_descale, k_descale, v_descale) = wide_dtype(q), q.dtype == _FP8, how.descales
+    """The output and the lse. `options` has the keywords that are not None."""
+    wide, in_fp8, out_dtype = wide_dtype(q), q.dtype == _FP8, options.get("out_dtype")
+    heads, ahead, q_exists = jnp.arange(q.shape[-2]), at.key - at.position, at.q_exists[..., None, :, None]
+    indices = at.by_query(at.sequences[..., None]), heads[:, None, None], at.position, at.key
+    indices = [x.astype(jnp.int32) for x in indices]
+    visible = at.visible & q_exists & at.kv_exists[..., None, None, :]
+    visible &= _in_reach(ahead, options.get("causal", False), options.get("window"))
+    if mask is not None:
+        visible &= jnp.vectorize(mask)(*indices)
+
+    added = [jnp.asarray(options["bias"])] if "bias" in options else []
+    if "alibi_slopes" in options:
+        added.append(-at.by_query(_wide(options["alibi_slopes"], q)) * abs(ahead))
+    if rate := options.get("dropout_rate"):
+        ids = options.get("batch_ids"), options.get("head_ids")
+        key = dropout.for_this_shard(options.get("dropout_key"), (q, k, v, added), *ids)
+        sequence = at.by_query(jnp.asarray(options.get("batch_ids", at.sequences))[..., None])
+        head = jnp.asarray(options.get("head_ids", heads))[..., None, None]
+        kept = dropout.mask(key, rate, sequence, head, at.position, at.key)
+    q_descale, k_descale, v_descale = (
+        at.by_query(_by_head(options.get(f"{x}_descale"), q, k, at.sequences.shape)) for x in "qkv"
+    )
+
     if in_fp8:
         q, k, v, out_dtype = _wide(q, q), _wide(k, q), _wide(v, q), out_dtype or jnp.bfloat16
-    group = q.shape[-2] // max(k.shape[-2], 1)
-    scale = max(q.shape[-1], 1) ** -0.5 if how.scale is None else how.scale
-    q = jnp.where(q_exists[..., None, None], q, 0)
-    k, v = (jnp.where(kv_exists[..., None, None], x, 0).repeat(group, axis=-2) for x in (k, v))
-    q_exists = q_exists[..., None, :, None]
-
+    group, scale = q.shape[-2] // max(k.shape[-2], 1), options.get("scale", max(q.shape[-1], 1) ** -0.5)
+    q = jnp.where(at.q_exists[..., None, None], q, 0)
+    k, v = (jnp.where(at.kv_exists[..., None, None], x, 0).repeat(group, axis=-2) for x in (k, v))
     scores = jnp.einsum("...qhd,...khd->...hqk", q, k, precision="highest").astype(wide) * _wide(scale, q)
     scores *= q_descale * k_descale
-    if how.softcap is not None:
-        scores = how.softcap * jnp.tanh(scores / how.softcap)
-    scores = sum((x.astype(wide) for x in how.added), scores)
-    visible = how.visible & q_exists & kv_exists[..., None, None, :]
-    if how.score_mod is not None:
-        scores = _modified(scores, visible, how.score_mod, how.indices)
-    scores = jnp.where(visible, scores, -jnp.inf)
-    sink = (
-        -jnp.inf if how.sinks is None else jnp.where(q_exists, _wide(how.sinks, q)[..., None, None], -jnp.inf)
-    )
+    if "softcap" in options:
+        scores = options["softcap"] * jnp.tanh(scores / options["softcap"])
+    scores = sum((x.astype(wide) for x in added), scores)
+    if score_mod is not None:
+        scores = _modified(scores, visible, score_mod, indices)
+    scores, sink = jnp.where(visible, scores, -jnp.inf), jnp.array(-jnp.inf, wide)
+    if "sinks" in options:
+        sink = jnp.where(q_exists, _wide(options["sinks"], q)[..., None, None], sink)
 
     best = scores.max(axis=-1, keepdims=True, initial=-jnp.inf)
     row_max = jax.lax.stop_gradient(jnp.maximum(best, sink))
     empty = row_max == -jnp.inf
     weights, sink = (jnp.exp(x - jnp.where(empty, 0, row_max)) for x in (scores, sink))
-    total = jnp.where(empty, 1, weights.sum(axis=-1, keepdims=True) + sink)
+    row_sum = jnp.where(empty, 1, weights.sum(axis=-1, keepdims=True) + sink)
     if in_fp8:
         top = jnp.where(best == -jnp.inf, 0, best)
         weights = _wide((jnp.exp(scores - top) * 256).astype(_FP8), q) / 256
         weights *= jnp.exp(best - jnp.where(empty, 0, row_max))
-    weights /= total
-    if how.kept is not None:
-        weights = jnp.where(how.kept, weights / ((1 - how.dropout_rate) or 1), 0)
+    weights /= row_sum
+    if rate:
+        weights = jnp.where(kept, weights / ((1 - rate) or 1), 0)
 
     weights = weights.astype(v.dtype)
     out = jnp.einsum("...hqk,...khd->...qhd", weights, v, precision="highest", preferred_element_type=wide)
     out = jnp.where((best == -jnp.inf).swapaxes(-2, -3), 0, out * v_descale.swapaxes(-2, -3))
-    lse = jnp.where(empty, -jnp.inf, row_max + jnp.log(total))
+    lse = jnp.where(empty, -jnp.inf, row_max + jnp.log(row_sum))
     return out.astype(v.dtype if out_dtype is None else out_dtype), lse[..., 0].swapaxes(-1, -2)

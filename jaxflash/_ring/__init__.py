@@ -1,4 +1,4 @@
-"""Attention over a sequence whose shards lie on the devices of one mesh axis.
+"""Ring attention (Liu et al., 2023) over a sequence whose shards lie on the devices of one mesh axis.
 
 Queries stay where they are, and each device's keys and values visit the others in turn.
 
@@ -6,7 +6,6 @@ Queries stay where they are, and each device's keys and values visit the others 
 |---|---|
 | `route.py` | on the host: which steps there are, and which kernel calls each device makes in them |
 | `steps.py` | what one device computes in one step |
-| `parcels.py` | several arrays as one, for a single transfer |
 | `order.py` | what keeps XLA to the order of the steps |
-| `travel.py` | the loops over the steps, and the transfers |
+| `loop.py` | the loops over the steps, and the transfers |
 """

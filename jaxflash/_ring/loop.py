@@ -9,11 +9,12 @@ from collections.abc import Callable, Hashable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import lax
 
 from jaxflash._base.indices import Index
 from jaxflash._core.spec import Gradients, Spec
-from jaxflash._ring import order, parcels, steps
+from jaxflash._ring import order, steps
 from jaxflash._ring.route import Leg, Route, legs
 from jaxflash._ring.steps import Keys, Pair
 from jaxflash._transforms.primitive import Operands, Step
@@ -87,7 +88,7 @@ class Ring:
 
     def send[T](self, arrays: T, hop: int) -> T:
         """Gives arrays to the device `hop` places on, and returns those from as many places back."""
-        return parcels.unpack(self.transfer(parcels.pack(arrays), hop), arrays) if hop else arrays
+        return unpack(self.transfer(pack(arrays), hop), arrays) if hop else arrays
 
     def transfer(self, parcel: jax.Array, hop: int) -> jax.Array:
         devices = self.route.devices
@@ -101,3 +102,34 @@ def _walk[T](leg: Leg, step: Callable[[Leg, Index, T], T], state: T) -> T:
     # Else the transfer of a step that is no loop may start beside that of the step before, and block.
     state = order.barrier(state) if leg.shift and (leg.onward or leg.behind) else state
     return order.repeat(leg.steps, functools.partial(step, leg), state)
+
+
+def pack(arrays: Any) -> jax.Array:
+    """Joins a pytree's arrays along their last axis, as unsigned words as wide as the narrowest of them.
+
+    They have 16 or 32 bits, and their other axes are equal. XLA keeps one transfer in flight at a time, so
+    of several it would run all but one while the kernels wait.
+    """
+    leaves = jax.tree.leaves(arrays)
+    word, columns = jnp.dtype(f"uint{min(_bits(x.dtype) for x in leaves)}"), []
+    for x in leaves:
+        whole = lax.bitcast_convert_type(x, f"uint{_bits(x.dtype)}")
+        columns += [(whole >> low).astype(word) for low in range(0, _bits(x.dtype), _bits(word))]
+    return jnp.concatenate(columns, axis=-1)
+
+
+def unpack[T](parcel: jax.Array, like: T) -> T:
+    """Undoes `pack(like)`."""
+    leaves, tree = jax.tree.flatten(like)
+    arrays, start = [], 0
+    for x in leaves:
+        whole: Any = 0
+        for low in range(0, _bits(x.dtype), _bits(parcel.dtype)):
+            whole |= parcel[..., start : start + x.shape[-1]].astype(f"uint{_bits(x.dtype)}") << low
+            start += x.shape[-1]
+        arrays.append(lax.bitcast_convert_type(whole, x.dtype))
+    return jax.tree.unflatten(tree, arrays)
+
+
+def _bits(dtype: Any) -> int:
+    return 8 * dtype.itemsize

@@ -39,7 +39,7 @@ def dispatch(step: Step, spec: Spec, operands: Operands) -> tuple[jax.Array, ...
 
 
 def flatten_batch(operands: Operands) -> Operands:
-    """Leaves one batch axis. An operand that the whole batch shares keeps size 1 there."""
+    """Merges the batch axes into one. An operand that the whole batch shares keeps size 1 there."""
     q, k, v, extras, *saved = operands
     batch = q.shape[:-3]
 
@@ -55,7 +55,8 @@ def flatten_batch(operands: Operands) -> Operands:
 
     tables = {name: jax.tree.map(table, getattr(extras, name)) for name in TABLES + CLOSED_OVER}
     extras = jax.tree.map(flatten, extras._replace(**dict.fromkeys(tables)))._replace(**tables)
-    return flatten(q), flatten(k), flatten(v), extras, *jax.tree.map(flatten, saved)
+    flat: Any = *map(flatten, (q, k, v)), extras, *jax.tree.map(flatten, saved)
+    return flat
 
 
 def result_types(step: Step, spec: Spec, operands: Operands) -> tuple[Any, ...]:

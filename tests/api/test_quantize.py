@@ -11,7 +11,7 @@ from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 import jaxflash
 from jaxflash import quantize_fp8
-from jaxflash._api.rotation import hadamard_matrix
+from jaxflash._api.quantize import hadamard_matrix
 from jaxflash._core.spec import DESCALES
 from tests.support import problems
 from tests.support.accuracy import FP8

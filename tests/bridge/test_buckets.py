@@ -11,9 +11,8 @@ import torch
 
 import jaxflash
 from jaxflash._api.append_kv import append_call
-from jaxflash._api.attention import dense_call
+from jaxflash._api.attention import dense_call, packed_call
 from jaxflash._api.paged import paged_call
-from jaxflash._api.varlen import packed_call
 from jaxflash._core.spec import Saved
 from tests.support.tensors import (
     DEVICE,

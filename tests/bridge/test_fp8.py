@@ -11,7 +11,7 @@ from torch.nn.attention.experimental._scaled_dot_product_attention_quantized imp
 )
 
 import torch_bridge
-from jaxflash._api.rotation import hadamard_matrix
+from jaxflash._api.quantize import hadamard_matrix
 from tests.api.test_quantize import EMPTY, LAYOUTS, assert_identical, assert_quantizes, uneven
 from tests.bridge.adapters import test_sdpa
 from tests.bridge.test_compile import compiled

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import jaxflash
-from jaxflash._ring import parcels
+from jaxflash._ring import loop
 from jaxflash._ring.route import Kind, Route, legs
 from jaxflash._ring.steps import turns
 
@@ -93,7 +93,7 @@ def test_a_longer_ring_has_no_longer_program():
 def test_a_parcel_keeps_every_bit(dtype):
     noise = np.random.default_rng(0).integers(0, 256, (2, 64, 3, 64), np.uint8)  # With NaN of many kinds.
     arrays = noise[0].view(dtype), None, noise[1].view(np.float32)
-    parcel = parcels.pack(arrays)
-    first, nothing, second = parcels.unpack(parcel, arrays)
+    parcel = loop.pack(arrays)
+    first, nothing, second = loop.unpack(parcel, arrays)
     assert parcel.nbytes == noise.nbytes and nothing is None
     assert np.asarray(first).tobytes() + np.asarray(second).tobytes() == noise.tobytes()

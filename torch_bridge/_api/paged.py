@@ -6,7 +6,7 @@ import torch
 from jax.lax import PrecisionLike
 
 from jaxflash._api.checks.arguments import flag
-from jaxflash._api.paged_plan import PagedPlan
+from jaxflash._api.paged import PagedPlan
 from jaxflash._core.spec import Backend
 from torch_bridge._private_torch import is_differentiated
 from torch_bridge._runtime import custom_ops, serving

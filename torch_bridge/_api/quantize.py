@@ -7,8 +7,7 @@ import numpy as np
 import torch
 
 from jaxflash._api.checks.arguments import flag
-from jaxflash._api.quantize import LARGEST, LEAST_DESCALE, Side, quantize_call
-from jaxflash._api.rotation import hadamard_matrix
+from jaxflash._api.quantize import LARGEST, LEAST_DESCALE, Side, hadamard_matrix, quantize_call
 from jaxflash._core.spec import DESCALES
 from torch_bridge._runtime.arguments import FP8, Integers, StandIns, common_device
 

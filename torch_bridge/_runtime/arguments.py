@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from jaxflash._api.checks.lengths import debugging
-from jaxflash._api.paged_plan import PagedPlan
+from jaxflash._api.paged import PagedPlan
 from jaxflash._core.spec import DESCALES, REAL
 
 type Integers = torch.Tensor | int | Sequence[Any]

@@ -10,10 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 import torch
 
-from jaxflash._api.attention import dense_call
+from jaxflash._api.attention import dense_call, packed_call
 from jaxflash._api.checks.lengths import debugging
-from jaxflash._api.paged_plan import PagedPlan
-from jaxflash._api.varlen import packed_call
+from jaxflash._api.paged import PagedPlan
 from jaxflash._core.kv_append import AppendSpec
 from jaxflash._core.spec import Spec
 from jaxflash._transforms.jit import Call

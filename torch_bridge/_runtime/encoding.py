@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from jaxflash._api.paged_plan import PagedPlan
+from jaxflash._api.paged import PagedPlan
 
 type Encoded = tuple[str, list[torch.Tensor], list[int], list[float]]
 

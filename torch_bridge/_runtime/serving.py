@@ -7,8 +7,7 @@ import jax
 import torch
 
 from jaxflash._api.append_kv import append_call
-from jaxflash._api.paged import paged_call
-from jaxflash._api.paged_plan import plan_call
+from jaxflash._api.paged import paged_call, plan_call
 from torch_bridge._runtime import transport
 from torch_bridge._runtime.arguments import common_device
 from torch_bridge._runtime.checked_calls import check_call

@@ -1,4 +1,4 @@
-"""Checks the options that dense and packed calls share, and sorts them into the static and the traced."""
+"""Checks the options that all attention calls share, and sorts them into a `Spec` and an `Extras`."""
 
 import numbers
 from typing import Any
@@ -8,17 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxflash._api.block_mask import unpack
-from jaxflash._api.checks.arguments import (
-    DTYPES,
-    FP8,
-    as_array,
-    dtype_of,
-    flag,
-    integers,
-    is_real,
-    per_sequence,
-    reals,
-)
+from jaxflash._api.checks import arguments
+from jaxflash._api.checks.arguments import DTYPES, FP8, as_array, dtype_of, flag, is_real, per_sequence, reals
 from jaxflash._api.checks.functions import trace_score
 from jaxflash._core.options import NUMBERS, PER_HEAD
 from jaxflash._core.spec import Extras, Spec
@@ -88,9 +79,8 @@ def check_number(name: str, x: Any) -> float | None:
         raise TypeError(f"{name} must be a real number, but got {x!r}.")
     if not option.within[0] <= (x := float(x)) <= option.within[1]:
         bounds = "{:g} to {:g}".format(*option.within).replace("e-0", "e-").replace("e+", "e")
-        raise ValueError(
-            f"{name} must lie from {bounds}, but is {x}.{' None turns it off.' * (option.off is None)}"
-        )
+        hint = " None turns it off." if option.off is None else ""
+        raise ValueError(f"{name} must lie from {bounds}, but is {x}.{hint}")
     return x
 
 
@@ -149,7 +139,7 @@ def _window(window: Any) -> list[Any]:
         raise TypeError(f"window must be a pair (left, right), each a distance or None, but got {window!r}.")
 
     def bound(name: str, x: Any) -> Any:
-        x = integers(name, x)
+        x = arguments.integers(name, x)
         if x.ndim:
             raise ValueError(f"{name} must be a scalar, but has shape {x.shape}.")
         if not isinstance(x, np.ndarray):

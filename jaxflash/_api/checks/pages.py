@@ -5,20 +5,12 @@ from typing import Any
 
 import jax.numpy as jnp
 
-from jaxflash._api.checks.arguments import (
-    DTYPES,
-    FP8,
-    MAX_DIM,
-    as_array,
-    check_dtype,
-    count,
-    dtype_of,
-    integers,
-)
+from jaxflash._api.checks import arguments
+from jaxflash._api.checks.arguments import DTYPES, FP8, MAX_DIM, as_array, count, dtype_of, integers
 from jaxflash._core.paging import Paging
 from jaxflash._core.seqlens import FAR
 
-MAX_LATENT_DIM = 576
+MAX_LATENT_DIM = 576  # That of MLA: 512 latent columns, and 64 for RoPE.
 _PAGES = "[pages, page_size, kv_heads, dim]"
 
 
@@ -29,7 +21,7 @@ def check_queries(q: Any, *, packed: bool) -> Any:
             "q must be [sequences, q_len, heads, dim], or [tokens, heads, dim] with cu_seqlens_q, but has "
             f"shape {q.shape} {'with' if packed else 'without'} it."
         )
-    check_dtype("q", q, fp8=True)
+    arguments.check_dtype("q", q, fp8=True)
     if (tokens := math.prod(q.shape[:-2])) > FAR:
         raise ValueError(f"q has {tokens} tokens, but at most {FAR} are supported.")
     return q

@@ -6,7 +6,7 @@
 | explicit, or partly manual | a `shard_map` of ours | `explicit.py` |
 | automatic, or no mesh in sight | XLA | `automatic.py` |
 
-The last two name the operands' axes by `axes.py`, and give each device the work in `shard.py`.
+The last two name the operands' axes and give each device its work by `shards.py`.
 """
 
 import jax

@@ -9,20 +9,10 @@ import numpy as np
 from jax.experimental.custom_partitioning import custom_partitioning
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+import jaxflash._transforms.sharding.shards as shards
 from jaxflash._core.spec import Spec
 from jaxflash._transforms.primitive import Step, dispatch, without_mesh
-from jaxflash._transforms.sharding.axes import (
-    Q_AXES,
-    Layout,
-    MeshAxes,
-    batch_axes,
-    can_split,
-    dividing,
-    operand_axes,
-    result_axes,
-    spec_of,
-)
-from jaxflash._transforms.sharding.local_shard import on_shard
+from jaxflash._transforms.sharding.shards import Layout, MeshAxes
 
 
 def _whole(step: Step, spec: Spec, tree: Any, *leaves: jax.Array) -> list[jax.Array]:
@@ -41,12 +31,12 @@ def _propagation_rule(step: Step, spec: Spec, tree: Any, _: Any, ins: Any, outs:
     whole: list[str] = []
 
     def factor(axis: str, size: int) -> str:
-        if size > 1 and can_split(axis):
+        if size > 1 and shards.can_split(axis):
             return "heads" if axis == "kv_heads" and k.shape[-2] == q.shape[-2] else axis
         whole.append(f"whole{len(whole)}")
         return whole[-1]
 
-    sides = (operand_axes(operands), ins), (result_axes(step, spec, operands), outs)
+    sides = (shards.operand_axes(operands), ins), (shards.result_axes(step, spec, operands), outs)
     rule = " -> ".join(
         ", ".join(" ".join(map(factor, axes, t.shape)) for axes, t in zip(*side, strict=True))
         for side in sides
@@ -57,18 +47,20 @@ def _propagation_rule(step: Step, spec: Spec, tree: Any, _: Any, ins: Any, outs:
 def _partition(step: Step, spec: Spec, tree: Any, mesh: Mesh, ins: Any, outs: Any) -> tuple[Any, ...]:
     """Follows the sharding of the batch and the heads that XLA proposes, and replicates all else."""
     operands = tree.unflatten(jax.core.ShapedArray(x.shape, x.dtype) for x in ins)
-    in_axes, out_axes = operand_axes(operands), result_axes(step, spec, operands)
+    in_axes, out_axes = shards.operand_axes(operands), shards.result_axes(step, spec, operands)
     mesh = _prime_mesh(mesh, ins[0])
     layout = _proposed(mesh, ins[0], ins[1], outs[0])
 
     def placed(x: Any, axes: Sequence[str]) -> PartitionSpec:
-        return spec_of([dividing(mesh, layout.get(a, ()), n) for a, n in zip(axes, x.shape, strict=True)])
+        return shards.spec_of(
+            [shards.dividing(mesh, layout.get(a, ()), n) for a, n in zip(axes, x.shape, strict=True)]
+        )
 
     in_specs, out_specs = list(map(placed, ins, in_axes)), list(map(placed, outs, out_axes))
 
     def local(*leaves: jax.Array) -> list[jax.Array]:
         with without_mesh(mesh.abstract_mesh):
-            return on_shard(step, spec, tree, in_specs, out_specs, *leaves)
+            return shards.on_shard(step, spec, tree, in_specs, out_specs, *leaves)
 
     place = functools.partial(NamedSharding, mesh)
     return mesh, local, list(map(place, out_specs)), tuple(map(place, in_specs))
@@ -78,10 +70,12 @@ def _proposed(mesh: Mesh, q: Any, k: Any, result: Any) -> Layout:
     """The layout of q. An axis that q leaves whole follows the result, or else k."""
     layout: Layout = {}
     for x in (q, result, k):
-        for axis, size, mesh_axes in zip(batch_axes(q) + Q_AXES, x.shape, _read_split(mesh, x), strict=True):
-            if can_split(axis) and not layout.get(axis):
+        for axis, size, mesh_axes in zip(
+            shards.batch_axes(q) + shards.Q_AXES, x.shape, _read_split(mesh, x), strict=True
+        ):
+            if shards.can_split(axis) and not layout.get(axis):
                 free = tuple(name for name in mesh_axes if name not in sum(layout.values(), ()))
-                layout[axis] = dividing(mesh, free, size)
+                layout[axis] = shards.dividing(mesh, free, size)
     heads, kv_heads = layout["heads"], _read_split(mesh, k)[-2]
     shared = k.shape[-2] < q.shape[-2] and heads[: len(kv_heads)] == kv_heads
     return layout | {"kv_heads": kv_heads if shared else heads}
@@ -100,10 +94,10 @@ def _prime_mesh(mesh: Mesh, x: Any) -> Mesh:
 
 def _read_split(mesh: Mesh, x: Any) -> list[MeshAxes]:
     """For each axis of an array, the mesh axes along which its shards move, farthest first."""
-    shards = x.sharding.devices_indices_map((mesh.size,) * x.ndim)  # Its own shape may not divide.
+    slices = x.sharding.devices_indices_map((mesh.size,) * x.ndim)  # Its own shape may not divide.
     unit_steps = np.eye(len(mesh.axis_names), dtype=int)
     moves = {
-        name: [index.start or 0 for index in shards[mesh.devices[tuple(step)]]]
+        name: [index.start or 0 for index in slices[mesh.devices[tuple(step)]]]
         for name, step in zip(mesh.axis_names, unit_steps, strict=True)
     }
     return [

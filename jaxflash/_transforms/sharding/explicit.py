@@ -10,20 +10,10 @@ import jax
 from jax.interpreters import mlir
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
+import jaxflash._transforms.sharding.shards as shards
 from jaxflash._core.spec import Spec
 from jaxflash._transforms.primitive import Operands, Step, step_primitive, type_of
-from jaxflash._transforms.sharding.axes import (
-    Layout,
-    MeshAxes,
-    can_split,
-    dividing,
-    operand_axes,
-    operand_names,
-    shards,
-    spec_of,
-    split_of,
-)
-from jaxflash._transforms.sharding.local_shard import on_shard
+from jaxflash._transforms.sharding.shards import Layout, MeshAxes
 
 
 def shard_together[T: Operands](operands: T) -> T:
@@ -36,17 +26,17 @@ def shard_together[T: Operands](operands: T) -> T:
     if not mesh.explicit_axes:
         return operands
     leaves, tree = jax.tree.flatten(operands)
-    axes = operand_axes(operands)
-    splits = [split_of(jax.typeof(x).sharding.spec) for x in leaves]
-    names = ["block_indices" if name == "selected" else name for name in operand_names(operands)]
+    axes = shards.operand_axes(operands)
+    splits = [shards.split_of(jax.typeof(x).sharding.spec) for x in leaves]
+    names = ["block_indices" if name == "selected" else name for name in shards.operand_names(operands)]
     layout = _agree(mesh, names, axes, splits)
 
     def aligned(x: jax.Array, axes: Sequence[str], own: Sequence[MeshAxes]) -> jax.Array:
         split = [
-            dividing(mesh, layout[axis], size) if axis in layout else kept
+            shards.dividing(mesh, layout[axis], size) if axis in layout else kept
             for axis, size, kept in zip(axes, x.shape, own, strict=True)
         ]
-        return jax.sharding.reshard(x, NamedSharding(mesh, spec_of(split)))
+        return jax.sharding.reshard(x, NamedSharding(mesh, shards.spec_of(split)))
 
     with jax.sharding.use_abstract_mesh(mesh):
         return jax.tree.unflatten(tree, map(aligned, leaves, axes, splits))
@@ -69,9 +59,9 @@ def _agree(mesh: Any, names: list[str], axes: list[tuple[str, ...]], splits: lis
     claims, allowed = [], "the heads" if "page_table" in names else "the batch and the heads"
     for name, own, split in zip(names, axes, splits, strict=True):
         for axis, mesh_axes in zip(own, split, strict=True):
-            if can_split(axis):
+            if shards.can_split(axis):
                 claims.append((name, axis, mesh_axes))
-            elif shards(mesh, mesh_axes) > 1:
+            elif shards.count(mesh, mesh_axes) > 1:
                 dense_sequence = name in ("q", "k", "v") and axis != "dim" and "cu_seqlens_q" not in names
                 ring = ", or call ring_attention inside jax.shard_map" if dense_sequence else ""
                 raise ValueError(
@@ -101,7 +91,7 @@ def _lower(ctx: Any, *values: Any, step: Step, spec: Spec, tree: Any) -> Any:
     mesh = mesh_of(tree.unflatten(ctx.avals_in))
     in_specs, out_specs = ([x.sharding.spec for x in types] for types in (ctx.avals_in, ctx.avals_out))
     sharded = jax.shard_map(
-        functools.partial(on_shard, step, spec, tree, in_specs, out_specs),
+        functools.partial(shards.on_shard, step, spec, tree, in_specs, out_specs),
         mesh=mesh,
         in_specs=tuple(in_specs),
         out_specs=out_specs,

@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxflash._api.paged_plan import choose_splits
+from jaxflash._api.paged import choose_splits
 from jaxflash._core.kv_append import AppendSpec, Tokens, prepare
 from jaxflash._core.spec import REAL, Extras, Saved, Spec
 from jaxflash._transforms.autodiff import Residuals, pull_back

@@ -1,8 +1,11 @@
 """Runs the Hopper kernels on a CPU, in JAX's Mosaic interpreter, and fails on any data race."""
 
 import contextlib
+import functools
+import threading
 
 import jax
+from jax._src.pallas.mosaic.interpret import thread_map
 from jax._src.pallas.mosaic_gpu.interpret import gpu_callbacks, race_detection_state, shared_memory
 
 from jaxflash._kernels import hopper
@@ -34,6 +37,25 @@ def _lenient(deallocate):
     return deallocated
 
 
+_compiling = threading.Lock()
+
+
+@functools.lru_cache(maxsize=16)
+def _programs(jaxpr):
+    return []
+
+
+def _run_compiled_once(jaxpr, consts, *arguments):
+    """The interpreter would compile a kernel anew for each CTA and each call."""
+    with _compiling:
+        if not (found := _programs(jaxpr)):
+            found.append(
+                jax.jit(functools.partial(thread_map._run, jaxpr)).lower(consts, *arguments).compile()
+            )
+    found[0](consts, *arguments)
+
+
+thread_map._run_jaxpr = _run_compiled_once
 _state = race_detection_state.GPURaceDetectionState
 _state.check_read, _state.check_write = _remembering(_state.check_read), _remembering(_state.check_write)
 shared_memory.Barrier.deallocate = _lenient(shared_memory.Barrier.deallocate)

@@ -26,7 +26,6 @@ from jaxflash._core.spec import TABLES, Extras, Spec
 from jaxflash._kernels.mosaic import ptx
 from jaxflash._kernels.mosaic.launch import Launch
 
-_WARPS, _LANES = 4, 32
 _TOGETHER = 4  # Loads that each lane has under way.
 _INT32 = np.iinfo(np.int32)
 
@@ -67,21 +66,30 @@ def list_blocks(
     runs = pl.cdiv(rows[0], sizes[0]), pl.cdiv(rows[1], sizes[1]) + listing.shifted
     tiles, blocks = runs if side == "q" else runs[::-1]
     writes = BlockLists(*(jax.ShapeDtypeStruct((*planes, tiles, n), jnp.int32) for n in (blocks, 2)))
-    grid = pl.cdiv(math.prod(planes) * tiles, _WARPS)
+    grid = pl.cdiv(math.prod(planes) * tiles, _warps())
     return Launch("jaxflash_lists", _list, listing, writes, grid=grid).run()[1]
+
+
+def _warps() -> int:
+    """Of a CTA. In the interpreter a CTA is one thread."""
+    return 1 if ptx.is_interpreted() else 4
+
+
+def _lanes() -> int:
+    return 1 if ptx.is_interpreted() else 32
 
 
 def _own(shape: tuple[Index, ...]) -> tuple[list[Index], Index]:
     """This warp's index in an array, and this thread's lane. Spare warps repeat the last one's work."""
-    warp, lane = divide(ptx.threads()[0], _LANES)
-    return unravel(jnp.minimum(lax.axis_index("cta") * _WARPS + warp, math.prod(shape) - 1), shape), lane
+    warp, lane = divide(ptx.threads()[0], _lanes())
+    return unravel(jnp.minimum(lax.axis_index("cta") * _warps() + warp, math.prod(shape) - 1), shape), lane
 
 
 def _summarise(table: Any, window: tuple[int, ...]) -> Any:
     """For each window of heads, queries and keys: its least and greatest value, and the set modulo 32."""
     window = tuple(1 if is_single(size) else n for size, n in zip(table.shape[1:], window, strict=True))
     shape = table.shape[0], *map(pl.cdiv, table.shape[1:], window)
-    writes, grid = jax.ShapeDtypeStruct((*shape, 4), jnp.int32), pl.cdiv(math.prod(shape), _WARPS)
+    writes, grid = jax.ShapeDtypeStruct((*shape, 4), jnp.int32), pl.cdiv(math.prod(shape), _warps())
     return Launch("jaxflash_summaries", _summary, (table, window), writes, grid=grid).run()[1]
 
 
@@ -93,7 +101,7 @@ def _summary(operands: Any, _: Any, summaries: Any) -> None:
     def take(turn: Index, state: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
         low, high, residues = state
         for i in range(_TOGETHER):
-            *within, column = unravel((turn * _TOGETHER + i) * _LANES + lane, steps)
+            *within, column = unravel((turn * _TOGETHER + i) * _lanes() + lane, steps)
             places = zip(own[1:], window, (*within, column * step), sizes, strict=True)
             *index, column = own[0], *(jnp.minimum(n * size + j, end - 1) for n, size, j, end in places)
             if step > 1:
@@ -105,7 +113,7 @@ def _summary(operands: Any, _: Any, summaries: Any) -> None:
         return low, high, residues
 
     neutral = tuple(map(jnp.int32, (_INT32.max, _INT32.min, 0)))
-    state = lax.fori_loop(0, pl.cdiv(math.prod(steps), _TOGETHER * _LANES), take, neutral)
+    state = lax.fori_loop(0, pl.cdiv(math.prod(steps), _TOGETHER * _lanes()), take, neutral)
     ptx.store_record(summaries.at[*own], (*map(ptx.over_lanes, ("min", "max", "or"), state), jnp.int32(0)))
 
 
@@ -142,7 +150,7 @@ def _list(listing: _Listing, _: Any, lists: BlockLists) -> None:
         return jnp.maximum((top, left)[::order][1], 0), masked, clear
 
     def classified(turn: Index) -> list[Any]:
-        return [classify((turn * _TOGETHER + i) * _LANES + lane) for i in range(_TOGETHER)]
+        return [classify((turn * _TOGETHER + i) * _lanes() + lane) for i in range(_TOGETHER)]
 
     def count(turn: Index, total: Index) -> Index:
         return functools.reduce(jnp.add, (masked for _, masked, _ in classified(turn)), total)
@@ -155,9 +163,10 @@ def _list(listing: _Listing, _: Any, lists: BlockLists) -> None:
             ends = ends[0] + (total & 0xFFFF), ends[1] + (total >> 16)
         return ends
 
-    turns = ceil_divide(blocks, _TOGETHER * _LANES)
+    turns = ceil_divide(blocks, _TOGETHER * _lanes())
     masked = ptx.over_lanes("add", lax.fori_loop(0, turns, count, jnp.int32(0)))
     _, total = lax.fori_loop(0, turns, place, (jnp.int32(0), masked))
     stop = (sequence.q, sequence.kv)[::order][1].stop
     ptx.store_value(lists.rows, (batch, plane, tile, 0), jnp.int32(stop), total == 0)
-    ptx.store_value(lists.counts, (batch, plane, tile, lane), jnp.where(lane == 0, total, masked), lane < 2)
+    for i in (lane,) if _lanes() > 1 else map(jnp.int32, range(2)):
+        ptx.store_value(lists.counts, (batch, plane, tile, i), jnp.where(i == 0, total, masked), i < 2)

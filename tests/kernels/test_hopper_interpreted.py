@@ -1,0 +1,117 @@
+"""Every Hopper kernel runs in the Mosaic interpreter, on the smallest problem that launches it.
+
+A new kernel fails `test_some_case_launches` until a row of `CASES` runs it.
+"""
+
+import functools
+import re
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxflash
+from jaxflash._core.kv_append import Places, Rotary, Tokens
+from jaxflash._kernels.hopper import tuning
+from jaxflash._kernels.mosaic import append_kv_kernel, launch
+from tests.support import caches, problems, selections
+from tests.support.problems import dense, documents, in_fp8, normal, packed
+
+pytestmark = pytest.mark.skipif(jax.default_backend() != "cpu", reason="a GPU runs these kernels instead")
+SOURCE = Path(jaxflash.__file__).parent / "_kernels"
+KERNELS = {
+    name
+    for folder in ("hopper", "mosaic")
+    for path in (SOURCE / folder).rglob("*.py")
+    for name in re.findall(r'"jaxflash_(\w+)"', path.read_text())
+}
+
+
+class Recording(launch.ThroughXla):
+    """Notes each launch as it is traced, so no other test may share these cases' shapes."""
+
+    has_xla = False  # So the lists of blocks come from kernels, as under direct launch.
+
+    def __init__(self):
+        self.names = set()
+
+    def run(self, launch):
+        self.names.add(launch.name.removeprefix("jaxflash_"))
+        return super().run(launch)
+
+
+def check(problem, module=problems):
+    return functools.partial(module.check, problem, "hopper")
+
+
+def append_as_jax_does():
+    """Whole numbers leave nothing to rounding. One token has no page, and one row is spare."""
+    k, v, q = (np.round(4 * normal(4, heads, dim)) for heads, dim in ((2, 6), (2, 4), (5, 6)))
+    cos, sin = np.round(normal(2, 4, 2))
+    pages = [np.ones((3, 2, *x.shape[1:]), jnp.bfloat16) for x in (k, v)]
+    places = {"page_table": [[2, 0], [-1, 1]], "kv_lengths": [3, 1], "cu_seqlens_q": [0, 2, 3]}
+    places = {name: jnp.int32(x) for name, x in places.items()}
+    expected = jaxflash.append_kv(k, v, *pages, q=q, rotary_cos=cos, rotary_sin=sin, **places)
+    tokens = Tokens(k[None], v[None], q[None], cos, sin, None, None, Places(**places))
+    written, rotated = jax.jit(append_kv_kernel.append, static_argnums=0)(Rotary(False, 0), pages, tokens)
+    for ours, theirs in zip((*written, rotated[0]), expected, strict=True):
+        np.testing.assert_array_equal(ours, theirs)
+
+
+FUSED = "forward backward_preprocess backward backward_postprocess"
+BIAS = {"bias": normal(21, 72, dtype=jnp.bfloat16), "learn": ("bias",)}
+IDS = documents([(0, 5), (1, 11), (-1, 3)]), documents([(0, 130), (1, 14)])
+CASES = {  # What to run, and the kernels that it launches.
+    "fused-centred": (check(dense(70, 141, dims=(128, 128), causal=True)), f"{FUSED} counter centres"),
+    "fused-plain": (
+        check(dense(21, 72, dims=(128, 128), lse_gradient=True, out_dtype=np.float32, **BIAS)),
+        f"{FUSED} round backward_dbias",
+    ),
+    "two-passes-over-lists": (
+        check(dense(19, 144, segment_ids=IDS, mask=normal(1, 144) < 1)),
+        "summaries lists counter forward backward_dq backward_dkv",
+    ),
+    "wide-heads": (
+        check(packed([0, 0, 12, 21], [0, 25, 42, 51], heads=(2, 1), dims=(256, 256))),
+        "counter forward centres backward_dq backward_wide_dkv round",
+    ),
+    "fp8": (check(in_fp8(dense(33, 300, dims=(128, 128), kv_starts=[9]))), "counter fp8_forward"),
+    "split-kv": (
+        check(caches.planned(caches.paged([141, 9], 2, heads=(4, 2), causal=True), num_splits=2), caches),
+        "split_plan split_forward combine",
+    ),
+    "selection": (
+        check(selections.packed([1, 4, 4, 21], tokens=22, heads=(4, 1), choices=2), selections),
+        "counter selection_forward selection_dq selection_dkv",
+    ),
+    "append": (append_as_jax_does, "append"),
+}
+NEWEST = "fused-centred", "fp8", "split-kv"
+
+
+@pytest.mark.parametrize(
+    "case", [pytest.param(case, marks=[pytest.mark.newest] * (case in NEWEST)) for case in CASES]
+)
+def test_results_and_launches(case, monkeypatch):
+    from tests.support.hopper_interpreter import checked_interpreter
+
+    run, kernels = CASES[case]
+    monkeypatch.setattr(tuning, "_keys_seen", lambda *_: 10_000)  # For the tiles that long sequences take.
+    token = launch.launcher.set(recording := Recording())
+    try:
+        with checked_interpreter():
+            run()
+    finally:
+        launch.launcher.reset(token)
+    assert recording.names == set(kernels.split())
+
+
+@pytest.mark.parametrize("kernel", sorted(KERNELS))
+def test_some_case_launches(kernel):
+    assert any(kernel in kernels.split() for _, kernels in CASES.values())
+
+
+def test_the_search_of_the_source_misses_no_kernel():
+    assert {kernel for _, kernels in CASES.values() for kernel in kernels.split()} <= KERNELS

@@ -11,8 +11,8 @@ GPU_PYTHON = $(or $(IN),$(BIN)/python)
 
 # The files of tests that some versions cannot run.
 NEED_CUDA_13 := compiled bridge/test_direct_offline.py
-NEED_FLAX := transforms/test_flax.py
-NEED_TORCH_2_11 := bridge/adapters/test_sdpa.py bridge/adapters/test_sdpa_priority.py bridge/test_fp8.py
+NEED_FLAX := transforms/test_flax.py integration
+NEED_TORCH_2_11 := integration/test_docs.py bridge/adapters/test_sdpa.py bridge/adapters/test_sdpa_priority.py bridge/test_fp8.py
 without = $(1:%=--ignore tests/%)
 
 # Makes the environment $(1) anew, with the packages $(2) and what the tests need.
@@ -27,16 +27,17 @@ endif
 # Without cached bytecode, every process of the tests would spend 20 seconds importing JAX and PyTorch.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-slow test-gpu memcheck test-newest test-bounds test-cuda12 lint install
+.PHONY: demo test test-integration test-gpu memcheck test-newest test-bounds test-cuda12 lint install
 
 demo: install
 	$(BIN)/python -m examples.demo
 
 test: install
-	$(BIN)/python -m pytest -n $(WORKERS)
+	$(BIN)/python -m pytest -n $(WORKERS) -m "not slow"
 
-test-slow: install
-	$(BIN)/python -m pytest -n $(WORKERS) --slow -m slow
+# Examples, docs, the wheel, pretrained models, several processes, and the costly cases of the other folders.
+test-integration: install
+	$(BIN)/python -m pytest -n $(WORKERS) -m slow
 
 # The reference needs no tuning, and each worker has one core. The tests that take most of the GPU's memory get a
 # process of their own, which ends before the others have grown.
@@ -53,7 +54,7 @@ memcheck: $(if $(IN),,install)
 # What the README's install command resolves to today.
 test-newest: $(BIN)/uv
 	$(call stack,.venv-newest,--editable ".[cuda13$(,)torch$(,)flax]")
-	.venv-newest/bin/python -m pytest -n $(WORKERS) --slow -m newest
+	.venv-newest/bin/python -m pytest -n $(WORKERS) -m newest
 
 # The bounds in pyproject.toml that neither stack reaches, and the other releases that direct launch knows.
 test-bounds: $(BIN)/uv

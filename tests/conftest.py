@@ -1,7 +1,8 @@
 """Runs each test that takes `backend` on both kernel sets.
 
 With a GPU they run for real. Without one, `portable` is interpreted, and `hopper` runs in the Mosaic
-interpreter. That is slow, so it takes only the cases that are marked `interpret`.
+interpreter. That is slow, so it takes only the cases that are marked `interpret`, and those count as `slow`.
+`make test` interprets each Hopper kernel through `kernels/test_hopper_interpreted.py`.
 """
 
 import fnmatch
@@ -31,18 +32,24 @@ MARKERS = {
     "gpu": "needs an NVIDIA GPU",
     "hopper": "needs a Hopper GPU",
     "interpret": "small enough to run on `hopper` in the Mosaic interpreter when there is no Hopper GPU",
-    "slow": "without a GPU it runs only under --slow. If it takes `backend`, that holds for `hopper` alone",
+    "slow": "`make test-integration` runs it, in place of `make test`. So is all of tests/integration",
     "gpu_too": "runs anywhere, but reaches other code on a GPU, so `make test-gpu` has it",
-    "exhaustive": "compiles many variants. `make test-gpu` keeps only those that are marked `interpret`",
+    "exhaustive": "compiles many variants. `make test-gpu` keeps those marked `interpret` or `gpu_too`",
     "gigabytes": "takes tens of gigabytes of GPU memory, which its process never gives back",
     "newest": "also runs on the newest stack, in `make test-newest`",
 }
-# Every test in these files counts as `newest`, since it touches the interface of a neighbour.
-NEIGHBOURS = ("*/bridge/*", "*/compiled/*", "*/test_flax.py", "*/test_main.py")
+# These files lean on what a neighbour changes between releases. Their tests count as `newest`, unless `slow`.
+NEIGHBOURS = (
+    "*/tests/bridge/test_*",
+    "*/adapters/test_sdpa*",
+    "*/adapters/test_flex_*",
+    "*/adapters/test_transformers*",
+    "*/test_flax.py",
+    "*/test_main.py",
+)
 
 
 def pytest_addoption(parser):
-    parser.addoption("--slow", action="store_true", help="run the tests marked `slow` without a GPU too")
     parser.addoption("--gpu-suite", action="store_true", help="run only what a machine without a GPU cannot")
 
 
@@ -56,19 +63,20 @@ def pytest_configure(config):
 @pytest.hookimpl(tryfirst=True)  # Before `-m` and xdist read the markers.
 def pytest_collection_modifyitems(config, items):
     for item in items:
-        if any(fnmatch.fnmatch(item.path, pattern) for pattern in NEIGHBOURS):
+        if not has_marker(item, "slow") and any(fnmatch.fnmatch(item.path, x) for x in NEIGHBOURS):
             item.add_marker("newest")
+        interpreted = parameter(item, "backend") == "hopper" and not current_target().is_hopper
+        if interpreted or item.path.parent.name == "integration":
+            item.add_marker("slow")
         if has_marker(item, "gigabytes"):
             item.add_marker(pytest.mark.xdist_group("gigabytes"))
-        if current_target().platform == "cuda" and any(
-            x.args == ("torch",) for x in item.iter_markers("xdist_group")
-        ):
-            item.add_marker(pytest.mark.xdist_group(item.path.stem))  # There one worker would be too few.
+        if any(x.args == ("torch",) for x in item.iter_markers("xdist_group")):
+            item.add_marker(pytest.mark.xdist_group(item.path.stem))  # One worker for each file.
 
     def is_wanted(item):
         if config.getoption("gpu_suite"):
             return in_gpu_suite(item)
-        return current_target().is_hopper or not too_slow_without_hopper(item, config.getoption("slow"))
+        return current_target().is_hopper or not too_large_to_interpret(item)
 
     config.hook.pytest_deselected(items=[item for item in items if not is_wanted(item)])
     items[:] = filter(is_wanted, items)
@@ -82,18 +90,14 @@ def has_marker(item, *names):
     return any(map(item.get_closest_marker, names))
 
 
-def too_slow_without_hopper(item, slow_ones_too):
-    """The `hopper` cases that are too large to interpret, and slow tests."""
-    backend = parameter(item, "backend")
-    if has_marker(item, "slow") and backend != "portable" and not slow_ones_too:
-        return True
-    return backend == "hopper" and not has_marker(item, "interpret", "gpu")
+def too_large_to_interpret(item):
+    return parameter(item, "backend") == "hopper" and not has_marker(item, "interpret", "gpu")
 
 
 def in_gpu_suite(item):
     """The Hopper kernels, direct launch, what needs a GPU, and the smallest cases of the portable kernels."""
     if has_marker(item, "exhaustive"):
-        return has_marker(item, "interpret")
+        return has_marker(item, "interpret", "gpu_too")
     if parameter(item, "backend") == "hopper" or parameter(item, "transport") == "direct":
         return True
     return has_marker(item, "gpu", "hopper", "gpu_too", "interpret")
@@ -144,6 +148,7 @@ def clean_kernels(capfd, monkeypatch):
     from tests.support import offline
 
     monkeypatch.setenv("MOSAIC_GPU_DUMP_PTX", "1")
+    monkeypatch.setenv("MOSAIC_GPU_DUMP_PTXAS", "1")
     return lambda: offline.clean_kernels(capfd)
 
 

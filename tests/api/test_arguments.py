@@ -248,7 +248,9 @@ def test_host_values_are_checked_under_jit():
         jax.jit(lambda q: jaxflash.attention(q, K, V, kv_lengths=[11, 0]))(Q)
 
 
+@pytest.mark.gpu
 def test_device_values_stay_on_the_device():
+    """On a CPU the guard is silent."""
     lengths = jnp.array([11, 0])
     with jax.transfer_guard_device_to_host("disallow_explicit"):
         jaxflash.attention(Q, K, V, kv_lengths=lengths, backend="portable")

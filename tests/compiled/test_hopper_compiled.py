@@ -10,7 +10,9 @@ import pytest
 import jaxflash
 from jaxflash import masks
 from jaxflash._core.spec import Extras, Spec
+from jaxflash._kernels import hopper
 from jaxflash._kernels.hopper import tuning
+from jaxflash._kernels.mosaic import launch
 from tests.support import offline, problems
 from tests.support.problems import documents, dropout, normal, slopes
 
@@ -26,6 +28,9 @@ CALLS = [  # The head dims, the length, the group, and whether it is packed.
     (192, 128, 4096, 1, False),
     (256, 256, 4096, 2, True),
 ]
+newest, slow = pytest.mark.newest, pytest.mark.slow
+TILES = tuning.QueryTiles, tuning.KeyTiles
+QUICK = {(64, 64, 8192, 1, False): (), (128, 128, 8192, 4, True): newest, (256, 256, 4096, 2, True): ()}
 
 
 def arrays(dim, v_dim, length, group, packed):
@@ -51,12 +56,12 @@ def compiled_cleanly(clean_kernels):
 
     def compile(function, *arguments):
         program = offline.compile_for_h100(function, *arguments)
-        return program, sum("GMMA" in kernel.sass for kernel in clean_kernels())
+        return program, sum("wgmma.mma_async" in kernel.ptx for kernel in clean_kernels())
 
     return compile
 
 
-@pytest.mark.parametrize("call", CALLS, ids=str)
+@pytest.mark.parametrize("call", [pytest.param(x, marks=QUICK.get(x, slow)) for x in CALLS], ids=str)
 def test_kernels_compile_cleanly_with_nothing_between_them(call, compiled_cleanly):
     program, multiplying = compiled_cleanly(forward_and_backward, *arrays(*call))
     assert multiplying in (2, 3)
@@ -66,9 +71,9 @@ def test_kernels_compile_cleanly_with_nothing_between_them(call, compiled_cleanl
 @pytest.mark.parametrize(
     ("options", "kernels"),
     [
-        pytest.param({"softcap": 30.0, "sinks": normal(2)}, 2, marks=pytest.mark.slow),
-        ({"alibi_slopes": slopes(2), "segment_ids": documents([(0, 4096)])}, 3),
-        pytest.param(dropout(0.1), 2, marks=pytest.mark.slow),
+        pytest.param({"softcap": 30.0, "sinks": normal(2)}, 2, marks=slow),
+        pytest.param({"alibi_slopes": slopes(2), "segment_ids": documents([(0, 4096)])}, 3, marks=slow),
+        pytest.param(dropout(0.1), 2, marks=slow),
         ({"bias": np.zeros((4096, 4096), jnp.bfloat16), "learn": ("bias",)}, 3),
     ],
     ids=["softcap-sinks", "alibi-segments", "dropout", "bias"],
@@ -81,7 +86,7 @@ def test_options_compile_cleanly(options, kernels, compiled_cleanly):
     )
 
 
-@pytest.mark.slow
+@slow
 @pytest.mark.parametrize("dim", [64, 256])
 def test_padding_by_tables_compiles_cleanly(dim, compiled_cleanly):
     tables = {"segment_ids": documents([(0, 4096)]), "mask": np.ones((4, 1, 4096), bool)}
@@ -91,7 +96,7 @@ def test_padding_by_tables_compiles_cleanly(dim, compiled_cleanly):
     assert compiled_cleanly(functools.partial(problems.forward_and_backward, static), *arguments)[1] == 3
 
 
-@pytest.mark.slow
+@slow
 def test_functions_compile_cleanly(compiled_cleanly):
     def both_passes(q, k, v, d_out, ids, table):
         def attend(q, k, v, table):
@@ -109,7 +114,10 @@ def test_functions_compile_cleanly(compiled_cleanly):
     assert compiled_cleanly(both_passes, *arrays(128, 128, 4096, 1, False)[:4], ids, table)[1] == 3
 
 
-@pytest.mark.parametrize(("dim", "queries", "fp8"), [(256, 512, False), (256, 1, True), (128, 512, True)])
+@pytest.mark.parametrize(
+    ("dim", "queries", "fp8"),
+    [pytest.param(256, 512, False, marks=slow), pytest.param(256, 1, True, marks=newest), (128, 512, True)],
+)
 def test_paged_kernels_compile_cleanly_with_nothing_between_them(dim, queries, fp8, compiled_cleanly):
     q = jax.ShapeDtypeStruct((64, queries, 32, dim), jnp.bfloat16)
     pages = jax.ShapeDtypeStruct((4096, 16, 8, dim), jnp.float8_e4m3fn if fp8 else jnp.bfloat16)
@@ -126,7 +134,8 @@ def test_paged_kernels_compile_cleanly_with_nothing_between_them(dim, queries, f
 
 
 @pytest.mark.parametrize(
-    ("dim", "length"), [(128, 4096), (128, 8192), pytest.param(256, 4096, marks=pytest.mark.slow)]
+    ("dim", "length"),
+    [(128, 4096), pytest.param(128, 8192, marks=newest), pytest.param(256, 4096, marks=slow)],
 )
 def test_fp8_compiles_cleanly_with_nothing_beside_it(dim, length, compiled_cleanly):
     x = jax.ShapeDtypeStruct((4, length, 8, dim), jnp.float8_e4m3fn)
@@ -150,7 +159,7 @@ def test_a_block_of_a_bias_may_be_wider_than_a_warp_copies_at_once(compiled_clea
     assert compiled_cleanly(attend, x, bias)[1] == 1
 
 
-@pytest.mark.parametrize("dim", [128, pytest.param(256, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("dim", [128, pytest.param(256, marks=slow)])
 def test_selection_compiles_cleanly(dim, compiled_cleanly):
     def both_passes(q, k, v, d_out, indices):
         def attend(*qkv):
@@ -163,18 +172,37 @@ def test_selection_compiles_cleanly(dim, compiled_cleanly):
     assert compiled_cleanly(both_passes, *arrays(dim, dim, 4096, 16, False)[:4], indices)[1] == 3
 
 
-@pytest.mark.parametrize("table", ["FORWARD", "FUSED_BACKWARD", "DQ", "DKV"])
-def test_those_calls_reach_every_row_that_a_plain_call_can(table):
-    rows, spec = getattr(tuning, table), Spec(out_dtype=jnp.bfloat16, scale=1.0, causal=True)
+class Choices(launch.ThroughXla):
+    """Launches nothing, and notes the tiles that each kernel was given."""
 
-    def tiles(rows, dim, v_dim, length, *_):
-        k, v = (jax.ShapeDtypeStruct((1, length, 1, x), jnp.bfloat16) for x in (dim, v_dim))
-        return tuning.look_up(rows, spec, k, v, Extras())[0]
+    def __init__(self):
+        self.tiles = set()
 
-    calls = [
-        call
-        for call in CALLS
-        if "_PASS" not in table or (table == "FUSED_BACKWARD") == bool(tiles(tuning.FUSED_BACKWARD, *call))
-    ]
-    reachable = {tiles(rows, row.dim, row.v_dim, 2 * row.keys) for row in rows}
-    assert {tiles(rows, *call) for call in calls} == reachable - {None}
+    def run(self, launch):
+        self.tiles |= {(launch.name, x) for x in jax.tree.leaves(launch.operands) if isinstance(x, TILES)}
+        return launch.updates, jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), launch.writes)
+
+
+def tiles_taken(calls):
+    def both_passes(q, k, v, d_out, offsets):
+        spec = Spec(out_dtype=jnp.bfloat16, scale=1.0, causal=True)
+        if offsets is not None:
+            q, k, v, d_out = q[None], k[None], v[None], d_out[None]
+            offsets = offsets[None]
+        call = spec, q, k, v, Extras(cu_seqlens_q=offsets, cu_seqlens_k=offsets)
+        hopper.backward(*call, *hopper.forward(*call), d_out, None, None)
+
+    token = launch.launcher.set(choices := Choices())
+    try:
+        for call in calls:
+            jax.eval_shape(both_passes, *arrays(*call))
+    finally:
+        launch.launcher.reset(token)
+    return choices.tiles
+
+
+def test_those_calls_take_all_tiles_that_a_plain_call_can():
+    """At the corner of each row of the tables, as the kernels themselves choose within shared memory."""
+    rows = *tuning.FORWARD, *tuning.FUSED_BACKWARD, *tuning.DQ, *tuning.DKV
+    corners = {(row.dim, row.v_dim, max(2 * row.keys, 512), 1, False) for row in rows}
+    assert tiles_taken(CALLS) >= tiles_taken(corners) > set()

@@ -165,7 +165,6 @@ def shrunk(row):
     )
 
 
-@pytest.mark.slow
 def test_every_variant_runs_and_is_checked(monkeypatch):
     monkeypatch.setattr(accuracy, "_SCORES_AT_ONCE", 2 * 40 * 40)
     math_sdpa = partial(contenders._sdpa, "MATH")  # It runs without a GPU, and refuses is_causal with a bias.

@@ -87,7 +87,6 @@ def test_jaxflash_passes_the_check(name, direction):
     assert_passes(BACKENDS["portable"], small(name), [direction])
 
 
-@pytest.mark.slow
 @pytest.mark.filterwarnings("error:Compiling in the main process")
 def test_a_block_mask_passes_between_programs_from_another_process():
     row, ours = small("flex-documents"), BACKENDS["portable"]
@@ -96,7 +95,6 @@ def test_a_block_mask_passes_between_programs_from_another_process():
     compiler.wait()
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("name", ["flex-documents", "learned-table-4k"])
 def test_compiled_flex_attention_passes_the_check(name):
     assert_passes(PEERS["flex"], small(name), DIRECTIONS if DEVICE == "cuda" else ["forward"])

@@ -36,7 +36,6 @@ def test_the_report_keeps_the_projection_apart():
     assert "| 8 | InfiniBand | 50.00 / 150.00 | 2.68 / 8.05 | 400 / 1205 | 704 / 584 |" in projected
 
 
-@pytest.mark.slow
 def test_each_call_adds_to_the_sums_of_the_last():
     case = ring.Case(8 * 32, 8)
     calls = ring.steps_of([case])
@@ -46,7 +45,6 @@ def test_each_call_adds_to_the_sums_of_the_last():
         assert (once != twice).any(-1)[:, case.shard // 2 :].all()
 
 
-@pytest.mark.slow
 def test_the_command_prints_both_tables():
     command = sys.executable, "-m", "benchmarks.ring", "--tokens", "1024", "--gpus", "8"
     printed = subprocess.run(command, cwd=ROOT, stdout=subprocess.PIPE, text=True, check=True).stdout

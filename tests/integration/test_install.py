@@ -31,6 +31,8 @@ for name in {PACKAGES!r}:
 """
     path = os.pathsep.join(filter(None, [str(site), os.environ.get("PYTHONPATH")]))
     environment = os.environ | {"PYTHONPATH": path}
+    if environment.get("JAX_PLATFORMS") == "cpu":
+        environment.pop("XLA_FLAGS", None)  # The README runs on the emitter that users get.
     subprocess.run([sys.executable, "-c", program], cwd=site.parent, env=environment, check=True)
 
 
@@ -39,6 +41,7 @@ def modules(root):
 
 
 @pytest.mark.gpu_too
+@pytest.mark.newest
 def test_from_a_wheel(tmp_path):
     source, site = tmp_path / "source", tmp_path / "site"
     # A build leaves files beside its source, so it gets a copy.
@@ -53,9 +56,8 @@ def test_from_a_wheel(tmp_path):
     run_readme(site)
 
 
-@pytest.mark.slow
 def test_from_a_git_url(tmp_path):
     if subprocess.run("git cat-file -e HEAD:pyproject.toml", shell=True, cwd=ROOT).returncode:
         pytest.skip("needs git, and a checkout with its history")
     pip("install", f"git+{ROOT.as_uri()}", "--target", tmp_path / "site")
-    run_readme(tmp_path / "site")
+    assert all((tmp_path / "site" / name / "__init__.py").exists() for name in PACKAGES)

@@ -7,7 +7,6 @@ import pytest
 from tests.support.accuracy import assert_within_rule
 from tests.support.problems import check, dense, judge, poisoned, run
 
-interpret, newest = pytest.mark.interpret, pytest.mark.newest
 INT_MIN, INT_MAX = -(2**31), 2**31 - 1
 
 
@@ -15,12 +14,11 @@ INT_MIN, INT_MAX = -(2**31), 2**31 - 1
     "dims",
     [
         *((dim, dim) for dim in (8, 20, 40, 64, 96, 128, 160, 192, 256)),
-        pytest.param((192, 128), marks=interpret),
+        pytest.param((192, 128), marks=pytest.mark.gpu_too),
         (64, 256),
     ],
     ids=lambda dims: "{}-{}".format(*dims),
 )
-@pytest.mark.slow
 @pytest.mark.exhaustive
 def test_head_dims(backend, dims):
     """72 and 104 are among the hard cases."""
@@ -45,23 +43,19 @@ def test_float32_is_multiplied_in_float32(dims):
     check(dense(150, 200, heads=(4, 2), dims=dims, dtype=np.float32, causal=True), "portable")
 
 
-@pytest.mark.slow
-@interpret
+@pytest.mark.gpu_too
 def test_float32_output_is_not_rounded_on_the_way(backend):
     out = check(dense(100, 150, out_dtype=jnp.float32), backend)["out"]
     assert (out != out.astype(jnp.bfloat16).astype(np.float32)).mean() > 0.9
 
 
-@pytest.mark.slow
-@newest
-@interpret
+@pytest.mark.gpu_too
 def test_padding_full_of_nan_and_the_gradient_of_lse(backend):
     lengths = {"q_lengths": [130, 0, 37], "kv_starts": [0, 3, 129], "kv_lengths": [77, 140, 135]}
     check(dense(140, batch=(3,), lse_gradient=True, **lengths), backend)
 
 
-@pytest.mark.slow
-@interpret
+@pytest.mark.gpu_too
 def test_the_gradient_of_an_empty_rows_lse_may_be_nan(backend):
     """A masked z-loss, `where(valid, lse**2, 0)`, has that gradient."""
     problem = dense(100, window=(5, 0), kv_lengths=[50], lse_gradient=True)
@@ -111,8 +105,7 @@ def test_window(backend, window, causal):
     check(dense(530, 600, window=window, causal=causal), backend)
 
 
-@pytest.mark.slow
-@interpret
+@pytest.mark.gpu_too
 def test_traced_window_and_scale(backend):
     window = (np.int32(20), np.int32(7))
     check(dense(60, 300, window=window, scale=np.float32(0.2), q_offset=150), backend)

@@ -35,7 +35,7 @@ def assert_dq_accurate(problem, backend, rows=slice(None)):
     [
         pytest.param(dense(256, heads=(8, 8), causal=True), id="case"),
         pytest.param(dense(40, 70, dims=(72, 72)), id="two-passes", marks=interpret),
-        pytest.param(dense(20, 768), id="single-pass", marks=[interpret, pytest.mark.slow]),
+        pytest.param(dense(20, 768), id="single-pass", marks=pytest.mark.gpu_too),
         pytest.param(
             dense(3072, heads=(4, 2), dims=(104, 104), causal=True), id="long", marks=pytest.mark.gpu
         ),

@@ -75,8 +75,7 @@ CASES = {
 }
 
 
-@pytest.mark.interpret
-@pytest.mark.slow
+@pytest.mark.gpu_too
 @pytest.mark.parametrize("name", TINY)
 def test_tiny(backend, name):
     check(TINY[name], backend)
@@ -87,8 +86,7 @@ def test_forward(backend, name):
     check(CASES[name], backend)
 
 
-@pytest.mark.interpret
-@pytest.mark.slow
+@pytest.mark.gpu_too
 @pytest.mark.parametrize("layout", ["packed", "paged"])
 def test_a_sequence_without_keys_ignores_its_descales(backend, layout):
     """So do the spare tokens behind it."""

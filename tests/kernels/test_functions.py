@@ -15,7 +15,7 @@ from tests.support.accuracy import assert_accurate
 from tests.support.meshes import cpu_mesh
 from tests.support.problems import check, dense, documents, dropout, normal, packed, patchy_mask, run, slopes
 
-interpret, slow = pytest.mark.interpret, pytest.mark.slow
+gpu_too = pytest.mark.gpu_too
 gpu = pytest.mark.gpu  # Some cases reach a path of their own only there, and on a CPU repeat another.
 IDS = documents([(0, 130), (1, 300), (2, 70)], [(5, 64), (-1, 136), (2, 300)])
 OFFSETS = [3, 8, 140, 140, 433], [0, 70, 205, 230, 600]
@@ -90,13 +90,13 @@ DENSE = [
     case(
         "relative",
         lambda: dense(130, 300, heads=(2, 1), **using(None, relative, normal(2, 41, dtype=jnp.bfloat16))),
-        interpret,
+        gpu_too,
     ),
     case(
         "gated",
         lambda: dense(200, batch=(2,), dtype=jnp.float16, causal=True, **using(None, gated, normal(2, 200))),
     ),
-    case("singular", lambda: dense(200, q_lengths=[150], **using(causal, singular)), interpret),
+    case("singular", lambda: dense(200, q_lengths=[150], **using(causal, singular)), gpu_too),
     case(
         "hiding",
         lambda: dense(
@@ -174,7 +174,7 @@ DENSE = [
             kv_starts=[3, 0, 0, 70],
             **using(streaming, relative, normal(2, 41)),
         ),
-        interpret,
+        gpu_too,
     ),
     case(
         "packed-long",
@@ -186,7 +186,6 @@ DENSE = [
 ]
 
 
-@slow
 @pytest.mark.parametrize("problem", DENSE)
 @pytest.mark.exhaustive
 def test_results_and_gradients(backend, problem):
@@ -212,7 +211,6 @@ OPERATIONS = {
 }
 
 
-@slow
 @gpu
 @pytest.mark.parametrize("name", OPERATIONS)
 def test_every_operation(backend, name):
@@ -223,7 +221,6 @@ def test_every_operation(backend, name):
     assert_accurate(run(problem, backend), *problem.arrays, **problem.options)
 
 
-@slow
 @pytest.mark.parametrize(
     "problem",
     [
@@ -241,7 +238,7 @@ def test_every_operation(backend, name):
                 kv_starts=[0, 9, 170],
                 **using(streaming, relative, normal(6, 41)),
             ),
-            interpret,
+            pytest.mark.gpu_too,
         ),
         case(
             "prefill",
@@ -252,7 +249,7 @@ def test_every_operation(backend, name):
         case(
             "split",
             lambda: caches.planned(caches.paged([900, 40], 2, **using(streaming)), num_splits=5),
-            interpret,
+            pytest.mark.gpu_too,
         ),
         case(
             "fp8",

@@ -1,7 +1,7 @@
 """Inputs that broke other attention libraries. `pytest -k hard_case` runs them all.
 
 Those that need a GPU are in test_large.py, those about transformations in test_transforms.py, and those
-about PyTorch in test_torch_memory.py.
+about PyTorch in bridge/test_memory.py.
 """
 
 import jax
@@ -42,7 +42,6 @@ def test_hard_case_02_sequences_with_keys_and_no_queries(backend):
         assert (results[name][:25] == 0).all() and (results[name][51:] == 0).all()
 
 
-@pytest.mark.slow
 @interpret
 def test_hard_case_03_causal_with_one_key(backend):
     problem = dense(34, 1, causal=True)
@@ -57,7 +56,6 @@ def test_hard_case_05_spare_rows_behind_the_last_sequence(backend):
     assert all((results[name][944:] == 0).all() for name in ("out", "dq", "dk", "dv"))
 
 
-@pytest.mark.slow
 @interpret
 def test_hard_case_06_hugely_negative_scores(backend):
     problem = dense(4, dims=(128, 128), scale=1.0)

@@ -27,7 +27,7 @@ from tests.support.problems import (
 )
 
 pytestmark = pytest.mark.parametrize("backend", ["hopper"], indirect=True)
-interpret, newest = pytest.mark.interpret, pytest.mark.newest
+gpu_too = pytest.mark.gpu_too
 SHORT, MEDIUM, LONG = 0, 1000, 10_000
 
 
@@ -50,7 +50,7 @@ def case(dim, v_dim, keys, marks=()):
     ("dims", "keys"),
     [
         case(64, 64, SHORT),
-        case(40, 56, LONG, interpret),
+        case(40, 56, LONG, gpu_too),
         case(64, 128, LONG),
         case(88, 96, LONG),
         case(128, 128, SHORT),
@@ -60,7 +60,6 @@ def case(dim, v_dim, keys, marks=()):
         case(256, 256, LONG),
     ],
 )
-@pytest.mark.slow
 @pytest.mark.exhaustive
 def test_window_over_padded_sequences(backend, dims, keys):
     lengths = {"q_lengths": [330, 37], "kv_starts": [0, 131], "kv_lengths": [201, 330]}
@@ -73,7 +72,7 @@ def test_window_over_padded_sequences(backend, dims, keys):
         case(64, 64, LONG),
         case(96, 96, LONG),
         case(128, 128, MEDIUM),
-        case(128, 128, LONG, [interpret, newest, pytest.mark.slow]),
+        case(128, 128, LONG, gpu_too),
         case(160, 128, LONG),
         case(224, 256, LONG),
     ],
@@ -92,7 +91,7 @@ def test_climbing_scores_in_float16_with_a_learned_scale(backend, dims, keys):
     check(problem, backend)
 
 
-@pytest.mark.parametrize(("dims", "keys"), [case(64, 64, LONG), case(256, 256, LONG, interpret)])
+@pytest.mark.parametrize(("dims", "keys"), [case(64, 64, LONG), case(256, 256, LONG, gpu_too)])
 def test_a_tile_of_left_padding_reads_no_query(backend, dims, keys):
     problem = dense(100, dims=dims, causal=True, kv_starts=[30])
     given = poisoned(problem)
@@ -105,7 +104,7 @@ def test_a_tile_of_left_padding_reads_no_query(backend, dims, keys):
     ("dim", "length", "bias", "hiding"),
     [
         (64, 400, jnp.bfloat16, ()),
-        pytest.param(128, 336, jnp.bfloat16, (), marks=interpret),
+        pytest.param(128, 336, jnp.bfloat16, (), marks=gpu_too),
         (128, 403, jnp.float16, ()),
         (128, 400, np.float32, ()),
         (128, 400, None, ("segment_ids",)),
@@ -115,7 +114,6 @@ def test_a_tile_of_left_padding_reads_no_query(backend, dims, keys):
     ],
     ids=str,
 )
-@pytest.mark.slow
 @pytest.mark.exhaustive
 def test_the_smaller_tiles_that_leave_room_for_tables(backend, dim, length, bias, hiding):
     """Rows of 336 or 400 values travel by TMA, and those of 403 do not."""
@@ -159,9 +157,8 @@ FP8_PROBLEMS = {
 
 @pytest.mark.parametrize("keys", [LONG])
 @pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=[interpret] * (name == "window")) for name in FP8_PROBLEMS]
+    "name", [pytest.param(name, marks=[gpu_too] * (name == "window")) for name in FP8_PROBLEMS]
 )
-@pytest.mark.slow
 def test_fp8_in_long_sequences(backend, name):
     check(in_fp8(FP8_PROBLEMS[name]), backend)
 

@@ -45,16 +45,13 @@ def test_hard_case_38_a_bias_that_drowns_whole_rows(backend, value, options):
     assert_like_reference(problem, run(problem, backend))
 
 
-@pytest.mark.slow
 @interpret
 def test_hard_case_38_in_a_single_pass(backend):
     problem = dense(72, 768, bias=row_bias(-1e9, 72, 768))
     assert_like_reference(problem, run(problem, backend))
 
 
-@pytest.mark.parametrize(
-    "lengths", [(200, 200), pytest.param((4, 2300), marks=[interpret, pytest.mark.slow])]
-)
+@pytest.mark.parametrize("lengths", [(200, 200), pytest.param((4, 2300), marks=interpret)])
 def test_hard_case_38_through_a_score_function(backend, lengths):
     """With few queries, the keys are split, into parts of different sizes."""
     problem = dense(*lengths, functions=added_by_a_function, table=row_bias(-1e9, lengths[0])[:, 0])
@@ -141,7 +138,7 @@ def test_sinks_that_take_no_weight_or_all_leave_the_gradients_right(backend):
 
 @pytest.mark.parametrize(
     ("queries", "keys"),
-    [pytest.param(4, 8192, marks=[interpret, pytest.mark.slow]), (256, 8192), (256, 32_768)],
+    [pytest.param(4, 8192, marks=pytest.mark.gpu_too), (256, 8192), (256, 32_768)],
 )
 @pytest.mark.parametrize("sink", [0, -1], ids=["first", "last"])
 def test_hard_case_48_fp8_keeps_the_keys_far_below_a_sink(backend, queries, keys, sink):

@@ -35,7 +35,7 @@ def test_hard_case_40_nan_in_the_padding_of_segments(backend):
 @pytest.mark.parametrize(
     "options",
     [
-        pytest.param({"heads": (2, 1)}, marks=[interpret, pytest.mark.slow]),
+        pytest.param({"heads": (2, 1)}, marks=pytest.mark.gpu_too),
         {"dims": (256, 256), "kv_starts": [9], "kv_lengths": [230], "q_lengths": [250]},
         {"sinks": normal(1), "alibi_slopes": slopes(1), "scale": np.float32(0.1), "lse_gradient": True}
         | {"bias": normal(300, 300), "learn": ("sinks", "alibi_slopes", "scale", "bias")},

@@ -1,7 +1,7 @@
 """Shapes, lengths and mixes of options, drawn by Hypothesis from a fixed seed.
 
 Each example costs a compilation, so there are few, each runs several sets of lengths, and a failure
-is reported as found instead of being shrunk.
+is reported as found instead of being shrunk. test_fuzz.py runs many more seeds on fewer programs.
 """
 
 import itertools
@@ -15,9 +15,10 @@ from hypothesis import strategies as st
 
 from tests.support.problems import check, dense, dropout, normal, packed, patchy_mask, slopes
 
+pytestmark = pytest.mark.slow
 ON_CPU = jax.default_backend() == "cpu"
 few_examples = settings(
-    max_examples=2 if ON_CPU else 6,
+    max_examples=4 if ON_CPU else 6,
     phases=[Phase.generate],
     database=None,
     deadline=None,

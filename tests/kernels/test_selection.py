@@ -45,14 +45,12 @@ def test_chosen_blocks(backend, case):
     check(CASES[case], backend)
 
 
-@pytest.mark.newest
-@interpret
+@pytest.mark.gpu_too
 def test_spare_tokens_and_an_empty_sequence(backend):
     check(TINY, backend)
 
 
-@interpret
-@pytest.mark.slow
+@pytest.mark.gpu_too
 def test_causal_within_a_block(backend):
     check(dense(4, 130, heads=(6, 2), dims=(64, 128), block_size=64, causal=True), backend)
 
@@ -74,8 +72,7 @@ def test_every_block_gives_ordinary_attention(backend):
     problems.judge(problem, run(problem.with_options(block_indices=indices, block_counts=None), backend))
 
 
-@interpret
-@pytest.mark.slow
+@pytest.mark.gpu_too
 def test_a_count_of_zero_gives_zero(backend):
     results = check(TINY.with_options(block_counts=np.zeros((25, 1), np.int32)), backend)
     assert (results.pop("lse") == -np.inf).all()
@@ -98,8 +95,7 @@ def test_skipped_repeated_and_unsorted_indices_change_no_bit(backend):
         jax.tree.map(np.testing.assert_array_equal, run(same, backend), expected)
 
 
-@interpret
-@pytest.mark.slow
+@pytest.mark.gpu_too
 def test_nan_in_a_neighbouring_sequence_stays_there(backend):
     """The first sequence's only block would reach into the last one."""
     others = np.arange(25) >= 4
@@ -111,8 +107,7 @@ def test_nan_in_a_neighbouring_sequence_stays_there(backend):
     judge(problem.with_options(cu_seqlens=[1, 4]), results)
 
 
-@interpret
-@pytest.mark.slow
+@pytest.mark.gpu_too
 def test_values_on_the_device_are_clamped(backend):
     counts = TINY.options["block_counts"]
     wild = np.choose(counts, [INT_MIN, 1, INT_MAX]).astype(np.int32)
@@ -153,7 +148,7 @@ def rising():
 
 @pytest.mark.parametrize(
     "problem",
-    [pytest.param(TINY.with_options(causal=True), marks=[interpret, pytest.mark.slow]), rising()],
+    [pytest.param(TINY.with_options(causal=True), marks=pytest.mark.gpu_too), rising()],
     ids=["tiny", "rising"],
 )
 def test_the_maximum_and_the_sum(backend, problem):

@@ -26,8 +26,7 @@ def test_window_in_float16(backend):
     check(packed([0, 300, 310, 711], [0, 450, 455, 700], window=(140, 3), dtype=jnp.float16), backend)
 
 
-@pytest.mark.slow
-@interpret
+@pytest.mark.gpu_too
 def test_spare_rows_and_padded_keys(backend):
     keys = {"kv_starts": [0, 9, 4], "kv_lengths": [50, 135, 4]}
     problem = packed([3, 20, 150, 155], [5, 70, 210, 220], tokens=(161, 223), lse_gradient=True, **keys)

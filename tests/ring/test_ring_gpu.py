@@ -69,8 +69,7 @@ def test_one_device_of_a_ring(backend, zigzag):
     check_one_device_of_a_ring(backend, 3072 if zigzag else 1536, 128, zigzag)
 
 
-@pytest.mark.slow
-@pytest.mark.interpret
+@pytest.mark.gpu_too
 @pytest.mark.parametrize("backend", ["hopper"], indirect=True)
 def test_one_device_of_a_small_ring(backend):
     check_one_device_of_a_ring(backend, 64, 64, True, devices=2, device=0)

@@ -14,12 +14,13 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxflash
+from jaxflash._core.options import NUMBERS
 
 EPS32 = float(np.finfo(np.float32).eps)
 FP8 = jnp.float8_e4m3fn
 EPS_FP8_SUM = 2.0**-12  # Hopper's tensor cores sum products of fp8 in about 13 bits.
 # The options that are never traced. `learn` names the options whose gradients are wanted too.
-STATIC = ("causal", "out_dtype", "softcap", "dropout_rate", "deterministic", "precision", "learn")
+STATIC = ("causal", "out_dtype", *NUMBERS, "deterministic", "precision", "learn")
 # `functions` makes the options `mask` and `score_mod` from the option `table`, which they may close over.
 STATIC += ("v_dim", "batch_invariant", "functions", "block_size")
 # Left to itself, XLA would skip some of the plain algorithm's roundings, and take longer to compile.

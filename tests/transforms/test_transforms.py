@@ -46,8 +46,6 @@ def gradients(attend, q, k, v, d_out, **options):
     return out, *pullback(d_out.astype(out.dtype))
 
 
-@pytest.mark.slow
-@newest
 @interpret
 def test_hard_case_17_vmap_of_grad_with_unmapped_keys(backend):
     q, k, v, d_out, _ = dense(20, 30, batch=(3, 1)).arrays
@@ -78,8 +76,7 @@ def test_nested_vmap_over_inner_axes_lengths_and_windows(backend):
     compare(program, (q[:, 0], k, v[:, 0], d_out[:, 0], lengths, lefts), backend)
 
 
-@pytest.mark.slow
-@interpret
+@pytest.mark.gpu_too
 def test_vmap_over_cu_seqlens(backend):
     def program(attend, q, k, v, d_out, offsets):
         attend = functools.partial(attend, cu_seqlens_k=[0, 25, 50], causal=True)
@@ -158,9 +155,7 @@ def test_vmap_over_nothing(backend):
     compare(program, dense(5, batch=(0, 2)).arrays[:4], backend)
 
 
-@pytest.mark.slow
-@newest
-@interpret
+@pytest.mark.gpu_too
 def test_gradient_of_a_traced_scale_with_nan_in_the_padding(backend):
     lengths = {"q_lengths": [33], "kv_lengths": [25]}
     problem = poisoned(dense(40, lse_gradient=True, **lengths))

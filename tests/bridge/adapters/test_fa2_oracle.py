@@ -66,7 +66,7 @@ def packed(q, k, v, cu_seqlens_q, cu_seqlens_k, **options):
 
 
 def assert_follows(oracle, results, q, k, v, dout=None, **options):
-    """Judges results by name against `oracle(q, k, v, **options)`, under the rule of `tests.support.accuracy`."""
+    """Judges results by name against `oracle(q, k, v, **options)`, under the rule of `accuracy.py`."""
 
     def run(dtype):
         inputs = [x.detach().to("cpu", dtype).requires_grad_() for x in (q, k, v)]

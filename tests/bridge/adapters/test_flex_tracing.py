@@ -1,9 +1,9 @@
 """Mask and score functions, traced and evaluated in JAX, against the same functions in PyTorch."""
 
-import contextlib
 import functools
 import itertools
 import math
+import re
 
 import jax
 import jax.numpy as jnp
@@ -262,8 +262,11 @@ def in_torch(expression, dtype):
     for column in map(torch.stack, zip(*rows, strict=True)):
         slope = torch.zeros_like(scores)
         if column.requires_grad:
-            with contextlib.suppress(RuntimeError):  # Floor division has no derivative in PyTorch.
+            try:
                 (slope,) = torch.autograd.grad(column.sum(), scores, retain_graph=True)
+            except RuntimeError as error:
+                if not re.search("derivative for .*floor_divide.* is not implemented", str(error)):
+                    raise
         yield column.detach().flatten(), slope
 
 

@@ -126,8 +126,9 @@ if sys.argv[1] == "early":
     torch.cuda.init()
     assert not torch._C._cuda_hasPrimaryContext(0)
 
-calls, forward = [], torch_bridge._adapters.no_autograd.forward
-torch_bridge._adapters.no_autograd.forward = lambda *tensors, **options: calls.append(1) or forward(*tensors, **options)
+from torch_bridge._adapters import no_autograd
+calls, forward = [], no_autograd.forward
+no_autograd.forward = lambda *tensors, **options: calls.append(1) or forward(*tensors, **options)
 layer = torch.nn.TransformerEncoderLayer(256, 4, dropout=0.0, device="cuda", dtype=torch.bfloat16)
 layer(torch.randn(72, 2, 256, dtype=torch.bfloat16, device="cuda"))
 assert calls == [1]

@@ -180,6 +180,7 @@ def calls(monkeypatch):
 # Whole models
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(os.environ.get("HF_HUB_OFFLINE") == "1", reason="downloads a model, and HF_HUB_OFFLINE=1")
 @pytest.mark.parametrize("name", ["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"])
 def test_pretrained_models_give_the_greedy_tokens_of_eager_attention(name, calls):

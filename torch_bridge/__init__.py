@@ -18,11 +18,10 @@ from torch_bridge._adapters.flash_attn.varlen import (
 from torch_bridge._adapters.flex.attention import flex_attention
 from torch_bridge._adapters.sdpa.provider import register_sdpa
 from torch_bridge._adapters.transformers.attention import register_transformers
-from torch_bridge._api.append_kv import append_kv
 from torch_bridge._api.attention import flash_attn, varlen_attention
 from torch_bridge._api.dropout import draw_dropout_key, dropout_mask
 from torch_bridge._api.merge import merge_attention
-from torch_bridge._api.paged import paged_attention, plan_paged
+from torch_bridge._api.paged import append_kv, paged_attention, plan_paged
 from torch_bridge._api.quantize import quantize_fp8
 from torch_bridge._api.selection import selection_attention
 

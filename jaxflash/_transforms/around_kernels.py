@@ -95,4 +95,6 @@ def without_sinks_in_padding(xp: ModuleType, lse: Array, extras: Extras) -> Arra
     """The lse, with -inf in the rows of a negative segment id, to which the kernels give the sink."""
     if extras.sinks is None or (ids := extras.q_segment_ids) is None:
         return lse
-    return xp.where((ids[..., 0, :, :] if xp is jnp else ids[..., None]) < 0, -xp.inf, lse)
+    if xp is jnp:
+        return jnp.where(ids[..., 0, :, :] < 0, -jnp.inf, lse)
+    return lse.masked_fill_(ids[..., None] < 0, -xp.inf)  # In place, so that it keeps its strides.

@@ -11,12 +11,12 @@ import pytest
 from jax.sharding import AbstractDevice, AbstractMesh
 
 import jaxflash
+from jaxflash._base.private_jax import cuda_plugin
 from jaxflash._core.spec import Gradients
 from jaxflash._kernels import backends, devices, portable
 from tests.support import offline
 from tests.support.accuracy import differentiate, on_cpu
 from tests.support.problems import dense, dropout, normal, packed, slopes
-from torch_bridge._runtime.versions import cuda_plugin
 
 pytestmark = pytest.mark.newest
 needs_triton = pytest.mark.skipif(bool(portable.missing_lowering()), reason="this JAX has no Triton lowering")

@@ -31,8 +31,8 @@ from tests.support.tensors import (
 )
 from torch_bridge import append_kv, flash_attn, paged_attention, plan_paged, varlen_attention
 from torch_bridge._adapters import no_autograd
-from torch_bridge._runtime import admission, driver
-from torch_bridge._runtime.direct import loading
+from torch_bridge._runtime import admission, checked_calls, driver
+from torch_bridge._runtime.direct import kernel_cache, launch_plan, loading
 
 pytestmark = pytest.mark.hopper
 
@@ -78,9 +78,9 @@ def random_inputs(q_rows, kv_rows, dim=64):
 @pytest.fixture
 def compilations(monkeypatch):
     monkeypatch.delenv("JAXFLASH_COMPILE_AHEAD")
-    monkeypatch.setattr(torch_bridge._runtime.direct.kernel_cache, "_compiled", {})
-    monkeypatch.setattr(torch_bridge._runtime.checked_calls, "remembered", {})
-    torch_bridge._runtime.direct.launch_plan._plan_for.cache_clear()
+    monkeypatch.setattr(kernel_cache, "_compiled", {})
+    monkeypatch.setattr(checked_calls, "remembered", {})
+    launch_plan._plan_for.cache_clear()
     torch.manual_seed(0)
     codes, load = [], loading.load
     monkeypatch.setattr(loading, "load", lambda name, code: codes.append(code) or load(name, code))
@@ -378,9 +378,9 @@ def test_the_tensors_device_is_honoured():
 
 
 def test_the_carve_out_of_multiprocessors_shrinks_the_grids(monkeypatch):
-    tensors, grids, bind = inputs((16, 1024)), [], torch_bridge._runtime.direct.kernel_cache.bind
+    tensors, grids, bind = inputs((16, 1024)), [], kernel_cache.bind
     monkeypatch.setattr(
-        torch_bridge._runtime.direct.kernel_cache,
+        kernel_cache,
         "bind",
         lambda x: grids.append((x.warpgroups, x.grid)) or bind(x),
     )

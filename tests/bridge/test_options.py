@@ -26,7 +26,7 @@ from tests.support.tensors import (
     to_numpy,
 )
 from torch_bridge import draw_dropout_key, dropout_mask, flash_attn, varlen_attention
-from torch_bridge._runtime import direct
+from torch_bridge._runtime.direct import calls as direct
 from torch_bridge._runtime.xla import calls
 
 pytestmark = [one_worker, pytest.mark.usefixtures("transport")]

@@ -15,7 +15,7 @@ import torch
 from torch_bridge import flash_attn
 from torch_bridge._runtime import driver, transport, versions
 from torch_bridge._runtime.direct import launch_plan
-from torch_bridge._runtime.direct.devices import Gpu
+from torch_bridge._runtime.driver import Gpu
 
 STREAM, PRIMARY, GREEN = 0x7F00_0000_5000, 0xC0, 0x61
 Launch = collections.namedtuple("Launch", "ctas threads smem stream context")

@@ -8,42 +8,38 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
-import torch
+from torch import Tensor
 
 from jaxflash._core.spec import Saved
 from torch_bridge._runtime import transport
-from torch_bridge._runtime.checked_calls import check_attention
-from torch_bridge._runtime.transport import Buffers
+from torch_bridge._runtime.arguments import Buffers
+from torch_bridge._runtime.checked_calls import CheckedCall, check_attention
 
 
-def forward(
-    q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, *, into: Buffers = (), **options: Any
-) -> Sequence[torch.Tensor]:
+def forward(q: Tensor, k: Tensor, v: Tensor, *, into: Buffers = (), **options: Any) -> Sequence[Tensor]:
     """`(out, lse)`."""
-    checked, tensors = _judge(q, k, v, options)
+    checked, tensors = _check(q, k, v, options)
     return transport.checked_forward(checked, tensors, into)
 
 
 def backward(
-    q: torch.Tensor,
-    k: torch.Tensor,
-    v: torch.Tensor,
-    out: torch.Tensor,
-    lse: torch.Tensor,
-    d_out: torch.Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    out: Tensor,
+    lse: Tensor,
+    d_out: Tensor,
     *,
-    d_lse: torch.Tensor | None = None,
+    d_lse: Tensor | None = None,
     into: Buffers = (),
     **options: Any,
-) -> Sequence[torch.Tensor]:
+) -> Sequence[Tensor]:
     """`(dq, dk, dv)`. `out` and `lse` may have been merged with those over other keys, as in a ring."""
-    checked, tensors = _judge(q, k, v, options)
+    checked, tensors = _check(q, k, v, options)
     spec, q, k, v, extras = checked.call(tensors)
     spec = dataclasses.replace(spec, partial_keys=True)
     return transport.backward(spec, q, k, v, extras, Saved(out, lse, d_out, d_lse), into)
 
 
-def _judge(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, options: dict[str, Any]) -> Any:
-    return check_attention(
-        {"q": q, "k": k, "v": v} | {name: x for name, x in options.items() if x is not None}
-    )
+def _check(q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any]) -> tuple[CheckedCall, list[Tensor]]:
+    return check_attention({"q": q, "k": k, "v": v} | {n: x for n, x in options.items() if x is not None})

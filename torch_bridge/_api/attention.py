@@ -1,15 +1,14 @@
-"""The public functions: jaxflash's, on tensors."""
+"""Dense and packed attention on tensors."""
 
-from typing import Any
+from typing import Any, Unpack
 
 import torch
-from jax.lax import PrecisionLike
 
 from jaxflash._api.checks.arguments import flag
-from jaxflash._core.spec import Backend
+from jaxflash._core.keywords import DenseOptions, PackedOptions, with_keywords
 from torch_bridge._api.dropout import key_for_call
 from torch_bridge._runtime import custom_ops
-from torch_bridge._runtime.arguments import Integers, Reals, Window, autocast_dtype, cast
+from torch_bridge._runtime.arguments import Integers, autocast_dtype, cast
 from torch_bridge._runtime.autograd import attend, refuse_functorch
 from torch_bridge._runtime.checked_calls import device_of_qkv
 from torch_bridge._runtime.distributed import refuse_context_parallel
@@ -17,37 +16,16 @@ from torch_bridge._runtime.encoding import encode
 from torch_bridge._runtime.op import ATTENTION
 
 
+@with_keywords
 def flash_attn(
     q: torch.Tensor,
     k: torch.Tensor,
     v: torch.Tensor,
     *,
-    q_lengths: Integers | None = None,
-    kv_lengths: Integers | None = None,
-    kv_starts: Integers | None = None,
-    q_offset: Integers | None = None,
-    segment_ids: Integers | tuple[Integers, Integers] | None = None,
-    bias: torch.Tensor | None = None,
-    causal: bool = False,
-    window: Window | None = None,
-    scale: torch.Tensor | float | None = None,
-    softcap: float | None = None,
-    alibi_slopes: Reals | None = None,
-    sinks: Reals | None = None,
     mask: torch.Tensor | None = None,
-    dropout_rate: float = 0.0,
     generator: torch.Generator | None = None,
-    dropout_key: torch.Tensor | None = None,
-    batch_ids: Integers | None = None,
-    head_ids: Integers | None = None,
-    q_descale: Reals | None = None,
-    k_descale: Reals | None = None,
-    v_descale: Reals | None = None,
-    deterministic: bool = False,
-    precision: PrecisionLike = None,
-    out_dtype: torch.dtype | None = None,
     return_lse: bool = False,
-    backend: Backend | None = None,
+    **options: Unpack[DenseOptions[torch.Tensor, torch.dtype]],
 ) -> Any:
     """`jaxflash.attention` on tensors, which describes the options.
 
@@ -67,39 +45,10 @@ def flash_attn(
         log-sum-exp, `[*batch, queries, heads]` in float32. Both are differentiable in every tensor
         of floats. A call in fp8 has no derivative.
     """
-    return _attend(
-        q=q,
-        k=k,
-        v=v,
-        q_lengths=q_lengths,
-        kv_lengths=kv_lengths,
-        kv_starts=kv_starts,
-        q_offset=q_offset,
-        segment_ids=segment_ids,
-        bias=bias,
-        causal=causal,
-        window=window,
-        scale=scale,
-        softcap=softcap,
-        alibi_slopes=alibi_slopes,
-        sinks=sinks,
-        mask=mask,
-        dropout_rate=dropout_rate,
-        generator=generator,
-        dropout_key=dropout_key,
-        batch_ids=batch_ids,
-        head_ids=head_ids,
-        q_descale=q_descale,
-        k_descale=k_descale,
-        v_descale=v_descale,
-        deterministic=deterministic,
-        precision=precision,
-        out_dtype=out_dtype,
-        return_lse=return_lse,
-        backend=backend,
-    )
+    return _attend({"q": q, "k": k, "v": v, "mask": mask, **options}, generator, return_lse)
 
 
+@with_keywords
 def varlen_attention(
     q: torch.Tensor,
     k: torch.Tensor,
@@ -107,27 +56,9 @@ def varlen_attention(
     cu_seqlens_q: Integers,
     cu_seqlens_k: Integers | None = None,
     *,
-    kv_lengths: Integers | None = None,
-    kv_starts: Integers | None = None,
-    causal: bool = False,
-    window: Window | None = None,
-    scale: torch.Tensor | float | None = None,
-    softcap: float | None = None,
-    alibi_slopes: Reals | None = None,
-    sinks: Reals | None = None,
-    dropout_rate: float = 0.0,
     generator: torch.Generator | None = None,
-    dropout_key: torch.Tensor | None = None,
-    batch_ids: Integers | None = None,
-    head_ids: Integers | None = None,
-    q_descale: Reals | None = None,
-    k_descale: Reals | None = None,
-    v_descale: Reals | None = None,
-    deterministic: bool = False,
-    precision: PrecisionLike = None,
-    out_dtype: torch.dtype | None = None,
     return_lse: bool = False,
-    backend: Backend | None = None,
+    **options: Unpack[PackedOptions[torch.Tensor, torch.dtype]],
 ) -> Any:
     """`jaxflash.varlen_attention` on tensors, which describes the options.
 
@@ -149,45 +80,19 @@ def varlen_attention(
         `[q_tokens, heads]` in float32. Both are differentiable in every tensor of floats. A call in fp8 has
         no derivative.
     """
-    return _attend(
-        q=q,
-        k=k,
-        v=v,
-        cu_seqlens_q=cu_seqlens_q,
-        cu_seqlens_k=cu_seqlens_k,
-        kv_lengths=kv_lengths,
-        kv_starts=kv_starts,
-        causal=causal,
-        window=window,
-        scale=scale,
-        softcap=softcap,
-        alibi_slopes=alibi_slopes,
-        sinks=sinks,
-        dropout_rate=dropout_rate,
-        generator=generator,
-        dropout_key=dropout_key,
-        batch_ids=batch_ids,
-        head_ids=head_ids,
-        q_descale=q_descale,
-        k_descale=k_descale,
-        v_descale=v_descale,
-        deterministic=deterministic,
-        precision=precision,
-        out_dtype=out_dtype,
-        return_lse=return_lse,
-        backend=backend,
-    )
+    offsets = {"cu_seqlens_q": cu_seqlens_q, "cu_seqlens_k": cu_seqlens_k}
+    return _attend({"q": q, "k": k, "v": v, **offsets, **options}, generator, return_lse)
 
 
-def _attend(generator: torch.Generator | None, return_lse: bool, **arguments: Any) -> Any:
+def _attend(arguments: dict[str, Any], generator: torch.Generator | None, return_lse: bool) -> Any:
     refuse_functorch()
     refuse_context_parallel()
     q = arguments["q"]
     if (dtype := autocast_dtype(q)) is not None:
         arguments |= {name: cast(arguments[name], dtype) for name in "qkv"}
-        if arguments["out_dtype"] in (torch.bfloat16, torch.float16):
+        if arguments.get("out_dtype") in (torch.bfloat16, torch.float16):
             arguments["out_dtype"] = dtype
-    rate, key = arguments["dropout_rate"], arguments["dropout_key"]
+    rate, key = arguments.get("dropout_rate", 0.0), arguments.get("dropout_key")
     if not isinstance(rate, float) or rate or key is not None or generator is not None:
         arguments["dropout_key"] = key_for_call(device_of_qkv(arguments), rate, key, generator)
     if custom_ops.is_watched(q):

@@ -7,15 +7,15 @@ Between the check and the JAX programs, `Extras.selected` holds `(block_indices,
 import functools
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Unpack
 
 import jax
 import torch
-from jax.lax import PrecisionLike
 from torch.autograd import forward_ad
 
 from jaxflash._api.selection import Choices, arrange_selected, attend_selected, selection_call
-from jaxflash._core.spec import Backend, Extras, Saved, Spec
+from jaxflash._core.keywords import KernelOptions, with_keywords
+from jaxflash._core.spec import Extras, Saved, Spec
 from jaxflash._transforms.jit import Call
 from torch_bridge._runtime import custom_ops
 from torch_bridge._runtime.arguments import Integers, autocast_dtype, cast, common_device
@@ -27,6 +27,7 @@ from torch_bridge._runtime.op import Op
 from torch_bridge._runtime.xla import buckets, jitted
 
 
+@with_keywords
 def selection_attention(
     q: torch.Tensor,
     k: torch.Tensor,
@@ -36,13 +37,10 @@ def selection_attention(
     cu_seqlens: Integers | None = None,
     *,
     block_size: int = 64,
-    causal: bool = False,
     scale: torch.Tensor | float | None = None,
-    precision: PrecisionLike = None,
-    out_dtype: torch.dtype | None = None,
     return_lse: bool = False,
     return_stats: bool = False,
-    backend: Backend | None = None,
+    **options: Unpack[KernelOptions[torch.dtype]],
 ) -> Any:
     """`jaxflash.selection_attention` on tensors, which describes the options.
 
@@ -66,25 +64,16 @@ def selection_attention(
     refuse_context_parallel()
     if (dtype := autocast_dtype(q)) is not None:
         q, k, v = (cast(x, dtype) for x in (q, k, v))
-        out_dtype = dtype if out_dtype in (torch.bfloat16, torch.float16) else out_dtype
-    options = dict(
-        block_indices=block_indices,
-        block_counts=block_counts,
-        cu_seqlens=cu_seqlens,
-        block_size=block_size,
-        causal=causal,
-        precision=precision,
-        out_dtype=out_dtype,
-        return_lse=return_lse,
-        return_stats=return_stats,
-        backend=backend,
-    )
+        if options.get("out_dtype") in (torch.bfloat16, torch.float16):
+            options["out_dtype"] = dtype
+    choices = {"block_indices": block_indices, "block_counts": block_counts, "cu_seqlens": cu_seqlens}
+    rest = dict(block_size=block_size, return_lse=return_lse, return_stats=return_stats, **choices, **options)
     if not custom_ops.is_watched(q):
-        out, lse, *row_max = attend(SELECTION, {"q": q, "k": k, "v": v, "scale": scale} | options)
+        out, lse, *row_max = attend(SELECTION, {"q": q, "k": k, "v": v, "scale": scale, **rest})
     elif isinstance(scale, torch.Tensor):
-        out, lse, *row_max = _operator(q, k, v, scale, *encode(options))
+        out, lse, *row_max = _operator(q, k, v, scale, *encode(rest))
     else:
-        out, lse, *row_max = _operator(q, k, v, None, *encode(options | {"scale": scale}))
+        out, lse, *row_max = _operator(q, k, v, None, *encode({"scale": scale, **rest}))
     if not return_stats:
         return (out, lse) if return_lse else out
     m = row_max[0].detach()[..., None]

@@ -6,18 +6,19 @@ import importlib
 import os
 import warnings
 from multiprocessing.pool import ThreadPool
-from typing import Any
+from types import ModuleType
 
 import torch
 
 from jaxflash._kernels.backends import FallbackWarning
 from torch_bridge._runtime import versions
+from torch_bridge._runtime.driver import Gpu
 
-_decided: dict[torch.device, Any] = {}  # A `Gpu`, or None for DLPack. A failed trial decides nothing.
+_decided: dict[torch.device, Gpu | None] = {}  # None stands for DLPack. A failed trial decides nothing.
 _asked: collections.Counter[torch.device] = collections.Counter()  # How often since a trial first failed.
 
 
-def direct_gpu(device: torch.device) -> Any:
+def direct_gpu(device: torch.device) -> Gpu | None:
     """The GPU, if kernels are launched on it directly. Its first use tries that with a small kernel."""
     if device not in _decided:
         if _asked[device] or _is_eligible(device):
@@ -28,9 +29,9 @@ def direct_gpu(device: torch.device) -> Any:
 
 
 @functools.cache
-def direct() -> Any:
+def direct() -> ModuleType:
     """Imported on first use, since Pallas and Mosaic take seconds to load."""
-    return importlib.import_module("torch_bridge._runtime.direct")
+    return importlib.import_module("torch_bridge._runtime.direct.calls")
 
 
 def _is_eligible(device: torch.device) -> bool:

@@ -12,16 +12,19 @@ import torch
 
 from jaxflash._api.checks.lengths import debugging
 from jaxflash._api.paged import PagedPlan
+from jaxflash._core import keywords
+from jaxflash._core.options import NUMBERS
 from jaxflash._core.spec import DESCALES, REAL
 
-type Integers = torch.Tensor | int | Sequence[Any]
-type Reals = torch.Tensor | float | Sequence[Any]
+type Integers = keywords.Ints[torch.Tensor]
+type Reals = keywords.Reals[torch.Tensor]
 type Window = tuple[torch.Tensor | int | None, torch.Tensor | int | None]
+type Buffers = Sequence[torch.Tensor | None]  # Each takes a result's place, and may have any strides.
 
 FP8 = torch.float8_e4m3fn
 INT32 = torch.iinfo(torch.int32)
 _UNCHECKED = (*REAL, *DESCALES, "plan.splits")  # Integers whose values are never read on the host.
-_COMPILED_IN = ("softcap", "dropout_rate", "heads", "kv_heads", "q_len", "num_splits", "sm_margin")
+_COMPILED_IN = (*NUMBERS, "heads", "kv_heads", "q_len", "num_splits", "sm_margin")
 _COMPILED_IN += ("causal", "deterministic", "batch_invariant", "rotary_interleaved")
 
 
@@ -52,18 +55,18 @@ def number(name: str, x: Any) -> Any:
 
 
 def result_dtype(q: torch.Tensor) -> torch.dtype:
-    """That of the output, unless the call names one."""
+    """The dtype of the output, unless the call names one."""
     return torch.bfloat16 if q.dtype == FP8 else q.dtype
 
 
 def autocast_dtype(x: Any) -> torch.dtype | None:
-    """That of the tensor's device, if autocast is on there."""
+    """The dtype that autocast asks for on the tensor's device, or None if it is off there."""
     kind = "cuda" if getattr(x, "is_cuda", False) else "cpu"
     return torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
 
 
 def cast(x: Any, dtype: torch.dtype) -> Any:
-    """As autocast would."""
+    """Casts a tensor of 16 or 32-bit floats, as autocast would, and leaves anything else."""
     eligible = isinstance(x, torch.Tensor) and x.dtype in (torch.float32, torch.bfloat16, torch.float16)
     return x.to(dtype) if eligible and x.dtype != dtype else x
 
@@ -80,7 +83,7 @@ class StandIns:
         return {name: self._to_jax(name, x) for name, x in arguments.items()}
 
     def number_of(self, x: Any) -> int | None:
-        """Which of the `tensors` it stands for, if any."""
+        """The index in `tensors` of the one that `x` stands in for, if any."""
         return next((n for n, y in enumerate(self._stand_ins) if x is y), None)
 
     def _to_jax(self, name: str, x: Any) -> Any:

@@ -91,7 +91,7 @@ def check_call(
         arguments = arguments | {"window": tuple(window)}
     tensors: list[torch.Tensor] = []
     try:
-        key = check, *[(name, signature(x, tensors)) for name, x in arguments.items() if x is not None]
+        key = check, *arguments, *[x if x is None else signature(x, tensors) for x in arguments.values()]
     except (_HasValues, RuntimeError):  # Sparse and nested tensors raise the latter.
         key = ()
     if debugging.value:

@@ -138,7 +138,7 @@ def _(*encoded: Any) -> tuple[Tensor, Tensor]:
     arguments = decode(*encoded)
     values = arguments["k_pages" if arguments["v_pages"] is None else "v_pages"]
     v_dim = values.shape[-1] if arguments["v_dim"] is None else arguments["v_dim"]
-    return _results(arguments["q"], v_dim, arguments["out_dtype"])
+    return _results(arguments["q"], v_dim, arguments.get("out_dtype"))
 
 
 @custom_op("torch_bridge::plan_paged", mutates_args=())

@@ -2,8 +2,11 @@
 
 import contextlib
 import ctypes
+import dataclasses
 import functools
 from collections.abc import Iterator
+
+import torch
 
 
 @functools.cache
@@ -35,3 +38,28 @@ def context_kept() -> Iterator[None]:
     finally:
         if context:
             call("cuCtxSetCurrent", context)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Gpu:
+    """A GPU on which kernels are launched directly."""
+
+    device: torch.device
+    num_sms: int
+    primary_context: ctypes.c_void_p
+
+    @staticmethod
+    def open(device: torch.device) -> "Gpu":
+        handle, context = ctypes.c_int(), ctypes.c_void_p()
+        call("cuDeviceGet", ctypes.byref(handle), device.index)
+        call("cuDevicePrimaryCtxRetain", ctypes.byref(context), handle)
+        return Gpu(device, torch.cuda.get_device_properties(device).multi_processor_count, context)
+
+    def enter(self) -> None:
+        """Gives this thread the primary context, unless it has one on this GPU, which may be a green one.
+
+        A new thread has none, and Mosaic would abort.
+        """
+        current = (ctypes.c_int * 1)()
+        if library().cuCtxGetDevice(current) or current[0] != self.device.index:
+            call("cuCtxSetCurrent", self.primary_context)

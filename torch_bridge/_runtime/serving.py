@@ -38,7 +38,7 @@ def plan_device(kv_lengths: Any) -> torch.device:
 
 
 def _device_of_cache(arguments: dict[str, Any]) -> torch.device:
-    """It must be that of the other tensors, and the cache must be of use where it lies."""
+    """The one device of the cache and the tokens. Raises if the kernels would have to copy the cache."""
     tensors = {
         name: x for name in ("k", "v", "q", "k_pages", "v_pages") if (x := arguments.get(name)) is not None
     }

@@ -11,18 +11,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from jaxflash._core.spec import Extras, Saved, Spec
+from jaxflash._core.spec import Backend, Extras, Saved, Spec
 from jaxflash._transforms.jit import fold
 from torch_bridge._private_torch import sm_carveout
 from torch_bridge._runtime.admission import direct, direct_gpu
-from torch_bridge._runtime.arguments import FP8
+from torch_bridge._runtime.arguments import FP8, Buffers
 from torch_bridge._runtime.checked_calls import CheckedCall, signature
 from torch_bridge._runtime.distributed import unwrapped
 from torch_bridge._runtime.expanded import without_repeats
 from torch_bridge._runtime.op import ATTENTION, Op
 from torch_bridge._runtime.xla import calls, dlpack
-
-type Buffers = Sequence[Tensor | None]  # Each takes a result's place, and may have any strides.
 
 
 def checked_forward(
@@ -106,14 +104,12 @@ def plan(device: torch.device, spec: Spec, heads: int, kv_heads: int, extras: Ex
     return calls.plan(device, spec, heads, kv_heads, extras)
 
 
-def reason_to_copy(cache: Tensor, backend: Any = None) -> str | None:
+def reason_to_copy(cache: Tensor, backend: Backend | None = None) -> str | None:
     """Why the kernels cannot use a cache where it lies, if they cannot."""
     if torch.compiler.is_compiling():
         return None
-    size = cache.shape[-1] * cache.itemsize if cache.ndim > 3 else 1
-    on_hopper = backend != "portable" and cache.itemsize < 4 and size % 16 == 0 and cache.shape[-1] <= 256
-    if on_hopper and direct_gpu(cache.device):
-        return direct().obstacle(cache) if cache.numel() else None
+    if backend != "portable" and direct_gpu(cache.device) and direct().serves_cache(cache):
+        return direct().cache_obstacle(cache)
     return dlpack.reason_to_copy(cache)
 
 

@@ -2,19 +2,13 @@
 
 import contextlib
 import importlib.metadata
-from typing import Any
 
 import jax
 import jaxlib
 
+from jaxflash._base.private_jax import cuda_plugin
+
 KNOWN = "0.11.2", "0.12.0", "0.12.0.1", "0.12.1"
-
-
-def cuda_plugin() -> Any:
-    for cuda in (13, 12):
-        with contextlib.suppress(ModuleNotFoundError):
-            return importlib.import_module(f"jax_plugins.xla_cuda{cuda}")
-    return None
 
 
 def objection() -> str | None:

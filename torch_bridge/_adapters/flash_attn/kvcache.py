@@ -7,8 +7,7 @@ import torch
 from jaxflash import PagedPlan
 from torch_bridge._adapters.flash_attn import arguments, pages, rotary, scheduling
 from torch_bridge._adapters.flash_attn.arguments import DENSE, Length, Names, WindowSize
-from torch_bridge._api.append_kv import append_kv
-from torch_bridge._api.paged import paged_attention
+from torch_bridge._api.paged import append_kv, paged_attention
 from torch_bridge._runtime.arguments import FP8, Reals
 
 _COMMON_NAMES = arguments.OPTION_NAMES | {

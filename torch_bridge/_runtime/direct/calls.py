@@ -1,4 +1,7 @@
-"""The transport's four calls. Each brings its tensors into a form that the kernels take, and runs a step."""
+"""The entry points of direct launch. Each brings its tensors into a form that kernels take, and runs a step.
+
+q, k and v are `[*batch, rows, heads, dim]`. The extras are in the caller's shapes and dtypes.
+"""
 
 import functools
 import math
@@ -8,17 +11,21 @@ from typing import Any
 
 import jax
 import torch
+from torch import Tensor
 
-from jaxflash._core import kv_append
-from jaxflash._core.spec import AXES, DESCALES, REAL, TABLES, Extras, Saved, Spec
+from jaxflash._core import dbias_cells, kv_append
+from jaxflash._core.paging import Paging
+from jaxflash._core.spec import AXES, DESCALES, REAL, TABLES, Extras, Gradients, Saved, Spec
 from jaxflash._kernels import hopper
+from jaxflash._kernels.hopper.bwd import delta_from
+from jaxflash._transforms.around_kernels import all_gradients, lse_without_keys, without_sinks_in_padding
 from jaxflash._transforms.jit import missing_columns
 from jaxflash._transforms.primitive import is_empty
-from torch_bridge._runtime.arguments import jax_dtype, narrowed
-from torch_bridge._runtime.direct import broadcast_operands, host_code, small_sums
-from torch_bridge._runtime.direct.devices import Gpu
+from torch_bridge._runtime.arguments import Buffers, jax_dtype, narrowed
+from torch_bridge._runtime.direct import broadcast_operands, host_code, trial
 from torch_bridge._runtime.direct.launch_plan import LaunchPlan, plan_for, run
 from torch_bridge._runtime.direct.layouts import is_far_apart, keys_of, obstacle
+from torch_bridge._runtime.driver import Gpu
 
 _DTYPES = [
     None if name in TABLES else torch.float32 if name in REAL + DESCALES else torch.int32
@@ -27,8 +34,20 @@ _DTYPES = [
 _TOKEN_DTYPES = [None] * 5 + [torch.float32] * 2 + [torch.int32] * len(kv_append.Places._fields)
 
 
-def serves(spec: Spec, q: torch.Tensor, k: torch.Tensor, v: Any, extras: Extras) -> bool:
-    """Not the calls that take the portable kernels, nor a table that would be broadcast over batch axes."""
+def tried(device: torch.device) -> Gpu:
+    """Opens a GPU. Raises if this installation cannot launch kernels on it directly."""
+    gpu = Gpu.open(device)
+    with torch.cuda.stream(torch.cuda.Stream(device)):
+        whole = torch.arange(3 * 2 * trial.WIDTH, dtype=torch.float32, device=device)
+        rows = whole.view(3, 2, trial.WIDTH)[:, 1:]
+        (result,) = run(gpu, trial.Trial, None, [rows])
+        if result.tolist() != [*(rows[:, 0, 0] + 3).tolist(), 3]:
+            raise RuntimeError(f"a trial kernel gave {result.tolist()}")
+    return gpu
+
+
+def serves(spec: Spec, q: Tensor, k: Tensor, v: Tensor | None, extras: Extras) -> bool:
+    """Whether the Hopper kernels take the call. A bias or a mask may not span several batch axes."""
     if q.ndim > 4 and (extras.bias is not None or extras.sparse):
         return False
     return _has_kernels(spec, q.dtype, k.dtype, k.shape[-1], (k if v is None else v).shape[-1])
@@ -41,32 +60,48 @@ def _has_kernels(spec: Spec, dtype: torch.dtype, kv_dtype: torch.dtype, dim: int
     return spec.backend != "portable" and hopper.unsupported(spec, q, k, v, Extras()) is None
 
 
+def serves_cache(cache: Tensor) -> bool:
+    """Whether the Hopper kernels read a cache of this dtype and head dim."""
+    return cache.ndim > 3 and _reads_pages(cache.dtype, cache.shape[-1])
+
+
+@functools.cache
+def _reads_pages(dtype: torch.dtype, dim: int) -> bool:
+    paging = Paging(page_size=1, pages=1, fused=False, v_dim=dim, q_len=1)
+    return _has_kernels(Spec(out_dtype=jax_dtype(dtype), scale=1.0, paging=paging), dtype, dtype, dim, dim)
+
+
+def cache_obstacle(cache: Tensor) -> str | None:
+    return obstacle(cache) if cache.numel() else None
+
+
 def forward(
-    gpu: Gpu, spec: Spec, q: torch.Tensor, k: torch.Tensor, v: Any, extras: Extras, into: Sequence[Any]
-) -> Sequence[torch.Tensor]:
-    """As `transport.forward`. Each result is written into its buffer, if it has one that will do."""
+    gpu: Gpu, spec: Spec, q: Tensor, k: Tensor, v: Tensor | None, extras: Extras, into: Buffers
+) -> Sequence[Tensor]:
+    """`(out, lse)`, and perhaps the lse's error. Each is written into its buffer, if that has fit strides."""
     if is_empty(q, k, extras):
         out = q.new_zeros((*q.shape[:-1], spec.v_dim(v)), dtype=getattr(torch, spec.out_dtype.name))
-        lse = small_sums.without_sinks_in_padding(small_sums.lse_without_keys(q, extras), extras)
+        lse = without_sinks_in_padding(torch, lse_without_keys(torch, q, extras), extras)
         return (out, lse, torch.zeros_like(lse)) if spec.gives_lse_error(extras) else (out, lse)
     if spec.paging is not None:
         q, k, v = _readable(q), _readable(k), v if v is None else _readable(v)
         takes_q, takes_cache = host_code.Paged.takes(keys_of((q, k, v)))
         k, v = (k, v) if takes_cache else (x if x is None else x.contiguous() for x in (k, v))
         return run(gpu, host_code.Paged, spec, (q if takes_q else q.contiguous(), k, v, *_members(extras)))
+    assert v is not None
     if _is_plain(q, v):
         tensors = _readable(q), _readable(k), _readable(v)
         members = _members(broadcast_operands.arranged(spec, extras))
         out, lse, *more = run(gpu, host_code.Forward, spec, (*tensors, *members), _writable(into, q.ndim))
-        return out, small_sums.without_sinks_in_padding(lse, extras), *more
+        return out, without_sinks_in_padding(torch, lse, extras), *more
     out, *rows = forward(gpu, spec, _plain(q), _plain(k), _plain(v), _with_flat_batch(extras, q), ())
     return _like(out, (*q.shape[:-1], v.shape[-1])), *(x.view(q.shape[:-1]).detach() for x in rows)
 
 
 def forward_plan(
-    gpu: Gpu, spec: Spec, q: torch.Tensor, k: torch.Tensor, v: Any, extras: Extras, *into: Any
+    gpu: Gpu, spec: Spec, q: Tensor, k: Tensor, v: Tensor | None, extras: Extras, *into: Tensor | None
 ) -> LaunchPlan | None:
-    """All that `forward` does, if it takes the tensors and the buffers as they are."""
+    """The launches that are all of `forward`, or None if that would copy a tensor or skip a buffer."""
     given = q, k, v, *extras
     if not serves(spec, q, k, v, extras) or is_empty(q, k, extras) or not _are(_DTYPES, extras):
         return None
@@ -80,43 +115,54 @@ def forward_plan(
 
 
 def backward(
-    gpu: Gpu,
-    spec: Spec,
-    q: torch.Tensor,
-    k: torch.Tensor,
-    v: torch.Tensor,
-    extras: Extras,
-    saved: Saved,
-    into: Sequence[Any],
-) -> Sequence[torch.Tensor]:
+    gpu: Gpu, spec: Spec, q: Tensor, k: Tensor, v: Tensor, extras: Extras, saved: Saved, into: Buffers
+) -> Sequence[Tensor]:
     """`(dq, dk, dv)`, and the gradients of `spec.learned`."""
-    out, lse, d_out, d_lse, lse_error = saved
-    if is_empty(q, k, extras):
-        dq, dk, dv = (x.new_zeros(x.shape) for x in (q, k, v))
-        parts = [None, torch.zeros_like(lse), None]
-    else:
-        plain = _is_plain(q, v)
-        tensors = q, k, v, out, torch.zeros_like(out) if d_out is None else d_out
-        tensors = [_readable(x if plain else _plain(x)) for x in tensors]
-        rows = [
-            x if x is None else _as(torch.float32, x).reshape(tensors[0].shape[:-1])
-            for x in (lse, d_lse, lse_error)
-        ]
-        members = _members(
-            broadcast_operands.arranged(spec, extras if plain else _with_flat_batch(extras, q))
-        )
-        given = *tensors[:3], *members, tensors[3], rows[0], tensors[4], *rows[1:]
-        into = _writable(into, q.ndim) if plain and not spec.raw_dq else ()
-        dq, dk, dv, *parts = run(gpu, host_code.Backward, spec, given, into)
-        if not plain:
-            dq, dk, dv = _like(dq, q.shape), _like(dk, k.shape), _like(dv, v.shape)
     if not spec.learned:
-        return dq, dk, dv
-    dq, learned = small_sums.of_options(spec, q, k, extras, saved, dq, *parts)
-    return dq, dk, dv, *learned
+        return _launch_backward(gpu, spec, q, k, v, extras, saved, into)[:3]
+
+    def kernels(spec: Spec) -> Gradients:
+        """As `hopper.backward`. A call without scores has launched nothing, and so lacks the last three."""
+        dq, dk, dv, *parts = _launch_backward(gpu, spec, q, k, v, extras, saved, into)
+        lse, bias = saved.lse, extras.bias
+        if not parts:
+            d_slopes = torch.zeros_like(lse)
+            delta = d_slopes if saved.d_lse is None else -saved.d_lse
+            d_bias = None if bias is None else bias.new_zeros(bias.shape)
+            return Gradients(dq, dk, dv, delta, d_slopes, d_bias)
+        terms, d_slopes, d_bias = parts
+        if d_bias is not None:
+            d_bias = dbias_cells.gradient(d_bias, (1, 1, 1, 1, *bias.shape)[-4:], k.shape[-3])
+            d_bias = d_bias.reshape(bias.shape).contiguous().to(bias.dtype)
+        d_slopes = None if d_slopes is None else d_slopes.view(lse.shape)
+        return Gradients(dq, dk, dv, delta_from(terms, lse.shape), d_slopes, d_bias)
+
+    gradients, d_options = all_gradients(torch, spec, q, extras, saved, kernels)
+    return *gradients[:3], *d_options.values()
 
 
-def plan(gpu: Gpu, spec: Spec, heads: int, kv_heads: int, extras: Extras) -> torch.Tensor:
+def _launch_backward(
+    gpu: Gpu, spec: Spec, q: Tensor, k: Tensor, v: Tensor, extras: Extras, saved: Saved, into: Buffers
+) -> list[Any]:
+    """The results of `host_code.Backward`. Without scores, only zeros for `(dq, dk, dv)`."""
+    if is_empty(q, k, extras):
+        return [x.new_zeros(x.shape) for x in (q, k, v)]
+    plain, d_out = _is_plain(q, v), torch.zeros_like(saved.out) if saved.d_out is None else saved.d_out
+    *qkv, out, d_out = (_readable(x if plain else _plain(x)) for x in (q, k, v, saved.out, d_out))
+    lse, d_lse, lse_error = (
+        x if x is None else _as(torch.float32, x).reshape(qkv[0].shape[:-1])
+        for x in (saved.lse, saved.d_lse, saved.lse_error)
+    )
+    members = _members(broadcast_operands.arranged(spec, extras if plain else _with_flat_batch(extras, q)))
+    given = *qkv, *members, *Saved(out, lse, d_out, d_lse, lse_error)
+    into = _writable(into, q.ndim) if plain and not spec.raw_dq else ()
+    results = run(gpu, host_code.Backward, spec, given, into)
+    if not plain:
+        results[:3] = map(_like, results[:3], (q.shape, k.shape, v.shape))
+    return results
+
+
+def plan(gpu: Gpu, spec: Spec, heads: int, kv_heads: int, extras: Extras) -> Tensor:
     if not len(extras.kv_lengths):
         return torch.zeros(0, dtype=torch.int32, device=gpu.device)
     (table,) = run(gpu, host_code.Plan, (spec, heads, kv_heads), _members(extras))
@@ -124,28 +170,28 @@ def plan(gpu: Gpu, spec: Spec, heads: int, kv_heads: int, extras: Extras) -> tor
 
 
 def append(
-    gpu: Gpu, layout: kv_append.AppendSpec, k_pages: torch.Tensor, v_pages: Any, tokens: kv_append.Tokens
-) -> torch.Tensor | None:
+    gpu: Gpu, layout: kv_append.AppendSpec, k_pages: Tensor, v_pages: Tensor | None, tokens: kv_append.Tokens
+) -> Tensor | None:
     """Returns the rotated queries, if any."""
     k, q, places = tokens.k, tokens.q, tokens.places
     if _has_no_tokens(tokens):
         return None if q is None else q.clone(memory_format=torch.contiguous_format)
     if places.page_table is not None and not places.page_table.numel():
         places = places._replace(page_table=places.page_table.new_full((len(places.page_table),), -1))
-    if isinstance(places.slots, torch.Tensor):
+    if isinstance(places.slots, Tensor):
         places = places._replace(slots=places.slots.reshape(k.shape[:-2]))
     arrays = [*map(_as, _TOKEN_DTYPES, (*tokens[:-1], *places))]
     return run(gpu, host_code.Append, layout.rotary, (k_pages, v_pages, *arrays))[0]
 
 
 def append_plan(
-    gpu: Gpu, layout: kv_append.AppendSpec, k_pages: torch.Tensor, v_pages: Any, tokens: kv_append.Tokens
+    gpu: Gpu, layout: kv_append.AppendSpec, k_pages: Tensor, v_pages: Tensor | None, tokens: kv_append.Tokens
 ) -> LaunchPlan | None:
-    """All that `append` does, if it takes the tensors as they are."""
+    """The launches that are all of `append`, or None if that would copy or reshape a tensor."""
     arrays, (table, *_, slots, _) = (*tokens[:-1], *tokens.places), tokens.places
     if _has_no_tokens(tokens) or not _are(_TOKEN_DTYPES, arrays) or (table is not None and not table.numel()):
         return None
-    if isinstance(slots, torch.Tensor) and slots.shape != tokens.k.shape[:-2]:
+    if isinstance(slots, Tensor) and slots.shape != tokens.k.shape[:-2]:
         return None
     return plan_for(gpu, host_code.Append, layout.rotary, (k_pages, v_pages, *arrays))
 
@@ -154,28 +200,29 @@ def _has_no_tokens(tokens: kv_append.Tokens) -> bool:
     return kv_append.nothing_to_write(tokens.places, tokens.k.shape)
 
 
-def _is_plain(q: torch.Tensor, v: torch.Tensor) -> bool:
+def _is_plain(q: Tensor, v: Tensor | None) -> bool:
     """Whether there is at most one batch axis, and no head dim to pad."""
     return q.ndim < 5 and not (missing_columns(q) or missing_columns(v))
 
 
-def _plain(x: torch.Tensor) -> torch.Tensor:
+def _plain(x: Tensor) -> Tensor:
+    """Pads the head dim, and joins the batch axes into one."""
     missing = missing_columns(x)
     x = torch.nn.functional.pad(x, (0, missing)) if missing else x
     return x.flatten(0, -4) if x.ndim > 4 else x
 
 
-def _like(x: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
+def _like(x: Tensor, shape: Sequence[int]) -> Tensor:
     """Undoes `_plain`. Autograd must not take the result for a view."""
     return x[..., : shape[-1]].contiguous().view(shape).detach()
 
 
-def _with_flat_batch(extras: Extras, q: torch.Tensor) -> Extras:
+def _with_flat_batch(extras: Extras, q: Tensor) -> Extras:
     batch = q.shape[:-3]
 
     def flat(name: str, x: Any) -> Any:
         own = sum(axis != "sequences" for axis in AXES[name])
-        if len(batch) < 2 or not isinstance(x, torch.Tensor) or x.ndim <= own:
+        if len(batch) < 2 or not isinstance(x, Tensor) or x.ndim <= own:
             return x
         rest = x.shape[x.ndim - own :]
         return x.expand(*batch, *rest).reshape(math.prod(batch), *rest)
@@ -183,12 +230,12 @@ def _with_flat_batch(extras: Extras, q: torch.Tensor) -> Extras:
     return Extras(*map(flat, Extras._fields, extras))
 
 
-def _readable(x: torch.Tensor) -> torch.Tensor:
+def _readable(x: Tensor) -> Tensor:
     return x if obstacle(x) is None else torch.empty(x.shape, dtype=x.dtype, device=x.device).copy_(x)
 
 
-def _writable(into: Sequence[Any], ndim: int) -> Sequence[Any]:
-    """An lse may have nearly any strides."""
+def _writable(into: Buffers, ndim: int) -> Sequence[Any]:
+    """With None for each buffer that no kernel can write. One with fewer axes than `ndim` is an lse."""
     return [None if x is None or (obstacle if x.ndim == ndim else is_far_apart)(x) else x for x in into]
 
 
@@ -197,7 +244,7 @@ def _members(extras: Extras) -> list[Any]:
 
 
 def _as(dtype: torch.dtype | None, x: Any) -> Any:
-    """None takes any dtype."""
+    """An extra as kernels take it: in `dtype`, or if that is None in its own."""
     if x is None or type(x) is int:
         return x
     x = x.contiguous() if dtype and is_far_apart(x) else x
@@ -206,7 +253,7 @@ def _as(dtype: torch.dtype | None, x: Any) -> Any:
 
 def _are(dtypes: Sequence[torch.dtype | None], members: Sequence[Any]) -> bool:
     """Whether `_as` would change none of them."""
-    pairs = [(dtype, x) for dtype, x in zip(dtypes, members, strict=True) if isinstance(x, torch.Tensor)]
+    pairs = [(dtype, x) for dtype, x in zip(dtypes, members, strict=True) if isinstance(x, Tensor)]
     return all(
         (dtype is None or (dtype == x.dtype and not is_far_apart(x))) and not x.is_neg() for dtype, x in pairs
     )

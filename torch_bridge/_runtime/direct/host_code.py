@@ -1,6 +1,6 @@
 """Shows tensors to jaxflash's host code, with a `Size` for each length, count and stride.
 
-It does with strides what `jaxflash/call.py` does with reshapes and constants.
+It does with strides what `jaxflash/_transforms/jit.py` does with reshapes and constants.
 """
 
 import dataclasses
@@ -31,8 +31,17 @@ _LENGTHS = sorted({*_THRESHOLDS, *(round(128 * 1.3**n) for n in range(22))} - {0
 _ALONG = {"q_segment_ids": 2, "kv_segment_ids": 3}
 
 
+def _records(given: Sequence[Any]) -> tuple[Any, Any, Any, Extras, list[Any]]:
+    """Reads a step's flat operands: q, k, v, the members of `Extras`, and in a backward those of `Saved`."""
+    (q, k, v, *rest), count = given, len(Extras._fields)
+    return q, k, v, Extras._make(rest[:count]), rest[count:]
+
+
 def _extras(given: Extras, batch: int, sequences: int, heads: int, kv_heads: int) -> Extras:
-    """All but the page table and the `TABLES`. A plain 1 is `sequences` in a dense call, and else `batch`."""
+    """Broadcasts each extra to `[batch, *AXES]`, and leaves out the page table and the `TABLES`.
+
+    In a dense call `sequences` is the constant 1, and in a packed or paged one `batch` is.
+    """
     sizes = {
         "offsets": sequences + 1,
         "sequences": sequences,
@@ -54,7 +63,7 @@ def _extras(given: Extras, batch: int, sequences: int, heads: int, kv_heads: int
 
 
 def _width(table: Layout | None) -> int:
-    """A plain 1 if each sequence lies in a page of its own."""
+    """The columns of a page table: the constant 1 if each sequence lies in a page of its own."""
     return Size(table.shape[1]) if table and len(table.shape) == 2 else 1
 
 
@@ -78,13 +87,14 @@ def _with_offsets(extras: Extras, sequences: int, q_len: int | None) -> Extras:
 
 
 class Forward(Step):
-    """Is given q, k and v with at most one batch axis, and the extras, of a dense or packed call."""
+    """A dense or packed forward. Its operands are q, k and v, with at most one batch axis, and the extras."""
 
     def launch(self, *sizes: int) -> Sequence[Any]:
-        return hopper.forward(*self.operands(self.given, sizes))
+        return hopper.forward(*self.operands(sizes))
 
-    def operands(self, given: Sequence[Any], sizes: Sequence[int]) -> tuple[Any, ...]:
-        (q, k, v), extras = given[:3], Extras(*given[3:])
+    def operands(self, sizes: Sequence[int]) -> tuple[Any, ...]:
+        """`(spec, q, k, v, extras)` for the kernel set. `sizes` replace `(sequences, q rows, kv rows)`."""
+        q, k, v, extras, _ = _records(self.given)
         count = extras.cu_seqlens_q.shape[0] - 1 if extras.packed else (1, *q.shape)[-4]
         count, q_rows, kv_rows = map(Size, sizes or (count, q.shape[-3], k.shape[-3]))
         batch, sequences = (1, count) if extras.packed else (count, 1)
@@ -105,11 +115,11 @@ class Forward(Step):
 
 
 class Backward(Forward):
-    """Is then given the members of `Saved`."""
+    """A backward. It takes the forward's operands and then `Saved`, and gives what `launch_backward` does."""
 
     def launch(self, *sizes: int) -> Sequence[Any]:
-        *given, out, lse, d_out, d_lse, lse_error = self.given
-        spec, q, k, v, extras = self.operands(given, sizes)
+        spec, q, k, v, extras = self.operands(sizes)
+        out, lse, d_out, d_lse, lse_error = _records(self.given)[-1]
         saved = Saved(
             out.rows(*q.shape[:2]),
             spread(lse, q.shape[:3]),
@@ -120,7 +130,7 @@ class Backward(Forward):
         return launch_backward(spec, q, k, v, extras, saved)[:-1]  # No call with a function comes this way.
 
     def other_sizes(self) -> Iterator[tuple[int, ...]]:
-        packed = Extras(*self.given[3 : -len(Saved._fields)]).packed
+        packed = _records(self.given)[3].packed
         for count, length in itertools.product((1, 8, 64), _LENGTHS):
             yield count, length * count**packed, length * count**packed
 
@@ -129,10 +139,10 @@ class Backward(Forward):
 
 
 class Paged(Step):
-    """Is given q, the cache and the extras of a paged call, with strides that `Paged.takes`."""
+    """A paged forward. Its operands are q, the cache and the extras, with strides that `Paged.takes`."""
 
     def launch(self, *sizes: int) -> Sequence[Any]:
-        (q, k, v), given, paging = self.given[:3], Extras(*self.given[3:]), self.static.paging
+        (q, k, v, given, _), paging = _records(self.given), self.static.paging
         q, (k, v) = q.tokens(), _halves(k, v or k)
         sequences = given.cu_seqlens_q.shape[0] - 1 if given.packed else q.shape[0] // paging.q_len
         # Other sizes multiply the room for each sequence's keys.
@@ -174,7 +184,7 @@ class Paged(Step):
 
 
 class Plan(Step):
-    """Is given the extras of a `plan_call`. Its result is the table of the kernel that numbers tiles."""
+    """`plan_paged`. From the extras of a `plan_call` to the split-KV scheduler's table of work tiles."""
 
     def launch(self, *sizes: int) -> Sequence[Any]:
         (spec, heads, kv_heads), given = self.static, Extras(*self.given)
@@ -187,7 +197,7 @@ class Plan(Step):
 
 
 class Append(Step):
-    """Is given the cache, the arrays of `Tokens`, and their `Places`."""
+    """`append_kv`. Its operands are the cache, the arrays of `Tokens`, and their `Places`."""
 
     def launch(self, *sizes: int) -> Sequence[Any]:
         k_pages, v_pages, k, v, q, cos, sin, k_descale, v_descale, *places = self.given

@@ -14,8 +14,8 @@ from jaxflash._base.dynamic_size import Size
 from jaxflash._kernels.hopper import ptx
 from jaxflash._kernels.mosaic.launch import Launch, ThroughXla
 from torch_bridge._runtime.direct import loading, mosaic_abi
-from torch_bridge._runtime.direct.devices import Gpu
 from torch_bridge._runtime.direct.recording import Buffer
+from torch_bridge._runtime.driver import Gpu
 
 STAND_IN = 256  # The size of an axis while a kernel is traced. It has to hold a TMA box.
 _COMPILERS = 8

@@ -16,17 +16,17 @@ from jaxflash._base.dynamic_size import Size
 from torch_bridge._private_torch import current_device, current_stream, empty_strided_cuda
 from torch_bridge._runtime import driver
 from torch_bridge._runtime.direct import kernel_cache
-from torch_bridge._runtime.direct.devices import Gpu
 from torch_bridge._runtime.direct.layouts import Layout, keys_of, layouts_of
 from torch_bridge._runtime.direct.loading import Entry
 from torch_bridge._runtime.direct.recording import Buffer, Recording, row_major
+from torch_bridge._runtime.driver import Gpu
 
 _ALIGNMENT = 256  # Of each buffer in the scratch memory.
 
 
 @dataclasses.dataclass(frozen=True)
 class Step(abc.ABC):
-    """Some of jaxflash's host code. It is `given` a `Layout` for each tensor."""
+    """Some of jaxflash's host code. Its operands are `given` flat, with a `Layout` for each tensor."""
 
     static: Any
     given: tuple[Any, ...]
@@ -36,7 +36,7 @@ class Step(abc.ABC):
         """Launches on the tensors as they are, or as if they had one of the `other_sizes`."""
 
     def other_sizes(self) -> Iterator[tuple[int, ...]]:
-        """Between them, these take every kernel that any lengths would."""
+        """Sizes that between them launch every kernel that any lengths would, to compile those ahead."""
         yield from ()
 
     def shown(self, shape: tuple[int, ...]) -> tuple[int, ...]:
@@ -46,12 +46,12 @@ class Step(abc.ABC):
 
 @dataclasses.dataclass(frozen=True, slots=True)
 class LaunchPlan:
-    """Its memories are the tensors that it is called with, then the `new` results, then the scratch.
+    """The launches of a step. Its memories are numbered: the tensors it is called with, then the `new` ones.
 
     Attributes:
         launches: each kernel, how to pack its addresses, each one's memory and offset, and its integers.
-        new: the shape, strides and dtype of each.
-        results: their memories.
+        new: the shape, strides and dtype of each result that it allocates, and last of the scratch.
+        results: the number of the memory of each result.
     """
 
     gpu: Gpu
@@ -82,7 +82,7 @@ def run(gpu: Gpu, step: type[Step], static: Any, given: Sequence[Any], into: Seq
 def plan_for(
     gpu: Gpu, step: type[Step], static: Any, given: Sequence[Any], into: Sequence[Any] = ()
 ) -> LaunchPlan:
-    """`given` holds tensors, ints and None."""
+    """The plan for operands that lie as these do. `given` holds tensors, ints and None."""
     return _plan_for(gpu, step, static, keys_of(given), keys_of(into))
 
 

@@ -17,7 +17,7 @@ FAR_APART = 2**31  # Bytes. Inline PTX takes the stride of a row as an int32.
 
 
 class Layout(NamedTuple):
-    """All that a program depends on in a tensor. An axis of size 1 has stride 0."""
+    """All that a launch plan depends on in a tensor. An axis of size 1 has stride 0."""
 
     memory: int
     shape: tuple[int, ...]
@@ -76,7 +76,7 @@ def keys_of(given: Sequence[Any]) -> tuple[Any, ...]:
 
 
 def layouts_of(keys: Sequence[Any]) -> tuple[Any, ...]:
-    """The tensors among them are memories 0, 1, and so on."""
+    """Turns the `keys_of` some operands into `Layout`s, whose memories are numbered from 0."""
     memories = itertools.count()
 
     def layout(shape: Any, strides: Any, dtype: torch.dtype) -> Layout:

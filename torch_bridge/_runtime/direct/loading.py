@@ -17,11 +17,10 @@ import functools
 from collections.abc import Callable
 
 import jax
-from jax._src import xla_bridge
 
+from jaxflash._base import private_jax
 from torch_bridge._runtime import driver
 from torch_bridge._runtime.direct import mosaic_abi
-from torch_bridge._runtime.versions import cuda_plugin
 
 type Entry = Callable[[int, bytes], None]  # Takes the stream, and the addresses followed by the integers.
 
@@ -111,8 +110,7 @@ def _launcher_0_12(function: int, host: int) -> Callable[[int, bytes], int]:
 
 @functools.cache
 def _plugin() -> ctypes.CDLL:
-    xla_bridge._discover_and_register_pjrt_plugins()
-    library = ctypes.CDLL(cuda_plugin()._get_library_path())
+    library = ctypes.CDLL(private_jax.cuda_plugin_library())
     library.MosaicGpuCompile.argtypes = [ctypes.c_char_p, ctypes.c_int]
     library.MosaicGpuCompile.restype = ctypes.POINTER(_POINTER)
     return library

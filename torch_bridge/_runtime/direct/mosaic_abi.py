@@ -8,17 +8,15 @@ them.
 import contextlib
 import functools
 import io
-import types
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
-from unittest import mock
 
 import jax
-from jax._src.lib import xla_client
-from jax.experimental.mosaic.gpu import core, launch_context
+from jax.experimental.mosaic.gpu import launch_context
 from jax.interpreters import mlir
 from jaxlib.mlir import ir
 
+from jaxflash._base import private_jax
 from jaxflash._kernels.mosaic.ptx.dynamic_ref import PLACEHOLDER
 
 _PREFIX = "stable_mosaic_gpu."  # Of each operation in a serialised module.
@@ -26,7 +24,7 @@ _PREFIX = "stable_mosaic_gpu."  # Of each operation in a serialised module.
 
 def lower(function: Callable[[], Sequence[jax.Array]]) -> bytes:
     """The module of a function that is one kernel, all of whose arrays are its results."""
-    with _without_devices(), jax.enable_x64(False), jax.disable_jit(False):
+    with private_jax.mosaic_without_devices(), jax.enable_x64(False), jax.disable_jit(False):
         module: Any = jax.jit(function).trace().lower(lowering_platforms=("cuda",)).compiler_ir()
     (call,) = _operations(module, "stablehlo.custom_call")
     assert not len(call.operands), "the kernel has operands"
@@ -39,7 +37,7 @@ def with_arguments(code: bytes, arrays: int, layouts: Mapping[int, Sequence[int]
 
     Args:
         layouts: for an array's number, the numbers of the integers that are its sizes and then its strides.
-        grid: the number of the integer that counts the blocks.
+        grid: the number of the integer that counts the CTAs.
     """
     with _parsed(code) as module:
         i64 = ir.IntegerType.get_signless(64)
@@ -80,7 +78,7 @@ def with_arguments(code: bytes, arrays: int, layouts: Mapping[int, Sequence[int]
 def with_function(code: bytes, function: str) -> bytes:
     """Adds a function, given as MLIR's text, to a module."""
     with _parsed(code) as module:
-        addition = core._run_serde_pass(ir.Module.parse(function), serialize=True)
+        addition = private_jax.serialize_mosaic(ir.Module.parse(function))
         module.body.append(addition.body.operations[0])
         return _bytecode(module)
 
@@ -96,19 +94,6 @@ def _parsed(code: bytes) -> Iterator[ir.Module]:
 def _bytecode(module: ir.Module) -> bytes:
     module.operation.write_bytecode(buffer := io.BytesIO(), desired_version=0)
     return buffer.getvalue()
-
-
-@contextlib.contextmanager
-def _without_devices() -> Iterator[None]:
-    """Lowering asks for a device, and JAX would then open every GPU of the machine. For a CPU, Mosaic
-    assumes Hopper."""
-    (cpu, *_) = _own_client().devices()
-    deviceless = types.SimpleNamespace(**vars(jax) | {"local_devices": lambda: [cpu]})
-    with mock.patch.object(core, "jax", deviceless), jax.default_device(cpu):
-        yield
-
-
-_own_client: Any = functools.cache(xla_client.make_cpu_client)
 
 
 def _source_of(view: Any) -> tuple[int, list[int]]:

@@ -5,7 +5,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import torch
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
@@ -14,20 +13,8 @@ from jaxflash._base.dynamic_size import Size
 from jaxflash._kernels.hopper import ptx
 from jaxflash._kernels.mosaic.launch import Launch
 from torch_bridge._runtime.direct import launch_plan
-from torch_bridge._runtime.direct.devices import Gpu
 
-_WIDTH = 32
-
-
-def tried(device: torch.device) -> Gpu:
-    """Opens a GPU. Raises if this installation cannot launch kernels on it directly."""
-    gpu = Gpu.open(device)
-    with torch.cuda.stream(torch.cuda.Stream(device)):
-        rows = torch.arange(3 * 2 * _WIDTH, dtype=torch.float32, device=device).view(3, 2, _WIDTH)[:, 1:]
-        (result,) = launch_plan.run(gpu, Trial, None, [rows])
-        if result.tolist() != [*(rows[:, 0, 0] + 3).tolist(), 3]:
-            raise RuntimeError(f"a trial kernel gave {result.tolist()}")
-    return gpu
+WIDTH = 32
 
 
 class Trial(launch_plan.Step):
@@ -36,7 +23,7 @@ class Trial(launch_plan.Step):
     def launch(self, *sizes: int) -> Sequence[Any]:
         rows = Size(self.given[0].shape[0])
         result = jax.ShapeDtypeStruct((rows + 1,), jnp.float32)
-        scratch = plgpu.SMEM((8, _WIDTH), jnp.float32), plgpu.Barrier()
+        scratch = plgpu.SMEM((8, WIDTH), jnp.float32), plgpu.Barrier()
         return Launch(
             "jaxflash_trial", _add, self.given[0].rows(1, rows), result, grid=rows + 1, scratch=scratch
         ).run()[1:]

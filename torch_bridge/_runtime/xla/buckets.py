@@ -17,7 +17,7 @@ import torch
 from jaxflash._base.indices import to_int32
 from jaxflash._core.kv_append import Places
 from jaxflash._core.seqlens import FAR
-from jaxflash._core.spec import DESCALES, Extras, Saved, Spec
+from jaxflash._core.spec import AXES, Extras, Saved, Spec
 from jaxflash._transforms.jit import Call
 
 # Names a tensor's last axes, as far as they are padded: "offsets", or a member of `Sizes`.
@@ -36,7 +36,7 @@ class Sizes(NamedTuple):
         kv: the rows of the keys, or the columns of a page table.
     """
 
-    batch: Any
+    batch: Any  # An int on the host, and a traced scalar within a program.
     q: Any
     kv: Any
 
@@ -74,7 +74,7 @@ class Bucket(NamedTuple):
         return Bucket(real, Sizes(real.batch if dense else batch, q, kv))
 
     def shape(self, x: torch.Tensor, axes: Axes) -> list[int]:
-        """That of `x` once it is padded. An axis that broadcasts stays as it is."""
+        """The shape of `x` once it is padded. An axis that broadcasts stays as it is."""
         shape = list(x.shape)
         for at, name in zip(reversed(range(x.ndim)), reversed(axes), strict=False):
             if name == "offsets":
@@ -97,7 +97,7 @@ class Bucket(NamedTuple):
         return {**members, **{n: jax.tree.map(partial(self.pad, axes=axes[n]), members[n]) for n in named}}
 
     def pad_saved(self, saved: Saved, rows: Axes) -> Saved:
-        """`rows` are the axes before the heads."""
+        """Pads the forward's results and their gradients. `rows` are their axes before the heads."""
         out, d_out = (self.pad(x, (*rows, None, None)) for x in (saved.out, saved.d_out))
         d_lse, lse_error = (self.pad(x, (*rows, None)) for x in (saved.d_lse, saved.lse_error))
         return Saved(out, self.pad(saved.lse, (*rows, None), -math.inf), d_out, d_lse, lse_error)
@@ -151,11 +151,11 @@ def padded_axes(call: Call) -> PaddedAxes:
 
 
 def axes_of(batch: Axes, page_table: Any = None, tokens: Axes = ()) -> dict[str, Axes]:
-    """Those of each member of `Extras` and of `Places`. `batch` are the axes of one value a sequence."""
+    """The padded axes of each member of `Extras` and `Places`. `batch` are those of one value a sequence."""
     return {
+        **{name: (*batch, *[None] * len(axes[1:])) for name, axes in AXES.items() if "sequences" in axes},
         **dict.fromkeys(("cu_seqlens_q", "cu_seqlens_k"), ("offsets",)),
-        **dict.fromkeys(("q_lengths", "kv_lengths", "kv_starts", "q_offset", "batch_ids", "splits"), batch),
-        **dict.fromkeys(("alibi_slopes", *DESCALES), (*batch, None)),
+        "q_offset": batch,
         **dict.fromkeys(("bias", "mask"), (*batch, None, "q", "kv")),
         **dict.fromkeys(("slots", "positions"), tokens),
         "q_segment_ids": (*batch, "q"),

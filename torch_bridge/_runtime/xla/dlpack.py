@@ -18,8 +18,8 @@ from typing import Any
 
 import jax
 import torch
-from jax._src import xla_bridge
 
+from jaxflash._base import private_jax
 from torch_bridge._runtime import driver
 from torch_bridge._runtime.arguments import narrowed
 from torch_bridge._runtime.distributed import unwrapped
@@ -37,7 +37,7 @@ _forked_with_xla = False
 def _note_fork() -> None:
     """Runs in the child, which may not take a lock that one of the parent's threads held."""
     global _forked_with_xla
-    _forked_with_xla = bool(getattr(xla_bridge, "_backends", None))
+    _forked_with_xla = bool(private_jax.find("xla_bridge", "_backends"))
 
 
 os.register_at_fork(after_in_child=_note_fork)

@@ -1,6 +1,9 @@
 """torch_bridge's results, its place in autograd, and its errors."""
 
 import functools
+import inspect
+import operator
+import re
 
 import jax
 import numpy as np
@@ -25,7 +28,7 @@ from tests.support.tensors import (
     one_worker,
     to_numpy,
 )
-from torch_bridge import flash_attn, varlen_attention
+from torch_bridge import _private_torch, flash_attn, paged_attention, varlen_attention
 
 pytestmark = [one_worker, pytest.mark.usefixtures("transport")]
 
@@ -203,6 +206,32 @@ def test_bad_arguments(change, error, message):
     q, k, v, _ = inputs()
     with pytest.raises(error, match=message):
         flash_attn(**{"q": q, "k": k, "v": v} | change(q, k))
+
+
+@pytest.mark.parametrize("function", [flash_attn, varlen_attention, paged_attention])
+def test_help_shows_each_option_and_any_other_keyword_raises(function):
+    assert {"softcap", "sinks", "causal", "return_lse"} <= inspect.signature(function).parameters.keys()
+    with pytest.raises(TypeError, match="unexpected keyword argument 'soft_cap'"):
+        function(*inputs()[:3], soft_cap=None)
+
+
+def test_a_remembered_call_does_not_excuse_none_for_a_flag():
+    tensors = inputs((0, ROWS))[:3]
+    flash_attn(*tensors)
+    with pytest.raises(TypeError, match="causal must be"):
+        flash_attn(*tensors, causal=None)
+
+
+def test_a_private_name_that_pytorch_lacks_has_its_fallback_or_raises_when_used():
+    assert _private_torch._bind("_C._renamed", max) is max
+    with pytest.raises(NotImplementedError, match=r"needs torch\._C\._renamed"):
+        _private_torch._bind("_C._renamed")()
+
+
+def test_this_pytorch_has_every_private_name():
+    for path in re.findall(r'_bind\(\s*"([\w.]+)"', inspect.getsource(_private_torch)):
+        if "_cuda_" not in path or torch.backends.cuda.is_built():
+            operator.attrgetter(path)(torch)
 
 
 def test_the_jax_functions_point_tensors_to_the_bridge():

@@ -3,13 +3,16 @@
 import dataclasses
 import functools
 import random
+from concurrent.futures import ThreadPoolExecutor
 
 import jax
 import pytest
 import torch
+from jax.experimental.mosaic.gpu import core
 
 from jaxflash._api.append_kv import append_call
 from jaxflash._api.paged import paged_call
+from jaxflash._base import private_jax
 from jaxflash._core.spec import DESCALES
 from tests.support.direct_offline import PROCESSORS, compile_for_h100, kernels_of, step
 from torch_bridge._runtime.arguments import FP8
@@ -26,14 +29,14 @@ def integers(*shape):
 
 
 def checked(check, **arguments):
-    verdict, tensors = check_call(check, lambda _: torch.device("meta"), arguments)
-    return verdict.call(tensors)
+    call, tensors = check_call(check, lambda _: torch.device("meta"), arguments)
+    return call.call(tensors)
 
 
 def training(q_rows, kv_rows, dim=128, group=4, learned=(), kv_heads=2, **options):
     q, k = empty(*q_rows, kv_heads * group, dim), empty(*kv_rows, kv_heads, dim)
-    verdict, tensors = check_attention({"q": q, "k": k, "v": k, "causal": True, **options})
-    spec, *_, extras = verdict.call(tensors)
+    call, tensors = check_attention({"q": q, "k": k, "v": k, "causal": True, **options})
+    spec, *_, extras = call.call(tensors)
     spec = dataclasses.replace(spec, learned=frozenset(learned))
     given = q, k, k, *broadcast_operands.arranged(spec, extras)
     saved = q, empty(*q.shape[:-1], dtype=torch.float32), q, None
@@ -72,8 +75,8 @@ def in_fp8(batch, queries, keys, layout):
         return [step(host_code.Paged, spec, *tensors, *extras)]
     if layout == "packed":
         options |= dict.fromkeys(("cu_seqlens_q", "cu_seqlens_k"), integers(batch + 1))
-    verdict, tensors = check_attention({"q": q, "k": k, "v": k, **options})
-    spec, *tensors, extras = verdict.call(tensors)
+    call, tensors = check_attention({"q": q, "k": k, "v": k, **options})
+    spec, *tensors, extras = call.call(tensors)
     return [step(host_code.Forward, spec, *tensors, *extras)]
 
 
@@ -142,6 +145,14 @@ def test_a_paged_call_with_buffers_has_no_plan(monkeypatch):
     call = checked(paged_call, q=q, k_pages=cache, v_pages=cache, page_table=None, kv_lengths=integers(2))
     assert calls.forward_plan(None, *call) == "a plan"
     assert calls.forward_plan(None, *call, q, None) is None
+
+
+def test_only_the_thread_that_lowers_sees_the_stand_in_device():
+    with private_jax.mosaic_without_devices(), ThreadPoolExecutor(1) as other:
+        assert (
+            core.jax.local_devices() != jax.local_devices() == other.submit(core.jax.local_devices).result()
+        )
+    assert core.jax is jax
 
 
 def test_the_trial_kernel_lowers_and_can_be_edited():

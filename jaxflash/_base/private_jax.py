@@ -33,7 +33,7 @@ def without_check_vma() -> contextlib.AbstractContextManager[Any]:
     return contextlib.nullcontext() if option is None else option(False)
 
 
-# Only direct launch uses the rest, and only on the releases that `torch_bridge._runtime.versions` knows.
+# Only direct launch uses the rest, and only on the releases that `torch_bridge._runtime.admission` knows.
 
 
 def cuda_plugin() -> Any:

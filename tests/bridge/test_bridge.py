@@ -229,9 +229,9 @@ def test_a_private_name_that_pytorch_lacks_has_its_fallback_or_raises_when_used(
 
 
 def test_this_pytorch_has_every_private_name():
-    for path in re.findall(r'_bind\(\s*"([\w.]+)"', inspect.getsource(_private_torch)):
+    for name, path in re.findall(r'(\w+) = _bind\(\s*"([\w.]+)"', inspect.getsource(_private_torch)):
         if "_cuda_" not in path or torch.backends.cuda.is_built():
-            operator.attrgetter(path)(torch)
+            assert getattr(_private_torch, name) == operator.attrgetter(path)(torch), path
 
 
 def test_the_jax_functions_point_tensors_to_the_bridge():

@@ -165,6 +165,8 @@ def test_a_decode_step_updates_the_cache():
     assert torch.equal(ours[3], theirs[3]) and not torch.equal(ours[3], decode_inputs()[3])
 
 
+@pytest.mark.slow
+@pytest.mark.newest
 def test_opcheck():
     q, k, v, d_out = inputs()
     encoded = encode({"q": q, "k": k, "v": v, "causal": True, "deterministic": True})

@@ -123,7 +123,7 @@ def test_the_first_call_compiles_the_kernels_of_all_sizes(call):
     ("call", "sizes"),
     [
         ("packed", (16, 4096, 4096)),
-        ("contiguous cache", (4, 1, 4096)),
+        pytest.param("contiguous cache", (4, 1, 4096), marks=pytest.mark.slow),
         pytest.param("dense", (2, 512, 512), marks=pytest.mark.slow),
         pytest.param("segments", (2, 500, 500), marks=pytest.mark.slow),
         pytest.param("tables", (2, 500, 500), marks=pytest.mark.slow),
@@ -149,9 +149,8 @@ def test_a_paged_call_with_buffers_has_no_plan(monkeypatch):
 
 def test_only_the_thread_that_lowers_sees_the_stand_in_device():
     with private_jax.mosaic_without_devices(), ThreadPoolExecutor(1) as other:
-        assert (
-            core.jax.local_devices() != jax.local_devices() == other.submit(core.jax.local_devices).result()
-        )
+        assert other.submit(core.jax.local_devices).result() == jax.local_devices()
+        assert core.jax.local_devices() != jax.local_devices()
     assert core.jax is jax
 
 

@@ -162,6 +162,8 @@ print(torch_bridge.flash_attn(x, x, x).sum().item())
 """
 
 
+@pytest.mark.slow
+@pytest.mark.newest
 def test_hard_case_53_a_child_forked_after_a_call_is_told_to_spawn(monkeypatch):
     monkeypatch.setenv("JAX_PLATFORMS", "cpu")
     run = subprocess.run([sys.executable, "-c", FORKS], cwd=ROOT, capture_output=True, text=True, check=True)

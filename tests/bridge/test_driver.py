@@ -12,11 +12,12 @@ import pytest
 import torch
 
 from jaxflash import FallbackWarning
-from torch_bridge._runtime import admission, versions
+from jaxflash._base.private_jax import cuda_plugin
+from torch_bridge._runtime import admission
 
 SUPPORT = Path(__file__).parents[1] / "support"
 GPU = torch.device("cuda", 0)
-pytestmark = pytest.mark.skipif(versions.cuda_plugin() is None, reason="needs JAX's CUDA plugin")
+pytestmark = pytest.mark.skipif(cuda_plugin() is None, reason="needs JAX's CUDA plugin")
 
 
 def test_on_a_stand_in_driver(tmp_path):
@@ -97,7 +98,7 @@ def test_another_failure_costs_one_warning_and_passes(trials):
 
 def test_the_versions_are_read_once_while_trials_fail(trials, monkeypatch):
     readings = []
-    monkeypatch.setattr(versions, "objection", lambda: readings.append(1))
+    monkeypatch.setattr(admission, "objection", lambda: readings.append(1))
     trials += [RuntimeError("no ptxas")] * 10
     asked(20)
     assert readings == [1]

@@ -238,6 +238,7 @@ def test_quantize(layout, hadamard):
 
 
 @pytest.mark.parametrize("layout", ["lengths", "packed-lengths"])
+@pytest.mark.slow
 def test_quantize_compiles(layout):
     problem = uneven(LAYOUTS[layout])
 

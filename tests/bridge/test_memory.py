@@ -176,6 +176,8 @@ if jax.default_backend() == "gpu":
 """
 
 
+@pytest.mark.slow
+@pytest.mark.newest
 def test_xla_does_not_preallocate_even_if_jax_was_imported_first():
     environment = {name: x for name, x in os.environ.items() if not name.startswith("XLA_PYTHON_CLIENT")}
     root = Path(__file__).parents[2]

@@ -13,7 +13,7 @@ import pytest
 import torch
 
 from torch_bridge import flash_attn
-from torch_bridge._runtime import driver, transport, versions
+from torch_bridge._runtime import admission, driver, transport
 from torch_bridge._runtime.direct import launch_plan
 from torch_bridge._runtime.driver import Gpu
 
@@ -71,7 +71,7 @@ def forward(batch=2, rows=300):
 
 
 def test_this_installation_is_known():
-    assert versions.objection() is None
+    assert admission.objection() is None
 
 
 def test_hard_cases_26_and_27_a_forward_compiles_loads_and_launches():

@@ -71,9 +71,7 @@ def varlen_attention(
         v: `[kv_tokens, kv_heads, v_dim]`.
         cu_seqlens_q: `[sequences + 1]`, where each sequence's queries start, and where the last one's end.
         cu_seqlens_k: the same for the keys. By default it is `cu_seqlens_q`.
-        generator: draws the dropout key. By default PyTorch's generator for the device does.
-        dropout_key: a key from `draw_dropout_key`, to use instead of a new one.
-        deterministic: is also turned on by `torch.use_deterministic_algorithms`.
+        generator: as in `flash_attn`, like `dropout_key` and `deterministic`.
 
     Returns:
         The output, `[q_tokens, heads, v_dim]`. With `return_lse`, a pair of that and the log-sum-exp,

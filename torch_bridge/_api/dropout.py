@@ -39,10 +39,9 @@ def draw_dropout_key(device: torch.device | str, generator: torch.Generator | No
 
 @torch.compiler.assume_constant_result
 def _may_draw_again() -> bool:
-    """Whether the compiler may repeat any operator in the backward, to save memory.
+    """Whether the compiled backward may repeat the draw. Only a checkpoint then rewinds the generator.
 
-    It then rewinds the generator only for a checkpointed operator. Other draws do without a checkpoint,
-    since on CUDA that brings a generator of its own, which `torch.manual_seed` does not reach.
+    Other draws do without one, since on CUDA it brings a generator that `torch.manual_seed` does not reach.
     """
     return compiler_may_recompute() and not torch.compiler.is_exporting()
 

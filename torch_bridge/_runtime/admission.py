@@ -1,18 +1,24 @@
 """Decides for each GPU whether kernels are launched on it directly."""
 
 import collections
+import contextlib
 import functools
-import importlib
+import importlib.metadata
 import os
 import warnings
 from multiprocessing.pool import ThreadPool
 from types import ModuleType
 
+import jax
+import jaxlib
 import torch
 
+from jaxflash._base.private_jax import cuda_plugin
 from jaxflash._kernels.backends import FallbackWarning
-from torch_bridge._runtime import versions
 from torch_bridge._runtime.driver import Gpu
+
+# The releases of JAX whose private interfaces direct launch knows. Any other might crash the process.
+KNOWN = "0.11.2", "0.12.0", "0.12.0.1", "0.12.1"
 
 _decided: dict[torch.device, Gpu | None] = {}  # None stands for DLPack. A failed trial decides nothing.
 _asked: collections.Counter[torch.device] = collections.Counter()  # How often since a trial first failed.
@@ -34,12 +40,26 @@ def direct() -> ModuleType:
     return importlib.import_module("torch_bridge._runtime.direct.calls")
 
 
+def objection() -> str | None:
+    """Why direct launch must not call into the installed JAX, if it must not."""
+    if (plugin := cuda_plugin()) is None:
+        return "JAX's CUDA plugin is not installed"
+    package = f"jax-{plugin.__name__.rpartition('_')[2]}-pjrt"
+    found = {"jax": jax.__version__, "jaxlib": jaxlib.__version__, package: "of no release"}
+    with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+        found[package] = importlib.metadata.version(package)
+    if len(set(found.values())) == 1 and jax.__version__ in KNOWN:
+        return None
+    installed = ", ".join(f"{name} {version}" for name, version in found.items())
+    return f"it knows JAX {', '.join(KNOWN)}, and this installation has {installed}"
+
+
 def _is_eligible(device: torch.device) -> bool:
     if device.type != "cuda" or os.environ.get("JAXFLASH_DIRECT_LAUNCH") == "0":
         return False
     if torch.cuda.get_device_capability(device) != (9, 0):
         return False
-    if reason := versions.objection():
+    if reason := objection():
         _warn(reason)
     return reason is None
 

@@ -1,4 +1,4 @@
-"""The `torch.autograd.Function`s: one for every `Op`, and one for calls with no derivative."""
+"""The `torch.autograd.Function`s: one for every `Op`, and one for what has no derivative."""
 
 import dataclasses
 import functools
@@ -86,7 +86,7 @@ class _Attention(torch.autograd.Function):
         saved, wanted = Saved(out, lse, cotangents[0], cotangents[1], lse_error), ctx.needs_input_grad[2:]
         whole_bias = not summed or expanded.may_be_read(tensors[checked.numbered.extras.bias])
         run = functools.partial(pull_back, op, checked, tensors, wanted, saved, deterministic, whole_bias)
-        return None, None, *(_Backward.apply(run, *saved) if is_differentiated(*saved) else run())
+        return None, None, *(_NoDerivative.apply(refuse, run, *saved) if is_differentiated(*saved) else run())
 
     @staticmethod
     def jvp(ctx: Any, *tangents: Any) -> NoReturn:
@@ -102,20 +102,21 @@ def _bias_is_summed(checked: CheckedCall, tensors: Sequence[torch.Tensor]) -> bo
     return bool(expanded.repeated_axes(tensors[number])) and expanded.is_summed(tensors[number])
 
 
-class _Backward(torch.autograd.Function):
-    """The backward step as a node of the graph, so that every path to a second derivative meets an error."""
+class _NoDerivative(torch.autograd.Function):
+    """`run()` as a node of the graph, so that every path to its derivative meets `refusal`."""
 
     @staticmethod
-    def forward(ctx: Any, run: Callable[[], Any], *sources: torch.Tensor | None) -> tuple[torch.Tensor, ...]:
-        return tuple(run())
+    def forward(ctx: Any, refusal: Callable[[str], NoReturn], run: Callable[[], Any], *sources: Any) -> Any:
+        ctx.refusal = refusal
+        return tuple(results) if isinstance(results := run(), list) else results
 
     @staticmethod
-    def backward(ctx: Any, *cotangents: Any) -> NoReturn:
-        refuse("second derivatives (double backward)")
+    def backward(ctx: Any, *cotangents: Any) -> None:
+        ctx.refusal("second derivatives (double backward)")
 
     @staticmethod
-    def jvp(ctx: Any, *tangents: Any) -> NoReturn:
-        refuse("forward-mode derivatives")
+    def jvp(ctx: Any, *tangents: Any) -> None:
+        ctx.refusal("forward-mode derivatives")
 
 
 def without_derivative(name: str, run: Callable[[dict[str, Any]], Any], arguments: dict[str, Any]) -> Any:
@@ -124,23 +125,9 @@ def without_derivative(name: str, run: Callable[[dict[str, Any]], Any], argument
         _refuse_derivative(name)
     operands = [x for x in arguments.values() if x is not None]
     if is_differentiated(*operands):
-        return _apply_without_derivative(name, functools.partial(run, arguments), *operands)
+        refusal = functools.partial(_refuse_derivative, name)
+        return _apply_without_derivative(refusal, functools.partial(run, arguments), *operands)
     return run(arguments)
-
-
-class _NoDerivative(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, name: str, run: Callable[[], Any], *operands: Any) -> Any:
-        ctx.function = name
-        return tuple(results) if isinstance(results := run(), list) else results
-
-    @staticmethod
-    def backward(ctx: Any, *cotangents: Any) -> NoReturn:
-        _refuse_derivative(ctx.function)
-
-    @staticmethod
-    def jvp(ctx: Any, *tangents: Any) -> NoReturn:
-        _refuse_derivative(ctx.function)
 
 
 _apply_without_derivative = torch.compiler.disable(
@@ -148,7 +135,7 @@ _apply_without_derivative = torch.compiler.disable(
 )
 
 
-def _refuse_derivative(name: str) -> NoReturn:
+def _refuse_derivative(name: str, *_: str) -> NoReturn:
     raise NotImplementedError(
         f"torch_bridge.{name} serves inference: it has no derivative, and does not work under torch.func. "
         "Train with flash_attn or varlen_attention."

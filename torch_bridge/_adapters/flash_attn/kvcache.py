@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from jaxflash import PagedPlan
-from torch_bridge._adapters.flash_attn import arguments, pages, rotary, scheduling
+from torch_bridge._adapters.flash_attn import arguments, pages, scheduling
 from torch_bridge._adapters.flash_attn.arguments import DENSE, Length, Names, WindowSize
 from torch_bridge._api.paged import append_kv, paged_attention
 from torch_bridge._runtime.arguments import FP8, Reals
@@ -114,7 +114,7 @@ def flash_attn_with_kvcache(
             if with_keys:
                 q = appended[2]
             elif rotary_cos is not None and rotary_sin is not None:
-                q = rotary.rotate(q, rotary_cos, rotary_sin, held, advancing, rotary_interleaved)
+                q = _rotate(q, rotary_cos, rotary_sin, held, advancing, rotary_interleaved)
             for cache, written in ((k_cache, keys), (v_cache, values)):
                 if written is not cache:
                     cache.detach().copy_(written.detach())
@@ -155,3 +155,25 @@ def _check_new_tokens(q: torch.Tensor, k: Any, v: Any, cache_seqlens: Any, rotat
             f"q and k must have the same batch, head dim and device, but are {tuple(q.shape)} on {q.device} "
             f"and {tuple(k.shape)} on {k.device}."
         )
+
+
+def _rotate(
+    q: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor, first: Length, advancing: bool, interleaved: bool
+) -> torch.Tensor:
+    """Turns a sequence's queries at position `first`, or if `advancing` at the positions from there on.
+
+    `append_kv` turns those that stand where the new keys do. As there, the arithmetic is float32, and a
+    position that the tables lack raises if the host knows it, and else leaves its query unchanged.
+    """
+    if not torch.compiler.is_compiling() and arguments.is_read_on_host(first) and q.numel():
+        last = int(first.max() if isinstance(first, torch.Tensor) else first) + advancing * (q.shape[1] - 1)
+        if last >= len(cos):
+            raise ValueError(f"A query has position {last}, but rotary_cos has only {len(cos)} rows.")
+    start = first.to(q.device).reshape(-1, 1) if isinstance(first, torch.Tensor) else first
+    positions = start + torch.arange(q.shape[1] if advancing else 1, device=q.device)
+    rows, pairs = positions.clamp(0, cos.shape[0] - 1), cos.shape[1]
+    cos, sin = (x.to(q.device)[rows].unsqueeze(-2).float() for x in (cos, sin))
+    axis, split = (-1, (pairs, 2)) if interleaved else (-2, (2, pairs))
+    a, b = q[..., : 2 * pairs].unflatten(-1, split).unbind(axis)
+    turned = torch.stack([a * cos - b * sin, b * cos + a * sin], axis).flatten(-2).to(q.dtype)
+    return torch.where((rows == positions)[..., None, None], torch.cat([turned, q[..., 2 * pairs :]], -1), q)

@@ -52,7 +52,7 @@ def get_scheduler_metadata(
         cache_seqlens: an int or `[batch_size]`. How many keys each sequence has before the step.
         max_seqlen_k_new: how many the step adds to each, unless `cu_seqlens_k_new` has their running sum.
         cache_leftpad: as in the calls. So are `causal`, `window_size` and `num_splits`.
-        sm_margin: how many multiprocessors to leave free.
+        sm_margin: how many SMs to leave free.
     """
     lengths: Any = check_lengths(cache_seqlens)
     if not isinstance(lengths, torch.Tensor):

@@ -56,7 +56,7 @@ def dot_product_attention(
 
     Args:
         query: `[*batch, q_length, heads, dim]`.
-        key: `[*batch, kv_length, kv_heads, dim]`.
+        key: `[*batch, kv_length, kv_heads, dim]`. Fewer KV heads than heads make GQA.
         value: `[*batch, kv_length, kv_heads, v_dim]`.
         bias: added to the scores. It broadcasts to `[*batch, heads, q_length, kv_length]`.
         mask: broadcasts likewise. Of any dtype: zero hides a key. Or a mask function, or its `block_mask`.
@@ -69,10 +69,8 @@ def dot_product_attention(
             `jax.default_matmul_precision` where that is set, and is otherwise the highest.
         module: must be None, since there are no attention weights to sow.
         is_causal: hides the keys after a query's position.
-        input_positions: must be None.
+        input_positions, qk_attn_weights_einsum, attn_weights_value_einsum: must be None.
         force_fp32_for_softmax: the softmax is in fp32 either way.
-        qk_attn_weights_einsum: must be None.
-        attn_weights_value_einsum: must be None.
         q_offset: the first query's position among the keys. By default it is a `BlockMask`'s own. A single
             query with a mask array, as in decoding, stands at the last key that the mask shows. Otherwise it
             is 0 with equal lengths, or with `is_causal` and several queries, as in Flax.
@@ -139,7 +137,7 @@ def dot_product_attention(
 
 
 def _position_of_queries(query: jax.Array, key: jax.Array, mask: jax.Array | None) -> Integers:
-    """While Flax decodes, it passes the whole cache, and only its mask tells how full that is."""
+    """The `q_offset`. While Flax decodes it passes the whole cache, and only its mask tells how full."""
     *batch, queries, heads, _ = query.shape
     keys = key.shape[-3]
     if queries == keys or keys == 0:
@@ -190,14 +188,10 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
         rngs: nnx.Rngs,
         **kwargs: Any,
     ) -> None:
-        options = {
-            "window": tuple(window) if isinstance(window, list) else window,
-            "scale": scale,
-            "softcap": softcap,
-            "deterministic_gradients": deterministic_gradients,
-            "backend": backend,
-            **{name: kwargs.pop(name) for name in NUMBERS if name in kwargs and name != "dropout_rate"},
-        }
+        window = tuple(window) if isinstance(window, list) else window
+        options = dict(window=window, scale=scale, softcap=softcap, backend=backend)
+        options["deterministic_gradients"] = deterministic_gradients
+        options |= {name: kwargs.pop(name) for name in NUMBERS if name in kwargs and name != "dropout_rate"}
         for name, x in options.items():
             if any(isinstance(leaf, jax.Array | np.ndarray) for leaf in jax.tree.leaves(x)):
                 raise TypeError(f"{name} is fixed in the module, so it takes Python values, but got {x!r}.")
@@ -229,14 +223,9 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
         decode = self.decode if kwargs.get("decode") is None else kwargs["decode"]
         if decode and q_offset is None and self.cache_index is not None:
             q_offset = self.cache_index[...]
-        options = {
-            "bias": bias,
-            "segment_ids": segment_ids,
-            "q_offset": q_offset,
-            "window": window,
-            "score_mod": score_mod,
-            "mask_function": kwargs.pop("mask") if callable(kwargs.get("mask")) else None,
-        }
+        options: dict[str, Any] = dict(bias=bias, segment_ids=segment_ids, q_offset=q_offset, window=window)
+        options["score_mod"] = score_mod
+        options["mask_function"] = kwargs.pop("mask") if callable(kwargs.get("mask")) else None
         for name in ("alibi_slopes", "sinks"):
             if (variable := getattr(self, name, None)) is not None:
                 options[name] = variable[...]
@@ -267,7 +256,7 @@ class _AttentionFn:
     options: tuple[tuple[str, Any], ...]
 
     def __call__(self, *args: Any, mask_function: masks.Mask | None = None, **kwargs: Any) -> jax.Array:
-        """`mask_function` has gone round the stock call, whose `mask` tells how full its cache is."""
+        """A `mask_function` bypasses the stock call, and is joined here to its mask of the filled cache."""
         if mask_function is not None:
             if (filled := kwargs.get("mask")) is not None:
                 last = jnp.where(filled, jnp.arange(filled.shape[-1]), 0).max(initial=0)

@@ -64,10 +64,8 @@ def attention(
         dropout_key: a key of `jax.random`. `dropout_mask` tells which weights it keeps.
         batch_ids: `[*batch]`. The number by which dropout knows each sequence, by default its index.
         head_ids: `[heads]`. The same for heads. Equal ids drop the same weights.
-        q_descale: for inputs in fp8, a factor on q that broadcasts to `[*batch, kv_heads]`. See
-            `quantize_fp8`. Such inputs need all three. Pass 1.0 for values that are not scaled.
-        k_descale: the same for k.
-        v_descale: the same for v.
+        q_descale, k_descale, v_descale: for inputs in fp8, factors that broadcast to `[*batch, kv_heads]`.
+            See `quantize_fp8`. Such inputs need all three. Pass 1.0 for values that are not scaled.
         deterministic: whether the gradients must have the same bits on every run.
         precision: as in `jax.lax.dot`. A level below the highest lets float32 be multiplied in TF32.
         out_dtype: the dtype of q (the default), or float32. In fp8, bfloat16 (the default), float16
@@ -167,10 +165,9 @@ def varlen_attention(
     if it holds NaN.
 
     Args:
-        q: `[q_tokens, heads, dim]` in bfloat16, float16, float32 or float8_e4m3fn, with
-            `dim <= 512`.
+        q: `[q_tokens, heads, dim]`, with the dtypes and head dims of `attention`.
         k: `[kv_tokens, kv_heads, dim]`, where `kv_heads` divides `heads`.
-        v: `[kv_tokens, kv_heads, v_dim]`, with `v_dim <= 512`.
+        v: `[kv_tokens, kv_heads, v_dim]`.
         cu_seqlens_q: `[sequences + 1]`. Sequence `s` has the queries from `cu_seqlens_q[s]` up to
             `cu_seqlens_q[s + 1]`.
         cu_seqlens_k: the same for the keys. By default it is `cu_seqlens_q`.

@@ -26,7 +26,7 @@ def backend_for(q: Any, k: Any, v: Any, *cu_seqlens: Any, **options: Any) -> Bac
 
 
 def choice_for(q: Any, k: Any, v: Any, *cu_seqlens: Any, **options: Any) -> backends.Choice:
-    """The same, with the reason if a Hopper GPU does not get its own kernels."""
+    """`backend_for`, with the reason if a Hopper GPU does not get its own kernels."""
     options.pop("return_lse", None)
     if len(cu_seqlens) == 2 and np.ndim(k) > 3:
         options, cu_seqlens = options | dict(zip(("page_table", "kv_lengths"), cu_seqlens, strict=True)), ()

@@ -1,4 +1,4 @@
-"""A mask function, with its blocks sorted beforehand."""
+"""A mask function, with its blocks classified beforehand, as in FlexAttention."""
 
 import dataclasses
 import functools

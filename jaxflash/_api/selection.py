@@ -27,7 +27,7 @@ BLOCK_SIZES = (16, 32, 64)
 
 
 class Choices(NamedTuple):
-    """The integers of a call, as the caller gave them."""
+    """The integer arguments of `selection_attention`, in the shapes that the caller gave them."""
 
     block_indices: Array
     block_counts: Array

@@ -180,7 +180,7 @@ class Scorer:
         return weights * self.dp(dp, minus_delta)
 
     def dp(self, dp: jax.Array, minus_delta: jax.Array) -> jax.Array:
-        """`d_scores` without its factor P."""
+        """`dropout(dP) - delta`, which is the gradient of S without its factor P."""
         return self.gain(self.dropped(dp)) + minus_delta
 
     def d_slope(self, d_scores: jax.Array, scores: Scores) -> jax.Array:
@@ -272,7 +272,7 @@ def _read_descale(descales: Any, batch: Index, sequence: Sequence, kv_head: Inde
 def _functions(
     spec: Spec, extras: Extras, batch: Index, sequence: Sequence, head: Index, tools: Tools
 ) -> tuple[OnTile | None, OnTile | None]:
-    """The mask function and the score function. What a whole head shares of the latter is worked out here."""
+    """The mask and the score function of a head. The latter's nodes that need no position are run here."""
     known, axes = {}, (0,) * jnp.ndim(head)
     if extras.batch_numbers is not None:
         known[BATCH] = Part(entry(extras.batch_numbers, batch, sequence.number))

@@ -48,7 +48,7 @@ class Leg(NamedTuple):
 
     Attributes:
         steps: how many there are.
-        shift: that of the last.
+        shift: the last step's.
         onward: how many devices further the keys go meanwhile, for the next step. 0 in the last step.
         behind: in a backward, the same for the sums of dK and dV, which follow a step later. 0 while no
             other device has added to them.
@@ -101,7 +101,7 @@ class Route:
 
     @property
     def shifts(self) -> list[int]:
-        """Those of the steps in which any device has work. The first is 0."""
+        """The shift of each step in which any device has work. The first is 0."""
         return [s for s in range(self.devices) if any(self.patches(s, d) for d in range(self.devices))]
 
 

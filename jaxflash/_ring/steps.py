@@ -33,7 +33,7 @@ class Keys(NamedTuple):
 
     @staticmethod
     def of(operands: Operands) -> "Keys":
-        """A device's own."""
+        """This device's own keys, values and segment ids."""
         _, k, v, extras, *_ = operands
         return Keys(k, v, extras.kv_segment_ids)
 
@@ -114,7 +114,7 @@ def _call(step: Step, spec: Spec, operands: Operands, turn: Turn, keys: Keys) ->
 
 
 def _cut(operands: Operands, turn: Turn, keys: Keys) -> Operands:
-    """The operands of a patch."""
+    """Slices a patch's rows out of the queries, the saved results and the visiting keys."""
     q, _, _, extras, *saved = operands
     kind, batch = turn.kind, q.ndim - 3
     q, *saved = (_rows(x, turn.q_start, kind.queries, batch) for x in (q, *saved))
@@ -128,7 +128,7 @@ def _cut(operands: Operands, turn: Turn, keys: Keys) -> Operands:
 
 
 def _zeros(step: Step, spec: Spec, operands: Operands) -> Any:
-    """Sharded, and varying over the mesh, as the results of that step would."""
+    """Zeros with the types of a step's results: their shapes, sharding and varying mesh axes."""
     return jax.tree.map(ad.zeros_like_aval, result_types(step, spec, operands))
 
 

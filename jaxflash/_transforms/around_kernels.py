@@ -24,10 +24,8 @@ def all_gradients(
     """
     learned = [OPTIONS[name] for name in REAL if name in spec.learned]
     by_row = {option.name for option in learned if option.needs == "d_slopes"}
-    runs = {
-        name: backward(dataclasses.replace(spec, learned=spec.learned - by_row | {name}))
-        for name in sorted(by_row)
-    }
+    specs = {name: dataclasses.replace(spec, learned=spec.learned - by_row | {name}) for name in by_row}
+    runs = {name: backward(specs[name]) for name in sorted(by_row)}
     first = next(iter(runs.values())) if runs else backward(spec)
     lse, lse_error = saved.lse, 0.0 if saved.lse_error is None else saved.lse_error
 

@@ -26,10 +26,7 @@ def debug_checks(enabled: bool = True) -> contextlib.AbstractContextManager[Any]
 
 
 def check_values(extras: Extras, q_rows: int, kv_rows: int, paged: Spec | None = None) -> Extras:
-    """Checks the integers of a call, and returns `extras` with those on the host narrowed to int32.
-
-    A paged call gives its spec too.
-    """
+    """Checks the integers of a call, and returns `extras` with those on the host as int32."""
     unchecked = (*REAL, *DESCALES, *CLOSED_OVER, "mask", "block_kinds", "dropout_key")
     members = {name: x for name, x in extras._asdict().items() if x is not None and name not in unchecked}
     on_host = {name: x for name, x in members.items() if isinstance(x, np.ndarray)}
@@ -49,7 +46,7 @@ def check_values(extras: Extras, q_rows: int, kv_rows: int, paged: Spec | None =
 
 
 def check_any_in_use(name: str, x: np.ndarray, limit: int, meaning: str) -> None:
-    """Checks indices of which only the device knows which are in use."""
+    """Checks that each index is -1 or below `limit`, where only the device knows which are in use."""
     if (bad := (x < -1) | (x >= limit)).any():
         raise ValueError(
             f"{name} holds {x[bad][0]}, but must lie from 0 to {limit - 1}, the last {meaning}. Only the "
@@ -116,7 +113,7 @@ def _check(q_rows: int, kv_rows: int, known: dict[str, np.ndarray], choices: int
 
 
 def _check_pages(spec: Spec, extras: Extras) -> None:
-    """Looks only at the entries that hold a key which some query sees."""
+    """Checks those entries of the page table that hold a key which some query sees."""
     assert spec.paging is not None
     size, pages = spec.paging.page_size, spec.paging.pages
     table = extras.page_table[:, None] if extras.page_table.ndim == 1 else extras.page_table

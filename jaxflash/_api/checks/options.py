@@ -34,7 +34,7 @@ def check_options(
     backend: Any = None,
     **recorded: Any,
 ) -> tuple[Spec, Extras]:
-    """`sequences` is the shape of what has one value a sequence, and `axes` its name in an error."""
+    """Checks the keywords. `sequences` is `batch` or `(sequences,)`, and `axes` names that in errors."""
     if unknown := recorded.keys() - NUMBERS.keys() - PER_HEAD.keys():
         raise TypeError(f"The call got an unexpected keyword argument {min(unknown)!r}")
     if backend not in (None, "hopper", "portable"):
@@ -100,7 +100,7 @@ def check_key(key: Any) -> Any:
 
 
 def _allows_tf32(precision: Any) -> bool:
-    """As in `jax.lax.dot`, except that None asks for the highest."""
+    """Whether `precision` allows TF32. As in `jax.lax.dot`, except that None asks for the highest."""
     presets = jax.lax.DotAlgorithmPreset
     if isinstance(precision, tuple | list) and len(precision) == 2:
         return all([_allows_tf32(side) for side in precision])

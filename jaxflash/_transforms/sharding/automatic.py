@@ -16,7 +16,7 @@ from jaxflash._transforms.sharding.shards import Layout, MeshAxes
 
 
 def _whole(step: Step, spec: Spec, tree: Any, *leaves: jax.Array) -> list[jax.Array]:
-    """What a program for one device is left with."""
+    """The step on whole operands, which is what a program for one device runs."""
     return jax.tree.leaves(dispatch(step, spec, tree.unflatten(leaves)))
 
 
@@ -67,7 +67,7 @@ def _partition(step: Step, spec: Spec, tree: Any, mesh: Mesh, ins: Any, outs: An
 
 
 def _proposed(mesh: Mesh, q: Any, k: Any, result: Any) -> Layout:
-    """The layout of q. An axis that q leaves whole follows the result, or else k."""
+    """The mesh axes on each axis of q. One that q leaves whole follows the result, or else k."""
     layout: Layout = {}
     for x in (q, result, k):
         for axis, size, mesh_axes in zip(

@@ -98,7 +98,7 @@ def _own_kv_heads(heads: int, kv_heads: int, sharing: MeshAxes) -> jax.Array:
 
 
 def _with_kv_heads(operands: Operands, own: jax.Array) -> Operands:
-    """Leaves these KV heads in every operand that has such an axis."""
+    """Keeps only the KV heads `own`, in every operand that has such an axis."""
 
     def picked(x: jax.Array, axes: tuple[str, ...]) -> jax.Array:
         if "kv_heads" not in axes or x.shape[axis := axes.index("kv_heads")] == 1:
@@ -110,7 +110,7 @@ def _with_kv_heads(operands: Operands, own: jax.Array) -> Operands:
 
 
 def _over_shared_cache(spec: Spec, operands: Operands, sharing: MeshAxes) -> list[jax.Array]:
-    """Picking this device's KV heads would copy the cache, so its queries stand in for the others' too."""
+    """Paged GQA. Picking this device's KV heads would copy the cache, so it repeats its queries instead."""
     q, k, v, extras = operands
     heads, devices = q.shape[-2], jax.lax.axis_size(sharing)
     by_head = {

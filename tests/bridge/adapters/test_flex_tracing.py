@@ -263,7 +263,9 @@ def in_torch(expression, dtype):
         slope = torch.zeros_like(scores)
         if column.requires_grad:
             try:
-                (slope,) = torch.autograd.grad(column.sum(), scores, retain_graph=True)
+                (slope,) = torch.autograd.grad(
+                    column.sum(), scores, retain_graph=True, materialize_grads=True
+                )
             except RuntimeError as error:
                 if not re.search("derivative for .*floor_divide.* is not implemented", str(error)):
                     raise

@@ -89,9 +89,10 @@ def test_the_first_table_has_every_public_name(package, page):
     assert not set(package.__all__) - set(re.findall(r"`(\w+)", table))
 
 
-def test_the_design_names_files_that_exist():
+@pytest.mark.parametrize("page", ["architecture.md", "kernel-design.md", "contributing.md"])
+def test_the_internals_name_files_that_exist(page):
     folders = "jaxflash", "torch_bridge", "tests", "benchmarks"
     paths = [f"{path}{'/' * path.is_dir()}" for name in folders for path in (ROOT / name).glob("**")]
     paths += [str(path) for name in folders for path in (ROOT / name).rglob("*.py")]
-    named = re.findall(r"`([\w/]+(?:\.py|/))`", (DOCS / "design.md").read_text())
+    named = re.findall(r"`([\w/]+(?:\.py|/))`", (DOCS / page).read_text())
     assert not [name for name in named if not any(path.endswith(f"/{name}") for path in paths)]

@@ -13,6 +13,7 @@ from jaxflash._api.checks.arguments import DTYPES, FP8, as_array, dtype_of, flag
 from jaxflash._api.checks.functions import trace_score
 from jaxflash._core.options import NUMBERS, PER_HEAD
 from jaxflash._core.spec import Extras, Spec
+from jaxflash._kernels.backends import KERNEL_SETS
 
 
 def check_options(
@@ -37,8 +38,8 @@ def check_options(
     """Checks the keywords. `sequences` is `batch` or `(sequences,)`, and `axes` names that in errors."""
     if unknown := recorded.keys() - NUMBERS.keys() - PER_HEAD.keys():
         raise TypeError(f"The call got an unexpected keyword argument {min(unknown)!r}")
-    if backend not in (None, "hopper", "portable"):
-        raise ValueError(f"backend must be None, 'hopper' or 'portable', but got {backend!r}.")
+    if backend not in (None, *(names := [x.name for x in KERNEL_SETS])):
+        raise ValueError(f"backend must be None, {' or '.join(map(repr, names))}, but got {backend!r}.")
     heads, (left, right) = q.shape[-2], _window(window)
     values = {"scale": _scale(scale, q.shape[-1]), "window_left": left, "window_right": right}
     static: dict[str, Any] = {name: x if isinstance(x, int | float) else None for name, x in values.items()}

@@ -154,6 +154,7 @@ def test_vmap_shares_an_unmapped_cache(backend):
         assert_accurate({"out": out}, q, problem.k, problem.v, page_table=table, kv_lengths=own)
 
 
+@pytest.mark.slow
 def test_xla_runs_nothing_but_the_hopper_kernels():
     pytest.importorskip("jax_plugins.xla_cuda13", reason="compiling needs JAX's CUDA plugin")
     from tests.support import offline

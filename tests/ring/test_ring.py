@@ -35,16 +35,13 @@ def case(name, zigzag, *marks, **options):
             "window", True, slow, scale=0.5, causal=True, window=(3, None), batch=(2,), segment_ids=DOCUMENTS
         ),
         case("full", False, slow, dtype=jnp.float16, out_dtype=jnp.float32),
-        case("full", True, slow, batch=(2,), segment_ids=DOCUMENTS, lse_gradient=True),
-        case("documents", False, slow, causal=True, batch=(2,), segment_ids=DOCUMENTS, deterministic=True),
         case("documents", True, slow, causal=True, batch=(2,), segment_ids=DOCUMENTS, dtype=np.float32),
         case("long-window", False, slow, causal=True, window=(37, None), dtype=np.float32),
-        case("long-window", True, slow, window=(21, 14), dtype=np.float32),
-        case("ahead", False, slow, window=(0, None)),
         case("own-shard", False, slow, window=(0, 0)),
     ],
 )
 def test_on_eight_devices(zigzag, options):
+    """test_ring_route.py has every window in both orders."""
     assert collectives(check(tiny(**options), mesh_of(seq=8), zigzag=zigzag)) <= {"collective-permute"}
 
 

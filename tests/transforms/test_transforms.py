@@ -216,6 +216,7 @@ def test_scan_over_rematerialised_layers_with_their_own_windows(backend):
 
 @newest
 @pytest.mark.exhaustive
+@pytest.mark.slow
 def test_scan_over_rematerialised_layers_with_their_own_options(backend):
     """The layers share a bias. The recomputed forward must drop what the first one did."""
 

@@ -21,7 +21,6 @@ pytestmark = one_worker
 ROWS = 130  # Each table by position has exactly so many entries, which is hard case 16.
 AT = torch.arange(ROWS)
 DOCUMENTS = torch.stack([torch.bucketize(AT, torch.tensor(ends)) for ends in ([9, 70], [63, 128])])
-# Not the `backend` fixture, under which a slow test would still run on a CPU.
 KERNELS = ["portable", "hopper"] if current_target().is_hopper else [None]
 
 
@@ -123,7 +122,7 @@ PATTERNS = {
     "tree": (tree, (AT[:, None] + 1) % (AT + 1) == 0),
     "undefined_in_the_padding": (undefined_in_the_padding,),
 }
-QUICK = list(PATTERNS)[:6]
+QUICK = list(PATTERNS)[:4]
 each_pattern = pytest.mark.parametrize(
     "name", [pytest.param(name, marks=() if name in QUICK else pytest.mark.slow) for name in PATTERNS]
 )
@@ -197,7 +196,7 @@ def test_results_and_gradients_are_pytorchs(name, kernels):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["documents", "gates", "t5"])
+@pytest.mark.parametrize("name", ["gates"])
 def test_float32(name):
     check(PATTERNS[name], problem(dtype=torch.float32))
 

@@ -41,7 +41,7 @@ class RowTerms(NamedTuple):
     """What the last sum of a gradient may read, as arrays of `xp`: `jax.numpy` or `torch`."""
 
     xp: ModuleType
-    q: Any  # [*batch, queries, heads, dim] in fp32, for an option that needs dQ.
+    q: Any  # [*batch, queries, heads, dim], for an option that needs dQ.
     result: jax.Array  # The member of `Gradients` that the option `needs`.
     lse: jax.Array  # [*batch, queries, heads]
     lse_error: jax.Array | float

@@ -33,7 +33,7 @@ def all_gradients(
         x, result = getattr(extras, option.name), getattr(runs.get(option.name, first), option.needs)
         if option.needs == "d_bias":
             return result
-        wide_q = _cast(q, xp.float32) if option.needs == "dq" else None
+        wide_q = q.astype(jnp.float32) if xp is jnp and option.needs == "dq" else q  # PyTorch would copy it.
         parts = option.gradient(RowTerms(xp, wide_q, result, lse, lse_error), _per_row(xp, option, x, lse))
         return _summed(xp, option, xp.where(lse == -xp.inf, 0, parts), x, extras)  # Empty rows may hold NaN.
 

@@ -1,4 +1,4 @@
-"""Direct launch from `flash_attn` down to the driver, on CPU tensors. `test_torch_driver.py` starts these.
+"""Direct launch from `flash_attn` down to the driver, on CPU tensors. `bridge/test_driver.py` starts these.
 
 JAX and its CUDA plugin are real. The driver is `stand_in_driver.c`, so no kernel runs.
 """

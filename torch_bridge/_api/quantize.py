@@ -70,13 +70,13 @@ def _quantize(x: torch.Tensor, side: Side, kv_heads: int) -> tuple[torch.Tensor,
     x = torch.where(live[..., None, None], x, 0)
     x = x.reshape(*shape[:-2], kv_heads, shape[-2] // max(kv_heads, 1) * shape[-1])
     finite = x.isfinite()
-    peaks = _largest(torch.where(finite, x.detach().abs(), 0), -1).float()
+    row_amax = _largest(torch.where(finite, x.detach().abs(), 0), -1).float()
     if sequence is None:
-        peak = _largest(peaks, -2)
+        amax = _largest(row_amax, -2)
     else:
-        peak = peaks.new_zeros(side.offsets.shape[0], kv_heads)
-        peak = peak.scatter_reduce(0, sequence[:, None].expand(peaks.shape), peaks, "amax")
-    descale = torch.where(peak > 0, (peak / LARGEST).clamp(min=LEAST_DESCALE), 1)
+        amax = row_amax.new_zeros(side.offsets.shape[0], kv_heads)
+        amax = amax.scatter_reduce(0, sequence[:, None].expand(row_amax.shape), row_amax, "amax")
+    descale = torch.where(amax > 0, (amax / LARGEST).clamp(min=LEAST_DESCALE), 1)
     by_row = descale[..., None, :] if sequence is None else descale[sequence]
     scaled = (x / by_row[..., None]).clamp(-LARGEST, LARGEST)
     rounded = torch.where(finite, scaled, torch.nan).to(FP8, memory_format=torch.contiguous_format)

@@ -203,8 +203,8 @@ class TileScheduler:
         def following(c: _Cursor) -> _Cursor:
             wraps = c.index == spare
             batch, index = jnp.where(wraps, c.batch + 1, c.batch), jnp.where(wraps, -1, c.index + 1)
-            tickets = self.head_groups * self._tiles_in(owned_rows(offsets, batch, index, self._rows)[1])
-            return _Cursor(batch, index, c.end, c.end + tickets)
+            count = self.head_groups * self._tiles_in(owned_rows(offsets, batch, index, self._rows)[1])
+            return _Cursor(batch, index, c.end, c.end + count)
 
         return lax.while_loop(behind, following, cursor)
 

@@ -93,10 +93,11 @@ def kernels_in(printed):
 
 def _kernel(dump):
     ptx, log = re.split(r"^(?=ptxas )", dump, maxsplit=1, flags=re.M)
+    lines = [line for line in log.splitlines() if "Registers are spilled" not in line]  # They have a budget.
     return Kernel(
         name=re.search(r"\.entry (\w+)", ptx)[1],
         spilled_bytes=int(re.search(r"(\d+) bytes spill stores", log)[1]),
-        complaints=[line for line in log.splitlines() if re.search(r"\(C\d+\)|warning", line)],
+        complaints=[line for line in lines if re.search(r"\(C\d+\)|warning", line)],
         ptx=ptx,
     )
 

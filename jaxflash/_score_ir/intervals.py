@@ -145,7 +145,8 @@ def _corners(node: Node, *inputs: _Range) -> _Range:
     ends = [[x.low] if x.low is x.high else [x.low, x.high] for x in inputs]
     corners = [jnp.broadcast_arrays(*corner) for corner in itertools.product(*ends)]
     values = [run(node, *corner) for corner in corners]
-    low, high = (functools.reduce(extreme, values) for extreme in (jnp.minimum, jnp.maximum))
+    extremes = (jnp.logical_and, jnp.logical_or) if node.dtype == BOOL else (jnp.minimum, jnp.maximum)
+    low, high = (functools.reduce(extreme, values) for extreme in extremes)
     if node.op not in _OVERFLOWING:
         return _Range(low, high)
     wraps = (abs(run(node, *(x.astype(FLOAT) for x in corner))) > 2.14e9 for corner in corners)

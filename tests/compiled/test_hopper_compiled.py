@@ -159,7 +159,8 @@ def test_a_block_of_a_bias_may_be_wider_than_a_warp_copies_at_once(compiled_clea
     assert compiled_cleanly(attend, x, bias)[1] == 1
 
 
-@pytest.mark.parametrize("dim", [128, pytest.param(256, marks=slow)])
+@slow
+@pytest.mark.parametrize("dim", [128, 256])
 def test_selection_compiles_cleanly(dim, compiled_cleanly):
     def both_passes(q, k, v, d_out, indices):
         def attend(*qkv):

@@ -15,6 +15,8 @@ from tests.support.accuracy import differentiate
 from tests.support.rings import SEQUENCE, mesh_of, on_mesh
 from tests.transforms.test_sharding import collectives
 
+pytestmark = pytest.mark.slow
+
 
 def lowered(mesh, shard, dim, backward=True, **options):
     def rows(heads):
@@ -101,7 +103,6 @@ def scratch(program):
     return program.memory_analysis().temp_size_in_bytes
 
 
-@pytest.mark.slow
 def test_memory_follows_the_shard_and_not_the_sequence():
     assert scratch(on_cpus(8, 4096)) < 1.05 * scratch(on_cpus(5, 4096))
     assert scratch(on_cpus(8, 8192)) < 2.05 * scratch(on_cpus(8, 4096))
@@ -136,7 +137,6 @@ def test_it_lowers_to_the_hopper_kernels():
     assert "mosaic_gpu" in text and "triton" not in text
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("zigzag", [True, False], ids=["zigzag", "plain"])
 def test_on_h100s_the_kernels_run_while_a_transfer_is_in_flight(zigzag):
     program = lowered(h100s(8), 65536, 128, causal=True, zigzag=zigzag).compile()
@@ -158,13 +158,11 @@ def test_on_h100s_the_kernels_run_while_a_transfer_is_in_flight(zigzag):
         )
 
 
-@pytest.mark.slow
 def test_on_h100s_memory_does_not_grow_with_the_ring():
     few, many = (lowered(h100s(n), 16384, 128, causal=True, zigzag=True).compile() for n in (8, 64))
     assert scratch(many) < 1.01 * scratch(few)
 
 
-@pytest.mark.slow
 def test_a_window_over_documents_compiles_for_h100s():
     ids = np.arange(8 * 2048, dtype=np.int32)[None] // 1000
     program = lowered(h100s(8), 2048, 128, window=(1000, 1000), segment_ids=ids, sm_margin=8).compile()

@@ -20,6 +20,7 @@ INT_MIN, INT_MAX = -(2**31), 2**31 - 1
     ids=lambda dims: "{}-{}".format(*dims),
 )
 @pytest.mark.exhaustive
+@pytest.mark.slow
 def test_head_dims(backend, dims):
     """72 and 104 are among the hard cases."""
     check(dense(140, 200, heads=(2, 1), dims=dims, causal=True), backend)

@@ -13,6 +13,7 @@ from tests.fuzz.configurations import CONFIGURATIONS
 from tests.support.accuracy import differentiate, on_cpu
 from tests.support.tensors import DEVICE, to_numpy
 
+pytestmark = pytest.mark.slow
 SEEDS = 200
 
 

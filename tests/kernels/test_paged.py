@@ -143,6 +143,7 @@ def test_what_only_the_portable_kernels_serve(problem):
     mix=st.integers(3, 2**16),
 )
 @pytest.mark.exhaustive
+@pytest.mark.slow
 def test_drawn_shapes_lengths_and_options(backend, page_size, heads, dim, mix):
     random = np.random.default_rng(mix)
     choices = {

@@ -174,6 +174,7 @@ def test_portable_tiles_smaller_than_a_block_and_a_group():
 
 @needs_triton
 @without_gpu
+@pytest.mark.slow
 @pytest.mark.parametrize("case", ["dense-group1-two-batch-axes", "dense-group72", "packed-group4"])
 def test_triton_compiles_the_kernels(case):
     pytest.importorskip("jax_plugins.xla_cuda13", reason="compiling needs JAX's CUDA plugin")

@@ -14,7 +14,7 @@ from tests.bridge.adapters import test_transformers as unpacked
 from tests.bridge.adapters.test_transformers import DIM, DTYPE, SIZES, rows
 from tests.support.tensors import DEVICE, one_worker
 
-pytestmark = one_worker
+pytestmark = [one_worker, pytest.mark.slow, pytest.mark.newest]
 calls, registered = unpacked.calls, unpacked.registered  # Fixtures.
 EXPERTS = {"num_local_experts": 2, "num_experts_per_tok": 2}  # With all in use, no rounding changes a route.
 FAMILIES = {
@@ -363,10 +363,10 @@ def test_hard_case_46_gradients_under_checkpointing():
     ("family", "case"),
     [
         ("gpt_bigcode", "padded"),
-        pytest.param("modernbert", "flattened", marks=pytest.mark.slow),
-        pytest.param("llama", "static", marks=pytest.mark.slow),
-        pytest.param("llama", "offsets", marks=pytest.mark.slow),
-        pytest.param("llama", "static offsets", marks=pytest.mark.slow),
+        ("modernbert", "flattened"),
+        ("llama", "static"),
+        ("llama", "offsets"),
+        ("llama", "static offsets"),
     ],
 )
 def test_hard_case_46_documents_are_apart_in_one_compiled_graph(family, case):

@@ -33,7 +33,7 @@ MARKERS = {
     "hopper": "needs a Hopper GPU",
     "interpret": "small enough to run on `hopper` in the Mosaic interpreter when there is no Hopper GPU",
     "slow": "`make test-integration` runs it, in place of `make test`. So is all of tests/integration",
-    "gpu_too": "runs anywhere, but reaches other code on a GPU, so `make test-gpu` has it",
+    "gpu_too": "`make test-gpu` has it too, since it reaches other code there or is too costly to interpret",
     "exhaustive": "compiles many variants. `make test-gpu` keeps those marked `interpret` or `gpu_too`",
     "gigabytes": "takes tens of gigabytes of GPU memory, which its process never gives back",
     "newest": "also runs on the newest stack, in `make test-newest`",

@@ -45,13 +45,13 @@ def test_hard_case_38_a_bias_that_drowns_whole_rows(backend, value, options):
     assert_like_reference(problem, run(problem, backend))
 
 
-@interpret
+@pytest.mark.gpu_too
 def test_hard_case_38_in_a_single_pass(backend):
     problem = dense(72, 768, bias=row_bias(-1e9, 72, 768))
     assert_like_reference(problem, run(problem, backend))
 
 
-@pytest.mark.parametrize("lengths", [(200, 200), pytest.param((4, 2300), marks=interpret)])
+@pytest.mark.parametrize("lengths", [(200, 200), pytest.param((4, 2300), marks=pytest.mark.gpu_too)])
 def test_hard_case_38_through_a_score_function(backend, lengths):
     """With few queries, the keys are split, into parts of different sizes."""
     problem = dense(*lengths, functions=added_by_a_function, table=row_bias(-1e9, lengths[0])[:, 0])

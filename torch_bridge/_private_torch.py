@@ -65,6 +65,12 @@ hooks_of = _bind("Tensor._backward_hooks.__get__", lambda x: True)
 graph_task_id = _bind("_C._current_graph_task_id", lambda: -1)  # -1 outside a backward.
 
 
+def constant_to_dynamo[F](function: F) -> F:
+    """`torch.compiler.assume_constant_result`, without the seconds that it takes to import Dynamo."""
+    vars(function)["_dynamo_marked_constant"] = True
+    return function
+
+
 def compiler_may_recompute() -> bool:
     """Whether the graph being compiled may repeat any operator in its backward, to save memory."""
     config, annotations = torch._functorch.config, torch.fx.traceback.get_current_meta().get("custom", {})

@@ -25,15 +25,22 @@ def _closed(operation: Callable[..., Any]) -> Callable[..., Any]:
 class Size(int):
     """An int that may change from launch to launch, as does whatever is computed from it."""
 
+    def __new__(cls, n: Any) -> "Size":
+        return n.as_size() if hasattr(n, "as_size") else int.__new__(cls, n)  # See `formulas.py`.
+
     __add__ = __radd__ = _closed(int.__add__)
     __mul__ = __rmul__ = _closed(int.__mul__)
     __sub__, __rsub__ = _closed(int.__sub__), _closed(int.__rsub__)
     __floordiv__, __rfloordiv__ = _closed(int.__floordiv__), _closed(int.__rfloordiv__)
 
 
+class Real(float):
+    """A float that may change from launch to launch. A kernel gets it in fp32."""
+
+
 def is_fixed(size: Any) -> bool:
     """Whether a size is compiled in."""
-    return type(size) is int
+    return size.__class__ is int
 
 
 def is_single(size: Any) -> bool:
@@ -49,11 +56,11 @@ def capped(size: Any, most: int) -> int:
 def least(*sizes: Any) -> Any:
     if not all(isinstance(size, int) for size in sizes):
         return functools.reduce(jnp.minimum, sizes)
-    return min(sizes) if all(map(is_fixed, sizes)) else Size(min(sizes))
+    return functools.reduce(lambda x, y: (x + y - abs(x - y)) // 2, sizes)  # Unlike `min`, it has no branch.
 
 
 def greatest(*sizes: int) -> int:
-    return max(sizes) if all(map(is_fixed, sizes)) else Size(max(sizes))
+    return functools.reduce(lambda x, y: x + y - least(x, y), sizes)
 
 
 @jax.tree_util.register_dataclass

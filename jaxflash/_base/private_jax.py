@@ -1,11 +1,7 @@
 """The private names of JAX. Each is looked up when it is used, so that a rename cannot break an import."""
 
 import contextlib
-import functools
 import importlib
-import threading
-import types
-from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -44,40 +40,6 @@ def cuda_plugin() -> Any:
     return None
 
 
-def cuda_plugin_library() -> str:
-    """Registers the plugin, which opens no GPU, and returns the path of its shared library."""
-    find("xla_bridge", "_discover_and_register_pjrt_plugins")()
-    return cuda_plugin()._get_library_path()
-
-
-def serialize_mosaic(module: Any) -> Any:
-    return _mosaic_core()._run_serde_pass(module, serialize=True)
-
-
-@contextlib.contextmanager
-def mosaic_without_devices() -> Iterator[None]:
-    """Lets this thread lower Mosaic kernels for Hopper, which Mosaic assumes on a CPU, and open no GPU.
-
-    Mosaic calls `jax.local_devices()`, which would open them all, and has no setting against that. So its
-    name `jax` is replaced meanwhile, by one that answers every other thread as JAX does.
-    """
-    core, thread, (cpu, *_) = _mosaic_core(), threading.get_ident(), _own_client().devices()
-
-    def local_devices() -> list[Any]:
-        return [cpu] if threading.get_ident() == thread else jax.local_devices()
-
-    before, core.jax = core.jax, types.SimpleNamespace(**vars(jax) | {"local_devices": local_devices})
-    try:
-        with jax.default_device(cpu):
-            yield
-    finally:
-        core.jax = before
-
-
-def _mosaic_core() -> Any:
-    return importlib.import_module("jax.experimental.mosaic.gpu.core")
-
-
-@functools.cache
-def _own_client() -> Any:
-    return find("lib", "xla_client").make_cpu_client()
+def cuda_root() -> str:
+    """Where Mosaic looks for CUDA's tools."""
+    return find("lib", "cuda_path") or "/usr/local/cuda"

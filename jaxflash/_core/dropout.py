@@ -48,14 +48,31 @@ class Seeds(NamedTuple):
         return _scramble(queries, self.queries) | 1, _scramble(keys, self.keys) | 1
 
 
-def keeps(query_words: jax.Array, key_words: jax.Array, rate: float) -> jax.Array:
-    """Whether each weight is kept: the product of its two words is above the `rate` quantile of int32."""
-    return query_words * key_words > min(round(rate * 2**32), 2**32 - 1) - 2**31
+class Rate(NamedTuple):
+    """A dropout rate as kernels use it. Direct launch passes both members as arguments.
+
+    Attributes:
+        threshold: the rate's quantile of int32.
+        gain: the factor on the weights that are kept.
+    """
+
+    threshold: Index
+    gain: Any
+
+    @staticmethod
+    def of(rate: "float | Rate") -> "Rate":
+        if isinstance(rate, Rate):
+            return rate
+        return Rate(min(round(rate * 2**32), 2**32 - 1) - 2**31, 1 / (1 - rate) if rate < 1 else 0.0)
 
 
-def gain(rate: float) -> float:
-    """The factor on the weights that are kept."""
-    return 1 / (1 - rate) if rate < 1 else 0.0
+def keeps(query_words: jax.Array, key_words: jax.Array, rate: float | Rate) -> jax.Array:
+    """Whether each weight is kept: the product of its two words is above the threshold."""
+    return query_words * key_words > Rate.of(rate).threshold
+
+
+def gain(rate: float | Rate) -> Any:
+    return Rate.of(rate).gain
 
 
 def key_words(key: jax.Array) -> jax.Array:

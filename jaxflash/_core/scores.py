@@ -26,6 +26,8 @@ from jaxflash._score_ir.from_jaxpr import inline
 from jaxflash._score_ir.graph import BATCH, FLOAT, HEAD, KV, SCORE, Node, Q, constant, make
 from jaxflash._score_ir.on_tiles import TILE, OnTile, Part, Tools
 
+LEAST_FACTOR = 2**-20  # A scale above this is left to the multiply-add before the exponential.
+
 type Gather = Callable[..., jax.Array]  # Reads as `entry` does, for a column of heads too.
 
 
@@ -98,7 +100,7 @@ class Scorer:
     queries: Any = None  # Their positions.
     keys: Any = None
     transposed: bool = False
-    is_scale_positive: bool = False  # A promise about one that is traced.
+    is_scale_positive: bool = False  # A promise that one that is traced can be left so too.
 
     @staticmethod
     def read(
@@ -131,7 +133,8 @@ class Scorer:
         mask, function = _functions(spec, extras, batch, sequence, head, tools)
         transform = _transform(spec, extras, batch, sequence, head, gather, tools)
         base = softmax.base_for(extras)
-        return Scorer(spec, base, scale, slope, seeds, sequence.offset, v_scale, mask, function, transform)
+        members = spec, base, scale, slope, seeds, sequence.offset, v_scale, mask, function, transform
+        return Scorer(*members, is_scale_positive=scale is spec.scale)
 
     def at(self, queries: jax.Array, keys: jax.Array, transposed: bool = False) -> "Scorer":
         """For the tile of these rows of the sequence. A transposed tile has a row for each key."""
@@ -146,9 +149,7 @@ class Scorer:
         transformed = self.transform and self._placed(self.transform, {SCORE: Part(values * factor, TILE)})
         if transformed:
             values, factor = transformed.tile(), 1.0
-        can_wait = (
-            factor > 2**-20 if isinstance(factor, float) else self.is_scale_positive and self.slope is None
-        )
+        can_wait = factor > LEAST_FACTOR if isinstance(factor, float) else self.is_scale_positive
         if bias is not None or self.function or not can_wait:
             values, factor = values * (factor * self.base.unit), 1 / self.base.unit
         if bias is not None:

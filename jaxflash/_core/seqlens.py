@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxflash._base.dynamic_size import is_single
+from jaxflash._base.dynamic_size import is_single, least
 from jaxflash._base.indices import Index, Readable, Shaped
 from jaxflash._core.spec import Extras, Spec
 
@@ -114,7 +114,7 @@ def read_sequence(
     def reach(static: int | None, traced: Any) -> Index | None:
         if traced is not None:
             return jnp.clip(entry(traced, batch), 0, FAR)
-        return None if static is None else min(static, FAR)
+        return None if static is None else least(static, FAR)
 
     q = side(extras.cu_seqlens_q, q_rows, None, extras.q_lengths)
     kv = side(extras.cu_seqlens_k, kv_rows, extras.kv_starts, extras.kv_lengths)

@@ -47,7 +47,8 @@ class Spec:
     """The static options. With the operands' shapes, it is the only key of a compiled kernel."""
 
     out_dtype: np.dtype
-    scale: float | None  # The factor on `q·k`, or None when `Extras.scale` holds it.
+    # The factor on `q·k`, or None when `Extras.scale` holds it. As a `Real` it exceeds `scores.LEAST_FACTOR`.
+    scale: float | None
     causal: bool = False
     window_left: int | None = None  # How far back a query sees, or None when that is open or in `Extras`.
     window_right: int | None = None  # The same, looking ahead.

@@ -3,21 +3,18 @@
 import dataclasses
 import functools
 import random
-from concurrent.futures import ThreadPoolExecutor
 
 import jax
 import pytest
 import torch
-from jax.experimental.mosaic.gpu import core
 
 from jaxflash._api.append_kv import append_call
 from jaxflash._api.paged import paged_call
-from jaxflash._base import private_jax
 from jaxflash._core.spec import DESCALES
 from tests.support.direct_offline import PROCESSORS, compile_for_h100, kernels_of, step
 from torch_bridge._runtime.arguments import FP8
 from torch_bridge._runtime.checked_calls import check_attention, check_call
-from torch_bridge._runtime.direct import broadcast_operands, calls, host_code, launch_plan, layouts, trial
+from torch_bridge._runtime.direct import broadcast_operands, calls, host_code, layouts, steps
 
 
 def empty(*shape, dtype=torch.bfloat16):
@@ -110,7 +107,7 @@ CALLS = {
 def test_the_first_call_compiles_the_kernels_of_all_sizes(call):
     draw, ahead = random.Random(0), set()
     for first in CALLS[call](1, 1, 1):
-        ahead.update(launch_plan.all_kernels(first, PROCESSORS), kernels_of(first))
+        ahead.update(steps.all_kernels(first, PROCESSORS), kernels_of(first))
     assert len(ahead) <= 32
     drawn = [[round(most ** draw.random()) for most in (300, 100_000)] for _ in range(100)]
     for batch, keys in [*drawn, *((1, n) for n in range(256, 8192, 256) for _ in range(2))]:
@@ -147,15 +144,8 @@ def test_a_paged_call_with_buffers_has_no_plan(monkeypatch):
     assert calls.forward_plan(None, *call, q, None) is None
 
 
-def test_only_the_thread_that_lowers_sees_the_stand_in_device():
-    with private_jax.mosaic_without_devices(), ThreadPoolExecutor(1) as other:
-        assert other.submit(core.jax.local_devices).result() == jax.local_devices()
-        assert core.jax.local_devices() != jax.local_devices()
-    assert core.jax is jax
-
-
 def test_the_trial_kernel_lowers_and_can_be_edited():
-    (kernel,) = kernels_of(step(trial.Trial, None, empty(3, 1, 32, dtype=torch.float32)))
+    (kernel,) = kernels_of(step(host_code.Trial, None, empty(3, 1, 32, dtype=torch.float32)))
     assert b"jaxflash_trial" in kernel.lower()
 
 

@@ -11,6 +11,7 @@ import pytest
 from jax.experimental import topologies
 from jax.sharding import Mesh, NamedSharding
 
+from jaxflash._aot import compiler
 from tests.support.accuracy import differentiate
 from tests.support.rings import SEQUENCE, mesh_of, on_mesh
 from tests.transforms.test_sharding import collectives
@@ -128,7 +129,7 @@ def h100s(count):
 
     offline.h100()
     shape = f"{count // 8}x1x8"
-    gpus = topologies.get_topology_desc("h100", "cuda", target_config=offline._H100, topology=shape).devices
+    gpus = topologies.get_topology_desc("h100", "cuda", target_config=compiler.DEVICE, topology=shape).devices
     return Mesh(np.array(gpus), ("seq",))
 
 

@@ -9,6 +9,7 @@ import pytest
 from jax.experimental import pallas as pl
 
 import jaxflash
+from jaxflash._aot import compiler
 from jaxflash._kernels import portable
 from jaxflash._kernels.portable import forward_kernel, memory, tuning
 from tests.support import caches
@@ -135,9 +136,8 @@ def test_triton_compiles_a_latent_fp8_cache_of_3_gb_for_ampere(monkeypatch):
     pytest.importorskip("jax_plugins.xla_cuda13", reason="compiling needs JAX's CUDA plugin")
     from tests.support import offline
 
-    monkeypatch.setattr(
-        offline, "_H100", offline._H100.replace("major: 9", "major: 8").replace("232448", "101376")
-    )
+    smallest = compiler.DEVICE.replace("major: 9", "major: 8").replace("232448", "101376")
+    monkeypatch.setattr(compiler, "DEVICE", smallest)
     options = {"layout": "latent", "fp8": True, "sinks": normal(64), "alibi_slopes": slopes(64)}
     problem = caches.paged([9], room=1024, heads=(64, 1), dims=(576, 512), **options)
     problem.k = jax.ShapeDtypeStruct((2**18 + 2**16, 16, 1, 576), caches.FP8)

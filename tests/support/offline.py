@@ -10,36 +10,20 @@ from pathlib import Path
 
 import jax
 import nvidia
-from jax.experimental import topologies
+
+from jaxflash._aot import compiler
 
 SPILL_BUDGET = 128  # Bytes. The producer has 24 registers, and may spill a few between tiles.
-_H100 = """
-    platform_name: "CUDA"
-    device_description_str: "NVIDIA H100 80GB HBM3"
-    gpu_device_info {
-        cuda_compute_capability { major: 9 minor: 0 }
-        core_count: 132 fpus_per_core: 128 clock_rate_ghz: 1.98
-        threads_per_warp: 32 threads_per_block_limit: 1024 threads_per_core_limit: 2048
-        shared_memory_per_block: 49152 shared_memory_per_block_optin: 232448 shared_memory_per_core: 233472
-        registers_per_core_limit: 65536 registers_per_block_limit: 65536
-        block_dim_limit_x: 2147483647 block_dim_limit_y: 65535 block_dim_limit_z: 65535
-        memory_bandwidth: 3350000000000 l2_cache_size: 52428800 device_memory_size: 85000000000
-    }"""
-
-
-@functools.cache
-def _device(description):
-    jax.devices()  # Loads the CUDA plugin.
-    return topologies.get_topology_desc("gpu", "cuda", target_config=description, topology="1x1x1").devices[0]
 
 
 def h100():
-    return _device(_H100)
+    return compiler.absent_device(compiler.DEVICE)
 
 
 def a100():
     """Enough of one to lower for."""
-    return _device(_H100.replace("H100 80GB HBM3", "A100-SXM4-80GB").replace("major: 9", "major: 8"))
+    description = compiler.DEVICE.replace("H100 80GB HBM3", "A100-SXM4-80GB").replace("major: 9", "major: 8")
+    return compiler.absent_device(description)
 
 
 def compile_for_h100(function, *arguments):

@@ -1,5 +1,7 @@
 // A libcuda.so.1 that runs nothing. It poses as an H100, records what it is asked, and can refuse a launch.
+#include <dlfcn.h>
 #include <stdint.h>
+#include <string.h>
 
 #define EXPECTED_FUNCTION ((void *)0xf00)
 #define PRIMARY_CONTEXT ((void *)0xc0)
@@ -12,7 +14,22 @@ uint64_t launches[MOST][5];     // CTAs, threads, shared memory, stream, context
 uint64_t descriptors[MOST][6];  // address, then up to five sizes from the innermost on
 int launch_count, descriptor_count, modules_loaded;
 int refusal;                    // The CUresult of the next launch.
+int parameter_bytes[256];       // A test sets these, up to a 0, to have the next launch's parameters copied
+char parameters[4096];          // to here.
 static __thread void *context;
+static __thread int capture_mode;
+
+int cuGetProcAddress_v2(const char *name, void **function, int version, uint64_t flags, int *found) {
+  *function = dlsym(dlopen("libcuda.so.1", RTLD_NOW), name);
+  return 0;
+}
+
+int cuThreadExchangeStreamCaptureMode(int *mode) {
+  int before = capture_mode;
+  capture_mode = *mode;
+  *mode = before;
+  return 0;
+}
 
 int cuInit(unsigned flags) { return 0; }
 int cuDriverGetVersion(int *version) { *version = 13000; return 0; }
@@ -33,7 +50,7 @@ int cuCtxGetDevice(int *device) { *device = 0; return context ? 0 : 201; }
 int cuModuleLoadData(void **module, void *image) {
   __atomic_add_fetch(&modules_loaded, 1, __ATOMIC_RELAXED);
   *module = (void *)0xa0;
-  return context ? 0 : 201;
+  return memcmp(image, "\177ELF", 4) ? 200 : context ? 0 : 201;
 }
 
 int cuModuleUnload(void *module) { return 0; }
@@ -48,23 +65,43 @@ int cuGetErrorName(int error, const char **name) {
 
 int cuGetErrorString(int error, const char **meaning) { *meaning = "refused by the stand-in"; return 0; }
 
-int cuTensorMapEncodeTiled(void *map, int type, unsigned rank, void *address, uint64_t *sizes) {
+// Applies the driver's rules. In place of a descriptor it writes its arguments.
+int cuTensorMapEncodeTiled(uint64_t *map, int type, unsigned rank, void *address, uint64_t *sizes, uint64_t *strides,
+                           unsigned *box, unsigned *steps, int interleave, int swizzle, int promotion, int fill) {
+  if ((uint64_t)map % 64 || (uint64_t)address % 16 || rank < 1 || rank > 5) return 1;
   uint64_t *row = descriptors[descriptor_count++ % MOST];
-  row[0] = (uint64_t)address;
-  for (unsigned axis = 0; axis < 5; axis++) row[1 + axis] = axis < rank ? sizes[axis] : 0;
+  memset(map, 0xff, 128);
+  map[0] = row[0] = (uint64_t)address;
+  map[1] = type | rank << 8 | interleave << 12 | swizzle << 16 | promotion << 20 | fill << 24;
+  memset(row + 1, 0, 5 * sizeof *row);
+  for (unsigned axis = 0; axis < rank; axis++) {
+    if (sizes[axis] - 1 >= 1ul << 32 || box[axis] - 1 >= 256 || steps[axis] != 1) return 1;
+    if (axis && (strides[axis - 1] % 16 || strides[axis - 1] >> 40)) return 1;
+    row[1 + axis] = sizes[axis];
+    map[2 + axis] = sizes[axis] << 16 | box[axis];
+    map[7 + axis] = axis ? strides[axis - 1] : 0;
+  }
   return context ? 0 : 201;
 }
 
-int cuLaunchKernelEx(struct config *config, void *function, void **parameters, void **extras) {
+int cuLaunchKernelEx(struct config *config, void *function, void **pointers, void **extras) {
   int status = refusal;
   refusal = 0;
   if (status) return status;
-  if (function != EXPECTED_FUNCTION || !parameters || !parameters[0] || extras || config->attribute_count) return 1;
+  if (function != EXPECTED_FUNCTION || !pointers || !pointers[0] || extras || config->attribute_count) return 1;
   uint64_t *row = launches[launch_count++ % MOST];
   row[0] = (uint64_t)config->grid[0] * config->grid[1] * config->grid[2];
   row[1] = (uint64_t)config->block[0] * config->block[1] * config->block[2];
   row[2] = config->smem;
   row[3] = (uint64_t)config->stream;
   row[4] = (uint64_t)context;
+  for (int i = 0, at = 0; parameter_bytes[i]; at += parameter_bytes[i++]) memcpy(parameters + at, pointers[i], parameter_bytes[i]);
+  parameter_bytes[0] = 0;
   return 0;
+}
+
+int cuLaunchKernel(void *function, unsigned grid_x, unsigned grid_y, unsigned grid_z, unsigned block_x, unsigned block_y,
+                   unsigned block_z, unsigned smem, void *stream, void **pointers, void **extras) {
+  struct config config = {{grid_x, grid_y, grid_z}, {block_x, block_y, block_z}, smem, stream};
+  return cuLaunchKernelEx(&config, function, pointers, extras);
 }

@@ -12,6 +12,7 @@ from jax.sharding import AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jaxflash
+from jaxflash._aot import compiler
 from tests.support import caches
 from tests.support.accuracy import assert_accurate, differentiate, on_cpu
 from tests.support.meshes import cpu_mesh
@@ -302,7 +303,9 @@ def test_the_hopper_kernels_get_the_local_shard():
     from tests.support import offline
 
     offline.h100()
-    gpus = topologies.get_topology_desc("h100", "cuda", target_config=offline._H100, topology="1x1x4").devices
+    gpus = topologies.get_topology_desc(
+        "h100", "cuda", target_config=compiler.DEVICE, topology="1x1x4"
+    ).devices
     mesh = Mesh(np.reshape(gpus, (2, 2)), ("x", "y"), axis_types=(AUTO, AUTO))
     q = jax.ShapeDtypeStruct((2, 128, 6, 64), "bfloat16", sharding=NamedSharding(mesh, BOTH))
     program = jax.jit(jaxflash.attention).lower(q, q, q).compile()

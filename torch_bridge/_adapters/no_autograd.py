@@ -36,9 +36,12 @@ def backward(
 ) -> Sequence[Tensor]:
     """`(dq, dk, dv)`. `out` and `lse` may have been merged with those over other keys, as in a ring."""
     checked, tensors = _check(q, k, v, options)
+    saved = Saved(out, lse, d_out, d_lse)
+    if not into and (results := transport.checked_backward(checked, tensors, saved, partial_keys=True)):
+        return results
     spec, q, k, v, extras = checked.call(tensors)
     spec = dataclasses.replace(spec, partial_keys=True)
-    return transport.backward(spec, q, k, v, extras, Saved(out, lse, d_out, d_lse), into)
+    return transport.backward(spec, q, k, v, extras, saved, into)
 
 
 def _check(q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any]) -> tuple[CheckedCall, list[Tensor]]:

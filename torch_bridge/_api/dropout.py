@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 import jaxflash
 from jaxflash._api.checks.options import check_rate
-from torch_bridge._private_torch import compiler_may_recompute, graph_task_id
+from torch_bridge._private_torch import compiler_may_recompute, constant_to_dynamo, graph_task_id
 from torch_bridge._runtime.arguments import Integers, number
 from torch_bridge._runtime.xla.dlpack import refuse_forked
 
@@ -37,7 +37,7 @@ def draw_dropout_key(device: torch.device | str, generator: torch.Generator | No
     return _draw(fresh)
 
 
-@torch.compiler.assume_constant_result
+@constant_to_dynamo
 def _may_draw_again() -> bool:
     """Whether the compiled backward may repeat the draw. Only a checkpoint then rewinds the generator.
 

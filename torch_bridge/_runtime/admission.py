@@ -17,8 +17,9 @@ from jaxflash._base.private_jax import cuda_plugin
 from jaxflash._kernels.backends import FallbackWarning
 from torch_bridge._runtime.driver import Gpu
 
-# The releases of JAX whose private interfaces direct launch knows. Any other might crash the process.
+# The releases of JAX whose Mosaic modules direct launch knows how to edit and to read.
 KNOWN = "0.11.2", "0.12.0", "0.12.0.1", "0.12.1"
+ENTRY_POINTS = "torch_bridge._runtime.direct.calls"
 
 _decided: dict[torch.device, Gpu | None] = {}  # None stands for DLPack. A failed trial decides nothing.
 _asked: collections.Counter[torch.device] = collections.Counter()  # How often since a trial first failed.
@@ -35,9 +36,9 @@ def direct_gpu(device: torch.device) -> Gpu | None:
 
 
 @functools.cache
-def direct() -> ModuleType:
-    """Imported on first use, since Pallas and Mosaic take seconds to load."""
-    return importlib.import_module("torch_bridge._runtime.direct.calls")
+def direct(module: str = ENTRY_POINTS) -> ModuleType:
+    """Imported on first use, since Pallas and Mosaic take half a second to load."""
+    return importlib.import_module(module)
 
 
 def objection() -> str | None:

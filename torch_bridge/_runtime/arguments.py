@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import jax
@@ -72,9 +72,10 @@ def cast(x: Any, dtype: torch.dtype) -> Any:
 
 
 class StandIns:
-    """Swaps tensors for what jaxflash's checks can read."""
+    """Swaps tensors for what jaxflash's checks can read. `sizes` replace those of their axes, in order."""
 
-    def __init__(self) -> None:
+    def __init__(self, sizes: Iterable[int] = ()) -> None:
+        self._sizes = iter(sizes)
         self.tensors: list[torch.Tensor] = []
         self._stand_ins: list[jax.ShapeDtypeStruct] = []
 
@@ -115,7 +116,7 @@ class StandIns:
         if dtype.kind in "iu" and name not in _UNCHECKED and (x.is_cpu or debugging.value):
             return x.cpu().numpy()
         self.tensors.append(x)
-        self._stand_ins.append(jax.ShapeDtypeStruct(tuple(x.shape), dtype))
+        self._stand_ins.append(jax.ShapeDtypeStruct([next(self._sizes, n) for n in x.shape], dtype))
         return self._stand_ins[-1]
 
 

@@ -8,7 +8,12 @@ from typing import Any, NoReturn
 import torch
 
 from jaxflash._core.spec import Saved
-from torch_bridge._private_torch import apply_without_functorch, functorch_is_active, is_differentiated
+from torch_bridge._private_torch import (
+    apply_without_functorch,
+    disable_dynamo,
+    functorch_is_active,
+    is_differentiated,
+)
 from torch_bridge._runtime import expanded, transport
 from torch_bridge._runtime.checked_calls import CheckedCall
 from torch_bridge._runtime.op import Op
@@ -51,14 +56,19 @@ def pull_back(
         whole_bias: whether each copy in an expanded bias needs its own gradient. If not, they get equal
             shares of their sum.
     """
-    spec, q, k, v, extras = checked.call(tensors)
     learned = {name: n for name, n in checked.learnable.items() if wanted[n]}
+    gradients: list[torch.Tensor | None] = [None] * len(tensors)
+    changes = {"deterministic": True} if deterministic else {}
+    if not learned and (results := transport.checked_backward(checked, tensors, saved, op, **changes)):
+        _, dq, dk, dv, _ = checked.numbered
+        gradients[dq], gradients[dk], gradients[dv] = results
+        return gradients
+    spec, q, k, v, extras = checked.call(tensors)
     if learned or spec.with_max:
         spec = dataclasses.replace(spec, learned=frozenset(learned), with_max=False)
     shrunk = ("mask",) if whole_bias and "bias" in learned else ("bias", "mask")
     extras = expanded.without_repeats(extras, shrunk)
     results = transport.backward(spec, q, k, v, extras, saved, (), op, deterministic)
-    gradients: list[torch.Tensor | None] = [None] * len(tensors)
     for n, x in zip((*checked.numbered[1:4], *learned.values()), results, strict=True):
         gradients[n] = expanded.share_out(x.to(tensors[n].device), tensors[n].shape)
     return gradients
@@ -130,9 +140,9 @@ def without_derivative(name: str, run: Callable[[dict[str, Any]], Any], argument
     return run(arguments)
 
 
-_apply_without_derivative = torch.compiler.disable(
-    _NoDerivative.apply, reason="paged_attention and append_kv have no derivative. Use torch.no_grad()."
-)
+@disable_dynamo
+def _apply_without_derivative(*operands: Any) -> Any:
+    return _NoDerivative.apply(*operands)
 
 
 def _refuse_derivative(name: str, *_: str) -> NoReturn:

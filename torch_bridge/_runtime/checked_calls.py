@@ -19,6 +19,7 @@ from jaxflash._transforms.jit import Call
 from torch_bridge._runtime import expanded
 from torch_bridge._runtime.arguments import StandIns, common_device
 from torch_bridge._runtime.distributed import is_wrapper, refuse_wrapper, unwrapped
+from torch_bridge._runtime.formulas import Formulas
 from torch_bridge._runtime.xla import jitted
 
 _SCALARS = frozenset((bool, int, float, str, torch.dtype, jax.lax.Precision, type(None)))
@@ -78,6 +79,7 @@ class CheckedCall:
 
 
 remembered: dict[tuple[Any, ...], CheckedCall] = {}
+_formulas = Formulas()  # For shapes that are new.
 
 
 def check_call(
@@ -99,18 +101,35 @@ def check_call(
     elif checked := remembered.get(key):
         return checked, tensors
 
-    arguments = {name: _readable(name, x) for name, x in arguments.items()}
-    device, stand_ins = locate(arguments), StandIns()
-    result = check(**stand_ins.replace(**arguments))
-    leaves, tree = jax.tree.flatten(result, is_leaf=lambda x: isinstance(x, Spec | AppendSpec))
-    numbers = {place: n for place, x in enumerate(leaves) if (n := stand_ins.number_of(x)) is not None}
-    lasts = key and tensors and len(tensors) == len(stand_ins.tensors)  # The checks read any other's values.
-    checked = CheckedCall(device, tree, [*map(_kept, leaves)], numbers, {} if lasts else None)
-    if checked.shortcuts is not None:
+    form, sizes = (
+        (check, *arguments, *map(_form, key[len(arguments) + 1 :])),
+        [n for x in tensors for n in x.shape],
+    )
+    if key and (members := _formulas.recall(form, sizes)):
+        device, lasts = locate(arguments), True
+    else:
+        arguments, stand_ins = {name: _readable(name, x) for name, x in arguments.items()}, StandIns()
+        device, members = locate(arguments), _members(check, arguments, stand_ins)
+        # Of any other tensor, the checks have read the values.
+        lasts, tensors = bool(key and tensors) and len(tensors) == len(stand_ins.tensors), stand_ins.tensors
+        if lasts:
+            _formulas.learn(form, lambda sizes: _members(check, arguments, StandIns(sizes)), sizes, members)
+    checked = CheckedCall(device, *members, {} if lasts else None)
+    if lasts:
         if len(remembered) >= _MOST_REMEMBERED:
             remembered.clear()
         remembered[key] = checked
-    return checked, stand_ins.tensors
+    return checked, tensors
+
+
+def _members(
+    check: Callable[..., Any], arguments: dict[str, Any], stand_ins: StandIns
+) -> tuple[Any, Any, Any]:
+    """The `tree`, `leaves` and `numbers` of a `CheckedCall`."""
+    result = check(**stand_ins.replace(**arguments))
+    leaves, tree = jax.tree.flatten(result, is_leaf=lambda x: isinstance(x, Spec | AppendSpec))
+    numbers = {place: n for place, x in enumerate(leaves) if (n := stand_ins.number_of(x)) is not None}
+    return tree, [None if place in numbers else _kept(x) for place, x in enumerate(leaves)], numbers
 
 
 def check_attention(arguments: dict[str, Any]) -> tuple[CheckedCall, list[torch.Tensor]]:
@@ -140,6 +159,13 @@ def signature(x: Any, tensors: list[torch.Tensor]) -> Any:
     if kind is PagedPlan:
         return kind, *[signature(y, tensors) for y in (x.splits, x.num_splits, x.sm_margin)]
     raise _HasValues
+
+
+def _form(x: Any) -> Any:
+    """A `signature` in which a tensor has only its rank, its dtype and its device."""
+    if type(x) is not tuple:
+        return x
+    return (len(x[0]), *x[2:4]) if type(x[0]) is torch.Size else tuple(map(_form, x))
 
 
 def _readable(name: str, x: Any) -> Any:

@@ -1,43 +1,68 @@
-"""The few calls that the bridge makes to the CUDA driver."""
+"""The bridge's calls to the CUDA driver, through NVIDIA's cuda-bindings."""
 
 import contextlib
 import ctypes
 import dataclasses
 import functools
+import importlib
 from collections.abc import Iterator
+from types import ModuleType
+from typing import Any
 
 import torch
+
+_RELAXED = 2  # A `CUstreamCaptureMode`.
+
+
+@functools.cache
+def bindings() -> ModuleType:
+    """Imported on first use, since a machine without a GPU need not have it."""
+    return importlib.import_module("cuda.bindings.driver")
 
 
 @functools.cache
 def library() -> ctypes.CDLL:
+    """For two functions that the bindings cannot serve: they neither align a TMA descriptor as the driver
+    demands, nor take the mode that `cuThreadExchangeStreamCaptureMode` is to set."""
     return ctypes.CDLL("libcuda.so.1")
 
 
-def call(name: str, *arguments: object) -> None:
-    if status := getattr(library(), name)(*arguments):
+def call(name: str, *arguments: object) -> Any:
+    """Returns the function's result, if it has one."""
+    status, *results = getattr(bindings(), name)(*arguments)
+    if status:
         raise error(name, status)
+    return results[0] if results else None
 
 
 def error(action: str, status: int) -> RuntimeError:
     """Describes a `CUresult` other than success."""
-    name, meaning = ctypes.c_char_p(), ctypes.c_char_p()
-    library().cuGetErrorName(status, ctypes.byref(name))
-    library().cuGetErrorString(status, ctypes.byref(meaning))
-    words = b": ".join(x.value or b"unknown" for x in (name, meaning)).decode()
-    return RuntimeError(f"{action} failed with CUDA error {status}, {words}.")
+    cuda = bindings()
+    texts = (describe(cuda.CUresult(status))[1] for describe in (cuda.cuGetErrorName, cuda.cuGetErrorString))
+    words = b": ".join(x or b"unknown" for x in texts).decode()
+    return RuntimeError(f"{action} failed with CUDA error {int(status)}, {words}.")
 
 
 @contextlib.contextmanager
 def context_kept() -> Iterator[None]:
     """Puts the thread's CUDA context back, such as a green one. XLA and `cudaSetDevice` both replace it."""
-    context = ctypes.c_void_p()
-    library().cuCtxGetCurrent(ctypes.byref(context))
+    status, context = bindings().cuCtxGetCurrent()
     try:
         yield
     finally:
-        if context:
+        if not status and int(context):
             call("cuCtxSetCurrent", context)
+
+
+@contextlib.contextmanager
+def despite_capture() -> Iterator[None]:
+    """Allows this thread the calls that the driver forbids while a CUDA graph is being captured."""
+    exchange, mode = library().cuThreadExchangeStreamCaptureMode, ctypes.c_int(_RELAXED)
+    exchange(ctypes.byref(mode))
+    try:
+        yield
+    finally:
+        exchange(ctypes.byref(mode))
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -46,20 +71,15 @@ class Gpu:
 
     device: torch.device
     num_sms: int
-    primary_context: ctypes.c_void_p
+    primary_context: Any
 
     @staticmethod
     def open(device: torch.device) -> "Gpu":
-        handle, context = ctypes.c_int(), ctypes.c_void_p()
-        call("cuDeviceGet", ctypes.byref(handle), device.index)
-        call("cuDevicePrimaryCtxRetain", ctypes.byref(context), handle)
+        context = call("cuDevicePrimaryCtxRetain", call("cuDeviceGet", device.index))
         return Gpu(device, torch.cuda.get_device_properties(device).multi_processor_count, context)
 
     def enter(self) -> None:
-        """Gives this thread the primary context, unless it has one on this GPU, which may be a green one.
-
-        A new thread has none, and Mosaic would abort.
-        """
-        current = (ctypes.c_int * 1)()
-        if library().cuCtxGetDevice(current) or current[0] != self.device.index:
+        """Gives this thread the primary context, unless it has one on this GPU, which may be a green one."""
+        status, current = bindings().cuCtxGetDevice()
+        if status or int(current) != self.device.index:
             call("cuCtxSetCurrent", self.primary_context)

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from jaxflash._transforms.jit import Call
+from torch_bridge._runtime.admission import ENTRY_POINTS
 from torch_bridge._runtime.checked_calls import CheckedCall, check_attention
 from torch_bridge._runtime.xla import buckets, dlpack, jitted
 
@@ -26,15 +27,16 @@ class Op:
         backward: the one from `(spec, q, k, v, extras, saved, sizes)` to `(dq, dk, dv)`, and after them the
             gradients of `spec.learned`.
         padded_axes: which axes of a call the DLPack transport rounds up, so that few programs are compiled.
-        direct: whether direct launch may serve it, in place of the two programs.
+        direct: the name of the module with which direct launch serves it, in place of the two programs. As
+            `direct/calls.py`, it has `serves`, `forward`, `backward`, `forward_plan` and `backward_plan`.
     """
 
     check: Callable[[dict[str, Any]], tuple[CheckedCall, list[torch.Tensor]]]
     forward: dlpack.Program
     backward: dlpack.Program
     padded_axes: Callable[[Call], buckets.PaddedAxes] = buckets.padded_axes
-    direct: bool = False
+    direct: str | None = None
 
 
 # Dense and packed calls. A paged call has a check of its own, and shares the rest.
-ATTENTION = Op(check_attention, jitted.forward, jitted.backward, direct=True)
+ATTENTION = Op(check_attention, jitted.forward, jitted.backward, direct=ENTRY_POINTS)

@@ -17,7 +17,7 @@ from torch_bridge._private_torch import sm_carveout
 from torch_bridge._runtime.admission import direct, direct_gpu
 from torch_bridge._runtime.arguments import FP8, Buffers
 from torch_bridge._runtime.checked_calls import CheckedCall, signature
-from torch_bridge._runtime.distributed import unwrapped
+from torch_bridge._runtime.distributed import is_wrapper, unwrapped
 from torch_bridge._runtime.expanded import without_repeats
 from torch_bridge._runtime.op import ATTENTION, Op
 from torch_bridge._runtime.xla import calls, dlpack
@@ -27,20 +27,20 @@ def checked_forward(
     checked: CheckedCall, tensors: Sequence[Tensor], into: Buffers = (), op: Op = ATTENTION
 ) -> Sequence[Tensor]:
     """The results of `op.forward`. A call that direct launch has seen before goes straight to its plan."""
-    if op.direct and (launch := _shortcut("forward_plan", checked, tensors, *into)):
+    if launch := _shortcut(op, "forward_plan", checked, tensors, *into):
         given = [tensors[number] for number in checked.numbers.values()]
         return _deliver(launch(given + [x for x in into if x is not None] if into else given), into)
     spec, q, k, v, extras = checked.call(tensors)
     spec, extras = _leaving_room(spec, q), _with_narrow_ids(without_repeats(extras))
-    if op.direct and (gpu := direct_gpu(q.device)) and direct().serves(spec, q, k, v, extras):
-        return _deliver(direct().forward(gpu, spec, q, k, v, extras, into), into)
+    if op.direct and (gpu := direct_gpu(q.device)) and direct(op.direct).serves(spec, q, k, v, extras):
+        return _deliver(direct(op.direct).forward(gpu, spec, q, k, v, extras, into), into)
     _refuse_capture(q.device)
     return _deliver(calls.forward(spec, q, k, v, extras, op), into)
 
 
 def checked_append(checked: CheckedCall, tensors: Sequence[Tensor]) -> Tensor | None:
     """Writes the new tokens into the cache, and returns the rotated queries, if any."""
-    if launch := _shortcut("append_plan", checked, tensors):
+    if launch := _shortcut(ATTENTION, "append_plan", checked, tensors):
         given = [tensors[number] for number in checked.numbers.values()]
         torch.autograd.graph.increment_version(given[: 1 + (checked.numbered[2] is not None)])
         return launch(given)[0]
@@ -52,11 +52,30 @@ def checked_append(checked: CheckedCall, tensors: Sequence[Tensor]) -> Tensor | 
     return calls.append(layout, k_pages, v_pages, tokens)
 
 
-def _shortcut(finder: str, checked: CheckedCall, tensors: Sequence[Tensor], *into: Tensor | None) -> Any:
-    """The `LaunchPlan` that takes the tensors just as they are, if `direct`'s function `finder` has one."""
-    if checked.shortcuts is None:
+def checked_backward(
+    checked: CheckedCall, tensors: Sequence[Tensor], saved: Saved, op: Op = ATTENTION, **changes: bool
+) -> Sequence[Tensor] | None:
+    """`(dq, dk, dv)` of a call that learns nothing else, or None unless direct launch has a plan for it.
+
+    `changes` are to the call's `Spec`.
+    """
+    if any([is_wrapper(x) for x in saved if x is not None and type(x) is not Tensor]):
         return None
-    key = sm_carveout(), *[signature(x, []) for x in into]
+    if torch.are_deterministic_algorithms_enabled():
+        changes["deterministic"] = True
+    if launch := _shortcut(op, "backward_plan", checked, tensors, *saved, **changes):
+        given = [tensors[number] for number in checked.numbers.values()]
+        return launch(given + [x for x in saved if x is not None])[:3]
+    return None
+
+
+def _shortcut(
+    op: Op, finder: str, checked: CheckedCall, tensors: Sequence[Tensor], *more: Any, **changes: Any
+) -> Any:
+    """The `LaunchPlan` that takes the tensors just as they are, if `op.direct`'s `finder` has one."""
+    if checked.shortcuts is None or op.direct is None:
+        return None
+    key = finder, sm_carveout(), *changes.items(), *[x if x is None else signature(x, []) for x in more]
     if key not in checked.shortcuts:
         gpu, launch = direct_gpu(checked.device), None
         if gpu is None:  # A later trial may succeed.
@@ -64,7 +83,8 @@ def _shortcut(finder: str, checked: CheckedCall, tensors: Sequence[Tensor], *int
         if checked.needs_nothing_sent(tensors):
             static, *operands = checked.call(tensors)
             static = _leaving_room(static, operands[0]) if isinstance(static, Spec) else static
-            launch = getattr(direct(), finder)(gpu, static, *operands, *into)
+            static = dataclasses.replace(static, **changes) if changes else static
+            launch = getattr(direct(op.direct), finder)(gpu, static, *operands, *more)
         checked.shortcuts[key] = launch
     return checked.shortcuts[key]
 
@@ -90,8 +110,8 @@ def backward(
     if deterministic or spec.deterministic or torch.are_deterministic_algorithms_enabled():
         spec = _deterministic(spec, q)
     spec, extras = _leaving_room(spec, q), _with_narrow_ids(extras)
-    if op.direct and (gpu := direct_gpu(q.device)) and direct().serves(spec, q, k, v, extras):
-        return _deliver(direct().backward(gpu, spec, q, k, v, extras, saved, into), into)
+    if op.direct and (gpu := direct_gpu(q.device)) and direct(op.direct).serves(spec, q, k, v, extras):
+        return _deliver(direct(op.direct).backward(gpu, spec, q, k, v, extras, saved, into), into)
     _refuse_capture(q.device)
     return _deliver(calls.backward(spec, q, k, v, extras, saved, op), into)
 
@@ -148,8 +168,7 @@ def _refuse_capture(device: torch.device) -> None:
     if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
         raise RuntimeError(
             "This call of torch_bridge goes through DLPack, and cannot be captured in a CUDA graph. Only "
-            "direct launch can, which needs a Hopper GPU, inputs of 8 or 16 bits, and a head dim up to 256. "
-            "It serves neither flex_attention nor selection_attention."
+            "direct launch can, which needs a Hopper GPU, inputs of 8 or 16 bits, and a head dim up to 256."
         )
 
 

@@ -13,7 +13,7 @@ from jaxflash._kernels.hopper import bwd, selection
 from jaxflash._kernels.hopper.fwd.kernel import dense_forward
 from jaxflash._kernels.hopper.ptx import OPERATIONS, interpreted, is_interpreted
 from jaxflash._kernels.hopper.split_kv.kernel import split_forward
-from jaxflash._kernels.mosaic.launch import usable_sms
+from jaxflash._kernels.mosaic.launch import tunes, usable_sms
 from jaxflash._score_ir import graph
 
 __all__ = ["backward", "forward", "interpreted", "is_interpreted", "unsupported"]
@@ -24,7 +24,8 @@ MAX_DIM = 256
 def forward(spec: Spec, q: jax.Array, k: jax.Array, v: jax.Array, extras: Extras) -> tuple[jax.Array, ...]:
     if spec.block_size is not None:
         return selection.forward(spec, q, k, v, extras)
-    if (splitting := Splitting.of(spec, q, k, extras, usable_sms(spec))).applies:
+    splitting = Splitting.of(spec, q, k, extras, usable_sms(spec))
+    if splitting.applies and (tunes() or spec.paging is not None):
         return split_forward(splitting, q, k, v)
     return dense_forward(spec, q, k, v, extras)
 

@@ -24,7 +24,7 @@ from jaxflash._kernels.hopper.pipeline import WARPGROUP, Pipeline, Stages
 from jaxflash._kernels.hopper.score_operands import operand_buffers
 from jaxflash._kernels.hopper.tuning import KeyTiles
 from jaxflash._kernels.hopper.warp_specialized import Kernel
-from jaxflash._kernels.mosaic.launch import usable_sms
+from jaxflash._kernels.mosaic.launch import tunes, usable_sms
 from jaxflash._kernels.mosaic.pre_post import ORIGIN, SHIFT
 from jaxflash._kernels.mosaic.tile_scheduler import NextWork, TileScheduler, WorkTile
 from jaxflash._kernels.mosaic.tile_scores import Patch
@@ -80,7 +80,7 @@ class KvStationary(Kernel[KeyTiles]):
         """
         (batch, q_rows, heads, dim), (_, kv_rows, kv_heads, v_dim) = q.shape, v.shape
         keys = 64 * sizes.holders
-        enough = tuning.LEAST_WAVES * usable_sms(spec) / (batch * pl.cdiv(kv_rows, keys))
+        enough = tuning.LEAST_WAVES * usable_sms(spec) / (batch * pl.cdiv(kv_rows, keys)) if tunes() else 0
         choices = [n for n in range(kv_heads, heads + 1, kv_heads) if heads % n == 0]
         head_groups = next((n for n in choices if n >= enough), heads)
         scheduler = TileScheduler(

@@ -10,6 +10,7 @@ from typing import ClassVar, NamedTuple
 
 from jaxflash._base.indices import Typed
 from jaxflash._core.spec import Extras, Spec
+from jaxflash._kernels.mosaic.launch import tunes
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -160,10 +161,8 @@ COMBINE_SPLITS = 8  # That a CTA loads at once.
 
 def look_up[T](table: list[Row[T]], spec: Spec, k: Typed, v: Typed, extras: Extras) -> list[T]:
     """The tiles of the rows that serve a call, best first."""
-    keys = min(
-        _keys_seen(spec, k.shape[1] / extras.sequences), SPARSE_KEYS if extras.hides_by_tables else math.inf
-    )
-    dim = k.shape[-1]
+    keys = _keys_seen(spec, k.shape[1] / extras.sequences) if tunes() else 0
+    dim, keys = k.shape[-1], min(keys, SPARSE_KEYS) if extras.hides_by_tables else keys
     if spec.learned_arrays:  # Their sums need the registers that small tiles leave.
         dim, keys = max(dim, 128), 0
     return [r.tiles for r in table if dim <= r.dim and v.shape[-1] <= r.v_dim and keys >= r.keys]

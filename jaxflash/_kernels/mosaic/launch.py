@@ -57,6 +57,10 @@ class Launcher(Protocol):
     has_xla: ClassVar[bool]  # Whether plain JAX can run between the kernels.
 
     @property
+    def tunes(self) -> bool:
+        """Whether lengths choose among the kernels. If not, a call gets those that serve any lengths."""
+
+    @property
     def num_sms(self) -> int: ...
 
     def run(self, launch: Launch) -> tuple[PyTree, PyTree]: ...
@@ -64,6 +68,7 @@ class Launcher(Protocol):
 
 class ThroughXla:
     has_xla: ClassVar[bool] = True
+    tunes = True
 
     @property
     def num_sms(self) -> int:
@@ -102,3 +107,7 @@ launcher: contextvars.ContextVar[Launcher] = contextvars.ContextVar("launcher", 
 def usable_sms(spec: Spec) -> int:
     """How many SMs a call may use."""
     return spec.usable(launcher.get().num_sms)
+
+
+def tunes() -> bool:
+    return launcher.get().tunes

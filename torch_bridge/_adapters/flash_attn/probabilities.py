@@ -10,24 +10,24 @@ import torch
 
 from torch_bridge._adapters.flash_attn.arguments import Length
 from torch_bridge._api.dropout import dropout_mask
+from torch_bridge._private_torch import disable_dynamo
 from torch_bridge._runtime.arguments import FP8, number
 
 BLOCK = 128  # flash-attn pads the rows and columns of its per-sequence results to a multiple of this.
-_on_host = torch.compiler.disable(reason="The attention probabilities are put together on the host.")
 
 
 def padded(length: int) -> int:
     return -(-length // BLOCK) * BLOCK
 
 
-@_on_host
+@disable_dynamo
 def dense(q: torch.Tensor, k: torch.Tensor, options: dict[str, Any]) -> torch.Tensor:
     return _signed_weights(
         q, [(*pair, 0) for pair in zip(q, k, strict=True)], q.shape[1], k.shape[1], options
     )
 
 
-@_on_host
+@disable_dynamo
 def packed(
     q: torch.Tensor, k: torch.Tensor, max_seqlen_q: Length, max_seqlen_k: Length, options: dict[str, Any]
 ) -> torch.Tensor:

@@ -14,7 +14,7 @@ from jaxflash._transforms.jit import Call
 from torch_bridge._adapters.flex import blocks, jitted
 from torch_bridge._adapters.flex.graphs import Graph
 from torch_bridge._adapters.flex.tracing import Traced, trace_mask, trace_score
-from torch_bridge._private_torch import is_jit_tracing, proxy_mode, without_dispatch_modes
+from torch_bridge._private_torch import disable_dynamo, is_jit_tracing, proxy_mode, without_dispatch_modes
 from torch_bridge._runtime import expanded
 from torch_bridge._runtime.arguments import FP8, autocast_dtype, cast, common_device, narrowed, number
 from torch_bridge._runtime.autograd import attend, refuse_functorch
@@ -81,7 +81,7 @@ def flex_attention(
     return (out, lse) if flag("return_lse", return_lse) else out
 
 
-@torch.compiler.disable(reason="torch_bridge.flex_attention traces its functions itself, in each call.")
+@disable_dynamo
 def _attend(**arguments: Any) -> tuple[torch.Tensor, torch.Tensor]:
     refuse_functorch()
     refuse_context_parallel()

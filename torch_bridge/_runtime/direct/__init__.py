@@ -3,8 +3,7 @@
 | Module | Job |
 |---|---|
 | `calls`, `broadcast_operands` | the entry points, which copy what a kernel cannot use as it is |
-| `launch_plan` | runs the launches of a step, which it has worked out once for each set of layouts |
-| `host_code`, `layouts`, `recording` | work those out, by running jaxflash's host code without data |
-| `kernel_cache`, `mosaic_abi`, `loading` | compile each kernel once, for all sizes and strides |
-| `trial` | tries all of this on a GPU, before its first call |
+| `launch_plan` | runs the launches of a step, or while its kernels compile those of its general ones |
+| `host_code`, `steps`, `layouts` | work the launches out, by running jaxflash's host code without data |
+| `kernel_cache`, `loading` | get each kernel from `jaxflash._aot`, and load it |
 """

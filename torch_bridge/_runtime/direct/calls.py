@@ -13,6 +13,7 @@ import jax
 import torch
 from torch import Tensor
 
+from jaxflash._aot import trial, workers
 from jaxflash._core import dbias_cells, kv_append
 from jaxflash._core.paging import Paging
 from jaxflash._core.spec import AXES, DESCALES, REAL, TABLES, Extras, Gradients, Saved, Spec
@@ -22,8 +23,8 @@ from jaxflash._transforms.around_kernels import all_gradients, lse_without_keys,
 from jaxflash._transforms.jit import missing_columns
 from jaxflash._transforms.primitive import is_empty
 from torch_bridge._runtime.arguments import Buffers, jax_dtype, narrowed
-from torch_bridge._runtime.direct import broadcast_operands, host_code, trial
-from torch_bridge._runtime.direct.launch_plan import LaunchPlan, plan_for, run
+from torch_bridge._runtime.direct import broadcast_operands, host_code
+from torch_bridge._runtime.direct.launch_plan import LaunchPlan, plan_for, run, tensors_of
 from torch_bridge._runtime.direct.layouts import is_far_apart, keys_of, obstacle
 from torch_bridge._runtime.driver import Gpu
 
@@ -40,8 +41,11 @@ def tried(device: torch.device) -> Gpu:
     with torch.cuda.stream(torch.cuda.Stream(device)):
         whole = torch.arange(3 * 2 * trial.WIDTH, dtype=torch.float32, device=device)
         rows = whole.view(3, 2, trial.WIDTH)[:, 1:]
-        (result,) = run(gpu, trial.Trial, None, [rows])
-        if result.tolist() != [*(rows[:, 0, 0] + 3).tolist(), 3]:
+        launch = plan_for(gpu, host_code.Trial, None, [rows])
+        if not launch.kernels.are_compiled:  # Then neither are the call's, and workers take seconds to start.
+            workers.start()
+        (result,) = launch([rows])
+        if result.tolist() != [x + 3 + trial.ADDEND for x in (*rows[:, 0, 0].tolist(), 0)]:
             raise RuntimeError(f"a trial kernel gave {result.tolist()}")
     return gpu
 
@@ -92,7 +96,10 @@ def forward(
     if _is_plain(q, v):
         tensors = _readable(q), _readable(k), _readable(v)
         members = _members(broadcast_operands.arranged(spec, extras))
-        out, lse, *more = run(gpu, host_code.Forward, spec, (*tensors, *members), _writable(into, q.ndim))
+        given, into = (*tensors, *members), _writable(into, q.ndim)
+        out, lse, *more = _forward_plan(gpu, spec, given, into, _is_training(q, k, v))(
+            tensors_of(*given, *into)
+        )
         return out, without_sinks_in_padding(torch, lse, extras), *more
     out, *rows = forward(gpu, spec, _plain(q), _plain(k), _plain(v), _with_flat_batch(extras, q), ())
     return _like(out, (*q.shape[:-1], v.shape[-1])), *(x.view(q.shape[:-1]).detach() for x in rows)
@@ -103,15 +110,31 @@ def forward_plan(
 ) -> LaunchPlan | None:
     """The launches that are all of `forward`, or None if that would copy a tensor or skip a buffer."""
     given = q, k, v, *extras
-    if not serves(spec, q, k, v, extras) or is_empty(q, k, extras) or not _are(_DTYPES, extras):
-        return None
-    if any(x is not None and obstacle(x) for x in (q, k, v)) or not broadcast_operands.are_arranged(extras):
+    if not _takes_as_they_are(spec, q, k, v, extras):
         return None
     if spec.paging is not None:  # Its kernels write only new results.
         takes_all = not into and all(host_code.Paged.takes(keys_of(given[:3])))
         return plan_for(gpu, host_code.Paged, spec, given) if takes_all else None
     writable = all(map(operator.is_, into, _writable(into, q.ndim)))
-    return plan_for(gpu, host_code.Forward, spec, given, into) if _is_plain(q, v) and writable else None
+    return (
+        _forward_plan(gpu, spec, given, into, _is_training(q, k, v)) if _is_plain(q, v) and writable else None
+    )
+
+
+def _forward_plan(gpu: Gpu, spec: Spec, given: Sequence[Any], into: Buffers, is_training: bool) -> LaunchPlan:
+    """If the forward has to be compiled, a backward that is likely to follow compiles beside it."""
+    launch = plan_for(gpu, host_code.Forward, spec, given, into)
+    if is_training and launch.general is not None:
+        (q, _, v, *members), empty = given, functools.partial(torch.empty, device="meta")
+        out = empty((*q.shape[:-1], v.shape[-1]), dtype=getattr(torch, spec.out_dtype.name))
+        lse = empty(q.shape[:-1], dtype=torch.float32)
+        saved = Saved(out, lse, out, None, lse if spec.gives_lse_error(Extras(*members)) else None)
+        plan_for(gpu, host_code.Backward, spec, (*given, *saved))
+    return launch
+
+
+def _is_training(q: Tensor, k: Tensor, v: Any) -> bool:
+    return q.itemsize > 1 and (q.requires_grad or k.requires_grad or v.requires_grad)
 
 
 def backward(
@@ -139,6 +162,21 @@ def backward(
 
     gradients, d_options = all_gradients(torch, spec, q, extras, saved, kernels)
     return *gradients[:3], *d_options.values()
+
+
+def backward_plan(
+    gpu: Gpu, spec: Spec, q: Tensor, k: Tensor, v: Tensor, extras: Extras, *saved: Tensor | None
+) -> LaunchPlan | None:
+    """The launches that are all of `backward`, or None if that would copy a tensor. Nothing is learned."""
+    out, lse, d_out, *more = saved
+    rows = [x for x in (lse, *more) if x is not None]
+    if q.itemsize == 1 or not (_takes_as_they_are(spec, q, k, v, extras) and _is_plain(q, v)):
+        return None
+    if any(x is None or obstacle(x) for x in (out, d_out)) or any(x.shape != q.shape[:-1] for x in rows):
+        return None
+    if not _are([torch.float32] * len(rows), rows):
+        return None
+    return plan_for(gpu, host_code.Backward, spec, (q, k, v, *extras, *saved))
 
 
 def _launch_backward(
@@ -194,6 +232,14 @@ def append_plan(
     if isinstance(slots, Tensor) and slots.shape != tokens.k.shape[:-2]:
         return None
     return plan_for(gpu, host_code.Append, layout.rotary, (k_pages, v_pages, *arrays))
+
+
+def _takes_as_they_are(spec: Spec, q: Tensor, k: Tensor, v: Tensor | None, extras: Extras) -> bool:
+    if not serves(spec, q, k, v, extras) or is_empty(q, k, extras) or not _are(_DTYPES, extras):
+        return False
+    return not (
+        obstacle(q) or obstacle(k) or (v is not None and obstacle(v))
+    ) and broadcast_operands.are_arranged(extras)
 
 
 def _has_no_tokens(tokens: kv_append.Tokens) -> bool:
@@ -253,7 +299,9 @@ def _as(dtype: torch.dtype | None, x: Any) -> Any:
 
 def _are(dtypes: Sequence[torch.dtype | None], members: Sequence[Any]) -> bool:
     """Whether `_as` would change none of them."""
-    pairs = [(dtype, x) for dtype, x in zip(dtypes, members, strict=True) if isinstance(x, Tensor)]
+    pairs = [
+        (dtype, x) for dtype, x in zip(dtypes, members, strict=True) if x is not None and type(x) is not int
+    ]
     return all(
         (dtype is None or (dtype == x.dtype and not is_far_apart(x))) and not x.is_neg() for dtype, x in pairs
     )

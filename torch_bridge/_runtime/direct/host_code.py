@@ -9,9 +9,12 @@ import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from jaxflash._aot import trial
 from jaxflash._base.broadcast import Broadcast
-from jaxflash._base.dynamic_size import Ramp, Size
+from jaxflash._base.dynamic_size import Ramp, Real, Size
+from jaxflash._core.dropout import Rate
 from jaxflash._core.kv_append import Places, Tokens
+from jaxflash._core.scores import LEAST_FACTOR
 from jaxflash._core.seqlens import FAR
 from jaxflash._core.spec import AXES, TABLES, Extras, Saved, Spec
 from jaxflash._core.split_kv import Splitting
@@ -21,8 +24,8 @@ from jaxflash._kernels.hopper.bwd import launch_backward
 from jaxflash._kernels.hopper.split_kv.scheduler import SplitScheduler
 from jaxflash._kernels.mosaic.append_kv_kernel import append
 from jaxflash._kernels.mosaic.launch import usable_sms
-from torch_bridge._runtime.direct.launch_plan import Step
 from torch_bridge._runtime.direct.layouts import Layout, layouts_of, spread
+from torch_bridge._runtime.direct.steps import Step
 
 _TUNED: list[Any] = [*tuning.FORWARD, *tuning.FP8_FORWARD, *tuning.FUSED_BACKWARD, *tuning.DQ]
 _THRESHOLDS = {row.keys * n for row in _TUNED for n in (1, 2)}
@@ -78,8 +81,24 @@ def _halves(k: Layout, v: Layout | None) -> tuple[Any, Any]:
 
 
 def _with_sizes(spec: Spec, **paging: Any) -> Spec:
-    changed = spec.paging and spec.paging._replace(**paging)
-    return dataclasses.replace(spec, sm_margin=Size(spec.sm_margin), paging=changed)
+    """Makes arguments of the numbers that a program is apt to change, so that new ones compile nothing."""
+    changes: dict[str, Any] = {"sm_margin": Size(spec.sm_margin)}
+    for name in ("window_left", "window_right"):
+        if (bound := getattr(spec, name)) is not None:
+            changes[name] = Size(min(bound, FAR))
+    if spec.scale is not None and spec.scale > LEAST_FACTOR:
+        changes["scale"] = Real(spec.scale)
+    if spec.dropout_rate:
+        threshold, gain = Rate.of(spec.dropout_rate)
+        changes["dropout_rate"] = Rate(Size(threshold), Real(gain))
+    return dataclasses.replace(spec, paging=spec.paging and spec.paging._replace(**paging), **changes)
+
+
+def _as_if_padded(extras: Extras, limits: Layout, q_offset: int) -> Extras:
+    """Gives a dense call the lengths that it lacks, with values that change nothing."""
+    zero, far = (limits._replace(shape=(), strides=(), offset=offset) for offset in (0, 4))
+    neutral = {"kv_starts": zero, "kv_lengths": far, "q_lengths": far, "q_offset": q_offset}
+    return extras._replace(**{name: x for name, x in neutral.items() if getattr(extras, name) is None})
 
 
 def _with_offsets(extras: Extras, sequences: int, q_len: int | None) -> Extras:
@@ -88,6 +107,8 @@ def _with_offsets(extras: Extras, sequences: int, q_len: int | None) -> Extras:
 
 class Forward(Step):
     """A dense or packed forward. Its operands are q, k and v, with at most one batch axis, and the extras."""
+
+    has_general_kernels = True
 
     def launch(self, *sizes: int) -> Sequence[Any]:
         return hopper.forward(*self.operands(sizes))
@@ -99,6 +120,8 @@ class Forward(Step):
         count, q_rows, kv_rows = map(Size, sizes or (count, q.shape[-3], k.shape[-3]))
         batch, sequences = (1, count) if extras.packed else (count, 1)
         tensors = q.rows(batch, q_rows), k.rows(batch, kv_rows), v.rows(batch, kv_rows)
+        if self.limits is not None and not extras.packed:
+            extras = _as_if_padded(extras, self.limits, kv_rows - q_rows)
         tables = {
             name: Broadcast(x.table(batch, q_rows, kv_rows, _ALONG.get(name)), (), ())
             for name in TABLES
@@ -227,3 +250,10 @@ class Append(Step):
 
     def shown(self, shape: tuple[int, ...]) -> tuple[int, ...]:
         return shape[-len(self.given[2].shape) :]
+
+
+class Trial(Step):
+    """The first kernel on a GPU. Its operand is `[rows, 1, trial.WIDTH]`."""
+
+    def launch(self, *sizes: int) -> Sequence[Any]:
+        return [trial.run(self.given[0].rows(1, Size(self.given[0].shape[0])))]

@@ -1,6 +1,5 @@
 """How tensors lie in memory, and how the kernels see them there."""
 
-import functools
 import itertools
 import math
 from collections.abc import Sequence
@@ -8,9 +7,9 @@ from typing import Any, NamedTuple
 
 import torch
 
+from jaxflash._aot.recording import Buffer
 from jaxflash._base.dynamic_size import Ramp, Size, is_single
 from torch_bridge._runtime.arguments import jax_dtype
-from torch_bridge._runtime.direct.recording import Buffer
 
 PIECE = 16  # The bytes that a kernel moves at once.
 FAR_APART = 2**31  # Bytes. Inline PTX takes the stride of a row as an int32.
@@ -75,6 +74,33 @@ def keys_of(given: Sequence[Any]) -> tuple[Any, ...]:
     return tuple([x if x is None or type(x) is int else (x.shape, x.stride(), x.dtype) for x in given])
 
 
+def parted(keys: Sequence[Any]) -> tuple[tuple[Any, ...], list[int]]:
+    """Parts the `keys_of` some operands into their form, and their sizes, strides and ints."""
+    form: list[Any] = []
+    numbers: list[int] = []
+    for key in keys:
+        if key is None:
+            form.append(None)
+        elif type(key) is int:
+            form.append(int)
+            numbers.append(key)
+        else:
+            form.append((len(key[0]), key[2]))
+            numbers += key[0]
+            numbers += key[1]
+    return tuple(form), numbers
+
+
+def with_numbers(form: Sequence[Any], numbers: Sequence[int]) -> list[Any]:
+    """The inverse of `parted`."""
+    rest = iter(numbers)
+
+    def key(ndim: int, dtype: torch.dtype) -> tuple[Any, ...]:
+        return tuple(itertools.islice(rest, ndim)), tuple(itertools.islice(rest, ndim)), dtype
+
+    return [None if x is None else next(rest) if x is int else key(*x) for x in form]
+
+
 def layouts_of(keys: Sequence[Any]) -> tuple[Any, ...]:
     """Turns the `keys_of` some operands into `Layout`s, whose memories are numbered from 0."""
     memories = itertools.count()
@@ -109,12 +135,11 @@ def obstacle(x: torch.Tensor) -> str | None:
     return "is a negated view" if x.is_neg() else _obstacle_in(x.shape, x.stride(), x.itemsize)
 
 
-@functools.lru_cache(maxsize=1024)
 def _obstacle_in(shape: tuple[int, ...], strides: tuple[int, ...], itemsize: int) -> str | None:
-    *outer, _ = (n * itemsize if size > 1 else PIECE for size, n in zip(shape, strides, strict=True))
+    *outer, _ = [n * itemsize if size > 1 else PIECE for size, n in zip(shape, strides, strict=True)]
     if shape[-1] > 1 and strides[-1] != 1:
         return f"is not contiguous in its last axis: it has strides {strides}"
-    if any(n % PIECE or not n for n in outer):
+    if any([n % PIECE or not n for n in outer]):
         return f"has strides {strides}, which are not all positive multiples of {PIECE} bytes"
     row, head = outer[-2:]
     if max(row, head) >= FAR_APART or min(shape[-3], 129) * row + shape[-2] * head >= PIECE * 2**31:

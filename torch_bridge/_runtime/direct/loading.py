@@ -1,116 +1,84 @@
-"""Has the CUDA plugin compile a module, and wraps its host function so that a refused launch raises.
-
-`MosaicGpuCompile` returns three pointers: the `CUfunction`, a launcher, and a record whose second word is
-the module's host function. What that function does depends on the release:
-
-| JAX | The host function |
-|---|---|
-| 0.11 | takes `(CUfunction, stream, arguments)`, launches, and returns the `CUresult` |
-| 0.12 | takes `(spec, arguments)`, and hands the grid and the parameters to `mosaic_gpu_build_kernel_spec` |
-
-The launcher of 0.12 only logs a refusal. So there the module gets its own definition of that last function,
-which launches at once and keeps the `CUresult`.
-"""
+"""Loads a binary into a GPU, and lays out the parameters of its launches."""
 
 import ctypes
-import functools
-from collections.abc import Callable
+import struct
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
-import jax
-
-from jaxflash._base import private_jax
+from jaxflash._aot.binary import Binary, Descriptor
 from torch_bridge._runtime import driver
-from torch_bridge._runtime.direct import mosaic_abi
+from torch_bridge._runtime.driver import Gpu
 
-type Entry = Callable[[int, bytes], None]  # Takes the stream, and the addresses followed by the integers.
-
-_POINTER = ctypes.c_void_p
-
-
-class _Call(ctypes.Structure):
-    """Stands in the place of the spec. Up to `attribute_count` it is a `CUlaunchConfig`."""
-
-    _fields_ = (
-        ("grid_block_and_smem", ctypes.c_uint32 * 7),
-        ("stream", _POINTER),
-        ("attributes", _POINTER),
-        ("attribute_count", ctypes.c_uint32),
-        ("function", _POINTER),
-        ("cuLaunchKernelEx", _POINTER),
-        ("status", ctypes.c_int),
-    )
+_DESCRIPTOR_BYTES = 128  # It is aligned to as many.
+# From Mosaic's number of an element type to its `CUtensorMapDataType` and its bytes.
+_ELEMENTS = {1: (0, 1), 2: (1, 2), 3: (2, 4), 5: (6, 2), 6: (7, 4), 7: (9, 2)}
+_SWIZZLES = {16: 0, 32: 1, 64: 2, 128: 3}
 
 
-# Mosaic will declare this function too. To MLIR the leading \01 makes ours another name, and LLVM drops it.
-_LAUNCH_AT_ONCE = r"""
-!Call = !llvm.struct<(array<7 x i32>, ptr, ptr, i32, ptr, ptr, i32)>
-llvm.func @"\01mosaic_gpu_build_kernel_spec"(
-    %call: !llvm.ptr, %grid_x: i32, %grid_y: i32, %grid_z: i32, %cluster_x: i32, %cluster_y: i32,
-    %cluster_z: i32, %block_x: i32, %block_y: i32, %block_z: i32, %smem: i32, %uses_pdl: i32, %count: i32,
-    %parameters: !llvm.ptr, %sizes: !llvm.ptr) {
-  %0 = llvm.load %call : !llvm.ptr -> !Call
-  %1 = llvm.insertvalue %grid_x, %0[0, 0] : !Call
-  %2 = llvm.insertvalue %grid_y, %1[0, 1] : !Call
-  %3 = llvm.insertvalue %grid_z, %2[0, 2] : !Call
-  %4 = llvm.insertvalue %block_x, %3[0, 3] : !Call
-  %5 = llvm.insertvalue %block_y, %4[0, 4] : !Call
-  %6 = llvm.insertvalue %block_z, %5[0, 5] : !Call
-  %filled = llvm.insertvalue %smem, %6[0, 6] : !Call
-  llvm.store %filled, %call : !Call, !llvm.ptr
-  %function = llvm.extractvalue %filled[4] : !Call
-  %launch = llvm.extractvalue %filled[5] : !Call
-  %no_extras = llvm.mlir.zero : !llvm.ptr
-  %status = llvm.call %launch(%call, %function, %parameters, %no_extras)
-      : !llvm.ptr, (!llvm.ptr, !llvm.ptr, !llvm.ptr, !llvm.ptr) -> i32
-  %done = llvm.insertvalue %status, %filled[6] : !Call
-  llvm.store %done, %call : !Call, !llvm.ptr
-  llvm.return
-}
-"""
+class Ready(NamedTuple):
+    """A launch that lacks only its stream. The driver copies the parameters, so it can serve many times.
+
+    Attributes:
+        head: the arguments of `cuLaunchKernel` before the stream.
+        pointers: the address of an array that points to each parameter. All of that lies in `memory`.
+    """
+
+    head: tuple[Any, ...]
+    pointers: int
+    memory: Any
+    symbol: str
 
 
-def load(name: str, code: bytes) -> Entry:
-    """Compiles a module for the current CUDA context. Other threads run meanwhile."""
-    builds_spec = jax.__version_info__ >= (0, 12)
-    code = mosaic_abi.with_function(code, _LAUNCH_AT_ONCE) if builds_spec else code
-    compiled = _plugin().MosaicGpuCompile(code, len(code))
-    if not compiled:
-        raise RuntimeError(
-            f"Mosaic could not compile or load the kernel {name}. The GPU's memory may be full."
+class Function:
+    """A kernel in a GPU's primary context, where it also serves green contexts."""
+
+    def __init__(self, gpu: Gpu, binary: Binary) -> None:
+        with driver.context_kept(), driver.despite_capture():
+            driver.call("cuCtxSetCurrent", gpu.primary_context)
+            module = driver.call("cuModuleLoadData", binary.cubin)
+            self._handle = driver.call("cuModuleGetFunction", module, binary.symbol.encode())
+            limit = driver.bindings().CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+            driver.call("cuFuncSetAttribute", self._handle, limit, binary.smem_bytes)
+        self._binary, self._encoders = binary, [*map(_Encoder, binary.descriptors)]
+        # The memory of a launch holds its descriptors, its other parameters, and the pointers.
+        self._first = _DESCRIPTOR_BYTES * len(binary.descriptors)
+        self._table = self._first + 8 * len(binary.parameters)
+        self._tail = struct.Struct(f"{2 * len(binary.parameters) + bool(binary.descriptors)}q")
+        self._memory = ctypes.c_char * (_DESCRIPTOR_BYTES + self._table + self._tail.size)
+
+    def ready(self, ctas: int, words: Sequence[int]) -> Ready:
+        """`words` are the addresses of the launch's arrays, and then its integers."""
+        binary, memory = self._binary, self._memory()
+        base = (address := ctypes.addressof(memory)) + -address % _DESCRIPTOR_BYTES
+        for i, encoder in enumerate(self._encoders):
+            if status := encoder.write(base + _DESCRIPTOR_BYTES * i, words):
+                raise driver.error(f"A TMA descriptor for the kernel {binary.symbol}", status)
+        first, table = base + self._first, base + self._table
+        values, descriptors = map(words.__getitem__, binary.parameters), [base] if self._encoders else []
+        self._tail.pack_into(memory, first - address, *values, *descriptors, *range(first, table, 8))
+        head = self._handle, ctas, 1, 1, binary.threads, 1, 1, binary.smem_bytes
+        return Ready(head, table, memory, binary.symbol)
+
+
+class _Encoder:
+    """The driver counts axes from the innermost, and takes the strides of the others in bytes."""
+
+    def __init__(self, descriptor: Descriptor) -> None:
+        (self._type, self._itemsize), self._rank = _ELEMENTS[descriptor.element_type], len(descriptor.box)
+        self._address, self._sizes = descriptor.address, descriptor.sizes[::-1]
+        self._strides, self._pack = descriptor.strides[-2::-1], struct.Struct(f"{self._rank}Q").pack
+        box, steps = (struct.pack(f"{self._rank}I", *x) for x in (descriptor.box[::-1], [1] * self._rank))
+        # There is no interleaving and no L2 promotion, and what lies out of bounds reads as 0.
+        self._rest = box, steps, 0, _SWIZZLES[descriptor.swizzle], 0, 0
+
+    def write(self, target: int, words: Sequence[int]) -> int:
+        """Returns the `CUresult`."""
+        return driver.library().cuTensorMapEncodeTiled(
+            ctypes.c_void_p(target),
+            self._type,
+            self._rank,
+            ctypes.c_void_p(words[self._address]),
+            self._pack(*[words[i] for i in self._sizes]),
+            self._pack(*[words[i] * self._itemsize for i in self._strides], 0),
+            *self._rest,
         )
-    function, host = compiled[0], ctypes.cast(compiled[2], ctypes.POINTER(_POINTER))[1]
-    launch = (_launcher_0_12 if builds_spec else _launcher_0_11)(function, host)
-
-    def entry(stream: int, arguments: bytes) -> None:
-        if status := launch(stream, arguments):
-            raise driver.error(f"The launch of the kernel {name}", status)
-
-    return entry
-
-
-def _launcher_0_11(function: int, host: int) -> Callable[[int, bytes], int]:
-    prototype = ctypes.CFUNCTYPE(ctypes.c_int, _POINTER, _POINTER, ctypes.c_char_p)
-    return functools.partial(prototype(host), function)
-
-
-def _launcher_0_12(function: int, host: int) -> Callable[[int, bytes], int]:
-    run = ctypes.CFUNCTYPE(None, ctypes.POINTER(_Call), ctypes.c_char_p)(host)
-    blank = _Call(
-        function=function, cuLaunchKernelEx=ctypes.cast(driver.library().cuLaunchKernelEx, _POINTER)
-    )
-
-    def launch(stream: int, arguments: bytes) -> int:
-        call = _Call.from_buffer_copy(blank)  # Threads may launch one kernel at once.
-        call.stream = stream
-        run(call, arguments)
-        return call.status
-
-    return launch
-
-
-@functools.cache
-def _plugin() -> ctypes.CDLL:
-    library = ctypes.CDLL(private_jax.cuda_plugin_library())
-    library.MosaicGpuCompile.argtypes = [ctypes.c_char_p, ctypes.c_int]
-    library.MosaicGpuCompile.restype = ctypes.POINTER(_POINTER)
-    return library

@@ -24,7 +24,7 @@ from jaxflash._core.seqlens import read_sequence
 from jaxflash._core.spec import Extras, Spec
 from jaxflash._kernels.hopper import ptx, tuning
 from jaxflash._kernels.hopper.q_stationary import GradientKernel
-from jaxflash._kernels.mosaic.launch import usable_sms
+from jaxflash._kernels.mosaic.launch import tunes, usable_sms
 from jaxflash._kernels.mosaic.pre_post import DELTA, weights_of_rows
 from jaxflash._kernels.mosaic.tile_scheduler import TileScheduler, WorkTile
 
@@ -36,7 +36,8 @@ def run_dbias(
     (batch, q_rows, heads, _), (_, kv_rows, kv_heads, _) = q.shape, k.shape
     sizes = _DBias.choose(tuning.DBIAS, spec, k, v, extras)
     block = 64 * sizes.consumers, sizes.keys
-    cells = Cells(extras.bias, batch, heads, q_rows, kv_rows, *block, tuning.BIAS_WAVES * usable_sms(spec))
+    enough = tuning.BIAS_WAVES * usable_sms(spec) if tunes() else 1
+    cells = Cells(extras.bias, batch, heads, q_rows, kv_rows, *block, enough)
     grid = least(cells.count, usable_sms(spec))
     scheduler = _CellScheduler(
         spec, extras, batch, q_rows, kv_rows, "q", *block, heads, heads // kv_heads, grid, cells=cells

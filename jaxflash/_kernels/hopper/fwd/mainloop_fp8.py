@@ -71,7 +71,7 @@ class Fp8Mainloop:
         # A scale that is known to be positive costs no instruction, so its sign goes to the products.
         flips = ptx.uniform(jnp.int32(scorer.scale < 0)) != 0
         scale = jnp.maximum(jnp.abs(jnp.float32(scorer.scale)), _LEAST_SCALE)
-        scorer = dataclasses.replace(scorer, scale=scale, is_scale_positive=True)
+        scorer = dataclasses.replace(scorer, scale=scale, is_scale_positive=scorer.slope is None)
         q_stage, dim = kernel.q_stage(number, self.consumer).wait(), kernel.q_gmem.shape[-1]
 
         def block(masked: bool, step: Index, state: _State) -> _State:

@@ -41,6 +41,7 @@ class Argument:
     """One of the 64-bit integers of a launch. It lowers to a placeholder, which the launcher fills in."""
 
     number: int
+    is_real: bool = False  # Whether it holds the bits of a float.
 
     def lowered(self) -> ir.Value:
         i64 = ir.IntegerType.get_signless(64)
@@ -48,10 +49,14 @@ class Argument:
         return ir.Operation.create("builtin.unrealized_conversion_cast", [i64], attributes=number).result
 
     def read(self) -> jax.Array:
-        """As an int32. It stays in the constant bank, and so holds no register."""
+        """As an int32 or an fp32. It stays in the constant bank, and so holds no register."""
 
-        @plgpu.inline_mgpu(return_type=plgpu.ShapeDtypeStruct((), jnp.dtype("int32"), SCALAR))
+        dtype = jnp.dtype("float32" if self.is_real else "int32")
+
+        @plgpu.inline_mgpu(return_type=plgpu.ShapeDtypeStruct((), dtype, SCALAR))
         def emit(_: Any) -> Any:
+            if self.is_real:
+                return mgpu.FragmentedArray.splat(arith.bitcast(ir.F32Type.get(), narrow(self.lowered())), ())
             return mgpu.FragmentedArray.splat(narrow(self.lowered()), (), is_signed=True)
 
         return emit()

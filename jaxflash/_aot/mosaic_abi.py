@@ -16,16 +16,17 @@ from jax.experimental.mosaic.gpu import launch_context
 from jax.interpreters import mlir
 from jaxlib.mlir import ir
 
-from jaxflash._base import private_jax
 from jaxflash._kernels.mosaic.ptx.dynamic_ref import PLACEHOLDER
 
 _PREFIX = "stable_mosaic_gpu."  # Of each operation in a serialised module.
 
 
 def lower(function: Callable[[], Sequence[jax.Array]]) -> bytes:
-    """The module of a function that is one kernel, all of whose arrays are its results."""
-    with private_jax.mosaic_without_devices(), jax.enable_x64(False), jax.disable_jit(False):
-        module: Any = jax.jit(function).trace().lower(lowering_platforms=("cuda",)).compiler_ir()
+    """The module of a function that is one kernel, all of whose arrays are its results.
+
+    Mosaic lowers for the default device, and takes a CPU for a Hopper GPU.
+    """
+    module: Any = jax.jit(function).trace().lower(lowering_platforms=("cuda",)).compiler_ir()
     (call,) = _operations(module, "stablehlo.custom_call")
     assert not len(call.operands), "the kernel has operands"
     with module.context:
@@ -72,14 +73,6 @@ def with_arguments(code: bytes, arrays: int, layouts: Mapping[int, Sequence[int]
                 result.replace_all_uses_with(integer(number, as_index=True))
         if grid is not None:
             launch.operands[1] = integer(grid, as_index=True)  # The first is the stream.
-        return _bytecode(module)
-
-
-def with_function(code: bytes, function: str) -> bytes:
-    """Adds a function, given as MLIR's text, to a module."""
-    with _parsed(code) as module:
-        addition = private_jax.serialize_mosaic(ir.Module.parse(function))
-        module.body.append(addition.body.operations[0])
         return _bytecode(module)
 
 

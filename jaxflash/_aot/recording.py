@@ -44,6 +44,7 @@ class Recording:
     has_xla: ClassVar[bool] = False
     num_sms: int
     given: int
+    tunes: bool = True
     launches: list[Launch] = dataclasses.field(default_factory=list)
     written: dict[int, Buffer] = dataclasses.field(default_factory=dict)
 

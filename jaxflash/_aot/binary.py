@@ -1,0 +1,49 @@
+"""A compiled kernel, with all that a launch of it has to know.
+
+A launch has a list of 64-bit *words*: the addresses of its arrays, and then its integers.
+"""
+
+import json
+from typing import NamedTuple
+
+
+class Descriptor(NamedTuple):
+    """A TMA descriptor that the host makes for each launch. Axes go from the outermost to the innermost.
+
+    Attributes:
+        element_type: by Mosaic's numbering.
+        address, sizes, strides: the numbers of the words that hold these. Strides count elements.
+        swizzle: in bytes, where 16 means none.
+    """
+
+    element_type: int
+    address: int
+    sizes: list[int]
+    strides: list[int]
+    swizzle: int
+    box: list[int]
+
+
+class Binary(NamedTuple):
+    """The kernel's first parameter is the array of its descriptors, if it has any.
+
+    Attributes:
+        parameters: the numbers of the words that are the other parameters.
+    """
+
+    symbol: str
+    threads: int
+    smem_bytes: int
+    descriptors: list[Descriptor]
+    parameters: list[int]
+    cubin: bytes
+
+    def encode(self) -> bytes:
+        """A line of JSON, and then the cubin."""
+        return json.dumps(self[:-1]).encode() + b"\n" + self.cubin
+
+    @staticmethod
+    def decode(encoded: bytes) -> "Binary":
+        line, _, cubin = encoded.partition(b"\n")
+        symbol, threads, smem_bytes, descriptors, parameters = json.loads(line)
+        return Binary(symbol, threads, smem_bytes, [*map(Descriptor._make, descriptors)], parameters, cubin)

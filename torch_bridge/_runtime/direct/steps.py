@@ -1,0 +1,103 @@
+"""Works out the launches of a step, and where each of their arrays lies."""
+
+import abc
+import dataclasses
+from collections.abc import Iterator, Sequence
+from typing import Any, ClassVar
+
+import jax
+import torch
+
+from jaxflash._aot.kernel import Bound, Kernel, bind
+from jaxflash._aot.recording import Buffer, Recording, row_major
+from jaxflash._base.dynamic_size import Size
+from torch_bridge._runtime.direct.layouts import Layout
+
+_ALIGNMENT = 256  # Of each buffer in the scratch memory.
+
+type Place = tuple[int, int]  # The number of a memory, and an offset in bytes.
+type Launched = tuple[int, list[Place], list[int]]  # A launch's CTAs, arrays and integers.
+type Allocation = tuple[tuple[int, ...], tuple[int, ...], torch.dtype]  # A shape, strides and a dtype.
+
+
+@dataclasses.dataclass(frozen=True)
+class Step(abc.ABC):
+    """Some of jaxflash's host code. Its operands are `given` flat, with a `Layout` for each tensor.
+
+    Attributes:
+        limits: if set, the step takes its general kernels, which serve any lengths, padded or not. It is a
+            tensor `[0, FAR]` of int32, which stands for the starts and the lengths that the call lacks.
+    """
+
+    has_general_kernels: ClassVar[bool] = False
+    static: Any
+    given: tuple[Any, ...]
+    limits: Layout | None = None
+
+    @abc.abstractmethod
+    def launch(self, *sizes: int) -> Sequence[Any]:
+        """Launches on the tensors as they are, or as if they had one of the `other_sizes`."""
+
+    def other_sizes(self) -> Iterator[tuple[int, ...]]:
+        """Sizes that between them launch every kernel that any lengths would, to compile those ahead."""
+        yield from ()
+
+    def shown(self, shape: tuple[int, ...]) -> tuple[int, ...]:
+        """The shape that the caller is to see of a result."""
+        return shape
+
+
+def lay_out(
+    step: Step, num_sms: int, into: Sequence[Any]
+) -> tuple[tuple[Kernel, ...], list[Launched], list[Allocation], list[int | None]]:
+    """A step's kernels, their launches, the memories to allocate, and the memory of each result.
+
+    Memories are numbered: the step's tensors, those of `into`, the limits, the new results, and the scratch.
+    """
+    bound, results, written = record(step, num_sms, into)
+    count = sum(isinstance(x, Layout) for x in (*step.given, *into, step.limits))
+    places, new = {memory: (memory, 0) for memory in range(count)}, []
+    for x in results:
+        if x is not None and x.memory in written:
+            places[x.memory], shape = (len(places), 0), step.shown(x.shape)
+            new.append((shape, row_major(shape), getattr(torch, x.dtype.name)))
+    scratch, size, inner = len(places), 0, [x for x in written.values() if x.memory not in places]
+    for x in inner:
+        places[x.memory] = scratch, size
+        size += -(-x.size * x.dtype.itemsize // _ALIGNMENT) * _ALIGNMENT
+    new += [((size,), (1,), torch.uint8)] if inner else []
+
+    def place(x: Buffer) -> Place:
+        memory, offset = places[x.memory]
+        return memory, offset + x.offset
+
+    launches = [(x.ctas, [*map(place, x.buffers)], x.integers) for x in bound]
+    return tuple(x.kernel for x in bound), launches, new, [x and places[x.memory][0] for x in results]
+
+
+def all_kernels(step: Step, num_sms: int) -> list[Kernel]:
+    return [x.kernel for sizes in step.other_sizes() for x in record(step, num_sms, (), sizes)[0]]
+
+
+def record(
+    step: Step, num_sms: int, into: Sequence[Any] = (), sizes: Sequence[int] = ()
+) -> tuple[list[Bound], list[Buffer | None], dict[int, Buffer]]:
+    """A step's launches, its results, and the memories that it needs besides the given ones and `into`."""
+    recording = Recording(num_sms, len(step.given) + len(into) + 1, tunes=step.limits is None)
+    results = list(recording.of(step.launch, *sizes))
+    # A kernel writes a result that it has not flattened with any strides, so it needs no other for a buffer.
+    moved: dict[int, Buffer] = {}
+    for i, result in enumerate(results):
+        if result is not None and len(result.shape) > 2 and result == recording.written[result.memory]:
+            memory, strides = result.memory, row_major(result.shape)
+            if i < len(into) and into[i] is not None:
+                del recording.written[memory]
+                memory, strides = into[i].memory, (0, *into[i].strides)[-len(strides) :]
+            last = 1 if len(strides) == 4 else Size(strides[-1])
+            placed = dataclasses.replace(result, memory=memory, strides=(*map(Size, strides[:-1]), last))
+            moved[result.memory] = results[i] = placed
+
+    def move(x: Any) -> Any:
+        return moved.get(x.memory, x) if isinstance(x, Buffer) else x
+
+    return [bind(jax.tree.map(move, x)) for x in recording.launches], results, recording.written

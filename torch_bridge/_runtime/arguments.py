@@ -33,7 +33,7 @@ def common_device(**tensors: Any) -> torch.device:
         if not isinstance(x, torch.Tensor):
             raise TypeError(f"{name} must be a torch.Tensor, but got {type(x).__name__}.")
     devices = [x.device for x in tensors.values()]
-    if any(device != devices[0] for device in devices):
+    if devices.count(devices[0]) < len(devices):
         *names, last = tensors
         raise ValueError(
             f"{', '.join(names)} and {last} must be on one device, but are on {', '.join(map(str, devices))}."

@@ -64,8 +64,7 @@ class CheckedCall:
 
     def needs_nothing_sent(self, tensors: Sequence[torch.Tensor]) -> bool:
         """Whether `call` would put nothing on the device."""
-        from_host = any(type(x) is np.ndarray for x in self.leaves)
-        return not from_host and all(x.device == self.device for x in tensors)
+        return np.ndarray not in map(type, self.leaves) and all([x.device == self.device for x in tensors])
 
     @functools.cached_property
     def numbered(self) -> Any:

@@ -14,6 +14,7 @@ that value alone.
 """
 
 import dataclasses
+import math
 import operator
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
@@ -72,7 +73,7 @@ class _Script:
     def __init__(self) -> None:
         self._lines: dict[str, None] = {}
         self._names: dict[str, str] = {}
-        self._constants: dict[str, Any] = {"inf": float("inf")}
+        self._constants: dict[str, Any] = {"inf": math.inf}
 
     def formula(
         self, function: Callable[..., Any], numbers: Sequence[int], result: Any
@@ -109,7 +110,7 @@ def _arithmetic(operation: Callable[..., Any], sign: str, keeps_size: bool = Tru
 
     def method(script: _Script, x: Any, y: Any) -> Any:
         if not (isinstance(x, int | float) and isinstance(y, int | float)):
-            return operation(*(z.fixed() if type(z) is Symbol else z for z in (x, y)))
+            return operation(_fixed(x), _fixed(y))
         (x_name, x_value), (y_name, y_value) = _parts(x), _parts(y)
         value, is_size = operation(x_value, y_value), isinstance(x, Size) or isinstance(y, Size)
         return Symbol(script, script.name(f"{x_name} {sign} {y_name}"), value, is_size and keeps_size)
@@ -152,6 +153,7 @@ class Symbol:
         self.script.require(f"{self.name} == {self.value}")
         return Size(self.value) if isinstance(self, Size) else self.value
 
+    dimension_as_value = fixed  # By this, `pl.cdiv` takes it for a size without asking for its value.
     __add__, __radd__ = _arithmetic(operator.add, "+")
     __sub__, __rsub__ = _arithmetic(operator.sub, "-")
     __mul__, __rmul__ = _arithmetic(operator.mul, "*")
@@ -174,16 +176,27 @@ class Symbol:
     def __index__(self) -> int:
         return int(self.fixed())
 
-    def __float__(self) -> float:
-        return float(self.fixed())
-
-    def __hash__(self) -> int:
-        return hash(self.fixed())
-
     def __array__(self, *arguments: Any, **keywords: Any) -> np.ndarray:
         return np.array(self.fixed(), *arguments, **keywords)
 
     def __getattr__(self, name: str) -> Any:
-        """Such as `bit_length`."""
+        """Such as `bit_length`. Merely to ask for one that numbers lack fixes nothing."""
         getattr(self.value, name)
         return getattr(self.fixed(), name)
+
+
+def _on_values(operation: Callable[..., Any], reflected: bool = False) -> Callable[..., Any]:
+    return lambda *operands: operation(*map(_fixed, operands[::-1] if reflected else operands))
+
+
+def _fixed(x: Any) -> Any:
+    return x.fixed() if type(x) is Symbol else x
+
+
+# Whatever else can be done to a number is done to the value.
+_UNARY: Any = hash, float, round, format, math.floor, math.ceil, math.trunc, operator.pos, operator.invert
+_BINARY: Any = pow, divmod, operator.lshift, operator.rshift, operator.and_, operator.or_, operator.xor
+for _operation in _UNARY + _BINARY:
+    setattr(Symbol, f"__{_operation.__name__.strip('_')}__", _on_values(_operation))
+for _operation in _BINARY:
+    setattr(Symbol, f"__r{_operation.__name__.strip('_')}__", _on_values(_operation, reflected=True))

@@ -1,5 +1,6 @@
 """How tensors lie in memory, and how the kernels see them there."""
 
+import functools
 import itertools
 import math
 from collections.abc import Sequence
@@ -76,18 +77,8 @@ def keys_of(given: Sequence[Any]) -> tuple[Any, ...]:
 
 def parted(keys: Sequence[Any]) -> tuple[tuple[Any, ...], list[int]]:
     """Parts the `keys_of` some operands into their form, and their sizes, strides and ints."""
-    form: list[Any] = []
-    numbers: list[int] = []
-    for key in keys:
-        if key is None:
-            form.append(None)
-        elif type(key) is int:
-            form.append(int)
-            numbers.append(key)
-        else:
-            form.append((len(key[0]), key[2]))
-            numbers += key[0]
-            numbers += key[1]
+    form = [(len(x[0]), x[2]) if type(x) is tuple else x if x is None else int for x in keys]
+    numbers = [n for x in keys if x is not None for n in ((x,) if type(x) is int else (*x[0], *x[1]))]
     return tuple(form), numbers
 
 
@@ -132,7 +123,7 @@ def obstacle(x: torch.Tensor) -> str | None:
     """Why the kernels cannot move the rows of `[..., rows, heads, dim]` where they lie, if they cannot."""
     if x.data_ptr() % PIECE:
         return f"does not start on a {PIECE}-byte boundary"
-    return "is a negated view" if x.is_neg() else _obstacle_in(x.shape, x.stride(), x.itemsize)
+    return "is a negated view" if x.is_neg() else _known_obstacle_in(x.shape, x.stride(), x.itemsize)
 
 
 def _obstacle_in(shape: tuple[int, ...], strides: tuple[int, ...], itemsize: int) -> str | None:
@@ -145,3 +136,6 @@ def _obstacle_in(shape: tuple[int, ...], strides: tuple[int, ...], itemsize: int
     if max(row, head) >= FAR_APART or min(shape[-3], 129) * row + shape[-2] * head >= PIECE * 2**31:
         return f"has strides {strides}, which put its rows or heads too far apart"
     return None
+
+
+_known_obstacle_in = functools.lru_cache(maxsize=1024)(_obstacle_in)

@@ -15,6 +15,7 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # Workers share
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "8")  # For the tests of sharding.
 os.environ.setdefault("PJRT_NPROC", "8")  # The Mosaic interpreter hangs unless each of its threads has one.
 os.environ.setdefault("JAXFLASH_COMPILE_AHEAD", "0")  # Few tests call twice.
+os.environ.setdefault("JAXFLASH_CACHE_DIR", os.path.join(os.path.dirname(__file__), "..", "build", "kernels"))
 if os.environ.get("JAX_PLATFORMS") == "cpu":  # XLA's older emitter compiles in less than half the time.
     _OLDER_EMITTER = "--xla_backend_extra_options=xla_cpu_disable_new_fusion_emitters=true"
     os.environ.setdefault("XLA_FLAGS", _OLDER_EMITTER)
@@ -40,6 +41,7 @@ MARKERS = {
 }
 # These files lean on what a neighbour changes between releases. Their tests count as `newest`, unless `slow`.
 NEIGHBOURS = (
+    "*/tests/aot/test_*",
     "*/tests/bridge/test_*",
     "*/adapters/test_sdpa*",
     "*/adapters/test_flex_*",

@@ -138,7 +138,8 @@ class _Worker:
             )
         return self._process
 
-    def compile(self, job: Job) -> Binary:
+    def compile(self, job: Job, tries: int = 2) -> Binary:
+        """A process that ends without an answer may merely have been killed, so a new one tries."""
         process, log = self.started(), b""
         assert process.stdin and process.stdout
         with contextlib.suppress(BrokenPipeError):  # Its output tells why it has ended.
@@ -154,6 +155,9 @@ class _Worker:
             else:
                 break
         else:
+            if tries > 1:
+                self.stop()
+                return self.compile(job, tries - 1)
             log += b"The compiler's process ended with status %d." % process.wait()
         raise RuntimeError(log[-4000:].decode(errors="replace").strip())
 

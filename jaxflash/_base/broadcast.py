@@ -37,6 +37,15 @@ class Broadcast:
         return self.entry(batch), 0 if is_single(self.data.shape[1]) else head
 
 
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class DynamicBroadcast(Broadcast):
+    """One whose batch axes are `Size`s, which reach a kernel as arguments. An axis that it lacks is 1."""
+
+    batch: tuple[int, ...]
+    own: tuple[int, ...]
+
+
 def entry_of(ref: Any, batch: Index) -> Index:
     """The index on a first axis that is the batch or 1, even if only the launch tells which."""
     entries = ref.shape[0]

@@ -4,7 +4,8 @@ import jax
 import pytest
 import torch
 
-from tests.support.tensors import assert_tensors_accurate, differentiate, inputs
+from tests.support.direct_interpreter import interpreted_gpu
+from tests.support.tensors import HEADS, assert_tensors_accurate, differentiate, inputs, normal
 from torch_bridge import draw_dropout_key, flash_attn
 
 pytestmark = [
@@ -13,15 +14,22 @@ pytestmark = [
 ]
 
 
-@pytest.mark.parametrize("ahead", ["0", "1"], ids=["its own kernels", "the general ones"])
-def test_numbers_that_are_arguments(ahead, monkeypatch):
-    from tests.support.direct_interpreter import interpreted_gpu
-
-    monkeypatch.setenv("JAXFLASH_COMPILE_AHEAD", ahead)
-    q, _, _, d_out = inputs((2, 40))
-    _, k, v, _ = inputs((2, 70))
-    options = {"window": (20, 3), "scale": 0.3, "dropout_rate": 0.25, "dropout_key": draw_dropout_key("cpu")}
-    options["alibi_slopes"] = torch.rand(q.shape[-2])
+def assert_accurate_when_interpreted(*tensors, **options):
     with interpreted_gpu():
-        results = differentiate(flash_attn, q, k, v, d_out, **options)
-    assert_tensors_accurate(results, q, k, v, d_out, **options)
+        results = differentiate(flash_attn, *tensors, **options)
+    assert_tensors_accurate(results, *tensors, **options)
+
+
+def test_the_general_kernels_with_numbers_that_are_arguments(monkeypatch):
+    monkeypatch.delenv("JAXFLASH_COMPILE_AHEAD")
+    (q, _, _, d_out), (_, k, v, _) = inputs((2, 40)), inputs((2, 70))
+    options = {"window": (20, 3), "scale": 0.3, "dropout_rate": 0.25, "dropout_key": draw_dropout_key("cpu")}
+    assert_accurate_when_interpreted(q, k, v, d_out, alibi_slopes=torch.rand(HEADS), **options)
+
+
+def test_a_bias_and_a_mask_that_each_lack_one_of_two_batch_axes():
+    mask = normal(3, 1, 20, 20) > -0.5
+    mask[1] = False
+    assert_accurate_when_interpreted(
+        *inputs((2, 3, 20)), bias=normal(2, 1, HEADS, 20, 20), mask=mask, learn=("bias",)
+    )

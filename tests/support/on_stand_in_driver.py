@@ -5,16 +5,22 @@ JAX and its CUDA plugin are real. The driver is `stand_in_driver.c`, so no kerne
 
 import collections
 import ctypes
+import struct
 import types
 from concurrent.futures import ThreadPoolExecutor
 
+import jax
 import numpy as np
 import pytest
 import torch
 
+from jaxflash._aot import compiler, workers
+from jaxflash._base.private_jax import cuda_plugin
+from tests.bridge.test_direct_offline import CALLS
+from tests.support.direct_interpreter import forget_plans, launch_on_cpu_tensors
 from torch_bridge import flash_attn
-from torch_bridge._runtime import admission, driver, transport
-from torch_bridge._runtime.direct import launch_plan
+from torch_bridge._runtime import admission, driver
+from torch_bridge._runtime.direct import loading, steps
 from torch_bridge._runtime.driver import Gpu
 
 STREAM, PRIMARY, GREEN = 0x7F00_0000_5000, 0xC0, 0x61
@@ -42,27 +48,27 @@ def descriptors():
     return {address: set(sizes) for address, *sizes in taken("descriptors", "descriptor_count", 6)}
 
 
+def set_context(context):
+    driver.call("cuCtxSetCurrent", context)
+
+
+def current_context():
+    return int(driver.call("cuCtxGetCurrent"))
+
+
 @pytest.fixture(scope="module", autouse=True)
-def cpu_tensors_are_launched_on():
+def gpu():
     with pytest.MonkeyPatch.context() as patch:
         properties = types.SimpleNamespace(multi_processor_count=132)
         patch.setattr(torch.cuda, "get_device_properties", lambda device: properties)
-        gpu = Gpu.open(torch.device("cuda", 0))
-        patch.setattr(transport, "direct_gpu", lambda device: gpu)
-        patch.setattr(launch_plan, "current_device", lambda: 0)
-        patch.setattr(launch_plan, "current_stream", lambda index: STREAM)
-        patch.setattr(
-            launch_plan,
-            "empty_strided_cuda",
-            lambda *layout: torch.empty_strided(*layout[:2], dtype=layout[2]),
-        )
-        yield
+        launch_on_cpu_tensors(patch, gpu := Gpu.open(torch.device("cuda", 0)), STREAM)
+        yield gpu
 
 
 @pytest.fixture(autouse=True)
 def fresh_records():
     variable("launch_count").value = variable("descriptor_count").value = 0
-    driver.call("cuCtxSetCurrent", ctypes.c_void_p(PRIMARY))
+    set_context(PRIMARY)
 
 
 def forward(batch=2, rows=300):
@@ -101,22 +107,73 @@ def test_hard_case_28_a_refused_launch_raises_and_the_next_one_runs():
 
 
 def test_hard_case_36_the_callers_context_serves_and_stays():
-    driver.call("cuCtxSetCurrent", ctypes.c_void_p(GREEN))
+    set_context(GREEN)
     forward()
-    driver.call("cuCtxGetCurrent", ctypes.byref(current := ctypes.c_void_p()))
-    assert {x.context for x in launches()} == {current.value} == {GREEN}
+    assert {x.context for x in launches()} == {current_context()} == {GREEN}
 
 
 def test_a_context_that_a_library_replaces_is_put_back():
-    driver.call("cuCtxSetCurrent", ctypes.c_void_p(GREEN))
+    set_context(GREEN)
     with pytest.raises(KeyError), driver.context_kept():
-        driver.call("cuCtxSetCurrent", ctypes.c_void_p(PRIMARY))
+        set_context(PRIMARY)
         raise KeyError
-    driver.call("cuCtxGetCurrent", ctypes.byref(current := ctypes.c_void_p()))
-    assert current.value == GREEN
+    assert current_context() == GREEN
 
 
 def test_a_new_thread_gets_the_primary_context():
     with ThreadPoolExecutor(1) as thread:
         thread.submit(forward).result()
     assert {x.context for x in launches()} == {PRIMARY}
+
+
+def test_a_kernel_is_loaded_without_disturbing_the_callers_context(monkeypatch):
+    forward()
+    forget_plans(monkeypatch)
+    set_context(GREEN)
+    loaded = variable("modules_loaded").value
+    forward()
+    assert variable("modules_loaded").value > loaded and current_context() == GREEN
+
+
+def test_a_warm_cache_needs_no_worker(monkeypatch, caplog):
+    forward()
+    expected = launches()
+    forget_plans(monkeypatch)
+    monkeypatch.setattr(workers, "start", None)
+    caplog.clear()
+    forward()
+    assert launches() == expected and not caplog.records
+
+
+def by_mosaic(module, words):
+    """Launches through the host function that Mosaic has compiled, by the convention of JAX 0.11."""
+    plugin, pointer = ctypes.CDLL(cuda_plugin()._get_library_path()), ctypes.c_void_p
+    plugin.MosaicGpuCompile.restype = ctypes.POINTER(pointer)
+    compiled = plugin.MosaicGpuCompile(module, len(module))
+    host = ctypes.cast(compiled[2], ctypes.POINTER(pointer))[1]
+    launch = ctypes.CFUNCTYPE(ctypes.c_int, pointer, pointer, ctypes.c_char_p)(host)
+    return lambda: launch(compiled[0], STREAM, struct.pack(f"{len(words)}q", *words))
+
+
+def assert_launched_as_by_mosaic(gpu, bound):
+    module = bound.kernel.lower()
+    binary = compiler.build(types.SimpleNamespace(lower=lambda: module))
+    words = [0x7E00_0000_0000 + (i << 36) for i in range(len(bound.buffers))] + [*map(int, bound.integers)]
+    sizes = [128 * len(binary.descriptors)] * bool(binary.descriptors) + [8] * len(binary.parameters)
+
+    def received(launch):
+        (ctypes.c_int * 256).in_dll(driver.library(), "parameter_bytes")[: len(sizes) + 1] = [*sizes, 0]
+        assert not launch()
+        return launches(), bytes((ctypes.c_char * sum(sizes)).in_dll(driver.library(), "parameters"))
+
+    ready = loading.Function(gpu, binary).ready(int(bound.ctas), words)
+    ours = received(lambda: driver.call("cuLaunchKernel", *ready.head, STREAM, ready.pointers, 0))
+    assert ours == received(by_mosaic(module, words)) and len(ours[0]) == 1
+    return binary
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(jax.__version_info__ >= (0, 12), reason="calls the plugin as JAX 0.11 does")
+def test_the_driver_gets_the_bytes_that_mosaic_would_give_it(gpu):
+    (*_, bound), *_ = steps.record(CALLS["dense"](3, 200, 333)[0], gpu.num_sms)
+    assert len(assert_launched_as_by_mosaic(gpu, bound).descriptors) >= 3

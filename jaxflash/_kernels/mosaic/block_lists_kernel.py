@@ -6,6 +6,7 @@
 Each row of a mask must begin at a multiple of 16 bytes.
 """
 
+import dataclasses
 import functools
 import math
 from typing import Any, Literal, NamedTuple
@@ -16,7 +17,7 @@ import numpy as np
 from jax import lax
 from jax.experimental import pallas as pl
 
-from jaxflash._base.broadcast import entry_of
+from jaxflash._base.broadcast import Broadcast
 from jaxflash._base.dynamic_size import greatest, is_single
 from jaxflash._base.indices import Index, ceil_divide, divide, unravel
 from jaxflash._core import block_lists
@@ -38,7 +39,7 @@ class _Listing(NamedTuple):
     rows: tuple[Index, Index]
     sizes: tuple[int, int]
     side: Literal["q", "kv"]
-    summaries: dict[str, Any]
+    summaries: dict[str, Broadcast]
 
     @property
     def shifted(self) -> bool:
@@ -55,14 +56,18 @@ def list_blocks(
 ) -> BlockLists:
     """As `block_lists.list_blocks`, with `from_kv_start`, for masks and segment ids but no function."""
     assert spec.mask_function is None
-    tables = {name: x.data for name in TABLES[1:] if (x := getattr(extras, name)) is not None}
+    tables = {name: x for name in TABLES[1:] if (x := getattr(extras, name)) is not None}
     summaries = {
-        name: _summarise(x, (max(x.shape[1] // head_groups, 1), *sizes)) for name, x in tables.items()
+        name: dataclasses.replace(
+            x, data=_summarise(x.data, (max(x.data.shape[1] // head_groups, 1), *sizes))
+        )
+        for name, x in tables.items()
     }
     listing = _Listing(spec, extras._replace(**dict.fromkeys(TABLES)), rows, sizes, side, summaries)
     lengths = extras.q_lengths, extras.kv_lengths, extras.kv_starts, extras.q_offset
-    varying = [x for x in (*summaries.values(), *lengths) if x is not None]
-    planes = greatest(*(x.shape[0] for x in varying)), max(x.shape[1] for x in summaries.values())
+    entries = [math.prod(x.batch or x.data.shape[:1]) for x in summaries.values()]
+    entries += [x.shape[0] for x in lengths if x is not None]
+    planes = greatest(*entries), max(x.data.shape[1] for x in summaries.values())
     runs = pl.cdiv(rows[0], sizes[0]), pl.cdiv(rows[1], sizes[1]) + listing.shifted
     tiles, blocks = runs if side == "q" else runs[::-1]
     writes = BlockLists(*(jax.ShapeDtypeStruct((*planes, tiles, n), jnp.int32) for n in (blocks, 2)))
@@ -126,7 +131,7 @@ def _list(listing: _Listing, _: Any, lists: BlockLists) -> None:
     def by_tables(q_run: Index, kv_run: Index) -> list[Coverage]:
         index = plane, q_run, jnp.clip(kv_run, 0, ceil_divide(listing.rows[1], sizes[1]) - 1)
         found = {
-            name: [entry(x, entry_of(x, batch), *index, i) for i in range(3)]
+            name: [entry(x.data, x.entry(batch), *index, i) for i in range(3)]
             for name, x in listing.summaries.items()
         }
         coverages = []

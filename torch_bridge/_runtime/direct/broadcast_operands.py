@@ -5,6 +5,8 @@ kernel knows how each row lies within its 16-byte pieces, whatever the lengths.
 """
 
 import functools
+import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -17,8 +19,11 @@ from torch_bridge._runtime.direct.layouts import FAR_APART, PIECE
 _BIAS_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 
 
-def arranged(spec: Spec, extras: Extras) -> Extras:
-    """Returns a bias or a mask itself if it can. One whose gradient is wanted must not repeat its memory."""
+def arranged(spec: Spec, extras: Extras, batch: Sequence[int] = ()) -> Extras:
+    """Returns a bias or a mask itself if it can. One whose gradient is wanted must not repeat its memory.
+
+    `batch` are the call's batch axes, if it has several.
+    """
     tables: dict[str, Any] = {}
     if (bias := extras.bias) is not None:
         bias = bias if bias.dtype in _BIAS_DTYPES else bias.float()
@@ -31,6 +36,8 @@ def arranged(spec: Spec, extras: Extras) -> Extras:
         # compute-sanitizer takes a `cp.async` of part of a piece for one of all, so the last is made whole.
         tables["q_segment_ids"] = _in_pieces(q_ids[..., None, :, None], copy=q_ids.nbytes % PIECE > 0)
         tables["kv_segment_ids"] = _in_pieces(kv_ids[..., None, None, :], copy=kv_ids.nbytes % PIECE > 0)
+    if len(batch) > 1:
+        tables = {name: _over(batch, x) for name, x in tables.items()}
     return extras._replace(**tables) if tables else extras
 
 
@@ -38,6 +45,16 @@ def are_arranged(extras: Extras) -> bool:
     bias, mask = extras.bias, extras.mask
     fit = all(x is None or _lies_in_pieces(x) for x in (bias, mask))
     return fit and extras.q_segment_ids is None and (bias is None or bias.dtype in _BIAS_DTYPES)
+
+
+def _over(batch: Sequence[int], x: torch.Tensor) -> torch.Tensor:
+    """Joins the operand's batch axes. If it has only some of the call's, it is expanded to those again."""
+    if x.ndim < 4:
+        return x
+    joined = _in_pieces(x.flatten(0, -4))
+    if len(joined) in (1, math.prod(batch)):
+        return joined
+    return joined.unflatten(0, x.shape[:-3]).expand(*batch, -1, -1, -1)
 
 
 def _in_pieces(x: torch.Tensor, copy: bool = False) -> torch.Tensor:

@@ -51,9 +51,7 @@ def tried(device: torch.device) -> Gpu:
 
 
 def serves(spec: Spec, q: Tensor, k: Tensor, v: Tensor | None, extras: Extras) -> bool:
-    """Whether the Hopper kernels take the call. A bias or a mask may not span several batch axes."""
-    if q.ndim > 4 and (extras.bias is not None or extras.sparse):
-        return False
+    """Whether the Hopper kernels take the call."""
     return _has_kernels(spec, q.dtype, k.dtype, k.shape[-1], (k if v is None else v).shape[-1])
 
 
@@ -93,16 +91,13 @@ def forward(
         k, v = (k, v) if takes_cache else (x if x is None else x.contiguous() for x in (k, v))
         return run(gpu, host_code.Paged, spec, (q if takes_q else q.contiguous(), k, v, *_members(extras)))
     assert v is not None
-    if _is_plain(q, v):
-        tensors = _readable(q), _readable(k), _readable(v)
-        members = _members(broadcast_operands.arranged(spec, extras))
-        given, into = (*tensors, *members), _writable(into, q.ndim)
-        out, lse, *more = _forward_plan(gpu, spec, given, into, _is_training(q, k, v))(
-            tensors_of(*given, *into)
-        )
-        return out, without_sinks_in_padding(torch, lse, extras), *more
-    out, *rows = forward(gpu, spec, _plain(q), _plain(k), _plain(v), _with_flat_batch(extras, q), ())
-    return _like(out, (*q.shape[:-1], v.shape[-1])), *(x.view(q.shape[:-1]).detach() for x in rows)
+    plain = _is_plain(q, v)
+    given = *(_readable(x if plain else _plain(x)) for x in (q, k, v)), *_arranged(spec, q, extras)
+    into = _writable(into, q.ndim) if plain else ()
+    out, *rows = _forward_plan(gpu, spec, given, into, _is_training(q, k, v))(tensors_of(*given, *into))
+    if not plain:
+        out, rows = _like(out, (*q.shape[:-1], v.shape[-1])), [x.view(q.shape[:-1]).detach() for x in rows]
+    return out, without_sinks_in_padding(torch, rows[0], extras), *rows[1:]
 
 
 def forward_plan(
@@ -155,7 +150,9 @@ def backward(
             return Gradients(dq, dk, dv, delta, d_slopes, d_bias)
         terms, d_slopes, d_bias = parts
         if d_bias is not None:
-            d_bias = dbias_cells.gradient(d_bias, (1, 1, 1, 1, *bias.shape)[-4:], k.shape[-3])
+            d_bias = dbias_cells.gradient(
+                d_bias, (math.prod(bias.shape[:-3]), *(1, 1, 1, *bias.shape)[-3:]), k.shape[-3]
+            )
             d_bias = d_bias.reshape(bias.shape).contiguous().to(bias.dtype)
         d_slopes = None if d_slopes is None else d_slopes.view(lse.shape)
         return Gradients(dq, dk, dv, delta_from(terms, lse.shape), d_slopes, d_bias)
@@ -191,8 +188,7 @@ def _launch_backward(
         x if x is None else _as(torch.float32, x).reshape(qkv[0].shape[:-1])
         for x in (saved.lse, saved.d_lse, saved.lse_error)
     )
-    members = _members(broadcast_operands.arranged(spec, extras if plain else _with_flat_batch(extras, q)))
-    given = *qkv, *members, *Saved(out, lse, d_out, d_lse, lse_error)
+    given = *qkv, *_arranged(spec, q, extras), *Saved(out, lse, d_out, d_lse, lse_error)
     into = _writable(into, q.ndim) if plain and not spec.raw_dq else ()
     results = run(gpu, host_code.Backward, spec, given, into)
     if not plain:
@@ -263,17 +259,19 @@ def _like(x: Tensor, shape: Sequence[int]) -> Tensor:
     return x[..., : shape[-1]].contiguous().view(shape).detach()
 
 
-def _with_flat_batch(extras: Extras, q: Tensor) -> Extras:
+def _arranged(spec: Spec, q: Tensor, extras: Extras) -> list[Any]:
+    """The members of a dense or packed call's extras, for q, k and v that are `_plain`."""
     batch = q.shape[:-3]
 
     def flat(name: str, x: Any) -> Any:
         own = sum(axis != "sequences" for axis in AXES[name])
-        if len(batch) < 2 or not isinstance(x, Tensor) or x.ndim <= own:
+        if name in TABLES or not isinstance(x, Tensor) or x.ndim <= own:
             return x
         rest = x.shape[x.ndim - own :]
         return x.expand(*batch, *rest).reshape(math.prod(batch), *rest)
 
-    return Extras(*map(flat, Extras._fields, extras))
+    extras = broadcast_operands.arranged(spec, extras, batch)
+    return _members(Extras(*map(flat, Extras._fields, extras)) if len(batch) > 1 else extras)
 
 
 def _readable(x: Tensor) -> Tensor:

@@ -10,7 +10,6 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from jaxflash._aot import trial
-from jaxflash._base.broadcast import Broadcast
 from jaxflash._base.dynamic_size import Ramp, Real, Size
 from jaxflash._core.dropout import Rate
 from jaxflash._core.kv_append import Places, Tokens
@@ -123,7 +122,7 @@ class Forward(Step):
         if self.limits is not None and not extras.packed:
             extras = _as_if_padded(extras, self.limits, kv_rows - q_rows)
         tables = {
-            name: Broadcast(x.table(batch, q_rows, kv_rows, _ALONG.get(name)), (), ())
+            name: x.table(batch, q_rows, kv_rows, _ALONG.get(name))
             for name in TABLES
             if (x := getattr(extras, name))
         }

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from jaxflash._aot.recording import Buffer
+from jaxflash._base.broadcast import Broadcast, DynamicBroadcast
 from jaxflash._base.dynamic_size import Ramp, Size, is_single
 from torch_bridge._runtime.arguments import jax_dtype
 
@@ -48,8 +49,19 @@ class Layout(NamedTuple):
             self.memory, (batch, rows, *self.shape[-2:]), (*outer, 1), jax_dtype(self.dtype), self.offset
         )
 
-    def table(self, batch: int, q_rows: int, kv_rows: int, along: int | None) -> Buffer:
-        """As `[batch, heads, q, kv]`. What is broadcast has size 1, unless ids lie `along` it."""
+    def table(self, batch: int, q_rows: int, kv_rows: int, along: int | None) -> Broadcast:
+        """As `[entries, heads, q, kv]`. What is broadcast has size 1, unless ids lie `along` it.
+
+        Several batch axes are the call's own, and those along which it is not expanded lie evenly.
+        """
+        if len(self.shape) <= 4:
+            return Broadcast(self._entries(batch, q_rows, kv_rows, along), (), ())
+        sizes, steps = tuple(map(Size, self.shape[:-3])), self.strides[:-3]
+        own = tuple(size if n else 1 for size, n in zip(sizes, steps, strict=True))
+        merged = self._replace(strides=(next(filter(None, steps[::-1]), 0), *self.strides[-3:]))
+        return DynamicBroadcast(merged._entries(math.prod(own), q_rows, kv_rows, along), sizes, own)
+
+    def _entries(self, batch: int, q_rows: int, kv_rows: int, along: int | None) -> Buffer:
         strides, heads = [0, 0, 0, 0, *self.strides][-4:], (1, 1, 1, *self.shape)[-3]
         if along is not None:
             strides[along] = 1

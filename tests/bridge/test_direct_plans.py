@@ -1,0 +1,268 @@
+"""Which launches a call makes, and when it waits. No kernel is compiled or run."""
+
+import random
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+
+from jaxflash._aot.workers import Urgency
+from jaxflash._base.dynamic_size import Size, is_fixed
+from tests.support.direct_interpreter import forget_plans, pretended_gpu
+from torch_bridge import append_kv, flash_attn, paged_attention, varlen_attention
+from torch_bridge._runtime import checked_calls, transport
+from torch_bridge._runtime.direct import kernel_cache, launch_plan, steps
+from torch_bridge._runtime.formulas import Formulas
+
+
+def empty(*shape, dtype=torch.bfloat16):
+    return torch.empty(shape, dtype=dtype, device="meta")
+
+
+def integers(*shape):
+    return empty(*shape, dtype=torch.int32)
+
+
+def train(function, q_rows, kv_rows, *offsets, **options):
+    leaves = [
+        empty(*rows, heads, 64).requires_grad_() for rows, heads in ((q_rows, 8), (kv_rows, 2), (kv_rows, 2))
+    ]
+    out = function(*leaves, *offsets, **options)
+    return out, *torch.autograd.grad(out, leaves, torch.empty_like(out))
+
+
+def dense(batch, rows, **options):
+    return train(flash_attn, (batch, rows), (batch, rows), causal=True, **options)
+
+
+def padding(batch):
+    return {"kv_starts": integers(batch), "kv_lengths": integers(batch), "q_offset": 0}
+
+
+@pytest.fixture
+def launched(monkeypatch):
+    """Each launch so far. On the meta device every tensor is at address 0."""
+    monkeypatch.delenv("JAXFLASH_COMPILE_AHEAD")
+    launches = []
+    with pretended_gpu(lambda *launch: launches.append(launch)):
+        monkeypatch.setattr(
+            launch_plan, "empty_strided_cuda", lambda shape, _, dtype: empty(*shape, dtype=dtype)
+        )
+        yield launches
+        monkeypatch.undo()
+
+
+def taken(launched):
+    """The kernels since the last call."""
+    kernels = [kernel for kernel, *_ in launched]
+    launched.clear()
+    return kernels
+
+
+def finish_the_background():
+    for job in kernel_cache._jobs.values():
+        if job.urgency is not None:
+            job.wait()
+
+
+def waits(caplog):
+    messages = caplog.messages
+    caplog.clear()
+    return messages
+
+
+@pytest.mark.parametrize("first", [{}, padding(2)], ids=["unpadded", "padded"])
+def test_only_the_first_step_waits(first, launched, caplog):
+    dense(2, 300, **first)
+    general = set(taken(launched))
+    assert [("jaxflash_forward" in x, "new to the kernel cache" in x) for x in waits(caplog)] == [
+        (1, 1),
+        (0, 1),
+    ]
+    draw = random.Random(0)
+    for _ in range(60):
+        batch, rows = (round(most ** draw.random()) for most in (64, 50_000))
+        dense(batch, rows, **draw.choice([{}, padding(batch), {"q_lengths": integers(batch)}]))
+        assert set(taken(launched)) == general
+    assert not waits(caplog)
+
+
+def test_its_own_kernels_take_over_once_they_are_compiled(launched, caplog, monkeypatch):
+    dense(2, 4096)
+    general = taken(launched)
+    finish_the_background()
+    waits(caplog)
+    dense(2, 4096)
+    own = taken(launched)
+    assert own != general and not waits(caplog)
+    forget_plans(monkeypatch)
+    monkeypatch.setenv("JAXFLASH_COMPILE_AHEAD", "0")
+    dense(2, 4096)
+    assert taken(launched) == own and set(kernel_cache._jobs) == set(own)
+
+
+def test_the_backward_compiles_beside_a_forward_that_trains(launched):
+    q = empty(2, 300, 8, 64)
+    flash_attn(q, q, q)
+    assert not any("backward" in x.launch.name for x in kernel_cache._jobs)
+    out = flash_attn(*[q.transpose(0, 1).requires_grad_()] * 3)
+    urgent = {kernel for kernel, job in kernel_cache._jobs.items() if job.urgency is Urgency.NOW}
+    out.backward(torch.empty_like(out))
+    assert set(taken(launched)) == urgent
+
+
+@pytest.mark.parametrize("reason", ["call is deterministic", "deterministic algorithms", "CUDA graph"])
+def test_no_kernel_stands_in_where_that_would_last_or_show(reason, launched, caplog, monkeypatch):
+    dense(2, 4096)
+    taken(launched), waits(caplog)
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: reason == "CUDA graph")
+    monkeypatch.setattr(torch, "are_deterministic_algorithms_enabled", lambda: "algorithms" in reason)
+    options = {"deterministic": "call" in reason}
+    dense(2, 4096, **options)
+    first = taken(launched)
+    assert reason in waits(caplog)[0]
+    finish_the_background()
+    dense(2, 4096, **options)
+    assert taken(launched) == first
+
+
+def test_a_deterministic_call_has_the_kernels_of_other_lengths_compiled_ahead(launched, caplog):
+    dense(1, 100, deterministic=True)
+    finish_the_background()
+    waits(caplog)
+    for batch, rows in ((1, 9000), (64, 2000), (3, 1)):
+        dense(batch, rows, deterministic=True)
+    assert not waits(caplog)
+
+
+def test_a_failure_in_the_background_is_reported_once_and_stops_nothing(launched, caplog):
+    q = empty(2, 4096, 8, 64)
+    flash_attn(q, q, q)
+    general = taken(launched)
+    next(job for job in kernel_cache._jobs.values() if not job.binary).failure = "out of memory"
+    waits(caplog)
+    for _ in range(2):
+        flash_attn(q, q, q)
+    (message,) = waits(caplog)
+    assert "out of memory" in message and taken(launched) == general * 2
+
+
+def test_new_windows_scales_and_rates_are_arguments(launched):
+    key, words = integers(2), set()
+    for window, scale, rate in (((100, 0), 0.125, 0.1), ((7, 0), 3.0, 0.5), ((0, 0), 1e-3, 1.0)):
+        dense(2, 300, window=window, scale=scale, dropout_rate=rate, dropout_key=key)
+        words.add(tuple(launched[1][2]))
+        assert {window[0], np.float32(scale).view(np.int32)} <= set(launched[1][2])
+        taken(launched)
+        if len(words) == 1:
+            kernels = set(kernel_cache._jobs)
+    assert set(kernel_cache._jobs) == kernels and len(words) == 3
+
+
+def test_the_backward_of_a_known_call_goes_straight_to_its_plan(launched, monkeypatch):
+    dense(2, 300)
+    expected = [*launched]
+    monkeypatch.setattr(transport, "backward", None)
+    monkeypatch.setattr(checked_calls.CheckedCall, "call", None)
+    launched.clear()
+    dense(2, 300)
+    assert launched == expected
+
+
+def cache():
+    return empty(99, 16, 2, 64), empty(99, 16, 2, 64)
+
+
+CALLS = {
+    "dense": lambda b, n: dense(b, n, kv_lengths=integers(b)),
+    "one query": lambda b, n: train(flash_attn, (b, 1), (b, n), causal=True, q_offset=n // 2),
+    "packed": lambda b, n: train(varlen_attention, (n,), (n,), integers(b + 1), window=(50, 0)),
+    "tables": lambda b, n: dense(b, n, bias=empty(8, n, n), mask=empty(b, 1, 1, n, dtype=torch.bool)),
+    "paged": lambda b, n: [paged_attention(empty(b, 1, 8, 64), *cache(), integers(b, n), integers(b))],
+    "append": lambda b, n: append_kv(*[empty(b, n, 2, 64)] * 2, *cache(), integers(b, n), integers(b)),
+}
+
+
+@pytest.mark.parametrize("call", CALLS)
+def test_formulas_give_the_launches_that_host_code_would(call, launched, monkeypatch):
+    monkeypatch.setenv("JAXFLASH_COMPILE_AHEAD", "0")
+    draw, recordings, record = random.Random(0), [], steps.record
+    sizes = [(draw.randint(1, 9), draw.randint(1, 400) * 16) for _ in range(60)] + [(1, 1), (2, 0), (1, 16)]
+    sizes = [(b, n) for b, n in sizes if n or call not in ("paged", "append")]
+
+    def outcome():
+        launched.clear()
+        shapes = [[(x.shape, x.stride()) for x in CALLS[call](*each)] for each in sizes]
+        return shapes, [*launched]
+
+    monkeypatch.setattr(steps, "record", lambda *given: recordings.append(1) or record(*given))
+    by_formula, with_formulas = outcome(), len(recordings)
+    forget_plans(monkeypatch)
+    monkeypatch.setattr(Formulas, "recall", lambda *_: None)
+    monkeypatch.setattr(Formulas, "learn", lambda *_: None)
+    assert by_formula == outcome()
+    assert with_formulas < 0.6 * (len(recordings) - with_formulas)
+
+
+@pytest.mark.parametrize(
+    ("bad", "message"),
+    [
+        (
+            lambda: flash_attn(empty(2, 9, 8, 64), empty(2, 9, 2, 64), empty(2, 8, 2, 64)),
+            "k and v may differ",
+        ),
+        (lambda: flash_attn(empty(2, 9, 8, 64), empty(3, 9, 2, 64), empty(3, 9, 2, 64)), "same batch axes"),
+        (
+            lambda: flash_attn(empty(2, 9, 8, 64), empty(2, 9, 3, 64), empty(2, 9, 3, 64)),
+            "must be a multiple",
+        ),
+    ],
+)
+def test_a_formula_excuses_no_bad_shape(bad, message, launched):
+    for rows in range(20, 25):
+        flash_attn(empty(2, rows, 8, 64), empty(2, rows, 2, 64), empty(2, rows, 2, 64))
+    with pytest.raises(ValueError, match=message):
+        bad()
+
+
+FUNCTIONS = {
+    "arithmetic": lambda x, y: (x + 2 * y - 1, [-(-x // 4), 7 % (y + 1), abs(x - y)], x / 2),
+    "branches": lambda x, y: (min(x, y), x or 5, "small" if y / 2 < 3 else "large", x in (1, y)),
+    "types": lambda x, y: (
+        is_fixed(x * y),
+        is_fixed(Size(x) * y),
+        is_fixed(Size(x) % 3),
+        isinstance(x / 2, float),
+    ),
+    "values that leave Python": lambda x, y: (
+        len(range(x)),
+        int(np.arange(9)[y]),
+        (np.arange(3) < x).tolist(),
+    ),
+    "rare operators": lambda x, y: (x**2, 1 << y, x & y, divmod(9, y + 1), x.bit_length(), f"{y}"),
+    "a number inside an object": lambda x, y: (slice(x, 3), {"y": y}),
+}
+
+
+@pytest.mark.parametrize("name", FUNCTIONS)
+def test_a_formula_is_right_wherever_it_answers(name):
+    def function(numbers):
+        return FUNCTIONS[name](*numbers)
+
+    formulas, answers = Formulas(), 0
+    for numbers in [(3, 4)] * 3 + [(x, y) for x in range(8) for y in range(8)]:
+        if (result := formulas.recall(name, numbers)) is None:
+            formulas.learn(name, function, numbers, function(numbers))
+        else:
+            assert result == function(numbers)
+            answers += 1
+    assert answers > (40 if name in ("arithmetic", "types") else 0)
+
+
+def test_the_import_leaves_dynamo_and_pallas_alone():
+    program = (
+        "import sys, torch_bridge; assert not {'torch._dynamo', 'jax.experimental.pallas'} & set(sys.modules)"
+    )
+    subprocess.run([sys.executable, "-c", program], check=True)

@@ -1,4 +1,4 @@
-"""What a call through torch_bridge costs: on the host, in its first call, and on the device beside JAX's.
+"""What a call through torch_bridge costs: on the host beside SDPA's, and on the device beside JAX's.
 
 Run it as `python -m benchmarks.pytorch [row ...]`.
 """
@@ -13,6 +13,7 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch.nn.attention.flex_attention import create_block_mask
 from torch.nn.functional import scaled_dot_product_attention
 
 import torch_bridge
@@ -47,37 +48,46 @@ def host_seconds(call: Callable[[], object], calls: int = 100, rounds: int = 9) 
 
 
 def report_host() -> None:
-    q, k, v = torch.randn(3, 2, 1024, 8, 128, dtype=torch.bfloat16, device="cuda")
-    leaves = [x.clone().requires_grad_() for x in (q, k, v)]
-    packed = [x.flatten(0, 1) for x in (q, k, v)]
-    offsets = torch.tensor([0, 900, 2048]).to("cuda", torch.int32)
-    token, lengths, new_lengths = q[:, :1].clone(), offsets.diff().clamp(max=1000), itertools.count(1)
-    attend = partial(torch_bridge.flash_attn, causal=True)
+    """Both sides take tensors in their own layout, and make a new length by slicing."""
+    q, k, v = ours = torch.randn(3, 2, 1024, 8, 128, dtype=torch.bfloat16, device="cuda").unbind()
+    theirs = [x.transpose(1, 2) for x in ours]
+    packed, offsets = [x.flatten(0, 1) for x in ours], torch.tensor([0, 900, 2048]).to("cuda", torch.int32)
+    token, lengths = q[:, :1].clone(), offsets.diff().clamp(max=1000)
+    block_mask = create_block_mask(lambda b, h, i, j: i >= j, None, None, 1024, 1024, device="cuda")
 
-    def sdpa(*tensors: torch.Tensor) -> torch.Tensor:
-        return scaled_dot_product_attention(*(x.transpose(1, 2) for x in tensors), is_causal=True).transpose(
-            1, 2
-        )
+    def cases(attend: Callable[..., Any], tensors: Any, axis: int) -> dict[str, Callable[[], object]]:
+        leaves, new_lengths = [x.clone().requires_grad_() for x in tensors], itertools.count(1)
 
-    def at_a_new_length() -> object:
-        return attend(*(x[:, :n] for n in [next(new_lengths)] for x in (q, k, v)))
+        def both_passes() -> object:
+            return torch.autograd.grad(attend(*leaves), leaves, tensors[0])
 
-    cases = {
-        "forward": lambda: attend(q, k, v),
-        "forward, recording for autograd": lambda: attend(*leaves),
-        "forward and backward": lambda: torch.autograd.grad(attend(*leaves), leaves, q),
-        "forward, at a length not seen before": at_a_new_length,
+        return {
+            "forward": lambda: attend(*tensors),
+            "forward, recording for autograd": lambda: attend(*leaves),
+            "forward and backward": both_passes,
+            "the same, without autograd's thread": torch.autograd.set_multithreading_enabled(False)(
+                both_passes
+            ),
+            "forward, at a length not seen before": lambda: attend(
+                *[x.narrow(axis, 0, n) for n in [next(new_lengths)] for x in tensors]
+            ),
+        }
+
+    by_sdpa = cases(partial(scaled_dot_product_attention, is_causal=True), theirs, 2)
+    by_bridge = cases(partial(torch_bridge.flash_attn, causal=True), ours, 1) | {
         "packed forward": lambda: torch_bridge.varlen_attention(*packed, offsets, causal=True),
         "paged decode": lambda: torch_bridge.paged_attention(token, k, v, None, lengths),
         "append": lambda: torch_bridge.append_kv(token, token, k, v, None, lengths),
         "flash_attn_func": lambda: torch_bridge.flash_attn_func(q, k, v, causal=True),
-        "PyTorch's own SDPA, forward": lambda: sdpa(q, k, v),
-        "PyTorch's own SDPA, forward and backward": lambda: torch.autograd.grad(sdpa(*leaves), leaves, q),
+        "flex_attention with a BlockMask": lambda: torch_bridge.flex_attention(
+            *theirs, block_mask=block_mask
+        ),
     }
-    print("| Call | Host time, µs | First call, s |\n|---|--:|--:|")
-    for name, call in cases.items():
-        first = host_seconds(call, 1, 1)
-        print(f"| {name} | {host_seconds(call) * 1e6:.0f} | {first:.1f} |", flush=True)
+    print("| Call | jaxflash, µs | SDPA, µs | Ratio |\n|---|--:|--:|--:|")
+    for name, call in by_bridge.items():
+        time_taken, peer = host_seconds(call), host_seconds(by_sdpa[name]) if name in by_sdpa else None
+        beside = f"{peer * 1e6:.0f} | {time_taken / peer:.2f}" if peer else "|"
+        print(f"| {name} | {time_taken * 1e6:.0f} | {beside} |", flush=True)
 
 
 def report_device(names: list[str]) -> None:
@@ -99,6 +109,7 @@ def report_device(names: list[str]) -> None:
 
 if __name__ == "__main__":
     timing.configure_xla()
+    os.environ["JAXFLASH_COMPILE_AHEAD"] = "0"  # No general kernel may stand in while it is timed.
     if not torch.cuda.is_available():
         sys.exit("Timing needs an NVIDIA GPU.")
     report_host()

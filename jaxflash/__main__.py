@@ -1,4 +1,4 @@
-"""`python -m jaxflash`: the versions, the device, the kernels that typical calls get, and a self-check."""
+"""`python -m jaxflash`: the versions, the device, the cache, the kernels of typical calls, a self-check."""
 
 import functools
 import importlib.metadata
@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxflash
+from jaxflash._aot import disk_cache
 from jaxflash._api.backend_for import choice_for
 from jaxflash._kernels.devices import current_target
 
@@ -26,6 +27,13 @@ def versions() -> Iterator[str]:
             yield f"{package} {importlib.metadata.version(package)}"
         except importlib.metadata.PackageNotFoundError:
             continue
+
+
+def kernel_cache() -> str:
+    if (folder := disk_cache.folder()) is None:
+        return "off"
+    sizes = [status.st_size for status in disk_cache.entries(folder).values()]
+    return f"{folder} (entries: {len(sizes)}, {sum(sizes) >> 20} of {disk_cache.MOST_BYTES >> 20} MiB)"
 
 
 def typical_calls() -> dict[str, tuple[tuple[Any, ...], dict[str, Any]]]:
@@ -114,7 +122,8 @@ def main() -> int:
     print(f"Versions: {', '.join(versions())}")
     capability = current_target().capability
     details = f", compute capability {capability}" if capability else ""
-    print(f"Device: {jax.devices()[0].device_kind}{details} ({jax.device_count()} in all)\n\nKernels")
+    print(f"Device: {jax.devices()[0].device_kind}{details} ({jax.device_count()} in all)")
+    print(f"Kernel cache of torch_bridge: {kernel_cache()}\n\nKernels")
     for name, call in typical_calls().items():
         print(f"  {name:38}{kernels_for(*call)}", flush=True)
     passed = self_check()

@@ -20,9 +20,18 @@ def test_it_reports_and_passes(capsys):
     printed = capsys.readouterr().out
     assert f"jax {jax.__version__}" in printed and f"Device: {jax.devices()[0].device_kind}" in printed
     assert f"on the {'hopper' if current_target().is_hopper else 'portable'} kernels" in printed
+    assert command.kernel_cache().split(" (")[0] in printed
     assert all(name in printed for name in command.typical_calls())
     assert f", by {'direct launch' if current_target().is_hopper else 'DLPack'}\n" in printed
     assert printed.count(" ok\n") == 8 and printed.endswith("The self-check passed.\n")
+
+
+def test_it_shows_the_kernel_cache(monkeypatch, tmp_path):
+    (tmp_path / f"{'0' * 64}.kernel").write_bytes(bytes(3 << 20))
+    monkeypatch.setenv("JAXFLASH_CACHE_DIR", str(tmp_path))
+    assert command.kernel_cache() == f"{tmp_path} (entries: 1, 3 of 512 MiB)"
+    monkeypatch.setenv("JAXFLASH_CACHE_DIR", "")
+    assert command.kernel_cache() == "off"
 
 
 def test_it_fails_on_a_wrong_result_from_pytorch(monkeypatch, capsys):

@@ -1,7 +1,6 @@
-"""Direct launch on a Hopper GPU: one compilation for all sizes, no copies, graphs and threads."""
+"""Direct launch on a Hopper GPU: one wait for all sizes, no copies, graphs and threads."""
 
 import collections
-import ctypes
 import functools
 import os
 import random
@@ -18,8 +17,10 @@ import torch
 
 import jaxflash
 import torch_bridge
+from jaxflash._aot import workers
 from tests.bridge.test_memory import LAYOUTS
 from tests.support.accuracy import assert_within_rule
+from tests.support.direct_interpreter import forget_plans
 from tests.support.tensors import (
     HEADS,
     KV_HEADS,
@@ -31,8 +32,8 @@ from tests.support.tensors import (
 )
 from torch_bridge import append_kv, flash_attn, paged_attention, plan_paged, varlen_attention
 from torch_bridge._adapters import no_autograd
-from torch_bridge._runtime import admission, checked_calls, driver
-from torch_bridge._runtime.direct import kernel_cache, launch_plan, loading
+from torch_bridge._runtime import admission, driver
+from torch_bridge._runtime.direct import kernel_cache, steps
 
 pytestmark = pytest.mark.hopper
 
@@ -76,15 +77,26 @@ def random_inputs(q_rows, kv_rows, dim=64):
 
 
 @pytest.fixture
-def compilations(monkeypatch):
+def waits(monkeypatch, caplog, tmp_path):
+    """As in a new process with a cold cache. Tells whether a call has waited since it last told."""
     monkeypatch.delenv("JAXFLASH_COMPILE_AHEAD")
-    monkeypatch.setattr(kernel_cache, "_compiled", {})
-    monkeypatch.setattr(checked_calls, "remembered", {})
-    launch_plan._plan_for.cache_clear()
+    monkeypatch.setenv("JAXFLASH_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(workers, "_MOST_WORKERS", 3)  # Other tests need cores too.
+    forget_plans(monkeypatch)
     torch.manual_seed(0)
-    codes, load = [], loading.load
-    monkeypatch.setattr(loading, "load", lambda name, code: codes.append(code) or load(name, code))
-    return codes
+
+    def has_waited():
+        found = any("torch_bridge waits for" in message for message in caplog.messages)
+        caplog.clear()
+        return found
+
+    return has_waited
+
+
+def finish_the_background():
+    for job in [*kernel_cache._jobs.values()]:
+        if job.urgency is not None:
+            job.wait()
 
 
 def log_uniform(draw, most):
@@ -92,20 +104,21 @@ def log_uniform(draw, most):
 
 
 @pytest.mark.parametrize("dim", [64, 128])
-def test_200_dense_shapes_compile_nothing_after_the_first(compilations, dim):
+def test_200_dense_shapes_wait_only_at_first(waits, dim):
     draw = random.Random(dim)
     for call in range(200):
         keys = draw.randint(1, 7000) if call % 2 else log_uniform(draw, 7000)
         queries, batch = draw.choice([keys, log_uniform(draw, keys)]), log_uniform(draw, 8000 // keys + 1)
         tensors = random_inputs((batch, queries), (batch, keys), dim)
         results = differentiate(flash_attn, *tensors, causal=True)
-        assert bool(compilations) == (call == 0), (batch, queries, keys)
-        compilations.clear()
+        assert waits() == (call == 0), (batch, queries, keys)
         if call % 5 == 0:
             assert_causal(results, *tensors)
+        if call == 100:  # From the general kernels to each shape's own.
+            finish_the_background()
 
 
-def test_hard_case_20_new_offsets_compile_nothing_and_wait_for_nothing(compilations):
+def test_hard_case_20_new_offsets_wait_for_neither_compiler_nor_device(waits):
     draw = random.Random(0)
     for call in range(200):
         lengths = [log_uniform(draw, 3000) for _ in range(log_uniform(draw, 40))]
@@ -116,15 +129,14 @@ def test_hard_case_20_new_offsets_compile_nothing_and_wait_for_nothing(compilati
             results = differentiate(varlen_attention, *tensors, cu_seqlens_q=offsets, causal=True)
         finally:
             torch.cuda.set_sync_debug_mode("default")
-        assert bool(compilations) == (call == 0), lengths
-        compilations.clear()
+        assert waits() == (call == 0), lengths
         if call % 10 == 0:
             last = slice(-lengths[-1], None)
             assert_causal({name: x[last] for name, x in results.items()}, *(x[last] for x in tensors))
 
 
 @pytest.mark.parametrize("page_size", [16, None])
-def test_new_caches_compile_nothing(compilations, page_size):
+def test_new_caches_wait_for_nothing(waits, page_size):
     draw = random.Random(1)
     for call in range(200):
         keys, batch = log_uniform(draw, 9000), log_uniform(draw, 70)
@@ -135,8 +147,8 @@ def test_new_caches_compile_nothing(compilations, page_size):
         cache = q.new_full((2, batch * width, size, *k.shape[2:]), torch.nan)
         append_kv(k, v, cache, None, table, lengths)
         out = paged_attention(q, cache, None, table, lengths, causal=True)
-        assert bool(compilations) == (call == 0), (batch, queries, keys)
-        compilations.clear()
+        assert waits() == (call == 0), (batch, queries, keys)
+        finish_the_background()  # A paged call has no general kernels.
         if call % 5 == 0:
             assert_causal({"out": out[-1]}, *(x[-1] for x in (q, k, v, d_out)))
 
@@ -177,7 +189,7 @@ TABLES = {
 
 
 @pytest.mark.parametrize("tables", TABLES)
-def test_tables_of_new_sizes_compile_nothing(compilations, tables):
+def test_tables_of_new_sizes_wait_for_nothing(waits, tables):
     for call, (batch, queries, keys) in enumerate(
         [(2, 577, 577), (3, 2, 31), (5, 256, 1024), (1, 1001, 9000)]
     ):
@@ -186,9 +198,38 @@ def test_tables_of_new_sizes_compile_nothing(compilations, tables):
             TABLES[tables](batch, queries, keys),
         )
         results = differentiate(flash_attn, *tensors, causal=True, **options)
-        assert bool(compilations) == (call == 0), (batch, queries, keys)
-        compilations.clear()
+        assert waits() == (call == 0), (batch, queries, keys)
         assert_causal(results, *tensors, **options)
+
+
+def test_padding_and_new_numbers_wait_for_nothing(waits):
+    tensors, key = inputs((2, 300)), torch_bridge.draw_dropout_key("cuda")
+    for call, (lengths, left, scale, rate) in enumerate([(None, 100, 0.125, 0.1), ([300, 7], 3, 0.4, 0.5)]):
+        options = {"window": (left, 0), "scale": scale, "dropout_rate": rate, "dropout_key": key}
+        options |= {"kv_lengths": integers(lengths)} if lengths else {}
+        results = differentiate(flash_attn, *tensors, **options)
+        assert waits() == (call == 0)
+        assert_tensors_accurate(results, *tensors, **options)
+
+
+def test_a_capture_on_a_cold_cache_waits_for_the_calls_own_kernels(waits):
+    tensors = inputs((2, 2000))
+    graph, results = captured(lambda: differentiate(flash_attn, *tensors, causal=True))
+    graph.replay()
+    assert_causal(results, *tensors)
+    assert_same(results, differentiate(flash_attn, *tensors, causal=True))
+
+
+@pytest.mark.parametrize(("of_bias", "of_mask"), [((2, 1), (3,)), ((2, 3), (2, 1)), ((1, 1), (2, 3))])
+def test_tables_with_several_batch_axes_can_be_captured(of_bias, of_mask):
+    tensors, options = (
+        inputs((2, 3, 150)),
+        bias(*of_bias, HEADS, 150, 150) | {"mask": blocky(*of_mask, 1, 150, 150)},
+    )
+    options["segment_ids"] = documents(3, 150, 150)
+    graph, results = captured(lambda: differentiate(flash_attn, *tensors, causal=True, **options))
+    graph.replay()
+    assert_causal(results, *tensors, **options)
 
 
 def kernels_run_by(call):
@@ -378,12 +419,9 @@ def test_the_tensors_device_is_honoured():
 
 
 def test_the_carve_out_of_multiprocessors_shrinks_the_grids(monkeypatch):
-    tensors, grids, bind = inputs((16, 1024)), [], kernel_cache.bind
-    monkeypatch.setattr(
-        kernel_cache,
-        "bind",
-        lambda x: grids.append((x.warpgroups, x.grid)) or bind(x),
-    )
+    tensors, grids, bind = inputs((16, 1024)), [], steps.bind
+    forget_plans(monkeypatch)
+    monkeypatch.setattr(steps, "bind", lambda x: grids.append((x.warpgroups, x.grid)) or bind(x))
     torch._C._set_sm_carveout_experimental(32)
     try:
         results = differentiate(flash_attn, *tensors, causal=True)
@@ -394,16 +432,17 @@ def test_the_carve_out_of_multiprocessors_shrinks_the_grids(monkeypatch):
     assert_causal(results, *tensors)
 
 
-def test_a_failed_trial_falls_back_to_dlpack_until_one_succeeds(monkeypatch, compilations):
+def test_a_failed_trial_falls_back_to_dlpack_until_one_succeeds(monkeypatch):
+    forget_plans(monkeypatch)
     monkeypatch.setattr(admission, "_decided", {})
     monkeypatch.setattr(admission, "_asked", collections.Counter())
     tensors = inputs()
     with monkeypatch.context() as broken, pytest.warns(jaxflash.FallbackWarning, match="a trial") as seen:
-        broken.setattr(loading, "load", None)
+        broken.setattr(kernel_cache, "Function", None)
         results = [differentiate(flash_attn, *tensors, causal=True) for _ in range(2)]
-    assert sum(x.category is jaxflash.FallbackWarning for x in seen) == 1 and not compilations
+    assert sum(x.category is jaxflash.FallbackWarning for x in seen) == 1 and not kernel_cache._functions
     results += [differentiate(flash_attn, *tensors, causal=True) for _ in range(8)]
-    assert len(compilations) > 1
+    assert len(kernel_cache._functions) > 1
     for x in (results[0], results[-1]):
         assert_causal(x, *tensors)
 
@@ -429,8 +468,7 @@ os._exit(0)
 
 
 def current_context():
-    driver.call("cuCtxGetCurrent", ctypes.byref(context := ctypes.c_void_p()))
-    return context.value
+    return int(driver.call("cuCtxGetCurrent"))
 
 
 @pytest.mark.usefixtures("transport")

@@ -28,8 +28,8 @@ def test_the_general_kernels_with_numbers_that_are_arguments(monkeypatch):
 
 
 def test_a_bias_and_a_mask_that_each_lack_one_of_two_batch_axes():
-    mask = normal(3, 1, 20, 20) > -0.5
+    mask = normal(3, 1, 16, 16) > -0.5
     mask[1] = False
     assert_accurate_when_interpreted(
-        *inputs((2, 3, 20)), bias=normal(2, 1, HEADS, 20, 20), mask=mask, learn=("bias",)
+        *inputs((2, 3, 16)), bias=normal(2, 1, HEADS, 16, 16), mask=mask, learn=("bias",)
     )

@@ -11,10 +11,10 @@ import torch
 from jaxflash._api.append_kv import append_call
 from jaxflash._api.paged import paged_call
 from jaxflash._core.spec import DESCALES
-from tests.support.direct_offline import PROCESSORS, compile_for_h100, kernels_of, step
+from tests.support.direct_offline import PROCESSORS, compile_for_h100, general, kernels_of, step
 from torch_bridge._runtime.arguments import FP8
 from torch_bridge._runtime.checked_calls import check_attention, check_call
-from torch_bridge._runtime.direct import broadcast_operands, calls, host_code, layouts, steps
+from torch_bridge._runtime.direct import calls, host_code, layouts, steps
 
 
 def empty(*shape, dtype=torch.bfloat16):
@@ -35,8 +35,8 @@ def training(q_rows, kv_rows, dim=128, group=4, learned=(), kv_heads=2, **option
     call, tensors = check_attention({"q": q, "k": k, "v": k, "causal": True, **options})
     spec, *_, extras = call.call(tensors)
     spec = dataclasses.replace(spec, learned=frozenset(learned))
-    given = q, k, k, *broadcast_operands.arranged(spec, extras)
-    saved = q, empty(*q.shape[:-1], dtype=torch.float32), q, None
+    given = *map(calls._plain, (q, k, k)), *calls._arranged(spec, q, extras)
+    saved = given[0], empty(*given[0].shape[:-1], dtype=torch.float32), given[0], None
     saved += (saved[1] if spec.gives_lse_error(extras) else None,)
     return [step(host_code.Forward, spec, *given), step(host_code.Backward, spec, *given, *saved)]
 
@@ -97,6 +97,18 @@ CALLS = {
         bias=empty(2, q + 1, k + 1),
         mask=empty(b, 1, q + 1, k + 1, dtype=torch.bool),
     ),
+    "two batch axes": lambda b, q, k: training(
+        (2, b + 1, q + 1),
+        (2, b + 1, k + 1),
+        64,
+        1,
+        ["bias"],
+        bias=empty(2, 1, 2, q + 1, k + 1),
+        mask=empty(b + 1, 1, q + 1, k + 1, dtype=torch.bool),
+    ),
+    "numbers": lambda b, q, k: training(
+        (b, q), (b, k), window=(k, 0), scale=1 / k, dropout_rate=1 / (q + 1), dropout_key=integers(2)
+    ),
     "paged": lambda b, q, k: serving(b, q, k, page_size=16),
     "contiguous cache": serving,
     **{f"fp8, {x}": functools.partial(in_fp8, layout=x) for x in ("dense", "packed", "cache")},
@@ -115,11 +127,17 @@ def test_the_first_call_compiles_the_kernels_of_all_sizes(call):
         assert {x for each in CALLS[call](*sizes) for x in kernels_of(each)} <= ahead, sizes
 
 
+@pytest.mark.parametrize("call", [x for x in CALLS if "paged" not in x and "cache" not in x])
+def test_the_general_kernels_are_the_same_for_all_sizes(call):
+    sizes = (1, 1, 1), (1, 1, 9000), (2, 300, 300), (300, 70, 70), (1, 100_000, 100_000)
+    assert len({tuple(x for each in CALLS[call](*n) for x in kernels_of(general(each))) for n in sizes}) == 1
+
+
 @pytest.mark.skipif(jax.default_backend() != "cpu", reason="a GPU runs these kernels instead")
 @pytest.mark.parametrize(
     ("call", "sizes"),
     [
-        ("packed", (16, 4096, 4096)),
+        pytest.param("packed", (16, 4096, 4096), marks=pytest.mark.slow),
         pytest.param("contiguous cache", (4, 1, 4096), marks=pytest.mark.slow),
         pytest.param("dense", (2, 512, 512), marks=pytest.mark.slow),
         pytest.param("segments", (2, 500, 500), marks=pytest.mark.slow),

@@ -30,6 +30,7 @@ _TUNED: list[Any] = [*tuning.FORWARD, *tuning.FP8_FORWARD, *tuning.FUSED_BACKWAR
 _THRESHOLDS = {row.keys * n for row in _TUNED for n in (1, 2)}
 # The lengths at which tiles change, with and without `causal`, and others close enough to meet every split.
 _LENGTHS = sorted({*_THRESHOLDS, *(round(128 * 1.3**n) for n in range(22))} - {0})
+_WINDOW = "window_left", "window_right"
 _ALONG = {"q_segment_ids": 2, "kv_segment_ids": 3}
 
 
@@ -82,7 +83,7 @@ def _halves(k: Layout, v: Layout | None) -> tuple[Any, Any]:
 def _with_sizes(spec: Spec, **paging: Any) -> Spec:
     """Makes arguments of the numbers that a program is apt to change, so that new ones compile nothing."""
     changes: dict[str, Any] = {"sm_margin": Size(spec.sm_margin)}
-    for name in ("window_left", "window_right"):
+    for name in _WINDOW:
         if (bound := getattr(spec, name)) is not None:
             changes[name] = Size(min(bound, FAR))
     if spec.scale is not None and spec.scale > LEAST_FACTOR:
@@ -127,7 +128,9 @@ class Forward(Step):
             if (x := getattr(extras, name))
         }
         extras = _extras(extras, batch, sequences, q.shape[-2], k.shape[-2])._replace(**tables)
-        return _with_sizes(self.static), *tensors, extras
+        # A window caps the keys that count for the choice of tiles, and a later call may have a wider one.
+        wide: Any = {name: FAR for name in _WINDOW if sizes and getattr(self.static, name) is not None}
+        return _with_sizes(dataclasses.replace(self.static, **wide)), *tensors, extras
 
     def other_sizes(self) -> Iterator[tuple[int, ...]]:
         return ((1, queries, keys) for keys in _LENGTHS for queries in (1, 65, keys))

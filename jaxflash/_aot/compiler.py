@@ -1,25 +1,20 @@
 """From a `Kernel` to its `Binary`, in a process of `workers`.
 
-XLA compiles the kernel's module for an H100 that is not there. It gives no access to the result, so Mosaic is
-asked to print the PTX and the host function, and ptxas assembles the former once more.
+XLA compiles the kernel's module for an H100 that is not there, while Mosaic prints the host function.
 """
 
 import contextlib
 import ctypes
 import functools
 import os
-import re
-import subprocess
-import tempfile
 from collections.abc import Iterator
-from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 import jax
 import jax.numpy as jnp
 from jax.experimental import topologies
 
-from jaxflash._aot import host_function, keys
+from jaxflash._aot import executable, host_function
 from jaxflash._aot.binary import Binary
 from jaxflash._aot.kernel import Kernel
 
@@ -38,25 +33,26 @@ DEVICE = """
 
 
 def build(kernel: Kernel) -> Binary:
-    os.environ.update(MOSAIC_GPU_DUMP_PTX="1", MOSAIC_GPU_DUMP_HOST_LLVM="1")
+    os.environ["MOSAIC_GPU_DUMP_HOST_LLVM"] = "1"
     module = kernel.lower()
     with _captured_output() as output:
-        through_xla(module)
+        compiled = through_xla(module)
         ctypes.CDLL(None).fflush(None)
         output.seek(0)
-        printed = output.read()
-    (ptx,) = re.findall(r"^\.version .*?(?=^; ModuleID)", printed, re.M | re.S)
-    return host_function.read(printed, _assembled(ptx))
+        return host_function.read(
+            output.read(), executable.cubin_in(compiled.runtime_executable().serialize())
+        )
 
 
-def through_xla(module: bytes) -> None:
+def through_xla(module: bytes) -> Any:
     """Has XLA compile a module that it could not run. A new hash keeps it from recalling an earlier one."""
     flags = dict.fromkeys(
         ("use_custom_barrier", "skip_device_barrier", "uses_xla_collective_metadata"), False
     )
     call = jax.ffi.ffi_call("mosaic_gpu_v2", jax.ShapeDtypeStruct((1,), jnp.int32))
     program = functools.partial(call, module=module, kernel_hash=os.urandom(32), **flags)
-    jax.jit(program, out_shardings=jax.sharding.SingleDeviceSharding(absent_device(DEVICE))).lower().compile()
+    there = jax.NamedSharding(jax.sharding.Mesh([absent_device(DEVICE)], "gpu"), jax.P())
+    return jax.jit(program, out_shardings=there).lower().compile()
 
 
 @functools.cache
@@ -74,11 +70,3 @@ def _captured_output() -> Iterator[IO[str]]:
             yield file
         finally:
             os.dup2(before.fileno(), 1)
-
-
-def _assembled(ptx: str) -> bytes:
-    with tempfile.TemporaryDirectory() as folder:
-        source, cubin = Path(folder, "kernel.ptx"), Path(folder, "kernel.cubin")
-        source.write_text(ptx)
-        subprocess.run([keys.ptxas(), f"-arch={keys.ARCHITECTURE}", source, "-o", cubin], check=True)
-        return cubin.read_bytes()

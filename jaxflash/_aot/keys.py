@@ -5,9 +5,7 @@ The lowered module would not do, since lowering takes seconds, and gives other b
 
 import functools
 import hashlib
-import os
-import shutil
-import subprocess
+import importlib.metadata
 import types
 from pathlib import Path
 
@@ -16,7 +14,8 @@ import jaxlib
 
 from jaxflash._base import private_jax
 
-ARCHITECTURE = "sm_90a"
+_ARCHITECTURE = "sm_90a"
+_ASSEMBLERS = "nvidia-nvjitlink", "nvidia-nvjitlink-cu12", "nvidia-cuda-nvcc", "nvidia-cuda-nvcc-cu12"
 _PACKAGE = Path(__file__).parents[1]
 
 
@@ -27,25 +26,15 @@ def key_of(kernel: object) -> str:
 @functools.cache
 def installation() -> bytes:
     """A hash of all that machine code depends on, but for the kernel's own record."""
-    assembler = subprocess.run([ptxas(), "--version"], capture_output=True, check=True).stdout
-    versions = (
-        ARCHITECTURE,
+    versions: tuple[str, ...] = (
+        _ARCHITECTURE,
         jax.__version__,
         jaxlib.__version__,
         private_jax.cuda_plugin().__name__,
-        assembler,
     )
+    versions += tuple(x.version for name in _ASSEMBLERS for x in importlib.metadata.distributions(name=name))
     sources = sorted((str(x.relative_to(_PACKAGE)), x.read_bytes()) for x in _PACKAGE.rglob("*.py"))
     return _fingerprint((versions, sources), {})
-
-
-def ptxas() -> str:
-    """The one that Mosaic uses."""
-    if found := shutil.which(
-        "ptxas", path=os.pathsep.join([f"{private_jax.cuda_root()}/bin", *os.get_exec_path()])
-    ):
-        return found
-    raise FileNotFoundError("ptxas was not found. JAX's cuda12 and cuda13 extras install it.")
 
 
 def _fingerprint(x: object, seen: dict[int, tuple[object, bytes]]) -> bytes:

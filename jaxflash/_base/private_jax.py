@@ -38,8 +38,3 @@ def cuda_plugin() -> Any:
         with contextlib.suppress(ModuleNotFoundError):
             return importlib.import_module(f"jax_plugins.xla_cuda{cuda}")
     return None
-
-
-def cuda_root() -> str:
-    """Where Mosaic looks for CUDA's tools."""
-    return find("lib", "cuda_path") or "/usr/local/cuda"

@@ -164,7 +164,8 @@ def assert_launched_as_by_mosaic(gpu, bound):
     def received(launch):
         (ctypes.c_int * 256).in_dll(driver.library(), "parameter_bytes")[: len(sizes) + 1] = [*sizes, 0]
         assert not launch()
-        return launches(), bytes((ctypes.c_char * sum(sizes)).in_dll(driver.library(), "parameters"))
+        image = bytes((ctypes.c_char * (1 << 20)).in_dll(driver.library(), "last_image"))
+        return launches(), image, bytes((ctypes.c_char * sum(sizes)).in_dll(driver.library(), "parameters"))
 
     ready = loading.Function(gpu, binary).ready(int(bound.ctas), words)
     ours = received(lambda: driver.call("cuLaunchKernel", *ready.head, STREAM, ready.pointers, 0))

@@ -16,6 +16,7 @@ int launch_count, descriptor_count, modules_loaded;
 int refusal;                    // The CUresult of the next launch.
 int parameter_bytes[256];       // A test sets these, up to a 0, to have the next launch's parameters copied
 char parameters[4096];          // to here.
+char last_image[1 << 20];       // The latest cubin, up to its table of sections.
 static __thread void *context;
 static __thread int capture_mode;
 
@@ -50,6 +51,8 @@ int cuCtxGetDevice(int *device) { *device = 0; return context ? 0 : 201; }
 int cuModuleLoadData(void **module, void *image) {
   __atomic_add_fetch(&modules_loaded, 1, __ATOMIC_RELAXED);
   *module = (void *)0xa0;
+  uint64_t sections = *(uint64_t *)(image + 40);
+  memcpy(last_image, image, sections < sizeof last_image ? sections : sizeof last_image);
   return memcmp(image, "\177ELF", 4) ? 200 : context ? 0 : 201;
 }
 

@@ -54,7 +54,7 @@ def by_direct_launch(configuration):
                 new = case.q.new_ones((*case.q.shape[:-2], *case.k.shape[-2:]), dtype=torch.float32)
                 new = new.to(torch.bfloat16 if case.q.itemsize == 1 else case.q.dtype)
                 places = {name: x for name, x in case.options.items() if name in INDICES}
-                torch_bridge.append_kv(new, new, case.k, case.v, **places)
+                torch_bridge.append_kv(new, new, case.k, case.v, k_descale=1.0, v_descale=1.0, **places)
             case.options = {
                 name: x.new_tensor(wild(x.tolist(), draw)) if name in INDICES else x
                 for name, x in ragged.items()

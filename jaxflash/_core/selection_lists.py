@@ -2,6 +2,7 @@
 
 Both are made in plain JAX, for every kernel set. `selected` goes from a query to its blocks, and
 `Choosers` from a block to its queries. Offsets must be `tidy`, so that every row has one owner.
+For direct launch, `torch_bridge` makes the same lists in a module of this name.
 
     selected   query 0: 0    query 1: 0 1    query 2: 1
     Choosers   queries = 0 1 | 1 2    starts = 0 2 4

@@ -1,6 +1,6 @@
-"""`jaxflash.selection_attention` on tensors. It always goes through DLPack.
+"""`jaxflash.selection_attention` on tensors.
 
-Between the check and the JAX programs, `Extras.selected` holds `(block_indices, block_counts)`, and
+Between the check and either transport, `Extras.selected` holds `(block_indices, block_counts)`, and
 `Extras.cu_seqlens_q` the offsets.
 """
 
@@ -149,5 +149,11 @@ class _Operators(custom_ops.Operators):
         return None, [True, True, True, *request]
 
 
-SELECTION = Op(functools.partial(check_call, _check, device_of_qkv), _forward, _backward, _padded_axes)
+SELECTION = Op(
+    functools.partial(check_call, _check, device_of_qkv),
+    _forward,
+    _backward,
+    _padded_axes,
+    direct="torch_bridge._runtime.direct.selection",
+)
 _operator = _Operators("selection_attention", SELECTION).forward

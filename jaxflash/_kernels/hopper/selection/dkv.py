@@ -19,7 +19,7 @@ from jaxflash._base.indices import Index, Typed, ceil_divide, divide
 from jaxflash._core import softmax
 from jaxflash._core.block_range import BlockRange, SubRange
 from jaxflash._core.scores import Scorer, Scores
-from jaxflash._core.selection_lists import Choosers, choosers
+from jaxflash._core.selection_lists import Choosers
 from jaxflash._core.seqlens import broadcast_index, entry
 from jaxflash._core.spec import Extras, Spec
 from jaxflash._kernels.hopper import ptx, tuning
@@ -33,7 +33,14 @@ _SEEN = ORIGIN  # No query has an origin here. In its place stands how many of t
 
 
 def run_dkv(
-    spec: Spec, q: jax.Array, k: jax.Array, v: jax.Array, extras: Extras, d_out: jax.Array, terms: jax.Array
+    spec: Spec,
+    q: jax.Array,
+    k: jax.Array,
+    v: jax.Array,
+    extras: Extras,
+    d_out: jax.Array,
+    terms: jax.Array,
+    choosers: Choosers,
 ) -> tuple[jax.Array, ...]:
     assert spec.block_size is not None
     (batch, q_rows, heads, _), (_, kv_rows, kv_heads, _) = q.shape, k.shape
@@ -45,7 +52,7 @@ def run_dkv(
         block_rows=sizes.queries,
         head_groups=kv_heads,
         groups_per_kv=kv_heads,  # Every head's first blocks start first: most queries choose those.
-        choosers=choosers(spec, extras, kv_rows),
+        choosers=choosers,
         group=heads // kv_heads,
     )
     reads = {"q_gmem": q, "k_gmem": k, "v_gmem": v, "d_out_gmem": d_out, "terms_gmem": terms}

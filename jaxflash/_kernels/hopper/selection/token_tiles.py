@@ -7,6 +7,7 @@ lets a block go by unless one of its own tokens did, and then hides it from the 
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable, Mapping
 from typing import Any, ClassVar, NamedTuple
 
@@ -53,6 +54,12 @@ class _FlatRows(RowTile):
         return ref, self.token, self.count
 
 
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class _TokenScheduler(TileScheduler):
+    choices: int  # How long each token's list of blocks is.
+
+
 def _shape_of_rows(group: int) -> tuple[int, int]:
     """How many tokens a consumer has, and how many heads of each. A token takes a lane of the producer."""
     members = pl.cdiv(group, pl.cdiv(group, 64))
@@ -64,7 +71,8 @@ class TokenKernel(QStationary):
     """A head group is a whole GQA group, or a part of one that has more than 64 heads."""
 
     held: ClassVar[tuple[str, ...]] = ("queries",)  # The pipelines that consumers fill for themselves.
-    selected_gmem: ptx.Ref
+    scheduler: _TokenScheduler
+    selected_gmem: ptx.Ref  # `[batch, q_rows * kv_heads * choices]`
     notes: Pipeline
 
     @classmethod
@@ -92,15 +100,16 @@ class TokenKernel(QStationary):
         sizes = dataclasses.replace(sizes, keys=min(sizes.keys, spec.block_size))
         tokens, members = _shape_of_rows(heads // kv_heads)
         parts = pl.cdiv(heads // kv_heads, members)
-        scheduler = TileScheduler(
+        scheduler = _TokenScheduler(
             *(spec, extras._replace(selected=None), batch, q_rows, kv_rows),
             side="q",
             tile_rows=tokens * sizes.consumers,
             block_rows=sizes.keys,
             head_groups=kv_heads * parts,
             groups_per_kv=parts,
+            choices=extras.selected.shape[-1],
         )
-        selected = extras.selected.reshape(len(extras.selected), -1)
+        selected = extras.selected.reshape(extras.selected.shape[0], math.prod(extras.selected.shape[1:]))
         reads = {"q_gmem": q, "k_gmem": k, "v_gmem": v, "selected_gmem": selected, **reads}
         return cls.launch(scheduler.planned(), sizes, reads, writes, updates)
 
@@ -116,8 +125,11 @@ class TokenKernel(QStationary):
         A lane follows one token of each consumer. A tile without blocks still takes a step, to end it.
         """
         kv_heads, keys, lane = self.k_gmem.shape[2], self.sizes.keys, ptx.own_lane()
-        choices = self.selected_gmem.shape[1] // (self.scheduler.q_rows * kv_heads)
-        (tokens, _), block_size = _shape_of_rows(self.group), self.spec.block_size
+        (tokens, _), block_size, choices = (
+            _shape_of_rows(self.group),
+            self.spec.block_size,
+            self.scheduler.choices,
+        )
         assert block_size is not None
         lists = self.selected_gmem.at[broadcast_index(self.selected_gmem, tile.batch)]
 

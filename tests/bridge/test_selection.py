@@ -16,6 +16,7 @@ from torch_bridge._runtime.encoding import encode
 from torch_bridge._runtime.xla import dlpack
 
 pytestmark = one_worker
+through_dlpack = pytest.mark.parametrize("transport", ["dlpack"], indirect=True)
 BACKEND = "inductor" if DEVICE == "cuda" else "aot_eager"  # On a CPU, Inductor needs a C++ compiler.
 # These share their programs: each is padded to 128 tokens in 4 sequences.
 SHARED = {"heads": (4, 2), "dims": (64, 20), "causal": True, "lse_gradient": True}
@@ -55,11 +56,12 @@ def run(problem, function=selection_attention, **changes):
     ids=["packed", "dense", "few-queries", "learned-scale"],
 )
 @pytest.mark.gpu_too
-def test_results_and_gradients(problem):
+def test_results_and_gradients(problem, transport):
     judge(problem, run(poisoned(problem)))
 
 
-def test_other_lengths_compile_nothing():
+@through_dlpack
+def test_other_lengths_compile_nothing(transport):
     run(PACKED)
     programs = dlpack._write_into._cache_size()
     for problem in (packed([0, 9, 30, 31, 120], **SHARED), dense(19, batch=(3,), **SHARED)):
@@ -67,14 +69,14 @@ def test_other_lengths_compile_nothing():
     assert dlpack._write_into._cache_size() == programs
 
 
-def test_integers_on_the_host_and_counts_that_broadcast():
+def test_integers_on_the_host_and_counts_that_broadcast(transport):
     problem = PACKED.with_options(block_counts=np.int32([1, 3]))
     indices = torch.from_numpy(problem.options["block_indices"]).long()
     indices[indices < 0] = 2**32  # As int32 that would wrap to block 0.
     judge(problem, run(problem, block_indices=indices, block_counts=[1, 3], cu_seqlens=[2, 2, 45, 90]))
 
 
-def test_integers_that_the_host_cannot_read_are_clamped_to_the_real_sizes(monkeypatch):
+def test_integers_that_the_host_cannot_read_are_clamped_to_the_real_sizes(monkeypatch, transport):
     """On a CPU too, they then go the way of those on a GPU."""
     monkeypatch.setattr(
         "torch_bridge._runtime.arguments._UNCHECKED", ("block_indices", "block_counts", "cu_seqlens")
@@ -83,7 +85,7 @@ def test_integers_that_the_host_cannot_read_are_clamped_to_the_real_sizes(monkey
     judge(PACKED.with_options(cu_seqlens=[0, 2, 45, 93], block_counts=None), results)
 
 
-def test_any_strides_and_an_output_that_is_edited():
+def test_any_strides_and_an_output_that_is_edited(transport):
     tensors, options = on_device(DENSE)
     tensors = [x.transpose(1, 2).contiguous().transpose(1, 2) for x in tensors]
     judge(DENSE, jax.tree.map(to_numpy, differentiate(selection_attention, *tensors, **options)))
@@ -94,7 +96,7 @@ def test_any_strides_and_an_output_that_is_edited():
 
 
 @pytest.mark.parametrize("compiled", [False, True])
-def test_the_maximum_and_the_sum(compiled):
+def test_the_maximum_and_the_sum(compiled, transport):
     def attend(*tensors, **options):
         return selection_attention(*tensors, **options, return_stats=True)
 
@@ -108,7 +110,7 @@ def test_the_maximum_and_the_sum(compiled):
     judge(PACKED, dict(zip(("out", "lse", "dq", "dk", "dv"), map(to_numpy, results), strict=True)))
 
 
-def test_one_graph_serves_all_lengths():
+def test_one_graph_serves_all_lengths(transport):
     torch.compiler.reset()
     function = torch.compile(selection_attention, fullgraph=True, dynamic=True, backend=BACKEND)
     for problem, stance in (
@@ -119,7 +121,7 @@ def test_one_graph_serves_all_lengths():
             jax.tree.map(np.testing.assert_array_equal, run(problem, function), run(problem))
 
 
-def test_opcheck():
+def test_opcheck(transport):
     (q, k, v, d_out, d_lse), options = on_device(DENSE)
     encoded = encode(options | {"out_dtype": None, "return_stats": False})
     operators = torch.ops.torch_bridge
@@ -184,7 +186,8 @@ def test_bad_arguments(changes, error, message):
 
 @pytest.mark.gpu
 @pytest.mark.filterwarnings("ignore:The CUDA Graph is empty")
-def test_capture_is_refused():
+@through_dlpack
+def test_capture_is_refused(transport):
     tensors, options = on_device(PACKED)
     with pytest.raises(RuntimeError, match="cannot be captured"), torch.cuda.graph(torch.cuda.CUDAGraph()):
         selection_attention(*tensors[:3], **options)

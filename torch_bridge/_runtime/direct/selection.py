@@ -6,6 +6,7 @@ forward and the first backward compile all that there are.
 
 import dataclasses
 import functools
+import os
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -87,7 +88,7 @@ def forward(
         return out, *(q.new_full(rows, -torch.inf, dtype=torch.float32) for _ in range(1 + spec.with_max))
     operands, listed = _operands(spec, q, k, v, extras)
     launch = plan_for(gpu, Forward, spec, (*operands, listed.selected))
-    if launch.kernels.functions is None and _is_training(q, k, v):
+    if not launch.kernels.are_compiled and _is_training(q, k, v):
         _request_backward(gpu, spec, operands, listed)
     out, *per_row = launch(tensors_of(*operands, listed.selected))
     if _is_plain(q, v):
@@ -150,6 +151,8 @@ def _within_reach(q: Tensor, d_out: Tensor) -> Tensor:
 
 def _request_backward(gpu: Gpu, spec: Spec, operands: Sequence[Any], listed: Extras) -> None:
     """Has the backward that is likely to follow compile beside the forward."""
+    if os.environ.get("JAXFLASH_COMPILE_AHEAD") == "0":
+        return
     (q, _, v, *_), empty = operands, functools.partial(torch.empty, device="meta")
     out = empty((*q.shape[:-1], v.shape[-1]), dtype=getattr(torch, spec.out_dtype.name))
     lse, lists = empty(q.shape[:-1], dtype=torch.float32), empty(1, dtype=torch.int32)

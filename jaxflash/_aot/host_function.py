@@ -46,7 +46,7 @@ def read(llvm_ir: str, cubin: bytes) -> Binary:
     for line in body.splitlines():
         result, _, instruction = line.strip().rpartition(" = ")
         operation, rest = instruction.split(" ", 1)
-        operands = [
+        operands: list[Any] = [
             int(x) if x.lstrip("-").isdigit() else values.get(x)
             for x in _OPERANDS.findall(_TYPES.sub("", rest))
         ]

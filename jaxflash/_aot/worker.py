@@ -27,9 +27,10 @@ def _binary(request: Request) -> Binary:
 
 def main() -> None:
     compiler.absent_device(compiler.DEVICE)
-    while sys.stdin.buffer.peek(1):
+    requests = open(0, "rb")  # noqa: SIM115
+    while requests.peek(1):
         try:
-            encoded = _binary(pickle.load(sys.stdin.buffer)).encode()
+            encoded = _binary(pickle.load(requests)).encode()
         except Exception:
             traceback.print_exc()
             encoded = b""

@@ -79,7 +79,7 @@ def launch_on_cpu_tensors(patch, gpu, stream=0):
     patch.setattr(launch_plan, "current_stream", lambda index: stream)
     patch.setattr(launch_plan, "empty_strided_cuda", empty)
     patch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
-    patch.setattr(torch.Tensor, "is_cpu", False)  # Or the checks would read integers on the host.
+    patch.setattr(torch.Tensor, "is_cpu", property(lambda _: False))  # Or checks would read integers.
 
 
 @contextlib.contextmanager

@@ -113,7 +113,8 @@ def check_call(
         lasts, tensors = bool(key and tensors) and len(tensors) == len(stand_ins.tensors), stand_ins.tensors
         if lasts:
             _formulas.learn(form, lambda sizes: _members(check, arguments, StandIns(sizes)), sizes, members)
-    checked = CheckedCall(device, *members, {} if lasts else None)
+    tree, leaves, numbers = members
+    checked = CheckedCall(device, tree, leaves, numbers, {} if lasts else None)
     if lasts:
         if len(remembered) >= _MOST_REMEMBERED:
             remembered.clear()

@@ -72,7 +72,12 @@ def lay_out(
         return memory, offset + x.offset
 
     launches = [(x.ctas, [*map(place, x.buffers)], x.integers) for x in bound]
-    return tuple(x.kernel for x in bound), launches, new, [x and places[x.memory][0] for x in results]
+    return (
+        tuple(x.kernel for x in bound),
+        launches,
+        new,
+        [None if x is None else places[x.memory][0] for x in results],
+    )
 
 
 def all_kernels(step: Step, num_sms: int) -> list[Kernel]:

@@ -48,33 +48,36 @@ def host_seconds(call: Callable[[], object], calls: int = 100, rounds: int = 9) 
 
 
 def report_host() -> None:
-    """Both sides take tensors in their own layout, and make a new length by slicing."""
     q, k, v = ours = torch.randn(3, 2, 1024, 8, 128, dtype=torch.bfloat16, device="cuda").unbind()
     theirs = [x.transpose(1, 2) for x in ours]
     packed, offsets = [x.flatten(0, 1) for x in ours], torch.tensor([0, 900, 2048]).to("cuda", torch.int32)
     token, lengths = q[:, :1].clone(), offsets.diff().clamp(max=1000)
     block_mask = create_block_mask(lambda b, h, i, j: i >= j, None, None, 1024, 1024, device="cuda")
 
-    def cases(attend: Callable[..., Any], tensors: Any, axis: int) -> dict[str, Callable[[], object]]:
-        leaves, new_lengths = [x.clone().requires_grad_() for x in tensors], itertools.count(1)
+    def cases(attend: Callable[..., Any]) -> dict[str, Callable[[], object]]:
+        leaves, new_lengths = [x.clone().requires_grad_() for x in ours], itertools.count(1)
 
         def both_passes() -> object:
-            return torch.autograd.grad(attend(*leaves), leaves, tensors[0])
+            return torch.autograd.grad(attend(*leaves), leaves, q)
 
         return {
-            "forward": lambda: attend(*tensors),
+            "forward": lambda: attend(q, k, v),
             "forward, recording for autograd": lambda: attend(*leaves),
             "forward and backward": both_passes,
             "the same, without autograd's thread": torch.autograd.set_multithreading_enabled(False)(
                 both_passes
             ),
             "forward, at a length not seen before": lambda: attend(
-                *[x.narrow(axis, 0, n) for n in [next(new_lengths)] for x in tensors]
+                *[x[:, :n] for n in [next(new_lengths)] for x in ours]
             ),
         }
 
-    by_sdpa = cases(partial(scaled_dot_product_attention, is_causal=True), theirs, 2)
-    by_bridge = cases(partial(torch_bridge.flash_attn, causal=True), ours, 1) | {
+    def sdpa(*tensors: torch.Tensor) -> torch.Tensor:
+        by_head = (x.transpose(1, 2) for x in tensors)
+        return scaled_dot_product_attention(*by_head, is_causal=True).transpose(1, 2)
+
+    by_sdpa = cases(sdpa)
+    by_bridge = cases(partial(torch_bridge.flash_attn, causal=True)) | {
         "packed forward": lambda: torch_bridge.varlen_attention(*packed, offsets, causal=True),
         "paged decode": lambda: torch_bridge.paged_attention(token, k, v, None, lengths),
         "append": lambda: torch_bridge.append_kv(token, token, k, v, None, lengths),

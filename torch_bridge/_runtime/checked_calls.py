@@ -100,10 +100,8 @@ def check_call(
     elif checked := remembered.get(key):
         return checked, tensors
 
-    form, sizes = (
-        (check, *arguments, *map(_form, key[len(arguments) + 1 :])),
-        [n for x in tensors for n in x.shape],
-    )
+    form = check, *arguments, *map(_form, key[len(arguments) + 1 :])
+    sizes = [n for x in tensors for n in x.shape]
     if key and (members := _formulas.recall(form, sizes)):
         device, lasts = locate(arguments), True
     else:

@@ -38,7 +38,7 @@ def first_backward(attention: str) -> list[float]:
 
 
 def training(
-    attention: str, steps: int = STEPS, device: str = "cuda", most_tokens: int = 2048
+    attention: str, steps: int = STEPS, device: str = "cuda", most_tokens: int = 2048, width: int = 512
 ) -> list[float]:
     """The seconds of each step of a small Llama. Lengths vary, and one batch in five has no padding."""
     from transformers import AutoModelForCausalLM, LlamaConfig
@@ -46,7 +46,12 @@ def training(
     import torch_bridge
 
     torch_bridge.register_transformers()
-    sizes = {"hidden_size": 512, "intermediate_size": 1024, "num_hidden_layers": 4, "vocab_size": 1024}
+    sizes = {
+        "hidden_size": width,
+        "intermediate_size": 2 * width,
+        "num_hidden_layers": 4,
+        "vocab_size": 2 * width,
+    }
     config = LlamaConfig(**sizes, num_attention_heads=8, num_key_value_heads=2)
     model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16, attn_implementation=attention).to(
         device

@@ -13,7 +13,7 @@ from jaxflash._base.dynamic_size import Size, is_fixed
 from tests.support.direct_interpreter import forget_plans, pretended_gpu
 from torch_bridge import append_kv, flash_attn, paged_attention, varlen_attention
 from torch_bridge._runtime import checked_calls, transport
-from torch_bridge._runtime.direct import kernel_cache, launch_plan, steps
+from torch_bridge._runtime.direct import calls, kernel_cache, launch_plan, steps
 from torch_bridge._runtime.formulas import Formulas
 
 
@@ -225,6 +225,22 @@ def test_a_formula_excuses_no_bad_shape(bad, message, launched):
         flash_attn(empty(2, rows, 8, 64), empty(2, rows, 2, 64), empty(2, rows, 2, 64))
     with pytest.raises(ValueError, match=message):
         bad()
+
+
+def test_a_formula_excuses_no_layout_that_needs_a_copy(launched, monkeypatch):
+    monkeypatch.setenv("JAXFLASH_COMPILE_AHEAD", "0")
+    copies, readable = [], calls._readable
+    monkeypatch.setattr(calls, "_readable", lambda x: copies.append(x) or readable(x))
+    for rows in range(20, 26):
+        flash_attn(*[empty(2, rows, 8, 72)[..., :64]] * 3)
+    assert not copies
+    for q in (
+        empty(2, 30, 8, 68)[..., :64],
+        empty(2, 31, 8, 72)[..., 4:68],
+        empty(2, 1, 8, 64).expand(2, 32, 8, 64),
+    ):
+        flash_attn(q, q, q)
+        assert copies.pop() is q
 
 
 FUNCTIONS = {

@@ -19,9 +19,9 @@ from jaxflash._kernels.mosaic import ptx
 from jaxflash._kernels.mosaic.launch import ThroughXla
 from tests.support.hopper_interpreter import checked_interpreter
 from torch_bridge._runtime import checked_calls, driver, transport
-from torch_bridge._runtime.direct import kernel_cache, launch_plan
+from torch_bridge._runtime.direct import kernel_cache, launch_plan, shortcuts
 from torch_bridge._runtime.direct.loading import Ready
-from torch_bridge._runtime.formulas import Formulas
+from torch_bridge._runtime.formulas import Formulas, cached
 
 
 class Job:
@@ -66,8 +66,9 @@ def forget_plans(patch):
     for name in ("_jobs", "_functions", "_groups"):
         patch.setattr(kernel_cache, name, {})
     patch.setattr(checked_calls, "remembered", {})
-    patch.setattr(launch_plan, "_formulas", Formulas())
-    launch_plan._plan_for.cache_clear()
+    for module in (launch_plan, shortcuts):
+        patch.setattr(module, "_formulas", Formulas())
+    patch.setattr(launch_plan, "_plan_for", cached(launch_plan._plan_for.__wrapped__))
 
 
 def launch_on_cpu_tensors(patch, gpu, stream=0):

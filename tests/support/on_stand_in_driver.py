@@ -20,7 +20,7 @@ from tests.bridge.test_direct_offline import CALLS
 from tests.support.direct_interpreter import forget_plans, launch_on_cpu_tensors
 from torch_bridge import flash_attn
 from torch_bridge._runtime import admission, driver
-from torch_bridge._runtime.direct import loading, steps
+from torch_bridge._runtime.direct import calls, launch_plan, loading, steps
 from torch_bridge._runtime.driver import Gpu
 
 STREAM, PRIMARY, GREEN = 0x7F00_0000_5000, 0xC0, 0x61
@@ -143,6 +143,17 @@ def test_a_warm_cache_needs_no_worker(monkeypatch, caplog):
     caplog.clear()
     forward()
     assert launches() == expected and not caplog.records
+
+
+def test_the_trial_rejects_a_gpu_that_computes_nothing(gpu, monkeypatch):
+    monkeypatch.setattr(Gpu, "open", lambda device: gpu)
+    monkeypatch.setattr(torch.cuda, "Stream", lambda device: None)
+    monkeypatch.setattr(
+        launch_plan, "empty_strided_cuda", lambda shape, _, dtype: torch.zeros(shape, dtype=dtype)
+    )
+    with pytest.raises(RuntimeError, match=r"a trial kernel gave \[0.0, 0.0, 0.0, 0.0\]"):
+        calls.tried(torch.device("cpu"))
+    assert [x.ctas for x in launches()] == [4]
 
 
 def by_mosaic(module, words):

@@ -13,7 +13,9 @@ A symbol is no int. So code that cannot be followed has to ask for its value, an
 that value alone.
 """
 
+import contextvars
 import dataclasses
+import functools
 import math
 import operator
 from collections.abc import Callable, Hashable, Sequence
@@ -26,6 +28,18 @@ from jaxflash._base.dynamic_size import Size
 _MOST_FAMILIES = 4096
 _MOST_FORMULAS = 16  # In a family.
 _MOST_UNUSED = 4  # So many more formulas are written than have served.
+_is_writing = contextvars.ContextVar("is_writing", default=False)
+
+
+def cached[**P, T](function: Callable[P, T]) -> Callable[P, T]:
+    """A cache that a formula sees through. To look a symbol up would tie the formula to its value."""
+    recall: Any = functools.lru_cache(maxsize=4096)(function)
+
+    @functools.wraps(function)
+    def either(*arguments: P.args, **keywords: P.kwargs) -> T:
+        return (function if _is_writing.get() else recall)(*arguments, **keywords)
+
+    return either
 
 
 @dataclasses.dataclass
@@ -42,7 +56,7 @@ class Formulas:
 
     def recall(self, key: Hashable, numbers: Sequence[int]) -> Any:
         """The function's result, or None if no formula holds."""
-        if (family := self._families.get(key)) is not None:
+        if not _is_writing.get() and (family := self._families.get(key)) is not None:
             for formula in (formulas := family.formulas):
                 if (result := formula(*numbers)) is not None:
                     if formula is not formulas[0]:
@@ -58,6 +72,8 @@ class Formulas:
 
         The first time costs nothing, since many programs never change their sizes.
         """
+        if _is_writing.get():
+            return
         if (family := self._families.get(key)) is None:
             if len(self._families) >= _MOST_FAMILIES:
                 self._families.clear()
@@ -79,7 +95,8 @@ class _Script:
         self, function: Callable[..., Any], numbers: Sequence[int], result: Any
     ) -> Callable[..., Any]:
         symbols = [Symbol(self, f"n{i}", n) for i, n in enumerate(numbers)]
-        returned = self._text(function(symbols), result)
+        (context := contextvars.copy_context()).run(_is_writing.set, True)
+        returned = self._text(context.run(function, symbols), result)
         head = f"def formula({', '.join(x.name for x in symbols)}):"
         exec("\n    ".join([head, *self._lines, f"return {returned}"]), self._constants)
         return self._constants["formula"]

@@ -22,6 +22,8 @@ from torch_bridge._runtime.expanded import without_repeats
 from torch_bridge._runtime.op import ATTENTION, Op
 from torch_bridge._runtime.xla import calls, dlpack
 
+_SHORTCUTS = "torch_bridge._runtime.direct.shortcuts"
+
 
 def checked_forward(
     checked: CheckedCall, tensors: Sequence[Tensor], into: Buffers = (), op: Op = ATTENTION
@@ -77,15 +79,23 @@ def _shortcut(
         return None
     key = finder, sm_carveout(), *changes.items(), *[x if x is None else signature(x, []) for x in more]
     if key not in checked.shortcuts:
-        gpu, launch = direct_gpu(checked.device), None
-        if gpu is None:  # A later trial may succeed.
+        if (gpu := direct_gpu(checked.device)) is None:  # A later trial may succeed.
             return None
-        if checked.needs_nothing_sent(tensors):
-            static, *operands = checked.call(tensors)
+        module, count = direct(op.direct), len(tensors)
+
+        def find(given: Sequence[Any]) -> Any:
+            static, *operands = checked.call(given[:count])
             static = _leaving_room(static, operands[0]) if isinstance(static, Spec) else static
             static = dataclasses.replace(static, **changes) if changes else static
-            launch = getattr(direct(op.direct), finder)(gpu, static, *operands, *more)
-        checked.shortcuts[key] = launch
+            return getattr(module, finder)(gpu, static, *operands, *given[count:])
+
+        if not checked.needs_nothing_sent(tensors):
+            checked.shortcuts[key] = None
+        elif op is ATTENTION:
+            kind = gpu, checked.tree, *checked.leaves, *checked.numbers.values(), *key[: 2 + len(changes)]
+            checked.shortcuts[key] = direct(_SHORTCUTS).recalled(kind, find, (*tensors, *more))
+        else:
+            checked.shortcuts[key] = find((*tensors, *more))
     return checked.shortcuts[key]
 
 

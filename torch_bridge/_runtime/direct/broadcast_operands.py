@@ -4,7 +4,6 @@ Their last axis that is not broadcast has stride 1, and all other strides are mu
 kernel knows how each row lies within its 16-byte pieces, whatever the lengths.
 """
 
-import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -15,6 +14,7 @@ from jaxflash._core.spec import KV_PADDING, Q_PADDING, Extras, Spec
 from torch_bridge._runtime import expanded
 from torch_bridge._runtime.arguments import narrowed
 from torch_bridge._runtime.direct.layouts import FAR_APART, PIECE
+from torch_bridge._runtime.formulas import cached
 
 _BIAS_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 
@@ -73,7 +73,7 @@ def _lies_in_pieces(x: torch.Tensor) -> bool:
     return not (x.data_ptr() % PIECE or x.is_neg()) and _strides_fit(x.shape, x.stride(), x.itemsize)
 
 
-@functools.lru_cache(maxsize=1024)
+@cached
 def _strides_fit(shape: tuple[int, ...], strides: tuple[int, ...], itemsize: int) -> bool:
     steps = [0, 0, *(n * itemsize * (size > 1) for size, n in zip(shape, strides, strict=True))]
     *outer, inner = steps if steps[-1] else steps[:-1]

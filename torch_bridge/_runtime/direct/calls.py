@@ -225,7 +225,7 @@ def append_plan(
     arrays, (table, *_, slots, _) = (*tokens[:-1], *tokens.places), tokens.places
     if _has_no_tokens(tokens) or not _are(_TOKEN_DTYPES, arrays) or (table is not None and not table.numel()):
         return None
-    if isinstance(slots, Tensor) and slots.shape != tokens.k.shape[:-2]:
+    if getattr(slots, "shape", None) not in (None, tokens.k.shape[:-2]):
         return None
     return plan_for(gpu, host_code.Append, layout.rotary, (k_pages, v_pages, *arrays))
 

@@ -4,7 +4,6 @@ It does with strides what `jaxflash/_transforms/jit.py` does with reshapes and c
 """
 
 import dataclasses
-import functools
 import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -25,6 +24,7 @@ from jaxflash._kernels.mosaic.append_kv_kernel import append
 from jaxflash._kernels.mosaic.launch import usable_sms
 from torch_bridge._runtime.direct.layouts import Layout, layouts_of, spread
 from torch_bridge._runtime.direct.steps import Step
+from torch_bridge._runtime.formulas import cached
 
 _TUNED: list[Any] = [*tuning.FORWARD, *tuning.FP8_FORWARD, *tuning.FUSED_BACKWARD, *tuning.DQ]
 _THRESHOLDS = {row.keys * n for row in _TUNED for n in (1, 2)}
@@ -191,7 +191,7 @@ class Paged(Step):
         return hopper.forward(spec, *tensors, _with_offsets(extras, sequences, q_len))
 
     @staticmethod
-    @functools.lru_cache(maxsize=1024)
+    @cached
     def takes(keys: tuple[Any, ...]) -> tuple[bool, bool]:
         """Whether q's tokens lie evenly, and whether keys and values share rows that an int32 counts."""
         q, k, v = layouts_of(keys)

@@ -21,7 +21,7 @@ from torch_bridge._runtime.direct.layouts import keys_of, layouts_of, parted, wi
 from torch_bridge._runtime.direct.loading import Ready
 from torch_bridge._runtime.direct.steps import Allocation, Launched, Step, all_kernels, lay_out
 from torch_bridge._runtime.driver import Gpu
-from torch_bridge._runtime.formulas import Formulas
+from torch_bridge._runtime.formulas import Formulas, cached
 
 _LIMITS = (2,), (1,), torch.int32  # See `Step.limits`.
 _NEW = "these options, head counts and dtypes are new to the kernel cache"
@@ -105,7 +105,7 @@ def plan_for(
     return _plan_for(gpu, step, static, len(given), keys_of((*given, *into)))
 
 
-@functools.lru_cache(maxsize=4096)
+@cached
 def _plan_for(
     gpu: Gpu, kind: type[Step], static: Any, count: int, keys: tuple[Any, ...], is_general: bool = False
 ) -> LaunchPlan:

@@ -1,6 +1,5 @@
 """How tensors lie in memory, and how the kernels see them there."""
 
-import functools
 import itertools
 import math
 from collections.abc import Sequence
@@ -12,6 +11,7 @@ from jaxflash._aot.recording import Buffer
 from jaxflash._base.broadcast import Broadcast, DynamicBroadcast
 from jaxflash._base.dynamic_size import Ramp, Size, is_single
 from torch_bridge._runtime.arguments import jax_dtype
+from torch_bridge._runtime.formulas import cached
 
 PIECE = 16  # The bytes that a kernel moves at once.
 FAR_APART = 2**31  # Bytes. Inline PTX takes the stride of a row as an int32.
@@ -135,9 +135,10 @@ def obstacle(x: torch.Tensor) -> str | None:
     """Why the kernels cannot move the rows of `[..., rows, heads, dim]` where they lie, if they cannot."""
     if x.data_ptr() % PIECE:
         return f"does not start on a {PIECE}-byte boundary"
-    return "is a negated view" if x.is_neg() else _known_obstacle_in(x.shape, x.stride(), x.itemsize)
+    return "is a negated view" if x.is_neg() else _obstacle_in(x.shape, x.stride(), x.itemsize)
 
 
+@cached
 def _obstacle_in(shape: tuple[int, ...], strides: tuple[int, ...], itemsize: int) -> str | None:
     *outer, _ = [n * itemsize if size > 1 else PIECE for size, n in zip(shape, strides, strict=True)]
     if shape[-1] > 1 and strides[-1] != 1:
@@ -148,6 +149,3 @@ def _obstacle_in(shape: tuple[int, ...], strides: tuple[int, ...], itemsize: int
     if max(row, head) >= FAR_APART or min(shape[-3], 129) * row + shape[-2] * head >= PIECE * 2**31:
         return f"has strides {strides}, which put its rows or heads too far apart"
     return None
-
-
-_known_obstacle_in = functools.lru_cache(maxsize=1024)(_obstacle_in)

@@ -1,8 +1,9 @@
 """Loads a binary into a GPU, and lays out the parameters of its launches."""
 
 import ctypes
+import operator
 import struct
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from jaxflash._aot.binary import Binary, Descriptor
@@ -40,6 +41,7 @@ class Function:
             limit = driver.bindings().CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
             driver.call("cuFuncSetAttribute", self._handle, limit, binary.smem_bytes)
         self._binary, self._encoders = binary, [*map(_Encoder, binary.descriptors)]
+        self._parameters = _picker(binary.parameters)
         # The memory of a launch holds its descriptors, its other parameters, and the pointers.
         self._first = _DESCRIPTOR_BYTES * len(binary.descriptors)
         self._table = self._first + 8 * len(binary.parameters)
@@ -54,10 +56,14 @@ class Function:
             if status := encoder.write(base + _DESCRIPTOR_BYTES * i, words):
                 raise driver.error(f"A TMA descriptor for the kernel {binary.symbol}", status)
         first, table = base + self._first, base + self._table
-        values, descriptors = map(words.__getitem__, binary.parameters), [base] if self._encoders else []
+        values, descriptors = self._parameters(words), [base] if self._encoders else []
         self._tail.pack_into(memory, first - address, *values, *descriptors, *range(first, table, 8))
         head = self._handle, ctas, 1, 1, binary.threads, 1, 1, binary.smem_bytes
         return Ready(head, table, memory, binary.symbol)
+
+
+def _picker(numbers: Sequence[int]) -> Callable[[Sequence[int]], Sequence[int]]:
+    return operator.itemgetter(*numbers) if len(numbers) > 1 else lambda words: [words[i] for i in numbers]
 
 
 class _Encoder:
@@ -65,20 +71,21 @@ class _Encoder:
 
     def __init__(self, descriptor: Descriptor) -> None:
         (self._type, self._itemsize), self._rank = _ELEMENTS[descriptor.element_type], len(descriptor.box)
-        self._address, self._sizes = descriptor.address, descriptor.sizes[::-1]
-        self._strides, self._pack = descriptor.strides[-2::-1], struct.Struct(f"{self._rank}Q").pack
+        self._address, self._sizes = descriptor.address, _picker(descriptor.sizes[::-1])
+        self._strides = _picker(descriptor.strides[-2::-1] + descriptor.strides[-1:])  # The last is not read.
+        self._pack, self._encode = (
+            struct.Struct(f"{self._rank}Q").pack,
+            driver.library().cuTensorMapEncodeTiled,
+        )
         box, steps = (struct.pack(f"{self._rank}I", *x) for x in (descriptor.box[::-1], [1] * self._rank))
         # There is no interleaving and no L2 promotion, and what lies out of bounds reads as 0.
         self._rest = box, steps, 0, _SWIZZLES[descriptor.swizzle], 0, 0
 
     def write(self, target: int, words: Sequence[int]) -> int:
         """Returns the `CUresult`."""
-        return driver.library().cuTensorMapEncodeTiled(
-            ctypes.c_void_p(target),
-            self._type,
-            self._rank,
+        sizes, strides = self._pack(*self._sizes(words)), [n * self._itemsize for n in self._strides(words)]
+        address, head = (
             ctypes.c_void_p(words[self._address]),
-            self._pack(*[words[i] for i in self._sizes]),
-            self._pack(*[words[i] * self._itemsize for i in self._strides], 0),
-            *self._rest,
+            (ctypes.c_void_p(target), self._type, self._rank),
         )
+        return self._encode(*head, address, sizes, self._pack(*strides), *self._rest)

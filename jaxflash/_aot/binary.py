@@ -25,10 +25,11 @@ class Descriptor(NamedTuple):
 
 
 class Binary(NamedTuple):
-    """The kernel's first parameter is the array of its descriptors, if it has any.
+    """One of the kernel's parameters is the array of its descriptors, if it has any.
 
     Attributes:
         parameters: the numbers of the words that are the other parameters.
+        descriptors_at: how many of those come before the descriptors.
     """
 
     symbol: str
@@ -37,13 +38,16 @@ class Binary(NamedTuple):
     descriptors: list[Descriptor]
     parameters: list[int]
     cubin: bytes
+    descriptors_at: int = 0
 
     def encode(self) -> bytes:
         """A line of JSON, and then the cubin."""
-        return json.dumps(self[:-1]).encode() + b"\n" + self.cubin
+        return json.dumps([*self[:-2], self.descriptors_at]).encode() + b"\n" + self.cubin
 
     @staticmethod
     def decode(encoded: bytes) -> "Binary":
         line, _, cubin = encoded.partition(b"\n")
-        symbol, threads, smem_bytes, descriptors, parameters = json.loads(line)
-        return Binary(symbol, threads, smem_bytes, [*map(Descriptor._make, descriptors)], parameters, cubin)
+        symbol, threads, smem_bytes, descriptors, parameters, at = json.loads(line)
+        return Binary(
+            symbol, threads, smem_bytes, [*map(Descriptor._make, descriptors)], parameters, cubin, at
+        )

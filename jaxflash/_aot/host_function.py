@@ -96,6 +96,6 @@ def _launch(symbol: str, operands: list[Any], descriptors: list[Descriptor], cub
     assert other_axes == [1, 1, 0, 0, 0] and block_y == block_z == 1, "a launch has one axis, and no cluster"
     assert not overlaps_previous
     parameters = [pointer.load() for pointer in operands[13].entries()]
-    if descriptors:
-        assert parameters.pop(0) is descriptors[0]
-    return Binary(symbol, threads, smem_bytes, descriptors, [word.number for word in parameters], cubin)
+    at = parameters.index(descriptors[0]) if descriptors else 0
+    words = [word.number for word in parameters[:at] + parameters[at + bool(descriptors) :]]
+    return Binary(symbol, threads, smem_bytes, descriptors, words, cubin, at)

@@ -170,7 +170,8 @@ def assert_launched_as_by_mosaic(gpu, bound):
     module = bound.kernel.lower()
     binary = compiler.build(types.SimpleNamespace(lower=lambda: module))
     words = [0x7E00_0000_0000 + (i << 36) for i in range(len(bound.buffers))] + [*map(int, bound.integers)]
-    sizes = [128 * len(binary.descriptors)] * bool(binary.descriptors) + [8] * len(binary.parameters)
+    sizes, at = [8] * len(binary.parameters), binary.descriptors_at
+    sizes[at:at] = [128 * len(binary.descriptors)] * bool(binary.descriptors)
 
     def received(launch):
         (ctypes.c_int * 256).in_dll(driver.library(), "parameter_bytes")[: len(sizes) + 1] = [*sizes, 0]

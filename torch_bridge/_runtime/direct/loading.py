@@ -57,7 +57,8 @@ class Function:
                 raise driver.error(f"A TMA descriptor for the kernel {binary.symbol}", status)
         first, table = base + self._first, base + self._table
         values, descriptors = self._parameters(words), [base] if self._encoders else []
-        self._tail.pack_into(memory, first - address, *values, *descriptors, *range(first, table, 8))
+        pointers, at = range(first, table, 8), binary.descriptors_at
+        self._tail.pack_into(memory, first - address, *values, *pointers[:at], *descriptors, *pointers[at:])
         head = self._handle, ctas, 1, 1, binary.threads, 1, 1, binary.smem_bytes
         return Ready(head, table, memory, binary.symbol)
 

@@ -16,6 +16,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxflash._base.broadcast import entry_of
+from jaxflash._base.dynamic_size import Ramp
 from jaxflash._base.indices import Index
 from jaxflash._core import dropout, softmax
 from jaxflash._core.options import OPTIONS, options_on
@@ -277,7 +278,9 @@ def _functions(
     known, axes = {}, (0,) * jnp.ndim(head)
     if extras.batch_numbers is not None:
         known[BATCH] = Part(entry(extras.batch_numbers, batch, sequence.number))
-    if (heads := extras.head_numbers) is not None:
+    if isinstance(heads := extras.head_numbers, Ramp):
+        known[HEAD] = Part(heads[0, head], axes)
+    elif heads is not None:
         known[HEAD] = Part(tools.read(heads, entry_of(heads, batch), head, axes), axes)
     mask = None
     if spec.mask_function is not None:

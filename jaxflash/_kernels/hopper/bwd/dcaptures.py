@@ -12,15 +12,25 @@ from jaxflash._base.indices import Index
 from jaxflash._core.scores import Scores
 from jaxflash._core.spec import Extras, Spec
 from jaxflash._kernels.hopper import ptx, tuning
+from jaxflash._kernels.mosaic.launch import launcher
 from jaxflash._score_ir.derivatives import reads_of
 from jaxflash._score_ir.on_tiles import TILE
 
 type Held = list[tuple[jax.Array, jax.Array]]  # For each read, what `ptx.add_at` has not yet sent.
 
 
+def copies_of_sums() -> int:
+    """The interpreter needs one for each consumer, for want of atomics."""
+    return max(row.tiles.consumers for row in tuning.DQ) if ptx.is_interpreted() else 1
+
+
 def empty_sums(spec: Spec, extras: Extras) -> dict[int, jax.Array]:
-    """`[copies, entries, size]`, by the array's number. The interpreter needs copies, for want of atomics."""
-    copies = max(row.tiles.consumers for row in tuning.DQ) if ptx.is_interpreted() else 1
+    """`[copies, entries, size]`, by the array's number. Without XLA, they come behind the arrays."""
+    if not launcher.get().has_xla:
+        return {
+            i: extras.score_arrays[n] for n, i in enumerate(spec.learned_arrays, -len(spec.learned_arrays))
+        }
+    copies = copies_of_sums()
     return {
         i: jnp.zeros((copies, *extras.score_arrays[i].data.shape), jnp.float32) for i in spec.learned_arrays
     }

@@ -13,7 +13,7 @@ from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import arith, llvm, math
 
 from jaxflash._base.indices import Index
-from jaxflash._kernels.mosaic.ptx.dynamic_ref import READ_ONLY, SCALAR
+from jaxflash._kernels.mosaic.ptx.dynamic_ref import READ_ONLY, SCALAR, whole
 from jaxflash._kernels.mosaic.ptx.fragments import zeros
 from jaxflash._kernels.mosaic.ptx.inline import COLUMN, TILE, Pointer, address, asm, twin
 from jaxflash._kernels.mosaic.ptx.warp import ELECT
@@ -86,7 +86,10 @@ def run_node(axes: Axes, node: Node, *inputs: jax.Array) -> jax.Array:
 
 @twin(lambda ref, row, index, axes: ref[row][index])
 def read_at(ref: Any, row: Index, index: jax.Array, axes: Axes) -> jax.Array:
-    """`ref[row, index]` from global memory, for an index that varies along these axes of a tile."""
+    """`ref[row, index]` from global memory, for an index that varies along these axes of a tile.
+
+    A `Strided` must be one row, with stride 1.
+    """
     is_float = jnp.issubdtype(ref.dtype, jnp.floating)
 
     def load(memref: ir.Value, index: ir.Value) -> ir.Value:
@@ -100,7 +103,7 @@ def read_at(ref: Any, row: Index, index: jax.Array, axes: Axes) -> jax.Array:
             return arith.extf(ir.F32Type.get(), value)
         return (arith.extsi if jnp.issubdtype(ref.dtype, jnp.signedinteger) else arith.extui)(i32, value)
 
-    return _each(load, jnp.float32 if is_float else jnp.int32, axes, index, ref=ref.at[row])
+    return _each(load, jnp.float32 if is_float else jnp.int32, axes, index, ref=whole(ref).at[row])
 
 
 # To add to an array at an index for each score, a thread keeps a running sum for each of its two rows, and

@@ -90,8 +90,35 @@ without_torch_function = _bind("_C.DisableTorchFunctionSubclass")
 with_torch_function = _bind("_C._EnableTorchFunction")
 forward_grad_is_enabled = _bind("_C._is_fwd_grad_enabled")
 make_wrapper_subclass = _bind("Tensor._make_wrapper_subclass")
+_function_modes = _bind("overrides._get_current_function_mode_stack", lambda: [None])
 is_mutable = operator.attrgetter("_schema.is_mutable")  # Of an operator.
 result_types = operator.attrgetter("_input_metadata")  # Of a node of autograd.
+
+
+def has_function_modes() -> bool:
+    """Whether a `TorchFunctionMode` is on, other than the one that sets the default device."""
+    return any([type(x).__module__ != "torch.utils._device" for x in _function_modes()])
+
+
+def is_operator(x: types.BuiltinFunctionType) -> bool:
+    """Whether a function in C is one of those that a `TorchFunctionMode` sees."""
+    homes = "torch._C._nn", "torch._C._special", "torch._C._linalg"
+    return x.__qualname__.startswith("_VariableFunctionsClass.") or x.__module__ in homes
+
+
+def comptime() -> Callable[..., None]:
+    """For code that Dynamo traces: `comptime()(callback)` calls back at once, with Dynamo's state."""
+    from torch._dynamo.comptime import comptime
+
+    return comptime
+
+
+def despite_side_effects(function: Callable[..., Any], *arguments: Any) -> Any:
+    """Calls a function that enters a mode, which Dynamo would otherwise refuse within a checkpoint."""
+    from torch._dynamo import utils
+
+    call = getattr(utils, "_disable_side_effect_safety_checks_for_current_subtracer", None)
+    return function(*arguments) if call is None else call(function, *arguments)
 
 
 def has_python_kernel(overload: Any, key: str) -> bool:

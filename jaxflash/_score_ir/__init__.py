@@ -4,6 +4,7 @@
 |---|---|
 | `graph.py` | the nodes, and how to evaluate them |
 | `from_jaxpr.py`, `indexing.py`, `rewrites.py` | from a JAX function to a graph and its arrays |
+| `tables.py` | arrays that such a function reads, whose sizes are not compiled in |
 | `recursion.py` | walks along chains of any length |
 | `derivatives.py` | a graph's derivative, as another graph |
 | `on_tiles.py` | a graph inside a kernel |

@@ -65,13 +65,17 @@ class _Value:
     compiled_in: bool = False
 
 
-def trace(name: str, function: Callable[..., Any], arguments: Sequence[Node]) -> tuple[Node, tuple[Any, ...]]:
+def trace(
+    name: str, function: Callable[..., Any], arguments: Sequence[Node], whole: bool = False
+) -> tuple[Node, tuple[Any, ...]]:
     """The graph of a function that returns one scalar, and the arrays, in the shapes that they came in.
+
+    If `whole`, nothing stays outside and there are no arrays: the function reads `tables.Table`s instead.
 
     Raises:
         NotImplementedError: for an operation that no kernel has. `name` stands for the function there.
     """
-    tracer = _Tracer(name, differentiable=SCORE in arguments)
+    tracer = _Tracer(name, differentiable=SCORE in arguments, whole=whole)
     # JAX remembers a function's trace by its identity, though what it closes over may have changed.
     results = tracer.call(lambda *xs: function(*xs), [_scalar(x) for x in arguments], arguments)
     if len(results) != 1 or math.prod(results[0].array.shape) != 1:
@@ -96,6 +100,7 @@ def _scalar(node: Node) -> _Value:
 class _Tracer:
     name: str
     differentiable: bool
+    whole: bool
     arrays: list[Any] = dataclasses.field(default_factory=list)
     recursion: Recursion = dataclasses.field(default_factory=Recursion)
 
@@ -130,7 +135,12 @@ class _Tracer:
         return _Value(Array((), at), lambda: x, compiled_in=True)
 
     def closed_over(self, x: Any) -> _Value:
-        return self.read_from(lambda: x, np.shape(x))
+        if not self.whole:
+            return self.read_from(lambda: x, np.shape(x))
+        if np.size(x) > MOST_TERMS:
+            raise self.refusal(f"a list of {np.size(x)} numbers")
+        entries = [self.literal(entry).array.at(()) for entry in np.asarray(x).flat]
+        return _Value(self.array(x.shape, lambda at: indexing.choose(indexing.ravel(at, x.shape), *entries)))
 
     def read_from(self, outside: Callable[[], Any], shape: tuple[int, ...]) -> _Value:
         @functools.cache
@@ -150,12 +160,15 @@ class _Tracer:
 
     def equation(self, equation: Any, operands: list[_Value]) -> list[_Value]:
         op, types = equation.primitive.name, [x.aval for x in equation.outvars]
-        independent = all(x.outside for x in operands)
+        independent = not self.whole and all(x.outside for x in operands)
         if op in _IDENTITIES:
             return operands
         if op == "jaxflash_within":
             mark = functools.partial(_marked, equation.params["extent"])
             return operands if independent else [_Value(self.each(mark, types[0].shape, operands))]
+        if op == "jaxflash_node":
+            members = equation.params | {"dtype": self.widened(types[0].dtype)}
+            return [_Value(self.each(lambda *xs: make(inputs=xs, **members), types[0].shape, operands))]
         if op in _CALLS and not (independent and op.startswith("custom")):
             return self.called(equation, operands)
         if op == "cond" and not independent:

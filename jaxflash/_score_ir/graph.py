@@ -37,6 +37,7 @@ class Node:
     | constant | | its bytes |
     | convert | its input, in `dtype` | |
     | read | an entry of a flat array, at its input, which is always in range | the array's number |
+    | size | an integer of the launch, which lies among the arrays | its number there |
     | alias | its input | the node whose derivative it has, if any, or an index's `Extent` |
     """
 
@@ -60,6 +61,20 @@ class Node:
                 waiting += (x for x in (*node.inputs, node.detail) if isinstance(x, Node))
         return list(found)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Flat, since a graph may be deeper than the stack, and the same in every process."""
+        numbers: dict[Node, int] = {}
+        records, waiting = [], [self]
+        while waiting:
+            node = waiting[-1]
+            sources = [x for x in (*node.inputs, node.detail) if isinstance(x, Node)]
+            if missing := [x for x in sources if x not in numbers]:
+                waiting += missing
+            elif waiting.pop() not in numbers:
+                numbers[node], details = len(numbers), () if isinstance(node.detail, Node) else (node.detail,)
+                records.append((node.op, tuple(numbers[x] for x in sources), node.dtype.name, details))
+        return _rebuilt, (records,)
+
     def __repr__(self) -> str:
         return f"<function of {', '.join(sorted(self.arguments)) or 'nothing'}>"
 
@@ -70,6 +85,15 @@ _made: weakref.WeakValueDictionary[Any, Node] = weakref.WeakValueDictionary()
 def make(op: str, inputs: tuple[Node, ...], dtype: np.dtype, detail: Any = None) -> Node:
     arguments = frozenset([detail] if op == "argument" else ()).union(*(x.arguments for x in inputs))
     return _made.setdefault((op, inputs, dtype, detail), Node(op, inputs, dtype, detail, arguments))
+
+
+def _rebuilt(records: list[tuple[Any, ...]]) -> Node:
+    """A record names its inputs by number, and then its `detail` if that is a node."""
+    nodes: list[Node] = []
+    for op, sources, dtype, details in records:
+        *inputs, detail = *(nodes[number] for number in sources), *details
+        nodes.append(make(op, tuple(inputs), np.dtype(dtype), detail))
+    return nodes[-1]
 
 
 SCORE = make("argument", (), FLOAT, "score")
@@ -122,7 +146,7 @@ def apply(op: str, *inputs: Node) -> Node:
 
 
 def run(node: Node, *inputs: Any) -> Any:
-    """A node other than an argument or a read, on JAX arrays of one shape."""
+    """A node other than an argument, a size or a read, on JAX arrays of one shape."""
     if node.op == "constant":
         return node.value
     if node.op == "convert":

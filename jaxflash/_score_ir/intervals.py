@@ -23,7 +23,7 @@ from jaxflash._score_ir.recursion import Recursion
 
 EMPTY, PARTIAL, FULL = 0, 1, 2
 _SCORES_A_STEP = 1 << 25
-_SIDES = frozenset(("q", "kv"))
+SIDES = frozenset(("q", "kv"))
 # Integer operations whose extremes lie at the corners of their operands' ranges.
 _MONOTONE = ("add", "sub", "mul", "neg", "max", "min", "lt", "le", "gt", "ge")
 _OVERFLOWING = ("add", "sub", "mul", "neg")
@@ -55,7 +55,9 @@ class Blocks(NamedTuple):
     keys: PositionRange
 
 
-class _Range(NamedTuple):
+class Range(NamedTuple):
+    """The values that a node may have in a block."""
+
     low: Any
     high: Any
     residues: Any = None  # Of integers, the set of their values modulo 32.
@@ -85,7 +87,7 @@ def classify(
     every, some, _ = bounds.of(mask)
     kinds = some.astype(jnp.int8) + every.astype(jnp.int8)
     kinds = kinds.reshape(kinds.shape or (1,) * blocks.entry.ndim)
-    if bounds.gave_up or (exact and mask.arguments & _SIDES):
+    if bounds.gave_up or (exact and mask.arguments & SIDES):
         _, batch, head, queries, keys = blocks
         varying = {"batch": batch, "head": head, "q": queries.first, "kv": keys.first}
         shape = np.broadcast_shapes(kinds.shape, wanted.shape, *(varying[x].shape for x in mask.arguments))
@@ -102,16 +104,15 @@ class _Bounds:
     def __post_init__(self) -> None:
         self.of = Recursion().remembered(self._find)
 
-    def _find(self, node: Node) -> _Range:
-        blocks, sides = self.blocks, node.arguments & _SIDES
+    def _find(self, node: Node) -> Range:
+        blocks, sides = self.blocks, node.arguments & SIDES
         if not sides:
             value = everywhere(node, self.arrays, blocks.entry, {BATCH: blocks.batch, HEAD: blocks.head})
-            return _Range(value, value)
+            return Range(value, value)
         if node in (Q, KV):
-            return _Range(*(blocks.queries if node is Q else blocks.keys)[:2])
-        rule = _rule_for(node)
-        varying = sum(bool(x.arguments & _SIDES) for x in node.inputs)
-        if len(sides) == 1 and (rule is None or (varying > 1 and node.dtype != BOOL)):
+            return Range(*(blocks.queries if node is Q else blocks.keys)[:2])
+        rule = rule_for(node)
+        if is_pooled(node):
             return self._pooled(node)
         inputs = [*map(self.of, node.inputs)]
         if rule is not None:
@@ -120,17 +121,25 @@ class _Bounds:
         value = _compute(self.arrays, blocks.entry, node, *(x.low for x in inputs))
         return _unless(functools.reduce(jnp.logical_or, (x.low != x.high for x in inputs)), value, value)
 
-    def _pooled(self, node: Node) -> _Range:
+    def _pooled(self, node: Node) -> Range:
         """The exact range of a node that depends on one side only, from its value at every position."""
         entry, batch, head, queries, keys = self.blocks
         side = {Q: queries.positions} if "q" in node.arguments else {KV: keys.positions}
         known = {BATCH: batch[..., None], HEAD: head[..., None], **side}
         values = everywhere(node, self.arrays, entry[..., None], known)
         residues = jnp.bitwise_or.reduce(1 << (values & 31), axis=-1) if node.dtype == INT else None
-        return _Range(values.min(-1), values.max(-1), residues)
+        return Range(values.min(-1), values.max(-1), residues)
 
 
-def _rule_for(node: Node) -> Any:
+def is_pooled(node: Node) -> bool:
+    """Whether a node depends on one side only, and its inputs' ranges would give no tight one for it."""
+    varying = sum(bool(x.arguments & SIDES) for x in node.inputs)
+    is_loose = rule_for(node) is None or (varying > 1 and node.dtype != BOOL)
+    return len(node.arguments & SIDES) == 1 and is_loose
+
+
+def rule_for(node: Node) -> Any:
+    """From the node and its inputs' ranges to its own, or None. A rule takes only integers and booleans."""
     op, last = node.op, node.inputs[-1]
     if last.dtype == BOOL:
         return _equality if op == "xor" else _corners if op in ("and", "or", "not") else None
@@ -141,42 +150,42 @@ def _rule_for(node: Node) -> Any:
     return {"eq": _equality, "ne": _equality, "abs": _magnitude, "select": _selection}.get(op)
 
 
-def _corners(node: Node, *inputs: _Range) -> _Range:
+def _corners(node: Node, *inputs: Range) -> Range:
     ends = [[x.low] if x.low is x.high else [x.low, x.high] for x in inputs]
     corners = [jnp.broadcast_arrays(*corner) for corner in itertools.product(*ends)]
     values = [run(node, *corner) for corner in corners]
     extremes = (jnp.logical_and, jnp.logical_or) if node.dtype == BOOL else (jnp.minimum, jnp.maximum)
     low, high = (functools.reduce(extreme, values) for extreme in extremes)
     if node.op not in _OVERFLOWING:
-        return _Range(low, high)
+        return Range(low, high)
     wraps = (abs(run(node, *(x.astype(FLOAT) for x in corner))) > 2.14e9 for corner in corners)
     return _unless(functools.reduce(jnp.logical_or, wraps), low, high)
 
 
-def _equality(node: Node, x: _Range, y: _Range) -> _Range:
+def _equality(node: Node, x: Range, y: Range) -> Range:
     """The ranges are exact for ids that rise along a row, and the residues serve for those that do not."""
     some, every = (x.low <= y.high) & (y.low <= x.high), (x.low == y.high) & (y.low == x.high)
     if x.residues is not None and y.residues is not None:
         some &= x.residues & y.residues != 0
-    return _Range(every, some) if node.op == "eq" else _Range(~some, ~every)
+    return Range(every, some) if node.op == "eq" else Range(~some, ~every)
 
 
-def _magnitude(_: Node, x: _Range) -> _Range:
+def _magnitude(_: Node, x: Range) -> Range:
     low, high = jnp.maximum(jnp.maximum(x.low, -x.high), 0), jnp.maximum(-x.low, x.high)
     return _unless(x.low == np.iinfo(INT).min, low, high)
 
 
-def _selection(_: Node, which: _Range, x: _Range, y: _Range) -> _Range:
+def _selection(_: Node, which: Range, x: Range, y: Range) -> Range:
     low = jnp.where(which.low, x.low, jnp.where(which.high, jnp.minimum(x.low, y.low), y.low))
     high = jnp.where(which.low, x.high, jnp.where(which.high, jnp.maximum(x.high, y.high), y.high))
-    return _Range(low, high)
+    return Range(low, high)
 
 
-def _unless(unknown: jax.Array, low: jax.Array, high: jax.Array) -> _Range:
+def _unless(unknown: jax.Array, low: jax.Array, high: jax.Array) -> Range:
     """The range from `low` to `high`, or the dtype's whole range where it is `unknown`."""
     dtype = low.dtype
     ends = {BOOL: (0, 1), FLOAT: (-np.inf, np.inf)}.get(dtype) or (np.iinfo(dtype).min, np.iinfo(dtype).max)
-    return _Range(*(jnp.where(unknown, dtype.type(end), x) for end, x in zip(ends, (low, high), strict=True)))
+    return Range(*(jnp.where(unknown, dtype.type(end), x) for end, x in zip(ends, (low, high), strict=True)))
 
 
 def _settle(mask: Node, arrays: Sequence[Broadcast], blocks: Blocks, kinds: jax.Array) -> jax.Array:

@@ -65,6 +65,8 @@ class OnTile:
     def _compute(self, node: Node, *inputs: Part) -> Part:
         if node.op in ("constant", "alias"):
             return inputs[0] if inputs else Part(node.value)
+        if node.op == "size":
+            return Part(self.arrays[node.detail])
         axes = tuple(sorted({axis for x in inputs for axis in x.axes}))
         operands = [x.over(axes, self.shape) for x in inputs]
         if node.op != "read":

@@ -76,7 +76,7 @@ class Operators:
     def _fake_forward(self, *inputs: Any) -> Sequence[Tensor]:
         arguments = self._arguments(inputs)
         out, lse = _results(arguments["q"], arguments["v"].shape[-1], arguments.get("out_dtype"))
-        has_third = "bias" in arguments or arguments.get("return_stats")
+        has_third = "bias" in arguments or arguments.get("score_mod") or arguments.get("return_stats")
         return self.pack_results([out, lse, torch.empty_like(lse)] if has_third else [out, lse])
 
     def _read(self, given: Sequence[Any]) -> tuple[Saved, dict[str, Any], list[Any]]:

@@ -122,7 +122,7 @@ class TileScheduler:
         sizes = sizes if self.side == "q" else (self.block_rows, self.tile_rows)
         if not launcher.get().has_xla:
             return block_lists_kernel.list_blocks(
-                self.spec, self.extras, rows, sizes, self.side, self.head_groups
+                self.spec, self.extras, rows, sizes, self.side, self.head_groups, group
             )
         return list_blocks(self.spec, self.extras, rows, sizes, self.side, self.head_groups, True, group)
 

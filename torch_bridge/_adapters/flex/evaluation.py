@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import torch
 
+from jaxflash._score_ir.tables import Table
 from torch_bridge._adapters.flex import graphs
 from torch_bridge._adapters.flex.aten_to_jax import CHOICES, COMPARISONS, OPERATIONS, PROMOTING, REDUCTIONS
 from torch_bridge._adapters.flex.graphs import CLOSED_OVER, Graph, Node
@@ -17,20 +18,28 @@ from torch_bridge._runtime.arguments import INT32, jax_dtype
 _NARROWED = {torch.int64: torch.int32, torch.float64: torch.float32}
 
 
-def evaluate(graph: Graph, closed_over: Sequence[jax.Array], *arguments: Any) -> jax.Array:
+def evaluate(graph: Graph, closed_over: Sequence[jax.Array | Table], *arguments: Any) -> jax.Array:
     """The function's one value."""
     values = list(arguments)
     for node in graph.nodes:
         operation = closed_over.__getitem__ if node.name == CLOSED_OVER else functools.partial(_run, node)
         result = graphs.apply(operation, node.args, node.kwargs, values)
-        values.append(jnp.asarray(result).astype(_dtype(node.dtype)))
-    return jnp.reshape(graphs.thaw(graph.result, values), ())
+        is_unread = isinstance(result, Table) and result.ndim
+        values.append(result if is_unread else jnp.asarray(_read(result)).astype(_dtype(node.dtype)))
+    return jnp.reshape(_read(graphs.thaw(graph.result, values)), ())
+
+
+def _read(x: Any) -> Any:
+    """With an array for each `Table`."""
+    return x.entries() if isinstance(x, Table) else tuple(map(_read, x)) if isinstance(x, tuple) else x
 
 
 def _run(node: Node, *args: Any, **kwargs: Any) -> Any:
     def promote(x: Any) -> Any:
         return _promoted(x, _dtype(node.operand_dtype), rounded=node.name in COMPARISONS)
 
+    args = (args[0], *_read(args[1:])) if node.name in ("index", "select") else _read(args)
+    kwargs = {name: _read(x) for name, x in kwargs.items()}
     if node.name in PROMOTING or node.name in COMPARISONS:
         args = tuple(map(promote, args))
     elif node.name in REDUCTIONS:

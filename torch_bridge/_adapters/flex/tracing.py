@@ -3,6 +3,7 @@
 An operator that meets none of them is PyTorch's own business: it runs, with autograd.
 """
 
+import contextlib
 import functools
 import operator
 from collections.abc import Callable, Sequence
@@ -21,9 +22,11 @@ _MASK_ARGUMENTS = dict.fromkeys(("batch", "head", "q", "kv"), torch.int64)
 _SCORE_ARGUMENTS = {"score": torch.float32, **_MASK_ARGUMENTS}
 _PLACEMENT = frozenset(("device", "layout", "pin_memory", "memory_format", "non_blocking"))
 _READS = frozenset(("_local_scalar_dense", "item", "is_nonzero", "equal"))
+_NOTHING = contextlib.nullcontext()
 _NEED_MEMORY = frozenset(("data_ptr", "untyped_storage", "numpy", "__array__", "__dlpack__"))
 
 type Type = tuple[torch.Size, torch.dtype]
+type Context = contextlib.AbstractContextManager[Any]
 
 
 class Traced(NamedTuple):
@@ -34,21 +37,35 @@ class Traced(NamedTuple):
 
 
 def trace_mask(
-    function: Callable[..., Any], device: torch.device, sizes: Sequence[int] = (), longest: int | None = None
+    function: Callable[..., Any],
+    device: torch.device,
+    sizes: Sequence[int] = (),
+    longest: int | None = None,
+    *,
+    around: Context = _NOTHING,
 ) -> Traced:
-    """`sizes` are those of `[batch, heads, q, kv]`. A vector may have `longest` entries, if that is given."""
+    """`sizes` are those of `[batch, heads, q, kv]`. A vector may have `longest` entries, if that is given.
+
+    The function itself runs within the context `around`.
+    """
     tape = _Tape("mask_mod", device, sizes)
-    graph, tensors = tape.trace(function, _MASK_ARGUMENTS)
+    traced = tape.trace(function, _MASK_ARGUMENTS, around)
     if longest is not None and (terms := tape.most_terms()) > longest:
         raise NotImplementedError(f"mask_mod reduces {terms} values, but {longest} are the most.")
-    return Traced(graph, [x.detach() for x in tensors])
+    return traced
 
 
-def trace_score(function: Callable[..., Any], device: torch.device, sizes: Sequence[int] = ()) -> Traced:
+def trace_score(
+    function: Callable[..., Any],
+    device: torch.device,
+    sizes: Sequence[int] = (),
+    *,
+    around: Context = _NOTHING,
+) -> Traced:
     tape = _Tape("score_mod", device, sizes)
-    traced = tape.trace(function, _SCORE_ARGUMENTS)
+    traced = tape.trace(function, _SCORE_ARGUMENTS, around)
     if tape.owes_backward:
-        return _TapeWithAutograd("score_mod", device, sizes).trace(function, _SCORE_ARGUMENTS)
+        return _TapeWithAutograd("score_mod", device, sizes).trace(function, _SCORE_ARGUMENTS, around)
     return traced
 
 
@@ -67,19 +84,19 @@ class Symbol(torch.Tensor):
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         with private.without_torch_function():
             kwargs = kwargs or {}
-            return _tape_of((*args, *kwargs.values())).call(func, args, kwargs)
+            return tape_of((*args, *kwargs.values())).call(func, args, kwargs)
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs = kwargs or {}
-        return _tape_of((*args, *kwargs.values())).dispatch(func, args, kwargs)
+        return tape_of((*args, *kwargs.values())).dispatch(func, args, kwargs)
 
 
-def _tape_of(operands: Sequence[Any]) -> Any:
+def tape_of(operands: Sequence[Any]) -> Any:
     for x in operands:
         if isinstance(x, Symbol):
             return x.tape
-        if isinstance(x, tuple | list) and (tape := _tape_of(x)):
+        if isinstance(x, tuple | list) and (tape := tape_of(x)):
             return tape
     return None
 
@@ -101,7 +118,9 @@ class _Tape:
         self.tensors: list[torch.Tensor] = []
         self.refs: dict[int, Ref] = {}  # By the id of one of the `tensors`.
 
-    def trace(self, function: Callable[..., Any], arguments: dict[str, torch.dtype]) -> Traced:
+    def trace(
+        self, function: Callable[..., Any], arguments: dict[str, torch.dtype], around: Context
+    ) -> Traced:
         if not callable(function):
             raise TypeError(f"{self.role} must be a function, but got {type(function).__name__}.")
         self.types += [(torch.Size(), dtype) for dtype in arguments.values()]
@@ -109,8 +128,10 @@ class _Tape:
             zip(_MASK_ARGUMENTS, self.sizes, strict=False), len(arguments) - len(_MASK_ARGUMENTS)
         )
         self.ranges = {Ref(number): named for number, named in indices}
+        symbols = [self._symbol(Ref(number)) for number in range(len(arguments))]
         try:
-            result = function(*[self._symbol(Ref(number)) for number in range(len(arguments))])
+            with around:
+                result = function(*symbols)
         except TypeError as error:
             if error.__traceback__ and error.__traceback__.tb_next:  # It came from within the function.
                 raise
@@ -302,8 +323,10 @@ class _TapeWithAutograd(_Tape):
         self.dispatching = 0
         self.failures: list[Exception] = []  # They wait, since autograd's own calls cannot take an error.
 
-    def trace(self, function: Callable[..., Any], arguments: dict[str, torch.dtype]) -> Traced:
-        traced = super().trace(function, arguments)
+    def trace(
+        self, function: Callable[..., Any], arguments: dict[str, torch.dtype], around: Context
+    ) -> Traced:
+        traced = super().trace(function, arguments, around)
         if self.failures:
             raise self.failures[0]
         return traced

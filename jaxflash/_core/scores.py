@@ -168,10 +168,10 @@ class Scorer:
             hidden, factor * self.base.unit, self.base, tanh, modified, ends_in_sum, transformed=transformed
         )
 
-    def shown(self) -> jax.Array:
-        """The mask function's tile."""
+    def shown(self, known: dict[Node, Part] | None = None) -> jax.Array:
+        """The mask function's tile, given any of its nodes that are `known`."""
         assert self.mask is not None
-        return self._placed(self.mask, {}).tile()
+        return self._placed(self.mask, known or {}).tile()
 
     def dropped(self, tile: jax.Array) -> jax.Array:
         """Zeroes what dropout drops. The `gain` on the rest is left to whatever is summed from the tile."""

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 
-from jaxflash._base.dynamic_size import least
+from jaxflash._base.dynamic_size import Ramp, is_fixed, least
 from jaxflash._base.indices import Flag, Index, ceil_divide, divide
 from jaxflash._core.block_lists import BlockLists, first_tile, list_blocks
 from jaxflash._core.block_range import Band, BlockRange, SubRange
@@ -22,6 +22,8 @@ from jaxflash._core.seqlens import Rows, Sequence, owned_rows, read_sequence
 from jaxflash._core.spec import Extras, Spec
 from jaxflash._kernels.mosaic import block_lists_kernel, ptx
 from jaxflash._kernels.mosaic.launch import launcher, usable_sms
+from jaxflash._score_ir.graph import KV, Node, Q
+from jaxflash._score_ir.on_tiles import Part
 
 _LATE_WAVES = 2  # So many waves of tiles are reordered, so that a call ends on cheap ones.
 _BAND = 8  # Those go in bands of an eighth of a sequence's tiles, and of at most eight.
@@ -153,6 +155,25 @@ class TileScheduler:
         if self.lists is None:
             return tile.range.origin + block * self.block_rows
         return self.lists.row(tile.batch, tile.head_group, tile.range.origin, block)
+
+    def constant_in(self, block: Index) -> dict[Node, Part]:
+        """The mask function's nodes, such as `kv / 128`, that are the same for all rows of a listed block.
+
+        What they index is then read once, and not for each score. It takes an offset that is compiled in as 0.
+        """
+        function, offset = self.spec.mask_function, self.extras.q_offset
+        is_zero = isinstance(offset, Ramp) and all(
+            is_fixed(x) and x == 0 for x in (offset.first, offset.step)
+        )
+        if function is None or not is_zero or self.extras.kv_starts is not None:
+            return {}
+        quotients = (
+            x for x in function.nodes() if x.op == "div" and x.inputs[0] is (KV if self.side == "q" else Q)
+        )
+        divisors = {x: int(x.inputs[1].value or 0) for x in quotients}
+        return {
+            x: Part(divide(block, n)[0]) for x, n in divisors.items() if n > 0 and not n % self.block_rows
+        }
 
     @property
     def keys_aligned(self) -> bool:

@@ -107,7 +107,8 @@ class Scoring(abc.ABC):
             begin, end = (x - patch.block for x in tile.sequence.keys_seen(self.held(patch)))
             scores = ptx.hide_outside(scores, begin if bounded or self.scheduler.meets_padding else None, end)
         if spec.mask_function is not None:
-            scores = jnp.where(self.place(self.scorer(tile, patch.head), patch).shown(), scores, -jnp.inf)
+            scorer = self.place(self.scorer(tile, patch.head), patch)
+            scores = jnp.where(scorer.shown(self.scheduler.constant_in(patch.block)), scores, -jnp.inf)
         if not self.scheduler.extras.hides_by_tables:
             return scores
         seen = allowed(self.scheduler.extras, lambda name: self.read_operand(name, patch))

@@ -27,7 +27,7 @@ from torch_bridge._runtime.direct.layouts import Layout, is_far_apart, obstacle,
 from torch_bridge._runtime.direct.steps import Step
 from torch_bridge._runtime.driver import Gpu
 
-_EXTRAS = Extras(q_offset=0)  # Queries and keys both count from 0.
+_EXTRAS = Extras()
 _FIRST = 3 + len(_EXTRAS)
 _INTEGERS = torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64
 _READABLE = frozenset((*_INTEGERS, torch.bfloat16, torch.float16, torch.float32))
@@ -57,6 +57,7 @@ class Forward(host_code.Forward):
         extras = extras._replace(
             mask_arrays=spec.mask_function and _arrays(own[:of_mask]),
             score_arrays=spec.score_function and _arrays(own[of_mask : of_mask + of_score]),
+            q_offset=Ramp((1,), 0, 0),  # Queries and keys both count from 0.
             batch_numbers=Ramp((q.shape[0], 1), 0, 1),
             head_numbers=Ramp((1, q.shape[2]), 0, 1),
         )

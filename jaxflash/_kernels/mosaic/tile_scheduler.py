@@ -159,7 +159,7 @@ class TileScheduler:
     def constant_in(self, block: Index) -> dict[Node, Part]:
         """The mask function's nodes, such as `kv / 128`, that are the same for all rows of a listed block.
 
-        What they index is then read once, and not for each score. It takes an offset that is compiled in as 0.
+        What they index is then read once, and not for each score. The offset must be compiled in as 0.
         """
         function, offset = self.spec.mask_function, self.extras.q_offset
         is_zero = isinstance(offset, Ramp) and all(

@@ -20,6 +20,9 @@ from torch_bridge._runtime.checked_calls import CheckedCall, check_attention
 from torch_bridge._runtime.distributed import unwrapped
 from torch_bridge._runtime.op import Op
 
+ALIGNMENT = (
+    256  # Mosaic tells LLVM that an array begins at a multiple, and a function's reads may rely on it.
+)
 _INT64 = torch.iinfo(torch.int64)
 _LONGEST_INLINED = 64  # A longer reduction takes minutes to compile, which a finished block mask can spare.
 
@@ -39,7 +42,14 @@ def check(arguments: dict[str, Any]) -> tuple[CheckedCall, list[torch.Tensor]]:
 
     # It is remembered for as long as the call without functions is.
     known = {} if plain.shortcuts is None else plain.shortcuts
-    key = mask, score, *[(x.shape, x.stride(), x.dtype, x.device, x.is_neg()) for x in of_mask + of_score]
+    key = (
+        mask,
+        score,
+        *[
+            (x.shape, x.stride(), x.dtype, x.device, x.is_neg(), not x.data_ptr() % ALIGNMENT)
+            for x in of_mask + of_score
+        ],
+    )
     if (checked := known.get(key)) is None:
         spec = jitted.FlexSpec(**vars(plain.spec), mask_graph=mask, score_graph=score)
         extras = Extras(mask_arrays=mask and tuple(of_mask), score_arrays=score and tuple(of_score))

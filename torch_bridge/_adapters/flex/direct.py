@@ -18,6 +18,7 @@ from jaxflash._kernels.hopper.bwd.dcaptures import copies_of_sums
 from jaxflash._kernels.mosaic.block_lists_kernel import kinds_from_lists
 from jaxflash._transforms.jit import missing_columns
 from jaxflash._transforms.primitive import is_empty
+from torch_bridge._adapters.flex.checks import ALIGNMENT
 from torch_bridge._adapters.flex.jitted import FlexSpec
 from torch_bridge._adapters.flex.lowering import lowered
 from torch_bridge._runtime.arguments import Buffers, jax_dtype
@@ -171,7 +172,8 @@ def backward(
     out, lse, d_out, d_lse, lse_error = saved
     out, d_out = _readable(out), _readable(torch.zeros_like(out) if d_out is None else d_out)
     lse, d_lse, lse_error = (
-        x if x is None or _are_rows(x) else _flat(x.float()) for x in (lse, d_lse, lse_error)
+        x if x is None or _are_rows(x) else x.new_empty(x.shape, dtype=torch.float32).copy_(x)
+        for x in (lse, d_lse, lse_error)
     )
     sums = [_sums(x, q.device) for x in learned]
     given = *map(_readable, (q, k, v)), *_EXTRAS, *map(_flat, _closed_over(extras))
@@ -210,9 +212,7 @@ def _closed_over(extras: Extras) -> tuple[Tensor, ...]:
 def _takes_as_they_are(spec: FlexSpec, q: Tensor, k: Tensor, v: Tensor, extras: Extras) -> bool:
     if is_empty(q, k, extras) or any(missing_columns(x) or obstacle(x) for x in (q, k, v)):
         return False
-    return all(x.is_contiguous() and not x.is_neg() for x in _closed_over(extras)) and serves(
-        spec, q, k, v, extras
-    )
+    return all(map(_is_flat, _closed_over(extras))) and serves(spec, q, k, v, extras)
 
 
 def _readable(x: Tensor) -> Tensor:
@@ -227,8 +227,12 @@ def _trimmed(x: Tensor, like: Tensor) -> Tensor:
     )
 
 
+def _is_flat(x: Tensor) -> bool:
+    return x.is_contiguous() and not (x.is_neg() or x.data_ptr() % ALIGNMENT)
+
+
 def _flat(x: Tensor) -> Tensor:
-    return x.resolve_neg().contiguous()
+    return x if _is_flat(x) else x.new_empty(x.shape).copy_(x)
 
 
 def _are_rows(x: Tensor) -> bool:

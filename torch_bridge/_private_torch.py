@@ -81,6 +81,7 @@ def compiler_may_recompute() -> bool:
 # The adapters.
 assert_async = _bind("_assert_async")
 disable_dynamo = _bind("_disable_dynamo", torch.compiler.disable)  # Unlike that, it does not import Dynamo.
+dynamo_callback = _bind("_C._dynamo.eval_frame.get_eval_frame_callback", lambda: True)  # None if it is off.
 tree_map_only = _bind("utils._pytree.tree_map_only")
 
 # Tracing the functions of `flex_attention`.
@@ -90,6 +91,7 @@ without_torch_function = _bind("_C.DisableTorchFunctionSubclass")
 with_torch_function = _bind("_C._EnableTorchFunction")
 forward_grad_is_enabled = _bind("_C._is_fwd_grad_enabled")
 make_wrapper_subclass = _bind("Tensor._make_wrapper_subclass")
+_function_mode_count = _bind("_C._len_torch_function_stack", lambda: 1)
 _function_modes = _bind("overrides._get_current_function_mode_stack", lambda: [None])
 is_mutable = operator.attrgetter("_schema.is_mutable")  # Of an operator.
 result_types = operator.attrgetter("_input_metadata")  # Of a node of autograd.
@@ -97,7 +99,9 @@ result_types = operator.attrgetter("_input_metadata")  # Of a node of autograd.
 
 def has_function_modes() -> bool:
     """Whether a `TorchFunctionMode` is on, other than the one that sets the default device."""
-    return any([type(x).__module__ != "torch.utils._device" for x in _function_modes()])
+    return _function_mode_count() > 0 and any(
+        [type(x).__module__ != "torch.utils._device" for x in _function_modes()]
+    )
 
 
 def is_operator(x: types.BuiltinFunctionType) -> bool:

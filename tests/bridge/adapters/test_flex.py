@@ -298,7 +298,9 @@ def compiled(q, k, v, **functions):
         return ours(q.neg().neg(), k, v, **functions)
 
     torch.compiler.reset()
-    return torch.compile(layer, backend="inductor" if DEVICE == "cuda" else "aot_eager")(q, k, v)
+    return torch.compile(layer, fullgraph=True, backend="inductor" if DEVICE == "cuda" else "aot_eager")(
+        q, k, v
+    )
 
 
 def checkpointed(q, k, v, **functions):

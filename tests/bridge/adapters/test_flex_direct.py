@@ -159,8 +159,10 @@ def kernels_for(attend, pattern, *tensors):
 
 @without_a_gpu
 @each_way
-def test_new_lengths_and_sizes_of_tensors_take_the_same_kernels(attend):
-    first, *others = (kernels_for(attend, documents_of(n), *problem(n, n)) for n in (130, 77, 500))
+@pytest.mark.parametrize(("ahead", "longest"), [("0", 500), ("1", 1600)], ids=["their own", "general ones"])
+def test_new_lengths_and_sizes_of_tensors_take_the_same_kernels(attend, ahead, longest, monkeypatch):
+    monkeypatch.setenv("JAXFLASH_COMPILE_AHEAD", ahead)
+    first, *others = (kernels_for(attend, documents_of(n), *problem(n, n)) for n in (130, 77, longest))
     assert others == [first] * 2 and "jaxflash_kinds" in {x.launch.name for x in first}
 
 

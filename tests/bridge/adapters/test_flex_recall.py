@@ -8,22 +8,23 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from torch.nn.attention.flex_attention import and_masks, noop_mask, or_masks
+from torch.nn.attention.flex_attention import and_masks, create_block_mask, noop_mask, or_masks
 
-from torch_bridge._adapters.flex import recall
-from torch_bridge._adapters.flex.tracing import trace_mask, trace_score
+from torch_bridge._adapters.flex import blocks, closures, recall
+from torch_bridge._adapters.flex.checks import check
+from torch_bridge._adapters.flex.tracing import Traced, trace_mask, trace_score
 
 CPU, SIZES = torch.device("cpu"), (2, 4, 8, 8)
-FACTOR = 1
+FACTOR, KNOWN = 1, {}
 
 
 @pytest.fixture(autouse=True)
-def nothing_is_remembered(monkeypatch):
-    monkeypatch.setattr(recall, "_graphs", {})
+def nothing_is_remembered():
+    KNOWN.clear()
 
 
-def recalled(function, trace=trace_score, sizes=SIZES):
-    return recall.recalled(trace, function, CPU, sizes)
+def recalled(function, trace=trace_score):
+    return Traced(*recall.recalled(KNOWN, function, lambda watch: trace(function, CPU, SIZES, around=watch)))
 
 
 class Layer(torch.nn.Module):
@@ -62,7 +63,8 @@ def steady_functions():
 
 
 @pytest.mark.parametrize("number", range(5))
-def test_a_new_closure_over_new_tensors_is_not_traced(number):
+def test_a_new_closure_over_new_tensors_is_not_traced(number, monkeypatch):
+    monkeypatch.setattr(closures, "ALIGNMENT", 1)
     first = recalled(*steady_functions()[number][::-1])
     trace, function = steady_functions()[number]
     again, fresh = recalled(function, trace), trace(function, CPU, SIZES)
@@ -182,10 +184,28 @@ def test_no_change_goes_unnoticed(name):
     assert outcome(recalled(function)) != before
 
 
+def checked(rows, score_mod=None, block_mask=None):
+    q, listed = torch.zeros(1, rows, 1, 8), block_mask and blocks.read(block_mask, (1, 1, rows, rows))
+    return check({"q": q, "k": q, "v": q, "score_mod": score_mod, "mask_mod": None, "listed": listed})
+
+
 def test_new_lengths_are_checked_against_the_tensors():
     def function(s, b, h, q, kv):
         return s + ONE[q]
 
-    recalled(function, sizes=(1, 1, 3, 3))
+    assert checked(3, function)[0] is checked(3, function)[0]
     with pytest.raises(IndexError, match="by q"):
-        recalled(function, sizes=(1, 1, 4, 3))
+        checked(4, function)
+
+
+@pytest.mark.parametrize(
+    ("mask_mod", "tables"), [(lambda b, h, q, kv: q >= kv, 0), (lambda b, h, q, kv: q.lgamma() > kv, 2)]
+)
+def test_a_block_masks_lists_are_read_in_each_call(mask_mod, tables, monkeypatch):
+    monkeypatch.setattr(closures, "ALIGNMENT", 1)
+    mask = create_block_mask(mask_mod, 1, 1, 8, 8, "cpu")
+    mask.kv_num_blocks.data.zero_()
+    assert not checked(8, block_mask=mask)[1][3].any()
+    mask.kv_num_blocks.data.fill_(1)
+    kinds, *others = checked(8, block_mask=mask)[1][3:]
+    assert kinds.all() and len(others) == tables

@@ -1,6 +1,5 @@
 """`flex_attention`: PyTorch's signature and layout, around the `Op` of `checks.py`."""
 
-import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,10 +11,10 @@ from jaxflash._api.checks.arguments import flag
 from jaxflash._core.spec import Backend
 from torch_bridge._adapters.flex import blocks, compiled
 from torch_bridge._adapters.flex.checks import FLEX
-from torch_bridge._private_torch import disable_dynamo, is_jit_tracing, proxy_mode
+from torch_bridge._private_torch import disable_dynamo, dynamo_callback, is_jit_tracing, proxy_mode
 from torch_bridge._runtime.arguments import FP8, autocast_dtype, cast, common_device, number
 from torch_bridge._runtime.autograd import attend, refuse_functorch
-from torch_bridge._runtime.distributed import refuse_context_parallel, unwrapped
+from torch_bridge._runtime.distributed import refuse_context_parallel
 
 type Function = Callable[..., Any]
 
@@ -69,8 +68,6 @@ def flex_attention(
     refuse_functorch()
     refuse_context_parallel()
     common_device(query=query, key=key, value=value)
-    if not torch.compiler.is_compiling():
-        query, key, value = unwrapped("query", query), unwrapped("key", key), unwrapped("value", value)
     q, k, v = _in_kernel_layout(query, key, value, flag("enable_gqa", enable_gqa))
     listed = None if block_mask is None else blocks.read(block_mask, (*query.shape[:3], key.shape[2]))
     options = {"scale": number("scale", scale), "deterministic": deterministic, "precision": precision}
@@ -87,7 +84,7 @@ def _attend(arguments: dict[str, Any]) -> Sequence[torch.Tensor]:
     results: Sequence[torch.Tensor] = ()
     while torch.compiler.is_dynamo_compiling() and not results:
         results = compiled.attend(arguments)
-    return results or (_hidden_from_dynamo if "torch._dynamo" in sys.modules else _eagerly)(arguments)
+    return results or (_hidden_from_dynamo if dynamo_callback() is not None else _eagerly)(arguments)
 
 
 def _eagerly(arguments: dict[str, Any]) -> Sequence[torch.Tensor]:
@@ -103,19 +100,22 @@ _hidden_from_dynamo = disable_dynamo(_eagerly)  # Its first call imports Dynamo.
 
 def _in_kernel_layout(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, gqa: bool) -> list[torch.Tensor]:
     """Views of shape `[batch, rows, heads, dim]`, or under autocast copies."""
-    for name, x in (("query", q), ("key", k), ("value", v)):
-        if x.ndim != 4:
-            raise ValueError(f"{name} must be [batch, heads, seq, dim], but has shape {tuple(x.shape)}.")
-        batch = q.shape[0]
+    shapes = q.shape, k.shape, v.shape
+    for name, x, shape in zip(("query", "key", "value"), (q, k, v), shapes, strict=True):
+        if len(shape) != 4:
+            raise ValueError(f"{name} must be [batch, heads, seq, dim], but has shape {tuple(shape)}.")
         if x.dtype == FP8:
             raise TypeError(
                 f"{name} is in fp8, but flex_attention has no descales. Use flash_attn, or cast it."
             )
-        if x.shape[0] != 1 and x.shape[0] != batch:
-            raise ValueError(f"{name} has a batch of {x.shape[0]}, but needs the query's {batch}, or 1.")
-    if not gqa and q.shape[1] != k.shape[1]:
-        raise ValueError(f"query has {q.shape[1]} heads and key has {k.shape[1]}. Pass enable_gqa=True.")
-    tensors = [x.transpose(1, 2) for x in (q, k, v)]
+        if shape[0] != shapes[0][0] and shape[0] != 1:
+            raise ValueError(f"{name} has a batch of {shape[0]}, but needs the query's {shapes[0][0]}, or 1.")
+    (batch, heads, _, _), (k_batch, kv_heads, _, _), (v_batch, _, _, _) = shapes
+    if not gqa and heads != kv_heads:
+        raise ValueError(f"query has {heads} heads and key has {kv_heads}. Pass enable_gqa=True.")
+    tensors = [q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)]
     if (dtype := autocast_dtype(q)) is not None:
         tensors = [cast(x, dtype) for x in tensors]
-    return [x if x.shape[0] == batch else x.expand(batch, -1, -1, -1) for x in tensors]
+    if k_batch != batch or v_batch != batch:
+        tensors[1:] = [x.expand(batch, -1, -1, -1) for x in tensors[1:]]
+    return tensors

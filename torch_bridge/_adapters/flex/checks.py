@@ -11,8 +11,8 @@ from jaxflash._api.checks.lengths import debugging
 from jaxflash._core.spec import Extras
 from jaxflash._transforms.jit import Call
 from torch_bridge._adapters.flex import blocks, jitted
-from torch_bridge._adapters.flex.graphs import Graph
-from torch_bridge._adapters.flex.recall import recalled
+from torch_bridge._adapters.flex.closures import layout_of
+from torch_bridge._adapters.flex.recall import Watch, recalled
 from torch_bridge._adapters.flex.tracing import Traced, trace_mask, trace_score
 from torch_bridge._private_torch import without_dispatch_modes
 from torch_bridge._runtime.arguments import narrowed
@@ -20,9 +20,6 @@ from torch_bridge._runtime.checked_calls import CheckedCall, check_attention
 from torch_bridge._runtime.distributed import unwrapped
 from torch_bridge._runtime.op import Op
 
-ALIGNMENT = (
-    256  # Mosaic tells LLVM that an array begins at a multiple, and a function's reads may rely on it.
-)
 _INT64 = torch.iinfo(torch.int64)
 _LONGEST_INLINED = 64  # A longer reduction takes minutes to compile, which a finished block mask can spare.
 
@@ -31,32 +28,32 @@ def check(arguments: dict[str, Any]) -> tuple[CheckedCall, list[torch.Tensor]]:
     """The arguments are those of `flash_attn`, and `score_mod`, `mask_mod` and `listed`, a `Blocks`."""
     options = {**arguments}
     score_mod, mask_mod, listed = options.pop("score_mod"), options.pop("mask_mod"), options.pop("listed")
-    (plain, _), q, k, v = check_attention(options), options["q"], options["k"], options["v"]
-    (batch, queries, heads, _), device = q.shape, plain.device
-    sizes = batch, heads, queries, k.shape[1]
-    mask, of_mask = _for_kernels(_trace_masks(listed, mask_mod, device, sizes))
-    score, of_score = _for_kernels(
-        None if score_mod is None else recalled(trace_score, score_mod, device, sizes)
-    )
-    of_mask = [x.detach() if x.requires_grad else x for x in of_mask]
+    plain, (q, k, v, *_) = check_attention(options)
+    kinds = listed and blocks.kinds_of(listed, k.shape[1])
 
-    # It is remembered for as long as the call without functions is.
-    known = {} if plain.shortcuts is None else plain.shortcuts
-    key = (
-        mask,
-        score,
-        *[
-            (x.shape, x.stride(), x.dtype, x.device, x.is_neg(), not x.data_ptr() % ALIGNMENT)
-            for x in of_mask + of_score
-        ],
-    )
-    if (checked := known.get(key)) is None:
-        spec = jitted.FlexSpec(**vars(plain.spec), mask_graph=mask, score_graph=score)
-        extras = Extras(mask_arrays=mask and tuple(of_mask), score_arrays=score and tuple(of_score))
-        checked = known[key] = dataclasses.replace(
-            CheckedCall.of(Call(spec, q, k, v, extras))[0], shortcuts={}
+    def traced(watch: Watch) -> tuple[CheckedCall, list[torch.Tensor]]:
+        batch, queries, heads, _ = q.shape
+        place = plain.device, (batch, heads, queries, k.shape[1])
+        with without_dispatch_modes():
+            mask = _trace_masks(listed, kinds, mask_mod, *place, watch)
+            score = None if score_mod is None else trace_score(score_mod, *place, around=watch)
+        spec = jitted.FlexSpec(
+            **vars(plain.spec), mask_graph=mask and mask.graph, score_graph=score and score.graph
         )
-    return checked, [q, k, v, *of_mask, *of_score]
+        extras = Extras(mask_arrays=mask and _readable(mask), score_arrays=score and _readable(score))
+        checked, (_, _, _, *tensors) = CheckedCall.of(Call(spec, q, k, v, extras))
+        checked = dataclasses.replace(checked, shortcuts={})
+        # Functions that are traced in each call still share their launch plans.
+        key = spec, *map(layout_of, tensors)
+        return checked if known is None else known.setdefault(key, checked), tensors
+
+    known = plain.shortcuts  # So it is remembered for as long as the call without functions is.
+    checked, tensors = recalled(known, (score_mod, mask_mod, kinds, *(listed or ())[1:]), traced)
+    for number, x in enumerate(tensors):
+        _check_fits(x)
+        if x.requires_grad and 3 + number not in checked.learnable.values():
+            tensors[number] = x.detach()
+    return checked, [q, k, v, *tensors]
 
 
 FLEX = Op(check, jitted.forward, jitted.backward, direct=blocks.DIRECT)
@@ -64,25 +61,24 @@ FLEX = Op(check, jitted.forward, jitted.backward, direct=blocks.DIRECT)
 
 def _trace_masks(
     listed: blocks.Blocks | None,
+    kinds: Any,
     mask_mod: Callable[..., Any] | None,
     device: torch.device,
     sizes: blocks.Shape,
+    watch: Watch,
 ) -> Traced | None:
     if listed is None:
-        return None if mask_mod is None else recalled(trace_mask, mask_mod, device, sizes)
-    kinds = blocks.kinds_of(listed, sizes[3])
+        return None if mask_mod is None else trace_mask(mask_mod, device, sizes, around=watch)
 
     def both(listed: blocks.Blocks) -> Callable[..., Any]:
         function = blocks.as_function(listed, kinds)
         return function if mask_mod is None else and_masks(function, mask_mod)
 
     try:
-        return recalled(trace_mask, both(listed), device, sizes, _LONGEST_INLINED)
+        return trace_mask(both(listed), device, sizes, _LONGEST_INLINED, around=watch)
     except NotImplementedError:
-        pass
-    with without_dispatch_modes():
-        in_table = listed._replace(mask_mod=blocks.tabulated(listed, kinds, sizes))
-    return recalled(trace_mask, both(in_table), device, sizes)
+        watch.saw_values = True
+    return trace_mask(both(listed._replace(mask_mod=blocks.tabulated(listed, kinds, sizes))), device, sizes)
 
 
 def _check_fits(x: torch.Tensor) -> None:
@@ -95,11 +91,7 @@ def _check_fits(x: torch.Tensor) -> None:
             )
 
 
-def _for_kernels(traced: Traced | None) -> tuple[Graph | None, list[torch.Tensor]]:
-    """A function's graph, and its tensors in dtypes that the kernels take."""
-    if traced is None:
-        return None, []
-    tensors = [unwrapped("A tensor that a function closes over", x) for x in traced.tensors]
-    for x in tensors:
-        _check_fits(x)
-    return traced.graph, [x.float() if x.dtype == torch.float64 else x for x in tensors]
+def _readable(traced: Traced) -> tuple[torch.Tensor, ...]:
+    """A function's tensors, as the kernels take them."""
+    tensors = (unwrapped("A tensor that a function closes over", x) for x in traced.tensors)
+    return tuple(x.float() if x.dtype == torch.float64 else x for x in tensors)

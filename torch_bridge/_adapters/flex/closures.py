@@ -4,7 +4,7 @@ Its bytecode names what it reads from outside, such as `self.config.window`, and
 anew for each key. Only values whose whole state is known may lie at the end of one. For anything else, and
 for code that writes outside of itself, there is no key.
 
-A tensor counts with its type and not its values, so the caller has to know that the function reads none.
+A tensor counts with its layout and not its values, so the caller has to know that the function reads none.
 """
 
 import dis
@@ -20,6 +20,7 @@ import torch
 from torch_bridge._adapters.flex.programs import Program
 from torch_bridge._private_torch import is_operator
 
+ALIGNMENT = 256  # Mosaic tells LLVM that arrays begin at multiples, and a function's reads may rely on it.
 _ATOMS = frozenset((type(None), bool, int, str, range, torch.Size, torch.dtype, torch.device))
 _TENSORS = frozenset((torch.Tensor, torch.nn.Parameter))
 _BUILT_IN = _ATOMS | _TENSORS | {float, tuple, list, dict}
@@ -48,6 +49,11 @@ class _Path(NamedTuple):
     attributes: tuple[str, ...]
 
 
+def layout_of(x: torch.Tensor) -> Hashable:
+    """All that a call depends on in a tensor. It raises a `RuntimeError` for one that is sparse or nested."""
+    return x.shape, x.stride(), x.dtype, x.device, x.is_neg(), not x.data_ptr() % ALIGNMENT
+
+
 def key_of(function: Any) -> tuple[Hashable, list[torch.Tensor]] | None:
     """The key, if there is one, and the tensors that the function can reach."""
     tensors: list[torch.Tensor] = []
@@ -67,7 +73,7 @@ def _state(x: Any, tensors: list[torch.Tensor], depth: int) -> Hashable:
             if other is x:
                 return number
         tensors.append(x)
-        return x.shape, x.dtype, x.device, x.layout
+        return layout_of(x)
     if not (depth := depth - 1):
         raise _UnknownError
     if kind is types.FunctionType:

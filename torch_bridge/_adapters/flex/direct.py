@@ -18,7 +18,7 @@ from jaxflash._kernels.hopper.bwd.dcaptures import copies_of_sums
 from jaxflash._kernels.mosaic.block_lists_kernel import kinds_from_lists
 from jaxflash._transforms.jit import missing_columns
 from jaxflash._transforms.primitive import is_empty
-from torch_bridge._adapters.flex.checks import ALIGNMENT
+from torch_bridge._adapters.flex.closures import ALIGNMENT
 from torch_bridge._adapters.flex.jitted import FlexSpec
 from torch_bridge._adapters.flex.lowering import lowered
 from torch_bridge._runtime.arguments import Buffers, jax_dtype

@@ -1,17 +1,16 @@
-"""Remembers the graphs of functions, and traces one again unless it is sure to give the same."""
+"""Remembers what came of tracing functions, for as long as they are sure to give the same."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
 
 from torch_bridge._adapters.flex.closures import key_of
-from torch_bridge._adapters.flex.graphs import Graph
-from torch_bridge._adapters.flex.tracing import Traced, tape_of
-from torch_bridge._private_torch import has_function_modes, without_dispatch_modes
+from torch_bridge._adapters.flex.tracing import tape_of
+from torch_bridge._private_torch import has_function_modes
 
-_MOST_REMEMBERED = 4096
+_MOST_REMEMBERED = 256
 _OF_THE_TYPE = frozenset(
     (
         *(getattr(torch.Tensor, name).__get__ for name in ("shape", "ndim", "dtype", "device")),
@@ -19,35 +18,39 @@ _OF_THE_TYPE = frozenset(
     )
 )
 
-# Each graph has the places of its tensors among those that the function can reach.
-_graphs: dict[Hashable, tuple[Graph, list[int]]] = {}
 
+def recalled[T](
+    known: dict[Any, Any] | None, sources: Any, work: Callable[["Watch"], tuple[T, list[torch.Tensor]]]
+) -> tuple[T, list[torch.Tensor]]:
+    """What `work` gives: a result, and the tensors that belong to it.
 
-def recalled(trace: Callable[..., Traced], function: Any, *arguments: Hashable) -> Traced:
-    """`trace(function, *arguments)`."""
-    if (found := None if has_function_modes() else key_of(function)) is None:
-        with without_dispatch_modes():
-            return trace(function, *arguments)
-    state, tensors = found
-    autocast = [
-        torch.get_autocast_dtype(x) if torch.is_autocast_enabled(x) else None for x in ("cpu", "cuda")
+    Args:
+        known: holds the earlier results. None means that none is kept.
+        sources: all else that `work` depends on: functions, tensors and numbers, in tuples.
+        work: calls those functions only within the `Watch` that it gets.
+    """
+    if known is None or has_function_modes() or (found := key_of(sources)) is None:
+        return work(Watch())
+    state, reached = found
+    autocast = torch.is_autocast_enabled("cpu") or torch.is_autocast_enabled("cuda")
+    casts = autocast and [
+        torch.is_autocast_enabled(x) and torch.get_autocast_dtype(x) for x in ("cpu", "cuda")
     ]
-    key = trace, state, arguments, torch.is_grad_enabled(), torch.get_default_dtype(), *autocast
-    if known := _graphs.get(key):
-        return Traced(known[0], [tensors[place] for place in known[1]])
+    key = state, torch.is_grad_enabled(), torch.get_default_dtype(), *(casts or ())
+    if earlier := known.get(key):
+        return earlier[0], [reached[place] for place in earlier[1]]
 
-    with without_dispatch_modes():
-        traced = trace(function, *arguments, around=(watch := _Watch()))
-    places, after = {id(x): place for place, x in enumerate(tensors)}, key_of(function)
+    result, tensors = work(watch := Watch())
+    places, after = {id(x): place for place, x in enumerate(reached)}, key_of(sources)
     is_unchanged = after is not None and after[0] == state and [*map(id, after[1])] == [*places]
-    if is_unchanged and not watch.saw_values and all(id(x) in places for x in traced.tensors):
-        if len(_graphs) >= _MOST_REMEMBERED:
-            _graphs.clear()
-        _graphs[key] = traced.graph, [places[id(x)] for x in traced.tensors]
-    return traced
+    if is_unchanged and not watch.saw_values and all(id(x) in places for x in tensors):
+        if len(known) >= _MOST_REMEMBERED:
+            known.clear()
+        known[key] = result, [places[id(x)] for x in tensors]
+    return result, tensors
 
 
-class _Watch(TorchFunctionMode):
+class Watch(TorchFunctionMode):
     """Notes whether PyTorch does any work of its own, which the graph would not repeat."""
 
     saw_values = False

@@ -91,7 +91,7 @@ def _rebuilt(records: list[tuple[Any, ...]]) -> Node:
     """A record names its inputs by number, and then its `detail` if that is a node."""
     nodes: list[Node] = []
     for op, sources, dtype, details in records:
-        *inputs, detail = *(nodes[number] for number in sources), *details
+        *inputs, detail = [nodes[number] for number in sources] + list(details)
         nodes.append(make(op, tuple(inputs), np.dtype(dtype), detail))
     return nodes[-1]
 

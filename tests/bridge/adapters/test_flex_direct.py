@@ -13,6 +13,7 @@ import torch
 from jax import lax
 from torch.nn.attention.flex_attention import create_block_mask, create_mask
 
+from jaxflash._aot import workers
 from jaxflash._base.broadcast import Broadcast
 from jaxflash._kernels.mosaic import ptx
 from jaxflash._kernels.mosaic.mask_bounds import HIDDEN, SEEN, MaskBounds
@@ -32,7 +33,7 @@ from tests.bridge.adapters.test_flex import (
 )
 from tests.bridge.adapters.test_flex_tracing import CPU, EXPRESSIONS, LEFT, RIGHT, SCORES, as_score, in_jax
 from tests.support.accuracy import on_cpu
-from tests.support.direct_interpreter import interpreted_gpu, pretended_gpu
+from tests.support.direct_interpreter import forget_plans, interpreted_gpu, pretended_gpu
 from tests.support.direct_offline import compile_for_h100
 from tests.support.tensors import assert_same, one_worker, to_numpy
 from torch_bridge._adapters.flex import blocks
@@ -233,8 +234,11 @@ def only_direct_launch(monkeypatch):
 @pytest.mark.hopper
 @pytest.mark.usefixtures("only_direct_launch")
 @each_way
-def test_new_lengths_wait_for_no_kernel(attend, caplog, monkeypatch):
+def test_new_lengths_wait_for_no_kernel(attend, caplog, monkeypatch, tmp_path):
     monkeypatch.delenv("JAXFLASH_COMPILE_AHEAD")
+    monkeypatch.setenv("JAXFLASH_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(workers, "_MOST_WORKERS", 3)  # Other tests need cores too.
+    forget_plans(monkeypatch)
     for call, rows in enumerate((130, 77, 1000, 2100)):
         pattern, tensors = documents_of(rows), problem(rows, rows)
         caplog.clear()

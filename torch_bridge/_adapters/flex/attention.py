@@ -69,7 +69,8 @@ def flex_attention(
     refuse_context_parallel()
     common_device(query=query, key=key, value=value)
     q, k, v = _in_kernel_layout(query, key, value, flag("enable_gqa", enable_gqa))
-    listed = None if block_mask is None else blocks.read(block_mask, (*query.shape[:3], key.shape[2]))
+    batch, heads, queries, _ = query.shape
+    listed = None if block_mask is None else blocks.read(block_mask, (batch, heads, queries, key.shape[2]))
     options = {"scale": number("scale", scale), "deterministic": deterministic, "precision": precision}
     functions = {"score_mod": score_mod, "mask_mod": mask_mod, "listed": listed}
     results = _attend({"q": q, "k": k, "v": v, "backend": backend, **options, **functions})

@@ -63,7 +63,7 @@ def key_of(function: Any) -> tuple[Hashable, list[torch.Tensor]] | None:
         return None
 
 
-def _state(x: Any, tensors: list[torch.Tensor], depth: int) -> Hashable:
+def _state(x: Any, tensors: list[torch.Tensor], depth: int) -> Any:
     if (kind := type(x)) in _ATOMS:
         return kind, x
     if kind is float:

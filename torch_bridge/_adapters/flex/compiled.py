@@ -63,7 +63,8 @@ def _called(function: Any, scalars: list[torch.Tensor]) -> Any:
 def _move_to_programs(dynamo: Any) -> None:
     """Edits the graph that Dynamo has so far, which ends with the call of the operator."""
     call = dynamo.get_local("out").as_proxy().node.args[0]
-    arguments, moved = decode(*call.args), []
+    arguments = decode(*call.args)
+    moved: list[fx.Node] = []
     for name in filter(arguments.get, _FUNCTIONS):
         result, *scalars = arguments[name]
         try:
@@ -82,8 +83,8 @@ def _move_to_programs(dynamo: Any) -> None:
         nodes[id(_example(x))] = x
         return _example(x)
 
-    text, *lists = encode(dict(fx.map_arg(arguments, example)))
-    call.args = text, *([nodes.get(id(x), x) for x in entries] for entries in lists)
+    encoded: Any = encode(dict(fx.map_arg(arguments, example)))
+    call.args = encoded[0], *([nodes.get(id(x), x) for x in entries] for entries in encoded[1:])
     for node in moved:  # Dynamo may still refer to them.
         node.op, node.target, node.args, node.kwargs = "call_function", torch.empty, (0,), {}
 

@@ -15,7 +15,8 @@ class ScalarsAsIndices(TorchFunctionMode):
         x, index = args[0], args[1] if isinstance(args[1], tuple) else (args[1],)
         if not any([isinstance(at, torch.Tensor) and not at.ndim for at in index]):
             return func(*args)
-        plain, tensors, skipped = [], [], x.ndim + 1 - len([at for at in index if at is not None])
+        tensors: list[torch.Tensor | None] = []
+        plain, skipped = [], x.ndim + 1 - len([at for at in index if at is not None])
         for at in index:
             if isinstance(at, list):
                 at = torch.tensor(at, device=x.device)

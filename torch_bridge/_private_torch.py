@@ -3,9 +3,10 @@
 Where there is none, only the feature that needs a missing name raises.
 """
 
+import contextlib
 import operator
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -108,6 +109,16 @@ def is_operator(x: types.BuiltinFunctionType) -> bool:
     """Whether a function in C is one of those that a `TorchFunctionMode` sees."""
     homes = "torch._C._nn", "torch._C._special", "torch._C._linalg"
     return x.__qualname__.startswith("_VariableFunctionsClass.") or x.__module__ in homes
+
+
+@contextlib.contextmanager
+def with_vmap() -> Iterator[None]:
+    """Within an operator that a dispatch mode has passed on, the keys of `torch.vmap` are turned off."""
+    with contextlib.ExitStack() as stack:
+        for name in ("Batched", "VmapMode", "DynamicLayerFrontMode", "DynamicLayerBackMode"):
+            key = getattr(torch.DispatchKey, f"FuncTorch{name}")
+            stack.enter_context(_bind("_C._SetExcludeDispatchKeyGuard")(key, False))
+        yield
 
 
 def comptime() -> Callable[..., None]:

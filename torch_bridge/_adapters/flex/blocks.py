@@ -13,6 +13,7 @@ from torch.nn.attention.flex_attention import BlockMask
 
 from jaxflash._score_ir.intervals import FULL, PARTIAL
 from torch_bridge._adapters.flex.scalar_indices import ScalarsAsIndices
+from torch_bridge._private_torch import with_vmap
 from torch_bridge._runtime import transport
 from torch_bridge._runtime.admission import direct
 
@@ -84,7 +85,7 @@ def tabulated(mask: Blocks, kinds: torch.Tensor, shape: Shape) -> Callable[..., 
             max=shape[3] - 1
         )
         in_row = torch.vmap(mask.mask_mod, (None, None, None, 0))
-        with ScalarsAsIndices():
+        with with_vmap(), ScalarsAsIndices():
             seen = torch.vmap(torch.vmap(in_row, (None, None, 0, None)))(batch, head, q, kv)
         bits = seen.unflatten(-1, (-1, 16)).short() << torch.arange(16, dtype=torch.int16, device=device)
         return bits.sum(-1, dtype=torch.int16)

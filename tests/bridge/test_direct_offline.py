@@ -14,7 +14,7 @@ from jaxflash._core.spec import DESCALES
 from tests.support.direct_offline import PROCESSORS, compile_for_h100, general, kernels_of, step
 from torch_bridge._runtime.arguments import FP8
 from torch_bridge._runtime.checked_calls import check_attention, check_call
-from torch_bridge._runtime.direct import calls, host_code, layouts, steps
+from torch_bridge._runtime.direct import calls, host_code, layouts, operands, steps
 
 
 def empty(*shape, dtype=torch.bfloat16):
@@ -35,7 +35,7 @@ def training(q_rows, kv_rows, dim=128, group=4, learned=(), kv_heads=2, **option
     call, tensors = check_attention({"q": q, "k": k, "v": k, "causal": True, **options})
     spec, *_, extras = call.call(tensors)
     spec = dataclasses.replace(spec, learned=frozenset(learned))
-    given = *map(calls._plain, (q, k, k)), *calls._arranged(spec, q, extras)
+    given = *map(operands.plain, (q, k, k)), *operands.arranged(spec, q, extras)
     saved = given[0], empty(*given[0].shape[:-1], dtype=torch.float32), given[0], None
     saved += (saved[1] if spec.gives_lse_error(extras) else None,)
     return [step(host_code.Forward, spec, *given), step(host_code.Backward, spec, *given, *saved)]

@@ -13,7 +13,7 @@ from jaxflash._base.dynamic_size import Size, is_fixed
 from tests.support.direct_interpreter import forget_plans, pretended_gpu
 from torch_bridge import append_kv, flash_attn, paged_attention, varlen_attention
 from torch_bridge._runtime import checked_calls, transport
-from torch_bridge._runtime.direct import calls, kernel_cache, launch_plan, steps
+from torch_bridge._runtime.direct import kernel_cache, launch_plan, operands, steps
 from torch_bridge._runtime.formulas import Formulas
 
 
@@ -229,8 +229,8 @@ def test_a_formula_excuses_no_bad_shape(bad, message, launched):
 
 def test_a_formula_excuses_no_layout_that_needs_a_copy(launched, monkeypatch):
     monkeypatch.setenv("JAXFLASH_COMPILE_AHEAD", "0")
-    copies, readable = [], calls._readable
-    monkeypatch.setattr(calls, "_readable", lambda x: copies.append(x) or readable(x))
+    copies, readable = [], operands.readable
+    monkeypatch.setattr(operands, "readable", lambda x: copies.append(x) or readable(x))
     for rows in range(20, 26):
         flash_attn(*[empty(2, rows, 8, 72)[..., :64]] * 3)
     assert not copies

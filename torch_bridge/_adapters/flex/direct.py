@@ -22,9 +22,9 @@ from torch_bridge._adapters.flex.closures import ALIGNMENT
 from torch_bridge._adapters.flex.jitted import FlexSpec
 from torch_bridge._adapters.flex.lowering import lowered
 from torch_bridge._runtime.arguments import Buffers, jax_dtype
-from torch_bridge._runtime.direct import calls, host_code
+from torch_bridge._runtime.direct import calls, host_code, operands
 from torch_bridge._runtime.direct.launch_plan import LaunchPlan, plan_for, run, tensors_of
-from torch_bridge._runtime.direct.layouts import Layout, is_far_apart, obstacle, spread
+from torch_bridge._runtime.direct.layouts import Layout, obstacle, spread
 from torch_bridge._runtime.direct.steps import Step
 from torch_bridge._runtime.driver import Gpu
 
@@ -151,14 +151,11 @@ def _forward_plan(gpu: Gpu, functions: Functions, given: Sequence[Any]) -> Launc
     """If the forward has to be compiled, a backward that is likely to follow compiles beside it."""
     launch, (q, k, v), spec = plan_for(gpu, Forward, functions, given), given[:3], functions.spec
     learned = {n: x for n, x in enumerate(given[_FIRST + functions.of_mask :]) if x.requires_grad}
-    if launch.general is not None and (learned or any(x.requires_grad for x in (q, k, v))):
-        out = q.new_empty((*q.shape[:-1], v.shape[-1]), device="meta")
-        lse = out.new_empty(q.shape[:-1], dtype=torch.float32)
-        saved = Saved(out, lse, out, None, None if spec.score_function is None else lse)
+    if launch.general is not None and (learned or operands.is_training(q, k, v)):
+        saved = operands.likely_saved(spec, q, v, has_lse_error=spec.score_function is not None)
+        sums = (_sums(x, saved.out.device) for x in learned.values())
         functions = functions._replace(spec=dataclasses.replace(spec, learned=frozenset(learned)))
-        plan_for(
-            gpu, Backward, functions, (*given, *saved, *(_sums(x, out.device) for x in learned.values()))
-        )
+        plan_for(gpu, Backward, functions, (*given, *saved, *sums))
     return launch
 
 
@@ -169,15 +166,10 @@ def backward(
     learned = [extras.score_arrays[number] for number in spec.learned_arrays]
     if is_empty(q, k, extras):
         return [x.new_zeros(x.shape) for x in (q, k, v, *learned)]
-    out, lse, d_out, d_lse, lse_error = saved
-    out, d_out = _readable(out), _readable(torch.zeros_like(out) if d_out is None else d_out)
-    lse, d_lse, lse_error = (
-        x if x is None or _are_rows(x) else x.new_empty(x.shape, dtype=torch.float32).copy_(x)
-        for x in (lse, d_lse, lse_error)
-    )
+    saved = operands.saved_in_form(q.shape[:-1], saved)
     sums = [_sums(x, q.device) for x in learned]
     given = *map(_readable, (q, k, v)), *_EXTRAS, *map(_flat, _closed_over(extras))
-    results = run(gpu, Backward, _functions(spec, extras), (*given, out, lse, d_out, d_lse, lse_error, *sums))
+    results = run(gpu, Backward, _functions(spec, extras), (*given, *saved, *sums))
     totals = (x.sum(0) if len(x) > 1 else x for x in sums)
     d_learned = (dx.view(x.shape).to(x.dtype) for dx, x in zip(totals, learned, strict=True))
     return *map(_trimmed, results, (q, k, v)), *d_learned
@@ -187,10 +179,7 @@ def backward_plan(
     gpu: Gpu, spec: FlexSpec, q: Tensor, k: Tensor, v: Tensor, extras: Extras, *saved: Tensor | None
 ) -> LaunchPlan | None:
     """The launches that are all of `backward`, or None if that would copy a tensor. Nothing is learned."""
-    out, lse, d_out, *more = saved
-    if not _takes_as_they_are(spec, q, k, v, extras) or any(x is None or obstacle(x) for x in (out, d_out)):
-        return None
-    if not all(x is None or _are_rows(x) for x in (lse, *more)):
+    if not (_takes_as_they_are(spec, q, k, v, extras) and operands.is_saved_in_form(q, Saved._make(saved))):
         return None
     return plan_for(
         gpu, Backward, _functions(spec, extras), (q, k, v, *_EXTRAS, *_closed_over(extras), *saved)
@@ -216,9 +205,7 @@ def _takes_as_they_are(spec: FlexSpec, q: Tensor, k: Tensor, v: Tensor, extras: 
 
 
 def _readable(x: Tensor) -> Tensor:
-    """With its head dim padded, and with strides that the kernels take."""
-    x = torch.nn.functional.pad(x, (0, missing)) if (missing := missing_columns(x)) else x
-    return x if obstacle(x) is None else x.new_empty(x.shape).copy_(x)
+    return operands.readable(operands.plain(x))
 
 
 def _trimmed(x: Tensor, like: Tensor) -> Tensor:
@@ -233,11 +220,6 @@ def _is_flat(x: Tensor) -> bool:
 
 def _flat(x: Tensor) -> Tensor:
     return x if _is_flat(x) else x.new_empty(x.shape).copy_(x)
-
-
-def _are_rows(x: Tensor) -> bool:
-    """Whether the kernels can read an lse, or its like, where it lies."""
-    return x.dtype is torch.float32 and not (x.is_neg() or is_far_apart(x))
 
 
 def _sums(x: Tensor, device: torch.device) -> Tensor:

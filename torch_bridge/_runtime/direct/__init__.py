@@ -2,7 +2,8 @@
 
 | Module | Job |
 |---|---|
-| `calls`, `broadcast_operands` | the entry points, which copy what a kernel cannot use as it is |
+| `calls` | the entry points |
+| `operands`, `broadcast_operands` | copy what a kernel cannot use as it is |
 | `selection`, `selection_lists` | those of selection attention, with its steps and its lists |
 | `shortcuts` | spare a call at a new length most of that |
 | `launch_plan` | runs the launches of a step, or while its kernels compile those of its general ones |

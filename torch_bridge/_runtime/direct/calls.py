@@ -16,22 +16,17 @@ from torch import Tensor
 from jaxflash._aot import trial, workers
 from jaxflash._core import dbias_cells, kv_append
 from jaxflash._core.paging import Paging
-from jaxflash._core.spec import AXES, DESCALES, REAL, TABLES, Extras, Gradients, Saved, Spec
+from jaxflash._core.spec import Extras, Gradients, Saved, Spec
 from jaxflash._kernels import hopper
 from jaxflash._kernels.hopper.bwd import delta_from
 from jaxflash._transforms.around_kernels import all_gradients, lse_without_keys, without_sinks_in_padding
-from jaxflash._transforms.jit import missing_columns
 from jaxflash._transforms.primitive import is_empty
-from torch_bridge._runtime.arguments import Buffers, jax_dtype, narrowed
-from torch_bridge._runtime.direct import broadcast_operands, host_code
+from torch_bridge._runtime.arguments import Buffers, jax_dtype
+from torch_bridge._runtime.direct import broadcast_operands, host_code, operands
 from torch_bridge._runtime.direct.launch_plan import LaunchPlan, plan_for, run, tensors_of
-from torch_bridge._runtime.direct.layouts import is_far_apart, keys_of, obstacle
+from torch_bridge._runtime.direct.layouts import keys_of, obstacle
 from torch_bridge._runtime.driver import Gpu
 
-_DTYPES = [
-    None if name in TABLES else torch.float32 if name in REAL + DESCALES else torch.int32
-    for name in Extras._fields
-]
 _TOKEN_DTYPES = [None] * 5 + [torch.float32] * 2 + [torch.int32] * len(kv_append.Places._fields)
 
 
@@ -86,17 +81,21 @@ def forward(
         lse = without_sinks_in_padding(torch, lse_without_keys(torch, q, extras), extras)
         return (out, lse, torch.zeros_like(lse)) if spec.gives_lse_error(extras) else (out, lse)
     if spec.paging is not None:
-        q, k, v = _readable(q), _readable(k), v if v is None else _readable(v)
+        q, k, v = operands.readable(q), operands.readable(k), v if v is None else operands.readable(v)
         takes_q, takes_cache = host_code.Paged.takes(keys_of((q, k, v)))
         k, v = (k, v) if takes_cache else (x if x is None else x.contiguous() for x in (k, v))
-        return run(gpu, host_code.Paged, spec, (q if takes_q else q.contiguous(), k, v, *_members(extras)))
+        return run(
+            gpu, host_code.Paged, spec, (q if takes_q else q.contiguous(), k, v, *operands.members(extras))
+        )
     assert v is not None
-    plain = _is_plain(q, v)
-    given = *(_readable(x if plain else _plain(x)) for x in (q, k, v)), *_arranged(spec, q, extras)
-    into = _writable(into, q.ndim) if plain else ()
-    out, *rows = _forward_plan(gpu, spec, given, into, _is_training(q, k, v))(tensors_of(*given, *into))
-    if not plain:
-        out, rows = _like(out, (*q.shape[:-1], v.shape[-1])), [x.view(q.shape[:-1]).detach() for x in rows]
+    given = *(operands.readable(operands.plain(x)) for x in (q, k, v)), *operands.arranged(spec, q, extras)
+    into = operands.writable(into, q.ndim) if (is_plain := operands.is_plain(q, v)) else ()
+    out, *rows = _forward_plan(gpu, spec, given, into, operands.is_training(q, k, v))(
+        tensors_of(*given, *into)
+    )
+    if not is_plain:
+        out = operands.restored(out, (*q.shape[:-1], v.shape[-1]))
+        rows = [x.view(q.shape[:-1]).detach() for x in rows]
     return out, without_sinks_in_padding(torch, rows[0], extras), *rows[1:]
 
 
@@ -110,26 +109,18 @@ def forward_plan(
     if spec.paging is not None:  # Its kernels write only new results.
         takes_all = not into and all(host_code.Paged.takes(keys_of(given[:3])))
         return plan_for(gpu, host_code.Paged, spec, given) if takes_all else None
-    writable = all(map(operator.is_, into, _writable(into, q.ndim)))
-    return (
-        _forward_plan(gpu, spec, given, into, _is_training(q, k, v)) if _is_plain(q, v) and writable else None
-    )
+    if not (operands.is_plain(q, v) and all(map(operator.is_, into, operands.writable(into, q.ndim)))):
+        return None
+    return _forward_plan(gpu, spec, given, into, operands.is_training(q, k, v))
 
 
 def _forward_plan(gpu: Gpu, spec: Spec, given: Sequence[Any], into: Buffers, is_training: bool) -> LaunchPlan:
     """If the forward has to be compiled, a backward that is likely to follow compiles beside it."""
     launch = plan_for(gpu, host_code.Forward, spec, given, into)
     if is_training and launch.general is not None:
-        (q, _, v, *members), empty = given, functools.partial(torch.empty, device="meta")
-        out = empty((*q.shape[:-1], v.shape[-1]), dtype=getattr(torch, spec.out_dtype.name))
-        lse = empty(q.shape[:-1], dtype=torch.float32)
-        saved = Saved(out, lse, out, None, lse if spec.gives_lse_error(Extras(*members)) else None)
+        saved = operands.likely_saved(spec, given[0], given[2], spec.gives_lse_error(Extras(*given[3:])))
         plan_for(gpu, host_code.Backward, spec, (*given, *saved))
     return launch
-
-
-def _is_training(q: Tensor, k: Tensor, v: Any) -> bool:
-    return q.itemsize > 1 and (q.requires_grad or k.requires_grad or v.requires_grad)
 
 
 def backward(
@@ -150,9 +141,8 @@ def backward(
             return Gradients(dq, dk, dv, delta, d_slopes, d_bias)
         terms, d_slopes, d_bias = parts
         if d_bias is not None:
-            d_bias = dbias_cells.gradient(
-                d_bias, (math.prod(bias.shape[:-3]), *(1, 1, 1, *bias.shape)[-3:]), k.shape[-3]
-            )
+            shape = math.prod(bias.shape[:-3]), *(1, 1, 1, *bias.shape)[-3:]
+            d_bias = dbias_cells.gradient(d_bias, shape, k.shape[-3])
             d_bias = d_bias.reshape(bias.shape).contiguous().to(bias.dtype)
         d_slopes = None if d_slopes is None else d_slopes.view(lse.shape)
         return Gradients(dq, dk, dv, delta_from(terms, lse.shape), d_slopes, d_bias)
@@ -165,13 +155,8 @@ def backward_plan(
     gpu: Gpu, spec: Spec, q: Tensor, k: Tensor, v: Tensor, extras: Extras, *saved: Tensor | None
 ) -> LaunchPlan | None:
     """The launches that are all of `backward`, or None if that would copy a tensor. Nothing is learned."""
-    out, lse, d_out, *more = saved
-    rows = [x for x in (lse, *more) if x is not None]
-    if q.itemsize == 1 or not (_takes_as_they_are(spec, q, k, v, extras) and _is_plain(q, v)):
-        return None
-    if any(x is None or obstacle(x) for x in (out, d_out)) or any(x.shape != q.shape[:-1] for x in rows):
-        return None
-    if not _are([torch.float32] * len(rows), rows):
+    takes_inputs = q.itemsize > 1 and operands.is_plain(q, v) and _takes_as_they_are(spec, q, k, v, extras)
+    if not (takes_inputs and operands.is_saved_in_form(q, Saved._make(saved))):
         return None
     return plan_for(gpu, host_code.Backward, spec, (q, k, v, *extras, *saved))
 
@@ -182,24 +167,19 @@ def _launch_backward(
     """The results of `host_code.Backward`. Without scores, only zeros for `(dq, dk, dv)`."""
     if is_empty(q, k, extras):
         return [x.new_zeros(x.shape) for x in (q, k, v)]
-    plain, d_out = _is_plain(q, v), torch.zeros_like(saved.out) if saved.d_out is None else saved.d_out
-    *qkv, out, d_out = (_readable(x if plain else _plain(x)) for x in (q, k, v, saved.out, d_out))
-    lse, d_lse, lse_error = (
-        x if x is None else _as(torch.float32, x).reshape(qkv[0].shape[:-1])
-        for x in (saved.lse, saved.d_lse, saved.lse_error)
-    )
-    given = *qkv, *_arranged(spec, q, extras), *Saved(out, lse, d_out, d_lse, lse_error)
-    into = _writable(into, q.ndim) if plain and not spec.raw_dq else ()
+    qkv, is_plain = [operands.readable(operands.plain(x)) for x in (q, k, v)], operands.is_plain(q, v)
+    given = *qkv, *operands.arranged(spec, q, extras), *operands.saved_in_form(qkv[0].shape[:-1], saved)
+    into = operands.writable(into, q.ndim) if is_plain and not spec.raw_dq else ()
     results = run(gpu, host_code.Backward, spec, given, into)
-    if not plain:
-        results[:3] = map(_like, results[:3], (q.shape, k.shape, v.shape))
+    if not is_plain:
+        results[:3] = map(operands.restored, results[:3], (q.shape, k.shape, v.shape))
     return results
 
 
 def plan(gpu: Gpu, spec: Spec, heads: int, kv_heads: int, extras: Extras) -> Tensor:
     if not len(extras.kv_lengths):
         return torch.zeros(0, dtype=torch.int32, device=gpu.device)
-    (table,) = run(gpu, host_code.Plan, (spec, heads, kv_heads), _members(extras))
+    (table,) = run(gpu, host_code.Plan, (spec, heads, kv_heads), operands.members(extras))
     return table[1:-2, -1].clone(memory_format=torch.contiguous_format)  # Without the spare rows' entries.
 
 
@@ -214,7 +194,7 @@ def append(
         places = places._replace(page_table=places.page_table.new_full((len(places.page_table),), -1))
     if isinstance(places.slots, Tensor):
         places = places._replace(slots=places.slots.reshape(k.shape[:-2]))
-    arrays = [*map(_as, _TOKEN_DTYPES, (*tokens[:-1], *places))]
+    arrays = [*map(operands.converted, _TOKEN_DTYPES, (*tokens[:-1], *places))]
     return run(gpu, host_code.Append, layout.rotary, (k_pages, v_pages, *arrays))[0]
 
 
@@ -223,7 +203,11 @@ def append_plan(
 ) -> LaunchPlan | None:
     """The launches that are all of `append`, or None if that would copy or reshape a tensor."""
     arrays, (table, *_, slots, _) = (*tokens[:-1], *tokens.places), tokens.places
-    if _has_no_tokens(tokens) or not _are(_TOKEN_DTYPES, arrays) or (table is not None and not table.numel()):
+    if (
+        _has_no_tokens(tokens)
+        or not operands.are_converted(_TOKEN_DTYPES, arrays)
+        or (table is not None and not table.numel())
+    ):
         return None
     if getattr(slots, "shape", None) not in (None, tokens.k.shape[:-2]):
         return None
@@ -231,75 +215,15 @@ def append_plan(
 
 
 def _takes_as_they_are(spec: Spec, q: Tensor, k: Tensor, v: Tensor | None, extras: Extras) -> bool:
-    if not serves(spec, q, k, v, extras) or is_empty(q, k, extras) or not _are(_DTYPES, extras):
+    if (
+        not serves(spec, q, k, v, extras)
+        or is_empty(q, k, extras)
+        or not operands.are_converted(operands.DTYPES, extras)
+    ):
         return False
-    return not (
-        obstacle(q) or obstacle(k) or (v is not None and obstacle(v))
-    ) and broadcast_operands.are_arranged(extras)
+    needs_copy = obstacle(q) or obstacle(k) or (v is not None and obstacle(v))
+    return not needs_copy and broadcast_operands.are_arranged(extras)
 
 
 def _has_no_tokens(tokens: kv_append.Tokens) -> bool:
     return kv_append.nothing_to_write(tokens.places, tokens.k.shape)
-
-
-def _is_plain(q: Tensor, v: Tensor | None) -> bool:
-    """Whether there is at most one batch axis, and no head dim to pad."""
-    return q.ndim < 5 and not (missing_columns(q) or missing_columns(v))
-
-
-def _plain(x: Tensor) -> Tensor:
-    """Pads the head dim, and joins the batch axes into one."""
-    missing = missing_columns(x)
-    x = torch.nn.functional.pad(x, (0, missing)) if missing else x
-    return x.flatten(0, -4) if x.ndim > 4 else x
-
-
-def _like(x: Tensor, shape: Sequence[int]) -> Tensor:
-    """Undoes `_plain`. Autograd must not take the result for a view."""
-    return x[..., : shape[-1]].contiguous().view(shape).detach()
-
-
-def _arranged(spec: Spec, q: Tensor, extras: Extras) -> list[Any]:
-    """The members of a dense or packed call's extras, for q, k and v that are `_plain`."""
-    batch = q.shape[:-3]
-
-    def flat(name: str, x: Any) -> Any:
-        own = sum(axis != "sequences" for axis in AXES[name])
-        if name in TABLES or not isinstance(x, Tensor) or x.ndim <= own:
-            return x
-        rest = x.shape[x.ndim - own :]
-        return x.expand(*batch, *rest).reshape(math.prod(batch), *rest)
-
-    extras = broadcast_operands.arranged(spec, extras, batch)
-    return _members(Extras(*map(flat, Extras._fields, extras)) if len(batch) > 1 else extras)
-
-
-def _readable(x: Tensor) -> Tensor:
-    return x if obstacle(x) is None else torch.empty(x.shape, dtype=x.dtype, device=x.device).copy_(x)
-
-
-def _writable(into: Buffers, ndim: int) -> Sequence[Any]:
-    """With None for each buffer that no kernel can write. One with fewer axes than `ndim` is an lse."""
-    return [None if x is None or (obstacle if x.ndim == ndim else is_far_apart)(x) else x for x in into]
-
-
-def _members(extras: Extras) -> list[Any]:
-    return [x if x is None else _as(dtype, x) for dtype, x in zip(_DTYPES, extras, strict=True)]
-
-
-def _as(dtype: torch.dtype | None, x: Any) -> Any:
-    """An extra as kernels take it: in `dtype`, or if that is None in its own."""
-    if x is None or type(x) is int:
-        return x
-    x = x.contiguous() if dtype and is_far_apart(x) else x
-    return narrowed(x.resolve_neg()) if dtype is torch.int32 else x.resolve_neg().to(dtype or x.dtype)
-
-
-def _are(dtypes: Sequence[torch.dtype | None], members: Sequence[Any]) -> bool:
-    """Whether `_as` would change none of them."""
-    pairs = [
-        (dtype, x) for dtype, x in zip(dtypes, members, strict=True) if x is not None and type(x) is not int
-    ]
-    return all(
-        (dtype is None or (dtype == x.dtype and not is_far_apart(x))) and not x.is_neg() for dtype, x in pairs
-    )

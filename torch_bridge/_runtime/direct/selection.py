@@ -5,7 +5,6 @@ forward and the first backward compile all that there are.
 """
 
 import dataclasses
-import functools
 import os
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -22,17 +21,18 @@ from jaxflash._transforms.around_kernels import all_gradients
 from jaxflash._transforms.primitive import is_empty
 from torch_bridge._runtime.arguments import Buffers, jax_dtype, narrowed
 from torch_bridge._runtime.direct import host_code, selection_lists
-from torch_bridge._runtime.direct.calls import (
-    _is_plain,
-    _is_training,
-    _like,
-    _members,
-    _plain,
-    _readable,
-    serves,
-)
+from torch_bridge._runtime.direct.calls import serves
 from torch_bridge._runtime.direct.launch_plan import plan_for, run, tensors_of
 from torch_bridge._runtime.direct.layouts import PIECE, Layout
+from torch_bridge._runtime.direct.operands import (
+    is_plain,
+    is_training,
+    likely_saved,
+    members,
+    plain,
+    readable,
+    restored,
+)
 from torch_bridge._runtime.driver import Gpu
 
 __all__ = ["backward", "backward_plan", "forward", "forward_plan", "serves"]
@@ -88,12 +88,12 @@ def forward(
         return out, *(q.new_full(rows, -torch.inf, dtype=torch.float32) for _ in range(1 + spec.with_max))
     operands, listed = _operands(spec, q, k, v, extras)
     launch = plan_for(gpu, Forward, spec, (*operands, listed.selected))
-    if not launch.kernels.are_compiled and _is_training(q, k, v):
+    if not launch.kernels.are_compiled and is_training(q, k, v):
         _request_backward(gpu, spec, operands, listed)
     out, *per_row = launch(tensors_of(*operands, listed.selected))
-    if _is_plain(q, v):
+    if is_plain(q, v):
         return out, *per_row
-    return _like(out, (*rows, v.shape[-1])), *(x.view(rows).detach() for x in per_row)
+    return restored(out, (*rows, v.shape[-1])), *(x.view(rows).detach() for x in per_row)
 
 
 def backward(
@@ -106,14 +106,16 @@ def backward(
             return Gradients(*(x.new_zeros(x.shape) for x in (q, k, v)))
         (plain_q, *rest), listed = _operands(spec, q, k, v, extras)
         d_out = torch.zeros_like(saved.out) if saved.d_out is None else saved.d_out
-        out, d_out = (_readable(_plain(x).contiguous()) for x in (saved.out, d_out))
+        out, d_out = (readable(plain(x).contiguous()) for x in (saved.out, d_out))
         lse, d_lse = (
             x if x is None else x.resolve_neg().float().contiguous() for x in (saved.lse, saved.d_lse)
         )
         choosers = selection_lists.choosers(spec, listed, k.shape[-3])
         given = _within_reach(plain_q, d_out), *rest, out, lse, d_out, d_lse, *choosers, listed.selected
         results = run(gpu, Backward, spec, given)
-        return Gradients(*(results if _is_plain(q, v) else map(_like, results, (q.shape, k.shape, v.shape))))
+        return Gradients(
+            *(results if is_plain(q, v) else map(restored, results, (q.shape, k.shape, v.shape)))
+        )
 
     gradients, d_options = all_gradients(torch, spec, q, extras, saved, kernels)
     return *gradients[:3], *d_options.values()
@@ -134,7 +136,7 @@ def _operands(spec: Spec, q: Tensor, k: Tensor, v: Tensor, extras: Extras) -> tu
     counts = narrowed(counts) if isinstance(counts, Tensor) else counts
     blocks = selection_lists.selected(spec, narrowed(indices), counts, offsets, k.shape[-3])
     extras = extras._replace(cu_seqlens_q=offsets, cu_seqlens_k=offsets, selected=None)
-    operands = [*(_readable(_plain(x)) for x in (q, k, v)), *_members(extras)]
+    operands = [*(readable(plain(x)) for x in (q, k, v)), *members(extras)]
     return operands, extras._replace(selected=blocks.flatten(0, -4) if blocks.ndim > 4 else blocks)
 
 
@@ -153,9 +155,8 @@ def _request_backward(gpu: Gpu, spec: Spec, operands: Sequence[Any], listed: Ext
     """Has the backward that is likely to follow compile beside the forward."""
     if os.environ.get("JAXFLASH_COMPILE_AHEAD") == "0":
         return
-    (q, _, v, *_), empty = operands, functools.partial(torch.empty, device="meta")
-    out = empty((*q.shape[:-1], v.shape[-1]), dtype=getattr(torch, spec.out_dtype.name))
-    lse, lists = empty(q.shape[:-1], dtype=torch.float32), empty(1, dtype=torch.int32)
+    out, lse, *_ = likely_saved(spec, operands[0], operands[2], has_lse_error=False)
+    lists = lse.new_empty(1, dtype=torch.int32)
     learned = frozenset(["scale"] if getattr(listed.scale, "requires_grad", False) else [])
     d_lse = lse if spec.with_max else None
     spec = dataclasses.replace(spec, learned=learned, with_max=False)

@@ -7,6 +7,7 @@ Elsewhere both are tiny. The weights are random, so nothing is downloaded.
 """
 
 import copy
+import os
 import statistics
 import sys
 import time
@@ -73,6 +74,9 @@ class Run:
 
 
 def main() -> int:
+    os.environ.setdefault(
+        "JAXFLASH_COMPILE_AHEAD", "0"
+    )  # No slower kernel may stand in while steps are timed.
     torch_bridge.register_transformers()
     torch.manual_seed(0)
     on_gpu = torch.cuda.is_available()

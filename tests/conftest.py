@@ -60,6 +60,10 @@ def pytest_configure(config):
         config.addinivalue_line("markers", f"{name}: {meaning}")
     if config.getoption("gpu_suite") and current_target().platform != "cuda":
         raise pytest.UsageError("--gpu-suite needs an NVIDIA GPU, and JAX sees none.")
+    if current_target().is_hopper:  # Each core has a process of the tests already.
+        from jaxflash._aot import workers
+
+        workers._MOST_WORKERS, workers._IDLE_SECONDS = 2, 300
 
 
 @pytest.hookimpl(tryfirst=True)  # Before `-m` and xdist read the markers.

@@ -12,7 +12,7 @@ import sys
 import time
 from multiprocessing.pool import ThreadPool
 
-from tests.fuzz.configurations import CONFIGURATIONS
+from tests.fuzz.configurations import CONFIGURATIONS, GENERAL
 from tests.support.processes import ROOT
 
 SEEDS = 6
@@ -60,6 +60,15 @@ def by_direct_launch(configuration):
                 for name, x in ragged.items()
             }
     torch.cuda.synchronize()
+
+
+def on_general_kernels(configuration):
+    import pytest
+
+    from tests.support.direct_interpreter import keep_to_general_kernels
+
+    keep_to_general_kernels(pytest.MonkeyPatch())
+    by_direct_launch(configuration)
 
 
 def reading_far(table):
@@ -116,6 +125,7 @@ def planted_fault():
 
 JOBS = {"planted-fault": planted_fault}
 JOBS |= {name: functools.partial(by_direct_launch, x) for name, x in CONFIGURATIONS.items()}
+JOBS |= {f"general-{name}": functools.partial(on_general_kernels, CONFIGURATIONS[name]) for name in GENERAL}
 JOBS |= {
     f"{backend}-{name}": functools.partial(through_xla, name, backend)
     for backend in ("hopper", "portable")

@@ -56,6 +56,7 @@ empty_strided_cuda = _bind(
     "_C._dynamo.guards._empty_strided_cuda",
     lambda shape, strides, dtype: torch.empty_strided(shape, strides, dtype=dtype, device="cuda"),
 )
+saved_tensor_hooks = _bind("_C._autograd._top_saved_tensors_default_hooks", lambda _: True)  # Or None.
 
 # An expanded bias. By the fallbacks, each of its copies gets a gradient of its own.
 backward_names_no_inputs = _bind("autograd._is_checkpoint_valid", lambda: False)

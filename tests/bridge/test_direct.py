@@ -17,7 +17,6 @@ import torch
 
 import jaxflash
 import torch_bridge
-from jaxflash._aot import workers
 from tests.bridge.test_memory import LAYOUTS
 from tests.support.accuracy import assert_within_rule
 from tests.support.direct_interpreter import forget_plans
@@ -81,7 +80,6 @@ def waits(monkeypatch, caplog, tmp_path):
     """As in a new process with a cold cache. Tells whether a call has waited since it last told."""
     monkeypatch.delenv("JAXFLASH_COMPILE_AHEAD")
     monkeypatch.setenv("JAXFLASH_CACHE_DIR", str(tmp_path))
-    monkeypatch.setattr(workers, "_MOST_WORKERS", 3)  # Other tests need cores too.
     forget_plans(monkeypatch)
     torch.manual_seed(0)
 

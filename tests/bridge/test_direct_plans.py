@@ -1,17 +1,22 @@
 """Which launches a call makes, and when it waits. No kernel is compiled or run."""
 
+import contextlib
+import operator
 import random
 import subprocess
 import sys
+from unittest import mock
 
 import numpy as np
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
 
 from jaxflash._aot.workers import Urgency
 from jaxflash._base.dynamic_size import Size, is_fixed
-from tests.support.direct_interpreter import forget_plans, pretended_gpu
+from tests.support.direct_interpreter import forget_plans, keep_to_general_kernels, pretended_gpu
 from torch_bridge import append_kv, flash_attn, paged_attention, varlen_attention
+from torch_bridge._adapters import no_autograd
 from torch_bridge._runtime import checked_calls, transport
 from torch_bridge._runtime.direct import kernel_cache, launch_plan, operands, steps
 from torch_bridge._runtime.formulas import Formulas
@@ -113,19 +118,76 @@ def test_the_backward_compiles_beside_a_forward_that_trains(launched):
     assert set(taken(launched)) == urgent
 
 
-@pytest.mark.parametrize("reason", ["call is deterministic", "deterministic algorithms", "CUDA graph"])
-def test_no_kernel_stands_in_where_that_would_last_or_show(reason, launched, caplog, monkeypatch):
+DEMANDS = {
+    "option": ("deterministic", contextlib.nullcontext),
+    "setting": (
+        "deterministic",
+        lambda: mock.patch("torch.are_deterministic_algorithms_enabled", lambda: True),
+    ),
+    "capture": ("CUDA graph", lambda: mock.patch("torch.cuda.is_current_stream_capturing", lambda: True)),
+}
+
+
+@pytest.mark.parametrize("demand", DEMANDS)
+def test_no_kernel_stands_in_where_that_would_last_or_show(demand, launched, caplog):
     dense(2, 4096)
     taken(launched), waits(caplog)
-    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: reason == "CUDA graph")
-    monkeypatch.setattr(torch, "are_deterministic_algorithms_enabled", lambda: "algorithms" in reason)
-    options = {"deterministic": "call" in reason}
-    dense(2, 4096, **options)
-    first = taken(launched)
-    assert reason in waits(caplog)[0]
-    finish_the_background()
-    dense(2, 4096, **options)
+    (reason, context), options = DEMANDS[demand], {"deterministic": demand == "option"}
+    with context():
+        dense(2, 4096, **options)
+        first = taken(launched)
+        assert reason in waits(caplog)[0]
+        finish_the_background()
+        dense(2, 4096, **options)
     assert taken(launched) == first
+
+
+def test_checkpointing_repeats_a_forward_with_the_same_kernels(launched, caplog):
+    q = empty(2, 4096, 8, 64).requires_grad_()
+    out = checkpoint(lambda q: flash_attn(q, q, q).sin(), q, use_reentrant=False)
+    first = taken(launched)
+    finish_the_background()
+    out.backward(torch.empty_like(out))
+    assert taken(launched)[: len(first)] == first and "checkpointing" in waits(caplog)[0]
+
+
+@pytest.mark.parametrize("order", [(False, True), (True, False)])
+def test_saved_tensors_that_come_back_as_copies_are_read_with_their_own_strides(order, launched):
+    qkv = empty(2, 64, 3, 4, 64).requires_grad_()
+    for offloads in order:
+        with torch.autograd.graph.saved_tensors_hooks(
+            torch.Tensor.contiguous if offloads else lambda x: x, lambda x: x
+        ):
+            out = flash_attn(*qkv.unbind(2))
+        launched.clear()
+        out.backward(torch.empty_like(out))
+        assert any(qkv.stride(1) in words for *_, words in launched) != offloads
+
+
+def test_the_backward_of_an_adapter_compiles_early_and_has_a_short_path(launched, monkeypatch):
+    q, lse = empty(2, 4096, 8, 64).requires_grad_(), empty(2, 8, 4096, dtype=torch.float32).mT
+    no_autograd.forward(q, q, q, into=(out := torch.empty_like(q), lse))
+    requested, into = set(kernel_cache._jobs), [torch.empty_like(q) for _ in "qkv"]
+    monkeypatch.setattr(transport, "backward", None)
+    results = no_autograd.backward(q, q, q, out, lse, out, into=into)
+    assert set(kernel_cache._jobs) == requested and all(map(operator.is_, results, into))
+
+
+def test_kernels_of_other_lengths_are_requested_even_if_the_calls_own_are_on_disk(launched, monkeypatch):
+    def decode():
+        paged_attention(empty(2, 1, 8, 64), *cache(), integers(2, 9), integers(2))
+
+    decode()
+    on_disk, wanted = set(taken(launched)), set(kernel_cache._jobs)
+    forget_plans(monkeypatch)
+    for kernel in on_disk:
+        kernel_cache.job_of(kernel).wait()
+    decode()
+    assert (
+        {x for x, job in kernel_cache._jobs.items() if job.urgency is Urgency.AHEAD}
+        >= wanted - on_disk
+        != set()
+    )
 
 
 def test_a_deterministic_call_has_the_kernels_of_other_lengths_compiled_ahead(launched, caplog):
@@ -147,6 +209,16 @@ def test_a_failure_in_the_background_is_reported_once_and_stops_nothing(launched
         flash_attn(q, q, q)
     (message,) = waits(caplog)
     assert "out of memory" in message and taken(launched) == general * 2
+
+
+def test_the_general_kernels_can_be_kept_for_tests_on_a_gpu(launched, monkeypatch):
+    dense(2, 4096)
+    general = taken(launched)
+    keep_to_general_kernels(monkeypatch)
+    for _ in range(2):
+        dense(2, 4096)
+        finish_the_background()
+        assert taken(launched) == general
 
 
 def test_new_windows_scales_and_rates_are_arguments(launched):

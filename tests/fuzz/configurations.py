@@ -67,3 +67,5 @@ CONFIGURATIONS = {
     "paged-fp8-cache": C("paged, packed", "descales", CAUSAL, (8, 1), D128, cache_dtype=FP8, page_size=64),
     "paged-fp8": C("paged", "descales", CAUSAL, (8, 2), D128, FP8, page_size=256),
 }
+# These also run on their general kernels.
+GENERAL = "dense-d64", "dense-d256-causal", "dense-softcap-alibi-sinks", "dense-mask-segments", "dense-fp8"

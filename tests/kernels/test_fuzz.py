@@ -9,8 +9,9 @@ import torch
 
 import jaxflash
 from tests.fuzz import cases, oracle
-from tests.fuzz.configurations import CONFIGURATIONS
+from tests.fuzz.configurations import CONFIGURATIONS, GENERAL
 from tests.support.accuracy import differentiate, on_cpu
+from tests.support.direct_interpreter import keep_to_general_kernels
 from tests.support.tensors import DEVICE, to_numpy
 
 pytestmark = pytest.mark.slow
@@ -33,6 +34,13 @@ def check_seeds(configuration, seeds, **drawing):
 @pytest.mark.parametrize("name", CONFIGURATIONS)
 def test_by_direct_launch(name):
     check_seeds(CONFIGURATIONS[name], SEEDS)
+
+
+@pytest.mark.hopper
+@pytest.mark.parametrize("name", GENERAL)
+def test_on_the_general_kernels(name, monkeypatch):
+    keep_to_general_kernels(monkeypatch)
+    check_seeds(CONFIGURATIONS[name], SEEDS // 4)
 
 
 @pytest.mark.gpu_too

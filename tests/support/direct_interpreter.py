@@ -71,6 +71,15 @@ def forget_plans(patch):
     patch.setattr(launch_plan, "_plan_for", cached(launch_plan._plan_for.__wrapped__))
 
 
+def keep_to_general_kernels(patch):
+    """As if no call's own kernels ever finished."""
+    request = kernel_cache.Kernels.request
+    forget_plans(patch)
+    patch.delenv("JAXFLASH_COMPILE_AHEAD", raising=False)
+    patch.setattr(kernel_cache.Kernels, "are_compiled", False)
+    patch.setattr(kernel_cache.Kernels, "request", lambda self, urgency: urgency or request(self, urgency))
+
+
 def launch_on_cpu_tensors(patch, gpu, stream=0):
     def empty(shape, strides, dtype):
         return torch.empty_strided(shape, strides, dtype=dtype)

@@ -19,7 +19,7 @@ from torch_bridge._runtime.checked_calls import CheckedCall, check_attention
 def forward(q: Tensor, k: Tensor, v: Tensor, *, into: Buffers = (), **options: Any) -> Sequence[Tensor]:
     """`(out, lse)`."""
     checked, tensors = _check(q, k, v, options)
-    return transport.checked_forward(checked, tensors, into)
+    return transport.checked_forward(checked, tensors, into, partial_keys=True)
 
 
 def backward(
@@ -37,7 +37,7 @@ def backward(
     """`(dq, dk, dv)`. `out` and `lse` may have been merged with those over other keys, as in a ring."""
     checked, tensors = _check(q, k, v, options)
     saved = Saved(out, lse, d_out, d_lse)
-    if not into and (results := transport.checked_backward(checked, tensors, saved, partial_keys=True)):
+    if results := transport.checked_backward(checked, tensors, saved, into, partial_keys=True):
         return results
     spec, q, k, v, extras = checked.call(tensors)
     spec = dataclasses.replace(spec, partial_keys=True)

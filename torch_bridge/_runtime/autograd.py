@@ -59,7 +59,7 @@ def pull_back(
     learned = {name: n for name, n in checked.learnable.items() if wanted[n]}
     gradients: list[torch.Tensor | None] = [None] * len(tensors)
     changes = {"deterministic": True} if deterministic else {}
-    if not learned and (results := transport.checked_backward(checked, tensors, saved, op, **changes)):
+    if not learned and (results := transport.checked_backward(checked, tensors, saved, (), op, **changes)):
         _, dq, dk, dv, _ = checked.numbered
         gradients[dq], gradients[dk], gradients[dv] = results
         return gradients

@@ -26,15 +26,19 @@ _SHORTCUTS = "torch_bridge._runtime.direct.shortcuts"
 
 
 def checked_forward(
-    checked: CheckedCall, tensors: Sequence[Tensor], into: Buffers = (), op: Op = ATTENTION
+    checked: CheckedCall, tensors: Sequence[Tensor], into: Buffers = (), op: Op = ATTENTION, **changes: Any
 ) -> Sequence[Tensor]:
-    """The results of `op.forward`. A call that direct launch has seen before goes straight to its plan."""
-    if launch := _shortcut(op, "forward_plan", checked, tensors, *into):
+    """The results of `op.forward`. A call that direct launch has seen before goes straight to its plan.
+
+    `changes` are those that its backward will make to the call's `Spec`, so that it can be compiled early.
+    """
+    if launch := _shortcut(op, "forward_plan", checked, tensors, into, changes):
         given = [tensors[number] for number in checked.numbers.values()]
         return _deliver(launch(given + [x for x in into if x is not None] if into else given), into)
     spec, q, k, v, extras = checked.call(tensors)
     spec, extras = _leaving_room(spec, q), _with_narrow_ids(without_repeats(extras))
     if op.direct and (gpu := direct_gpu(q.device)) and direct(op.direct).serves(spec, q, k, v, extras):
+        spec = dataclasses.replace(spec, **changes) if changes else spec
         return _deliver(direct(op.direct).forward(gpu, spec, q, k, v, extras, into), into)
     _refuse_capture(q.device)
     return _deliver(calls.forward(spec, q, k, v, extras, op), into)
@@ -42,7 +46,7 @@ def checked_forward(
 
 def checked_append(checked: CheckedCall, tensors: Sequence[Tensor]) -> Tensor | None:
     """Writes the new tokens into the cache, and returns the rotated queries, if any."""
-    if launch := _shortcut(ATTENTION, "append_plan", checked, tensors):
+    if launch := _shortcut(ATTENTION, "append_plan", checked, tensors, (), {}):
         given = [tensors[number] for number in checked.numbers.values()]
         torch.autograd.graph.increment_version(given[: 1 + (checked.numbered[2] is not None)])
         return launch(given)[0]
@@ -55,29 +59,48 @@ def checked_append(checked: CheckedCall, tensors: Sequence[Tensor]) -> Tensor | 
 
 
 def checked_backward(
-    checked: CheckedCall, tensors: Sequence[Tensor], saved: Saved, op: Op = ATTENTION, **changes: bool
+    checked: CheckedCall,
+    tensors: Sequence[Tensor],
+    saved: Saved,
+    into: Buffers = (),
+    op: Op = ATTENTION,
+    **changes: Any,
 ) -> Sequence[Tensor] | None:
     """`(dq, dk, dv)` of a call that learns nothing else, or None unless direct launch has a plan for it.
 
     `changes` are to the call's `Spec`.
     """
-    if any([is_wrapper(x) for x in saved if x is not None and type(x) is not Tensor]):
+    more = *saved, *into
+    if checked.shortcuts is None or any(
+        [is_wrapper(x) for x in (*tensors, *more) if x is not None and type(x) is not Tensor]
+    ):
         return None
     if torch.are_deterministic_algorithms_enabled():
         changes["deterministic"] = True
-    if launch := _shortcut(op, "backward_plan", checked, tensors, *saved, **changes):
+    layouts = [signature(x, []) for x in tensors]  # A hook on saved tensors may have given back copies.
+    if launch := _shortcut(op, "backward_plan", checked, tensors, more, changes, *layouts):
         given = [tensors[number] for number in checked.numbers.values()]
-        return launch(given + [x for x in saved if x is not None])[:3]
+        return launch(given + [x for x in more if x is not None])[:3]
     return None
 
 
 def _shortcut(
-    op: Op, finder: str, checked: CheckedCall, tensors: Sequence[Tensor], *more: Any, **changes: Any
+    op: Op,
+    finder: str,
+    checked: CheckedCall,
+    tensors: Sequence[Tensor],
+    more: Sequence[Tensor | None],
+    changes: dict[str, Any],
+    *layouts: Any,
 ) -> Any:
-    """The `LaunchPlan` that takes the tensors just as they are, if `op.direct`'s `finder` has one."""
+    """The `LaunchPlan` that takes the tensors just as they are, if `op.direct`'s `finder` has one.
+
+    `layouts` are those of the `tensors`, unless they are sure to lie as they did when they were checked.
+    """
     if checked.shortcuts is None or op.direct is None:
         return None
-    key = finder, sm_carveout(), *changes.items(), *[x if x is None else signature(x, []) for x in more]
+    settings = finder, sm_carveout(), *changes.items()
+    key = settings, layouts, *[x if x is None else signature(x, []) for x in more]
     if key not in checked.shortcuts:
         if (gpu := direct_gpu(checked.device)) is None:  # A later trial may succeed.
             return None
@@ -92,7 +115,7 @@ def _shortcut(
         if not checked.needs_nothing_sent(tensors):
             checked.shortcuts[key] = None
         elif op is ATTENTION:
-            kind = gpu, checked.tree, *checked.leaves, *checked.numbers.values(), *key[: 2 + len(changes)]
+            kind = gpu, checked.tree, *checked.leaves, *checked.numbers.values(), settings
             checked.shortcuts[key] = direct(_SHORTCUTS).recalled(kind, find, (*tensors, *more))
         else:
             checked.shortcuts[key] = find((*tensors, *more))

@@ -68,6 +68,8 @@ class Forward(host_code.Forward):
 class Backward(Forward):
     """Then come `Saved`, and each learned tensor's sums, `[copies, entries]`. It gives dq, dk and dv."""
 
+    is_backward = True
+
     def launch(self, *sizes: int) -> Sequence[Any]:
         spec, q, k, v, extras = self.operands(sizes)
         out, lse, d_out, d_lse, lse_error, *sums = self.given[_FIRST + sum(self.static[1:]) :]
@@ -151,7 +153,7 @@ def _forward_plan(gpu: Gpu, functions: Functions, given: Sequence[Any]) -> Launc
     """If the forward has to be compiled, a backward that is likely to follow compiles beside it."""
     launch, (q, k, v), spec = plan_for(gpu, Forward, functions, given), given[:3], functions.spec
     learned = {n: x for n, x in enumerate(given[_FIRST + functions.of_mask :]) if x.requires_grad}
-    if launch.general is not None and (learned or operands.is_training(q, k, v)):
+    if launch.invites_more and (learned or operands.is_training(q, k, v)):
         saved = operands.likely_saved(spec, q, v, has_lse_error=spec.score_function is not None)
         sums = (_sums(x, saved.out.device) for x in learned.values())
         functions = functions._replace(spec=dataclasses.replace(spec, learned=frozenset(learned)))

@@ -3,9 +3,9 @@
 q, k and v are `[*batch, rows, heads, dim]`. The extras are in the caller's shapes and dtypes.
 """
 
+import dataclasses
 import functools
 import math
-import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -37,7 +37,7 @@ def tried(device: torch.device) -> Gpu:
         whole = torch.arange(3 * 2 * trial.WIDTH, dtype=torch.float32, device=device)
         rows = whole.view(3, 2, trial.WIDTH)[:, 1:]
         launch = plan_for(gpu, host_code.Trial, None, [rows])
-        if not launch.kernels.are_compiled:  # Then neither are the call's, and workers take seconds to start.
+        if launch.invites_more:  # The call's kernels will follow, and workers take seconds to start.
             workers.start()
         (result,) = launch([rows])
         if result.tolist() != [x + 3 + trial.ADDEND for x in (*rows[:, 0, 0].tolist(), 0)]:
@@ -109,7 +109,7 @@ def forward_plan(
     if spec.paging is not None:  # Its kernels write only new results.
         takes_all = not into and all(host_code.Paged.takes(keys_of(given[:3])))
         return plan_for(gpu, host_code.Paged, spec, given) if takes_all else None
-    if not (operands.is_plain(q, v) and all(map(operator.is_, into, operands.writable(into, q.ndim)))):
+    if not (operands.is_plain(q, v) and operands.are_writable(into, q.ndim)):
         return None
     return _forward_plan(gpu, spec, given, into, operands.is_training(q, k, v))
 
@@ -117,7 +117,9 @@ def forward_plan(
 def _forward_plan(gpu: Gpu, spec: Spec, given: Sequence[Any], into: Buffers, is_training: bool) -> LaunchPlan:
     """If the forward has to be compiled, a backward that is likely to follow compiles beside it."""
     launch = plan_for(gpu, host_code.Forward, spec, given, into)
-    if is_training and launch.general is not None:
+    if is_training and launch.invites_more:
+        if torch.are_deterministic_algorithms_enabled():
+            spec = dataclasses.replace(spec, deterministic=True)
         saved = operands.likely_saved(spec, given[0], given[2], spec.gives_lse_error(Extras(*given[3:])))
         plan_for(gpu, host_code.Backward, spec, (*given, *saved))
     return launch
@@ -152,13 +154,17 @@ def backward(
 
 
 def backward_plan(
-    gpu: Gpu, spec: Spec, q: Tensor, k: Tensor, v: Tensor, extras: Extras, *saved: Tensor | None
+    gpu: Gpu, spec: Spec, q: Tensor, k: Tensor, v: Tensor, extras: Extras, *more: Tensor | None
 ) -> LaunchPlan | None:
-    """The launches that are all of `backward`, or None if that would copy a tensor. Nothing is learned."""
+    """The launches that are all of `backward`, or None if that would copy a tensor or skip a buffer.
+
+    `more` are the members of `Saved`, and then any buffers. Nothing is learned.
+    """
+    saved, into = Saved._make(more[: len(Saved._fields)]), more[len(Saved._fields) :]
     takes_inputs = q.itemsize > 1 and operands.is_plain(q, v) and _takes_as_they_are(spec, q, k, v, extras)
-    if not (takes_inputs and operands.is_saved_in_form(q, Saved._make(saved))):
+    if not (takes_inputs and operands.is_saved_in_form(q, saved) and operands.are_writable(into, q.ndim)):
         return None
-    return plan_for(gpu, host_code.Backward, spec, (q, k, v, *extras, *saved))
+    return plan_for(gpu, host_code.Backward, spec, (q, k, v, *extras, *saved), into)
 
 
 def _launch_backward(

@@ -142,6 +142,8 @@ class Forward(Step):
 class Backward(Forward):
     """A backward. It takes the forward's operands and then `Saved`, and gives what `launch_backward` does."""
 
+    is_backward = True
+
     def launch(self, *sizes: int) -> Sequence[Any]:
         spec, q, k, v, extras = self.operands(sizes)
         out, lse, d_out, d_lse, lse_error = _records(self.given)[-1]

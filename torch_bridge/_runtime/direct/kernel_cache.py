@@ -23,6 +23,7 @@ class Kernels:
     def __init__(self, gpu: Gpu, kernels: Iterable[Kernel]) -> None:
         self.gpu, self._jobs = gpu, [*map(job_of, kernels)]
         self.functions: list[Function] | None = None
+        self.has_looked_ahead = False  # Whether those of the step's other lengths have been requested.
         self._has_failed = False
 
     @staticmethod
@@ -36,7 +37,8 @@ class Kernels:
 
     def request(self, urgency: Urgency) -> None:
         for job in self._jobs:
-            job.request(urgency)
+            if not job.binary:
+                job.request(urgency)
 
     def report_failure(self) -> None:
         """Says once that slower kernels go on serving, if one of these has failed in the background."""

@@ -14,7 +14,7 @@ import torch
 
 from jaxflash._aot.workers import Urgency
 from jaxflash._core.seqlens import FAR
-from torch_bridge._private_torch import current_device, current_stream, empty_strided_cuda
+from torch_bridge._private_torch import current_device, current_stream, empty_strided_cuda, saved_tensor_hooks
 from torch_bridge._runtime import driver
 from torch_bridge._runtime.direct.kernel_cache import Kernels, job_of
 from torch_bridge._runtime.direct.layouts import keys_of, layouts_of, parted, with_numbers
@@ -33,16 +33,19 @@ class LaunchPlan:
     """The results of `steps.lay_out`.
 
     Attributes:
-        general: gives the plan of the general kernels, if those may stand in.
-        reason: why a call waits for the kernels, if they may not.
+        meanwhile: gives the plan that stands in while the kernels compile, or the reason to wait for them.
     """
 
     kernels: Kernels
     launches: list[Launched]
     new: list[Allocation]
     results: list[int | None]
-    general: Callable[[], "LaunchPlan"] | None = None
-    reason: str = _NEW
+    meanwhile: Callable[[], "LaunchPlan | str"] = lambda: _NEW
+
+    @property
+    def invites_more(self) -> bool:
+        """Whether kernels that are likely to follow should compile beside its own."""
+        return self.kernels.functions is None and not self.kernels.are_compiled and _compiles_ahead()
 
     def __call__(self, tensors: list[torch.Tensor]) -> list[Any]:
         """Returns the step's results, on the current stream."""
@@ -63,17 +66,12 @@ class LaunchPlan:
         return [None if memory is None else memories[memory] for memory in self.results]
 
     def _stand_in_or_load(self) -> "LaunchPlan | None":
-        reason = self.reason
-        if self.general is not None and not self.kernels.are_compiled:
-            if torch.are_deterministic_algorithms_enabled():
-                reason = "deterministic algorithms are on, so no other kernel may stand in"
-            elif torch.cuda.is_current_stream_capturing():
-                reason = "a CUDA graph would keep a slower kernel that stood in"
-            else:
-                self.kernels.report_failure()
-                return self.general()
-        self.kernels.load(reason)
-        return None
+        other = _NEW if self.kernels.are_compiled else self.meanwhile()
+        if isinstance(other, str):
+            self.kernels.load(other)
+            return None
+        self.kernels.report_failure()
+        return other
 
 
 @functools.lru_cache(maxsize=2048)
@@ -125,18 +123,39 @@ def _plan_for(
     if (found := _formulas.recall(family, numbers)) is None:
         _formulas.learn(family, members, numbers, found := members(numbers))
     plan = LaunchPlan(*found)
-    if plan.kernels.functions is not None or plan.kernels.are_compiled:
+    kernels = plan.kernels
+    if is_general or not _compiles_ahead():
+        kernels.request(Urgency.NOW)
         return plan
-    if is_general or os.environ.get("JAXFLASH_COMPILE_AHEAD") == "0":
-        plan.kernels.request(Urgency.NOW)
-    elif kind.has_general_kernels and not static.deterministic:
-        plan.general = functools.partial(_plan_for, gpu, kind, static, count, keys, True)
-        plan.general()
-        plan.kernels.request(Urgency.SOON)
-    else:
-        if kind.has_general_kernels:
-            plan.reason = "the call is deterministic, so no other kernel may stand in"
-        plan.kernels.request(Urgency.NOW)
-        for kernel in dict.fromkeys(all_kernels(step_and_buffers(keys)[0], gpu.num_sms)):
-            job_of(kernel).request(Urgency.AHEAD)
+
+    def meanwhile() -> LaunchPlan | str:
+        return _reason_to_wait(kind, static) or _plan_for(gpu, kind, static, count, keys, True)
+
+    plan.meanwhile = meanwhile
+    if _reason_to_wait(kind, static):
+        kernels.request(Urgency.NOW)
+        if not kernels.has_looked_ahead:  # Also if these are on disk, since the others need not be.
+            kernels.has_looked_ahead = True
+            for kernel in dict.fromkeys(all_kernels(step_and_buffers(keys)[0], gpu.num_sms)):
+                job_of(kernel).request(Urgency.AHEAD)
+    elif not kernels.are_compiled:
+        meanwhile()
+        kernels.request(Urgency.SOON)
     return plan
+
+
+def _compiles_ahead() -> bool:
+    return os.environ.get("JAXFLASH_COMPILE_AHEAD") != "0"
+
+
+def _reason_to_wait(kind: type[Step], static: Any) -> str | None:
+    """Why general kernels may not stand in for a step's own now, if they may not."""
+    if not kind.has_general_kernels:
+        return _NEW
+    if static.deterministic or torch.are_deterministic_algorithms_enabled():
+        return "the call is deterministic, so no other kernel may stand in"
+    if not kind.is_backward and saved_tensor_hooks(True):
+        return "activation checkpointing may repeat the call, and needs the same bits"
+    if torch.cuda.is_current_stream_capturing():
+        return "a CUDA graph would keep a slower kernel that stood in"
+    return None

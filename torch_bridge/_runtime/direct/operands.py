@@ -1,6 +1,7 @@
 """Brings tensors into the forms that the kernels take, and tells whether they have those already."""
 
 import math
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -58,6 +59,10 @@ def readable(x: Tensor) -> Tensor:
 def writable(into: Buffers, ndim: int) -> Sequence[Any]:
     """With None for each buffer that no kernel can write. One with fewer axes than `ndim` is an lse."""
     return [None if x is None or (obstacle if x.ndim == ndim else is_far_apart)(x) else x for x in into]
+
+
+def are_writable(into: Buffers, ndim: int) -> bool:
+    return all(map(operator.is_, into, writable(into, ndim)))
 
 
 def members(extras: Extras) -> list[Any]:

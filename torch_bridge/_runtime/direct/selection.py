@@ -5,7 +5,6 @@ forward and the first backward compile all that there are.
 """
 
 import dataclasses
-import os
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -88,7 +87,7 @@ def forward(
         return out, *(q.new_full(rows, -torch.inf, dtype=torch.float32) for _ in range(1 + spec.with_max))
     operands, listed = _operands(spec, q, k, v, extras)
     launch = plan_for(gpu, Forward, spec, (*operands, listed.selected))
-    if not launch.kernels.are_compiled and is_training(q, k, v):
+    if launch.invites_more and is_training(q, k, v):
         _request_backward(gpu, spec, operands, listed)
     out, *per_row = launch(tensors_of(*operands, listed.selected))
     if is_plain(q, v):
@@ -153,8 +152,6 @@ def _within_reach(q: Tensor, d_out: Tensor) -> Tensor:
 
 def _request_backward(gpu: Gpu, spec: Spec, operands: Sequence[Any], listed: Extras) -> None:
     """Has the backward that is likely to follow compile beside the forward."""
-    if os.environ.get("JAXFLASH_COMPILE_AHEAD") == "0":
-        return
     out, lse, *_ = likely_saved(spec, operands[0], operands[2], has_lse_error=False)
     lists = lse.new_empty(1, dtype=torch.int32)
     learned = frozenset(["scale"] if getattr(listed.scale, "requires_grad", False) else [])

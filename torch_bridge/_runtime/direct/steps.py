@@ -30,6 +30,7 @@ class Step(abc.ABC):
     """
 
     has_general_kernels: ClassVar[bool] = False
+    is_backward: ClassVar[bool] = False
     static: Any
     given: tuple[Any, ...]
     limits: Layout | None = None

@@ -122,6 +122,15 @@ def with_vmap() -> Iterator[None]:
         yield
 
 
+@constant_to_dynamo
+def graph_must_not_break() -> bool:
+    """For code that Dynamo traces: whether that is under `fullgraph=True`, or its like."""
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+
+    tracer = InstructionTranslator.current_tx()
+    return bool(tracer.one_graph or tracer.error_on_graph_break)
+
+
 def comptime() -> Callable[..., None]:
     """For code that Dynamo traces: `comptime()(callback)` calls back at once, with Dynamo's state."""
     from torch._dynamo.comptime import comptime

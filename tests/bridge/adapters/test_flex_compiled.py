@@ -1,5 +1,6 @@
 """Under `torch.compile`, the kernels get the functions and the tensors that an eager call gives them."""
 
+import jax.numpy as jnp
 import pytest
 import torch
 from torch._dynamo.testing import CompileCounterWithBackend
@@ -8,8 +9,9 @@ from torch.utils.checkpoint import checkpoint
 
 from tests.bridge.adapters.test_flex import PATTERNS, causal
 from tests.bridge.adapters.test_flex_hard_cases import RoughTanh, untranslated
-from tests.support.tensors import one_worker
+from tests.support.tensors import one_worker, to_numpy
 from torch_bridge import flex_attention
+from torch_bridge._adapters.flex.evaluation import evaluate
 from torch_bridge._adapters.flex.lowering import lowered
 from torch_bridge._runtime import transport
 
@@ -88,6 +90,54 @@ def test_new_lengths_numbers_and_sizes_of_tensors_reach_one_graph(received):
     assert counter.frame_count == 1
 
 
+TABLE, VECTOR = torch.arange(2.0 * 130 * 3).view(2, 130, 3), torch.tensor([2, 0])
+AWKWARD = {
+    "new_tensor": lambda t: lambda s, b, h, i, j: s * t[h] + (t * s.new_tensor(0.1))[h],
+    "a scalar and a vector as indices": lambda t: (
+        lambda s, b, h, i, j: s * t[h] + TABLE[VECTOR[1], :, VECTOR][i, 1]
+    ),
+    "autocast": lambda t: lambda s, b, h, i, j: s * t[h] + TABLE[0, i] @ TABLE.bfloat16()[1, j],
+}
+
+
+@pytest.mark.parametrize("name", AWKWARD)
+def test_functions_that_dynamo_sees_otherwise_than_eager_mode(name, monkeypatch):
+    scores, forward = [], transport.checked_forward
+
+    def probed(checked, tensors, *rest):
+        arrays = [jnp.asarray(to_numpy(x)) for x in tensors[3:]]
+        scores.append(
+            float(evaluate(checked.spec.score_graph, arrays, jnp.float32(0.5), *jnp.array([0, 1, 7, 2])))
+        )
+        return forward(checked, tensors, *rest)
+
+    def attend(q, t):
+        return flex_attention(q, q, q, AWKWARD[name](t)).float()
+
+    monkeypatch.setattr(transport, "checked_forward", probed)
+    with torch.autocast("cpu", enabled=name == "autocast"):
+        assert_as_eager(scores, attend, queries(), torch.rand(4, requires_grad=True))
+
+
+def test_a_comparison_of_a_number_that_changes(received):
+    def attend(q, left):
+        return flex_attention(q, q, q, mask_mod=lambda b, h, i, j: (left < 0) | (i - j < left))
+
+    compiled = torch.compile(attend, fullgraph=True, backend="aot_eager")
+    for left in (4, 8, -1):
+        compiled(queries(), left), attend(queries(), left)
+        assert received[-1] == received[-2]
+
+
+def test_without_fullgraph_the_call_stays_outside_the_graph(received):
+    graphs = []
+    torch.compile(
+        lambda q: flex_attention(q, q, q, mask_mod=causal) + 1,
+        backend=lambda g, _: graphs.append(g.code) or g,
+    )(queries())
+    assert received and graphs and not any("flex_attention" in code for code in graphs)
+
+
 def without_gradient(s, *_):
     with torch.no_grad():
         factor = s * 2
@@ -97,7 +147,7 @@ def without_gradient(s, *_):
 @pytest.mark.parametrize(
     "score_mod", [without_gradient, pytest.param(lambda s, *_: RoughTanh.apply(s), marks=pytest.mark.slow)]
 )
-def test_what_a_program_would_lose_breaks_the_graph(score_mod, received):
+def test_what_a_program_would_lose_needs_a_graph_break(score_mod, received):
     def attend(q):
         return flex_attention(q, q, q, score_mod)
 

@@ -11,7 +11,13 @@ from jaxflash._api.checks.arguments import flag
 from jaxflash._core.spec import Backend
 from torch_bridge._adapters.flex import blocks, compiled
 from torch_bridge._adapters.flex.checks import FLEX
-from torch_bridge._private_torch import disable_dynamo, dynamo_callback, is_jit_tracing, proxy_mode
+from torch_bridge._private_torch import (
+    disable_dynamo,
+    dynamo_callback,
+    graph_must_not_break,
+    is_jit_tracing,
+    proxy_mode,
+)
 from torch_bridge._runtime.arguments import FP8, autocast_dtype, cast, common_device, number
 from torch_bridge._runtime.autograd import attend, refuse_functorch
 from torch_bridge._runtime.distributed import refuse_context_parallel
@@ -81,11 +87,11 @@ def flex_attention(
 
 
 def _attend(arguments: dict[str, Any]) -> Sequence[torch.Tensor]:
-    # Dynamo does not resume within a loop. If a function breaks the graph, it runs this whole frame eagerly.
-    results: Sequence[torch.Tensor] = ()
-    while torch.compiler.is_dynamo_compiling() and not results:
-        results = compiled.attend(arguments)
-    return results or (_hidden_from_dynamo if dynamo_callback() is not None else _eagerly)(arguments)
+    """Dynamo cannot follow every function, so it is asked to only if the graph must not break."""
+    if torch.compiler.is_dynamo_compiling() and graph_must_not_break():
+        return compiled.attend(arguments)
+    is_compiled = torch.compiler.is_dynamo_compiling() or dynamo_callback() is not None
+    return (_hidden_from_dynamo if is_compiled else _eagerly)(arguments)
 
 
 def _eagerly(arguments: dict[str, Any]) -> Sequence[torch.Tensor]:

@@ -59,7 +59,7 @@ def key_of(function: Any) -> tuple[Hashable, list[torch.Tensor]] | None:
     tensors: list[torch.Tensor] = []
     try:
         return _state(function, tensors, _MOST_NESTED), tensors
-    except (_UnknownError, AttributeError, KeyError, ValueError, RuntimeError):  # Or a name that is unbound.
+    except Exception:  # Also that of a name which is unbound, or which the function would not have read.
         return None
 
 
@@ -118,7 +118,10 @@ def _followed(x: Any, attributes: tuple[str, ...]) -> Any:
             if _HARMLESS.issuperset(attributes[at:]):
                 return x
             raise _UnknownError
-        if isinstance(getattr(type(x), name, None), property):
+        getter = getattr(type(x), name, None)
+        if isinstance(getter, property) or (
+            isinstance(getter, functools.cached_property) and name not in vars(x)
+        ):
             raise _UnknownError
         x = getattr(x, name)
     return x

@@ -1,4 +1,4 @@
-"""`flex_attention` under Dynamo: the operator `torch_bridge::flex_attention`, whose functions are programs.
+"""`flex_attention` under `fullgraph=True`: an operator whose functions are programs.
 
 Dynamo follows each function on scalars, as it would any code, and so guards all that the function reads. The
 nodes that depend on those scalars are then moved from its graph into a `Program`. The others stay, such as
@@ -19,6 +19,7 @@ from torch_bridge._adapters.flex.programs import Program
 from torch_bridge._adapters.flex.scalar_indices import ScalarsAsIndices
 from torch_bridge._private_torch import comptime, despite_side_effects
 from torch_bridge._runtime import custom_ops
+from torch_bridge._runtime.arguments import autocast_dtype
 from torch_bridge._runtime.checked_calls import CheckedCall
 from torch_bridge._runtime.encoding import decode, encode
 
@@ -29,7 +30,9 @@ def _check(arguments: dict[str, Any]) -> tuple[CheckedCall, list[torch.Tensor]]:
     """A function is given as the members of a `Program`, and `listed` as the other members of `Blocks`."""
     arguments = arguments | {name: Program(*arguments[name]) for name in _FUNCTIONS if arguments[name]}
     listed, mask_mod = arguments["listed"], arguments.pop("listed_mod")
-    return FLEX.check(arguments | {"listed": listed and Blocks._make((*listed, mask_mod))})
+    dtype, kind = arguments.pop("autocast"), "cuda" if arguments["q"].is_cuda else "cpu"
+    with torch.autocast(kind, dtype, enabled=dtype is not None):  # As it was where the call was compiled.
+        return FLEX.check(arguments | {"listed": listed and Blocks._make((*listed, mask_mod))})
 
 
 _operator = custom_ops.Operators("flex_attention", dataclasses.replace(FLEX, check=_check)).forward
@@ -38,7 +41,7 @@ _operator = custom_ops.Operators("flex_attention", dataclasses.replace(FLEX, che
 def attend(arguments: dict[str, Any]) -> Sequence[torch.Tensor]:
     """Only Dynamo runs this. Until `_move_to_programs`, a function is a list of its result and arguments."""
     q, k, listed = arguments["q"], arguments["k"], arguments["listed"]
-    arguments = arguments | {"listed": None, "listed_mod": None}
+    arguments = arguments | {"listed": None, "listed_mod": None, "autocast": autocast_dtype(q)}
     if listed is not None:
         arguments |= {"listed": (listed.lists, listed.size), "listed_mod": listed.mask_mod}
     if torch.are_deterministic_algorithms_enabled():
@@ -93,6 +96,9 @@ def _steps(scalars: list[fx.Node], call: fx.Node) -> list[fx.Node]:
     """The nodes before the call that depend on a function's arguments."""
     own, node = dict.fromkeys(scalars), scalars[-1]
     while (node := node.next) is not call:
+        if node.target == "new_tensor" and node.args[0] in own:  # It takes only the dtype and the device.
+            node.kwargs = {"dtype": _example(node).dtype, "device": _example(node).device}
+            node.op, node.target, node.args = "call_function", torch.tensor, node.args[1:]
         depends = any(x in own for x in node.all_input_nodes)
         if depends and isinstance(_example(node), torch.Tensor | tuple):
             own[node] = None
@@ -101,9 +107,11 @@ def _steps(scalars: list[fx.Node], call: fx.Node) -> list[fx.Node]:
     return [*own][len(scalars) :]
 
 
-def _as_operand(node: fx.Node, is_learned: bool, call: fx.Node) -> fx.Node:
+def _as_operand(node: fx.Node, is_learned: bool, call: fx.Node) -> fx.Node | bool:
     """Does in the graph what `check` would do to a tensor, since autograd has to see that."""
-    if isinstance(x := _example(node), torch.Tensor):
+    if isinstance(x := _example(node), torch.SymBool):
+        return bool(x)  # Dynamo guards it.
+    if isinstance(x, torch.Tensor):
         for method in ["float"] * (x.dtype == torch.float64) + ["detach"] * (not is_learned):
             with node.graph.inserting_before(call):
                 node, x = node.graph.call_method(method, (node,)), getattr(x, method)()

@@ -25,10 +25,16 @@ class Program(NamedTuple):
 
     def __call__(self, *arguments: Any) -> Any:
         (steps, result), values = json.loads(self.text), [*arguments, *self.operands]
+        is_score = arguments[0].is_floating_point()
         for is_method, name, *given in steps:
             args, kwargs = _value(given, values)
             function = getattr(args.pop(0), name) if is_method else _functions()[name]
-            values.append(function(*args, **dict(kwargs)))
+            values.append(x := function(*args, **dict(kwargs)))
+            if is_score and type(x) is torch.Tensor and x.is_floating_point():
+                raise NotImplementedError(  # Autograd would not see what has gone into it.
+                    f"Under fullgraph=True, a function of flex_attention cannot make a tensor by {name}, "
+                    "if that takes only the type or the shape of an argument. Make it outside the function."
+                )
         return _value(result, values)
 
 

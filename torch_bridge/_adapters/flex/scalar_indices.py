@@ -5,6 +5,12 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
+_ALL = slice(None)
+
+
+def _is_vector(at: Any) -> bool:
+    return isinstance(at, list) or (isinstance(at, torch.Tensor) and at.ndim > 0)
+
 
 class ScalarsAsIndices(TorchFunctionMode):
     """Leaves such an index to `aten.index`."""
@@ -15,12 +21,16 @@ class ScalarsAsIndices(TorchFunctionMode):
         x, index = args[0], args[1] if isinstance(args[1], tuple) else (args[1],)
         if not any([isinstance(at, torch.Tensor) and not at.ndim for at in index]):
             return func(*args)
+        if any([_is_vector(at) for at in index]):  # Scalars count as ints, and so do not move its axis.
+            x = self.__torch_function__(
+                func, types, (x, tuple([_ALL if _is_vector(at) else at for at in index]))
+            )
+            left = [at for at in index if _is_vector(at) or not isinstance(at, (int, torch.Tensor))]
+            return func(x, tuple([at if _is_vector(at) or at is ... else _ALL for at in left]))
         tensors: list[torch.Tensor | None] = []
         plain, skipped = [], x.ndim + 1 - len([at for at in index if at is not None])
         for at in index:
-            if isinstance(at, list):
-                at = torch.tensor(at, device=x.device)
-            plain.append(slice(None) if isinstance(at, torch.Tensor) else at)
+            plain.append(_ALL if isinstance(at, torch.Tensor) else at)
             if isinstance(at, torch.Tensor):
                 tensors.append(at)
             elif at is None or at is ... or isinstance(at, slice):

@@ -39,9 +39,8 @@ def build(kernel: Kernel) -> Binary:
         compiled = through_xla(module)
         ctypes.CDLL(None).fflush(None)
         output.seek(0)
-        return host_function.read(
-            output.read(), executable.cubin_in(compiled.runtime_executable().serialize())
-        )
+        printed = output.read()
+    return host_function.read(printed, executable.cubin_in(compiled.runtime_executable().serialize()))
 
 
 def through_xla(module: bytes) -> Any:

@@ -80,9 +80,8 @@ class Formulas:
             self._families[key] = _Family([])
         elif family.credit > 0:
             family.credit -= 1
-            family.formulas = [_Script().formula(function, numbers, result), *family.formulas][
-                :_MOST_FORMULAS
-            ]
+            formula = _Script().formula(function, numbers, result)
+            family.formulas = [formula, *family.formulas[: _MOST_FORMULAS - 1]]
 
 
 class _Script:

@@ -54,9 +54,8 @@ class LaunchPlan:
             with driver.context_kept(), torch.cuda.device(index):
                 return self(tensors)
         if self.kernels.functions is None and (general := self._stand_in_or_load()):
-            return general(
-                [*tensors, torch.arange(0, 2 * FAR, FAR, dtype=torch.int32, device=tensors[0].device)]
-            )
+            limits = torch.arange(0, 2 * FAR, FAR, dtype=torch.int32, device=tensors[0].device)
+            return general([*tensors, limits])
         memories = [*tensors, *itertools.starmap(empty_strided_cuda, self.new)]
         launch, stream = driver.bindings().cuLaunchKernel, current_stream(index)
         gpu.enter()

@@ -143,6 +143,10 @@ class _HasValues(Exception):
     """The checks may read the values of an argument."""
 
 
+def layout(x: torch.Tensor) -> tuple[Any, ...]:
+    return x.shape, x.stride(), x.dtype, x.device, x.data_ptr() % 16, x.is_neg()
+
+
 def signature(x: Any, tensors: list[torch.Tensor]) -> Any:
     """All that a check depends on in an argument. It collects the tensors, in the order of `StandIns`."""
     if (kind := type(x)) in _SCALARS:
@@ -151,7 +155,7 @@ def signature(x: Any, tensors: list[torch.Tensor]) -> Any:
         if (x.is_cpu and not x.is_floating_point()) or (kind is not torch.Tensor and is_wrapper(x)):
             raise _HasValues
         tensors.append(x)
-        return x.shape, x.stride(), x.dtype, x.device, x.data_ptr() % 16, x.is_neg()
+        return layout(x)
     if kind is tuple and len(x) == 2:
         return signature(x[0], tensors), signature(x[1], tensors)
     if kind is PagedPlan:

@@ -16,7 +16,7 @@ from jaxflash._transforms.jit import fold
 from torch_bridge._private_torch import sm_carveout
 from torch_bridge._runtime.admission import direct, direct_gpu
 from torch_bridge._runtime.arguments import FP8, Buffers
-from torch_bridge._runtime.checked_calls import CheckedCall, signature
+from torch_bridge._runtime.checked_calls import CheckedCall, layout
 from torch_bridge._runtime.distributed import is_wrapper, unwrapped
 from torch_bridge._runtime.expanded import without_repeats
 from torch_bridge._runtime.op import ATTENTION, Op
@@ -50,12 +50,12 @@ def checked_append(checked: CheckedCall, tensors: Sequence[Tensor]) -> Tensor | 
         given = [tensors[number] for number in checked.numbers.values()]
         torch.autograd.graph.increment_version(given[: 1 + (checked.numbered[2] is not None)])
         return launch(given)[0]
-    layout, k_pages, v_pages, tokens = checked.call(tensors)
+    spec, k_pages, v_pages, tokens = checked.call(tensors)
     if gpu := direct_gpu(k_pages.device):
         torch.autograd.graph.increment_version([x for x in (k_pages, v_pages) if x is not None])
-        return direct().append(gpu, layout, k_pages, v_pages, tokens)
+        return direct().append(gpu, spec, k_pages, v_pages, tokens)
     _refuse_capture(k_pages.device)
-    return calls.append(layout, k_pages, v_pages, tokens)
+    return calls.append(spec, k_pages, v_pages, tokens)
 
 
 def checked_backward(
@@ -77,7 +77,7 @@ def checked_backward(
         return None
     if torch.are_deterministic_algorithms_enabled():
         changes["deterministic"] = True
-    layouts = [signature(x, []) for x in tensors]  # A hook on saved tensors may have given back copies.
+    layouts = map(layout, tensors)  # A hook on saved tensors may have given back copies.
     if launch := _shortcut(op, "backward_plan", checked, tensors, more, changes, *layouts):
         given = [tensors[number] for number in checked.numbers.values()]
         return launch(given + [x for x in more if x is not None])[:3]
@@ -100,7 +100,7 @@ def _shortcut(
     if checked.shortcuts is None or op.direct is None:
         return None
     settings = finder, sm_carveout(), *changes.items()
-    key = settings, layouts, *[x if x is None else signature(x, []) for x in more]
+    key = settings, layouts, *[x if x is None else layout(x) for x in more]
     if key not in checked.shortcuts:
         if (gpu := direct_gpu(checked.device)) is None:  # A later trial may succeed.
             return None

@@ -51,6 +51,7 @@ def test_a_binary_is_described_and_stored(cache):
     assert disk_cache.read(cache, job.key) == binary == Job(trial_kernel(rows=70)).binary
 
 
+@pytest.mark.slow
 def test_a_failure_names_its_cause_and_the_next_kernel_compiles():
     with pytest.raises(RuntimeError, match=r"(?s)jaxflash_trial did not compile.*Traceback.*int32"):
         compiled(failed := Job(trial_kernel(dtype="int32")))
@@ -121,6 +122,8 @@ assert "torch" not in sys.modules
 """
 
 
+@pytest.mark.slow
+@pytest.mark.newest
 def test_each_kernel_has_its_own_key_and_the_same_in_every_process():
     from tests.bridge.test_direct_offline import CALLS
     from tests.support.direct_offline import kernels_of

@@ -349,6 +349,8 @@ def test_a_formula_is_right_wherever_it_answers(name):
     assert answers > (40 if name in ("arithmetic", "types") else 0)
 
 
+@pytest.mark.slow
+@pytest.mark.newest
 def test_the_import_leaves_dynamo_and_pallas_alone():
     program = (
         "import sys, torch_bridge; assert not {'torch._dynamo', 'jax.experimental.pallas'} & set(sys.modules)"

@@ -20,13 +20,14 @@ GPU = torch.device("cuda", 0)
 pytestmark = pytest.mark.skipif(cuda_plugin() is None, reason="needs JAX's CUDA plugin")
 
 
-@pytest.mark.parametrize("marked", ["not slow", pytest.param("slow", marks=pytest.mark.slow)])
-def test_on_a_stand_in_driver(marked, tmp_path):
+@pytest.mark.slow
+@pytest.mark.newest
+def test_on_a_stand_in_driver(tmp_path):
     build = "cc", "-shared", "-fPIC", "-Wl,-soname,libcuda.so.1", "-o", tmp_path / "libcuda.so.1"
     subprocess.run([*build, SUPPORT / "stand_in_driver.c"], check=True)
     environment = os.environ | {"LD_PRELOAD": str(tmp_path / "libcuda.so.1"), "JAX_PLATFORMS": "cpu"}
     environment["JAXFLASH_CACHE_DIR"] = str(tmp_path / "cache")
-    options = "-q", "-p", "no:cacheprovider", "-m", marked, SUPPORT / "on_stand_in_driver.py"
+    options = "-q", "-p", "no:cacheprovider", SUPPORT / "on_stand_in_driver.py"
     subprocess.run(
         [sys.executable, "-m", "pytest", *options], cwd=SUPPORT.parents[1], env=environment, check=True
     )

@@ -30,7 +30,7 @@ CALLS = [  # The head dims, the length, the group, and whether it is packed.
 ]
 newest, slow = pytest.mark.newest, pytest.mark.slow
 TILES = tuning.QueryTiles, tuning.KeyTiles
-QUICK = {(64, 64, 8192, 1, False): (), (128, 128, 8192, 4, True): newest, (256, 256, 4096, 2, True): ()}
+QUICK = {(128, 128, 8192, 4, True): newest}
 
 
 def arrays(dim, v_dim, length, group, packed):
@@ -116,7 +116,11 @@ def test_functions_compile_cleanly(compiled_cleanly):
 
 @pytest.mark.parametrize(
     ("dim", "queries", "fp8"),
-    [pytest.param(256, 512, False, marks=slow), pytest.param(256, 1, True, marks=newest), (128, 512, True)],
+    [
+        pytest.param(256, 512, False, marks=slow),
+        pytest.param(256, 1, True, marks=[newest, slow]),
+        (128, 512, True),
+    ],
 )
 def test_paged_kernels_compile_cleanly_with_nothing_between_them(dim, queries, fp8, compiled_cleanly):
     q = jax.ShapeDtypeStruct((64, queries, 32, dim), jnp.bfloat16)

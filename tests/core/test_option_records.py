@@ -25,6 +25,7 @@ RECORDS = """
 KEYWORDS = "    bend: float | None\n    fade: Reals[Array] | None\n"
 
 
+@pytest.mark.slow
 def test_two_toy_options_need_only_their_records_and_their_keywords(tmp_path):
     copy = shutil.copytree(Path(jaxflash.__file__).parent, tmp_path / "jaxflash")
     for name, after, lines in (

@@ -129,6 +129,7 @@ def test_hard_case_13_heads_that_do_not_divide():
         jaxflash.attention(*dense(8, heads=(33, 2)).arrays[:3])
 
 
+@pytest.mark.slow
 def test_hard_case_21_no_counter_of_dropout_wraps(backend):
     """Heads 0 and 4 lie 2^32 scores apart. A CPU has time for a window of them only."""
     window = (300, 0) if jax.default_backend() == "cpu" else None

@@ -13,9 +13,11 @@ import numpy as np
 import pytest
 
 import jaxflash
+from jaxflash._api.checks.functions import trace_mask
 from jaxflash._core.kv_append import Places, Rotary, Tokens
+from jaxflash._core.spec import Extras, Spec
 from jaxflash._kernels.hopper import tuning
-from jaxflash._kernels.mosaic import append_kv_kernel, launch
+from jaxflash._kernels.mosaic import append_kv_kernel, block_lists_kernel, launch
 from tests.support import caches, problems, selections
 from tests.support.problems import dense, documents, in_fp8, normal, packed
 
@@ -60,6 +62,21 @@ def append_as_jax_does():
         np.testing.assert_array_equal(ours, theirs)
 
 
+def kinds_of_blocks():
+    """By FlexAttention's lists, and by a mask function under which the second block of keys is empty."""
+    partial, full = (
+        (jnp.int32([[[1, 0]]]), jnp.int32([[[[2, 0], [1, 1]]]])),
+        (jnp.int32([[[1, 2]]]), jnp.int32([[[[0, 1], [2, -1]]]])),
+    )
+    np.testing.assert_array_equal(
+        block_lists_kernel.kinds_from_lists(partial, full, 3), [[[[2, 0, 1], [0, 0, 2]]]]
+    )
+    function, _ = trace_mask(lambda b, h, i, j: (j < 8) | (j >= 20))
+    spec = Spec(out_dtype=np.dtype("float32"), scale=1.0, mask_function=function)
+    lists = block_lists_kernel.list_blocks(spec, Extras(mask_arrays=()), (8, 24), (8, 8), "q", 1, 1)
+    assert (lists.rows.ravel().tolist(), lists.counts.ravel().tolist()) == ([16, 0, 24], [2, 1])
+
+
 FUSED = "forward backward_preprocess backward backward_postprocess"
 BIAS = {"bias": normal(21, 72, dtype=jnp.bfloat16), "learn": ("bias",)}
 IDS = documents([(0, 5), (1, 11), (-1, 3)]), documents([(0, 130), (1, 14)])
@@ -86,6 +103,7 @@ CASES = {  # What to run, and the kernels that it launches.
         check(selections.packed([1, 4, 4, 21], tokens=22, heads=(4, 1), choices=2), selections),
         "counter selection_forward selection_dq selection_dkv",
     ),
+    "kinds": (kinds_of_blocks, "listed_kinds kinds lists"),
     "append": (append_as_jax_does, "append"),
 }
 NEWEST = "fused-centred", "fp8", "split-kv"

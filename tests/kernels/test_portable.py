@@ -154,7 +154,9 @@ def test_triton_compiles_a_latent_fp8_cache_of_3_gb_for_ampere(monkeypatch):
     [
         packed([0, 300], dims=(72, 256), dtype=jnp.float16, causal=True, kv_lengths=[9], lse_gradient=True),
         dense(300, heads=(2, 1), dims=(128, 128), window=(np.int32(9), None), scale=np.float32(1)),
-        dense(300, dtype=np.float32, q_lengths=[9], mask=coins(300, 300)),
+        pytest.param(
+            dense(300, dtype=np.float32, q_lengths=[9], mask=coins(300, 300)), marks=pytest.mark.slow
+        ),
         pytest.param(CASES["options"], marks=pytest.mark.slow),
     ],
     ids=["packed", "traced", "float32-mask", "options"],

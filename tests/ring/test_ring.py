@@ -28,7 +28,7 @@ def case(name, zigzag, *marks, **options):
 @pytest.mark.parametrize(
     ("zigzag", "options"),
     [
-        case("causal", True, pytest.mark.newest, causal=True, lse_gradient=True),
+        case("causal", True, pytest.mark.newest, slow, causal=True, lse_gradient=True),
         case("causal", False, slow, causal=True, dtype=np.float32, dims=(6, 10)),
         case("window", False, window=(7, 3), softcap=2.0, batch=(2,), segment_ids=DOCUMENTS, dims=(6, 10)),
         case(

@@ -185,7 +185,6 @@ def assert_launched_as_by_mosaic(gpu, bound):
     return binary
 
 
-@pytest.mark.slow
 @pytest.mark.skipif(jax.__version_info__ >= (0, 12), reason="calls the plugin as JAX 0.11 does")
 def test_the_driver_gets_the_bytes_that_mosaic_would_give_it(gpu):
     (*_, bound), *_ = steps.record(CALLS["dense"](3, 200, 333)[0], gpu.num_sms)

@@ -20,7 +20,6 @@ from jaxflash._kernels.mosaic.launch import ThroughXla
 from tests.support.hopper_interpreter import checked_interpreter
 from torch_bridge._runtime import checked_calls, driver, transport
 from torch_bridge._runtime.direct import kernel_cache, launch_plan, shortcuts
-from torch_bridge._runtime.direct.loading import Ready
 from torch_bridge._runtime.formulas import Formulas, cached
 
 
@@ -38,12 +37,14 @@ class Job:
         return self.kernel
 
 
-class Function:
-    def __init__(self, gpu, kernel):
-        self.kernel = kernel
+class Prepared:
+    """A kernel stands for its own function."""
 
-    def ready(self, ctas, words):
-        return Ready((self.kernel, ctas, words), 0, None, self.kernel.launch.name)
+    def __init__(self, kernel, ctas, arrays, integers):
+        self.pointers, self.kernel, self.ctas, self.integers = 0, kernel, ctas, integers
+
+    def point_to(self, addresses):
+        self.head = self.kernel, self.ctas, [*addresses, *self.integers]
 
 
 @contextlib.contextmanager
@@ -55,7 +56,8 @@ def pretended_gpu(run, num_sms=132):
     with pytest.MonkeyPatch.context() as patch:
         forget_plans(patch)
         patch.setattr(kernel_cache, "Job", Job)
-        patch.setattr(kernel_cache, "Function", Function)
+        patch.setattr(kernel_cache, "Function", lambda gpu, kernel: kernel)
+        patch.setattr(launch_plan, "Prepared", Prepared)
         patch.setattr(driver, "bindings", lambda: bindings)
         launch_on_cpu_tensors(patch, gpu)
         yield gpu

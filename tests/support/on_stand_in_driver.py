@@ -120,6 +120,13 @@ def test_a_context_that_a_library_replaces_is_put_back():
     assert current_context() == GREEN
 
 
+def test_a_descriptor_is_made_again_when_its_address_changes():
+    q, k, v, _ = forward()
+    descriptors()
+    flash_attn(q, other := torch.empty_like(k), v, causal=True)
+    assert {*descriptors()} == {other.data_ptr()}
+
+
 def test_a_new_thread_gets_the_primary_context():
     with ThreadPoolExecutor(1) as thread:
         thread.submit(forward).result()
@@ -179,7 +186,10 @@ def assert_launched_as_by_mosaic(gpu, bound):
         image = bytes((ctypes.c_char * (1 << 20)).in_dll(driver.library(), "last_image"))
         return launches(), image, bytes((ctypes.c_char * sum(sizes)).in_dll(driver.library(), "parameters"))
 
-    ready = loading.Function(gpu, binary).ready(int(bound.ctas), words)
+    arrays = len(bound.buffers)
+    ready = loading.Prepared(loading.Function(gpu, binary), int(bound.ctas), arrays, words[arrays:])
+    for shift in (4096, 0):  # Nothing may be left of the first addresses.
+        ready.point_to([address + shift for address in words[:arrays]])
     ours = received(lambda: driver.call("cuLaunchKernel", *ready.head, STREAM, ready.pointers, 0))
     assert ours == received(by_mosaic(module, words)) and len(ours[0]) == 1
     return binary

@@ -4,7 +4,6 @@ While a step's own kernels compile, its general ones serve, unless the call must
 """
 
 import dataclasses
-import functools
 import itertools
 import os
 from collections.abc import Callable, Sequence
@@ -18,7 +17,7 @@ from torch_bridge._private_torch import current_device, current_stream, empty_st
 from torch_bridge._runtime import driver
 from torch_bridge._runtime.direct.kernel_cache import Kernels, job_of
 from torch_bridge._runtime.direct.layouts import keys_of, layouts_of, parted, with_numbers
-from torch_bridge._runtime.direct.loading import Ready
+from torch_bridge._runtime.direct.loading import Prepared
 from torch_bridge._runtime.direct.steps import Allocation, Launched, Step, all_kernels, lay_out
 from torch_bridge._runtime.driver import Gpu
 from torch_bridge._runtime.formulas import Formulas, cached
@@ -41,6 +40,8 @@ class LaunchPlan:
     new: list[Allocation]
     results: list[int | None]
     meanwhile: Callable[[], "LaunchPlan | str"] = lambda: _NEW
+    # Launches with the addresses that they last had. Threads that call at once each take their own.
+    _spare: list[tuple[list[int], list[Prepared]]] = dataclasses.field(default_factory=list, init=False)
 
     @property
     def invites_more(self) -> bool:
@@ -57,12 +58,28 @@ class LaunchPlan:
             limits = torch.arange(0, 2 * FAR, FAR, dtype=torch.int32, device=tensors[0].device)
             return general([*tensors, limits])
         memories = [*tensors, *itertools.starmap(empty_strided_cuda, self.new)]
+        addresses = [x.data_ptr() for x in memories]
         launch, stream = driver.bindings().cuLaunchKernel, current_stream(index)
         gpu.enter()
-        for head, pointers, _, symbol in _ready(self, *[x.data_ptr() for x in memories]):
-            if status := launch(*head, stream, pointers, 0)[0]:
-                raise driver.error(f"The launch of the kernel {symbol}", status)
+        try:
+            before, prepared = self._spare.pop()
+        except IndexError:
+            before, prepared = [], self._prepare()
+        if addresses != before:
+            for x, (_, arrays, _) in zip(prepared, self.launches, strict=True):
+                x.point_to([addresses[memory] + offset for memory, offset in arrays])
+        for x in prepared:
+            if status := launch(*x.head, stream, x.pointers, 0)[0]:
+                raise driver.error(f"The launch of the kernel {x.symbol}", status)
+        self._spare.append((addresses, prepared))
         return [None if memory is None else memories[memory] for memory in self.results]
+
+    def _prepare(self) -> list[Prepared]:
+        assert self.kernels.functions is not None
+        launches = zip(self.kernels.functions, self.launches, strict=True)
+        return [
+            Prepared(function, ctas, len(arrays), integers) for function, (ctas, arrays, integers) in launches
+        ]
 
     def _stand_in_or_load(self) -> "LaunchPlan | None":
         other = _NEW if self.kernels.are_compiled else self.meanwhile()
@@ -71,16 +88,6 @@ class LaunchPlan:
             return None
         self.kernels.report_failure()
         return other
-
-
-@functools.lru_cache(maxsize=2048)
-def _ready(plan: LaunchPlan, *addresses: int) -> list[Ready]:
-    """PyTorch's allocator hands out the same addresses again and again, so descriptors are worth keeping."""
-    assert plan.kernels.functions is not None
-    return [
-        function.ready(ctas, [addresses[memory] + offset for memory, offset in arrays] + integers)
-        for function, (ctas, arrays, integers) in zip(plan.kernels.functions, plan.launches, strict=True)
-    ]
 
 
 def run(gpu: Gpu, step: type[Step], static: Any, given: Sequence[Any], into: Sequence[Any] = ()) -> list[Any]:

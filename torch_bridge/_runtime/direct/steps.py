@@ -60,13 +60,13 @@ def lay_out(
     places, new = {memory: (memory, 0) for memory in range(count)}, []
     for x in results:
         if x is not None and x.memory in written:
-            places[x.memory], shape = (len(places), 0), step.shown(x.shape)
+            places[x.memory], shape = (len(places), 0), tuple(map(_plain, step.shown(x.shape)))
             new.append((shape, row_major(shape), getattr(torch, x.dtype.name)))
     scratch, size, inner = len(places), 0, [x for x in written.values() if x.memory not in places]
     for x in inner:
         places[x.memory] = scratch, size
         size += -(-x.size * x.dtype.itemsize // _ALIGNMENT) * _ALIGNMENT
-    new += [((size,), (1,), torch.uint8)] if inner else []
+    new += [((_plain(size),), (1,), torch.uint8)] if inner else []
 
     def place(x: Buffer) -> Place:
         memory, offset = places[x.memory]
@@ -79,6 +79,11 @@ def lay_out(
         new,
         [None if x is None else places[x.memory][0] for x in results],
     )
+
+
+def _plain(size: int) -> int:
+    """PyTorch takes longer to read a `Size`. Unlike `int`, this does not tie a formula to the value."""
+    return abs(size)
 
 
 def all_kernels(step: Step, num_sms: int) -> list[Kernel]:

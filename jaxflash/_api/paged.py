@@ -109,12 +109,13 @@ def paged_call(q: Any, k_pages: Any, v_pages: Any, page_table: Any, kv_lengths: 
     kv_lengths = arguments.integers("kv_lengths", kv_lengths)
     members = arguments.per_sequence((sequences,), "[sequences]", kv_lengths=kv_lengths, kv_starts=kv_starts)
     descales = take(options, *DESCALES)
-    if v is None and not paging.fused and descales["v_descale"] is None:
+    latent = v is None and not paging.fused
+    if latent and descales["v_descale"] is None:
         descales["v_descale"] = descales["k_descale"]
     members |= check_descales(q, descales, (sequences, k.shape[-2]), "[sequences, kv_heads]", cache=k)
 
     spec, extras = check_options(q, (sequences,), "sequences", **options)
-    spec = dataclasses.replace(spec, paging=paging, batch_invariant=invariant)
+    spec = dataclasses.replace(spec, paging=paging, latent=latent, batch_invariant=invariant)
     if plan is not None:
         _check_plan(plan, sequences)
         spec = dataclasses.replace(spec, num_splits=plan.num_splits, sm_margin=plan.sm_margin)

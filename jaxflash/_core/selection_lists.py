@@ -47,6 +47,14 @@ class Owners(NamedTuple):
     length: jax.Array
 
 
+def is_gathered(spec: Spec, dim: int, v_dim: int) -> bool:
+    """Whether each token gathers its own keys. If not, tokens share a tile, and their lists must ascend.
+
+    A gathered list may come in any order, with entries anywhere that name no block that the token sees.
+    """
+    return spec.paging is not None or spec.block_size not in (16, 32, 64) or max(dim, v_dim) > 256
+
+
 def tidy(offsets: jax.Array, rows: int) -> jax.Array:
     """Offsets that lie within the array and never fall."""
     return lax.cummax(jnp.clip(offsets, 0, rows), axis=offsets.ndim - 1)

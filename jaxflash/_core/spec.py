@@ -62,7 +62,9 @@ class Spec:
     learned: frozenset[str | int] = frozenset()
     partial_keys: bool = False  # Whether the backward's output and lse may be over more keys than it gets.
     paging: Paging | None = None  # How the cache is laid out, in a paged call.
+    latent: bool = False  # Whether v is the leading columns of k. A kernel may then leave v unread.
     block_size: int | None = None  # How many keys a block has, in a call with `Extras.selected`.
+    assume_unique: bool = False  # Whether the caller promises that no query names a block twice.
     with_max: bool = False  # Whether such a call's forward also gives each row's largest score.
     num_splits: int | None = None  # The split-KV count of every sequence, if the caller has said.
     batch_invariant: bool = False  # Whether that count may depend on nothing but the sequence itself.

@@ -9,22 +9,22 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jaxflash._api.block_mask import BlockMask, fit
 from jaxflash._api.checks import arguments
-from jaxflash._api.checks.arguments import Integers, check_descales, take
+from jaxflash._api.checks.arguments import Integers, check_descales, latent_values, take, take_descales
 from jaxflash._api.checks.functions import check_extents
 from jaxflash._api.checks.lengths import check_values
 from jaxflash._api.checks.options import check_options
 from jaxflash._core.keywords import DenseOptions, PackedOptions, with_keywords
 from jaxflash._core.options import options_on
-from jaxflash._core.spec import DESCALES
-from jaxflash._transforms.jit import Call, flash_attention
+from jaxflash._transforms.jit import Call, flash_attention, promise_latent
 
 
 @with_keywords
 def attention(
     q: ArrayLike,
     k: ArrayLike,
-    v: ArrayLike,
+    v: ArrayLike | None,
     *,
+    v_dim: int | None = None,
     mask: ArrayLike | Callable[..., Any] | None = None,
     score_mod: Callable[..., Any] | None = None,
     return_lse: bool = False,
@@ -40,7 +40,9 @@ def attention(
         q: `[*batch, queries, heads, dim]` in bfloat16, float16, float32 or float8_e4m3fn, with
             `dim <= 512`.
         k: `[*batch, keys, kv_heads, dim]`, where `kv_heads` divides `heads`, as in GQA and MQA.
-        v: `[*batch, keys, kv_heads, v_dim]`, with `v_dim <= 512`.
+        v: `[*batch, keys, kv_heads, v_dim]`, with `v_dim <= 512`. None for latent attention.
+        v_dim: for latent attention (MLA), where `v` is None and the values are the first `v_dim` columns of
+            k. `dim` may then be up to 576, and `v_descale` is `k_descale` by default.
         q_lengths: `[*batch]`. Queries from this index on are padding.
         kv_lengths: `[*batch]`. Keys from this index on are padding.
         kv_starts: `[*batch]`. Keys before this index are padding.
@@ -78,19 +80,21 @@ def attention(
         natural log-sum-exp, `[*batch, queries, heads]` in float32. Both are differentiable in every
         array of floats, also those that `score_mod` closes over. A call in fp8 has no derivative.
     """
-    call = dense_call(q, k, v, mask=mask, score_mod=score_mod, **options)
+    v, latent = latent_values(k, v, v_dim)
+    call = dense_call(q, k, v, latent=latent, mask=mask, score_mod=score_mod, **options)
     return flash_attention(*call, arguments.flag("return_lse", return_lse))
 
 
 def dense_call(
     q: Any, k: Any, v: Any, *, segment_ids: Any = None, bias: Any = None, mask: Any = None, **options: Any
 ) -> Call:
-    """Checks the arguments of `attention`."""
-    q, k, v = arguments.check_tensors(q, k, v, packed=False, fp8=True)
+    """Checks the arguments of `attention`, with v and `latent` from `latent_values`."""
+    latent = options.pop("latent", False)
+    q, k, v = arguments.check_tensors(q, k, v, packed=False, fp8=True, latent=latent)
     batch, (queries, heads), keys = q.shape[:-3], q.shape[-3:-1], k.shape[-3]
     function, mask = (mask, None) if callable(mask) else (None, mask)
     lengths = take(options, "q_lengths", "kv_lengths", "kv_starts", "q_offset")
-    descales = take(options, *DESCALES)
+    descales = take_descales(options, latent)
     spec, extras = check_options(q, batch, "*batch", mask=function, **options)
     members = arguments.per_sequence(batch, "[*batch]", **lengths)
     members |= check_descales(q, descales, (*batch, k.shape[-2]), "[*batch, kv_heads]")
@@ -122,7 +126,7 @@ def dense_call(
         arguments.check_broadcasts("mask", mask, *scores)
     extras = check_values(extras._replace(**members), queries, keys)
     check_extents(spec.functions, math.prod(batch), extras, queries, keys)
-    return Call(spec, q, k, v, extras)
+    return Call(promise_latent(spec, k, v, latent), q, k, v, extras)
 
 
 def _segment_ids(ids: Any, batch: tuple[int, ...], queries: int, keys: int) -> dict[str, Any]:
@@ -149,10 +153,11 @@ def _segment_ids(ids: Any, batch: tuple[int, ...], queries: int, keys: int) -> d
 def varlen_attention(
     q: ArrayLike,
     k: ArrayLike,
-    v: ArrayLike,
+    v: ArrayLike | None,
     cu_seqlens_q: Integers,
     cu_seqlens_k: Integers | None = None,
     *,
+    v_dim: int | None = None,
     mask: Callable[..., Any] | None = None,
     score_mod: Callable[..., Any] | None = None,
     return_lse: bool = False,
@@ -167,7 +172,7 @@ def varlen_attention(
     Args:
         q: `[q_tokens, heads, dim]`, with the dtypes and head dims of `attention`.
         k: `[kv_tokens, kv_heads, dim]`, where `kv_heads` divides `heads`.
-        v: `[kv_tokens, kv_heads, v_dim]`.
+        v: `[kv_tokens, kv_heads, v_dim]`, or None with `v_dim`, as in `attention`.
         cu_seqlens_q: `[sequences + 1]`. Sequence `s` has the queries from `cu_seqlens_q[s]` up to
             `cu_seqlens_q[s + 1]`.
         cu_seqlens_k: the same for the keys. By default it is `cu_seqlens_q`.
@@ -184,13 +189,16 @@ def varlen_attention(
         log-sum-exp, `[q_tokens, heads]` in float32. Both are differentiable in every
         array of floats, also those that `score_mod` closes over. A call in fp8 has no derivative.
     """
-    call = packed_call(q, k, v, cu_seqlens_q, cu_seqlens_k, mask=mask, score_mod=score_mod, **options)
+    v, latent = latent_values(k, v, v_dim)
+    own = dict(latent=latent, mask=mask, score_mod=score_mod)
+    call = packed_call(q, k, v, cu_seqlens_q, cu_seqlens_k, **own, **options)
     return flash_attention(*call, arguments.flag("return_lse", return_lse))
 
 
 def packed_call(q: Any, k: Any, v: Any, cu_seqlens_q: Any, cu_seqlens_k: Any = None, **options: Any) -> Call:
-    """Checks the arguments of `varlen_attention`."""
-    q, k, v = arguments.check_tensors(q, k, v, packed=True, fp8=True)
+    """Checks the arguments of `varlen_attention`, with v and `latent` from `latent_values`."""
+    latent = options.pop("latent", False)
+    q, k, v = arguments.check_tensors(q, k, v, packed=True, fp8=True, latent=latent)
     q_tokens, kv_tokens = q.shape[0], k.shape[0]
     if cu_seqlens_k is None and q_tokens != kv_tokens:
         raise ValueError(f"cu_seqlens_k is needed, because q has {q_tokens} tokens and k has {kv_tokens}.")
@@ -202,11 +210,11 @@ def packed_call(q: Any, k: Any, v: Any, cu_seqlens_q: Any, cu_seqlens_k: Any = N
             f"{cu_seqlens_q.shape} and {cu_seqlens_k.shape}."
         )
     sequences = cu_seqlens_q.shape[0] - 1
-    lengths, descales = take(options, "kv_lengths", "kv_starts"), take(options, *DESCALES)
+    lengths, descales = take(options, "kv_lengths", "kv_starts"), take_descales(options, latent)
     spec, extras = check_options(q, (sequences,), "sequences", **options)
     members = arguments.per_sequence((sequences,), "[sequences]", **lengths)
     members |= check_descales(q, descales, (sequences, k.shape[-2]), "[sequences, kv_heads]")
     extras = extras._replace(cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=cu_seqlens_k, **members)
     extras = check_values(extras, q_tokens, kv_tokens)
     check_extents(spec.functions, sequences, extras)
-    return Call(spec, q, k, v, extras)
+    return Call(promise_latent(spec, k, v, latent), q, k, v, extras)

@@ -11,17 +11,17 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxflash._api.checks import arguments, pages
-from jaxflash._api.checks.arguments import Integers, Window, check_descales, count, take
+from jaxflash._api.checks import arguments, choices, pages
+from jaxflash._api.checks.arguments import Integers, Window, check_descales, count, take, take_descales
 from jaxflash._api.checks.functions import check_extents
-from jaxflash._api.checks.lengths import check_values
+from jaxflash._api.checks.lengths import check_choices, check_values
 from jaxflash._api.checks.options import check_options
 from jaxflash._base.indices import to_int32
 from jaxflash._core.keywords import PagedOptions, with_keywords
 from jaxflash._core.kv_append import capacity
 from jaxflash._core.paging import Paging
 from jaxflash._core.seqlens import FAR, read_sequence
-from jaxflash._core.spec import AXES, DESCALES, Extras, Spec
+from jaxflash._core.spec import AXES, Extras, Spec
 from jaxflash._core.split_kv import MOST_SPLITS, Splitting
 from jaxflash._kernels import devices
 from jaxflash._transforms.jit import Call, flash_attention
@@ -55,6 +55,10 @@ def paged_attention(
     plan: PagedPlan | None = None,
     batch_invariant: bool = False,
     v_dim: int | None = None,
+    block_indices: Integers | None = None,
+    block_counts: Integers | None = None,
+    block_size: int = 64,
+    assume_unique: bool = False,
     mask: Callable[..., Any] | None = None,
     score_mod: Callable[..., Any] | None = None,
     return_lse: bool = False,
@@ -82,6 +86,10 @@ def paged_attention(
         batch_invariant: whether a sequence's result must have the same bits whatever else is in the batch.
         v_dim: for latent attention (MLA), where the values are the first `v_dim` columns of `k_pages`,
             whose `dim` may then be up to 576.
+        block_indices: `[sequences, q_len, kv_heads, choices]` or `[tokens, kv_heads, choices]`. Each query
+            then sees only these blocks of its sequence's keys, as in `selection_attention`. It cannot be
+            combined with ALiBi, `mask` or `score_mod`.
+        block_counts, block_size, assume_unique: as in `selection_attention`. A block need not be a page.
         mask, score_mod, return_lse: as in `varlen_attention`.
         **options: as in `attention`, with `[sequences]` for `[*batch]`. Whatever is in fp8 needs its
             descale, the cache too under any q. In MLA `v_descale` is `k_descale` by default.
@@ -91,7 +99,9 @@ def paged_attention(
         the natural log-sum-exp, in float32 and without that axis.
     """
     own = dict(cu_seqlens_q=cu_seqlens_q, plan=plan, batch_invariant=batch_invariant, v_dim=v_dim, mask=mask)
-    call = paged_call(q, k_pages, v_pages, page_table, kv_lengths, score_mod=score_mod, **own, **options)
+    blocks = dict(block_indices=block_indices, block_counts=block_counts, block_size=block_size)
+    rest = dict(assume_unique=assume_unique, score_mod=score_mod, **own, **blocks, **options)
+    call = paged_call(q, k_pages, v_pages, page_table, kv_lengths, **rest)
     return flash_attention(*call, arguments.flag("return_lse", return_lse))
 
 
@@ -100,6 +110,9 @@ def paged_call(q: Any, k_pages: Any, v_pages: Any, page_table: Any, kv_lengths: 
     cu_seqlens_q, kv_starts = take(options, "cu_seqlens_q", "kv_starts").values()
     plan, v_dim = take(options, "plan", "v_dim").values()
     invariant = arguments.flag("batch_invariant", options.pop("batch_invariant", False))
+    indices, counts = take(options, "block_indices", "block_counts").values()
+    block_size = choices.check_block_size(options.pop("block_size", 64))
+    unique = arguments.flag("assume_unique", options.pop("assume_unique", False))
     q = pages.check_queries(q, packed=cu_seqlens_q is not None)
     k, v, paging = pages.check_cache(q, k_pages, v_pages, v_dim)
     if cu_seqlens_q is not None:
@@ -108,10 +121,8 @@ def paged_call(q: Any, k_pages: Any, v_pages: Any, page_table: Any, kv_lengths: 
     table = pages.check_table(page_table, sequences, paging)
     kv_lengths = arguments.integers("kv_lengths", kv_lengths)
     members = arguments.per_sequence((sequences,), "[sequences]", kv_lengths=kv_lengths, kv_starts=kv_starts)
-    descales = take(options, *DESCALES)
     latent = v is None and not paging.fused
-    if latent and descales["v_descale"] is None:
-        descales["v_descale"] = descales["k_descale"]
+    descales = take_descales(options, latent)
     members |= check_descales(q, descales, (sequences, k.shape[-2]), "[sequences, kv_heads]", cache=k)
 
     spec, extras = check_options(q, (sequences,), "sequences", **options)
@@ -124,7 +135,20 @@ def paged_call(q: Any, k_pages: Any, v_pages: Any, page_table: Any, kv_lengths: 
     extras = extras._replace(cu_seqlens_q=cu_seqlens_q, page_table=table, **members)
     extras = check_values(extras, math.prod(q.shape[:-2]), capacity(table, paging), spec)
     check_extents(spec.functions, sequences, extras)
+    if indices is not None:
+        choices.refuse_positions(spec, extras)
+        spec = dataclasses.replace(spec, block_size=block_size, assume_unique=unique)
+        extras = extras._replace(selected=_check_blocks(q, k, indices, counts))
+    elif counts is not None:
+        raise ValueError("block_counts counts the choices in block_indices, but the call has none.")
     return Call(spec, q, k, v, extras)
+
+
+def _check_blocks(q: Any, k: Any, indices: Any, counts: Any) -> tuple[Any, Any]:
+    axes = "tokens, kv_heads" if q.ndim == 3 else "sequences, q_len, kv_heads"
+    indices, counts = choices.check_blocks(indices, counts, (*q.shape[:-2], k.shape[-2]), axes)
+    check_choices(FAR, FAR, indices.shape[-1], block_counts=counts)
+    return choices.narrowed_on_host(indices), choices.narrowed_on_host(counts)
 
 
 def _check_plan(plan: Any, sequences: int) -> None:

@@ -36,6 +36,13 @@ class KernelOptions[Dtype](TypedDict, total=False):
     backend: Backend | None
 
 
+class SelectionOptions[Array, Dtype](KernelOptions[Dtype], total=False):
+    cu_seqlens_k: Ints[Array] | None
+    sinks: Reals[Array] | None
+    assume_unique: bool
+    deterministic: bool
+
+
 class PagedOptions[Array, Dtype](ScoreOptions[Array], KernelOptions[Dtype], total=False):
     kv_starts: Ints[Array] | None
     window: tuple[Array | int | None, Array | int | None] | None

@@ -26,13 +26,13 @@ FEW = 32  # Up to so many choices, comparing each with each is cheaper than sort
 class Choosers(NamedTuple):
     """The queries that chose each block, in int32.
 
-    Block `b` of the sequence with `number` that begins at row `first` has the list
+    Block `b` of the sequence with `number`, whose keys begin at row `first`, has the list
     `n = first_tile(first, number, block_size) + b`, or `n = b` in a dense call.
 
     Attributes:
         starts: `[batch, kv_heads, lists + 1]`. List `n` reaches from `starts[n]` up to `starts[n + 1]`.
         queries: `[batch, kv_heads, q_rows * choices]`. Each list ascends, and counts from its sequence's
-            first token. What follows the last list means nothing.
+            first query. What follows the last list means nothing.
     """
 
     starts: jax.Array
@@ -69,31 +69,60 @@ def owners(offsets: jax.Array, rows: int) -> Owners:
 
 
 def selected(
-    spec: Spec, indices: jax.Array, counts: jax.Array | None, offsets: jax.Array | None, kv_rows: int
+    spec: Spec, indices: jax.Array, counts: jax.Array | None, extras: Extras, kv_rows: int
 ) -> jax.Array:
     """`Extras.selected`: each query's distinct blocks in ascending order, and then `NONE`.
 
-    A block stays only if the query sees one of its keys.
+    A block stays only if the query sees one of its keys. But with `Spec.assume_unique`, which only a call
+    that `is_gathered` has, the indices stay as they are, and those behind the count become `NONE`.
 
     Args:
         indices: int32 `[..., q_rows, kv_heads, choices]`.
         counts: int32, which broadcasts to `[..., q_rows, kv_heads]`, or None for all the choices.
-        offsets: `[sequences + 1]`, in a packed call.
+        extras: has both offsets, `[sequences + 1]`, in a packed call.
     """
     assert spec.block_size is not None
-    q_rows, _, choices = indices.shape[-3:]
-    if choices == 0:
+    if spec.assume_unique:
+        return _listed(spec, indices, counts, NONE)
+    seen = _keys_seen(spec, extras, indices.shape[-3], kv_rows)[:, None, None]
+    reach = lax.optimization_barrier(-(-seen // (spec.block_size * spec.block_parts)))
+    blocks = _listed(spec, indices, counts, reach)
+    if spec.block_parts == 1:
+        return blocks
+    # Only the last block of a list can have parts that are out of sight, so `NONE` still comes last.
+    parts = jnp.stack([blocks * spec.block_parts + part for part in range(spec.block_parts)], axis=-1)
+    parts = parts.reshape(*blocks.shape[:-1], blocks.shape[-1] * spec.block_parts)
+    return jnp.where(parts < -(-seen // spec.block_size), parts, NONE)
+
+
+def over_cache(spec: Spec, indices: jax.Array, counts: jax.Array | None) -> jax.Array:
+    """`selected` for a paged call. Which of the blocks a query sees is left to the kernels."""
+    return _listed(spec, indices, counts, NONE)
+
+
+def _listed(spec: Spec, indices: jax.Array, counts: jax.Array | None, reach: jax.Array | int) -> jax.Array:
+    """The distinct indices from 0 up to `reach`, sorted. With `Spec.assume_unique`, it only counts."""
+    if (choices := indices.shape[-1]) == 0:
         return jnp.pad(indices, [(0, 0)] * (indices.ndim - 1) + [(0, 1)], constant_values=NONE)
-    position, length = lax.iota(jnp.int32, q_rows) + (kv_rows - q_rows), jnp.full(q_rows, kv_rows, jnp.int32)
-    if offsets is not None:
-        _, first, length = owners(offsets, q_rows)
-        position -= first
-    seen = jnp.minimum(position + 1, length) if spec.causal else length
-    reach = lax.optimization_barrier(-(-seen // spec.block_size))
-    wanted = (indices >= 0) & (indices < reach[:, None, None])
     if counts is not None:
-        wanted &= lax.iota(jnp.int32, choices).reshape((1,) * counts.ndim + (-1,)) < counts[..., None]
-    return (_by_comparing if choices <= FEW else _by_sorting)(indices, wanted)
+        counted = lax.iota(jnp.int32, choices).reshape((1,) * counts.ndim + (-1,)) < counts[..., None]
+        indices = jnp.where(counted, indices, NONE)
+    if spec.assume_unique:
+        return indices
+    return (_by_comparing if choices <= FEW else _by_sorting)(indices, (indices >= 0) & (indices < reach))
+
+
+def _keys_seen(spec: Spec, extras: Extras, q_rows: int, kv_rows: int) -> jax.Array:
+    """How many of its sequence's keys each query sees, `[..., q_rows]`. For none it may be negative."""
+    keys, end = jnp.full(q_rows, kv_rows, jnp.int32), jnp.int32(q_rows)
+    if extras.packed:
+        number, first, length = owners(extras.cu_seqlens_q, q_rows)
+        keys, end = length, first + length
+        if extras.cu_seqlens_k is not extras.cu_seqlens_q:
+            before, behind = (_take(extras.cu_seqlens_k, number + side) for side in range(2))
+            keys = jnp.where(length > 0, behind - before, 0)
+    row = lax.broadcasted_iota(jnp.int32, keys.shape, keys.ndim - 1)
+    return keys - jnp.maximum(end - 1 - row, 0) if spec.causal else keys
 
 
 def _by_comparing(indices: jax.Array, wanted: jax.Array) -> jax.Array:
@@ -123,12 +152,14 @@ def choosers(spec: Spec, extras: Extras, kv_rows: int) -> Choosers:
     assert spec.block_size is not None
     blocks, lists = extras.selected, list_count(spec, extras, kv_rows)
     batch, q_rows, kv_heads, choices = blocks.shape
+    if spec.assume_unique:  # The lists are the caller's own.
+        reach = -(-_keys_seen(spec, extras, q_rows, kv_rows) // spec.block_size)
+        blocks = jnp.where((blocks >= 0) & (blocks < jnp.atleast_2d(reach)[..., None, None]), blocks, NONE)
     query, own_list = lax.iota(jnp.int32, q_rows)[None], blocks
     if extras.packed:
         number, first, _ = owners(extras.cu_seqlens_q, q_rows)
-        query, first_list = lax.optimization_barrier(
-            (query - first, first_tile(first, number, spec.block_size))
-        )
+        first_list = first_tile(_take(extras.cu_seqlens_k, number), number, spec.block_size)
+        query, first_list = lax.optimization_barrier((query - first, first_list))
         own_list += first_list[..., None, None]
 
     # One flat sort, since a batched one would give each head a single SM. Unused choices get

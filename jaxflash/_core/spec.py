@@ -64,6 +64,7 @@ class Spec:
     paging: Paging | None = None  # How the cache is laid out, in a paged call.
     latent: bool = False  # Whether v is the leading columns of k. A kernel may then leave v unread.
     block_size: int | None = None  # How many keys a block has, in a call with `Extras.selected`.
+    block_parts: int = 1  # How many such blocks each of the caller's indices names.
     assume_unique: bool = False  # Whether the caller promises that no query names a block twice.
     with_max: bool = False  # Whether such a call's forward also gives each row's largest score.
     num_splits: int | None = None  # The split-KV count of every sequence, if the caller has said.

@@ -1,5 +1,6 @@
 """A checked call, and the one `jit` that takes it from the caller's shapes to the kernels' and back."""
 
+import dataclasses
 import functools
 import math
 from typing import Annotated, Any, NamedTuple
@@ -10,7 +11,7 @@ import numpy as np
 
 from jaxflash._base.indices import INT32, to_int32
 from jaxflash._base.varying_axes import vary_together
-from jaxflash._core import dropout
+from jaxflash._core import dropout, selection_lists
 from jaxflash._core.spec import AXES, CLOSED_OVER, DESCALES, KV_PADDING, Q_PADDING, REAL, Array, Extras, Spec
 from jaxflash._transforms.autodiff import attend, attend_only
 from jaxflash._transforms.sharding import replicated, shard_together
@@ -21,7 +22,8 @@ type Inputs = tuple[jax.Array, jax.Array, jax.Array, Extras]  # q, k and v, as a
 class Call(NamedTuple):
     """Arguments that have passed the checks. Every array still has the shape that the caller gave it.
 
-    In a paged call `v` is None if `k` holds the values too.
+    In a paged call `v` is None if `k` holds the values too, and `Extras.selected`, if there is one, is the
+    pair `(block_indices, block_counts)`.
     """
 
     spec: Spec
@@ -66,6 +68,9 @@ def arrange_paged(spec: Spec, q: Array, k: Array, v: Array, extras: Extras) -> I
         extras = extras._replace(cu_seqlens_q=np.arange(len(q) + 1, dtype=np.int32) * q.shape[1])
     table = np.arange(extras.sequences, dtype=np.int32) if extras.page_table is None else extras.page_table
     extras = extras._replace(page_table=table[:, None] if table.ndim == 1 else table)
+    if extras.selected is not None:
+        lists = selection_lists.over_cache(spec, *jax.tree.map(to_int32, extras.selected))
+        extras = extras._replace(selected=rows(lists))
     q, k = rows(q), rows(k)
     return q, k, k if v is None else rows(v), _arrange_extras(spec, q, extras)
 
@@ -128,6 +133,12 @@ def missing_columns(x: Any) -> int:
     """The zero columns that pad a head dim to a multiple of 8, or 16 in fp8. `x` may be a tensor."""
     multiple = 16 if x.dtype.itemsize == 1 else 8
     return -x.shape[-1] % multiple if x.shape[-1] else multiple
+
+
+def promise_latent(spec: Spec, k: Any, v: Any, latent: bool) -> Spec:
+    """Sets `Spec.latent` if v is the leading columns of k, and still is once both are padded."""
+    holds = latent and (not missing_columns(v) or v.shape[-1] == k.shape[-1])
+    return dataclasses.replace(spec, latent=True) if holds else spec
 
 
 def pad_dim(x: jax.Array) -> jax.Array:

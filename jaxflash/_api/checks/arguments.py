@@ -20,6 +20,7 @@ type Integers = ArrayLike | Sequence[Any]
 type Window = tuple[ArrayLike | None, ArrayLike | None]
 
 MAX_DIM = 512
+MAX_LATENT_DIM = 576  # That of MLA: 512 latent columns, and 64 for RoPE.
 DTYPES = tuple(map(jnp.dtype, ("bfloat16", "float16", "float32")))
 FP8 = jnp.dtype(jnp.float8_e4m3fn)
 
@@ -107,15 +108,42 @@ def check_dtype(name: str, x: Any, *, fp8: bool) -> None:
         raise TypeError(f"{name} has dtype {x.dtype}. Cast it to bfloat16, float16 or float32{quantized}.")
 
 
-def check_tensors(q: Any, k: Any, v: Any, *, packed: bool, fp8: bool = False) -> tuple[Any, Any, Any]:
+def latent_values(k: Any, v: Any, v_dim: Any) -> tuple[Any, bool]:
+    """`(v, latent)` from a public function's `v` and `v_dim`. The arrays may be tensors.
+
+    With `v=None` the values are the keys' first `v_dim` columns, and the call's check is to get `latent`.
+    """
+    if v is not None:
+        if v_dim is not None and np.shape(v)[-1:] != (count("v_dim", v_dim, 0),):
+            raise ValueError(
+                f"v_dim is {v_dim}, but v has shape {tuple(np.shape(v))}. For latent attention, where the "
+                "values are the keys' first v_dim columns, pass v=None."
+            )
+        return v, False
+    if v_dim is None:
+        raise TypeError("v must be an array, or v_dim must say how many of the keys' columns are the values.")
+    k = k if hasattr(k, "shape") else as_array("k", k)
+    if not k.shape:
+        return k, True  # The check refuses it.
+    if (v_dim := count("v_dim", v_dim, 1, MAX_DIM)) > k.shape[-1]:
+        raise ValueError(f"v_dim is {v_dim}, but the keys have only {k.shape[-1]} columns.")
+    if isinstance(k, jax.ShapeDtypeStruct):
+        return k.update(shape=(*k.shape[:-1], v_dim)), True
+    return k[..., :v_dim], True
+
+
+def check_tensors(
+    q: Any, k: Any, v: Any, *, packed: bool, fp8: bool = False, latent: bool = False
+) -> tuple[Any, Any, Any]:
     q, k, v = as_array("q", q), as_array("k", k), as_array("v", v)
     layout = "[tokens, heads, dim]" if packed else "[*batch, seq, heads, dim]"
     for name, x in (("q", q), ("k", k), ("v", v)):
         if x.ndim < 3 or (packed and x.ndim > 3):
             raise ValueError(f"{name} must be {layout}, but has shape {x.shape}.")
         check_dtype(name, x, fp8=fp8)
-        if x.shape[-1] > MAX_DIM:
-            raise ValueError(f"{name} has head dim {x.shape[-1]}, but at most {MAX_DIM} is supported.")
+        if x.shape[-1] > (most := MAX_LATENT_DIM if latent and name != "v" else MAX_DIM):
+            hint = "" if latent or name == "v" else f" With v=None and v_dim, it may be {MAX_LATENT_DIM}."
+            raise ValueError(f"{name} has head dim {x.shape[-1]}, but at most {most} is supported.{hint}")
         if x.shape[-3] > FAR:
             raise ValueError(f"{name} has {x.shape[-3]} tokens on one axis, but at most {FAR} are supported.")
     if not dtype_of(q) == dtype_of(k) == dtype_of(v):
@@ -138,6 +166,14 @@ def check_tensors(q: Any, k: Any, v: Any, *, packed: bool, fp8: bool = False) ->
 def dtype_of(x: Any) -> np.dtype:
     """The dtype that JAX will see: NumPy's float64 becomes float32 unless x64 is on."""
     return jax.dtypes.canonicalize_dtype(x.dtype)
+
+
+def take_descales(options: dict[str, Any], latent: bool) -> dict[str, Any]:
+    """Moves the descales out of `options`. Latent values have that of the keys by default."""
+    named = take(options, *DESCALES)
+    if latent and named["v_descale"] is None:
+        named["v_descale"] = named["k_descale"]
+    return named
 
 
 def check_descales(

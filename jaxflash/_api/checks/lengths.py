@@ -54,10 +54,10 @@ def check_any_in_use(name: str, x: np.ndarray, limit: int, meaning: str) -> None
         )
 
 
-def check_choices(tokens: int, choices: int, **members: Any) -> None:
-    """Checks the `block_counts` and `cu_seqlens` of selection attention, either of which may be None."""
+def check_choices(q_rows: int, kv_rows: int, choices: int, **members: Any) -> None:
+    """Checks the `block_counts` and the offsets of selection attention, any of which may be None."""
     given = {name: x for name, x in members.items() if x is not None}
-    when_known(lambda known: _check(tokens, tokens, known, choices), given)
+    when_known(lambda known: _check(q_rows, kv_rows, known, choices), given)
 
 
 def when_known(check: Any, members: dict[str, Any]) -> None:

@@ -6,11 +6,19 @@ from typing import Any
 import jax.numpy as jnp
 
 from jaxflash._api.checks import arguments
-from jaxflash._api.checks.arguments import DTYPES, FP8, MAX_DIM, as_array, count, dtype_of, integers
+from jaxflash._api.checks.arguments import (
+    DTYPES,
+    FP8,
+    MAX_DIM,
+    MAX_LATENT_DIM,
+    as_array,
+    count,
+    dtype_of,
+    integers,
+)
 from jaxflash._core.paging import Paging
 from jaxflash._core.seqlens import FAR
 
-MAX_LATENT_DIM = 576  # That of MLA: 512 latent columns, and 64 for RoPE.
 _PAGES = "[pages, page_size, kv_heads, dim]"
 
 

@@ -36,15 +36,16 @@ class _Layout(NamedTuple):
 def reference(
     q: ArrayLike,
     k: ArrayLike,
-    v: ArrayLike,
+    v: ArrayLike | None,
     *,
+    v_dim: int | None = None,
     mask: ArrayLike | Callable[..., Any] | None = None,
     score_mod: Callable[..., Any] | None = None,
     return_lse: bool = False,
     **options: Unpack[DenseOptions[ArrayLike, DTypeLike]],
 ) -> Any:
     """What `attention` computes, in plain `jax.numpy` and quadratic memory."""
-    q, k, v = jnp.asarray(q), jnp.asarray(k), jnp.asarray(v)
+    q, k, v = as_arrays(q, k, v, v_dim, options)
     queries, keys = q.shape[-3], k.shape[-3]
     i, j = jnp.arange(queries), jnp.arange(keys)
     sequence = jnp.arange(math.prod(q.shape[:-3])).reshape(q.shape[:-3])
@@ -75,10 +76,11 @@ def reference(
 def varlen_reference(
     q: ArrayLike,
     k: ArrayLike,
-    v: ArrayLike,
+    v: ArrayLike | None,
     cu_seqlens_q: Any,
     cu_seqlens_k: Any = None,
     *,
+    v_dim: int | None = None,
     mask: Callable[..., Any] | None = None,
     score_mod: Callable[..., Any] | None = None,
     return_lse: bool = False,
@@ -88,7 +90,7 @@ def varlen_reference(
 
     Padding may hold NaN, but unlike in the kernels a NaN within one sequence spreads to the others.
     """
-    q, k, v = jnp.asarray(q), jnp.asarray(k), jnp.asarray(v)
+    q, k, v = as_arrays(q, k, v, v_dim, options)
     cu_q = jnp.asarray(cu_seqlens_q)
     cu_k = cu_q if cu_seqlens_k is None else jnp.asarray(cu_seqlens_k)
     i, j = jnp.arange(q.shape[0])[:, None], jnp.arange(k.shape[0])[:, None]
@@ -115,6 +117,17 @@ def varlen_reference(
     layout = _Layout(ids, for_each_query, position - first, j.T - first, *exist, visible)
     out, lse = _attend(q, k, v, layout, mask, score_mod, {n: x for n, x in options.items() if x is not None})
     return (out, lse) if return_lse else out
+
+
+def as_arrays(q: Any, k: Any, v: Any, v_dim: int | None, options: Any) -> tuple[jax.Array, ...]:
+    """q, k and v. Latent values are cut from k, and get its descale in `options` unless they have one."""
+    if v is None:
+        if v_dim is None:
+            raise TypeError("v is None, so v_dim must say how many of the keys' columns are the values.")
+        v = jnp.asarray(k)[..., :v_dim]
+        if options.get("v_descale") is None:
+            options["v_descale"] = options.get("k_descale")
+    return jnp.asarray(q), jnp.asarray(k), jnp.asarray(v)
 
 
 def wide_dtype(q: jax.Array) -> DTypeLike:

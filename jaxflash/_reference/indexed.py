@@ -4,10 +4,12 @@ from typing import Any, Unpack
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxflash._core.keywords import KernelOptions, with_keywords
-from jaxflash._reference.dense import reference, wide_dtype
+from jaxflash._base.indices import to_int32
+from jaxflash._core.keywords import SelectionOptions, with_keywords
+from jaxflash._reference.dense import as_arrays, reference, wide_dtype
 
 
 def paged_reference(
@@ -22,6 +24,10 @@ def paged_reference(
     plan: Any = None,
     batch_invariant: bool = False,
     v_dim: int | None = None,
+    block_indices: Any = None,
+    block_counts: Any = None,
+    block_size: int = 64,
+    assume_unique: bool = False,
     k_descale: ArrayLike | None = None,
     v_descale: ArrayLike | None = None,
     return_lse: bool = False,
@@ -30,8 +36,8 @@ def paged_reference(
     """What `paged_attention` computes, in plain `jax.numpy`. It takes the same options.
 
     Unless q is fp8, the cache is descaled and rounded to its dtype. Pass q in float32 or float64 to get a
-    ground truth. `plan` and `batch_invariant` have no effect. With `cu_seqlens_q` it takes memory
-    for every sequence to have all the queries.
+    ground truth. `plan`, `batch_invariant` and `assume_unique` have no effect. With `cu_seqlens_q` it takes
+    memory for every sequence to have all the queries.
     """
     q, k_pages = jnp.asarray(q), jnp.asarray(k_pages)
     if v_pages is None and k_pages.ndim == 5:
@@ -61,6 +67,10 @@ def paged_reference(
         offsets, token = jnp.asarray(cu_seqlens_q).clip(0, len(q)), jnp.arange(len(q))
         rows, q_lengths = offsets[:-1, None] + token, jnp.diff(offsets)
         queries = q.at[rows].get(mode="fill", fill_value=0)
+    if block_indices is not None:
+        indices, blocks = _counted(block_indices, block_counts), jnp.arange(found.shape[1]) // block_size
+        indices = indices if cu_seqlens_q is None else indices.at[rows].get(mode="fill", fill_value=-1)
+        options["mask"] = _chosen(indices, None, blocks, q.shape[-2] // max(kv_heads, 1))
     kv_lengths = jnp.asarray(kv_lengths).clip(0, found.shape[1])
     out, lse = reference(
         queries,
@@ -87,46 +97,72 @@ def paged_reference(
 def selection_reference(
     q: ArrayLike,
     k: ArrayLike,
-    v: ArrayLike,
+    v: ArrayLike | None,
     block_indices: Any,
     block_counts: Any,
     cu_seqlens: Any = None,
     *,
     block_size: int = 64,
+    v_dim: int | None = None,
     scale: ArrayLike | None = None,
     return_lse: bool = False,
     return_stats: bool = False,
-    **options: Unpack[KernelOptions[DTypeLike]],
+    **options: Unpack[SelectionOptions[ArrayLike, DTypeLike]],
 ) -> Any:
     """What `selection_attention` computes, in plain `jax.numpy` and quadratic memory.
 
     Spare tokens may hold NaN, but unlike in the kernels a NaN within one sequence spreads to the others.
     """
-    q, k, v, indices = map(jnp.asarray, (q, k, v, block_indices))
+    q, k, v = as_arrays(q, k, v, v_dim, {})
     queries, keys, group = q.shape[-3], k.shape[-3], q.shape[-2] // max(k.shape[-2], 1)
     i, j = jnp.arange(queries), jnp.arange(keys)
-    visible = j <= i[:, None] + (keys - queries) if options.get("causal") else jnp.ones((queries, keys), bool)
-    if cu_seqlens is not None:
-        offsets = jnp.asarray(cu_seqlens)
-        member = (offsets[:-1] <= j[:, None]) & (j[:, None] < offsets[1:])  # [tokens, sequences]
-        first, exists = jnp.where(member, offsets[:-1], 0).sum(axis=1), member.any(axis=1)
-        visible &= (first[:, None] == first) & exists[:, None] & exists
-        q, k, v = (jnp.where(exists[:, None, None], x, 0) for x in (q, k, v))
-        j -= first
-
-    if block_counts is not None:
-        indices = jnp.where(jnp.arange(indices.shape[-1]) < jnp.asarray(block_counts)[..., None], indices, -1)
-    chosen = (indices[..., None] == jnp.arange(keys // block_size + 1)).any(axis=-2)[..., j // block_size]
-    visible &= chosen.repeat(group, axis=-2).swapaxes(-2, -3)  # [*batch, heads, queries, keys]
-
-    out, lse = reference(
-        q, k, v, mask=visible, scale=scale, out_dtype=options.get("out_dtype"), return_lse=True
+    position, visible, q_exists = (
+        i + (keys - queries),
+        jnp.ones((queries, keys), bool),
+        jnp.ones(queries, bool),
     )
+    if cu_seqlens is not None:
+        cu_q = jnp.asarray(cu_seqlens)
+        cu_k = cu_q if (given := options.get("cu_seqlens_k")) is None else jnp.asarray(given)
+        q_member = (cu_q[:-1] <= i[:, None]) & (i[:, None] < cu_q[1:])  # [q_tokens, sequences]
+        kv_member = (cu_k[:-1] <= j[:, None]) & (j[:, None] < cu_k[1:])  # [kv_tokens, sequences]
+        visible, q_exists = (q_member[:, None] & kv_member).any(axis=-1), q_member.any(axis=1)
+        q = jnp.where(q_exists[:, None, None], q, 0)
+        k, v = (jnp.where(kv_member.any(axis=1)[:, None, None], x, 0) for x in (k, v))
+        position = i + jnp.where(q_member, jnp.diff(cu_k) - cu_q[1:], 0).sum(axis=1)
+        j -= jnp.where(kv_member, cu_k[:-1], 0).sum(axis=1)
+    if options.get("causal"):
+        visible &= j <= position[:, None]
+    visible &= _chosen(block_indices, block_counts, j // block_size, group)
+
+    sinks = options.get("sinks")
+    rest: dict[str, Any] = dict(scale=scale, sinks=sinks, out_dtype=options.get("out_dtype"))
+    out, lse = reference(q, k, v, mask=visible, return_lse=True, **rest)
+    lse = jnp.where(q_exists[:, None], lse, -jnp.inf)
     if not return_stats:
         return (out, lse) if return_lse else out
     qk = jnp.einsum("...qhd,...khd->...hqk", q, k.repeat(group, axis=-2), precision="highest")
     scores = qk.astype(lse.dtype) * (max(q.shape[-1], 1) ** -0.5 if scale is None else scale)
     scores = jnp.where(visible, scores, -jnp.inf).swapaxes(-2, -3)
+    if sinks is not None:
+        sink = jnp.where(q_exists[:, None], jnp.asarray(sinks, lse.dtype), -jnp.inf)
+        scores = jnp.concatenate([scores, jnp.broadcast_to(sink, lse.shape)[..., None]], axis=-1)
     row_max = jax.lax.stop_gradient(scores.max(axis=-1, keepdims=True, initial=-jnp.inf))
     row_sum = jnp.exp(scores - jnp.where(row_max == -jnp.inf, 0, row_max)).sum(axis=-1, keepdims=True)
     return out, row_max, row_sum
+
+
+def _chosen(indices: Any, counts: Any, blocks: jax.Array, group: int) -> jax.Array:
+    """Whether each query has chosen each key, `[*batch, heads, queries, keys]`. `blocks` is `[keys]`."""
+    indices = _counted(indices, counts)
+    places = *jnp.indices(indices.shape, sparse=True)[:-1], jnp.where(indices < 0, len(blocks), indices)
+    chosen = jnp.zeros((*indices.shape[:-1], len(blocks)), bool).at[places].set(True, mode="drop")
+    return chosen[..., blocks].repeat(group, axis=-2).swapaxes(-2, -3)
+
+
+def _counted(indices: Any, counts: Any) -> jax.Array:
+    """The indices in int32, with -1 behind the counts. Those that are too wide do not wrap."""
+    indices = jnp.asarray(to_int32(indices if isinstance(indices, jax.Array) else np.asarray(indices)))
+    if counts is None:
+        return indices
+    return jnp.where(jnp.arange(indices.shape[-1]) < jnp.asarray(counts)[..., None], indices, -1)

@@ -10,8 +10,9 @@ from hypothesis import given, seed, settings
 from hypothesis import strategies as st
 
 from tests.kernels.test_properties import few_examples
-from tests.support.caches import FP8, INT_MAX, INT_MIN, check, descales, paged, planned
+from tests.support.caches import FP8, INT_MAX, INT_MIN, check, descales, judge, paged, planned
 from tests.support.problems import normal, run, slopes
+from tests.support.selections import choosing
 
 interpret = pytest.mark.interpret
 CASES = {
@@ -82,6 +83,44 @@ def test_keys_in_pages_out_of_range_are_hidden(backend):
     table = problem.options["page_table"]
     table[0, [0, 5, 18]], table[1, 1], table[2] = (-1, len(problem.k), INT_MAX), INT_MIN, 2**28
     assert (check(problem, backend)["lse"][2] == -np.inf).all()
+
+
+LATENT = {"heads": (16, 1), "dims": (576, 512), "layout": "latent", "causal": True, "assume_unique": True}
+GROUPED = {
+    "heads": (6, 2),
+    "layout": "fused",
+    "fp8": True,
+    "softcap": 3.0,
+    "window": (90, 1),
+    **descales(4, 2),
+}
+SELECTING = {
+    "tokens-latent": choosing(paged([150, 1, 70], 2, sinks=normal(16), **LATENT), 150, 70, 1),
+    "block8-page3-fused-fp8": choosing(
+        paged([140, 9, 0, 23], [1, 0, 2, 9], spare=(1, 2), page_size=3, kv_starts=[61, 0, 0, 5], **GROUPED),
+        140,
+        9,
+        8,
+    ),
+}
+
+
+@pytest.mark.parametrize("case", SELECTING)
+def test_selection_over_a_cache(backend, case):
+    problem = SELECTING[case]
+    check(problem, backend)
+    table = problem.options["page_table"].copy()
+    table[0, 1::3], table[0, 2::6] = -1, INT_MAX
+    check(problem.with_options(page_table=table), backend)
+
+
+def test_selection_reads_no_key_that_was_not_chosen(backend):
+    problem = SELECTING["tokens-latent"]
+    indices = np.where(problem.options["block_indices"] % 2, -1, problem.options["block_indices"])
+    problem = problem.with_options(block_indices=indices)
+    k = problem.k.copy()
+    k[:, 1::2] = np.nan
+    judge(problem, run(dataclasses.replace(problem, k=k), backend))
 
 
 def test_hard_case_3_more_queries_than_keys(backend):

@@ -19,12 +19,14 @@ from tests.support.problems import (
     documents,
     dropout,
     forward_and_backward,
+    latent,
     normal,
     packed,
     run,
     slopes,
     split_arguments,
 )
+from tests.support.selections import choosing
 
 needs_triton = pytest.mark.skipif(bool(portable.missing_lowering()), reason="this JAX has no Triton lowering")
 without_gpu = pytest.mark.skipif(jax.default_backend() != "cpu", reason="the other tests run this on the GPU")
@@ -59,6 +61,14 @@ def tiny_tiles(request, monkeypatch):
     with jax.default_device(jax.devices("cpu")[0]):
         yield launches
     assert launches, "a cached program ran, with other tiles"
+
+
+@pytest.fixture
+def smallest_gpu(monkeypatch):
+    """Makes `offline` compile for Ampere, with the 99 KB of shared memory of the smallest GPUs served."""
+    pytest.importorskip("jax_plugins.xla_cuda13", reason="compiling needs JAX's CUDA plugin")
+    smallest = compiler.DEVICE.replace("major: 9", "major: 8").replace("232448", "101376")
+    monkeypatch.setattr(compiler, "DEVICE", smallest)
 
 
 def coins(*shape):
@@ -121,6 +131,26 @@ def test_few_queries_and_many_keys_are_split(tiny_tiles):
 
 
 @as_on_a_gpu
+def test_a_head_of_more_than_512_columns_comes_in_pieces(tiny_tiles):
+    check(latent(dense(20, 37, heads=(2, 1), dims=(520, 12), causal=True)), "portable")
+
+
+@needs_triton
+@without_gpu
+@pytest.mark.slow
+@pytest.mark.usefixtures("smallest_gpu")
+def test_triton_compiles_latent_attention_and_selection_over_a_cache_for_ampere():
+    from tests.support.offline import compile_for_h100
+
+    sizes = {"heads": (64, 1), "dims": (576, 512), "causal": True, "sinks": normal(64)}
+    cached = choosing(caches.paged([90], layout="latent", fp8=True, softcap=9.0, **sizes), 90, 40, 1)
+    for problem, kernels in ((latent(dense(300, **sizes)), 3), (cached, 1)):
+        static, arguments = split_arguments(problem, "portable")
+        program = compile_for_h100(functools.partial(forward_and_backward, static), *arguments)
+        assert program.as_text().count("__gpu$xla.gpu.triton") == kernels
+
+
+@as_on_a_gpu
 def test_latent_fp8_cache_read_in_pairs_of_bytes(tiny_tiles, monkeypatch):
     """As one of 2 to 4 GB is."""
     monkeypatch.setattr(memory, "overflows", lambda x: True)
@@ -131,13 +161,10 @@ def test_latent_fp8_cache_read_in_pairs_of_bytes(tiny_tiles, monkeypatch):
 
 @needs_triton
 @without_gpu
-def test_triton_compiles_a_latent_fp8_cache_of_3_gb_for_ampere(monkeypatch):
-    """With the 99 KB of shared memory of the smallest GPUs served."""
-    pytest.importorskip("jax_plugins.xla_cuda13", reason="compiling needs JAX's CUDA plugin")
+@pytest.mark.usefixtures("smallest_gpu")
+def test_triton_compiles_a_latent_fp8_cache_of_3_gb_for_ampere():
     from tests.support import offline
 
-    smallest = compiler.DEVICE.replace("major: 9", "major: 8").replace("232448", "101376")
-    monkeypatch.setattr(compiler, "DEVICE", smallest)
     options = {"layout": "latent", "fp8": True, "sinks": normal(64), "alibi_slopes": slopes(64)}
     problem = caches.paged([9], room=1024, heads=(64, 1), dims=(576, 512), **options)
     problem.k = jax.ShapeDtypeStruct((2**18 + 2**16, 16, 1, 576), caches.FP8)

@@ -8,10 +8,10 @@ import numpy as np
 import pytest
 
 import jaxflash
-from tests.kernels.test_portable import needs_triton, tiny_tiles, without_gpu  # noqa: F401
+from tests.kernels.test_portable import as_on_a_gpu, needs_triton, smallest_gpu, tiny_tiles, without_gpu  # noqa: F401
 from tests.support import problems
 from tests.support.accuracy import differentiate
-from tests.support.problems import forward_and_backward, run, split_arguments
+from tests.support.problems import forward_and_backward, latent, normal, run, split_arguments
 from tests.support.selections import check, dense, judge, judge_stats, packed, poisoned
 
 interpret = pytest.mark.interpret
@@ -34,6 +34,35 @@ CASES = {
     ),
     "packed-many-sequences": packed(
         [0, *np.random.default_rng(0).integers(0, 20, 60).cumsum().tolist()], heads=(2, 2), causal=True
+    ),
+}
+SINKS = {"learn": ("sinks",), "lse_gradient": True, "causal": True}
+CASES |= {
+    "packed-block128-sinks-few-queries": packed(
+        [2, 40, 40, 45, 70],
+        [1, 301, 330, 330, 350],
+        tokens=72,
+        heads=(4, 2),
+        block_size=128,
+        sinks=normal(4),
+        **SINKS,
+    ),
+    "tokens-latent-unique-sinks": latent(
+        packed(
+            [1, 12, 12, 15, 24],
+            [2, 150, 160, 160, 166],
+            tokens=26,
+            heads=(16, 1),
+            dims=(576, 512),
+            block_size=1,
+            choices=70,
+            assume_unique=True,
+            sinks=normal(16),
+            **SINKS,
+        )
+    ),
+    "block4-group3-float16": dense(
+        21, 101, batch=(2,), heads=(6, 2), dims=(128, 64), block_size=4, choices=19, dtype=jnp.float16
     ),
 }
 # The interpreter takes long over each token.
@@ -120,6 +149,21 @@ def test_gradients_have_the_same_bits_on_every_run(backend):
     jax.tree.map(np.testing.assert_array_equal, run(problem, backend), run(problem, backend))
 
 
+def test_a_wild_index_of_a_single_token_reaches_no_other_sequence(backend):
+    """The first sequence names every key of the array, and all that are not its own hold NaN."""
+    problem = CASES["tokens-latent-unique-sinks"]
+    indices = np.broadcast_to(np.arange(169, 99, -1, dtype=np.int32), (26, 1, 70))
+    check(problem.with_options(block_indices=indices), backend)
+
+
+@pytest.mark.gpu_too
+def test_deterministic_gradients_of_single_tokens():
+    problem = CASES["block4-group3-float16"].with_options(deterministic=True)
+    jax.tree.map(
+        np.testing.assert_array_equal, check(problem, "portable"), run(poisoned(problem), "portable")
+    )
+
+
 def with_stats(problem, backend):
     """The results of `run`, by way of `m + log(l)`, and then m and l."""
 
@@ -157,10 +201,17 @@ def test_the_maximum_and_the_sum(backend, problem):
     judge(problem, results)
 
 
+def test_a_sink_counts_in_the_maximum_and_the_sum():
+    problem = packed([1, 4, 23], tokens=25, heads=(4, 1), dims=(8, 8), dtype=np.float32, sinks=2 * normal(4))
+    for function in (jaxflash.selection_attention, jaxflash.selection_reference):
+        attend = functools.partial(function, **problem.options, return_stats=True)
+        judge_stats(problem, *jax.device_get(jax.jit(attend)(*problem.arrays[:3]))[1:])
+
+
 def test_the_public_reference_agrees_with_the_oracle():
-    for problem in (TINY, CASES["dense-few-keys"]):
-        reference = functools.partial(jaxflash.selection_reference, **problem.options)
-        judge(problem, jax.device_get(jax.jit(functools.partial(differentiate, reference))(*problem.arrays)))
+    for problem in (TINY, CASES["dense-few-keys"], CASES["tokens-latent-unique-sinks"]):
+        both = functools.partial(differentiate, jaxflash.selection_reference, **problem.options)
+        judge(problem, jax.device_get(jax.jit(both)(*problem.arrays)))
     wide = dense(40, heads=(4, 2), dtype=np.float32, causal=True)
     reference = functools.partial(jaxflash.selection_reference, **wide.options, return_stats=True)
     judge_stats(wide, *jax.device_get(jax.jit(reference)(*wide.arrays[:3]))[1:])
@@ -170,6 +221,24 @@ def test_the_public_reference_agrees_with_the_oracle():
 def test_portable_tiles_smaller_than_a_block_and_a_group():
     options = {"heads": (40, 1), "dims": (24, 8), "block_size": 64, "lse_gradient": True, "causal": True}
     check(packed([2, 2, 5, 75], tokens=78, **options), "portable")
+
+
+@as_on_a_gpu
+@pytest.mark.usefixtures("tiny_tiles")
+def test_portable_tiles_larger_than_a_block_and_narrower_than_a_head():
+    options = {"heads": (3, 1), "dims": (520, 12), "block_size": 2, "choices": 19, "assume_unique": True}
+    check(latent(packed([1, 4, 9], [2, 47, 50], tokens=10, sinks=normal(3), **SINKS, **options)), "portable")
+
+
+@needs_triton
+@without_gpu
+@pytest.mark.usefixtures("smallest_gpu")
+def test_triton_compiles_single_tokens_of_a_latent_for_ampere():
+    from tests.support.offline import compile_for_h100
+
+    static, arguments = split_arguments(CASES["tokens-latent-unique-sinks"], "portable")
+    program = compile_for_h100(functools.partial(forward_and_backward, static), *arguments)
+    assert program.as_text().count("__gpu$xla.gpu.triton") == 3
 
 
 @needs_triton

@@ -22,7 +22,7 @@ EPS_FP8_SUM = 2.0**-12  # Hopper's tensor cores sum products of fp8 in about 13 
 # The options that are never traced. `learn` names the options whose gradients are wanted too.
 STATIC = ("causal", "out_dtype", *NUMBERS, "deterministic", "precision", "learn")
 # `functions` makes the options `mask` and `score_mod` from the option `table`, which they may close over.
-STATIC += ("v_dim", "batch_invariant", "functions", "block_size")
+STATIC += ("v_dim", "batch_invariant", "functions", "block_size", "assume_unique")
 # Left to itself, XLA would skip some of the plain algorithm's roundings, and take longer to compile.
 AS_WRITTEN = {"xla_allow_excess_precision": False, "xla_backend_optimization_level": 0}
 
@@ -135,7 +135,8 @@ def differentiate(function, q, k, v, d_out=None, d_lse=None, learn=(), **options
     _, pullback, results = jax.vjp(outputs, *inputs, has_aux=True)
     d_out = d_out.astype(results["out"].dtype)
     gradients = pullback(d_out if d_lse is None else (d_out, d_lse.astype(results["lse"].dtype)))
-    return results | dict(zip(("dq", "dk", "dv", *(f"d_{name}" for name in learn)), gradients, strict=True))
+    named = zip(("dq", "dk", "dv", *(f"d_{name}" for name in learn)), gradients, strict=True)
+    return results | {name: x for name, x in named if x is not None}  # Latent attention has no dv.
 
 
 def _evaluate(program, inputs, d_out, d_lse, options, *more):

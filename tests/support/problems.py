@@ -85,6 +85,11 @@ def _draw(q_rows, kv_rows, *, heads=(1, 1), dims=(64, 64), dtype=jnp.bfloat16, l
     return Problem(*(x.astype(dtype) for x in (q, k, v, d_out)), d_lse, options)
 
 
+def latent(problem):
+    """The same problem, but that its values are the keys' first columns."""
+    return dataclasses.replace(problem, v=None).with_options(v_dim=problem.v.shape[-1])
+
+
 def in_fp8(problem):
     """The forward alone, on inputs in e4m3 that use much of its range, with descales that differ by head."""
     q, options = problem.q, problem.options
@@ -106,7 +111,7 @@ def judge(problem, results):
     """Asserts that results are accurate and of the right dtypes, and exactly 0 where they must be."""
     assert results["out"].dtype == out_dtype(problem)
     assert results["lse"].dtype == np.float32
-    gradients = () if problem.d_out is None else ("dq", "dk", "dv")
+    gradients = () if problem.d_out is None else ("dq", "dk") if problem.v is None else ("dq", "dk", "dv")
     assert all(results[name].dtype == problem.q.dtype for name in gradients)
     assert_accurate(results, *problem.arrays, **_as_arrays(problem.options))
     for name in problem.options.get("learn", ()):
@@ -154,10 +159,10 @@ def forward_and_backward(static, arrays, traced):
 
 def function_for(options):
     """The public function that takes such options."""
-    if "block_indices" in options:
-        return jaxflash.selection_attention
     if "page_table" in options:
         return jaxflash.paged_attention
+    if "block_indices" in options:
+        return jaxflash.selection_attention
     return jaxflash.varlen_attention if "cu_seqlens_q" in options else jaxflash.attention
 
 

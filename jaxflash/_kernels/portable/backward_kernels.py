@@ -35,6 +35,7 @@ from jaxflash._core.scores import read_sink
 from jaxflash._core.seqlens import read_sequence
 from jaxflash._core.spec import Extras, Gradients, Saved, Spec
 from jaxflash._kernels.portable.memory import Block, Grid, Tensor
+from jaxflash._kernels.portable.pieces import Tile, zeros_like
 from jaxflash._kernels.portable.scheduler import WorkTile, grid_over, in_order, lists_for, this_work_tile
 from jaxflash._kernels.portable.tile_ops import KeyGradients, Operands, RowTerms, dot, dot_transposed
 from jaxflash._kernels.portable.tuning import BIAS_CELLS, Tiles, choose_tiles
@@ -43,7 +44,7 @@ from jaxflash._kernels.portable.tuning import BIAS_CELLS, Tiles, choose_tiles
 class _DqAccumulators(NamedTuple):
     """`dq` and `mean_key = P K` are `[queries, dim]`. `d_slope` and `ds_sum = rowsum(dS)` are `[queries]`."""
 
-    dq: jax.Array
+    dq: Tile
     d_slope: jax.Array
     ds_sum: Any = None  # These two only where delta's rounding is corrected.
     mean_key: Any = None
@@ -104,7 +105,7 @@ def _dq_kernel(
         d_slope = acc.d_slope if d_slopes is None else acc.d_slope + tile.d_slope(ds, scores)
         return acc._replace(dq=acc.dq + dot(spec, d_qk, k_tile), d_slope=d_slope)
 
-    zeros, column = jnp.zeros(q_tile.shape, jnp.float32), jnp.zeros_like(shift)
+    zeros, column = zeros_like(q_tile), jnp.zeros_like(shift)
     start = _DqAccumulators(zeros, column, column, zeros) if corrects else _DqAccumulators(zeros, column)
     dq_tile, d_slope, ds_sum, mean_key = work.walk(visit, start)
     if corrects:
@@ -112,7 +113,7 @@ def _dq_kernel(
         if (sink := read_sink(extras, batch, head)) is not None:
             log_weight = sink - lse - (0.0 if saved.lse_error is None else saved.lse_error.load(*live))
             exact_sum -= jnp.where(lse == -jnp.inf, 0.0, jnp.exp(log_weight)) * minus_delta
-        dq_tile -= (ds_sum - exact_sum)[:, None] * mean_key
+        dq_tile -= mean_key * (ds_sum - exact_sum)[:, None]
     dq.store(*here, tile=dq_tile if spec.raw_dq else dq_tile * scorer.scale)
     if d_slopes is not None:
         d_slopes.store(*here, tile=d_slope)
@@ -150,7 +151,7 @@ def _dkv_kernel(
 
         return work.walk(visit, acc)
 
-    zeros = jnp.zeros(k_tile.shape, jnp.float32), jnp.zeros(v_tile.shape, jnp.float32)
+    zeros = zeros_like((k_tile, v_tile))
     dk_tile, dv_tile = lax.fori_loop(
         jnp.int32(0), jnp.int32(group), lambda member, acc: add_head(kv_head * group + member, acc), zeros
     )

@@ -20,6 +20,7 @@ from jax.experimental import pallas as pl
 from jaxflash._base.indices import Index
 from jaxflash._core.seqlens import Rows
 from jaxflash._core.spec import TABLES, Extras
+from jaxflash._kernels.portable.pieces import WIDEST, Pieces, Tile, cut
 from jaxflash._kernels.portable.tuning import SMALLEST, Tiles
 
 type PyTree = Any
@@ -95,13 +96,18 @@ def _along(axis: int, vector: jax.Array, rank: int) -> jax.Array:
     return lax.expand_dims(vector, [other for other in range(rank) if other != axis])
 
 
+def _joined(tile: Tile) -> jax.Array:
+    """For the interpreter, whose tiles have no padding."""
+    return jnp.concatenate(tile.parts, axis=-1) if isinstance(tile, Pieces) else tile
+
+
 @dataclasses.dataclass(frozen=True)
 class Tensor:
     """An array in global memory, indexed by scalars and `RowIndex`es. An axis left over is the head dim.
 
     A tile has one axis for each `RowIndex`, then the head dim: `q.load(batch, block, head)` is `[rows, dim]`.
     Triton's tiles have powers of two for sides, so there the dim is padded with zeros in registers. With
-    `columns`, tiles hold only that part of the dim.
+    `columns`, tiles hold only that part of the dim. A dim beyond `WIDEST` comes as `Pieces`.
     """
 
     ref: Any
@@ -120,11 +126,13 @@ class Tensor:
         return dim if self.interpret else max(self.narrowest, pl.next_power_of_2(dim))
 
     def only(self, columns: range, narrowest: int = SMALLEST) -> "Tensor":
-        """For loads of a part of the head dim."""
+        """For a part of the head dim."""
         return dataclasses.replace(self, columns=columns, narrowest=narrowest)
 
-    def load(self, *index: Index | RowIndex) -> jax.Array:
+    def load(self, *index: Index | RowIndex) -> Tile:
         """Reads a tile. Rows that do not exist are not touched, and come as 0."""
+        if len(index) < len(self.shape) and self.columns is None and self.shape[-1] > WIDEST:
+            return Pieces(tuple(self.only(columns).load(*index) for columns in cut(self.shape[-1])))
         where, mask = self._address(index, lambda block: None if block.whole else block.exists)
         zero = jnp.zeros((), self.ref.dtype)
         if not self.interpret:
@@ -137,8 +145,13 @@ class Tensor:
             tile = tile[..., self.columns.start : self.columns.stop]
         return tile if mask is None else jnp.where(mask, tile, zero)
 
-    def store(self, *index: Index | RowIndex, tile: jax.Array, padding: float = 0.0) -> None:
+    def store(self, *index: Index | RowIndex, tile: Tile, padding: float = 0.0) -> None:
         """Writes the rows that the sequence owns, with `padding` in those that do not exist."""
+        if isinstance(tile, Pieces) and not self.interpret:
+            for columns, part in zip(cut(self.shape[-1]), tile.parts, strict=True):
+                self.only(columns).store(*index, tile=part, padding=padding)
+            return
+        tile = _joined(tile)
         ((axis, block),) = [(i, part) for i, part in enumerate(index) if isinstance(part, Block | Scattered)]
         tile = jnp.where(_along(0, block.exists, tile.ndim), tile, padding).astype(self.ref.dtype)
         where, mask = self._address(index, lambda block: block.owned)
@@ -160,10 +173,10 @@ class Tensor:
         else:
             _triton().store(self.ref.at[where], tile, mask=where[1] < self.shape[1])
 
-    def add(self, batch: Index, block: Block, head: Index, *, tile: jax.Array) -> None:
+    def add(self, batch: Index, block: Block, head: Index, *, tile: Tile) -> None:
         """Adds to the rows that exist, not atomically: only for the interpreter's one CTA at a time."""
         rows = jnp.where(block.exists, block.places, self.shape[1])
-        self.ref[...] = self.ref[...].at[batch, rows, head].add(tile, mode="drop")
+        self.ref[...] = self.ref[...].at[batch, rows, head].add(_joined(tile), mode="drop")
 
     def add_at(self, row: Index, index: Any, values: jax.Array) -> None:
         """`ref[row, index] += values`, atomically.
@@ -279,8 +292,10 @@ def fp8_as_integers(x: jax.Array, interpret: bool) -> jax.Array:
     return lax.bitcast_convert_type(x.reshape(*x.shape[:-1], -1, 2), jnp.uint16)
 
 
-def load_floats(x: Tensor, columns: range, *index: Index | RowIndex) -> jax.Array:
+def load_floats(x: Tensor, columns: range, *index: Index | RowIndex) -> Tile:
     """These columns of a tile, as floats, from an array that went through `fp8_as_integers`."""
+    if len(columns) > WIDEST:
+        return Pieces(tuple(load_floats(x, part, *index) for part in cut(len(columns))))
     if x.ref.dtype != jnp.uint16:
         tile = x.only(columns).load(*index)
         return _decode_fp8(tile) if tile.dtype == jnp.uint8 else tile

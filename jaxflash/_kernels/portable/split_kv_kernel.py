@@ -17,28 +17,21 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.experimental import pallas as pl
 
 from jaxflash._base.indices import Index, ceil_divide, divide
 from jaxflash._core.block_lists import BlockLists, first_tile, list_blocks
 from jaxflash._core.scores import Scorer, read_sink
-from jaxflash._core.seqlens import Sequence, entry
+from jaxflash._core.seqlens import Sequence
 from jaxflash._core.softmax import SoftmaxStats, base_for
 from jaxflash._core.spec import Extras
 from jaxflash._core.split_kv import Splitting, narrowed, share
+from jaxflash._kernels.portable.cache import as_read, load_cached, look_up
 from jaxflash._kernels.portable.combine import Results, combine
-from jaxflash._kernels.portable.memory import (
-    Block,
-    Grid,
-    RowIndex,
-    Scattered,
-    Tensor,
-    fp8_as_integers,
-    load_floats,
-)
+from jaxflash._kernels.portable.memory import Block, Grid, RowIndex, Scattered, Tensor
+from jaxflash._kernels.portable.pieces import cut
 from jaxflash._kernels.portable.scheduler import SplitSchedule, for_each_work_tile, persistent_grid
 from jaxflash._kernels.portable.tile_ops import Accumulator, dot, dot_transposed
-from jaxflash._kernels.portable.tuning import SMALLEST, Tiles, split_tiles
+from jaxflash._kernels.portable.tuning import Tiles, split_tiles
 
 
 @dataclasses.dataclass(frozen=True)
@@ -108,17 +101,7 @@ def _look_up(splitting: Splitting, tile: _SplitTile, block: Block) -> tuple[RowI
     """The rows of the cache that hold a block's keys, and those that hold its values."""
     if (paging := splitting.spec.paging) is None:
         return block, block
-    table = splitting.extras.page_table
-    column = jnp.minimum(paging.column(block.positions), table.shape[-1] - 1)
-    row = paging.row(entry(table, tile.batch, tile.sequence.number, column), block.positions)
-    exists, row = block.exists & (row >= 0), jnp.maximum(row, 0)
-    return Scattered(row, exists), Scattered(row + paging.first_value, exists)
-
-
-def _pieces(dim: int) -> list[range]:
-    """The head dim in one piece, or in two if that pads less to powers of two: MLA's 576 is 512 + 64."""
-    cut = pl.next_power_of_2(dim) // 2
-    return [range(cut), range(cut, dim)] if cut > SMALLEST and dim - cut <= cut // 2 else [range(dim)]
+    return look_up(paging, splitting.extras, tile.batch, tile.sequence.number, block.positions, block.exists)
 
 
 def _attend(
@@ -134,15 +117,13 @@ def _attend(
     """The normalised output `[rows, v_dim]` and its stats. In MLA `v` is None: V is K's first columns."""
     spec, extras, sequence = splitting.spec, splitting.extras, tile.sequence
     scorer = Scorer.read(spec, extras, tile.batch, sequence, tile.heads, tile.kv_head)
-    rows, pieces = tile.rows(sequence.q.first * splitting.heads, splitting.heads), _pieces(q.shape[-1])
+    rows, pieces = tile.rows(sequence.q.first * splitting.heads, splitting.heads), cut(q.shape[-1])
     q_tiles = [q.only(piece).load(tile.batch, rows) for piece in pieces]
     begin, end = sequence.keys_seen(tile.queries[:, None])
-    kv_head = [tile.kv_head] if splitting.kv_heads > 1 else []
     values_are_keys = v is None and pieces[0] == range(out.shape[-1])
 
     def load(x: Tensor, run: RowIndex, columns: range) -> jax.Array:
-        found = load_floats(x, columns, tile.batch if x.shape[0] > 1 else 0, run, *kv_head)
-        return found.astype(q.ref.dtype)
+        return load_cached(x, columns, tile.batch, run, tile.kv_head).astype(q.ref.dtype)
 
     def visit(block: Block, masked: bool, state: Accumulator) -> Accumulator:
         keys, values = _look_up(splitting, tile, block)
@@ -212,16 +193,15 @@ def split_forward(
         splitting, unsplit + splitting.partial_rows // min(splitting.group, tiles.held), interpret
     )
 
-    def as_read(x: jax.Array) -> jax.Array:
-        """With an axis for a single head, XLA on a CPU would copy the cache to another layout."""
-        return fp8_as_integers(x if splitting.kv_heads > 1 else x.squeeze(2), interpret)
-
     grid = Grid("portable_split_forward", (ctas,), tiles, interpret)
     kernel = functools.partial(_kernel, splitting, tiles, ctas)
     results = Results.shaped(batch, rows, v_dim, spec.out_dtype, 1 + spec.gives_lse_error(splitting.extras))
     room = splitting.partial_rows
     outputs = results, Results.shaped(1, room, v_dim, jnp.float32, 2) if room else None
-    inputs, cache = (q.reshape(batch, rows, -1),), (as_read(k), None if latent else as_read(v))
+    inputs, cache = (
+        (q.reshape(batch, rows, -1),),
+        (as_read(k, interpret), None if latent else as_read(v, interpret)),
+    )
     results, partials = grid.launch(kernel, splitting.extras, (schedule, lists), inputs, outputs, cache)
     if partials is not None:
         results = combine(splitting, schedule, partials, results, interpret)

@@ -1,5 +1,6 @@
 """The matmuls and the per-row state that the portable kernels share. Matmuls accumulate in fp32."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -12,8 +13,9 @@ from jaxflash._core.scores import Scores
 from jaxflash._core.softmax import Base, SoftmaxStats
 from jaxflash._core.spec import Spec
 from jaxflash._kernels.portable.memory import RowIndex, Tensor
+from jaxflash._kernels.portable.pieces import Tile
 
-type KeyGradients = tuple[jax.Array, jax.Array]  # The accumulators of dK and dV, `[keys, dim]` in fp32.
+type KeyGradients = tuple[Tile, jax.Array]  # The accumulators of dK and dV, `[keys, dim]` in fp32.
 
 
 def _dot(spec: Spec, a: jax.Array, b: jax.Array, b_axis: int) -> jax.Array:
@@ -23,14 +25,15 @@ def _dot(spec: Spec, a: jax.Array, b: jax.Array, b_axis: int) -> jax.Array:
     return lax.dot_general(a.astype(b.dtype), b, axes, precision, preferred_element_type=jnp.float32)
 
 
-def dot_transposed(spec: Spec, a: jax.Array, b: jax.Array) -> jax.Array:
+def dot_transposed(spec: Spec, a: Tile, b: Tile) -> jax.Array:
     """`a @ b.T`, as in `Q K^T` and `dO V^T`."""
-    return _dot(spec, a, b, 1)
+    pairs = zip(jax.tree.leaves(a), jax.tree.leaves(b), strict=True)
+    return functools.reduce(jnp.add, (_dot(spec, x, y, 1) for x, y in pairs))
 
 
-def dot(spec: Spec, p: jax.Array, rows: jax.Array) -> jax.Array:
+def dot(spec: Spec, p: jax.Array, rows: Tile) -> Tile:
     """`p @ rows`, as in `P V` and `dS K`. `p` is first rounded to the dtype of `rows`."""
-    return _dot(spec, p, rows, 0)
+    return jax.tree.map(lambda part: _dot(spec, p, part, 0), rows)
 
 
 class Accumulator(NamedTuple):

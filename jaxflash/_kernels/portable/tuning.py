@@ -25,19 +25,22 @@ class Tiles(NamedTuple):
     stages: int = 2
 
 
-# By the bytes of an element and the widest head dim. All but the last fit the 99 KB of shared memory
+# By the bytes of an element and the widest head dim. All but the last two fit the 99 KB of shared memory
 # of the smallest GPUs served (sm_86, sm_89). fp32 does not use tensor cores, and runs out of registers first.
 GPU: dict[tuple[int, int], dict[Kernel, Tiles]] = {
     (2, 64): {"forward": Tiles(128, 64, 4, 3), "dq": Tiles(128, 64, 8, 3), "dkv": Tiles(64, 64, 4, 3)},
     (2, 128): {"forward": Tiles(128, 64, 4, 2), "dq": Tiles(64, 64, 4, 2), "dkv": Tiles(64, 64, 4, 2)},
     (2, 256): {"forward": Tiles(64, 32, 4, 2), "dq": Tiles(64, 16, 4, 2), "dkv": Tiles(32, 32, 8, 2)},
     (2, 512): {"forward": Tiles(32, 16, 8, 2), "dq": Tiles(16, 16, 8, 1), "dkv": Tiles(16, 16, 8, 1)},
+    (2, 576): {"forward": Tiles(16, 16, 8, 2), "dq": Tiles(16, 16, 8, 1), "dkv": Tiles(16, 16, 8, 1)},
     (4, 64): {"forward": Tiles(64, 32, 8, 2), "dq": Tiles(32, 32, 8, 2), "dkv": Tiles(32, 32, 8, 2)},
     (4, 128): {"forward": Tiles(32, 32, 8, 2), "dq": Tiles(32, 16, 8, 2), "dkv": Tiles(32, 16, 8, 2)},
     (4, 256): {"forward": Tiles(32, 16, 8, 2), "dq": Tiles(16, 16, 8, 1), "dkv": Tiles(16, 16, 8, 1)},
     (4, 512): {"forward": Tiles(16, 16, 8, 1), "dq": Tiles(16, 16, 8, 1), "dkv": Tiles(16, 16, 8, 1)},
+    (4, 576): {"forward": Tiles(16, 16, 8, 1), "dq": Tiles(16, 16, 8, 1), "dkv": Tiles(16, 16, 8, 1)},
 }
 CPU = Tiles(512, 512)
+GATHERED_KEYS = 64  # The most rows in a step of selection attention, if blocks are too small for one.
 BIAS_CELLS = 512  # How many keep a GPU busy.
 
 # For split-KV, by the same key. MLA's 576 columns count as 512.
@@ -58,7 +61,7 @@ PROGRAMS = 32  # The most CTAs that those two kernels launch for each SM.
 
 def _width(*dims: int) -> int:
     """The head dim under which `GPU` and `SPLIT` list a call."""
-    return max(64, pl.next_power_of_2(max(dims)))
+    return min(max(64, pl.next_power_of_2(max(dims))), 576)
 
 
 def _entry(kernel: Kernel, q: jax.Array, v: jax.Array, interpret: bool) -> Tiles:
@@ -92,10 +95,12 @@ def selection_tiles(kernel: Kernel, spec: Spec, q: jax.Array, v: jax.Array, inte
     assert spec.block_size is not None
     tiles, group = _entry(kernel, q, v, interpret), q.shape[2] // v.shape[2]
     if kernel == "dkv":
-        return tiles._replace(held=min(tiles.held, spec.block_size))
+        step = tiles.step if spec.block_size >= SMALLEST else min(tiles.step, GATHERED_KEYS)
+        return tiles._replace(held=min(tiles.held, spec.block_size), step=step)
     held = min(tiles.held, group if interpret else _holding(group))
     warps = tiles.warps if held == tiles.held else 4
-    return Tiles(held, min(tiles.step, spec.block_size), warps, tiles.stages)
+    step = spec.block_size if spec.block_size >= SMALLEST else GATHERED_KEYS
+    return Tiles(held, min(tiles.step, step), warps, tiles.stages)
 
 
 def split_tiles(splitting: Splitting, q: jax.Array, v_dim: int, interpret: bool) -> Tiles:

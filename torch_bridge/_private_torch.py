@@ -41,7 +41,11 @@ def is_differentiated(*operands: Any) -> bool:
     """Whether autograd must see a call on these operands, in either mode."""
     if _forward_ad._current_level >= 0:
         return True
-    return torch.is_grad_enabled() and any([getattr(x, "requires_grad", False) for x in operands])
+    if torch.is_grad_enabled():
+        for x in operands:
+            if getattr(x, "requires_grad", False):
+                return True
+    return False
 
 
 def apply_without_functorch(function: Any) -> Callable[..., Any]:

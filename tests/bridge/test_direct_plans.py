@@ -1,6 +1,7 @@
 """Which launches a call makes, and when it waits. No kernel is compiled or run."""
 
 import contextlib
+import gc
 import operator
 import random
 import subprocess
@@ -17,7 +18,7 @@ from jaxflash._base.dynamic_size import Size, is_fixed
 from tests.support.direct_interpreter import forget_plans, keep_to_general_kernels, pretended_gpu
 from torch_bridge import append_kv, flash_attn, paged_attention, varlen_attention
 from torch_bridge._adapters import no_autograd
-from torch_bridge._runtime import checked_calls, transport
+from torch_bridge._runtime import autograd, checked_calls, transport
 from torch_bridge._runtime.direct import kernel_cache, launch_plan, operands, steps
 from torch_bridge._runtime.formulas import Formulas
 
@@ -241,6 +242,36 @@ def test_the_backward_of_a_known_call_goes_straight_to_its_plan(launched, monkey
     launched.clear()
     dense(2, 300)
     assert launched == expected
+
+
+def test_a_saved_tensor_whose_data_was_replaced_is_read_with_its_new_strides(launched):
+    for replaces in (False, True):
+        q = torch.empty(2, 64, 3, 4, 64, dtype=torch.bfloat16)[:, :, 0].requires_grad_()
+        out, stride = flash_attn(q, q, q), q.stride(1)
+        if replaces:
+            q.data = q.detach().contiguous()
+        launched.clear()
+        with mock.patch.object(autograd, "_of_qkv", lambda *_: [None] * 3):  # The results have no memory.
+            out.backward(torch.empty_like(out))
+        assert any(stride in words for *_, words in launched) != replaces
+
+
+def test_new_lengths_stop_growing_the_heap_and_spare_a_call_in_use(launched, monkeypatch):
+    def tracked_after(lengths):
+        for rows in lengths:
+            dense(2, rows)
+            flash_attn(q, q, q)
+        launched.clear()
+        gc.collect()
+        return len(gc.get_objects())
+
+    monkeypatch.setenv("JAXFLASH_COMPILE_AHEAD", "0")
+    q = empty(2, 64, 8, 64)
+    start = tracked_after(range(1100, 1110))
+    in_use = checked_calls.check_attention({"q": q, "k": q, "v": q, "mask": None})[0]
+    full = tracked_after(range(1110, 1400))
+    assert full - start < 30_000 and tracked_after(range(1400, 1600)) - full < 2000
+    assert in_use in checked_calls.remembered.values()
 
 
 def cache():

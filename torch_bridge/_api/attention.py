@@ -100,5 +100,5 @@ def _attend(arguments: dict[str, Any], generator: torch.Generator | None, return
         results = custom_ops.attention(*encode({name: x for name, x in arguments.items() if x is not None}))
     else:
         return_lse = flag("return_lse", return_lse)
-        results = attend(ATTENTION, arguments)
+        results = attend(ATTENTION, arguments, not return_lse)
     return (results[0], results[1]) if return_lse else results[0]

@@ -13,6 +13,7 @@ from torch_bridge._private_torch import (
     disable_dynamo,
     functorch_is_active,
     is_differentiated,
+    saved_tensor_hooks,
 )
 from torch_bridge._runtime import expanded, transport
 from torch_bridge._runtime.checked_calls import CheckedCall
@@ -32,11 +33,14 @@ def refuse_functorch() -> None:
         refuse("torch.func transforms")
 
 
-def attend(op: Op, arguments: dict[str, Any]) -> Sequence[torch.Tensor]:
-    """The results of `op.forward`. `out` and `lse` are differentiable in every tensor of floats."""
+def attend(op: Op, arguments: dict[str, Any], only_out: bool = False) -> Sequence[torch.Tensor]:
+    """The results of `op.forward`. `out` and `lse` are differentiable in every tensor of floats.
+
+    `only_out` says that the caller reads only the first, which spares autograd the others.
+    """
     checked, tensors = op.check(arguments)
     if is_differentiated(*tensors):
-        return _apply_attention(op, checked, *tensors)
+        return _apply_attention((op, checked, only_out), *tensors)
     return transport.checked_forward(checked, tensors, (), op)
 
 
@@ -57,46 +61,68 @@ def pull_back(
             shares of their sum.
     """
     learned = {name: n for name, n in checked.learnable.items() if wanted[n]}
-    gradients: list[torch.Tensor | None] = [None] * len(tensors)
     changes = {"deterministic": True} if deterministic else {}
     if not learned and (results := transport.checked_backward(checked, tensors, saved, (), op, **changes)):
-        _, dq, dk, dv, _ = checked.numbered
-        gradients[dq], gradients[dk], gradients[dv] = results
-        return gradients
+        return _of_qkv(checked, len(tensors), results)
     spec, q, k, v, extras = checked.call(tensors)
     if learned or spec.with_max:
         spec = dataclasses.replace(spec, learned=frozenset(learned), with_max=False)
     shrunk = ("mask",) if whole_bias and "bias" in learned else ("bias", "mask")
     extras = expanded.without_repeats(extras, shrunk)
     results = transport.backward(spec, q, k, v, extras, saved, (), op, deterministic)
+    gradients: list[torch.Tensor | None] = [None] * len(tensors)
     for n, x in zip((*checked.numbered[1:4], *learned.values()), results, strict=True):
         gradients[n] = expanded.share_out(x.to(tensors[n].device), tensors[n].shape)
     return gradients
 
 
+def _of_qkv(checked: CheckedCall, count: int, results: Sequence[torch.Tensor]) -> list[torch.Tensor | None]:
+    """For `count` tensors, the first three `results` in the places of q, k and v, and else None."""
+    gradients: list[torch.Tensor | None] = [None] * count
+    _, dq, dk, dv, _ = checked.numbered
+    gradients[dq], gradients[dk], gradients[dv] = results[:3]
+    return gradients
+
+
 class _Attention(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, op: Op, checked: CheckedCall, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    def forward(ctx: Any, call: tuple[Op, CheckedCall, bool], *tensors: torch.Tensor) -> Any:
+        op, checked, only_out = call
         out, lse, *third = transport.checked_forward(checked, tensors, (), op)
-        deterministic = torch.are_deterministic_algorithms_enabled()
-        ctx.settings = op, checked, deterministic, _bias_is_summed(checked, tensors)
         lse_error = third[0] if third and not checked.spec.with_max else None
         ctx.save_for_backward(out, lse, lse_error, *tensors)
         ctx.set_materialize_grads(False)  # An unused lse then costs the backward nothing.
+        # Without hooks, a saved tensor that still has its address has its layout too.
+        is_plain = checked.shortcuts and saved_tensor_hooks(True) is None
+        addresses = [x.data_ptr() for x in (out, lse, *tensors)] if is_plain else None
+        deterministic = torch.are_deterministic_algorithms_enabled()
+        ctx.settings = op, checked, deterministic, _bias_is_summed(checked, tensors), addresses
+        if only_out:
+            return (out,)
         if third:
             ctx.mark_non_differentiable(*third)
         return out, lse, *third
 
     @staticmethod
-    def backward(ctx: Any, *cotangents: Any) -> tuple[torch.Tensor | None, ...]:
-        (out, lse, lse_error, *tensors), (op, checked, deterministic, summed) = (
-            ctx.saved_tensors,
-            ctx.settings,
-        )
-        saved, wanted = Saved(out, lse, cotangents[0], cotangents[1], lse_error), ctx.needs_input_grad[2:]
+    def backward(ctx: Any, d_out: Any, d_lse: Any = None, *_: Any) -> tuple[torch.Tensor | None, ...]:
+        out, lse, lse_error, *tensors = ctx.saved_tensors
+        op, checked, deterministic, summed, addresses = ctx.settings
+        saved, wanted = Saved(out, lse, d_out, d_lse, lse_error), ctx.needs_input_grad[1:]
+        is_recorded = is_differentiated(*saved)
+        if (
+            addresses
+            and type(d_out) is torch.Tensor
+            and d_lse is None
+            and not is_recorded
+            and not any([wanted[n] for n in checked.learnable.values()])
+            and addresses == [x.data_ptr() for x in (out, lse, *tensors)]
+            and (launch := transport.plan_for_autograd(checked, tensors, saved, op, deterministic))
+        ):
+            given = [tensors[n] for n in checked.numbers.values()] + [x for x in saved if x is not None]
+            return None, *_of_qkv(checked, len(tensors), launch(given))
         whole_bias = not summed or expanded.may_be_read(tensors[checked.numbered.extras.bias])
         run = functools.partial(pull_back, op, checked, tensors, wanted, saved, deterministic, whole_bias)
-        return None, None, *(_NoDerivative.apply(refuse, run, *saved) if is_differentiated(*saved) else run())
+        return None, *(_NoDerivative.apply(refuse, run, *saved) if is_recorded else run())
 
     @staticmethod
     def jvp(ctx: Any, *tangents: Any) -> NoReturn:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -23,10 +24,11 @@ from torch_bridge._runtime.formulas import Formulas
 from torch_bridge._runtime.xla import jitted
 
 _SCALARS = frozenset((bool, int, float, str, torch.dtype, jax.lax.Precision, type(None)))
-_MOST_REMEMBERED = 4096
+# Each holds over a hundred objects with its plans. A heap that grows brings on full garbage collections.
+_MOST_REMEMBERED = 128
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
+@dataclasses.dataclass(eq=False)
 class CheckedCall:
     """What one of jaxflash's checks returned, such as a `Call`, flattened and without its tensors.
 
@@ -36,6 +38,7 @@ class CheckedCall:
         numbers: for each leaf that was a tensor, from its place among the leaves to its place in the list of
             the arguments' tensors.
         shortcuts: the launch plans that the transport has found for it. None if it is not remembered.
+        was_recalled: whether that has happened since it was last due to be forgotten.
     """
 
     device: torch.device
@@ -43,6 +46,7 @@ class CheckedCall:
     leaves: list[Any]
     numbers: dict[int, int]
     shortcuts: dict[Any, Any] | None
+    was_recalled: bool = False
 
     @staticmethod
     def of(call: Call) -> "tuple[CheckedCall, list[torch.Tensor]]":
@@ -79,6 +83,7 @@ class CheckedCall:
 
 remembered: dict[tuple[Any, ...], CheckedCall] = {}
 _formulas = Formulas()  # For shapes that are new.
+_lock = threading.RLock()
 
 
 def check_call(
@@ -98,6 +103,7 @@ def check_call(
     if debugging.value:
         key = ()
     elif checked := remembered.get(key):
+        checked.was_recalled = True
         return checked, tensors
 
     form = check, *arguments, *map(_form, key[len(arguments) + 1 :])
@@ -114,10 +120,19 @@ def check_call(
     tree, leaves, numbers = members
     checked = CheckedCall(device, tree, leaves, numbers, {} if lasts else None)
     if lasts:
-        if len(remembered) >= _MOST_REMEMBERED:
-            remembered.clear()
-        remembered[key] = checked
+        _remember(key, checked)
     return checked, tensors
+
+
+def _remember(key: tuple[Any, ...], checked: CheckedCall) -> None:
+    """Makes room by forgetting the oldest call that has not been recalled of late."""
+    with _lock:
+        while len(remembered) >= _MOST_REMEMBERED:
+            oldest = remembered.pop(oldest_key := next(iter(remembered)))
+            if oldest.was_recalled:
+                oldest.was_recalled = False
+                remembered[oldest_key] = oldest
+        remembered[key] = checked
 
 
 def _members(

@@ -25,6 +25,7 @@ import numpy as np
 
 from jaxflash._base.dynamic_size import Size
 
+_MOST_CACHED = 128  # Few, so that new lengths do not keep the heap growing.
 _MOST_FAMILIES = 4096
 _MOST_FORMULAS = 16  # In a family.
 _MOST_UNUSED = 4  # So many more formulas are written than have served.
@@ -33,7 +34,7 @@ _is_writing = contextvars.ContextVar("is_writing", default=False)
 
 def cached[**P, T](function: Callable[P, T]) -> Callable[P, T]:
     """A cache that a formula sees through. To look a symbol up would tie the formula to its value."""
-    recall: Any = functools.lru_cache(maxsize=4096)(function)
+    recall: Any = functools.lru_cache(maxsize=_MOST_CACHED)(function)
 
     @functools.wraps(function)
     def either(*arguments: P.args, **keywords: P.kwargs) -> T:

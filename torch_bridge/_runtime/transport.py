@@ -84,6 +84,22 @@ def checked_backward(
     return None
 
 
+def plan_for_autograd(
+    checked: CheckedCall, tensors: Sequence[Tensor], saved: Saved, op: Op, deterministic: bool
+) -> Any:
+    """The `LaunchPlan` of `checked_backward`, or None, found from the layout of `saved.d_out` alone.
+
+    That is the only cotangent. The caller vouches that all else lies as `checked_forward` read or left it.
+    """
+    assert checked.shortcuts is not None
+    deterministic = deterministic or torch.are_deterministic_algorithms_enabled()
+    key = deterministic, sm_carveout(), layout(saved.d_out)
+    if (launch := checked.shortcuts.get(key)) is None:
+        changes = {"deterministic": True} if deterministic else {}
+        launch = checked.shortcuts[key] = _shortcut(op, "backward_plan", checked, tensors, saved, changes)
+    return launch
+
+
 def _shortcut(
     op: Op,
     finder: str,
@@ -100,7 +116,9 @@ def _shortcut(
     if checked.shortcuts is None or op.direct is None:
         return None
     settings = finder, sm_carveout(), *changes.items()
-    key = settings, layouts, *[x if x is None else layout(x) for x in more]
+    key = (settings, layouts, *[x if x is None else layout(x) for x in more]) if more else settings
+    if (launch := checked.shortcuts.get(key)) is not None:
+        return launch
     if key not in checked.shortcuts:
         if (gpu := direct_gpu(checked.device)) is None:  # A later trial may succeed.
             return None

@@ -5,6 +5,7 @@ q, k and v are `[*batch, rows, heads, dim]`. The extras are in the caller's shap
 
 import dataclasses
 import functools
+import gc
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -39,6 +40,9 @@ def tried(device: torch.device) -> Gpu:
         launch = plan_for(gpu, host_code.Trial, None, [rows])
         if launch.invites_more:  # The call's kernels will follow, and workers take seconds to start.
             workers.start()
+        # The imports so far have made a full collection due. Here it delays the start, and no later step.
+        if gc.isenabled():
+            gc.collect()
         (result,) = launch([rows])
         if result.tolist() != [x + 3 + trial.ADDEND for x in (*rows[:, 0, 0].tolist(), 0)]:
             raise RuntimeError(f"a trial kernel gave {result.tolist()}")

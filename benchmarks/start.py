@@ -1,6 +1,7 @@
 """How soon PyTorch gets going, and whether training stalls later on. Each figure has a new process.
 
-Run it as `python -m benchmarks.start`.
+Run it as `python -m benchmarks.start`. SDPA trains without cuDNN, which it prefers on Hopper, and which would
+build a plan for each new length. Its first backward is on the backend that it chooses.
 """
 
 import json
@@ -15,6 +16,7 @@ import time
 import torch
 
 STEPS = 300
+_MOST_SECONDS = 120  # For one process.
 
 
 def first_backward(attention: str) -> list[float]:
@@ -43,9 +45,10 @@ def training(
     """The seconds of each step of a small Llama. Lengths vary, and one batch in five has no padding."""
     from transformers import AutoModelForCausalLM, LlamaConfig
 
-    import torch_bridge
+    if attention == "pallas":
+        import torch_bridge
 
-    torch_bridge.register_transformers()
+        torch_bridge.register_transformers()
     sizes = {
         "hidden_size": width,
         "intermediate_size": 2 * width,
@@ -75,11 +78,15 @@ def training(
 
 
 def in_a_new_process(job: str, attention: str, cache: str) -> list[float]:
-    command, environment = (
-        [sys.executable, "-m", "benchmarks.start", job, attention],
-        {"JAXFLASH_CACHE_DIR": cache},
-    )
-    return json.loads(subprocess.check_output(command, env=os.environ | environment).splitlines()[-1])
+    """Empty if it fails, so that the other figures are still taken."""
+    command = [sys.executable, "-m", "benchmarks.start", job, attention]
+    environment = os.environ | {"JAXFLASH_CACHE_DIR": cache}
+    try:
+        output = subprocess.check_output(command, env=environment, timeout=_MOST_SECONDS)
+    except subprocess.SubprocessError as error:
+        print(error, file=sys.stderr)
+        return []
+    return json.loads(output.splitlines()[-1])
 
 
 def summary(seconds: list[float]) -> str:
@@ -92,17 +99,23 @@ def main() -> None:
     runs = {"jaxflash, cold cache": "pallas", "jaxflash, warm cache": "pallas", "SDPA": "sdpa"}
     print("| Attention | To the first backward, s | First step, s | Slowest later step, s | Median, s |")
     print("|---|--:|--:|--:|--:|")
+    has_failed = False
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         for name, attention in runs.items():
-            (start,) = in_a_new_process("first_backward", attention, f"{folder}/start")
+            start = in_a_new_process("first_backward", attention, f"{folder}/start")
+            print(f"| {name} | {f'{start[0]:.2f}' if start else 'FAILED'} | ", end="", flush=True)
             steps = in_a_new_process("training", attention, f"{folder}/training")
-            print(f"| {name} | {start:.1f} | {summary(steps)} |", flush=True)
+            print(f"{summary(steps) if steps else 'FAILED'} |", flush=True)
+            has_failed |= not (start and steps)
+    sys.exit(has_failed)
 
 
 if __name__ == "__main__":
     if not torch.cuda.is_available():
         sys.exit("Timing needs an NVIDIA GPU.")
     if sys.argv[1:]:
+        if sys.argv[1] == "training":
+            torch.backends.cuda.enable_cudnn_sdp(False)
         print(json.dumps({"first_backward": first_backward, "training": training}[sys.argv[1]](sys.argv[2])))
     else:
         main()

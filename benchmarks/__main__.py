@@ -44,7 +44,7 @@ def _parser() -> argparse.ArgumentParser:
         "patterns",
         nargs="*",
         help="row names, shell-style patterns, or groups: dense, varlen, decode (the default is all three), "
-        "flex, fp8, selection, options, serving",
+        "flex, fp8, selection, latent, latent-fp8, tokens, sparse-decode, wide, options, serving",
     )
     add("--list", action="store_true", help="print the matching rows and stop")
     add("--backends", type=partial(_among, BACKENDS), default="hopper", help="hopper (default), portable")

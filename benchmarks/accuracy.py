@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 import jaxflash
-from benchmarks import fp8, selection
+from benchmarks import fp8, latent, selection
 from benchmarks.calls import Inputs, hidden_keys, synchronize
 from benchmarks.row import TABLE_REACH, Direction, Row
 
@@ -27,7 +27,8 @@ class Reference:
     """
 
     def __init__(self, row: Row, inputs: Inputs) -> None:
-        self._names = {"forward": ["out"], "backward": [f"d{name}" for name in ("q", "k", "v", *row.learned)]}
+        leaves = "qk" if row.latent else (*"qkv", *row.learned)
+        self._names = {"forward": ["out"], "backward": [f"d{name}" for name in leaves]}
         self._block = min(_BLOCK, row.q_len) if row.page_size else _BLOCK  # A block lies in one sequence.
         norms = partial(_block_norms, block=self._block)
         self._exact = plain_attention(row, inputs, torch.float32)
@@ -54,6 +55,8 @@ def plain_attention(row: Row, inputs: Inputs, dtype: torch.dtype) -> dict[str, t
     """The output and the gradients, each laid out by `_by_token`, from whole score matrices."""
     if row.page_size:
         return {"out": torch.cat([_from_pages(row, inputs, i, dtype) for i in range(len(row.lengths))])}
+    if row.latent:
+        return latent.plain_attention(row, *inputs[:2], inputs.d_out, inputs.extras["block_indices"], dtype)
     if row.blocks:
         return selection.plain_attention(row, inputs[:4], inputs.extras["block_indices"], dtype)
     if row.all_fp8:
@@ -101,9 +104,14 @@ def _from_pages(row: Row, inputs: Inputs, sequence: int, dtype: torch.dtype) -> 
         x = cache.view(torch.uint8)[pages].view(cache.dtype).flatten(0, 1)[:length]
         return (x.float() * inputs.extras[descale][:, None] if row.fp8 else x).to(dtype)
 
-    k, v = gather(inputs.k, "k_descale"), gather(inputs.v, "v_descale")
+    k = gather(inputs.k, "k_descale")
+    v = k[..., : row.dv] if row.latent else gather(inputs.v, "v_descale")
     q = inputs.q[sequence].to(dtype).unflatten(1, (row.kv_heads, -1))
     hidden = hidden_keys(row, length, q.device, row.q_len)
+    if row.blocks:
+        hidden |= torch.ones_like(hidden).scatter_(
+            1, inputs.extras["block_indices"][sequence, :, 0].long(), False
+        )
     p = _softmax(row, torch.einsum("qhgd,khd->hgqk", q, k), hidden, {})
     return torch.einsum("hgqk,khd->qhgd", p, v).flatten(1, 2)
 

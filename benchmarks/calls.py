@@ -10,11 +10,12 @@ import jax
 import torch
 from jax.stages import Compiled
 
-from benchmarks import fp8, selection
+from benchmarks import fp8, latent, selection
 from benchmarks.contenders import Job
 from benchmarks.row import Row
 
 # Returns `(out,)` or `(dq, dk, dv, *gradients of Row.learned)`, as arrays of the contender's framework.
+# A latent row's dv is None.
 Bound = Callable[[], Sequence[Any]]
 
 
@@ -27,7 +28,7 @@ class Programs(Protocol):
 class Inputs(NamedTuple):
     q: torch.Tensor
     k: torch.Tensor
-    v: torch.Tensor
+    v: Any  # None in a latent row.
     d_out: torch.Tensor
     extras: dict[str, torch.Tensor]  # As in `Row.extras`.
 
@@ -60,14 +61,24 @@ def make_inputs(row: Row, device: str, seed: int = 0) -> Inputs:
                 x = torch.nn.utils.rnn.pad_sequence(list(pages.split(row.page_counts)), batch_first=True)
             case "kv_lengths":
                 x = torch.tensor(row.lengths)
+            case "block_indices":
+                x = latent.choose_tokens(row, generator)
+            case "k_descale" | "v_descale" if row.latent:
+                x = torch.tensor(2**-5)  # A power of two, so that a peer's format holds the same values.
             case "k_descale" | "v_descale":
                 x = torch.linspace(*((0.02, 0.05) if name == "k_descale" else (0.06, 0.03)), row.kv_heads)
             case _:
                 x = normal(shape, dtype)
         return x.to(device, dtype).view(shape)
 
-    q, k, v, d_out = map(normal, row.shapes())
-    if row.blocks:
+    q_shape, k_shape, v_shape, out_shape = row.shapes()
+    q, k, v, d_out = (
+        normal(q_shape),
+        normal(k_shape),
+        None if row.latent else normal(v_shape),
+        normal(out_shape),
+    )
+    if row.kind == "selection":
         return Inputs(q, k, v, d_out, selection.choose_blocks(row, generator))
     if row.all_fp8:
         (q, k, v), descales = zip(*(fp8.quantize(x, row.kv_heads) for x in (q, k, v)), strict=True)
@@ -77,7 +88,7 @@ def make_inputs(row: Row, device: str, seed: int = 0) -> Inputs:
     }
     if row.fp8:
         k = (k / extras["k_descale"][:, None]).to(torch.float8_e4m3fn)
-        v = (v / extras["v_descale"][:, None]).to(torch.float8_e4m3fn)
+        v = v if v is None else (v / extras["v_descale"][:, None]).to(torch.float8_e4m3fn)
     return Inputs(q, k, v, d_out, extras)
 
 
@@ -101,7 +112,8 @@ def bind(job: Job, inputs: Inputs, compiler: Programs) -> Bound:
 
 def tensors_from(call: Bound) -> list[torch.Tensor]:
     """Runs the call, and views its results as tensors."""
-    return [x if isinstance(x, torch.Tensor) else torch.from_dlpack(x) for x in jax.block_until_ready(call())]
+    results = [x for x in jax.block_until_ready(call()) if x is not None]
+    return [x if isinstance(x, torch.Tensor) else torch.from_dlpack(x) for x in results]
 
 
 def synchronize(device: str) -> None:
@@ -138,6 +150,8 @@ def bind_torch(job: Job, inputs: Inputs) -> Bound:
         row = dataclasses.replace(row, causal=False, window_left=None)
     if job.builds_block_mask:
         extras = extras | {"block_mask": job.contender.block_mask(row, inputs.q, extras)}
+    if job.contender.prepare:
+        extras = extras | job.contender.prepare(row, inputs.q, inputs.k, extras)
     attend = partial(job.contender.attend, row)
     if job.direction == "forward":
         return lambda: (attend(*qkv, extras),)

@@ -31,6 +31,7 @@ def compile_job(job: Job) -> list[Compiled]:
     attend, learned = partial(job.contender.attend, job.row), job.row.learned
     dtypes = (job.row.q_dtype, job.row.kv_dtype, job.row.kv_dtype, jnp.bfloat16)
     q, k, v, d_out = map(jax.ShapeDtypeStruct, job.row.shapes(), dtypes)
+    v = None if job.row.latent else v
     extras = {name: jax.ShapeDtypeStruct(*array) for name, array in job.row.extras().items()}
     building = []
     if job.builds_block_mask:

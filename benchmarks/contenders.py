@@ -10,7 +10,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, Literal, NamedTuple
 
-from benchmarks import fla_peer, flex
+from benchmarks import fla_peer, flex, vllm_peers
 from benchmarks.row import Direction, Kind, Row
 
 NO_PEERS = "jaxflash is compared with itself"
@@ -32,6 +32,9 @@ class Contender:
     # (row, q, extras) -> what `attend` finds as `extras["block_mask"]`, where that is built beforehand.
     block_mask: Callable[..., Any] | None = None
     caches_on_disk: bool = False  # Whether a peer's first call in one process shortens that in another.
+    # (row, q, k, extras) -> more extras, which a PyTorch peer makes before the timing.
+    prepare: Callable[..., dict[str, Any]] | None = None
+    inexact: str | None = None  # Why a peer cannot be held to the allowed error.
 
     @property
     def ours(self) -> bool:
@@ -61,6 +64,12 @@ def _jaxflash(backend: str, row: Row, q: Any, k: Any, v: Any, extras: Any) -> An
         mask = extras["block_mask"] if row.function == "beforehand" else flex.mask_function(row, extras)
         return jaxflash.attention(
             q, k, v, mask=mask, score_mod=flex.score_function(row, extras), backend=backend
+        )
+    if row.latent:
+        options = {"v_dim": row.dv, "causal": row.causal, "backend": backend, **extras}
+        options |= {"block_size": 1, "block_counts": None, "assume_unique": True} if row.blocks else {}
+        return (jaxflash.paged_attention if row.page_size else jaxflash.selection_attention)(
+            q, k, v, **options
         )
     if row.blocks:
         return jaxflash.selection_attention(
@@ -97,7 +106,7 @@ _efficient = partial(_sdpa, "EFFICIENT_ATTENTION")
 
 
 def _efficient_limits(row: Row, direction: Direction) -> str | None:
-    return None if row.options else "competes with dropout or a bias only"
+    return None if row.options or row.d > 256 else "competes with dropout, a bias or wide heads only"
 
 
 def _folded_limits(row: Row, direction: Direction) -> str | None:
@@ -228,6 +237,40 @@ PEERS = {
                 kind="paged",
             )
             for n in _SPLIT_COUNTS
+        ),
+        Contender(
+            "flashmla",
+            "torch",
+            "torch",
+            vllm_peers.flashmla,
+            vllm_peers.flashmla_limits,
+            ("fp8",),
+            kind="latent",
+            prepare=vllm_peers.flashmla_prepare,
+        ),
+        Contender(
+            "flashmla-fp8",
+            "torch",
+            "torch",
+            vllm_peers.flashmla_fp8,
+            vllm_peers.flashmla_fp8_limits,
+            ("fp8",),
+            kind="latent",
+            prepare=vllm_peers.flashmla_fp8_prepare,
+            inexact="rounds the queries and the weights to e4m3",
+        ),
+        *(
+            Contender(
+                name,
+                "torch",
+                "torch",
+                vllm_peers.fa3,
+                partial(vllm_peers.fa3_limits, splits),
+                kind="latent",
+                prepare=partial(vllm_peers.fa3_prepare, splits),
+            )
+            # It chooses its own splits, but under CUDA graphs vLLM sets their most.
+            for name, splits in (("vllm-fa3", 0), ("vllm-fa3-split32", 32))
         ),
     )
 }

@@ -4,7 +4,7 @@ import dataclasses
 from typing import Literal
 
 Direction = Literal["forward", "backward"]
-Kind = Literal["plain", "paged", "flex", "selection"]
+Kind = Literal["plain", "paged", "flex", "selection", "latent"]
 DIRECTIONS: tuple[Direction, ...] = ("forward", "backward")
 _OPTIONS = ("softcap", "alibi", "sinks", "deterministic", "dropout", "bias", "mask", "segment_ids", "fp8")
 TABLE_REACH = 128  # Longer distances share the last entry of a table of relative positions.
@@ -20,7 +20,7 @@ class Row:
         segment_ids: whether the sequences lie in one dense row, and ids tell them apart.
         baseline: for a variant, the name of the plain one that it is compared with. None on the scoreboard.
         page_size: if given, K and V lie in shuffled pages of this size, and the row is causal.
-        q_len: in a paged row, how many of each sequence's last tokens are queries.
+        q_len: in a paged or latent row, how many of each sequence's last tokens are queries.
         fp8: whether K and V hold e4m3, with a descale for each KV head. Without pages, so does Q.
         function: if given, the mask comes as a function in place of `causal`: with its block mask built
             "beforehand", or "plain", which leaves that to the call.
@@ -29,6 +29,8 @@ class Row:
         score: the array that a score function reads, by head and by distance.
         learns_score: whether the backward gives that array's gradient.
         blocks: if not 0, each token and KV head sees at most so many blocks of `block_size` keys.
+        latent: whether the values are the first `dv` columns of the keys. Its blocks are single tokens.
+        forward_only: whether the backward is left out, in a group that has one.
     """
 
     name: str
@@ -59,17 +61,30 @@ class Row:
     learns_score: bool = False
     blocks: int = 0
     block_size: int = 64
+    latent: bool = False
+    forward_only: bool = False
 
     @property
     def kind(self) -> Kind:
         """Each kind of row has peers of its own."""
+        if self.latent:
+            return "latent"
         if self.blocks:
             return "selection"
         return "paged" if self.page_size else "flex" if self.function else "plain"
 
     @property
     def directions(self) -> tuple[Direction, ...]:
-        return ("forward",) if self.group in ("decode", "serving", "fp8") else DIRECTIONS
+        return ("forward",) if self.forward_only or self.group in ("decode", "serving", "fp8") else DIRECTIONS
+
+    @property
+    def apart(self) -> str | None:
+        """Its group, if that has tables and means of its own."""
+        if self.all_fp8:
+            return "fp8"
+        if self.latent or self.group == "wide":
+            return self.group
+        return self.kind if self.kind in ("flex", "selection") else None
 
     @property
     def page_counts(self) -> list[int]:
@@ -114,7 +129,7 @@ class Row:
         """The shapes of Q, K, V and the output."""
         batch = 1 if self.segment_ids else len(self.lengths)
         tokens = (sum(self.lengths),) if self.packed else (batch, sum(self.lengths) // batch)
-        queries = (batch, self.q_len) if self.page_size else tokens
+        queries = (batch, self.q_len) if self.page_size or self.latent else tokens
         keys = (sum(self.page_counts), self.page_size) if self.page_size else tokens
         return (
             (*queries, self.heads, self.d),
@@ -127,7 +142,7 @@ class Row:
         """The shape and dtype of each other array of a call, named as jaxflash's argument if it is one."""
         scores = (self.lengths[0], self.lengths[0])
         descales = (len(self.lengths), self.kv_heads) if self.all_fp8 else (self.kv_heads,)
-        choosers = (len(self.lengths), self.lengths[0], self.kv_heads)
+        choosers = (len(self.lengths), self.q_len if self.latent else self.lengths[0], self.kv_heads)
         arrays = {
             "cu_seqlens_q": (self.packed, (len(self.lengths) + 1,), "int32"),
             "alibi_slopes": (self.alibi, (self.heads,), "float32"),
@@ -142,7 +157,7 @@ class Row:
             "k_descale": (self.fp8, descales, "float32"),
             "v_descale": (self.fp8, descales, "float32"),
             "block_indices": (self.blocks, (*choosers, self.blocks), "int32"),
-            "block_counts": (self.blocks, choosers, "int32"),
+            "block_counts": (self.blocks and not self.latent, choosers, "int32"),
             "document": (self.documents, (self.lengths[0],), "int32"),
             "slopes": (self.score == "slopes", (self.heads,), "float32"),
             "table": (self.score == "table", (self.heads, TABLE_REACH + 1), "float32"),
@@ -151,16 +166,20 @@ class Row:
 
     def flops(self, direction: Direction) -> int:
         """Counts visible query-key pairs only. The backward has five matrix products to the forward's two."""
-        pairs = sum(map(self._visible_pairs, self.documents * len(self.lengths) or self.lengths))
-        pairs += len(self.lengths) * self.prefix * (self.prefix - 1) // 2
-        if self.page_size:
-            pairs -= sum(self._visible_pairs(length - self.q_len) for length in self.lengths)
+        if self.latent and self.blocks:
+            pairs = len(self.lengths) * self.q_len * self.blocks
+        else:
+            pairs = sum(map(self._visible_pairs, self.documents * len(self.lengths) or self.lengths))
+            pairs += len(self.lengths) * self.prefix * (self.prefix - 1) // 2
+            if self.page_size:
+                pairs -= sum(self._visible_pairs(length - self.q_len) for length in self.lengths)
         forward = 2 * (self.d + self.dv) * self.heads * pairs
         return forward if direction == "forward" else forward * 5 // 2
 
     def kv_bytes(self) -> int:
-        """The size of the live keys and values. Decode is scored by it."""
-        return sum(self.lengths) * self.kv_heads * (self.d + self.dv) * (1 if self.fp8 else 2)
+        """The size of the live keys and values, or of the chosen ones. Decode is scored by it."""
+        tokens = len(self.lengths) * self.q_len * self.blocks or sum(self.lengths)
+        return tokens * self.kv_heads * (self.d + self.dv * (not self.latent)) * (1 if self.fp8 else 2)
 
     def _visible_pairs(self, length: int) -> int:
         if self.blocks:  # A chosen block counts whole.

@@ -4,6 +4,7 @@ import dataclasses
 import fnmatch
 import json
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -28,6 +29,15 @@ def _fp8(batch: int, seq: int, **fields: Any) -> Row:
 
 def _selection(seq: int, **fields: Any) -> Row:
     return Row(group="selection", lengths=(seq,), **fields)
+
+
+def _wide(batch: int, seq: int, **fields: Any) -> Row:
+    return Row(group="wide", lengths=(seq,) * batch, **fields)
+
+
+def _latent(group: str, lengths: Sequence[int] = (), batch: int = 1, seq: int = 0, **fields: Any) -> Row:
+    fields = {"forward_only": True, "lengths": tuple(lengths) or (seq,) * batch, **fields}
+    return Row(group=group, kv_heads=1, causal=True, latent=True, block_size=1, **fields)
 
 
 # The scoreboard's formulas, which `flex.py` writes as functions.
@@ -57,6 +67,8 @@ _READERS: dict[str, Callable[..., Row]] = {
     "flex": _flex,
     "fp8": _fp8,
     "selection": _selection,
+    **{group: partial(_latent, group) for group in ("latent", "latent-fp8", "tokens", "sparse-decode")},
+    "wide": _wide,
 }
 _DEFAULT = ("dense", "varlen", "decode")
 # The variants of a row of the scoreboard. The first is the baseline of the others.

@@ -22,7 +22,7 @@ _NO_KERNEL = "No available kernel"  # What SDPA raises when the chosen backend d
 
 def versions() -> dict[str, str]:
     found = {"cuda": str(torch.version.cuda), "cudnn": str(torch.backends.cudnn.version())}
-    for package in ("jaxflash", "jax", "torch", "fa3-fwd", "flash-attn3-jax", "fla-core"):
+    for package in ("jaxflash", "jax", "torch", "fa3-fwd", "flash-attn3-jax", "fla-core", "vllm"):
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             found[package] = importlib.metadata.version(package)
     return found
@@ -54,8 +54,7 @@ def run(
             beside = baselines.get((row.baseline, direction))
             outcomes = _race(jobs, inputs, reference, compiler, measure, beside)
             kv_bytes = row.kv_bytes() if row.page_size and row.q_len < min(row.lengths) else None
-            apart = "fp8" if row.all_fp8 else row.kind if row.kind in ("flex", "selection") else None
-            yield Race(row.name, direction, row.flops(direction), outcomes, row.baseline, kv_bytes, apart)
+            yield Race(row.name, direction, row.flops(direction), outcomes, row.baseline, kv_bytes, row.apart)
             if row.name == row.baseline:
                 baselines[row.name, direction] = {
                     on_baseline(job.contender.name): bind(job, inputs, compiler)
@@ -120,6 +119,8 @@ def _judge(job: Job, results: Sequence[torch.Tensor], reference: Reference) -> O
     if job.row.dropout and not job.contender.ours:
         return Outcome("unchecked", "its dropout mask is unknown")
     errors = reference.errors(job.direction, results)
+    if job.contender.inexact:
+        return Outcome("unchecked", job.contender.inexact, errors)
     wrong = [f"{name} has {share:.3g} times the allowed error" for name, share in errors.items() if share > 1]
     rms_error = reference.rms_error(results[0]) if job.row.all_fp8 else None
     return Outcome("wrong" if wrong else "ok", ", ".join(wrong) or None, errors, rms_error=rms_error)

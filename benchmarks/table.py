@@ -38,6 +38,8 @@ def _scoreboard(results: Results) -> list[str]:
     legend = "Speeds are in TFLOP/s. A ratio is jaxflash's speed over that of the row's best peer."
     if "fp8" in groups:
         legend += " An error ratio is jaxflash's RMS error against fp32 over that peer's."
+    if any(race.apart and race.kv_bytes for race in results.races):
+        legend += " Decode on a latent cache is in GB/s of its live or chosen keys."
     return [legend, *tables] if tables else []
 
 
@@ -65,7 +67,7 @@ def _details(results: Results, race: Race, names: Sequence[str]) -> dict[str, st
     """The cells that only some groups have, by their headings."""
     if race.apart == "fp8":
         return {f"{name} error ratio": _number(results.error_ratio(race, name)) for name in results.backends}
-    return {f"{name} µs": _time([race], name) for name in names} if race.apart == "selection" else {}
+    return {f"{name} µs": _time([race], name) for name in names} if race.apart not in (None, "flex") else {}
 
 
 def _decode(results: Results) -> list[str]:

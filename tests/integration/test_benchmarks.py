@@ -69,6 +69,7 @@ def test_no_peer_runs_a_row_without_its_option():
     assert entrants("built-in-causal") == entrants("built-in-the-call") == []
     assert entrants("fp8-d256-16k-causal") == ["fa3"]
     assert (entrants("nsa-64k-group16"), entrants("nsa-16k-group4")) == (["fla"], [])
+    assert entrants("d512-s4k-causal")[-1] == "efficient"
     assert entrants("b8-2k-page16") == [f"fa3-split{2**i}" for i in range(7)]
 
 

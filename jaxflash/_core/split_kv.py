@@ -107,7 +107,7 @@ class Splitting:
     def work(self, sequence: Sequence) -> jax.Array:
         """A sequence's tiles times their keys, as a float."""
         tiles = ceil_divide(sequence.q.stop * self.group, _ROWS) * self.kv_heads
-        return tiles.astype(jnp.float32) * _keys(sequence).astype(jnp.float32)
+        return tiles.astype(jnp.float32) * keys_reached(sequence).astype(jnp.float32)
 
     @property
     def weighs_work(self) -> bool:
@@ -120,7 +120,7 @@ class Splitting:
 
         A split is one SM's share of what remains. So splits shrink, and all SMs finish together.
         """
-        keys, rows = _keys(sequence), jnp.maximum(sequence.q.count * self.heads, 1)
+        keys, rows = keys_reached(sequence), jnp.maximum(sequence.q.count * self.heads, 1)
         if self.weighs_work:
             share = jnp.maximum(remaining, total / _MOST_WAVES) / self.num_sms
             share = jnp.maximum(share, jnp.clip(total / self.num_sms, *_FEWEST_KEYS))
@@ -144,7 +144,7 @@ class Splitting:
         return jnp.where(fits, splits, 1)
 
 
-def _keys(sequence: Sequence) -> jax.Array:
+def keys_reached(sequence: Sequence) -> jax.Array:
     """How many keys lie from the first to the last that a sequence's queries see."""
     begin, end = sequence.keys_seen(0)[0], sequence.keys_seen(sequence.q.stop - 1)[1]
     return jnp.where(sequence.q.stop > 0, jnp.maximum(end - begin, 0), 0)

@@ -4,6 +4,7 @@ A tile is some keys of one KV head, and its blocks come from every head of that 
 transposed here, `[64 keys, queries]`, so that P and dS feed the next matmuls from registers.
 """
 
+import abc
 import dataclasses
 import functools
 import math
@@ -20,7 +21,7 @@ from jaxflash._core.options import traits
 from jaxflash._core.scores import Scorer, Scores
 from jaxflash._core.spec import Extras, Spec
 from jaxflash._kernels.hopper import extents, ptx, tuning
-from jaxflash._kernels.hopper.pipeline import WARPGROUP, Pipeline, Stages
+from jaxflash._kernels.hopper.pipeline import WARPGROUP, Pipeline, Stage, Stages
 from jaxflash._kernels.hopper.score_operands import operand_buffers
 from jaxflash._kernels.hopper.tuning import KeyTiles
 from jaxflash._kernels.hopper.warp_specialized import Kernel
@@ -30,34 +31,34 @@ from jaxflash._kernels.mosaic.tile_scheduler import NextWork, TileScheduler, Wor
 from jaxflash._kernels.mosaic.tile_scores import Patch
 
 
-@dataclasses.dataclass(frozen=True)
-class KvStationary(Kernel[KeyTiles]):
-    registers: ClassVar = {2: (24, 240)}
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class KeyKernel(Kernel[KeyTiles]):
+    gradients: ClassVar[str] = "kv"  # Which of dK and dV it makes. V is held only for dK.
     d_out_gmem: ptx.Ref
     terms_gmem: ptx.Ref
-    dk_gmem: ptx.Ref
-    dv_gmem: ptx.Ref
+    dk_gmem: Any = None
+    dv_gmem: Any = None
     keys: Pipeline
-    values: Pipeline
-    queries: Pipeline
-    d_outs: Pipeline
-    terms: Pipeline  # Travels with `queries`, and under its barriers.
+    values: Any = None
+    terms: Pipeline
 
-    @classmethod
-    def pipelines(cls, sizes: KeyTiles, k: Typed, v: Typed) -> dict[str, Stages]:
-        (q_stages, k_stages, v_stages), dim, v_dim = sizes.stages, k.shape[-1], v.shape[-1]
-        keys, holders, both = 64 * sizes.holders, WARPGROUP * sizes.holders, 2 * WARPGROUP
-        return {
-            "keys": Stages.of_matrices(k_stages, keys, dim, k.dtype, holders),
-            "values": Stages.of_matrices(v_stages, keys, v_dim, v.dtype, holders),
-            "queries": Stages.of_matrices(q_stages, sizes.queries, dim, k.dtype, both),
-            "d_outs": Stages.of_matrices(q_stages, sizes.queries, v_dim, v.dtype, both),
-            "terms": Stages(q_stages, (3, sizes.queries), jnp.float32, both),
-        }
+    @abc.abstractmethod
+    def guard(self, step: Index) -> Stage:
+        """The stage under whose barriers a step's terms, bias and mask travel."""
 
-    @classmethod
-    def operand_buffers(cls, sizes: KeyTiles, extras: Extras) -> dict[str, jax.ShapeDtypeStruct]:
-        return operand_buffers(extras, sizes.stages[0], sizes.holders, (sizes.queries, 64))
+    @abc.abstractmethod
+    def fetch_queries(
+        self,
+        step: Index,
+        rows: tuple[ptx.Place, ptx.Extent],
+        note: Callable[[], None],
+        held: Callable[[], None],
+    ) -> None:
+        """Fetches a step's Q and dO, and calls the two where they hold up least.
+
+        `note` acquires the `guard`, and starts the copies that travel with it. In a tile's first step `held`
+        fetches its keys, for which it waits until the tile before has ended.
+        """
 
     @classmethod
     def run(
@@ -93,10 +94,8 @@ class KvStationary(Kernel[KeyTiles]):
         )
         reads = {"q_gmem": q, "k_gmem": k, "v_gmem": v, "d_out_gmem": d_out, "terms_gmem": terms, **reads}
         dtype = k.dtype if head_groups == kv_heads else jnp.float32
-        writes = {
-            "dk_gmem": jax.ShapeDtypeStruct((batch, kv_rows, head_groups, dim), dtype),
-            "dv_gmem": jax.ShapeDtypeStruct((batch, kv_rows, head_groups, v_dim), dtype),
-        }
+        widths = {f"d{x}_gmem": dim if x == "k" else v_dim for x in cls.gradients}
+        writes = {x: jax.ShapeDtypeStruct((batch, kv_rows, head_groups, n), dtype) for x, n in widths.items()}
         return cls.launch(scheduler.planned(), sizes, reads, writes, updates)
 
     @property
@@ -118,46 +117,47 @@ class KvStationary(Kernel[KeyTiles]):
     def patch(self, tile: WorkTile, holder: Index, step: Index, left: Index) -> Patch:
         block, member = self.block(left)
         head, query = tile.head_group * self.heads + member, self.scheduler.block_row(tile, block)
-        return Patch(tile, head, 64 * holder, query, self.queries[step], holder)
+        return Patch(tile, head, 64 * holder, query, self.guard(step), holder)
 
     def produce(self, producer: Index) -> None:
         scheduler = self.scheduler
 
-        def fetch_block(step: Index, tile: WorkTile, left: Index) -> None:
+        def fetch_block(step: Index, tile: WorkTile, left: Index, held: Callable[[], None]) -> None:
             patch = self.patch(tile, 0, step, left)
             head, query = patch.head, patch.block
             place, count = (tile.batch, tile.sequence.q.first + query, head), tile.sequence.q.stop - query
             masked = self.block(left)[0] < tile.range.masked_blocks
             shifts, existing = self.terms_gmem.at[head, SHIFT], count if scheduler.ragged("q") else None
             extent = extents.of_queries(scheduler, tile, shifts, query, existing, masked)
-            stage = self.queries[step].acquire()
-            _, terms, tokens = self.terms_gmem.shape
-            for i in range(terms):
-                first = (terms * head + i) * tokens + scheduler.token(tile, "q", query)
-                fill = -math.inf if i == SHIFT else 0.0
-                ptx.fetch_vector(self.terms_gmem, first, count, self.terms[step].ref.at[i], fill)
-            self.scoring.fetch(lambda i: self.patch(tile, i, step, left), masked)
-            stage.full.await_copies()
-            stage.fetch(self.q_gmem, place, extent)
-            self.d_outs[step].acquire().fetch(self.d_out_gmem, place, extent)
+
+            def note() -> None:
+                stage, (_, terms, tokens) = self.guard(step).acquire(), self.terms_gmem.shape
+                for i in range(terms):
+                    first = (terms * head + i) * tokens + scheduler.token(tile, "q", query)
+                    fill = -math.inf if i == SHIFT else 0.0
+                    ptx.fetch_vector(self.terms_gmem, first, count, self.terms[step].ref.at[i], fill)
+                self.scoring.fetch(lambda i: self.patch(tile, i, step, left), masked)
+                stage.full.await_copies()
+
+            self.fetch_queries(step, (place, extent), note, held)
 
         def fetch(number: Index, tile: WorkTile, next_work: NextWork, first: Index) -> tuple[Index, Index]:
             steps = tile.range.blocks * self.heads
             kv_head = self.kv_head(tile)
             place = tile.batch, tile.sequence.kv.first + tile.top, kv_head
-            for source in (self.k_gmem, self.v_gmem):
+            held = [(self.keys, self.k_gmem), (self.values, self.v_gmem)][: 1 + ("k" in self.gradients)]
+            for _, source in held:
                 ptx.prefetch_rows(source, place, scheduler.tile_rows)
 
             def fetch_keys() -> None:
                 padded = scheduler.ragged("kv") or self.extras.kv_starts is not None
                 count = tile.existing if padded else None
                 extent = extents.of_keys(scheduler, tile, kv_head, self.group, tile.top, count, True)
-                self.keys[number].acquire().fetch(self.k_gmem, place, extent)
-                self.values[number].acquire().fetch(self.v_gmem, place, extent)
+                for pipeline, source in held:
+                    pipeline[number].acquire().fetch(source, place, extent)
 
             def step(visit: Index, _: None) -> None:
-                fetch_block(first + visit, tile, steps - 1 - visit)
-                pl.when(visit == 0)(fetch_keys)
+                fetch_block(first + visit, tile, steps - 1 - visit, lambda: pl.when(visit == 0)(fetch_keys))
 
             return next_work.during(steps, step, None)[0], first + steps
 
@@ -220,13 +220,57 @@ class KvStationary(Kernel[KeyTiles]):
 
         return p
 
-    def write_dk(self, number: Index, skip: Index, dk: jax.Array) -> None:
-        self._write(self.dk_gmem, number, skip, dk * self.scorer(number).scale)
+    def write_dk(self, number: Index, skip: Index, dk: jax.Array, left: int = 0) -> None:
+        self._write(
+            ptx.columns_of(self.dk_gmem, left, dk.shape[1]), number, skip, dk * self.scorer(number).scale
+        )
 
-    def write_dv(self, number: Index, skip: Index, dv: jax.Array) -> None:
-        self._write(self.dv_gmem, number, skip, self.scorer(number).gain(dv))
+    def write_dv(self, number: Index, skip: Index, dv: jax.Array, left: int = 0) -> None:
+        self._write(
+            ptx.columns_of(self.dv_gmem, left, dv.shape[1]), number, skip, self.scorer(number).gain(dv)
+        )
 
     def _write(self, target: ptx.Ref, number: Index, skip: Index, gradient: jax.Array) -> None:
         tile = self.tile(number)
         place = tile.batch, tile.sequence.kv.first + tile.top + skip, tile.head_group
         ptx.store_rows(*ptx.from_place(target, place), tile.owned - skip, gradient.astype(target.dtype))
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class KvStationary(KeyKernel):
+    """A stage holds a whole block of Q, or of dO."""
+
+    registers: ClassVar = {2: (24, 240)}
+    queries: Pipeline
+    d_outs: Pipeline
+
+    @classmethod
+    def pipelines(cls, sizes: KeyTiles, k: Typed, v: Typed) -> dict[str, Stages]:
+        (q_stages, k_stages, v_stages), dim, v_dim = sizes.stages, k.shape[-1], v.shape[-1]
+        keys, holders, both = 64 * sizes.holders, WARPGROUP * sizes.holders, 2 * WARPGROUP
+        return {
+            "keys": Stages.of_matrices(k_stages, keys, dim, k.dtype, holders),
+            "values": Stages.of_matrices(v_stages, keys, v_dim, v.dtype, holders),
+            "queries": Stages.of_matrices(q_stages, sizes.queries, dim, k.dtype, both),
+            "d_outs": Stages.of_matrices(q_stages, sizes.queries, v_dim, v.dtype, both),
+            "terms": Stages(q_stages, (3, sizes.queries), jnp.float32, both),
+        }
+
+    @classmethod
+    def operand_buffers(cls, sizes: KeyTiles, extras: Extras) -> dict[str, jax.ShapeDtypeStruct]:
+        return operand_buffers(extras, sizes.stages[0], sizes.holders, (sizes.queries, 64))
+
+    def guard(self, step: Index) -> Stage:
+        return self.queries[step]
+
+    def fetch_queries(
+        self,
+        step: Index,
+        rows: tuple[ptx.Place, ptx.Extent],
+        note: Callable[[], None],
+        held: Callable[[], None],
+    ) -> None:
+        note()
+        self.queries[step].fetch(self.q_gmem, *rows)
+        self.d_outs[step].acquire().fetch(self.d_out_gmem, *rows)
+        held()

@@ -93,9 +93,9 @@ class Stage:
         run = 32 // self.buffer.dtype.itemsize
         return self.matrix(pl.cdiv(dim, run) * run)
 
-    def fetch(self, source: ptx.Ref, place: tuple[Index, Index, Index], count: ptx.Extent) -> None:
+    def fetch(self, source: ptx.Ref, place: ptx.Place, count: ptx.Extent, left: Index = 0) -> None:
         """Starts to fill the stage from global memory. It is published when the rows have landed."""
-        ptx.fetch_rows(source, place, count, self.matrix(), self.full)
+        ptx.fetch_rows(source, place, count, self.matrix(), self.full, left)
 
     def gather(self, source: ptx.Ref, first: Index, *index: Index) -> None:
         """Starts to fill the stage by `cp.async`, where each thread names a row. See `ptx.gather_rows`."""

@@ -1,7 +1,7 @@
 """What the Q-stationary kernels share: they hold a tile of queries while blocks of K and V stream by."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
 import jax
@@ -19,22 +19,11 @@ from jaxflash._kernels.mosaic.tile_scores import Patch
 
 
 @dataclasses.dataclass(frozen=True)
-class QStationary(Kernel[QueryTiles]):
+class QueryKernel(Kernel[QueryTiles]):
     """Each consumer has 64 queries of one head, in a stage of its own."""
 
-    registers: ClassVar = {2: (40, 232), 3: (32, 160), 4: (32, 112)}
+    registers: ClassVar = {1: (None, None), 2: (40, 232), 3: (32, 160), 4: (32, 112)}
     queries: Pipeline
-    keys: Pipeline
-    values: Pipeline
-
-    @classmethod
-    def pipelines(cls, sizes: QueryTiles, k: Typed, v: Typed) -> dict[str, Stages]:
-        (q_stages, k_stages, v_stages), everyone = sizes.stages, WARPGROUP * sizes.consumers
-        return {
-            "queries": Stages.of_matrices(q_stages * sizes.consumers, 64, k.shape[-1], k.dtype, WARPGROUP),
-            "keys": Stages.of_matrices(k_stages, sizes.keys, k.shape[-1], k.dtype, everyone),
-            "values": Stages.of_matrices(v_stages, sizes.keys, v.shape[-1], v.dtype, everyone),
-        }
 
     @classmethod
     def operand_buffers(cls, sizes: QueryTiles, extras: Extras) -> dict[str, jax.ShapeDtypeStruct]:
@@ -48,7 +37,7 @@ class QStationary(Kernel[QueryTiles]):
         k: jax.Array,
         v: jax.Array,
         extras: Extras,
-        table: list[Row[QueryTiles]],
+        table: Sequence[Row[Any]],
         writes: Mapping[str, Any],
         reads: Mapping[str, Any] = {},
         updates: Mapping[str, Any] = {},
@@ -79,9 +68,6 @@ class QStationary(Kernel[QueryTiles]):
         """The index of a consumer's first row in an array of `[batch * q_rows]`."""
         return self.scheduler.token(tile, "q", tile.top + self.share(tile, consumer)[1])
 
-    def patch(self, tile: WorkTile, consumer: Index, step: Index, key: Index) -> Patch:
-        return Patch(tile, *self.share(tile, consumer), key, self.keys[step], consumer)
-
     def queries_of(self, tile: WorkTile, consumer: Index) -> tuple[ptx.Place, Index]:
         """Where a consumer's queries begin, and how many exist from there on."""
         head, skip = self.share(tile, consumer)
@@ -102,14 +88,6 @@ class QStationary(Kernel[QueryTiles]):
         count = count if self.scheduler.ragged("kv") else None
         return extents.of_keys(self.scheduler, tile, kv_head, self.group, key, count, masked)
 
-    def fetch_keys(self, step: Index, tile: WorkTile, key: Index, masked: Flag, count: ptx.Extent) -> None:
-        """Fills a step's stage with the block that begins at `key`, and with its bias or mask."""
-        stage = self.keys[step].acquire()
-        self.scoring.fetch(lambda consumer: self.patch(tile, consumer, step, key), masked)
-        if self.scoring.buffers:
-            stage.full.await_copies()
-        stage.fetch(self.k_gmem, self.keys_from(tile, key)[0], count)
-
     def fetch_queries(self, number: Index, tile: WorkTile, *streams: tuple[Pipeline, Any]) -> None:
         """Fills every consumer's stage, in each pipeline from its array."""
 
@@ -127,6 +105,34 @@ class QStationary(Kernel[QueryTiles]):
         def _(consumer: Index) -> None:
             for source in sources:
                 ptx.prefetch_rows(source, self.queries_of(tile, consumer)[0], 64)
+
+
+@dataclasses.dataclass(frozen=True)
+class QStationary(QueryKernel):
+    """A stage holds a whole block of K, or of V."""
+
+    keys: Pipeline
+    values: Pipeline
+
+    @classmethod
+    def pipelines(cls, sizes: QueryTiles, k: Typed, v: Typed) -> dict[str, Stages]:
+        (q_stages, k_stages, v_stages), everyone = sizes.stages, WARPGROUP * sizes.consumers
+        return {
+            "queries": Stages.of_matrices(q_stages * sizes.consumers, 64, k.shape[-1], k.dtype, WARPGROUP),
+            "keys": Stages.of_matrices(k_stages, sizes.keys, k.shape[-1], k.dtype, everyone),
+            "values": Stages.of_matrices(v_stages, sizes.keys, v.shape[-1], v.dtype, everyone),
+        }
+
+    def patch(self, tile: WorkTile, consumer: Index, step: Index, key: Index) -> Patch:
+        return Patch(tile, *self.share(tile, consumer), key, self.keys[step], consumer)
+
+    def fetch_keys(self, step: Index, tile: WorkTile, key: Index, masked: Flag, count: ptx.Extent) -> None:
+        """Fills a step's stage with the block that begins at `key`, and with its bias or mask."""
+        stage = self.keys[step].acquire()
+        self.scoring.fetch(lambda consumer: self.patch(tile, consumer, step, key), masked)
+        if self.scoring.buffers:
+            stage.full.await_copies()
+        stage.fetch(self.k_gmem, self.keys_from(tile, key)[0], count)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -6,6 +6,7 @@ would hide leaves more room for a bias or a mask. Tiles must leave 26 of a consu
 
 import dataclasses
 import math
+from collections.abc import Sequence
 from typing import ClassVar, NamedTuple
 
 from jaxflash._base.indices import Typed
@@ -43,6 +44,32 @@ class KeyTiles:
     def holders(self) -> int:
         """How many runs of 64 keys a tile has."""
         return 1 if self.split else 2
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Pieces:
+    """For the kernels of `wide/`, whose operands stream through `slots` stages of `piece` columns."""
+
+    slots: int
+    piece: int = 128
+    notes: int = 2  # Stages for what comes with a step: a bias, a mask, row terms, or which keys are absent.
+    lags: bool = False  # Whether the follower's `P V` waits for the leader's next softmax.
+    prefetches: bool = False  # Whether gathered keys are drawn into the L2 cache while no stage is free.
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class WideQueryTiles(Pieces, QueryTiles):
+    consumers: int = 1  # The leader and the follower share 64 rows.
+    keys: int = 64
+    stages: tuple[int, int, int] = (1, 0, 0)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class WideKeyTiles(Pieces, KeyTiles):
+    queries: int = 64
+    stages: tuple[int, int, int] = (0, 1, 1)
+    tight: bool = True
+    split: bool = True
 
 
 class Row[T](NamedTuple):
@@ -134,6 +161,7 @@ DBIAS = [
     Row(128, 128, 0, QueryTiles(consumers=2, keys=64, stages=(2, 2, 1))),
     Row(256, 256, 0, QueryTiles(consumers=2, keys=64, stages=(1, 1, 1))),
     Row(256, 256, 0, QueryTiles(consumers=2, keys=32, stages=(1, 1, 1))),
+    Row(576, 512, 0, QueryTiles(consumers=1, keys=32, stages=(1, 1, 1))),
 ]
 SELECTION_FORWARD = [
     Row(128, 128, 0, QueryTiles(consumers=3, keys=64, stages=(1, 5, 6))),
@@ -149,6 +177,30 @@ SELECTION_DKV = [
     Row(128, 128, 0, KeyTiles(queries=64, stages=(5, 1, 1), split=True)),
     Row(256, 256, 0, KeyTiles(queries=64, stages=(2, 1, 1), split=True)),
 ]
+# A forward that lags needs six slots, and a backward four.
+WIDE_FORWARD = [
+    *(Row(576, 576, 0, WideQueryTiles(slots=n, lags=True)) for n in (9, 8, 7)),
+    Row(576, 576, 0, WideQueryTiles(slots=6, notes=1, lags=True)),
+]
+WIDE_DECODE = [
+    Row(64, 64, 0, WideQueryTiles(slots=8, piece=64, notes=4, stages=(2, 0, 0))),
+    Row(256, 256, 0, WideQueryTiles(slots=8, notes=4, stages=(2, 0, 0))),
+    Row(576, 512, 0, WideQueryTiles(slots=8, notes=3, lags=True, prefetches=True)),
+]
+TOKEN_FORWARD = [*WIDE_DECODE[:2], Row(576, 512, 0, WideQueryTiles(slots=8, notes=3, lags=True))]
+TOKEN_BACKWARD = [
+    Row(64, 64, 0, WideQueryTiles(slots=8, piece=64, notes=4)),
+    *(Row(576, 512, 0, WideQueryTiles(slots=n)) for n in (8, 5, 4)),
+]
+WIDE_DQ = [
+    *(Row(576, 512, 0, WideQueryTiles(slots=n, notes=1)) for n in (8, 6, 5, 4)),
+    Row(576, 512, 0, WideQueryTiles(slots=5, notes=1, keys=32)),
+]
+WIDE_DKV = [
+    *(Row(576, 512, 0, WideKeyTiles(slots=n)) for n in (9, 8, 6, 5)),
+    Row(576, 512, 0, WideKeyTiles(slots=4, notes=1)),
+    Row(576, 512, 0, WideKeyTiles(slots=5, notes=1, queries=32)),
+]
 
 FUSED_BACKWARD_GROUP = 4  # The largest GQA group whose sum of dQ stays in the L2 cache.
 SPARSE_KEYS = 1024  # A guess at how many keys a mask or a document leaves a query.
@@ -156,10 +208,17 @@ FUNCTION_KEYS = 2048  # The same for a mask function.
 BIAS_WAVES = 4  # Of cells, below which their sums are split.
 LEAST_WAVES = 1.8  # Of key tiles, below which a GQA group is split. A causal tile costs up to twice the mean.
 COMBINE_CTAS = 4  # On each SM.
-COMBINE_SPLITS = 8  # That a CTA loads at once.
+COMBINE_SPLITS = 8  # That a CTA loads at once,
+COMBINE_COLUMNS = 256  # and their columns in all.
+FEW_SPLITS = 8  # Up to so many for each sequence, wide heads are combined in wide patches.
 
 
-def look_up[T](table: list[Row[T]], spec: Spec, k: Typed, v: Typed, extras: Extras) -> list[T]:
+def is_wide(dim: int, v_dim: int) -> bool:
+    """Whether a call needs the kernels of `wide/`."""
+    return max(dim, v_dim) > 256
+
+
+def look_up[T](table: Sequence[Row[T]], spec: Spec, k: Typed, v: Typed, extras: Extras) -> list[T]:
     """The tiles of the rows that serve a call, best first."""
     keys = _keys_seen(spec, k.shape[1] / extras.sequences) if tunes() else 0
     dim, keys = k.shape[-1], min(keys, SPARSE_KEYS) if extras.hides_by_tables else keys

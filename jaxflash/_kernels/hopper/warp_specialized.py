@@ -10,7 +10,7 @@ into pipelines, and its consumer warpgroups compute, 64 rows each:
 import abc
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 import jax
@@ -68,7 +68,7 @@ class Kernel[Sizes: tuning.QueryTiles | tuning.KeyTiles](abc.ABC):
     """A subclass adds a field for each array and pipeline, and says what producer and consumers do."""
 
     name: ClassVar[str]
-    registers: ClassVar[Mapping[int, tuple[int, int]]]  # The producer's and a consumer's, by their number.
+    registers: ClassVar[Mapping[int, tuple[Any, Any]]]  # The producer's and a consumer's, by their number.
     scoring_type: ClassVar[type[StagedScoring]] = StagedScoring
     scheduler: TileScheduler
     sizes: Sizes
@@ -168,7 +168,7 @@ class Kernel[Sizes: tuning.QueryTiles | tuning.KeyTiles](abc.ABC):
         return self.tiles[number].get(self.scheduler.blank)
 
     @classmethod
-    def choose[T](cls, table: list[tuning.Row[T]], spec: Spec, k: Typed, v: Typed, extras: Extras) -> T:
+    def choose[T](cls, table: Sequence[tuning.Row[T]], spec: Spec, k: Typed, v: Typed, extras: Extras) -> T:
         """The first tile sizes of a table that serve a call and fit shared memory, in whole kilobytes."""
 
         def fits(sizes: Any) -> bool:
@@ -224,9 +224,8 @@ class Kernel[Sizes: tuning.QueryTiles | tuning.KeyTiles](abc.ABC):
         pipelines: dict[str, Any] = {
             name: Pipeline(buffer, next(ready), next(ready), fenced) for (name, fenced), buffer in stages
         }
-        kernel = cls(
-            scheduler, sizes, cls.scoring_type(scheduler, windows), **reads, **updates, **writes, **pipelines
-        )
+        scoring = cls.scoring_type(scheduler, windows)
+        kernel = cls(scheduler=scheduler, sizes=sizes, scoring=scoring, **reads, **updates, **writes, **pipelines)
         kernel.run_roles(cls.roles(sizes), 0)
 
 

@@ -63,8 +63,9 @@ def _centre(operands: Any, _: Any, centres: Any) -> None:
     batch, index, head = unravel(number, (k.shape[0], extras.sequences, k.shape[2]))
     keys = read_sequence(_NO_OPTIONS, extras, batch, index, 0, k.shape[1]).kv
     length = jnp.int32(keys.stop - keys.start)
-    step, spare = divide(jnp.maximum(length - _FIRST, _SPREAD), _SPREAD)
-    places = [*range(_FIRST), *(_FIRST - 1 + i * step + jnp.minimum(i, spare) for i in range(1, _SPREAD + 1))]
+    spread = _SPREAD if k.shape[3] <= 256 else _SPREAD // 2  # All samples lie in registers.
+    step, spare = divide(jnp.maximum(length - _FIRST, spread), spread)
+    places = [*range(_FIRST), *(_FIRST - 1 + i * step + jnp.minimum(i, spare) for i in range(1, spread + 1))]
 
     def load(key: Index) -> list[jax.Array]:
         row = jnp.minimum(keys.first + keys.start + key, k.shape[1] - 1)

@@ -4,6 +4,7 @@ preprocess:   delta = rowsum(dO * O) - d_lse;  shift = -lse * log2(e);  dQ_sum =
 postprocess:  dQ = round(scale * dQ_sum)
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -43,6 +44,19 @@ class RowTile(NamedTuple):
         return *ptx.from_place(ref, self.place), self.count
 
 
+class FlatRows(RowTile):
+    """Rows of `[batch * tokens * heads, ...]`, where `token` is a column with each row's index."""
+
+    def of(self, ref: Any) -> tuple[Any, Index, Index]:
+        return ref, self.token, self.count
+
+
+def _runs(width: int) -> list[tuple[int, int]]:
+    """The first column and the width of each part of a row that fits the registers."""
+    most = 256 if width <= 256 else 128
+    return [(left, min(most, width - left)) for left in range(0, width, most)]
+
+
 def _over_tiles(name: str, body: Callable[..., None], like: Any, operands: Any, writes: Any) -> Any:
     """Runs `body(tile, operands, writes)` for every 64 rows of every head of `like`."""
     batch, rows, heads, _ = like.shape
@@ -65,8 +79,14 @@ def row_terms(saved: Saved, rows: RowTile, dtype: Any, terms: Any) -> tuple[jax.
     """
     lse = jnp.where(ptx.row_index() < rows.count, ptx.load_column(*rows.of(saved.lse)), -jnp.inf)
     lse_error = None if saved.lse_error is None else ptx.load_column(*rows.of(saved.lse_error))
-    gradient, result = (ptx.load_rows(*rows.of(x)) for x in (saved.d_out, saved.out))
-    delta = (gradient.astype(dtype).astype(jnp.float32) * result.astype(jnp.float32)).sum(axis=1)
+
+    def products(columns: tuple[int, int]) -> jax.Array:
+        gradient, result = (
+            ptx.load_rows(*rows.of(ptx.columns_of(x, *columns))) for x in (saved.d_out, saved.out)
+        )
+        return (gradient.astype(dtype).astype(jnp.float32) * result.astype(jnp.float32)).sum(axis=1)
+
+    delta = functools.reduce(jnp.add, map(products, _runs(saved.out.shape[-1])))
     if saved.d_lse is not None:
         delta -= ptx.load_column(*rows.of(saved.d_lse))
     shift, origin = softmax.backward_shift(lse, delta, lse_error)
@@ -100,23 +120,38 @@ def _preprocess(rows: RowTile, operands: Any, writes: Any) -> None:
     ptx.zero_chunks(dq_sum, rows.head * terms.shape[2] + rows.token, rows.count)
 
 
-def rounded(x: jax.Array, like: jax.Array) -> jax.Array:
-    """An array in the dtype of `like`. An fp32 one with more heads has each run of them summed first."""
+def zeroed(*shape: int) -> jax.Array:
+    """`[batch, rows, heads, columns]` in fp32, to which a kernel will add."""
+    zeros = jax.ShapeDtypeStruct(shape, jnp.float32)
+    return _over_tiles("jaxflash_zero", _zero, zeros, (), zeros)
+
+
+def _zero(rows: RowTile, _: Any, zeros: Any) -> None:
+    ptx.store_rows(*rows.of(zeros), ptx.zeros(64, zeros.shape[3]))
+
+
+def rounded(x: jax.Array, like: jax.Array, width: int | None = None) -> jax.Array:
+    """An array in the dtype of `like`. An fp32 one with more heads has each run of them summed first.
+
+    If it has spare columns, `width` says how many to keep.
+    """
     if x.dtype == like.dtype:
         return x
     assert x.dtype == jnp.float32
-    narrow = jax.ShapeDtypeStruct((*like.shape[:3], x.shape[3]), like.dtype)
+    narrow = jax.ShapeDtypeStruct((*like.shape[:3], width or x.shape[3]), like.dtype)
     return _over_tiles("jaxflash_round", _round, like, x, narrow)
 
 
 def _round(rows: RowTile, wide: Any, narrow: Any) -> None:
     (batch, first, head), parts = rows.place, wide.shape[2] // narrow.shape[2]
 
-    def add(part: Index, total: jax.Array) -> jax.Array:
-        return total + ptx.load_rows(wide.at[batch, :, head * parts + part], first, rows.count)
+    def add(source: Any, part: Index, total: jax.Array) -> jax.Array:
+        return total + ptx.load_rows(source.at[batch, :, head * parts + part], first, rows.count)
 
-    total = lax.fori_loop(0, parts, add, ptx.zeros(64, wide.shape[3]))
-    ptx.store_rows(*rows.of(narrow), total.astype(narrow.dtype))
+    for left, width in _runs(narrow.shape[3]):
+        source, target = (ptx.columns_of(x, left, width) for x in (wide, narrow))
+        total = lax.fori_loop(0, parts, functools.partial(add, source), ptx.zeros(64, width))
+        ptx.store_rows(*rows.of(target), total.astype(narrow.dtype))
 
 
 def postprocess(spec: Spec, q: jax.Array, extras: Extras, dq_sum: jax.Array) -> jax.Array:

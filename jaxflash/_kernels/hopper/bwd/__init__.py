@@ -2,7 +2,7 @@
 
 The fused one takes five matmuls a block, but must sum dQ in fp32 in global memory, between a preprocess and a
 postprocess. The two take seven matmuls and no such sum. That is faster when queries see few keys, and at head
-dims above 128, and it gives the same bits on every run.
+dims above 128, and it gives the same bits on every run. Above 256, dK and dV take a kernel each.
 """
 
 from typing import Any
@@ -17,6 +17,8 @@ from jaxflash._kernels.hopper.bwd.dbias import run_dbias
 from jaxflash._kernels.hopper.bwd.dkv import run_dkv
 from jaxflash._kernels.hopper.bwd.dq import run_dq
 from jaxflash._kernels.hopper.bwd.fused import CentredFusedBackward, FusedBackward
+from jaxflash._kernels.hopper.wide import dkv as wide_dkv
+from jaxflash._kernels.hopper.wide import dq as wide_dq
 from jaxflash._kernels.mosaic import centres
 from jaxflash._kernels.mosaic.pre_post import DELTA, postprocess, preprocess, rounded
 
@@ -45,14 +47,15 @@ def launch_backward(
     reads = {} if key_centres is None else {"centres_gmem": key_centres}
     kernel = CentredFusedBackward if reads else FusedBackward
     table = tuning.CENTRED_FUSED_BACKWARD if reads else tuning.FUSED_BACKWARD
-    sizes = None if needs_dq_kernel else kernel.choose(table, spec, k, v, extras)
+    wide = tuning.is_wide(k.shape[-1], v.shape[-1])
+    sizes = None if needs_dq_kernel or wide else kernel.choose(table, spec, k, v, extras)
     if sizes is not None and _sum_stays_in_cache(spec, extras, q.shape[2] // k.shape[2]):
         terms, dq_sum = preprocess(q, saved)
         dq_sum, dk, dv = kernel.run(*call, terms, sizes, reads, updates={"dq_gmem": dq_sum})
         dq, d_slopes, sums = postprocess(spec, q, extras, dq_sum), None, None
     else:
-        dq, terms, d_slopes, sums = run_dq(*call, saved, key_centres)
-        dk, dv = run_dkv(*call, terms)
+        dq, terms, d_slopes, sums = (wide_dq.run_dq if wide else run_dq)(*call, saved, key_centres)
+        dk, dv = (wide_dkv.run_dkv if wide else run_dkv)(*call, terms)
     delta = terms if options.wants_delta else None
     d_bias = run_dbias(*call, terms) if options.wants_d_bias else None
     return Gradients(dq, rounded(dk, k), rounded(dv, v), delta, d_slopes, d_bias, sums)

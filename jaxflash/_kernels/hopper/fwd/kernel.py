@@ -17,11 +17,11 @@ from jax.experimental import pallas as pl
 
 from jaxflash._base.indices import Index
 from jaxflash._core.padding import tables_pad_keys
-from jaxflash._core.softmax import SoftmaxStats
 from jaxflash._core.spec import Extras, Spec
 from jaxflash._kernels.hopper import ptx, tuning
 from jaxflash._kernels.hopper.fwd.mainloop import ForwardKernel, consume
 from jaxflash._kernels.hopper.fwd.mainloop_fp8 import Fp8Mainloop, convert
+from jaxflash._kernels.hopper.fwd.results import result_types
 from jaxflash._kernels.hopper.warp_specialized import Role, with_idle_warps
 from jaxflash._kernels.mosaic.tile_scheduler import NextWork, WorkTile
 
@@ -30,14 +30,8 @@ def dense_forward(
     spec: Spec, q: jax.Array, k: jax.Array, v: jax.Array, extras: Extras
 ) -> tuple[jax.Array, ...]:
     """The output `[batch, q_rows, heads, v_dim]`, the lse `[batch, q_rows, heads]`, and perhaps its error."""
-    writes = {
-        "out_gmem": jax.ShapeDtypeStruct((*q.shape[:3], v.shape[-1]), spec.out_dtype),
-        "lse_gmem": jax.ShapeDtypeStruct(q.shape[:3], jnp.float32),
-    }
-    if spec.gives_lse_error(extras):
-        writes["lse_error_gmem"] = writes["lse_gmem"]
     kernel, table = (_Fp8Forward, tuning.FP8_FORWARD) if q.dtype.itemsize == 1 else (_Forward, tuning.FORWARD)
-    return kernel.run(spec, q, k, v, extras, table, writes)
+    return kernel.run(spec, q, k, v, extras, table, result_types(spec, extras, q.shape[:3], v.shape[-1]))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -84,12 +78,6 @@ class _Forward(ForwardKernel):
 
     def consume(self, consumer: Index) -> None:
         consume(self, consumer)
-
-    def store(self, tile: WorkTile, consumer: Index, out: jax.Array, stats: SoftmaxStats) -> None:
-        place, count = self.results_of(tile, consumer)
-        ptx.store_rows(*ptx.from_place(self.out_gmem, place), count, out.astype(self.out_gmem.dtype))
-        for target, column in self.statistics(stats):
-            ptx.store_column(*ptx.from_place(target, place), count, column)
 
 
 @dataclasses.dataclass(frozen=True)

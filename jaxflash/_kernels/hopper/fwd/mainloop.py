@@ -13,11 +13,9 @@ As in FlashAttention-3 (Shah et al. 2024, arXiv:2407.08608), a block's softmax o
 `kernel.py` has the launch and the producer, and `mosaic/lazy_softmax.py` the softmax.
 """
 
-import abc
 import dataclasses
-from collections.abc import Iterator
 from functools import partial
-from typing import Any, ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -29,16 +27,16 @@ from jaxflash._core import softmax
 from jaxflash._core.options import traits
 from jaxflash._core.scores import Scorer, Scores
 from jaxflash._kernels.hopper import ptx
+from jaxflash._kernels.hopper.fwd.results import ForwardResults
 from jaxflash._kernels.hopper.pipeline import Pipeline, Stage, Stages, wait_for
 from jaxflash._kernels.hopper.q_stationary import QStationary
 from jaxflash._kernels.hopper.tuning import QueryTiles
 from jaxflash._kernels.mosaic.lazy_softmax import Weights, may_reuse_max
-from jaxflash._kernels.mosaic.tile_scheduler import WorkTile
 from jaxflash._kernels.mosaic.tile_scores import Patch
 
 
-@dataclasses.dataclass(frozen=True)
-class ForwardKernel(QStationary):
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ForwardKernel(ForwardResults, QStationary):
     """What the dense and the split-KV forward share: the pipelines, and the epilogue.
 
     The producer primes `tiles` and `values` with a blank, which the very first step takes for the tile and
@@ -47,10 +45,6 @@ class ForwardKernel(QStationary):
     """
 
     converting_warps: ClassVar[int]
-    out_gmem: ptx.Ref
-    lse_gmem: ptx.Ref
-    _: dataclasses.KW_ONLY
-    lse_error_gmem: Any = None
     raw_values: Pipeline | None = None
 
     @property
@@ -69,14 +63,6 @@ class ForwardKernel(QStationary):
             )
         return pipelines
 
-    @abc.abstractmethod
-    def store(self, tile: WorkTile, consumer: Index, out: jax.Array, stats: softmax.SoftmaxStats) -> None: ...
-
-    def statistics(self, stats: softmax.SoftmaxStats) -> Iterator[tuple[Any, jax.Array]]:
-        """Pairs each of `lse_gmem` and `lse_error_gmem` that exists with its column."""
-        columns = softmax.base_for(self.extras).statistics(stats, self.lse_error_gmem is not None)
-        return zip((self.lse_gmem, self.lse_error_gmem), columns, strict=False)
-
     def q_stage(self, number: Index, consumer: Index) -> Stage:
         return self.queries[(number - 1) * self.sizes.consumers + consumer]
 
@@ -92,13 +78,8 @@ class ForwardKernel(QStationary):
     ) -> jax.Array:
         """Normalises and stores a consumer's `[64, v_dim]` output, and returns it. That releases the tile."""
         tile = self.tile(number)
-        head, skip = self.share(tile, consumer)
-        scorer, exists = self.scoring.scorer(tile, head), ptx.row_index() < tile.existing - skip
-        if (sink := self.scoring.sink(tile, head)) is not None:
-            sink = jnp.where(exists, sink, -jnp.inf)
-        row_max, row_sum = jnp.where(exists, row_max, -jnp.inf), jnp.where(exists, row_sum.sum(axis=1), 0.0)
-        factor, stats = scorer.base.conclude(row_max, row_sum, sink)
-        out = out * softmax.across(scorer.gain(factor), out)
+        factor, stats, exists = self.conclude(tile, consumer, row_max, row_sum)
+        out = out * softmax.across(factor, out)
         if traits(self.spec, self.extras).may_make_nan:  # In a padded row.
             out = jnp.where(softmax.across(exists, out), out, 0.0)
         self.store(tile, consumer, out, stats)

@@ -24,6 +24,8 @@ from jaxflash._kernels.mosaic.ptx.inline import asm, twin
 from jaxflash._kernels.mosaic.ptx.smem import ROW_BYTES, Matrix
 from jaxflash._kernels.mosaic.ptx.warp import ballot, own_lane
 
+_WIDEST_BOX = 256
+
 
 def _leading(array: jax.Array, first: Index, count: Index, size: int) -> jax.Array:
     """`count` rows of an array from row `first`, and zeros up to `size` rows."""
@@ -50,31 +52,39 @@ class Present(NamedTuple):
 type Extent = Index | Present | None  # How many rows exist, or which. None means all.
 
 
-def _fetch_rows(source: Any, place: Place, count: Extent, target: Matrix, barrier: Barrier) -> None:
+def _fetch_rows(
+    source: Any, place: Place, count: Extent, target: Matrix, barrier: Barrier, left: Index = 0
+) -> None:
     batch, first, head = place
     present, count = (count, None) if isinstance(count, Present) else (Present.all(), count)
     rows = _leading(source[batch, :, head], first, target.height if count is None else count, target.height)
     row = jnp.arange(target.height)[:, None]
     rows = jnp.where(present.bits[row % 32] >> row // 32 & 1, rows, jnp.zeros_like(rows))
-    target.buffer[target.stage] = jnp.pad(rows, ((0, 0), (0, target.buffer.shape[2] - rows.shape[1])))
+    width = target.buffer.shape[2]
+    target.buffer[target.stage] = lax.dynamic_slice_in_dim(
+        jnp.pad(rows, ((0, 0), (0, width))), left, width, 1
+    )
     barrier.arrive()
 
 
 @twin(_fetch_rows)
-def fetch_rows(source: Any, place: Place, count: Extent, target: Matrix, barrier: Barrier) -> None:
-    """Fills a whole stage from `[batch, rows, heads, dim]`, and arrives at `barrier` when it has landed.
+def fetch_rows(
+    source: Any, place: Place, count: Extent, target: Matrix, barrier: Barrier, left: Index = 0
+) -> None:
+    """Fills a whole stage from `[batch, rows, heads, left:]`, and arrives at `barrier` when it has landed.
 
     Rows and columns past the array's end become 0. So do those that `count` leaves out: they may hold
     NaN, which even a weight of 0 would let through.
     """
     height, panels = target.height, target.panels
+    copy_rows = functools.partial(_copy, source, place, left, target, barrier)
 
     def expect(rows: Index) -> None:
         barrier.expect(rows * (panels * ROW_BYTES))
 
     def whole() -> None:
         expect(height)
-        _copy(source, place, 0, height, target, barrier)
+        copy_rows(0, height)
 
     def ragged(count: Index) -> None:
         """TMA's box has a fixed height, so cover the rows with small boxes. The last may overlap."""
@@ -83,15 +93,15 @@ def fetch_rows(source: Any, place: Place, count: Extent, target: Matrix, barrier
         tall = jnp.where(rows < 16, 0, (rows + 15) >> 4)
         flat = jnp.where(rows < 16, rows, 0)
         expect(16 * tall + flat)
-        pl.loop(0, tall)(lambda i: _copy(source, place, jnp.minimum(16 * i, rows - 16), 16, target, barrier))
-        pl.loop(0, flat)(lambda i: _copy(source, place, i, 1, target, barrier))
+        pl.loop(0, tall)(lambda i: copy_rows(jnp.minimum(16 * i, rows - 16), 16))
+        pl.loop(0, flat)(lambda i: copy_rows(i, 1))
 
     def patchy(present: Present) -> None:
         """A run of 16 rows takes one box if it is complete, and else one for each row that exists."""
 
         def copy(top: Index, rows: int) -> None:
             barrier.expect(rows * panels * ROW_BYTES, arrive=False)
-            _copy(source, place, top, rows, target, barrier)
+            copy_rows(top, rows)
 
         @pl.loop(0, height // 16)
         def _(run: Index) -> None:
@@ -116,12 +126,14 @@ def fetch_rows(source: Any, place: Place, count: Extent, target: Matrix, barrier
         lax.cond(count >= height, whole, lambda: ragged(count))
 
 
-def _copy(source: Any, place: Place, top: Index, height: int, target: Matrix, barrier: Barrier) -> None:
+def _copy(
+    source: Any, place: Place, left: Index, target: Matrix, barrier: Barrier, top: Index, height: int
+) -> None:
     """One TMA copy a panel, of `height` rows from row `top` of the tile."""
     (stages, rows, columns), panels = target.buffer.shape, target.panels
     width = columns // panels
 
-    def issue(copy: Any, buffer: Any, batch: Any, first: Any, head: Any, line: Any) -> None:
+    def issue(copy: Any, buffer: Any, batch: Any, first: Any, head: Any, line: Any, left: Any) -> None:
         lines = mgpu.memref_reshape(buffer, (stages * rows * panels, width))
         for panel in range(panels):
             copy(
@@ -129,7 +141,7 @@ def _copy(source: Any, place: Place, top: Index, height: int, target: Matrix, ba
                     _index(batch),
                     mgpu.ds(_index(first), height),
                     _index(head),
-                    mgpu.ds(panel * width, width),
+                    mgpu.ds(_index(left + panel * width), width),
                 ),
                 dst_ref=mgpu.memref_slice(lines, mgpu.ds(_index(line + panel * rows), height)),
                 swizzle=ROW_BYTES,
@@ -137,7 +149,7 @@ def _copy(source: Any, place: Place, top: Index, height: int, target: Matrix, ba
 
     batch, first, head = place
     line = target.stage * (rows * panels) + top
-    _with_tma(issue, source, target.buffer, barrier, batch, first + top, head, line)
+    _with_tma(issue, source, target.buffer, barrier, batch, first + top, head, line, left)
 
 
 def copy_box(source: Any, corner: tuple[Index, ...], target: Any, barrier: Barrier) -> None:
@@ -213,8 +225,10 @@ def _zero_own_row(top: Index, absent: jax.Array, target: Matrix) -> None:
 @twin(lambda source, place, height: None)
 def prefetch_rows(source: Any, place: Place, height: int) -> None:
     """Draws rows into the L2 cache. Only the first warp of a warpgroup may call it."""
-    batch, first, head = place
-    plgpu.async_prefetch(dynamic_ref.whole(source).at[batch, pl.ds(first, height), head])
+    (batch, first, head), dim = place, source.shape[-1]
+    for left in range(0, dim, _WIDEST_BOX):
+        columns = pl.ds(left, min(_WIDEST_BOX, dim - left))
+        plgpu.async_prefetch(dynamic_ref.whole(source).at[batch, pl.ds(first, height), head, columns])
 
 
 def _fetch_vector(source: Any, first: Index, count: Index, target: Any, fill: float) -> None:

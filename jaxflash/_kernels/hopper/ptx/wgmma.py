@@ -17,14 +17,19 @@ from jaxflash._kernels.mosaic.ptx.smem import ROW_BYTES, Matrix
 
 _STEP = 32  # One instruction contracts this many bytes.
 _UNIT = 16  # A descriptor counts in units of this many bytes.
+_WAIT = "wgmma.wait_group.sync.aligned {};"
 _DESCRIPTOR_HIGH = 1 << 30 | 8 * ROW_BYTES // _UNIT  # The 128-byte swizzle, and the stride of 8 rows.
 
 
 @dataclasses.dataclass(frozen=True)
 class Pending:
-    """A matmul in flight. `result(later=n)` waits for it, given that `n` were issued after it."""
+    """A matmul in flight. `result(later=n)` waits for it, given that `n` were issued after it.
+
+    Instead, the next matmul may go `onto` its `running` sum at once.
+    """
 
     result: Callable[..., jax.Array]
+    running: Callable[[], jax.Array]
 
 
 def _matmul(
@@ -42,7 +47,7 @@ def _matmul(
         return product() if onto is None else jnp.where(adds, onto, 0) + product()
 
     product()  # The race detector is to see reads both when a matmul starts and when it ends.
-    return Pending(result)
+    return Pending(result, result)
 
 
 @twin(_matmul)
@@ -82,7 +87,13 @@ def matmul(
     adds = int(onto is not None) if adds is True else adds
     fresh = like((64, width), jnp.float32) if onto is None else None
     acc = asm(issue, adds, *operands, updates=onto, returns=fresh)
-    return Pending(lambda later=0: asm(lambda _: f"wgmma.wait_group.sync.aligned {later};", updates=acc))
+    return Pending(lambda later=0: asm(lambda _: _WAIT.format(later), updates=acc), lambda: acc)
+
+
+@twin(lambda later: None)
+def wait_for_matmuls(later: int) -> None:
+    """Waits until all but the last `later` have read their factors."""
+    asm(lambda: _WAIT.format(later))
 
 
 def _describe(name: str, matrix: Matrix, base: Any, offset: str) -> str:

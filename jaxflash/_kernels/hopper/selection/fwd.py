@@ -21,8 +21,9 @@ from jaxflash._kernels.hopper.selection.token_tiles import Step, TokenKernel
 from jaxflash._kernels.mosaic.lazy_softmax import Weights
 
 
-def forward(spec: Spec, q: jax.Array, k: jax.Array, v: jax.Array, extras: Extras) -> tuple[jax.Array, ...]:
-    """The output, its lse, and with `Spec.with_max` each row's largest score."""
+def run_forward(
+    spec: Spec, q: jax.Array, k: jax.Array, v: jax.Array, extras: Extras
+) -> tuple[jax.Array, ...]:
     per_row = jax.ShapeDtypeStruct((math.prod(q.shape[:3]),), jnp.float32)
     writes = {
         "out_gmem": jax.ShapeDtypeStruct((*per_row.shape, v.shape[-1]), spec.out_dtype),
@@ -42,6 +43,15 @@ class _Forward(TokenKernel):
 
     def consume(self, consumer: Index) -> None:
         self.consume_tiles(lambda number, first: self.attend(consumer, number, first), jnp.int32(0))
+
+    def sinks(self, number: Index, consumer: Index) -> jax.Array | None:
+        """Each row's sink, or -inf in padding."""
+        if self.extras.sinks is None:
+            return None
+        tile, row = self.tile(number), ptx.row_index()
+        head = jnp.minimum(self.locate(tile, consumer, row)[1], self.q_gmem.shape[2] - 1)
+        sinks = ptx.gather_column(self.extras.sinks, tile.batch, head)
+        return jnp.where(row < self.count(tile, consumer, tile.existing), sinks, -jnp.inf)
 
     def attend(self, consumer: Index, number: Index, first: Index) -> Index:
         """Does one tile, whose blocks begin at step `first`. Returns the step after them."""
@@ -64,11 +74,11 @@ class _Forward(TokenKernel):
         q_stage.release()
 
         base, rows = softmax.base_for(self.extras), self.rows(number, consumer)
-        factor, stats = base.conclude(row_max, row_sum.sum(axis=1))
+        factor, stats = base.conclude(row_max, row_sum.sum(axis=1), self.sinks(number, consumer))
         out *= softmax.across(factor, out)
         ptx.store_rows(*rows.of(self.out_gmem), out.astype(self.out_gmem.dtype))
         ptx.store_column(*rows.of(self.lse_gmem), base.lse(stats))
         if self.max_gmem is not None:
-            ptx.store_column(*rows.of(self.max_gmem), row_max * (1 / base.unit))
+            ptx.store_column(*rows.of(self.max_gmem), stats.row_max * (1 / base.unit))
         self.tiles[number].release()
         return end

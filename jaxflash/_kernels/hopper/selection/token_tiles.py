@@ -8,7 +8,7 @@ lets a block go by unless one of its own tokens did, and then hides it from the 
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 import jax
@@ -25,7 +25,7 @@ from jaxflash._kernels.hopper import ptx
 from jaxflash._kernels.hopper.pipeline import WARPGROUP, Pipeline, Stage, Stages
 from jaxflash._kernels.hopper.q_stationary import QStationary
 from jaxflash._kernels.hopper.tuning import QueryTiles, Row
-from jaxflash._kernels.mosaic.pre_post import RowTile
+from jaxflash._kernels.mosaic.pre_post import FlatRows, RowTile
 from jaxflash._kernels.mosaic.tile_scheduler import NextWork, TileScheduler, WorkTile
 
 
@@ -45,13 +45,6 @@ class Step(NamedTuple):
     keys: Stage
     values: Stage
     score: Callable[[jax.Array], Scores]
-
-
-class _FlatRows(RowTile):
-    """Rows of `[batch * tokens * heads, ...]`, where `token` is a column with each row's index."""
-
-    def of(self, ref: Any) -> tuple[Any, Index, Index]:
-        return ref, self.token, self.count
 
 
 @jax.tree_util.register_dataclass
@@ -89,7 +82,7 @@ class TokenKernel(QStationary):
         k: jax.Array,
         v: jax.Array,
         extras: Extras,
-        table: list[Row[QueryTiles]],
+        table: Sequence[Row[Any]],
         writes: Mapping[str, Any],
         reads: Mapping[str, Any] = {},
         updates: Mapping[str, Any] = {},
@@ -180,7 +173,7 @@ class TokenKernel(QStationary):
         tile = self.tile(number)
         token, head = self.locate(tile, consumer, ptx.row_index())
         flat = self.scheduler.token(tile, "q", tile.top + token) * self.q_gmem.shape[2] + head
-        return _FlatRows((0, 0, 0), flat, self.count(tile, consumer, tile.owned))
+        return FlatRows((0, 0, 0), flat, self.count(tile, consumer, tile.owned))
 
     def gather(self, pipeline: Pipeline, source: ptx.Ref, number: Index, consumer: Index) -> Stage:
         """Starts to fill a consumer's own stage with its rows."""

@@ -1,11 +1,12 @@
 """Combines the splits of a split-KV forward, as in Flash-Decoding (Dao et al. 2023).
 
-for each patch of 64 rows and 16 columns, of a sequence that has several splits:
+for each patch of 64 rows and some columns, of a sequence that has several splits:
     m = max_s m_s;   w_s = l_s exp(m_s - m);   O = sum_s w_s O_s / sum_s w_s
 """
 
 import functools
-from typing import Any
+import math
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -21,6 +22,15 @@ from jaxflash._kernels.mosaic.launch import Launch
 
 # The output `[rows, v_dim]`, then the lse and its error, each `[rows]`. Splits have `SoftmaxStats` instead.
 type Results = tuple[Any, ...]
+
+
+class _Splits(NamedTuple):
+    """So many `rows` of the results from the `first` on. Their splits follow each other from `partial` on."""
+
+    first: Index
+    rows: Index
+    partial: Index
+    splits: Index
 
 
 def combine(scheduler: SplitScheduler, table: jax.Array, partials: Results, results: Results) -> Results:
@@ -39,22 +49,46 @@ def _combine(operands: Any, results: Results, _: Any) -> None:
 
     def one(carry: tuple[Index, Index, Entry]) -> tuple[Index, Index, Entry]:
         patch, number, entry = carry
-        _combine_patch(scheduler, number, entry, patch - entry.patch, partials, results)
+        batch, sequence = scheduler.splitting.sequence(number)
+        first, rows = batch * scheduler.q_rows + sequence.q.first, sequence.q.count
+        where = _Splits(first * scheduler.heads, rows * scheduler.heads, entry.partial, entry.splits)
+        sizes = softmax.base_for(scheduler.extras), scheduler.patch_width, scheduler.most_splits
+        _combine_patch(*sizes, where, patch - entry.patch, partials, results)
         return patch + grid, *Entry.find(table, "patch", patch + grid)
 
     first = jnp.int32(lax.axis_index("cta"))
     lax.while_loop(more, one, (first, *Entry.find(table, "patch", first)))
 
 
+def combine_evenly(splits: int, partials: Results, results: Results) -> Results:
+    """For a call in which every row has so many `splits`, which lie as `[splits, rows]`, in base 2."""
+    rows, v_dim = results[0].shape
+    width = math.gcd(v_dim, 32)
+    operands = width, _Splits(0, rows, 0, splits), partials
+    grid = pl.cdiv(rows, 64) * (v_dim // width)
+    return Launch("jaxflash_combine", _combine_evenly, operands, updates=results, grid=grid).run()[0]
+
+
+def _combine_evenly(operands: Any, results: Results, _: Any) -> None:
+    width, where, partials = operands
+    _combine_patch(
+        softmax.TWO, width, where.splits, where, jnp.int32(lax.axis_index("cta")), partials, results
+    )
+
+
 def _combine_patch(
-    scheduler: SplitScheduler, number: Index, entry: Entry, patch: Index, partials: Results, results: Results
+    base: softmax.Base,
+    width: int,
+    most_splits: int,
+    entry: _Splits,
+    patch: Index,
+    partials: Results,
+    results: Results,
 ) -> None:
-    splitting, width, base = scheduler.splitting, scheduler.patch_width, softmax.base_for(scheduler.extras)
-    batch, sequence = splitting.sequence(number)
-    run, place = divide(patch, scheduler.v_dim // width)
-    rows, top, columns = sequence.q.count * splitting.heads, 64 * run, pl.ds(place * width, width)
+    run, place = divide(patch, results[0].shape[1] // width)
+    rows, top, columns = entry.rows, 64 * run, pl.ds(place * width, width)
     count = jnp.where((entry.splits > 1) & (top >= 0), rows - top, 0)
-    together = capped(splitting.most_splits, tuning.COMBINE_SPLITS)
+    together = capped(most_splits, min(tuning.COMBINE_SPLITS, tuning.COMBINE_COLUMNS // width))
 
     def load(split: Index) -> tuple[jax.Array, ...]:
         where = entry.partial + split * rows + top, jnp.where(split < entry.splits, count, 0)
@@ -81,7 +115,7 @@ def _combine_patch(
     empty = ptx.zeros(64, width), ptx.zeros(64) - jnp.inf, ptx.zeros(64)
     out, row_max, row_sum = lax.fori_loop(0, ceil_divide(entry.splits, together), add, empty)
     factor, stats = base.conclude(row_max, row_sum)
-    first = (batch * scheduler.q_rows + sequence.q.first) * splitting.heads + top
+    first = entry.first + top
     ptx.store_rows(
         results[0].at[:, columns], first, count, (out * softmax.across(factor, out)).astype(results[0].dtype)
     )

@@ -18,19 +18,21 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 
-from jaxflash._base.dynamic_size import Ramp
-from jaxflash._base.indices import Index, Typed, divide
-from jaxflash._core.seqlens import broadcast_index, entry
+from jaxflash._base.indices import Index, Typed
+from jaxflash._core.seqlens import broadcast_index
 from jaxflash._core.split_kv import Splitting
 from jaxflash._kernels.hopper import ptx, tuning
-from jaxflash._kernels.hopper.fwd.mainloop import consume
+from jaxflash._kernels.hopper.fwd.mainloop import ForwardKernel, consume
 from jaxflash._kernels.hopper.fwd.mainloop_fp8 import Fp8Mainloop, convert
+from jaxflash._kernels.hopper.fwd.results import result_types
 from jaxflash._kernels.hopper.pipeline import WARPGROUP, Pipeline, Stages
+from jaxflash._kernels.hopper.split_kv import pages
 from jaxflash._kernels.hopper.split_kv.combine import combine
-from jaxflash._kernels.hopper.split_kv.packed_gqa import GroupKernel
+from jaxflash._kernels.hopper.split_kv.packed_gqa import GroupResults, partial_types
 from jaxflash._kernels.hopper.split_kv.scheduler import SplitScheduler
 from jaxflash._kernels.hopper.warp_specialized import Role
-from jaxflash._kernels.mosaic.tile_scheduler import NextWork
+from jaxflash._kernels.mosaic.tile_scheduler import NextWork, WorkTile
+from jaxflash._kernels.mosaic.tile_scores import Patch
 
 
 def split_forward(splitting: Splitting, q: jax.Array, k: jax.Array, v: jax.Array) -> tuple[jax.Array, ...]:
@@ -42,17 +44,9 @@ def split_forward(splitting: Splitting, q: jax.Array, k: jax.Array, v: jax.Array
     scheduler = SplitScheduler.of(splitting, 64 * sizes.consumers, sizes.keys, v_dim)
     reads = {"q_gmem": q, "k_gmem": k, "v_gmem": v}
     reads["table_gmem"], counter = scheduler.tabulate(after=reads)
-    rows, partial_rows = math.prod(q.shape[:3]), splitting.partial_rows
-    writes: dict[str, Any] = {
-        "out_gmem": jax.ShapeDtypeStruct((rows, v_dim), spec.out_dtype),
-        "lse_gmem": jax.ShapeDtypeStruct((rows,), jnp.float32),
-    }
-    if spec.gives_lse_error(extras):
-        writes["lse_error_gmem"] = writes["lse_gmem"]
+    writes = result_types(spec, extras, (math.prod(q.shape[:3]),), v_dim)
     final = len(writes)
-    if partial_rows:
-        writes["partial_out_gmem"] = jax.ShapeDtypeStruct((partial_rows, v_dim), jnp.float32)
-        writes["partial_sums_gmem"] = (jax.ShapeDtypeStruct((partial_rows,), jnp.float32),) * 2
+    writes |= partial_types(splitting.partial_rows, v_dim)
     pipelines = _SplitForward.pipelines(sizes, *widened)
     written = _SplitForward.launch(scheduler, sizes, reads, writes, pipelines=pipelines, counter=counter)
     results, partials = written[:final], written[final:]
@@ -61,8 +55,8 @@ def split_forward(splitting: Splitting, q: jax.Array, k: jax.Array, v: jax.Array
     return tuple(x.reshape(*q.shape[:3], *x.shape[1:]) for x in results)
 
 
-@dataclasses.dataclass(frozen=True)
-class _SplitForward(GroupKernel):
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class _SplitForward(GroupResults, ForwardKernel):
     name = "jaxflash_split_forward"
     # For the producer, a consumer and a converter, by the number of consumers and of converters.
     split_registers: ClassVar = {
@@ -74,7 +68,9 @@ class _SplitForward(GroupKernel):
     }
     converting_warps = WARPGROUP
     sizes: tuning.SplitTiles
+    scheduler: SplitScheduler
     table_gmem: ptx.Ref
+    present: Pipeline  # Travels with `keys`. Its stages are so many that none is overwritten early.
     raw_keys: Pipeline | None = None
 
     @classmethod
@@ -99,6 +95,9 @@ class _SplitForward(GroupKernel):
             *([Role(cls.convert_cache, sizes.converters, converter)] if sizes.raw else []),
         ]
 
+    def patch(self, tile: WorkTile, consumer: Index, step: Index, key: Index) -> Patch:
+        return Patch(tile, *self.share(tile, consumer), key, self.present[step], consumer)
+
     def produce(self, producer: Index) -> None:
         """The first warp schedules each tile, and then all four fetch it."""
         leads = ptx.first_warp()
@@ -115,7 +114,7 @@ class _SplitForward(GroupKernel):
             return step
 
         pl.when(leads)(lambda: self.tiles[0].send(self.scheduler.blank))
-        schedule(1, jnp.int32(lax.axis_index("cta")))
+        schedule(1, self.scheduler.first_work(self.table_gmem))
         self.tiles[0].wait().release()
         if not self.is_fp8:
             nowhere = ptx.own_row(self.sizes.keys) | -1
@@ -127,35 +126,23 @@ class _SplitForward(GroupKernel):
 
     def fetch(self, number: Index, next_work: NextWork, first: Index) -> tuple[Index, Index]:
         """Fetches a tile from step `first`. Returns the next work index and the next step."""
-        tile, paging, sizes = self.tile(number), self.spec.paging, self.sizes
-        blocks, origin = ptx.uniform(tile.range.blocks), tile.sequence.kv.first
+        tile, scheduler, sizes = self.tile(number), self.scheduler, self.sizes
+        blocks, (first_key, first_value) = ptx.uniform(tile.range.blocks), pages.first_rows(scheduler, tile)
         (batch,) = broadcast_index(self.k_gmem, tile.batch)
 
-        def key_of(visit: Index) -> Index:
-            return self.scheduler.block_row(tile, tile.range.masked_first(visit)) + ptx.own_row(sizes.keys)
-
         def page_of(visit: Index) -> Index:
-            """The page of this thread's key, or -1. A cache without pages is page 0."""
-            exists = key_of(visit) < tile.sequence.kv.stop
-            if paging is None:
-                return jnp.where(exists, 0, -1)
-            table, number = self.extras.page_table, tile.sequence.number
-            if isinstance(table, Ramp):
-                return jnp.where(exists, entry(table, 0, number, 0), -1)
-            own = table.at[broadcast_index(table, tile.batch, number)]
-            return ptx.look_up(own, paging.column(key_of(visit)), exists)
+            key = pages.key_of(scheduler, tile, visit)
+            return pages.page_of(scheduler, tile, key, key < tile.sequence.kv.stop)
 
         def block(visit: Index, page: Index) -> Index:
             step, following = first + visit, page_of(visit + 1)
             keys = (self.raw_keys or self.keys)[step].acquire()
-            row = key_of(visit) | page if paging is None else paging.row(page, key_of(visit))
-            if paging is not None:
+            row = pages.row_of(scheduler, pages.key_of(scheduler, tile, visit), page)
+            if scheduler.looks_keys_up:
                 ptx.note_present(self.present[step].ref, row)
-            keys.gather(self.k_gmem.at[batch, :, tile.head_group], origin, row)
+            keys.gather(self.k_gmem.at[batch, :, tile.head_group], first_key, row)
             values = (self.raw_values or self.values)[step if self.is_fp8 else step + 1].acquire()
-            values.gather(
-                self.v_gmem.at[batch, :, tile.head_group], paging.first_value if paging else origin, row
-            )
+            values.gather(self.v_gmem.at[batch, :, tile.head_group], first_value, row)
             if sizes.stages[0] == 1:  # Q must wait for the tile before to end, and must not hold up the rest.
                 pl.when(visit == 0)(lambda: self.gather_queries(number))
             return following
@@ -168,12 +155,9 @@ class _SplitForward(GroupKernel):
     def gather_queries(self, number: Index) -> None:
         @pl.loop(0, self.sizes.consumers)
         def _(consumer: Index) -> None:
-            tile, row, group = self.tile(number), 64 * consumer + ptx.own_row(64), self.scheduler.group
-            first, spare = divide(tile.top, group)
-            token, member = divide(spare + row, group)
-            index = jnp.where(row < tile.existing, token, -1), tile.head_group * group + member
-            stage = self.q_stage(number, consumer).acquire()
-            stage.gather(self.q_gmem.at[tile.batch], tile.sequence.q.first + first, *index)
+            tile = self.tile(number)
+            names = self.named_queries(tile, consumer)
+            self.q_stage(number, consumer).acquire().gather(self.q_gmem.at[tile.batch], *names)
 
     def convert_cache(self, converter: Index) -> None:
         keys, values = (self.raw_keys, self.keys), (self.raw_values, self.values)

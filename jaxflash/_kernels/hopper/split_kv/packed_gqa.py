@@ -5,6 +5,7 @@ With groups of 4:  row    0 1 2 3 4 5 6 7 ...
                    head   0 1 2 3 0 1 2 3
 """
 
+import abc
 import dataclasses
 from collections.abc import Iterable
 from typing import Any
@@ -17,19 +18,50 @@ from jaxflash._base.indices import Index, divide
 from jaxflash._core.scores import Scorer, read_sink
 from jaxflash._core.softmax import SoftmaxStats
 from jaxflash._kernels.hopper import ptx
-from jaxflash._kernels.hopper.fwd.mainloop import ForwardKernel
-from jaxflash._kernels.hopper.pipeline import Pipeline
+from jaxflash._kernels.hopper.fwd.results import ForwardResults
+from jaxflash._kernels.hopper.q_stationary import QueryKernel
 from jaxflash._kernels.hopper.score_operands import StagedScoring
-from jaxflash._kernels.hopper.split_kv.scheduler import SplitScheduler
-from jaxflash._kernels.mosaic.tile_scheduler import WorkTile
+from jaxflash._kernels.mosaic.tile_scheduler import TileScheduler, WorkTile
 from jaxflash._kernels.mosaic.tile_scores import TOOLS, Patch
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class GroupScheduler(TileScheduler, abc.ABC):
+    """A head group is a KV head's whole GQA group, packed into a tile's rows."""
+
+    group: int
+
+    @property
+    def heads(self) -> int:
+        return self.head_groups * self.group
+
+    @property
+    def stride(self) -> Index:
+        """From a CTA's work index to its next, unless it draws that from the counter."""
+        return self.grid
+
+    def first_work(self, table: Any) -> Index:
+        return jnp.int32(lax.axis_index("cta"))
+
+    @abc.abstractmethod
+    def tile(self, table: Any, work_index: Index) -> WorkTile:
+        """The work tile of an index. Past the last index, it owns -1 rows."""
+
+    @property
+    def blank(self) -> WorkTile:
+        return super().blank._replace(split=0, partial=-1)
+
+    @property
+    def looks_keys_up(self) -> bool:
+        """Whether a page table or a list may leave a key absent."""
+        return self.spec.paging is not None or self.spec.block_size is not None
 
 
 @dataclasses.dataclass(frozen=True)
 class _GroupScoring(StagedScoring):
-    """Each row has a head of its own. A patch's stage tells which of its keys lie in no page."""
+    """Each row has a head of its own. A patch's stage tells which of its keys lie in no page, or are none."""
 
-    scheduler: SplitScheduler
+    scheduler: GroupScheduler
 
     def scorer(self, tile: WorkTile, head: Index) -> Scorer:
         spec, extras = self.scheduler.spec, self.scheduler.extras
@@ -47,40 +79,59 @@ class _GroupScoring(StagedScoring):
         return divide(patch.tile.top + row, self.scheduler.group)[0]
 
     def hide_always(self, scores: jax.Array, patch: Patch) -> jax.Array:
-        return scores if self.scheduler.spec.paging is None else ptx.hide_absent(scores, patch.stage.ref)
+        return ptx.hide_absent(scores, patch.stage.ref) if self.scheduler.looks_keys_up else scores
 
 
-@dataclasses.dataclass(frozen=True)
-class GroupKernel(ForwardKernel):
-    """A forward on such tiles. Its results are `[tokens * heads, ...]`."""
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class GroupRows(QueryKernel):
+    """Where the rows of such tiles lie."""
 
     scoring_type = _GroupScoring
-    scheduler: SplitScheduler
-    present: Pipeline  # Travels with `keys`. Its stages are so many that none is overwritten early.
-    _: dataclasses.KW_ONLY
-    partial_out_gmem: Any = None
-    partial_sums_gmem: Any = None  # A `SoftmaxStats`, since a large lse would lose how many keys tie.
+    scheduler: GroupScheduler
 
     def share(self, tile: WorkTile, consumer: Index) -> tuple[Index, Index]:
         row = tile.top + 64 * consumer + ptx.row_index()
         return tile.head_group * self.scheduler.group + divide(row, self.scheduler.group)[1], 64 * consumer
 
-    def patch(self, tile: WorkTile, consumer: Index, step: Index, key: Index) -> Patch:
-        return Patch(tile, *self.share(tile, consumer), key, self.present[step], consumer)
-
     def first_row(self, tile: WorkTile) -> Index:
         """Where the tile's sequence begins, in an array whose tokens and heads are one axis."""
-        return self.scheduler.token(tile, "q", 0) * self.scheduler.splitting.heads
+        return self.scheduler.token(tile, "q", 0) * self.scheduler.heads
 
-    def row_in_sequence(self, tile: WorkTile, row: Index) -> Index:
-        token, member = divide(tile.top + row, self.scheduler.group)
-        return token * self.scheduler.splitting.heads + tile.head_group * self.scheduler.group + member
+    def rows_in_sequence(self, tile: WorkTile, consumer: Index) -> jax.Array:
+        """A column that counts each of a consumer's rows from there."""
+        token, member = divide(tile.top + 64 * consumer + ptx.row_index(), self.scheduler.group)
+        return token * self.scheduler.heads + tile.head_group * self.scheduler.group + member
 
-    def store(self, tile: WorkTile, consumer: Index, out: jax.Array, stats: SoftmaxStats) -> None:
-        rows, count = self.row_in_sequence(tile, 64 * consumer + ptx.row_index()), tile.owned - 64 * consumer
+    def named_queries(self, tile: WorkTile, consumer: Index) -> tuple[Index, Index, Index]:
+        """How `ptx.gather_rows` finds a consumer's rows in the tile's entry of the batch."""
+        row, group = 64 * consumer + ptx.own_row(64), self.scheduler.group
+        first, spare = divide(tile.top, group)
+        token, member = divide(spare + row, group)
+        token, head = jnp.where(row < tile.existing, token, -1), tile.head_group * group + member
+        return tile.sequence.q.first + first, token, head
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class GroupResults(GroupRows, ForwardResults):
+    """A forward on such tiles. Its results are `[tokens * heads, ...]`."""
+
+    partial_out_gmem: Any = None
+    partial_sums_gmem: Any = None  # A `SoftmaxStats`, since a large lse would lose how many keys tie.
+
+    def store(
+        self,
+        tile: WorkTile,
+        consumer: Index,
+        out: jax.Array | None,
+        stats: SoftmaxStats | None,
+        left: int = 0,
+    ) -> None:
+        rows, count = self.rows_in_sequence(tile, consumer), tile.owned - 64 * consumer
 
         def into(out_gmem: ptx.Ref, columns: Iterable[tuple[Any, jax.Array]], first: Index) -> None:
-            ptx.store_rows(out_gmem, first + rows, count, out.astype(out_gmem.dtype))
+            if out is not None:
+                target = ptx.columns_of(out_gmem, left, out.shape[1])
+                ptx.store_rows(target, first + rows, count, out.astype(target.dtype))
             for target, column in columns:
                 ptx.store_column(target, first + rows, count, column)
 
@@ -88,8 +139,14 @@ class GroupKernel(ForwardKernel):
             into(self.out_gmem, self.statistics(stats), self.first_row(tile))
 
         def partial() -> None:
-            into(self.partial_out_gmem, zip(self.partial_sums_gmem, stats, strict=True), tile.partial)
+            into(self.partial_out_gmem, zip(self.partial_sums_gmem, stats or (), strict=False), tile.partial)
 
         if self.partial_out_gmem is None:
             return final()
         lax.cond(ptx.uniform(tile.partial) < 0, final, partial)
+
+
+def partial_types(rows: int, v_dim: int) -> dict[str, Any]:
+    """The splits' results by their fields, unless there are no `rows` of them."""
+    out, per_row = (jax.ShapeDtypeStruct(shape, jnp.float32) for shape in ((rows, v_dim), (rows,)))
+    return {"partial_out_gmem": out, "partial_sums_gmem": (per_row, per_row)} if rows else {}

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -15,8 +15,9 @@ from jaxflash._core.block_range import BlockRange
 from jaxflash._core.seqlens import Sequence
 from jaxflash._core.split_kv import Splitting, narrowed, share
 from jaxflash._kernels.hopper import ptx
+from jaxflash._kernels.hopper.split_kv.packed_gqa import GroupScheduler
 from jaxflash._kernels.mosaic.launch import Launch
-from jaxflash._kernels.mosaic.tile_scheduler import TileScheduler, WorkTile
+from jaxflash._kernels.mosaic.tile_scheduler import WorkTile
 
 _TOGETHER = 4
 
@@ -36,27 +37,30 @@ class Entry(NamedTuple):
     def find(table: Any, field: str, value: Index) -> tuple[Index, "Entry"]:
         """The number of the sequence that a work index or a patch belongs to, and its entry."""
         number = ptx.last_at_most(table.at[:, Entry._fields.index(field)], value)
-        return number, Entry(*(table[number, i] for i in range(len(Entry._fields))))
+        return number, Entry.read(table, number)
+
+    @staticmethod
+    def read(table: Any, number: Index) -> "Entry":
+        return Entry(*(table[number, i] for i in range(len(Entry._fields))))
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class SplitScheduler(TileScheduler):
-    """A head group is a KV head's whole GQA group, packed into a tile's rows.
+class SplitScheduler(GroupScheduler):
+    """CTAs draw the splits' tiles from a counter.
 
     Attributes:
         tall: whether a sequence may have more rows than one consumer takes.
     """
 
-    group: int
     v_dim: int
     tall: bool
     most_splits: int
     partial_rows: int
 
-    @staticmethod
-    def of(splitting: Splitting, tile_rows: int, block_rows: int, v_dim: int) -> "SplitScheduler":
-        scheduler = SplitScheduler(
+    @classmethod
+    def of(cls, splitting: Splitting, tile_rows: int, block_rows: int, v_dim: int) -> Self:
+        scheduler = cls(
             *(splitting.spec, splitting.extras, splitting.batch, splitting.q_rows, splitting.kv_rows),
             side="q",
             tile_rows=tile_rows,
@@ -74,16 +78,12 @@ class SplitScheduler(TileScheduler):
 
     @property
     def splitting(self) -> Splitting:
-        sizes = self.batch, self.q_rows, self.head_groups * self.group, self.kv_rows, self.head_groups
+        sizes = self.batch, self.q_rows, self.heads, self.kv_rows, self.head_groups
         return Splitting(self.spec, self.extras, *sizes, self.grid, self.most_splits, self.partial_rows)
 
     @property
     def uneven(self) -> bool:
         return True
-
-    @property
-    def blank(self) -> WorkTile:
-        return super().blank._replace(split=0, partial=-1)
 
     @property
     def patch_width(self) -> int:
@@ -94,19 +94,21 @@ class SplitScheduler(TileScheduler):
         """The plan, `[sequences + 1, 4]` of `Entry`, and the scheduler's counter. See `Launch.after`."""
         shapes = (self.splitting.count + 1, len(Entry._fields)), (1,)
         writes = [jax.ShapeDtypeStruct(shape, jnp.int32) for shape in shapes]
-        return Launch("jaxflash_split_plan", SplitScheduler._fill, self, writes, after=after).run()[1]
+        return Launch("jaxflash_split_plan", type(self)._fill, self, writes, after=after).run()[1]
+
+    def _sequences_of_round(self, i: Index) -> tuple[Index, Index, Sequence]:
+        """The number, the batch entry and the `Sequence` of each lane. Past the last come empty ones."""
+        splitting, (lane, width) = self.splitting, ptx.lanes()
+        number = jnp.minimum(i * width + lane, splitting.count)
+        batch, sequence = splitting.sequence(jnp.minimum(number, splitting.count - 1))
+        rows = jax.tree.map(lambda x: jnp.where(number < splitting.count, x, 0), sequence.q)
+        return number, batch, sequence._replace(q=rows)
 
     def _fill(self, _: Any, writes: Any) -> None:
         """The body of the planning kernel: one warp, whose lanes take a sequence each, in rounds of 32."""
-        splitting, (lane, width), (table, counter) = self.splitting, ptx.lanes(), writes
-        rounds = pl.cdiv(splitting.count + 1, width)
-
-        def read(i: Index) -> tuple[Index, Index, Sequence]:
-            """Past the last sequence come empty ones."""
-            number = jnp.minimum(i * width + lane, splitting.count)
-            batch, sequence = splitting.sequence(jnp.minimum(number, splitting.count - 1))
-            rows = jax.tree.map(lambda x: jnp.where(number < splitting.count, x, 0), sequence.q)
-            return number, batch, sequence._replace(q=rows)
+        splitting, (table, counter) = self.splitting, writes
+        rounds = pl.cdiv(splitting.count + 1, ptx.lanes()[1])
+        read = self._sequences_of_round
 
         def fill(i: Index, before: tuple[Any, ...]) -> tuple[Any, ...]:
             number, batch, sequence = read(i)
@@ -120,11 +122,10 @@ class SplitScheduler(TileScheduler):
             splits = splitting.splits(batch, sequence, total - running(splitting.work(sequence)), total)
             partial = running(splitting.partials(sequence, splits))
             splits = splitting.granted(sequence, splits, partial)
-            patches = ceil_divide(sequence.q.count * splitting.heads, 64) * (self.v_dim // self.patch_width)
             work_index = running(splits * self.head_groups * self._tiles_of(sequence))
             ptx.store_record(
                 table.at[number],
-                Entry(work_index, running(jnp.where(splits > 1, patches, 0)), partial, splits),
+                Entry(work_index, running(self.patches_of(sequence, splits)), partial, splits),
             )
             return tuple(after)
 
@@ -145,11 +146,15 @@ class SplitScheduler(TileScheduler):
             tile, block if self.lists is None else jnp.minimum(block, self.lists.rows.shape[3] - 1)
         )
 
+    def patches_of(self, sequence: Sequence, splits: Index) -> jax.Array:
+        """How many patches the combine kernel has of a sequence."""
+        patches = ceil_divide(sequence.q.count * self.heads, 64) * (self.v_dim // self.patch_width)
+        return jnp.where(splits > 1, patches, 0)
+
     def _tiles_of(self, sequence: Sequence) -> Index:
         return ceil_divide(sequence.q.count * self.group, self.tile_rows)
 
     def tile(self, table: Any, work_index: Index) -> WorkTile:
-        """The work tile of an index. Past the last index, it owns -1 rows."""
         splitting, (number, entry) = self.splitting, Entry.find(table, "work_index", work_index)
         batch, sequence = splitting.sequence(jnp.minimum(number, splitting.count - 1))
         head_groups, top = entry.splits * self.head_groups, jnp.int32(0)

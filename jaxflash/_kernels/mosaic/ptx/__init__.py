@@ -15,8 +15,8 @@ from jaxflash._kernels.mosaic.ptx.cp_async import (
     hide_absent,
     note_present,
     own_row,
+    prefetch_named,
     store_entries,
-    widen,
 )
 from jaxflash._kernels.mosaic.ptx.dynamic_ref import Argument, Ref, Strided
 from jaxflash._kernels.mosaic.ptx.elementwise import OPERATIONS, add_at, no_sums, read_at, run_node, send_sums
@@ -25,6 +25,7 @@ from jaxflash._kernels.mosaic.ptx.fragments import (
     column_index,
     hide_outside,
     rescale_and_add,
+    rescaled,
     row_index,
     row_max,
     settle,
@@ -35,17 +36,28 @@ from jaxflash._kernels.mosaic.ptx.gmem import (
     Place,
     add_chunks,
     chunked,
+    columns_of,
     from_place,
     load_chunks,
     load_column,
     load_rows,
+    scatter_add,
     store_column,
     store_rows,
     zero_chunks,
 )
 from jaxflash._kernels.mosaic.ptx.inline import interpreted, is_interpreted
 from jaxflash._kernels.mosaic.ptx.origins import any_large, any_origin, from_column_origins, from_row_origins
-from jaxflash._kernels.mosaic.ptx.smem import Matrix, commit_writes, hand_over, panel, read_across, receive
+from jaxflash._kernels.mosaic.ptx.smem import (
+    Matrix,
+    commit_writes,
+    hand_over,
+    hand_over_column,
+    panel,
+    read_across,
+    receive,
+    receive_column,
+)
 from jaxflash._kernels.mosaic.ptx.warp import (
     any_above,
     ballot,
@@ -59,6 +71,7 @@ from jaxflash._kernels.mosaic.ptx.warp import (
     look_up,
     over_lanes,
     own_lane,
+    prefetch_ends,
     range_of_flags,
     running_sum,
     store_record,
@@ -66,3 +79,4 @@ from jaxflash._kernels.mosaic.ptx.warp import (
     threads,
     uniform,
 )
+from jaxflash._kernels.mosaic.ptx.widening import load_named, store_widened, widen

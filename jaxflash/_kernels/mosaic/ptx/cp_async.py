@@ -4,7 +4,6 @@ Each thread names one row, and eight lanes copy 128 bytes of it together. wgmma 
 has brought once a barrier has seen it land, and `commit_writes` has followed.
 """
 
-import itertools
 from collections.abc import Iterator
 from typing import Any
 
@@ -18,20 +17,40 @@ from jaxflash._kernels.mosaic.ptx.fragments import PLACE
 from jaxflash._kernels.mosaic.ptx.inline import INT, Pointer, asm, group, twin
 from jaxflash._kernels.mosaic.ptx.smem import ROW_BYTES
 
-_THREAD = ".reg .b32 lane, warp; mov.b32 lane, %laneid; mov.b32 warp, %tid.x; bfe.u32 warp, warp, 5, 2;"
+THREAD = ".reg .b32 lane, warp; mov.b32 lane, %laneid; mov.b32 warp, %tid.x; bfe.u32 warp, warp, 5, 2;"
 
 
 @twin(jnp.arange)
 def own_row(height: int) -> jax.Array:
     """The row of a matrix of 32, 64 or 128 that this thread names. See `warp.py`."""
     share = height // 4
-    text = _THREAD + f"and.b32 lane, lane, {share - 1}; mad.lo.s32 {{}}, warp, {share}, lane;"
+    text = THREAD + f"and.b32 lane, lane, {share - 1}; mad.lo.s32 {{}}, warp, {share}, lane;"
     return asm(text.format, returns=INT)
 
 
-def _gather_rows(target: Any, source: Any, first: Index, row: jax.Array, *head: jax.Array) -> None:
+def named_rows(source: Any, first: Index, row: jax.Array, *head: jax.Array) -> jax.Array:
+    """For the twins: the rows that the threads name."""
     rows = source[...].at[jnp.where(row < 0, source.shape[0], first + row), *head]
-    rows = rows.get(mode="fill", fill_value=0)
+    return rows.get(mode="fill", fill_value=0)
+
+
+def name_row(source: Pointer, row: str, *head: str) -> tuple[str, str, Any]:
+    """Text that puts a thread's row and head into one number, that number, and its unit in bytes.
+
+    Counting in pieces of 16 bytes leaves one number to pass between the lanes. It is negative if `row` is.
+    """
+    text = f"{THREAD} .reg .b32 x, pieces; .reg .pred absent;"
+    if not head:
+        return text, row, source.strides[0]
+    text += f"""
+        shr.u32 x, {source.strides[0]}, 4; mul.lo.s32 pieces, {row}, x;
+        shr.u32 x, {source.strides[1]}, 4; mad.lo.s32 pieces, {head[0]}, x, pieces;
+        setp.lt.s32 absent, {row}, 0; selp.b32 pieces, -1, pieces, absent;"""
+    return text, "pieces", 16
+
+
+def _gather_rows(target: Any, source: Any, first: Index, row: jax.Array, *head: jax.Array) -> None:
+    rows = named_rows(source, first, row, *head)
     target[...] = jnp.pad(rows, ((0, 0), (0, target.shape[1])))[:, : target.shape[1]]
 
 
@@ -44,15 +63,9 @@ def gather_rows(target: Any, source: Any, first: Index, row: jax.Array, *head: j
     height, size = target.shape[0], source.dtype.itemsize
 
     def copy(target_at: Pointer, source_at: Pointer, row: str, *head: str) -> Iterator[str]:
-        yield f"{_THREAD} .reg .b32 piece, to<2>, x, pieces; .reg .b64 from, at; .reg .pred absent, blank;"
-        stride = source_at.strides[0]
-        if head:  # Counting in pieces of 16 bytes leaves one number to pass between the lanes.
-            yield f"""
-                shr.u32 x, {stride}, 4; mul.lo.s32 pieces, {row}, x;
-                shr.u32 x, {source_at.strides[1]}, 4; mad.lo.s32 pieces, {head[0]}, x, pieces;
-                setp.lt.s32 absent, {row}, 0; selp.b32 pieces, -1, pieces, absent;"""
-            row, stride = "pieces", 16
-        yield f"""
+        text, row, stride = name_row(source_at, row, *head)
+        yield f"""{text}
+            .reg .b32 piece, to<2>; .reg .b64 from, at; .reg .pred blank;
             and.b32 piece, lane, 7; shr.u32 lane, lane, 3;
             mad.wide.u32 from, piece, 16, {source_at};
             mad.lo.s32 x, warp, {height // 4}, lane; mad.lo.s32 to0, x, {ROW_BYTES}, {target_at};
@@ -67,6 +80,24 @@ def gather_rows(target: Any, source: Any, first: Index, row: jax.Array, *head: j
                 yield f"cp.async.cg.shared.global [to{i % 2} + {to}], [at + {left}], 16, blank;"
 
     asm(copy, target, source.at[pl.ds(first, 1)], row, *head, read_only=True)
+
+
+@twin(lambda source, first, row, *head: None)
+def prefetch_named(source: Any, first: Index, row: jax.Array, *head: jax.Array) -> None:
+    """Draws into the L2 cache what `gather_rows` would read for a stage of 64 rows."""
+    size = source.shape[-1] * source.dtype.itemsize
+
+    def prefetch(source_at: Pointer, row: str, *head: str) -> Iterator[str]:
+        text, row, stride = name_row(source_at, row, *head)
+        yield f"""{text}
+            .reg .b64 at; .reg .pred wanted;
+            shr.u32 lane, lane, 4; mad.wide.u32 at, lane, {ROW_BYTES}, {source_at};
+            mad.wide.s32 at, {row}, {stride}, at; setp.lt.s32 absent, {row}, 0;"""
+        for left in range(0, size, 2 * ROW_BYTES):  # Two lanes have each row.
+            yield f"setp.lt.and.s32 wanted, lane, {pl.cdiv(size - left, ROW_BYTES)}, !absent;"
+            yield f"@wanted prefetch.global.L2 [at + {left}];"
+
+    asm(prefetch, source.at[pl.ds(first, 1)], row, *head, read_only=True)
 
 
 def _gather_entries(target: Any, source: Any, index: jax.Array, fill: float) -> None:
@@ -102,7 +133,7 @@ def _note_present(ref: Any, row: jax.Array) -> None:
 def note_present(ref: Any, row: jax.Array) -> None:
     """Records which rows `gather_rows` found, for `hide_absent`. On the GPU each takes a bit."""
     share = ref.shape[0] // 4
-    text = f"""{_THREAD}
+    text = f"""{THREAD}
         .reg .pred found; setp.ge.s32 found, {{1}}, 0; vote.sync.ballot.b32 lane, found, 0xffffffff;
         mad.lo.s32 warp, warp, {share // 8}, {{0}}; st.shared.u{share} [warp], lane;"""
     asm(text.format, ref, row)
@@ -128,47 +159,3 @@ def hide_absent(tile: jax.Array, ref: Any) -> jax.Array:
         yield "done:"
 
     return asm(hide, ref, updates=tile)
-
-
-def _widen(source: Any, target: Any) -> None:
-    target[...] = source[:, : target.shape[1]].astype(target.dtype)
-
-
-@twin(_widen)
-def widen(source: Any, target: Any) -> None:
-    """Converts a stage of fp8 into one of 16 bits, exactly. wgmma may read it after `commit_writes`.
-
-    Neighbouring threads take neighbouring rows, which the swizzle spreads over the banks.
-    """
-    height, columns = target.shape
-
-    def piece(origin: str, number: int) -> tuple[str, str]:
-        return f"xor.b32 at, {origin}, {number % 8 * 16};", f"[at + {number // 8 * height * ROW_BYTES}]"
-
-    def two_pairs(word: str, pairs: tuple[str, str]) -> Iterator[str]:
-        yield f"mov.b32 {{half0, half1}}, {word};"
-        yield from (f"cvt.rn.f16x2.e4m3x2 {pair}, half{i};" for i, pair in enumerate(pairs))
-        for pair in pairs if target.dtype == jnp.bfloat16 else ():
-            yield f"""mov.b32 {{half0, half1}}, {pair}; cvt.f32.f16 low, half0; cvt.f32.f16 high, half1;
-                cvt.rn.bf16x2.f32 {pair}, high, low;"""
-
-    def convert(source: Pointer, target: Pointer) -> Iterator[str]:
-        yield f"""{PLACE}
-            .reg .b32 from, to, at, raw<16>, pair<4>, low, high; .reg .b16 half<2>;
-            and.b32 row, thread, {height - 1}; shr.u32 place, thread, {height.bit_length() - 1};
-            and.b32 scratch, thread, 7;
-            xor.b32 at, place, scratch; mad.lo.s32 from, row, {ROW_BYTES}, {source};
-            mad.lo.s32 from, at, 16, from;
-            shl.b32 at, place, 1; xor.b32 at, at, scratch;
-            mad.lo.s32 to, row, {ROW_BYTES}, {target}; mad.lo.s32 to, at, 16, to;"""
-        for numbers in itertools.batched(range(0, columns // 16, 128 // height), 4):
-            for i, number in enumerate(numbers):
-                locate, address = piece("from", number)
-                yield locate + f"ld.shared.v4.b32 {group(f'raw{4 * i + j}' for j in range(4))}, {address};"
-            for i in range(2 * len(numbers)):
-                yield from two_pairs(f"raw{2 * i}", ("pair0", "pair1"))
-                yield from two_pairs(f"raw{2 * i + 1}", ("pair2", "pair3"))
-                locate, address = piece("to", 2 * numbers[i // 2] + i % 2)
-                yield locate + f"st.shared.v4.b32 {address}, {{pair0, pair1, pair2, pair3}};"
-
-    asm(convert, source, target)

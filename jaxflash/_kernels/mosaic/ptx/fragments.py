@@ -127,6 +127,18 @@ def any_but_one(column: jax.Array) -> jax.Array:
     return asm(vote, column, returns=like((), jnp.bool_))
 
 
+@twin(lambda tile, rescale, rescales: jnp.where(rescales, tile * rescale[:, None], tile))
+def rescaled(tile: jax.Array, rescale: jax.Array, rescales: jax.Array) -> jax.Array:
+    """`tile * rescale`, which costs a branch alone unless the warp `rescales`."""
+
+    def update(values: list[str], factors: list[str], rescales: str) -> Iterator[str]:
+        yield f"@!{rescales} bra.uni done;"
+        yield from (f"mul.f32 {x}, {x}, {factors[i // 2 % 2]};" for i, x in enumerate(values))
+        yield "done:"
+
+    return asm(update, rescale, rescales, updates=tile)
+
+
 @twin(lambda tile, rescale, addend, rescales: jnp.where(rescales, tile * rescale[:, None], tile) + addend)
 def rescale_and_add(tile: jax.Array, rescale: jax.Array, addend: jax.Array, rescales: jax.Array) -> jax.Array:
     """`tile * rescale + addend`, or a plain sum unless the warp `rescales`.

@@ -30,6 +30,13 @@ def from_place(ref: Any, place: Place) -> tuple[Any, Index]:
     return ref.at[batch, :, head], first
 
 
+def columns_of(ref: Any, left: Index, width: int) -> Any:
+    """Some of the last axis."""
+    return (
+        ref if width == ref.shape[-1] else ref.at[*(slice(None) for _ in ref.shape[1:]), pl.ds(left, width)]
+    )
+
+
 def _locate(
     base: Pointer, count: str, row_stride: Any, thread_bytes: int, rows: list[str] | None = None
 ) -> str:
@@ -158,6 +165,39 @@ def load_rows(ref: Any, first: Index, count: Index) -> jax.Array:
     width = ref.shape[1]
     load, columns = (load_fp32, width) if ref.dtype == jnp.float32 else (load_16_bit, pl.cdiv(width, 32) * 32)
     return asm(load, count, *_from(ref, first), returns=like((64, columns), ref.dtype), read_only=True)
+
+
+def _scatter_add(ref: Any, first: Index, row: jax.Array, tile: jax.Array) -> None:
+    ref[...] = ref[...].at[jnp.where(row < 0, ref.shape[0], first + row)].add(tile, mode="drop")
+
+
+@twin(_scatter_add)
+def scatter_add(ref: Any, first: Index, row: jax.Array, tile: jax.Array) -> None:
+    """Adds each `own_row` of an fp32 tile to `ref[first + row]`, atomically, unless `row` is negative.
+
+    Two neighbours trade pairs, so that each has four adjacent values, and a quad 64 adjacent bytes.
+    """
+
+    def add(tile: list[str], base: Pointer, row: str) -> Iterator[str]:
+        yield f"""{PLACE}
+            .reg .b32 given<2>, v<4>; .reg .b64 at<2>; .reg .pred odd, found<2>;
+            and.b32 scratch, place, 1; setp.ne.s32 odd, scratch, 0;
+            and.b32 place, place, 2; mad.lo.s32 place, scratch, 4, place; and.b32 row, row, 7;"""
+        for half in range(2):
+            yield f"""
+                add.s32 scratch, row, {8 * half}; shfl.sync.idx.b32 scratch, {row}, scratch, 31, 0xffffffff;
+                setp.ge.s32 found{half}, scratch, 0; mad.wide.u32 at{half}, place, 8, {base};
+                mad.wide.s32 at{half}, scratch, {base.strides[0]}, at{half};"""
+        for half, first in itertools.product(range(2), range(0, len(tile), 8)):
+            for i in range(2):
+                low, high = tile[first + 2 * half + i], tile[first + 2 * half + i + 4]
+                yield f"""
+                    selp.b32 given{i}, {low}, {high}, odd;
+                    shfl.sync.bfly.b32 given{i}, given{i}, 1, 31, 0xffffffff;
+                    selp.b32 v{i}, given{i}, {low}, odd; selp.b32 v{i + 2}, {high}, given{i}, odd;"""
+            yield f"@found{half} red.global.add.v4.f32 [at{half} + {8 * first}], {{v0, v1, v2, v3}};"
+
+    asm(add, tile, ref.at[pl.ds(first, 1)], row)
 
 
 # A chunked array is fp32 `[rows, columns]`, but lies in memory as `[rows / 8, columns / 16, 8, 16]`, with

@@ -160,3 +160,16 @@ def receive(ref: Any) -> jax.Array:
             yield f"ld.shared.v4.f32 {group(tile[i : i + 4])}, [scratch + {512 * i}];"
 
     return asm(load, ref, returns=like(ref.shape, jnp.float32))
+
+
+@twin(_hand_over)
+def hand_over_column(ref: Any, column: jax.Array) -> None:
+    """Likewise, stores an fp32 column in a vector of 64."""
+    text = PLACE + "mad.lo.s32 scratch, row, 4, {0}; st.shared.f32 [scratch], {1[0]};"
+    asm((text + "st.shared.f32 [scratch + 32], {1[1]};").format, ref, column)
+
+
+@twin(lambda ref: ref[...])
+def receive_column(ref: Any) -> jax.Array:
+    text = PLACE + "mad.lo.s32 scratch, row, 4, {1}; ld.shared.f32 {0[0]}, [scratch];"
+    return asm((text + "ld.shared.f32 {0[1]}, [scratch + 32];").format, ref, returns=like((64,), jnp.float32))

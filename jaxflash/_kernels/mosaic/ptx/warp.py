@@ -148,6 +148,15 @@ def look_up(ref: Any, index: jax.Array, wanted: jax.Array) -> jax.Array:
     return asm(text.format, ref, index, wanted, updates=jnp.int32(-1), read_only=True)
 
 
+@twin(lambda ref, count: None)
+def prefetch_ends(ref: Any, count: int) -> None:
+    """Draws the first and the last `count` entries of an int32 vector into the L2 cache."""
+    text = """.reg .b32 i, other; .reg .b64 at; .reg .pred last; mov.b32 i, %laneid; setp.ge.s32 last, i, 16;
+        and.b32 i, i, 15; mul.lo.s32 i, i, {2}; sub.s32 other, {1}, i; selp.b32 i, other, i, last;
+        max.s32 i, i, 0; min.s32 i, i, {1}; mad.wide.u32 at, i, 4, {0}; prefetch.global.L2 [at];"""
+    asm(text.format, ref, ref.shape[0] - 1, count // 16, read_only=True)
+
+
 def _bits_at(ref: Any, *index: Index) -> jax.Array:
     values = ref[...][index]
     return values.view(jnp.int32) if values.dtype == jnp.float32 else values.astype(jnp.int32)

@@ -1,0 +1,67 @@
+"""The forward's epilogue: from a tile's sums to its output and its lse, in global memory."""
+
+import dataclasses
+from collections.abc import Iterable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxflash._base.indices import Index
+from jaxflash._core import softmax
+from jaxflash._core.softmax import SoftmaxStats
+from jaxflash._core.spec import Extras, Spec
+from jaxflash._kernels.hopper import ptx
+from jaxflash._kernels.hopper.q_stationary import QueryKernel
+from jaxflash._kernels.mosaic.tile_scheduler import WorkTile
+
+
+def result_types(spec: Spec, extras: Extras, rows: tuple[int, ...], v_dim: int) -> dict[str, Any]:
+    """The output, the lse, and perhaps its error or each row's maximum, by their fields."""
+    per_row = jax.ShapeDtypeStruct(rows, jnp.float32)
+    types = {"out_gmem": jax.ShapeDtypeStruct((*rows, v_dim), spec.out_dtype), "lse_gmem": per_row}
+    return types | ({"third_gmem": per_row} if spec.gives_lse_error(extras) or spec.with_max else {})
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ForwardResults(QueryKernel):
+    out_gmem: ptx.Ref
+    lse_gmem: ptx.Ref
+    third_gmem: Any = None
+
+    def conclude(
+        self, tile: WorkTile, consumer: Index, row_max: jax.Array, row_sum: jax.Array
+    ) -> tuple[jax.Array, SoftmaxStats, jax.Array]:
+        """The factor that finishes each of a consumer's rows, their statistics, and which are no padding."""
+        head, skip = self.share(tile, consumer)
+        scorer, exists = self.scoring.scorer(tile, head), ptx.row_index() < tile.existing - skip
+        if (sink := self.scoring.sink(tile, head)) is not None:
+            sink = jnp.where(exists, sink, -jnp.inf)
+        row_max, row_sum = jnp.where(exists, row_max, -jnp.inf), jnp.where(exists, row_sum.sum(axis=1), 0.0)
+        factor, stats = scorer.base.conclude(row_max, row_sum, sink)
+        return scorer.gain(factor), stats, exists
+
+    def statistics(self, stats: SoftmaxStats | None) -> Iterable[tuple[Any, jax.Array]]:
+        """Pairs each of `lse_gmem` and `third_gmem` that exists with its column."""
+        if stats is None:
+            return ()
+        base = softmax.base_for(self.extras)
+        columns = base.statistics(stats, self.spec.gives_lse_error(self.extras))
+        columns += (stats.row_max * (1 / base.unit),) if self.spec.with_max else ()
+        return zip((self.lse_gmem, self.third_gmem), columns, strict=False)
+
+    def store(
+        self,
+        tile: WorkTile,
+        consumer: Index,
+        out: jax.Array | None,
+        stats: SoftmaxStats | None,
+        left: int = 0,
+    ) -> None:
+        """Stores what is given of a consumer's rows. `out` may be the columns from `left` on."""
+        place, count = self.results_of(tile, consumer)
+        if out is not None:
+            target = ptx.columns_of(self.out_gmem, left, out.shape[1])
+            ptx.store_rows(*ptx.from_place(target, place), count, out.astype(target.dtype))
+        for target, column in self.statistics(stats):
+            ptx.store_column(*ptx.from_place(target, place), count, column)

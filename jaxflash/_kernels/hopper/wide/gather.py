@@ -1,0 +1,136 @@
+"""The wide kernels' gathering producer: a whole warpgroup, in which each thread names one key of a block.
+
+It copies by `cp.async`, so that each key may lie anywhere. fp8 goes through its registers, and is widened
+there, since shared memory has no room for a raw copy.
+"""
+
+import abc
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+from jax.experimental import pallas as pl
+
+from jaxflash._base.indices import Index, Typed
+from jaxflash._core.seqlens import broadcast_index
+from jaxflash._kernels.hopper import ptx
+from jaxflash._kernels.hopper.pipeline import WARPGROUP, Stage, Stages
+from jaxflash._kernels.hopper.split_kv import pages
+from jaxflash._kernels.hopper.split_kv.packed_gqa import GroupRows
+from jaxflash._kernels.hopper.wide.pieces import Piece
+from jaxflash._kernels.hopper.wide.queries import WideQueries
+from jaxflash._kernels.mosaic.tile_scheduler import NextWork, WorkTile
+
+WIDENING_REGISTERS = 216, 160, 128  # The producer holds a whole block of fp8.
+
+# From a visit and what was carried to it, to the row of the thread's key and what to carry on.
+type Finder = Callable[[Index, Any], tuple[Index, Any]]
+
+
+def widened(q: Typed, *arrays: Typed) -> list[Any]:
+    """The arrays' types as the matmuls get them."""
+    return [jax.ShapeDtypeStruct(x.shape, q.dtype if q.dtype.itemsize == 2 else jnp.bfloat16) for x in arrays]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Gathering(GroupRows, WideQueries):
+    gathers: ClassVar = True
+    sizes: Any
+    table_gmem: ptx.Ref  # From which the scheduler makes its tiles.
+
+    @classmethod
+    def pipelines(cls, sizes: Any, k: Typed, v: Typed) -> dict[str, Stages]:
+        pipelines = super().pipelines(sizes, k, v)
+        gathered = {
+            x: pipelines[x].gathered() for x in ("queries", "d_outs", "pieces", "tail") if x in pipelines
+        }
+        return pipelines | gathered | {"notes": dataclasses.replace(pipelines["notes"], writers=WARPGROUP)}
+
+    @property
+    def has_notes(self) -> bool:
+        return self.scheduler.looks_keys_up
+
+    @abc.abstractmethod
+    def finder(self, tile: WorkTile) -> tuple[Finder, Any]:
+        """A function that looks each key up a step ahead, and what it is to begin with."""
+
+    def produce(self, producer: Index) -> None:
+        """The first warp schedules each tile, and then all four fetch it."""
+        leads, scheduler = ptx.first_warp(), self.scheduler
+
+        def schedule(number: Index, work_index: Index) -> None:
+            @pl.when(leads)
+            def _() -> None:
+                self.tiles[number].send(scheduler.tile(self.table_gmem, ptx.uniform(work_index)))
+
+        def one(number: Index, carry: tuple[Index, Index]) -> tuple[Index, Index]:
+            next_work = NextWork(self.counter, carry[0] + scheduler.stride, leads)
+            work_index, step = self.fetch(number, next_work, carry[1])
+            self.tiles[number].release()
+            schedule(number + 1, work_index)
+            return work_index, step
+
+        schedule(0, work_index := scheduler.first_work(self.table_gmem))
+        self.consume_tiles(one, (work_index, jnp.int32(0)))
+
+    def fetch(self, number: Index, next_work: NextWork, first: Index) -> tuple[Index, Index]:
+        """Fetches a tile from step `first`. Returns the next work index and the next step."""
+        tile = self.tile(number)
+        blocks, (find, start) = ptx.uniform(tile.range.blocks), self.finder(tile)
+        first_key, first_value = pages.first_rows(self.scheduler, tile)
+        rows = [
+            (
+                x.at[*broadcast_index(x, tile.batch), :, tile.head_group],
+                first_key if x is self.k_gmem else first_value,
+            )
+            for x in self.sources
+        ]
+
+        def gather_held() -> None:
+            tile = self.tile(number)
+            for pipeline, source in self.held:
+                _gather_whole(pipeline[number], source.at[tile.batch], *self.named_queries(tile, 0))
+            self.look_ahead(next_work.following)
+
+        def block(visit: Index, carried: Any) -> Any:
+            step, (row, carried) = first + visit, find(visit, carried)
+            for source, origin in rows if self.sizes.prefetches and self.k_gmem.dtype == self.dtype else ():
+                ptx.prefetch_named(source, origin, row)
+            _gather_pieces(self.pieces_of(step, 0), *rows[0], row)
+            pl.when(visit == 0)(gather_held)
+            if self.has_notes:
+                ptx.note_present(self.notes[step].acquire().ref, row)
+                self.notes[step].publish()
+            if len(rows) > 1:
+                _gather_pieces(self.pieces_of(step, 1), *rows[1], row)
+            return carried
+
+        for _, source in self.held:
+            ptx.prefetch_named(source.at[tile.batch], *self.named_queries(tile, 0))
+        return next_work.during(blocks, block, start)[0], first + blocks
+
+    def look_ahead(self, work_index: Index) -> None:
+        """Draws into the L2 cache what a later tile will need first."""
+
+
+def _gather_pieces(pieces: Sequence[Piece], source: ptx.Ref, *names: Index) -> None:
+    parts = [ptx.columns_of(source, left, width) for _, left, width in pieces]
+    if source.dtype.itemsize == 2:
+        for piece, part in zip(pieces, parts, strict=True):
+            piece.stage.acquire().gather(part, *names)
+        return
+    for piece, rows in zip(pieces, [ptx.load_named(part, *names) for part in parts], strict=True):
+        ptx.store_widened(piece.stage.acquire().matrix(), rows)
+        piece.stage.publish()
+
+
+def _gather_whole(stage: Stage, source: ptx.Ref, *names: Index) -> None:
+    if source.dtype.itemsize == 2:
+        return stage.acquire().gather(source, *names)
+    dim, whole = source.shape[-1], stage.acquire().matrix()
+    for left in range(0, dim, 128):
+        rows = ptx.load_named(ptx.columns_of(source, left, min(128, dim - left)), *names)
+        ptx.store_widened(whole.columns(left, min(128, whole.width - left)), rows)
+    stage.publish()

@@ -12,7 +12,8 @@ from torch.nn.attention.flex_attention import and_masks, create_block_mask, noop
 
 from torch_bridge._adapters.flex import blocks, closures, recall
 from torch_bridge._adapters.flex.checks import check
-from torch_bridge._adapters.flex.tracing import Traced, trace_mask, trace_score
+from torch_bridge._adapters.flex.tape import Traced
+from torch_bridge._adapters.flex.tracing import trace_mask, trace_score
 
 CPU, SIZES = torch.device("cpu"), (2, 4, 8, 8)
 FACTOR, KNOWN = 1, {}

@@ -13,7 +13,8 @@ from jaxflash._transforms.jit import Call
 from torch_bridge._adapters.flex import blocks, jitted
 from torch_bridge._adapters.flex.closures import layout_of
 from torch_bridge._adapters.flex.recall import Watch, recalled
-from torch_bridge._adapters.flex.tracing import Traced, trace_mask, trace_score
+from torch_bridge._adapters.flex.tape import Traced
+from torch_bridge._adapters.flex.tracing import trace_mask, trace_score
 from torch_bridge._private_torch import without_dispatch_modes
 from torch_bridge._runtime.arguments import narrowed
 from torch_bridge._runtime.checked_calls import CheckedCall, check_attention

@@ -7,7 +7,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from torch_bridge._adapters.flex.closures import key_of
-from torch_bridge._adapters.flex.tracing import tape_of
+from torch_bridge._adapters.flex.tape import tape_of
 from torch_bridge._private_torch import has_function_modes
 
 _MOST_REMEMBERED = 256

@@ -72,7 +72,8 @@ class Splitting:
     @property
     def most_rows(self) -> int:
         """The most rows (queries times the GQA group) that a sequence has for one KV head."""
-        return self.group * ((self.spec.paging and self.spec.paging.q_len) or self.q_rows)
+        q_len = None if self.spec.paging is None else self.spec.paging.q_len
+        return self.group * (self.q_rows if q_len is None else q_len)
 
     def with_room(self) -> "Splitting":
         """A copy with `most_splits` and `partial_rows` worked out."""

@@ -21,29 +21,34 @@ without_a_gpu = pytest.mark.skipif(jax.default_backend() != "cpu", reason="a GPU
 WILD = [-(2**31), -1, 2**29, 2**31 - 1]
 
 
-def make_lists(module, spec, indices, counts, offsets, kv_rows):
-    offsets = None if offsets is None else module.tidy(offsets, kv_rows)
-    blocks = module.selected(spec, indices, counts, offsets, kv_rows)
-    if offsets is not None and module is jax_lists:
-        offsets = offsets[None]
-    return blocks, *module.choosers(spec, Extras(cu_seqlens_q=offsets, selected=blocks), kv_rows)
+def make_lists(module, spec, indices, counts, offsets, k_offsets, kv_rows):
+    offsets = None if offsets is None else module.tidy(offsets, indices.shape[1])
+    k_offsets = offsets if k_offsets is None else module.tidy(k_offsets, kv_rows)
+    extras = Extras(cu_seqlens_q=offsets, cu_seqlens_k=k_offsets)
+    blocks = module.selected(spec, indices, counts, extras, kv_rows)
+    if module is jax_lists:
+        extras = jax.tree.map(lambda x: x[None], extras)
+    inverse = module.choosers(spec, extras._replace(selected=blocks), kv_rows)
+    return blocks, module.over_cache(spec, indices, counts), *inverse
 
 
 @pytest.mark.parametrize(
-    ("shape", "keys", "offsets", "causal"),
+    ("shape", "keys", "offsets", "causal", "parts"),
     [
-        ((1, 90, 2, 5), 90, [3, 3, 40, -7, 20, 85], True),
-        ((1, 90, 1, 40), 90, [WILD[0], 33, WILD[-1], 5], False),
-        ((3, 70, 2, 4), 40, None, True),
-        ((2, 9, 2, 4), 2**17, None, False),  # Too many lists for keys of 16 bits.
-        ((2, 9, 2, 0), 20, None, False),
+        ((1, 90, 2, 5), 90, [[3, 3, 40, -7, 20, 85], None], True, 1),
+        ((1, 90, 1, 40), 90, [[WILD[0], 33, WILD[-1], 5], None], False, 1),
+        ((1, 60, 2, 5), 200, [[2, 2, 30, 40, 55], [1, 20, 130, 133, 190]], True, 2),
+        ((3, 70, 2, 4), 40, [None, None], True, 2),
+        ((2, 9, 2, 4), 2**17, [None, None], False, 1),  # Too many lists for keys of 16 bits.
+        ((2, 9, 2, 0), 20, [None, None], False, 1),
     ],
 )
-def test_the_lists_are_those_of_jax(shape, keys, offsets, causal):
-    draw, spec = np.random.default_rng(0), Spec(out_dtype=None, scale=1.0, causal=causal, block_size=16)
+def test_the_lists_are_those_of_jax(shape, keys, offsets, causal, parts):
+    draw = np.random.default_rng(0)
+    spec = Spec(out_dtype=None, scale=1.0, causal=causal, block_size=16, block_parts=parts)
     indices = draw.choice([*range(7), keys // 16 - 1, keys // 16, *WILD], shape).astype(np.int32)
     counts = draw.choice([*range(shape[-1] + 1), *WILD], shape[1:-1]).astype(np.int32)
-    arrays = indices, counts, offsets and np.int32(offsets)
+    arrays = indices, counts, *(x and np.int32(x) for x in offsets)
     expected = jax.jit(lambda *x: make_lists(jax_lists, spec, *x, keys))(*arrays)
     tensors = jax.tree.map(torch.from_numpy, arrays)
     for x, y in zip(make_lists(selection_lists, spec, *tensors, keys), expected, strict=True):

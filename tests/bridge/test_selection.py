@@ -123,14 +123,14 @@ def test_one_graph_serves_all_lengths(transport):
 
 def test_opcheck(transport):
     (q, k, v, d_out, d_lse), options = on_device(DENSE)
-    encoded = encode(options | {"out_dtype": None, "return_stats": False})
+    encoded = encode({"q": q, "k": k, "v": v, **options})
     operators = torch.ops.torch_bridge
-    out, lse, _ = operators.selection_attention(q, k, v, None, *encoded)
-    saved = out, lse, d_out, d_lse, False
-    torch.library.opcheck(operators.selection_attention_backward.default, (*saved, q, k, v, None, *encoded))
+    saved = *operators.selection_attention(*encoded), d_out, d_lse, None
+    wanted = [x.is_floating_point() for x in encoded[1]]
+    torch.library.opcheck(operators.selection_attention_backward.default, (*saved, wanted, *encoded))
+    q.requires_grad_()
     checks = "test_schema", "test_faketensor", "test_autograd_registration"
-    inputs = q.requires_grad_(), k, v, None, *encoded
-    torch.library.opcheck(operators.selection_attention.default, inputs, test_utils=checks)
+    torch.library.opcheck(operators.selection_attention.default, encoded, test_utils=checks)
 
 
 def test_autocast_and_out_dtype():
@@ -168,9 +168,11 @@ def test_other_derivatives_are_refused():
     [
         ({"q": PACKED.q}, TypeError, "q must be a torch.Tensor"),
         ({"v": torch.empty(93, 2, 20, device="meta")}, ValueError, "must be on one device"),
-        ({"block_size": 8}, ValueError, "block_size must be 16, 32 or 64"),
+        ({"block_size": 24}, ValueError, "block_size must be a power of two"),
         ({"block_indices": torch.zeros(93, 4, 3, dtype=torch.int32)}, ValueError, "block_indices has shape"),
         ({"block_indices": torch.zeros(93, 2, 3)}, TypeError, "block_indices must hold integers"),
+        ({"v": None}, TypeError, "v_dim must say"),
+        ({"v": None, "v_dim": 65}, ValueError, "only 64 columns"),
         ({"block_counts": 4}, ValueError, "block_counts holds 4"),
         ({"cu_seqlens": torch.tensor([0, 94])}, ValueError, "cu_seqlens holds 94"),
         ({"scale": torch.ones(2)}, (TypeError, ValueError), "scale"),

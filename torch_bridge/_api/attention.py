@@ -4,11 +4,11 @@ from typing import Any, Unpack
 
 import torch
 
-from jaxflash._api.checks.arguments import flag
+from jaxflash._api.checks.arguments import flag, latent_values
 from jaxflash._core.keywords import DenseOptions, PackedOptions, with_keywords
 from torch_bridge._api.dropout import key_for_call
 from torch_bridge._runtime import custom_ops
-from torch_bridge._runtime.arguments import Integers, autocast_dtype, cast
+from torch_bridge._runtime.arguments import Integers, autocast_dtype, cast, common_device
 from torch_bridge._runtime.autograd import attend, refuse_functorch
 from torch_bridge._runtime.checked_calls import device_of_qkv
 from torch_bridge._runtime.distributed import refuse_context_parallel
@@ -20,8 +20,9 @@ from torch_bridge._runtime.op import ATTENTION
 def flash_attn(
     q: torch.Tensor,
     k: torch.Tensor,
-    v: torch.Tensor,
+    v: torch.Tensor | None,
     *,
+    v_dim: int | None = None,
     mask: torch.Tensor | None = None,
     generator: torch.Generator | None = None,
     return_lse: bool = False,
@@ -35,7 +36,8 @@ def flash_attn(
         q: `[*batch, queries, heads, dim]` in bfloat16, float16, float32 or float8_e4m3fn, on a CPU or a
             CUDA device.
         k: `[*batch, keys, kv_heads, dim]`, where `kv_heads` divides `heads`.
-        v: `[*batch, keys, kv_heads, v_dim]`.
+        v: `[*batch, keys, kv_heads, v_dim]`. None for latent attention.
+        v_dim: for latent attention (MLA), where the values are the first `v_dim` columns of k.
         generator: draws the dropout key. By default PyTorch's generator for the device does.
         dropout_key: a key from `draw_dropout_key`, to use instead of a new one.
         deterministic: is also turned on by `torch.use_deterministic_algorithms`.
@@ -45,17 +47,18 @@ def flash_attn(
         log-sum-exp, `[*batch, queries, heads]` in float32. Both are differentiable in every tensor
         of floats. A call in fp8 has no derivative.
     """
-    return _attend({"q": q, "k": k, "v": v, "mask": mask, **options}, generator, return_lse)
+    return _attend({"q": q, "k": k, "v": v, "mask": mask, **options}, v_dim, generator, return_lse)
 
 
 @with_keywords
 def varlen_attention(
     q: torch.Tensor,
     k: torch.Tensor,
-    v: torch.Tensor,
+    v: torch.Tensor | None,
     cu_seqlens_q: Integers,
     cu_seqlens_k: Integers | None = None,
     *,
+    v_dim: int | None = None,
     generator: torch.Generator | None = None,
     return_lse: bool = False,
     **options: Unpack[PackedOptions[torch.Tensor, torch.dtype]],
@@ -68,7 +71,7 @@ def varlen_attention(
         q: `[q_tokens, heads, dim]` in bfloat16, float16, float32 or float8_e4m3fn, on a CPU or a
             CUDA device.
         k: `[kv_tokens, kv_heads, dim]`, where `kv_heads` divides `heads`.
-        v: `[kv_tokens, kv_heads, v_dim]`.
+        v: `[kv_tokens, kv_heads, v_dim]`, or None with `v_dim`, as in `flash_attn`.
         cu_seqlens_q: `[sequences + 1]`, where each sequence's queries start, and where the last one's end.
         cu_seqlens_k: the same for the keys. By default it is `cu_seqlens_q`.
         generator: as in `flash_attn`, like `dropout_key` and `deterministic`.
@@ -79,10 +82,19 @@ def varlen_attention(
         no derivative.
     """
     offsets = {"cu_seqlens_q": cu_seqlens_q, "cu_seqlens_k": cu_seqlens_k}
-    return _attend({"q": q, "k": k, "v": v, **offsets, **options}, generator, return_lse)
+    return _attend({"q": q, "k": k, "v": v, **offsets, **options}, v_dim, generator, return_lse)
 
 
-def _attend(arguments: dict[str, Any], generator: torch.Generator | None, return_lse: bool) -> Any:
+def take_values(arguments: dict[str, Any], v_dim: int | None) -> None:
+    """In a latent call, makes v a view of the keys' columns, through which its gradient then flows."""
+    if arguments["v"] is None:
+        common_device(k=arguments["k"])
+    arguments["v"], arguments["latent"] = latent_values(arguments["k"], arguments["v"], v_dim)
+
+
+def _attend(
+    arguments: dict[str, Any], v_dim: int | None, generator: torch.Generator | None, return_lse: bool
+) -> Any:
     refuse_functorch()
     refuse_context_parallel()
     q = arguments["q"]
@@ -90,6 +102,8 @@ def _attend(arguments: dict[str, Any], generator: torch.Generator | None, return
         arguments |= {name: cast(arguments[name], dtype) for name in "qkv"}
         if arguments.get("out_dtype") in (torch.bfloat16, torch.float16):
             arguments["out_dtype"] = dtype
+    if v_dim is not None or arguments["v"] is None:
+        take_values(arguments, v_dim)
     rate, key = arguments.get("dropout_rate", 0.0), arguments.get("dropout_key")
     if not isinstance(rate, float) or rate or key is not None or generator is not None:
         arguments["dropout_key"] = key_for_call(device_of_qkv(arguments), rate, key, generator)

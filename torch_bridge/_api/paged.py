@@ -36,6 +36,10 @@ def paged_attention(
     plan: PagedPlan | None = None,
     batch_invariant: bool = False,
     v_dim: int | None = None,
+    block_indices: Integers | None = None,
+    block_counts: Integers | None = None,
+    block_size: int = 64,
+    assume_unique: bool = False,
     return_lse: bool = False,
     **options: Unpack[PagedOptions[torch.Tensor, torch.dtype]],
 ) -> Any:
@@ -50,6 +54,9 @@ def paged_attention(
         page_table: `[sequences, pages]`, or for a contiguous cache `[sequences]` or None.
         kv_lengths: `[sequences]`. How many keys each has, those of its queries included.
         plan: from `torch_bridge.plan_paged`.
+        block_indices: `[sequences, q_len, kv_heads, choices]` or `[tokens, kv_heads, choices]`: the blocks of
+            its sequence that each query sees. With `assume_unique` and no `block_counts`, a contiguous tensor
+            of int32 goes to the kernels as it is.
 
     Returns:
         The output, shaped as q with `v_dim` for its last axis. With `return_lse`, a pair of that and
@@ -58,6 +65,9 @@ def paged_attention(
     arguments: dict[str, Any] = dict(q=q, k_pages=k_pages, v_pages=v_pages, page_table=page_table, plan=plan)
     arguments.update(kv_lengths=kv_lengths, cu_seqlens_q=cu_seqlens_q, v_dim=v_dim)
     arguments.update(batch_invariant=batch_invariant, **options)
+    if block_indices is not None or block_counts is not None or block_size != 64 or assume_unique:
+        arguments.update(block_indices=block_indices, block_counts=block_counts)
+        arguments.update(block_size=block_size, assume_unique=assume_unique)
     refuse_context_parallel()
     if not (isinstance(q, torch.Tensor) and isinstance(k_pages, torch.Tensor)):
         common_device(q=q, k_pages=k_pages)

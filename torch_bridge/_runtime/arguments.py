@@ -14,6 +14,7 @@ from jaxflash._api.checks.lengths import debugging
 from jaxflash._api.paged import PagedPlan
 from jaxflash._core import keywords
 from jaxflash._core.options import NUMBERS
+from jaxflash._core.selection_lists import NONE
 from jaxflash._core.spec import DESCALES, REAL
 
 type Integers = keywords.Ints[torch.Tensor]
@@ -125,6 +126,17 @@ def narrowed(x: torch.Tensor) -> torch.Tensor:
     if x.dtype is torch.int32:
         return x
     return (x.long().clamp(INT32.min, INT32.max) if x.itemsize >= 4 else x).int()
+
+
+def counted(indices: torch.Tensor, counts: torch.Tensor | int | None) -> torch.Tensor:
+    """Block indices as int32, in which those behind each list's count name no block."""
+    indices = narrowed(indices.resolve_neg())
+    if counts is None:
+        return indices
+    place = torch.arange(indices.shape[-1], dtype=torch.int32, device=indices.device)
+    return indices.masked_fill(
+        place >= (counts if isinstance(counts, int) else narrowed(counts)[..., None]), NONE
+    )
 
 
 @functools.cache

@@ -55,6 +55,8 @@ def pull_back(
 ) -> list[torch.Tensor | None]:
     """For each of a call's `tensors`, its gradient if it is q, k or v or is `wanted`, and else None.
 
+    That of latent values is None too, where the kernels have added it to that of the keys.
+
     Args:
         deterministic: whether `torch.use_deterministic_algorithms` was on during the forward.
         whole_bias: whether each copy in an expanded bias needs its own gradient. If not, they get equal
@@ -66,13 +68,15 @@ def pull_back(
         return _of_qkv(checked, len(tensors), results)
     spec, q, k, v, extras = checked.call(tensors)
     if learned or spec.with_max:
+        saved = saved._replace(lse_error=None) if spec.with_max else saved  # The third result is the maximum.
         spec = dataclasses.replace(spec, learned=frozenset(learned), with_max=False)
     shrunk = ("mask",) if whole_bias and "bias" in learned else ("bias", "mask")
     extras = expanded.without_repeats(extras, shrunk)
     results = transport.backward(spec, q, k, v, extras, saved, (), op, deterministic)
     gradients: list[torch.Tensor | None] = [None] * len(tensors)
     for n, x in zip((*checked.numbered[1:4], *learned.values()), results, strict=True):
-        gradients[n] = expanded.share_out(x.to(tensors[n].device), tensors[n].shape)
+        if x is not None:
+            gradients[n] = expanded.share_out(x.to(tensors[n].device), tensors[n].shape)
     return gradients
 
 
@@ -89,8 +93,7 @@ class _Attention(torch.autograd.Function):
     def forward(ctx: Any, call: tuple[Op, CheckedCall, bool], *tensors: torch.Tensor) -> Any:
         op, checked, only_out = call
         out, lse, *third = transport.checked_forward(checked, tensors, (), op)
-        lse_error = third[0] if third and not checked.spec.with_max else None
-        ctx.save_for_backward(out, lse, lse_error, *tensors)
+        ctx.save_for_backward(out, lse, third[0] if third else None, *tensors)
         ctx.set_materialize_grads(False)  # An unused lse then costs the backward nothing.
         # Without hooks, a saved tensor that still has its address has its layout too.
         is_plain = checked.shortcuts and saved_tensor_hooks(True) is None

@@ -64,6 +64,14 @@ class Forward(host_code.Forward):
         )
         return spec, q, k, v, extras
 
+    @staticmethod
+    def likely_backward(static: Any, given: Sequence[Any]) -> tuple[type[Step], Any, Sequence[Any]]:
+        spec, learned = static.spec, _learned(static, given)
+        saved = operands.likely_saved(spec, given[0], given[2], spec.score_function is not None)
+        sums = (_sums(x, saved.out.device) for x in learned.values())
+        static = static._replace(spec=dataclasses.replace(spec, learned=frozenset(learned)))
+        return Backward, static, (*given, *saved, *sums)
+
 
 class Backward(Forward):
     """Then come `Saved`, and each learned tensor's sums, `[copies, entries]`. It gives dq, dk and dv."""
@@ -150,15 +158,13 @@ def forward_plan(
 
 
 def _forward_plan(gpu: Gpu, functions: Functions, given: Sequence[Any]) -> LaunchPlan:
-    """If the forward has to be compiled, a backward that is likely to follow compiles beside it."""
-    launch, (q, k, v), spec = plan_for(gpu, Forward, functions, given), given[:3], functions.spec
-    learned = {n: x for n, x in enumerate(given[_FIRST + functions.of_mask :]) if x.requires_grad}
-    if launch.invites_more and (learned or operands.is_training(q, k, v)):
-        saved = operands.likely_saved(spec, q, v, has_lse_error=spec.score_function is not None)
-        sums = (_sums(x, saved.out.device) for x in learned.values())
-        functions = functions._replace(spec=dataclasses.replace(spec, learned=frozenset(learned)))
-        plan_for(gpu, Backward, functions, (*given, *saved, *sums))
-    return launch
+    trains = bool(_learned(functions, given)) or operands.is_training(*given[:3])
+    return plan_for(gpu, Forward, functions, given, (), trains)
+
+
+def _learned(functions: Functions, given: Sequence[Any]) -> dict[int, Tensor]:
+    """The score function's tensors that want a gradient, by their numbers."""
+    return {n: x for n, x in enumerate(given[_FIRST + functions.of_mask :]) if x.requires_grad}
 
 
 def backward(

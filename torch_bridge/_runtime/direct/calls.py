@@ -3,7 +3,6 @@
 q, k and v are `[*batch, rows, heads, dim]`. The extras are in the caller's shapes and dtypes.
 """
 
-import dataclasses
 import functools
 import gc
 import math
@@ -15,6 +14,7 @@ import torch
 from torch import Tensor
 
 from jaxflash._aot import trial, workers
+from jaxflash._api.checks.arguments import MAX_DIM
 from jaxflash._core import dbias_cells, kv_append
 from jaxflash._core.paging import Paging
 from jaxflash._core.spec import Extras, Gradients, Saved, Spec
@@ -22,8 +22,8 @@ from jaxflash._kernels import hopper
 from jaxflash._kernels.hopper.bwd import delta_from
 from jaxflash._transforms.around_kernels import all_gradients, lse_without_keys, without_sinks_in_padding
 from jaxflash._transforms.primitive import is_empty
-from torch_bridge._runtime.arguments import Buffers, jax_dtype
-from torch_bridge._runtime.direct import broadcast_operands, host_code, operands
+from torch_bridge._runtime.arguments import FP8, Buffers, jax_dtype
+from torch_bridge._runtime.direct import broadcast_operands, host_code, operands, selection_lists
 from torch_bridge._runtime.direct.launch_plan import LaunchPlan, plan_for, run, tensors_of
 from torch_bridge._runtime.direct.layouts import keys_of, obstacle
 from torch_bridge._runtime.driver import Gpu
@@ -68,8 +68,9 @@ def serves_cache(cache: Tensor) -> bool:
 
 @functools.cache
 def _reads_pages(dtype: torch.dtype, dim: int) -> bool:
-    paging = Paging(page_size=1, pages=1, fused=False, v_dim=dim, q_len=1)
-    return _has_kernels(Spec(out_dtype=jax_dtype(dtype), scale=1.0, paging=paging), dtype, dtype, dim, dim)
+    paging = Paging(page_size=1, pages=1, fused=False, v_dim=min(dim, MAX_DIM), q_len=1)
+    spec = Spec(out_dtype=jax_dtype(dtype), scale=1.0, paging=paging, latent=dim > MAX_DIM)
+    return _has_kernels(spec, torch.bfloat16 if dtype is FP8 else dtype, dtype, dim, dim)
 
 
 def cache_obstacle(cache: Tensor) -> str | None:
@@ -86,6 +87,8 @@ def forward(
         return (out, lse, torch.zeros_like(lse)) if spec.gives_lse_error(extras) else (out, lse)
     if spec.paging is not None:
         q, k, v = operands.readable(q), operands.readable(k), v if v is None else operands.readable(v)
+        if extras.selected is not None:
+            extras = extras._replace(selected=selection_lists.over_cache(spec, *extras.selected))
         takes_q, takes_cache = host_code.Paged.takes(keys_of((q, k, v)))
         k, v = (k, v) if takes_cache else (x if x is None else x.contiguous() for x in (k, v))
         return run(
@@ -94,9 +97,8 @@ def forward(
     assert v is not None
     given = *(operands.readable(operands.plain(x)) for x in (q, k, v)), *operands.arranged(spec, q, extras)
     into = operands.writable(into, q.ndim) if (is_plain := operands.is_plain(q, v)) else ()
-    out, *rows = _forward_plan(gpu, spec, given, into, operands.is_training(q, k, v))(
-        tensors_of(*given, *into)
-    )
+    launch = plan_for(gpu, host_code.Forward, spec, given, into, operands.is_training(q, k, v))
+    out, *rows = launch(tensors_of(*given, *into))
     if not is_plain:
         out = operands.restored(out, (*q.shape[:-1], v.shape[-1]))
         rows = [x.view(q.shape[:-1]).detach() for x in rows]
@@ -107,26 +109,19 @@ def forward_plan(
     gpu: Gpu, spec: Spec, q: Tensor, k: Tensor, v: Tensor | None, extras: Extras, *into: Tensor | None
 ) -> LaunchPlan | None:
     """The launches that are all of `forward`, or None if that would copy a tensor or skip a buffer."""
+    if extras.selected is not None:
+        if not selection_lists.is_ready(spec, *extras.selected):
+            return None
+        extras = extras._replace(selected=extras.selected[0])
     given = q, k, v, *extras
-    if not _takes_as_they_are(spec, q, k, v, extras):
+    if not takes_as_they_are(spec, q, k, v, extras):
         return None
     if spec.paging is not None:  # Its kernels write only new results.
         takes_all = not into and all(host_code.Paged.takes(keys_of(given[:3])))
         return plan_for(gpu, host_code.Paged, spec, given) if takes_all else None
     if not (operands.is_plain(q, v) and operands.are_writable(into, q.ndim)):
         return None
-    return _forward_plan(gpu, spec, given, into, operands.is_training(q, k, v))
-
-
-def _forward_plan(gpu: Gpu, spec: Spec, given: Sequence[Any], into: Buffers, is_training: bool) -> LaunchPlan:
-    """If the forward has to be compiled, a backward that is likely to follow compiles beside it."""
-    launch = plan_for(gpu, host_code.Forward, spec, given, into)
-    if is_training and launch.invites_more:
-        if torch.are_deterministic_algorithms_enabled():
-            spec = dataclasses.replace(spec, deterministic=True)
-        saved = operands.likely_saved(spec, given[0], given[2], spec.gives_lse_error(Extras(*given[3:])))
-        plan_for(gpu, host_code.Backward, spec, (*given, *saved))
-    return launch
+    return plan_for(gpu, host_code.Forward, spec, given, into, operands.is_training(q, k, v))
 
 
 def backward(
@@ -165,7 +160,7 @@ def backward_plan(
     `more` are the members of `Saved`, and then any buffers. Nothing is learned.
     """
     saved, into = Saved._make(more[: len(Saved._fields)]), more[len(Saved._fields) :]
-    takes_inputs = q.itemsize > 1 and operands.is_plain(q, v) and _takes_as_they_are(spec, q, k, v, extras)
+    takes_inputs = q.itemsize > 1 and operands.is_plain(q, v) and takes_as_they_are(spec, q, k, v, extras)
     if not (takes_inputs and operands.is_saved_in_form(q, saved) and operands.are_writable(into, q.ndim)):
         return None
     return plan_for(gpu, host_code.Backward, spec, (q, k, v, *extras, *saved), into)
@@ -224,7 +219,7 @@ def append_plan(
     return plan_for(gpu, host_code.Append, layout.rotary, (k_pages, v_pages, *arrays))
 
 
-def _takes_as_they_are(spec: Spec, q: Tensor, k: Tensor, v: Tensor | None, extras: Extras) -> bool:
+def takes_as_they_are(spec: Spec, q: Tensor, k: Tensor, v: Tensor | None, extras: Extras) -> bool:
     if (
         not serves(spec, q, k, v, extras)
         or is_empty(q, k, extras)

@@ -8,6 +8,8 @@ import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import torch
+
 from jaxflash._aot import trial
 from jaxflash._base.dynamic_size import Ramp, Real, Size
 from jaxflash._core.dropout import Rate
@@ -23,6 +25,7 @@ from jaxflash._kernels.hopper.split_kv.scheduler import SplitScheduler
 from jaxflash._kernels.mosaic.append_kv_kernel import append
 from jaxflash._kernels.mosaic.launch import usable_sms
 from torch_bridge._runtime.direct.layouts import Layout, layouts_of, spread
+from torch_bridge._runtime.direct.operands import likely_saved
 from torch_bridge._runtime.direct.steps import Step
 from torch_bridge._runtime.formulas import cached
 
@@ -30,6 +33,7 @@ _TUNED: list[Any] = [*tuning.FORWARD, *tuning.FP8_FORWARD, *tuning.FUSED_BACKWAR
 _THRESHOLDS = {row.keys * n for row in _TUNED for n in (1, 2)}
 # The lengths at which tiles change, with and without `causal`, and others close enough to meet every split.
 _LENGTHS = sorted({*_THRESHOLDS, *(round(128 * 1.3**n) for n in range(22))} - {0})
+_LONG_LIST = 4096
 _WINDOW = "window_left", "window_right"
 _ALONG = {"q_segment_ids": 2, "kv_segment_ids": 3}
 
@@ -41,7 +45,7 @@ def _records(given: Sequence[Any]) -> tuple[Any, Any, Any, Extras, list[Any]]:
 
 
 def _extras(given: Extras, batch: int, sequences: int, heads: int, kv_heads: int) -> Extras:
-    """Broadcasts each extra to `[batch, *AXES]`, and leaves out the page table and the `TABLES`.
+    """Broadcasts each extra to `[batch, *AXES]`, and leaves out the page table, the lists and the `TABLES`.
 
     In a dense call `sequences` is the constant 1, and in a packed or paged one `batch` is.
     """
@@ -53,7 +57,7 @@ def _extras(given: Extras, batch: int, sequences: int, heads: int, kv_heads: int
         "words": 2,
     }
     members = {}
-    for name, x in given._replace(page_table=None, **dict.fromkeys(TABLES))._asdict().items():
+    for name, x in given._replace(page_table=None, selected=None, **dict.fromkeys(TABLES))._asdict().items():
         if x is not None:
             absent = 1 if "sequences" in AXES[name] and not isinstance(sequences, Size) else None
             members[name] = spread(x, (batch, *(sizes[axis] for axis in AXES[name])), absent)
@@ -74,6 +78,11 @@ def _table(table: Layout | None, shape: tuple[int, ...]) -> Any:
     if table is None:
         return Ramp(shape, 0, 1)
     return spread(table, shape, len(shape) - 1 if len(table.shape) == 1 else None)
+
+
+def _selected(lists: Layout | None, batch: int, rows: int) -> Any:
+    """`Extras.selected`, from a row-major tensor."""
+    return lists and lists.as_row_major(batch, rows, lists.shape[-2], Size(lists.shape[-1]))
 
 
 def _halves(k: Layout, v: Layout | None) -> tuple[Any, Any]:
@@ -127,13 +136,23 @@ class Forward(Step):
             for name in TABLES
             if (x := getattr(extras, name))
         }
-        extras = _extras(extras, batch, sequences, q.shape[-2], k.shape[-2])._replace(**tables)
+        selected = _selected(extras.selected, batch, q_rows)
+        extras = _extras(extras, batch, sequences, q.shape[-2], k.shape[-2])._replace(
+            **tables, selected=selected
+        )
         # A window caps the keys that count for the choice of tiles, and a later call may have a wider one.
         wide: Any = {name: FAR for name in _WINDOW if sizes and getattr(self.static, name) is not None}
         return _with_sizes(dataclasses.replace(self.static, **wide)), *tensors, extras
 
     def other_sizes(self) -> Iterator[tuple[int, ...]]:
         return ((1, queries, keys) for keys in _LENGTHS for queries in (1, 65, keys))
+
+    @staticmethod
+    def likely_backward(static: Any, given: Sequence[Any]) -> tuple[type[Step], Any, Sequence[Any]] | None:
+        q, _, v, extras, _ = _records(given)
+        if torch.are_deterministic_algorithms_enabled():
+            static = dataclasses.replace(static, deterministic=True)
+        return Backward, static, (*given, *likely_saved(static, q, v, static.gives_lse_error(extras)))
 
     def shown(self, shape: tuple[int, ...]) -> tuple[int, ...]:
         return shape[1:] if len(self.given[0].shape) == 3 else shape
@@ -188,7 +207,11 @@ class Paged(Step):
             strides=tuple(map(Size, strides)),
         )
         extras = _extras(given, 1, sequences, q.shape[-2], k.shape[-2])
-        extras = extras._replace(page_table=_table(given.page_table, (1, sequences, width)))
+        table = _table(given.page_table, (1, sequences, width))
+        lists = given.selected
+        if lists and sizes:  # Long enough to be split.
+            lists = lists._replace(shape=(*lists.shape[:-1], _LONG_LIST))
+        extras = extras._replace(page_table=table, selected=_selected(lists, 1, tokens))
         tensors: tuple[Any, Any, Any] = q.rows(1, tokens), k.rows(1, Size(FAR)), v.rows(1, Size(FAR))
         return hopper.forward(spec, *tensors, _with_offsets(extras, sequences, q_len))
 
@@ -203,7 +226,12 @@ class Paged(Step):
         return q.tokens() is not None, shared and pages * page + page_size * key < 2**31
 
     def other_sizes(self) -> Iterator[tuple[int, ...]]:
-        return ((1, tokens, FAR) for tokens in (1, 65))
+        q, k = self.given[:2]
+        if not tuning.is_wide(k.shape[-1], self.static.paging.v_dim):
+            return ((1, tokens, FAR) for tokens in (1, 65))
+        # Few and many sequences, whose rows make one tile, two, and more than a team of CTAs takes.
+        q_lens = 1, 64 // (q.shape[-2] // k.shape[-2]) + 1, 1025
+        return ((count, count * q_len, FAR) for count in (1, 256) for q_len in q_lens)
 
     def shown(self, shape: tuple[int, ...]) -> tuple[int, ...]:
         q_len = self.static.paging.q_len

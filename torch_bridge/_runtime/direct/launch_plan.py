@@ -100,13 +100,22 @@ def tensors_of(*operands: Any) -> list[torch.Tensor]:
 
 
 def plan_for(
-    gpu: Gpu, step: type[Step], static: Any, given: Sequence[Any], into: Sequence[Any] = ()
+    gpu: Gpu,
+    step: type[Step],
+    static: Any,
+    given: Sequence[Any],
+    into: Sequence[Any] = (),
+    trains: bool = False,
 ) -> LaunchPlan:
     """The plan for operands that lie as these do. `given` holds tensors, ints and None.
 
-    Kernels that it lacks start to compile, and only a call of the plan waits for them.
+    Kernels that it lacks start to compile, and only a call of the plan waits for them. If so, and the
+    call `trains`, those of its backward compile beside them.
     """
-    return _plan_for(gpu, step, static, len(given), keys_of((*given, *into)))
+    plan = _plan_for(gpu, step, static, len(given), keys_of((*given, *into)))
+    if trains and plan.invites_more and (backward := step.likely_backward(static, given)):
+        plan_for(gpu, *backward)
+    return plan
 
 
 @cached

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from jaxflash._aot.recording import Buffer
+from jaxflash._aot.recording import Buffer, row_major
 from jaxflash._base.broadcast import Broadcast, DynamicBroadcast
 from jaxflash._base.dynamic_size import Ramp, Size, is_single
 from torch_bridge._runtime.arguments import jax_dtype
@@ -48,6 +48,10 @@ class Layout(NamedTuple):
         return Buffer(
             self.memory, (batch, rows, *self.shape[-2:]), (*outer, 1), jax_dtype(self.dtype), self.offset
         )
+
+    def as_row_major(self, *shape: int) -> Buffer:
+        """With that shape, if it `is_row_major`."""
+        return Buffer(self.memory, shape, row_major(shape), jax_dtype(self.dtype))
 
     def table(self, batch: int, q_rows: int, kv_rows: int, along: int | None) -> Broadcast:
         """As `[entries, heads, q, kv]`. What is broadcast has size 1, unless ids lie `along` it.
@@ -124,6 +128,13 @@ def spread(x: Layout | int | None, shape: Sequence[int], absent: int | None = No
         strides.insert(absent, 0)
     varying = (0 if is_single(size) else Size(n) for size, n in zip(shape, strides, strict=True))
     return Buffer(x.memory, tuple(shape), tuple(varying), jax_dtype(x.dtype), x.offset)
+
+
+def is_row_major(x: torch.Tensor) -> bool:
+    """As `is_contiguous`, which a formula could not follow."""
+    return all(
+        [n == m or size == 1 for size, n, m in zip(x.shape, x.stride(), row_major(x.shape), strict=True)]
+    )
 
 
 def is_far_apart(x: torch.Tensor) -> bool:

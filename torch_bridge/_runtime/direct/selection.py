@@ -11,18 +11,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from jaxflash._aot.recording import Buffer, row_major
 from jaxflash._base.dynamic_size import Size
-from jaxflash._core.selection_lists import Choosers
+from jaxflash._core.selection_lists import Choosers, is_gathered
 from jaxflash._core.spec import Extras, Gradients, Saved, Spec
 from jaxflash._kernels.hopper import selection
-from jaxflash._transforms.around_kernels import all_gradients
+from jaxflash._kernels.hopper.bwd import delta_from
+from jaxflash._transforms.around_kernels import all_gradients, lse_without_keys
 from jaxflash._transforms.primitive import is_empty
-from torch_bridge._runtime.arguments import Buffers, jax_dtype, narrowed
+from torch_bridge._runtime.arguments import Buffers, narrowed
 from torch_bridge._runtime.direct import host_code, selection_lists
-from torch_bridge._runtime.direct.calls import serves
-from torch_bridge._runtime.direct.launch_plan import plan_for, run, tensors_of
-from torch_bridge._runtime.direct.layouts import PIECE, Layout
+from torch_bridge._runtime.direct.calls import serves, takes_as_they_are
+from torch_bridge._runtime.direct.launch_plan import LaunchPlan, plan_for, run, tensors_of
+from torch_bridge._runtime.direct.layouts import PIECE
 from torch_bridge._runtime.direct.operands import (
     is_plain,
     is_training,
@@ -32,6 +32,7 @@ from torch_bridge._runtime.direct.operands import (
     readable,
     restored,
 )
+from torch_bridge._runtime.direct.steps import Step
 from torch_bridge._runtime.driver import Gpu
 
 __all__ = ["backward", "backward_plan", "forward", "forward_plan", "serves"]
@@ -40,41 +41,50 @@ _REACH = PIECE * 2**31  # Bytes. The dKV kernel finds a sequence's queries by an
 
 
 class Forward(host_code.Forward):
-    """Its operands are those of a dense or packed forward, and last the row-major `Extras.selected`."""
+    """Its operands are those of a dense or packed forward, with a row-major `Extras.selected`."""
 
     has_general_kernels = False
-
-    def launch(self, *sizes: int) -> Sequence[Any]:
-        return selection.forward(*self.operands(sizes))
-
-    def operands(self, sizes: Sequence[int]) -> tuple[Any, ...]:
-        spec, q, k, v, extras = super().operands(sizes)
-        selected = _row_major(self.given[-1], *q.shape[:2], k.shape[2], Size(self.given[-1].shape[-1]))
-        return spec, q, k, v, extras._replace(selected=selected)
 
     def other_sizes(self) -> Iterator[tuple[int, ...]]:
         yield from ()
 
+    @staticmethod
+    def likely_backward(static: Any, given: Sequence[Any]) -> tuple[type[Step], Any, Sequence[Any]] | None:
+        q, _, v, *extras = given
+        gathers = is_gathered(static, q.shape[-1], v.shape[-1])
+        if gathers and torch.are_deterministic_algorithms_enabled():
+            return None  # It will go through DLPack.
+        out, lse, *_ = likely_saved(static, q, v, has_lse_error=False)
+        lists = None if gathers else lse.new_empty(1, dtype=torch.int32)
+        named = zip(Extras._fields, extras, strict=True)
+        learned = frozenset([name for name, x in named if getattr(x, "requires_grad", False)])
+        spec = dataclasses.replace(static, learned=learned, with_max=False)
+        return Backward, spec, (*given, out, lse, out, lse if static.with_max else None, lists, lists)
+
 
 class Backward(Forward):
-    """Before `selected` it also takes out, lse, d_out, d_lse and the `Choosers`, all row-major."""
+    """Then come out, lse, d_out, d_lse and, unless the call gathers, the `Choosers`, all row-major.
+
+    It gives dq, dk, dv and the terms of delta. The last two may be None.
+    """
 
     def launch(self, *sizes: int) -> Sequence[Any]:
         spec, q, k, v, extras = self.operands(sizes)
-        out, lse, d_out, d_lse, *lists, _ = self.given[-7:]
+        out, lse, d_out, d_lse, *lists = self.given[-6:]
         rows, v_dim = q.shape[:3], v.shape[3]
         saved = Saved(
-            _row_major(out, *rows, v_dim),
-            _row_major(lse, *rows),
-            _row_major(d_out, *rows, v_dim),
-            d_lse and _row_major(d_lse, *rows),
+            out.as_row_major(*rows, v_dim),
+            lse.as_row_major(*rows),
+            d_out.as_row_major(*rows, v_dim),
+            d_lse and d_lse.as_row_major(*rows),
         )
-        choosers = Choosers._make(_row_major(x, q.shape[0], k.shape[2], Size(x.shape[-1])) for x in lists)
-        return selection.launch_backward(spec, q, k, v, extras, saved, choosers)[:3]
+        choosers = lists[0] and Choosers._make(
+            x.as_row_major(q.shape[0], k.shape[2], Size(x.shape[-1])) for x in lists
+        )
+        return selection.launch_backward(spec, q, k, v, extras, saved, choosers)[:4]
 
-
-def _row_major(x: Layout, *shape: int) -> Buffer:
-    return Buffer(x.memory, shape, row_major(shape), jax_dtype(x.dtype))
+    def shown(self, shape: tuple[int, ...]) -> tuple[int, ...]:
+        return super().shown(shape) if len(shape) == 4 else shape
 
 
 def forward(
@@ -84,59 +94,75 @@ def forward(
     rows = q.shape[:-1]
     if is_empty(q, k, extras):
         out = q.new_zeros((*rows, v.shape[-1]), dtype=getattr(torch, spec.out_dtype.name))
-        return out, *(q.new_full(rows, -torch.inf, dtype=torch.float32) for _ in range(1 + spec.with_max))
-    operands, listed = _operands(spec, q, k, v, extras)
-    launch = plan_for(gpu, Forward, spec, (*operands, listed.selected))
-    if launch.invites_more and is_training(q, k, v):
-        _request_backward(gpu, spec, operands, listed)
-    out, *per_row = launch(tensors_of(*operands, listed.selected))
+        lse = lse_without_keys(torch, q, extras)
+        return (out, lse, lse.clone()) if spec.with_max else (out, lse)
+    qkv, listed = _operands(spec, q, k, v, extras)
+    given = *qkv, *members(listed)
+    out, lse, *row_max = plan_for(gpu, Forward, spec, given, (), is_training(q, k, v))(tensors_of(*given))
+    if row_max and extras.sinks is not None:  # A token of no sequence has no sink.
+        row_max = [row_max[0].where(lse == -torch.inf, row_max[0].maximum(extras.sinks.float()))]
     if is_plain(q, v):
-        return out, *per_row
-    return restored(out, (*rows, v.shape[-1])), *(x.view(rows).detach() for x in per_row)
+        return out, lse, *row_max
+    return restored(out, (*rows, v.shape[-1])), *(x.view(rows).detach() for x in (lse, *row_max))
+
+
+def forward_plan(gpu: Gpu, spec: Spec, q: Tensor, k: Tensor, v: Tensor, extras: Extras) -> LaunchPlan | None:
+    """The launches that are all of `forward`, or None if PyTorch has anything to do around them."""
+    needs_more = extras.packed or (spec.with_max and extras.sinks is not None) or not is_plain(q, v)
+    if needs_more or not selection_lists.is_ready(spec, *extras.selected):
+        return None
+    extras = extras._replace(selected=extras.selected[0])
+    if not takes_as_they_are(spec, q, k, v, extras):
+        return None
+    return plan_for(gpu, Forward, spec, (q, k, v, *extras), (), is_training(q, k, v))
 
 
 def backward(
     gpu: Gpu, spec: Spec, q: Tensor, k: Tensor, v: Tensor, extras: Extras, saved: Saved, into: Buffers
-) -> Sequence[Tensor]:
-    """`(dq, dk, dv)`, and the gradient of a learned scale. All are new tensors."""
+) -> Sequence[Tensor | None]:
+    """`(dq, dk, dv)`, and the gradients of `spec.learned`. dv is None where dk holds that of a latent."""
 
     def kernels(spec: Spec) -> Gradients:
         if is_empty(q, k, extras):
-            return Gradients(*(x.new_zeros(x.shape) for x in (q, k, v)))
-        (plain_q, *rest), listed = _operands(spec, q, k, v, extras)
+            delta = torch.zeros_like(saved.lse) if saved.d_lse is None else -saved.d_lse
+            return Gradients(q.new_zeros(q.shape), k.new_zeros(k.shape), v.new_zeros(v.shape), delta)
+        (plain_q, *kv), listed = _operands(spec, q, k, v, extras)
         d_out = torch.zeros_like(saved.out) if saved.d_out is None else saved.d_out
         out, d_out = (readable(plain(x).contiguous()) for x in (saved.out, d_out))
         lse, d_lse = (
             x if x is None else x.resolve_neg().float().contiguous() for x in (saved.lse, saved.d_lse)
         )
-        choosers = selection_lists.choosers(spec, listed, k.shape[-3])
-        given = _within_reach(plain_q, d_out), *rest, out, lse, d_out, d_lse, *choosers, listed.selected
-        results = run(gpu, Backward, spec, given)
-        return Gradients(
-            *(results if is_plain(q, v) else map(restored, results, (q.shape, k.shape, v.shape)))
-        )
+        choosers: Sequence[Any] = None, None
+        if not is_gathered(spec, q.shape[-1], v.shape[-1]):
+            plain_q, choosers = (
+                _within_reach(plain_q, d_out),
+                selection_lists.choosers(spec, listed, k.shape[-3]),
+            )
+        given = plain_q, *kv, *members(listed), out, lse, d_out, d_lse, *choosers
+        dq, dk, dv, terms = run(gpu, Backward, spec, given)
+        if not is_plain(q, v):
+            dq, dk, dv = (x if x is None else restored(x, y.shape) for x, y in ((dq, q), (dk, k), (dv, v)))
+        return Gradients(dq, dk, dv, None if terms is None else delta_from(terms, saved.lse.shape))
 
     gradients, d_options = all_gradients(torch, spec, q, extras, saved, kernels)
     return *gradients[:3], *d_options.values()
 
 
-def forward_plan(*_: Any) -> None:
-    """Launches are never all of a call, since PyTorch makes the lists before them."""
+def backward_plan(*_: Any) -> None:
+    """A backward is long enough not to need one."""
 
 
-backward_plan = forward_plan
-
-
-def _operands(spec: Spec, q: Tensor, k: Tensor, v: Tensor, extras: Extras) -> tuple[list[Any], Extras]:
-    """Those of `host_code.Forward`, and the extras with tidy offsets and the real `selected`."""
-    (indices, counts), offsets = extras.selected, extras.cu_seqlens_q
-    if offsets is not None:
-        offsets = selection_lists.tidy(narrowed(offsets), len(q))
-    counts = narrowed(counts) if isinstance(counts, Tensor) else counts
-    blocks = selection_lists.selected(spec, narrowed(indices), counts, offsets, k.shape[-3])
-    extras = extras._replace(cu_seqlens_q=offsets, cu_seqlens_k=offsets, selected=None)
-    operands = [*(readable(plain(x)) for x in (q, k, v)), *members(extras)]
-    return operands, extras._replace(selected=blocks.flatten(0, -4) if blocks.ndim > 4 else blocks)
+def _operands(spec: Spec, q: Tensor, k: Tensor, v: Tensor, extras: Extras) -> tuple[list[Tensor], Extras]:
+    """q, k and v as the kernels take them, and the extras with tidy offsets and the real `selected`."""
+    if extras.packed:
+        q_offsets = k_offsets = selection_lists.tidy(narrowed(extras.cu_seqlens_q), len(q))
+        if extras.cu_seqlens_k is not None:
+            k_offsets = selection_lists.tidy(narrowed(extras.cu_seqlens_k), len(k))
+        extras = extras._replace(cu_seqlens_q=q_offsets, cu_seqlens_k=k_offsets)
+    indices, counts = extras.selected
+    blocks = selection_lists.selected(spec, indices, counts, extras, k.shape[-3])
+    extras = extras._replace(selected=blocks.flatten(0, -4) if blocks.ndim > 4 else blocks)
+    return [readable(plain(x)) for x in (q, k, v)], extras
 
 
 def _within_reach(q: Tensor, d_out: Tensor) -> Tensor:
@@ -148,13 +174,3 @@ def _within_reach(q: Tensor, d_out: Tensor) -> Tensor:
             f"one batch entry or packed call, but they are {tuple(q.shape)} and {tuple(d_out.shape)}."
         )
     return q if (rows * q.stride(-3) + heads * q.stride(-2)) * q.itemsize <= _REACH else q.contiguous()
-
-
-def _request_backward(gpu: Gpu, spec: Spec, operands: Sequence[Any], listed: Extras) -> None:
-    """Has the backward that is likely to follow compile beside the forward."""
-    out, lse, *_ = likely_saved(spec, operands[0], operands[2], has_lse_error=False)
-    lists = lse.new_empty(1, dtype=torch.int32)
-    learned = frozenset(["scale"] if getattr(listed.scale, "requires_grad", False) else [])
-    d_lse = lse if spec.with_max else None
-    spec = dataclasses.replace(spec, learned=learned, with_max=False)
-    plan_for(gpu, Backward, spec, (*operands, out, lse, out, d_lse, lists, lists, listed.selected))

@@ -43,6 +43,11 @@ class Step(abc.ABC):
         """Sizes that between them launch every kernel that any lengths would, to compile those ahead."""
         yield from ()
 
+    @staticmethod
+    def likely_backward(static: Any, given: Sequence[Any]) -> "tuple[type[Step], Any, Sequence[Any]] | None":
+        """For a forward on the tensors `given`: the step, `static` and operands of the backward to come."""
+        return None
+
     def shown(self, shape: tuple[int, ...]) -> tuple[int, ...]:
         """The shape that the caller is to see of a result."""
         return shape

@@ -19,6 +19,7 @@ from jaxflash._core.kv_append import Places
 from jaxflash._core.seqlens import FAR
 from jaxflash._core.spec import AXES, Extras, Saved, Spec
 from jaxflash._transforms.jit import Call
+from torch_bridge._runtime.arguments import counted
 
 # Names a tensor's last axes, as far as they are padded: "offsets", or a member of `Sizes`.
 type Axes = tuple[str | None, ...]
@@ -137,9 +138,13 @@ class PaddedAxes(NamedTuple):
 def padded_axes(call: Call) -> PaddedAxes:
     """For a dense, packed or paged call. A paged one with more than a `FEW` queries a sequence is packed."""
     spec, q, k, v, extras = call
+    if extras.selected is not None:  # The counts may broadcast, so they could not be padded alike.
+        extras = extras._replace(selected=(counted(*extras.selected), None))
+        call = call._replace(extras=extras)
     if spec.paging is not None and not extras.packed and q.shape[1] > FEW:
         spec = dataclasses.replace(spec, paging=spec.paging._replace(q_len=None))
-        extras = extras._replace(cu_seqlens_q=even_offsets(len(q), q.shape[1], q.device))
+        selected = jax.tree.map(lambda x: x.flatten(0, 1), extras.selected)
+        extras = extras._replace(cu_seqlens_q=even_offsets(len(q), q.shape[1], q.device), selected=selected)
         return padded_axes(Call(spec, q.flatten(0, 1), k, v, extras))
     keys = k.shape[-3] if spec.paging is None else columns(extras.page_table)
     real = Sizes(extras.sequences if extras.packed else len(q) if q.ndim > 3 else 1, q.shape[-3], keys)
@@ -147,7 +152,8 @@ def padded_axes(call: Call) -> PaddedAxes:
         batch = ("batch", *[None] * q.ndim)[: q.ndim - 3]
         return PaddedAxes(call, real, (*batch, "q"), (*batch, "kv"), axes_of(batch))
     rows, kv_rows = ("q",) if extras.packed else ("batch", None), ("kv",) if spec.paging is None else ()
-    return PaddedAxes(call, real, rows, kv_rows, axes_of(("batch",), extras.page_table))
+    members = axes_of(("batch",), extras.page_table) | {"selected": (*rows, None, None)}
+    return PaddedAxes(call, real, rows, kv_rows, members)
 
 
 def axes_of(batch: Axes, page_table: Any = None, tokens: Axes = ()) -> dict[str, Axes]:

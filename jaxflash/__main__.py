@@ -47,6 +47,8 @@ def typical_calls() -> dict[str, tuple[tuple[Any, ...], dict[str, Any]]]:
     integers = functools.partial(jax.ShapeDtypeStruct, dtype=jnp.int32)
     packed = *tensors((8192,), (8192,), 64, jnp.float16), integers((9,))
     paged = *tensors((8, 1), (2048, 16), 128, jnp.bfloat16), integers((8, 256)), integers((8,))
+    heads, latents = (jax.ShapeDtypeStruct((8, 4096, n, 576), jnp.bfloat16) for n in (128, 1))
+    tokens = {"v_dim": 512, "block_indices": integers((8, 4096, 1, 2048)), "block_size": 1}
     descales = {f"{name}_descale": 1.0 for name in "qkv"}
     return {
         "attention, bfloat16, dim 128, causal": (dense(128, jnp.bfloat16), {"causal": True}),
@@ -55,6 +57,11 @@ def typical_calls() -> dict[str, tuple[tuple[Any, ...], dict[str, Any]]]:
         "attention, bfloat16, dim 512": (dense(512, jnp.bfloat16), {}),
         "varlen_attention, float16, dim 64": (packed, {"causal": True}),
         "paged_attention, bfloat16, dim 128": (paged, {}),
+        "paged_attention, latent 576": (
+            (heads, latents, None, integers((8,)), integers((8,))),
+            {"v_dim": 512},
+        ),
+        "selection_attention, latent 576": ((heads, latents, None), tokens),
     }
 
 

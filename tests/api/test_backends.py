@@ -23,6 +23,8 @@ needs_triton = pytest.mark.skipif(bool(portable.missing_lowering()), reason="thi
 H100, A100 = "NVIDIA H100 80GB HBM3", "NVIDIA A100-SXM4-80GB"
 HALF, FLOAT = dense(128).arrays[:3], dense(128, dtype=np.float32).arrays[:3]
 WIDE = dense(128, dims=(512, 512)).arrays[:3]
+UNSCALED = {f"{name}_descale": 1.0 for name in "qkv"}
+WIDE_FP8 = [x.astype(jnp.float8_e4m3fn) for x in WIDE]
 
 
 def aimed_at(kind, platform="gpu"):
@@ -52,6 +54,16 @@ def test_no_option_costs_the_hopper_kernels():
         assert jaxflash.backend_for(*HALF, deterministic=True, **tables, **scores) == "hopper"
 
 
+@needs_triton
+def test_wide_heads_latents_and_single_tokens_get_the_hopper_kernels():
+    q, k = (jax.ShapeDtypeStruct((2, 64, heads, 576), jnp.bfloat16) for heads in (16, 1))
+    latent = functools.partial(jaxflash.backend_for, q, k, None, v_dim=512)
+    tokens = {"block_indices": jax.ShapeDtypeStruct((2, 64, 1, 32), jnp.int32), "block_size": 1}
+    with aimed_at(H100):
+        assert jaxflash.backend_for(*WIDE) == latent() == latent(**tokens) == "hopper"
+        assert latent(None, 3) == latent(None, 3, **tokens) == "hopper"
+
+
 def test_hopper_is_also_known_by_its_compute_capability():
     assert devices.Target("cuda", "NVIDIA Graphics Device", "9.0").is_hopper
     assert not devices.Target("cuda", "NVIDIA B200", "10.0").is_hopper
@@ -64,7 +76,7 @@ def test_other_calls_get_the_portable_kernels():
         assert jaxflash.backend_for(*shapes) == jaxflash.backend_for(*WIDE) == "portable"
     with aimed_at(H100):
         assert jaxflash.backend_for(*FLOAT) == "portable"
-        assert jaxflash.backend_for(*WIDE) == "portable"
+        assert jaxflash.backend_for(*WIDE_FP8, **UNSCALED) == "portable"
         assert jaxflash.backend_for(*shapes, backend="portable") == "portable"
 
 
@@ -99,17 +111,17 @@ def test_hard_case_35_the_arrays_device_decides(own, default, compiler, placed):
 
 
 @pytest.mark.parametrize(
-    ("kind", "arrays", "reason"),
+    ("kind", "arrays", "options", "reason"),
     [
-        (A100, HALF, "A100"),
-        (H100, FLOAT, "float32"),
-        (H100, WIDE, "head dim is 512"),
+        (A100, HALF, {}, "A100"),
+        (H100, FLOAT, {}, "float32"),
+        (H100, WIDE_FP8, UNSCALED, "256"),
     ],
     ids=["device", "dtype", "dim"],
 )
-def test_a_named_backend_never_falls_back(kind, arrays, reason):
+def test_a_named_backend_never_falls_back(kind, arrays, options, reason):
     with pytest.raises(ValueError, match=f"backend='hopper' cannot serve this call.*{reason}"):
-        lower(kind, jaxflash.attention, *arrays, backend="hopper")
+        lower(kind, jaxflash.attention, *arrays, **options, backend="hopper")
 
 
 def test_other_platforms_are_an_error():

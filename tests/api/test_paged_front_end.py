@@ -10,8 +10,9 @@ import pytest
 import jaxflash
 from jaxflash._api.paged import paged_call
 from tests.support.accuracy import assert_accurate
-from tests.support.caches import FP8, descales, paged
+from tests.support.caches import FP8, descales, paged, planned
 from tests.support.problems import normal
+from tests.support.selections import choosing
 
 pytestmark = pytest.mark.newest
 
@@ -27,6 +28,7 @@ GOOD = {
     "page_table": [[0, 1, 2], [3, -1, 99]],
     "kv_lengths": [9, 4],
 }
+CHOOSING = {"block_indices": np.zeros((2, 1, 2, 3), int)}
 BAD = [
     ({"q": zeros(2, 4, 8)}, ValueError, "q must be .* without it"),
     ({"cu_seqlens_q": [0, 1, 2]}, ValueError, "q must be .* with it"),
@@ -54,6 +56,13 @@ BAD = [
     ({"plan": 4}, TypeError, "plan must come from"),
     ({"plan": jaxflash.PagedPlan(np.ones(3, np.int32))}, ValueError, "the call has 2 sequences"),
     ({"batch_invariant": "yes"}, TypeError, "batch_invariant must be True or False"),
+    ({"block_indices": np.zeros((2, 2, 3), int)}, ValueError, r"\[sequences, q_len, kv_heads, choices\]"),
+    ({"block_counts": 1}, ValueError, "block_indices, but the call has none"),
+    (CHOOSING | {"block_counts": 4}, ValueError, "block_counts holds 4"),
+    (CHOOSING | {"block_size": 3}, ValueError, "block_size must be a power of two"),
+    (CHOOSING | {"alibi_slopes": np.ones(4)}, ValueError, "cannot be combined with alibi_slopes"),
+    (CHOOSING | {"mask": jaxflash.masks.causal}, ValueError, "cannot be combined with mask"),
+    (CHOOSING | {"score_mod": lambda x, *_: x}, ValueError, "cannot be combined with score_mod"),
 ]
 
 
@@ -122,8 +131,9 @@ def test_every_derivative_is_refused(name):
     [
         {"q": zeros(0, 1, 4, 8), "page_table": None, "kv_lengths": []},
         {"page_table": [[], []], "kv_lengths": 0},
+        {"block_indices": np.zeros((2, 1, 2, 0), int)},
     ],
-    ids=["no-sequence", "no-page"],
+    ids=["no-sequence", "no-page", "no-choice"],
 )
 def test_empty_calls(changes):
     arguments = GOOD | changes
@@ -134,10 +144,10 @@ def test_empty_calls(changes):
 
 
 def test_backend_for_answers_for_a_paged_call():
-    q, k = zeros(2, 1, 4, 576), zeros(5, 4, 1, 576)
+    q, k = zeros(2, 1, 4, 576, dtype=np.float32), zeros(5, 4, 1, 576, dtype=np.float32)
     ask = functools.partial(jaxflash.backend_for, q, k, None, page_table=None, kv_lengths=3, v_dim=512)
-    assert ask() == "portable"
-    with pytest.raises(ValueError, match="head dim is 576"):
+    assert ask() == ask(block_indices=np.zeros((2, 1, 1, 3), int)) == "portable"
+    with pytest.raises(ValueError, match="float32"):
         ask(backend="hopper")
 
 
@@ -152,6 +162,16 @@ def test_vmap_shares_an_unmapped_cache(backend):
     assert program.memory_analysis().temp_size_in_bytes < problem.k.nbytes // 4
     for out, q, own in zip(program(*arguments), qs, lengths, strict=True):
         assert_accurate({"out": out}, q, problem.k, problem.v, page_table=table, kv_lengths=own)
+
+
+def test_vmap_over_the_choices_alone_with_a_plan():
+    problem = planned(choosing(paged([40, 33], dims=(8, 8), batch_invariant=True), 40, 5, 2), num_splits=2)
+    options = dict(problem.options)
+    indices = options.pop("block_indices")
+    both = np.stack([indices, indices + 3])
+    outs = jax.vmap(lambda x: jaxflash.paged_attention(*problem.arrays[:3], block_indices=x, **options))(both)
+    for out, own in zip(outs, both, strict=True):
+        assert_accurate({"out": out}, *problem.arrays[:3], block_indices=own, **options)
 
 
 @pytest.mark.slow

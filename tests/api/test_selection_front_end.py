@@ -10,10 +10,13 @@ from jax.sharding import PartitionSpec as P
 
 import jaxflash
 from jaxflash import selection_attention
+from jaxflash._api.selection import arrange_selected, selection_call
+from tests.support import caches
 from tests.support.accuracy import differentiate
-from tests.support.selections import dense, judge, packed
+from tests.support.problems import latent, normal
+from tests.support.selections import choosing, dense, judge, packed
 from tests.transforms import test_sharding as sharding
-from tests.transforms.test_sharding import BOTH, EXPLICIT, HEADS, mesh_of, modes
+from tests.transforms.test_sharding import AUTO, BOTH, EXPLICIT, HEADS, mesh_of, modes
 from tests.transforms.test_transforms import steps
 
 pytestmark = pytest.mark.newest
@@ -109,6 +112,40 @@ def test_vmap_over_offsets_alone():
         judge(PACKED.with_options(cu_seqlens=own), {name: x[i] for name, x in results.items()})
 
 
+def test_vmap_over_the_offsets_of_the_keys_alone():
+    problem = packed(
+        [0, 2, 9], [0, 21, 40], dims=(8, 8), block_size=2, choices=9, causal=True, assume_unique=True
+    )
+
+    def one(offsets):
+        return differentiate(
+            selection_attention, *problem.arrays, **problem.options | {"cu_seqlens_k": offsets}
+        )
+
+    offsets = np.int32([[0, 21, 40], [3, 4, 18]])
+    results = jax.device_get(jax.jit(jax.vmap(one))(offsets))
+    for i, own in enumerate(offsets):
+        judge(problem.with_options(cu_seqlens_k=own), {name: x[i] for name, x in results.items()})
+
+
+def test_unique_indices_reach_the_kernels_untouched():
+    """At DeepSeek's sizes, where a pass over them would read a gigabyte."""
+    q, k, v = (jax.ShapeDtypeStruct((2**17, *x), jnp.bfloat16) for x in ((128, 576), (1, 576), (1, 512)))
+
+    def listed(q, k, v, indices):
+        options = {"block_size": 1, "causal": True, "assume_unique": True, "latent": True}
+        return arrange_selected(*selection_call(q, k, v, indices, None, [0, 2**17], **options))[3].selected
+
+    program = jax.make_jaxpr(listed)(q, k, v, jax.ShapeDtypeStruct((2**17, 1, 2048), jnp.int32)).jaxpr
+    assert program.outvars == program.invars[3:]
+
+
+@pytest.mark.parametrize(("block_size", "forced"), [(8, False), (16, True), (128, True)])
+def test_only_gathered_calls_may_add_atomically(block_size, forced):
+    spec, *_ = selection_call(*PACKED.arrays[:3], **PACKED.options | {"block_size": block_size})
+    assert spec.deterministic == forced
+
+
 def test_remat_with_the_named_residuals_runs_one_forward():
     def forwards(policy):
         loss = jax.checkpoint(lambda q: attend(PACKED, q=q, return_stats=True)[2].sum(), policy=policy)
@@ -146,6 +183,25 @@ def test_more_devices_than_kv_heads(mode):
     assert moved == {"all-reduce"}  # Of dK and dV.
 
 
+def test_a_latent_with_sinks_over_sharded_heads():
+    options = {"block_size": 1, "choices": 9, "sinks": normal(4), "learn": ("sinks",), "causal": True}
+    problem = latent(packed([0, 2, 9], [0, 21, 40], heads=(4, 1), dims=(16, 8), **options))
+    mesh = mesh_of(EXPLICIT)
+    results, moved = sharding.run(mesh, *sharding.place(mesh, problem, P(None, "y"), P(), sinks=P("y")))
+    judge(problem, jax.device_get(results))
+    assert moved == {"all-reduce"}
+
+
+@pytest.mark.parametrize(("mode", "kv_heads", "kv_spec"), [(AUTO, 4, HEADS), (EXPLICIT, 2, P())])
+def test_selection_over_a_sharded_cache(mode, kv_heads, kv_spec):
+    mesh, problem = mesh_of(mode), caches.paged([40, 7], 2, heads=(8, kv_heads), dims=(8, 8), sinks=normal(8))
+    problem = choosing(problem, 40, 5, 4)
+    placed = sharding.place(mesh, problem, HEADS, kv_spec, block_indices=kv_spec, block_counts=kv_spec)
+    results, moved = sharding.run(mesh, *placed)
+    caches.judge(problem, jax.device_get(results))
+    assert not moved
+
+
 def test_inside_shard_map():
     mesh = mesh_of(EXPLICIT)
     program, *arguments = sharding.place(mesh, DENSE, BOTH, BOTH, block_indices=BOTH, block_counts=BOTH)
@@ -167,8 +223,9 @@ IN_FP8 = {name: x.astype(jnp.float8_e4m3fn) for name, x in zip("qkv", PACKED.arr
 @pytest.mark.parametrize(
     "changes, error, message",
     [
-        ({"block_size": 128}, ValueError, "block_size must be 16, 32 or 64, but is 128"),
-        ({"block_size": 0}, ValueError, "block_size must be 16, 32 or 64, but is 0"),
+        ({"block_size": 256}, ValueError, "block_size must be a power of two from 1 to 128, but is 256"),
+        ({"block_size": 24}, ValueError, "block_size must be a power of two from 1 to 128, but is 24"),
+        ({"block_size": 0}, ValueError, "block_size must be a power of two from 1 to 128, but is 0"),
         ({"block_size": 16.0}, TypeError, "block_size must be an int"),
         ({"block_indices": INDICES * 1.0}, TypeError, "block_indices must hold integers"),
         ({"block_indices": None}, TypeError, "block_indices must be an array"),
@@ -181,6 +238,12 @@ IN_FP8 = {name: x.astype(jnp.float8_e4m3fn) for name, x in zip("qkv", PACKED.arr
         ({"cu_seqlens": [0, 41]}, ValueError, "cu_seqlens holds 41"),
         ({"cu_seqlens": [0, 30, 20]}, ValueError, "cu_seqlens falls from 30 to 20"),
         ({"cu_seqlens": [[0, 40]]}, ValueError, r"cu_seqlens must be \[sequences \+ 1\]"),
+        ({"cu_seqlens_k": [0, 3, 41]}, ValueError, "cu_seqlens_k holds 41"),
+        ({"cu_seqlens_k": [0, 40]}, ValueError, "the same number of sequences"),
+        ({"cu_seqlens": None, "cu_seqlens_k": [0, 40]}, ValueError, "need cu_seqlens for the queries"),
+        ({"sinks": np.ones(3)}, ValueError, r"sinks has shape \(3,\)"),
+        ({"assume_unique": "yes"}, TypeError, "assume_unique must be True or False"),
+        ({"v": None}, TypeError, "v_dim must say"),
         ({"q": PACKED.q[None]}, ValueError, r"q must be \[tokens, heads, dim\]"),
         ({"q": PACKED.q[:30]}, ValueError, "same tokens, but have 30 and 40"),
         ({"q": PACKED.q[:, :3]}, ValueError, "3 heads of q must be a multiple"),

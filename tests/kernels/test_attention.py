@@ -4,8 +4,9 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from jaxflash._api.attention import dense_call
 from tests.support.accuracy import assert_within_rule
-from tests.support.problems import check, dense, judge, poisoned, run
+from tests.support.problems import check, dense, in_fp8, judge, latent, packed, poisoned, run
 
 INT_MIN, INT_MAX = -(2**31), 2**31 - 1
 
@@ -29,6 +30,23 @@ def test_head_dims(backend, dims):
 @pytest.mark.parametrize("heads", [(3, 3), (3, 1), (10, 2)], ids=str)
 def test_head_groups(backend, heads):
     check(dense(70, 90, batch=(2,), heads=heads), backend)
+
+
+def test_packed_latent_attention(backend):
+    check(latent(packed([0, 70, 71, 100], heads=(2, 1), dims=(576, 512), causal=True)), backend)
+
+
+def test_latent_values_in_fp8_take_the_descale_of_the_keys():
+    problem = in_fp8(dense(20, 30, heads=(2, 1), dims=(40, 24)))
+    del problem.options["v_descale"]
+    results = run(latent(problem), "portable")
+    problem.v = problem.k[..., :24]
+    judge(problem.with_options(v_descale=problem.options["k_descale"]), results)
+
+
+@pytest.mark.parametrize(("dim", "v_dim", "promised"), [(24, 16, True), (20, 20, True), (24, 12, False)])
+def test_kernels_may_leave_v_unread_only_if_padding_keeps_it_in_k(dim, v_dim, promised):
+    assert dense_call(*dense(4, dims=(dim, v_dim)).arrays[:3], latent=True).spec.latent == promised
 
 
 def test_float16(backend):

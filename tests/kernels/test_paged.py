@@ -114,6 +114,7 @@ def test_selection_over_a_cache(backend, case):
     check(problem.with_options(page_table=table), backend)
 
 
+@pytest.mark.gpu_too
 def test_selection_reads_no_key_that_was_not_chosen(backend):
     problem = SELECTING["tokens-latent"]
     indices = np.where(problem.options["block_indices"] % 2, -1, problem.options["block_indices"])

@@ -149,6 +149,7 @@ def test_gradients_have_the_same_bits_on_every_run(backend):
     jax.tree.map(np.testing.assert_array_equal, run(problem, backend), run(problem, backend))
 
 
+@pytest.mark.gpu_too
 def test_a_wild_index_of_a_single_token_reaches_no_other_sequence(backend):
     """The first sequence names every key of the array, and all that are not its own hold NaN."""
     problem = CASES["tokens-latent-unique-sinks"]

@@ -2,10 +2,11 @@
 
 import sys
 
+import jax
 import numpy as np
 from flax import nnx
 
-from examples import demo, generate, nsa, torch_llama, vllm_flex
+from examples import demo, generate, nsa, sparse_latent, torch_llama, vllm_flex
 
 
 def test_the_demo_names_its_kernels_and_follows_the_stock_attention(monkeypatch, capsys):
@@ -87,3 +88,19 @@ def test_nsa_chooses_the_first_block_its_own_and_the_weightiest():
     indices, counts = nsa.choose_blocks(q, summaries, np.full(q.shape[:-1], 40, np.float32))
     chosen = {token: sorted(indices[0, token, 0, : counts[token, 0]].tolist()) for token in (0, 16, 100)}
     assert chosen == {0: [0], 16: [0, 1], 100: [0, 2, 4, 6]}
+
+
+def test_the_sparse_latent_model_learns_and_decodes(monkeypatch, capsys):
+    monkeypatch.setattr("examples.task.BATCH", 1)
+    assert sparse_latent.main(steps=4) == 0
+    assert "Decoding matches" in capsys.readouterr().out
+
+
+def test_the_indexer_alone_learns_from_its_own_loss():
+    layer = sparse_latent.SparseLatentAttention("float32", nnx.Rngs(0))
+    x = np.random.default_rng(0).standard_normal((1, 40, sparse_latent.WIDTH), np.float32)
+    gradients = nnx.jit(nnx.grad(lambda layer: layer(x)[1]))(layer)
+    assert all(np.isfinite(x).all() for x in jax.tree.leaves(gradients))
+    assert {name for name, part in gradients.items() if any(map(np.any, jax.tree.leaves(part)))} == {
+        "indexer"
+    }

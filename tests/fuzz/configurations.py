@@ -58,6 +58,8 @@ CONFIGURATIONS = {
     "packed-d128-causal": C("packed", "", CAUSAL, (4, 1), D128),
     "packed-d256-causal": C("packed", "", CAUSAL, (2, 1), D256),
     "packed-d192-v128-window": C("packed", "window sinks", {}, (2, 2), (192, 128)),
+    "packed-d512-causal": C("packed", "lengths", CAUSAL, (2, 1), (512, 512)),
+    "paged-d512": C("paged", "lengths", CAUSAL, (16, 2), (512, 512)),
     "paged-d128": C("paged", "", CAUSAL, (8, 2), D128),
     "paged-pages-of-1": C("paged", "lengths window sinks", {}, dtype=HALF, page_size=1),
     "paged-contiguous-d256": C(

@@ -6,6 +6,7 @@ A new kernel fails `test_some_case_launches` until a row of `CASES` runs it.
 import functools
 import re
 from pathlib import Path
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -19,7 +20,7 @@ from jaxflash._core.spec import Extras, Spec
 from jaxflash._kernels.hopper import tuning
 from jaxflash._kernels.mosaic import append_kv_kernel, block_lists_kernel, launch
 from tests.support import caches, problems, selections
-from tests.support.problems import dense, documents, in_fp8, normal, packed
+from tests.support.problems import dense, documents, in_fp8, latent, normal, packed
 
 pytestmark = pytest.mark.skipif(jax.default_backend() != "cpu", reason="a GPU runs these kernels instead")
 SOURCE = Path(jaxflash.__file__).parent / "_kernels"
@@ -77,6 +78,14 @@ def kinds_of_blocks():
     assert (lists.rows.ravel().tolist(), lists.counts.ravel().tolist()) == ([16, 0, 24], [2, 1])
 
 
+def latent_decode():
+    """On three SMs, so that one share ends within a sequence and another spans two."""
+    options = {"heads": (3, 1), "dims": (576, 512), "layout": "latent", "fp8": True, "causal": True}
+    with mock.patch.object(Recording, "num_sms", 3):
+        caches.check(caches.paged([400, 9], sinks=normal(3), **options), "hopper")
+
+
+TOKENS = {"heads": (3, 1), "dims": (576, 512), "block_size": 1, "choices": 70, "assume_unique": True}
 FUSED = "forward backward_preprocess backward backward_postprocess"
 BIAS = {"bias": normal(21, 72, dtype=jnp.bfloat16), "learn": ("bias",)}
 IDS = documents([(0, 5), (1, 11), (-1, 3)]), documents([(0, 130), (1, 14)])
@@ -102,6 +111,15 @@ CASES = {  # What to run, and the kernels that it launches.
     "selection": (
         check(selections.packed([1, 4, 4, 21], tokens=22, heads=(4, 1), choices=2), selections),
         "counter selection_forward selection_dq selection_dkv",
+    ),
+    "wide": (
+        check(dense(21, 70, dims=(320, 136), causal=True)),
+        "counter wide_forward centres wide_dq wide_dk wide_dv",
+    ),
+    "latent-decode": (latent_decode, "split_plan wide_split_forward combine"),
+    "tokens": (
+        check(latent(selections.dense(2, 90, causal=True, **TOKENS)), selections),
+        "token_forward zero token_backward round",
     ),
     "kinds": (kinds_of_blocks, "listed_kinds kinds lists"),
     "append": (append_as_jax_does, "append"),

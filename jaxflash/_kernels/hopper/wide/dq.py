@@ -102,12 +102,13 @@ class WideDq(DqResults, WideQueries):
                 qk, later = matmuls.contract(q, keys, len(keys)), 0
             self.await_note(step)
             here, scores = score(step, qk(later))
+            shared = self.weights[step].acquire(vote=False)
+            self.hand_over_p(shared, scores, terms)
             ds, options = self.d_scores(number, 0, here, scores, terms, dp, options)
             ds = self.release_note(step, self.without_padding(ds, terms))
             for stage in (q, d_out):
                 stage.release(when=step == end - 1)
-            shared, rounded = self.weights[step].acquire(vote=False), ds.astype(self.dtype)
-            self.hand_over(shared, rounded, scores, terms)
+            shared.matrix(self.sizes.keys).write(rounded := ds.astype(self.dtype))
             ptx.commit_writes()
             shared.publish()
             pending = matmuls.accumulate(rounded, halves(keys)[0], dq)
@@ -126,8 +127,8 @@ class WideDq(DqResults, WideQueries):
         self.finish(number, dq, residue, 0)
         return end
 
-    def hand_over(self, shared: Stage, ds: jax.Array, scores: Scores, terms: Any) -> None:
-        shared.matrix(self.sizes.keys).write(ds)
+    def hand_over_p(self, shared: Stage, scores: Scores, terms: Any) -> None:
+        """Lays P beside dS, if the follower needs it."""
 
     def follow(self) -> None:
         def one(number: Index, first: Index) -> Index:

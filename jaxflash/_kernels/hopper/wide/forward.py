@@ -93,10 +93,13 @@ class WideForward(ForwardResults, WideQueries):
             pending = matmuls.accumulate(state.p, own, out)
             self.weights[step].acquire(vote=False).matrix(self.sizes.keys).write(state.p)
             ptx.hand_over_column(self.rescales[step].ref, state.rescale)
-            ptx.commit_writes()
+            if not self.pieces.fenced:
+                ptx.commit_writes()
             return pending
 
-        def publish(step: Index) -> None:
+        def publish(step: Index, is_committed: bool = False) -> None:
+            if self.pieces.fenced and not is_committed:
+                ptx.commit_writes()
             self.await_pieces(() if latent else halves(self.values_of(step))[1])
             self.weights[step].publish()
 
@@ -107,7 +110,7 @@ class WideForward(ForwardResults, WideQueries):
                 matmuls.release()
             qk = matmuls.contract(q, self.pieces_of(step, 0), kept)
             if self.sizes.lags:
-                publish(step - 1)
+                publish(step - 1, True)  # The wait for K has had a fence.
             return weigh(step, matmuls, qk, state._replace(out=[result() for result in pending]))
 
         out, p = (

@@ -23,10 +23,12 @@ from jax.experimental import pallas as pl
 
 from jaxflash._base.indices import Index, Typed
 from jaxflash._kernels.hopper import ptx
-from jaxflash._kernels.hopper.pipeline import WARPGROUP, Pipeline, Stage, Stages
+from jaxflash._kernels.hopper.pipeline import WARPGROUP, Pipeline, Stage, Stages, wait_for
 from jaxflash._kernels.hopper.tuning import Pieces
 from jaxflash._kernels.hopper.warp_specialized import Kernel, Role
 
+import os
+TOGETHER = int(os.environ.get('X_TOGETHER', 1))
 BODY = 512  # The columns before the tail.
 
 
@@ -134,7 +136,11 @@ class Matmuls:
         """`held @ block.T`. The first so many pieces are `kept` for a later matmul."""
         product: Any = None
         for i, (stage, left, width) in enumerate(pieces):
-            right = (stage if arrived else stage.wait()).factor(width)
+            if not arrived and left < BODY and i % TOGETHER == 0:
+                rest = pieces[i : i + TOGETHER]
+                rest = pieces[i:] if pieces[-1].left == BODY and i + TOGETHER >= len(pieces) - 1 else rest
+                wait_for(*(x.stage for x in rest))
+            right = stage.factor(width)
             onto = product and product.running()
             product = ptx.matmul(held.matrix().columns(left, right.width), right.T, onto=onto)
             self.release(later=1)

@@ -13,7 +13,7 @@ from jaxflash._base.indices import Index, Typed
 from jaxflash._core.scores import Scorer, Scores
 from jaxflash._core.spec import Extras
 from jaxflash._kernels.hopper import ptx
-from jaxflash._kernels.hopper.pipeline import WARPGROUP, Pipeline, Stages
+from jaxflash._kernels.hopper.pipeline import WARPGROUP, Pipeline, Stages, wait_for
 from jaxflash._kernels.hopper.q_stationary import QueryKernel
 from jaxflash._kernels.hopper.score_operands import operand_buffers
 from jaxflash._kernels.hopper.wide.pieces import Piece, WideKernel, piece_pipelines
@@ -94,8 +94,7 @@ class WideQueries(WideKernel, QueryKernel):
         return used
 
     def await_pieces(self, pieces: Sequence[Piece]) -> None:
-        for piece in pieces:
-            piece.stage.wait()
+        wait_for(*(piece.stage for piece in pieces))
 
     def produce(self, producer: Index) -> None:
         """Fetches by TMA. The tile's own operands must wait for the tile before, so they do not go first."""

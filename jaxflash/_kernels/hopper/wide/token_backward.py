@@ -57,7 +57,7 @@ class _Backward(TokenGathering, WideDq):
     """A stage of `weights` has dS, and then P."""
 
     name = "jaxflash_token_backward"
-    wide_registers: ClassVar = 216, 232, 56
+    wide_registers: ClassVar = 224, 224, 56
     dk_gmem: ptx.Ref
     dv_gmem: Any = None
 
@@ -78,8 +78,7 @@ class _Backward(TokenGathering, WideDq):
         dq = dq if self.spec.raw_dq else (dq * scorer.scale).astype(self.dq_gmem.dtype)
         ptx.store_rows(*rows.of(ptx.columns_of(self.dq_gmem, left, dq.shape[1])), dq)
 
-    def hand_over(self, shared: Stage, ds: jax.Array, scores: Scores, terms: Any) -> None:
-        shared.matrix().columns(0, 64).write(ds)
+    def hand_over_p(self, shared: Stage, scores: Scores, terms: Any) -> None:
         shared.matrix().columns(64, 64).write(weights_of_rows(scores, terms).astype(self.dtype))
 
     def add(self, number: Index, first: Index, step: Index, dq: list[jax.Array]) -> list[jax.Array]:

@@ -149,14 +149,16 @@ class Traits(NamedTuple):
     rises_toward_diagonal: bool  # Scores are expected to grow as keys near the query's position.
     rises_anywhere: bool  # Any block of keys may hold scores far above those of the others.
     may_make_nan: bool  # The score of a padded query or key may become NaN.
+    is_elementwise: bool  # A score follows from its `q·k` by hand, whatever its head and its positions.
     wants_row_gradient: bool  # The backward is to give `Gradients.d_slopes`,
     wants_delta: bool  # `Gradients.delta`,
     wants_d_bias: bool  # or `Gradients.d_bias`.
 
 
-def traits(spec: Any, extras: tuple[Any, ...]) -> Traits:
+def traits(spec: Any, extras: Any) -> Traits:
     """Of a call's `Spec` and `Extras`."""
-    effects = {effect for option in options_on(spec, extras) for effect in option.effects}
+    options = options_on(spec, extras)
+    effects = {effect for option in options for effect in option.effects}
     if spec.score_function is not None and "score" in derivative(spec.score_function, SCORE).arguments:
         effects.add(Effect.NEEDS_SCORES)
     wanted = {option.needs for option in _OPTIONS if option.name in spec.learned}
@@ -167,6 +169,8 @@ def traits(spec: Any, extras: tuple[Any, ...]) -> Traits:
         rises_toward_diagonal=Effect.RISES_TOWARD_DIAGONAL in effects,
         rises_anywhere=Effect.RISES_ANYWHERE in effects,
         may_make_nan=Effect.MAKES_NAN in effects,
+        is_elementwise=not (spec.functions or spec.dropout_rate or extras.shifts_scores)
+        and all(x.by_hand and not (x.axes or x.uses_positions) for x in options if x.on_scores),
         wants_row_gradient="d_slopes" in wanted,
         wants_delta="delta" in wanted,
         wants_d_bias="d_bias" in wanted,

@@ -78,14 +78,14 @@ def kinds_of_blocks():
     assert (lists.rows.ravel().tolist(), lists.counts.ravel().tolist()) == ([16, 0, 24], [2, 1])
 
 
-def latent_decode():
+def latent_decode(heads):
     """On three SMs, so that one share ends within a sequence and another spans two."""
-    options = {"heads": (3, 1), "dims": (576, 512), "layout": "latent", "fp8": True, "causal": True}
+    options = {"heads": (heads, 1), "dims": (576, 512), "layout": "latent", "fp8": True, "causal": True}
     with mock.patch.object(Recording, "num_sms", 3):
-        caches.check(caches.paged([400, 9], sinks=normal(3), **options), "hopper")
+        caches.check(caches.paged([400, 9], 2, sinks=normal(heads), **options), "hopper")
 
 
-TOKENS = {"heads": (3, 1), "dims": (576, 512), "block_size": 1, "choices": 70, "assume_unique": True}
+TOKENS = {"heads": (33, 1), "dims": (576, 512), "block_size": 1, "choices": 70, "assume_unique": True}
 FUSED = "forward backward_preprocess backward backward_postprocess"
 BIAS = {"bias": normal(21, 72, dtype=jnp.bfloat16), "learn": ("bias",)}
 IDS = documents([(0, 5), (1, 11), (-1, 3)]), documents([(0, 130), (1, 14)])
@@ -116,7 +116,12 @@ CASES = {  # What to run, and the kernels that it launches.
         check(dense(21, 70, dims=(320, 136), causal=True)),
         "counter wide_forward centres wide_dq wide_dk wide_dv",
     ),
-    "latent-decode": (latent_decode, "split_plan wide_split_forward combine"),
+    "latent-decode": (functools.partial(latent_decode, 17), "split_plan wide_split_forward combine"),
+    "few-heads": (functools.partial(latent_decode, 3), "split_plan transposed_split_forward combine"),
+    "few-heads-of-tokens": (
+        check(selections.choosing(caches.paged([300], heads=(3, 1), dims=(72, 72)), 300, 35, 2), caches),
+        "transposed_token_forward",
+    ),
     "tokens": (
         check(latent(selections.dense(2, 90, causal=True, **TOKENS)), selections),
         "token_forward zero token_backward round",

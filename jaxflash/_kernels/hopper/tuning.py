@@ -9,6 +9,7 @@ import math
 from collections.abc import Sequence
 from typing import ClassVar, NamedTuple
 
+from jaxflash._base.dynamic_size import capped
 from jaxflash._base.indices import Typed
 from jaxflash._core.spec import Extras, Spec
 from jaxflash._kernels.mosaic.launch import tunes
@@ -54,12 +55,13 @@ class Pieces:
     piece: int = 128
     notes: int = 2  # Stages for what comes with a step: a bias, a mask, row terms, or which keys are absent.
     lags: bool = False  # Whether the follower's `P V` waits for the leader's next softmax.
-    prefetches: bool = False  # Whether gathered keys are drawn into the L2 cache while no stage is free.
+    registers: tuple[int, int, int] = (240, 208, 56)  # The leader's, the follower's and the producer's.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class WideQueryTiles(Pieces, QueryTiles):
     consumers: int = 1  # The leader and the follower share 64 rows.
+    rows: int = 64  # Fewer are transposed.
     keys: int = 64
     stages: tuple[int, int, int] = (1, 0, 0)
 
@@ -70,6 +72,13 @@ class WideKeyTiles(Pieces, KeyTiles):
     stages: tuple[int, int, int] = (0, 1, 1)
     tight: bool = True
     split: bool = True
+
+
+class PatchShape(NamedTuple):
+    """A CTA of the combine kernel takes 64 rows of so many columns, and loads so many splits at once."""
+
+    width: int
+    splits: int
 
 
 class Row[T](NamedTuple):
@@ -182,15 +191,23 @@ WIDE_FORWARD = [
     *(Row(576, 576, 0, WideQueryTiles(slots=n, lags=True)) for n in (9, 8, 7)),
     Row(576, 576, 0, WideQueryTiles(slots=6, notes=1, lags=True)),
 ]
-WIDE_DECODE = [
+GATHERING_FORWARD = [
     Row(64, 64, 0, WideQueryTiles(slots=8, piece=64, notes=4, stages=(2, 0, 0))),
     Row(256, 256, 0, WideQueryTiles(slots=8, notes=4, stages=(2, 0, 0))),
-    Row(576, 512, 0, WideQueryTiles(slots=8, notes=3, lags=True, prefetches=True)),
+    Row(576, 512, 0, WideQueryTiles(slots=4, piece=256, notes=3, lags=True, registers=(232, 200, 72))),
 ]
-TOKEN_FORWARD = [*WIDE_DECODE[:2], Row(576, 512, 0, WideQueryTiles(slots=8, notes=3, lags=True))]
+TRANSPOSED_FORWARD = {
+    rows: [
+        Row(64, 64, 0, WideQueryTiles(rows=rows, slots=12, piece=64, notes=4, stages=(2, 0, 0))),
+        Row(256, 256, 0, WideQueryTiles(rows=rows, slots=10, notes=4, stages=(2, 0, 0))),
+        Row(576, 512, 0, WideQueryTiles(rows=rows, slots=10, notes=4, stages=(32 // rows, 0, 0))),
+    ]
+    for rows in (16, 32)
+}
+WIDENING_REGISTERS = 208, 168, 128  # The producer holds a whole block of fp8.
 TOKEN_BACKWARD = [
     Row(64, 64, 0, WideQueryTiles(slots=8, piece=64, notes=4)),
-    *(Row(576, 512, 0, WideQueryTiles(slots=n)) for n in (8, 5, 4)),
+    *(Row(576, 512, 0, WideQueryTiles(slots=n, registers=(224, 224, 56))) for n in (8, 5, 4)),
 ]
 WIDE_DQ = [
     *(Row(576, 512, 0, WideQueryTiles(slots=n, notes=1)) for n in (8, 6, 5, 4)),
@@ -208,9 +225,12 @@ FUNCTION_KEYS = 2048  # The same for a mask function.
 BIAS_WAVES = 4  # Of cells, below which their sums are split.
 LEAST_WAVES = 1.8  # Of key tiles, below which a GQA group is split. A causal tile costs up to twice the mean.
 COMBINE_CTAS = 4  # On each SM.
-COMBINE_SPLITS = 8  # That a CTA loads at once,
-COMBINE_COLUMNS = 256  # and their columns in all.
-FEW_SPLITS = 8  # Up to so many for each sequence, wide heads are combined in wide patches.
+
+
+def patch_shapes(v_dim: int, most_splits: int) -> list[PatchShape]:
+    """A sequence is combined in the first of these that takes all its splits at once, or else in the last."""
+    shapes = [(64, 4), (32, 8), (16, 12)] if is_wide(0, v_dim) else [(16, capped(most_splits, 8))]
+    return [PatchShape(math.gcd(v_dim, width), splits) for width, splits in shapes]
 
 
 def is_wide(dim: int, v_dim: int) -> bool:

@@ -225,7 +225,9 @@ class Kernel[Sizes: tuning.QueryTiles | tuning.KeyTiles](abc.ABC):
             name: Pipeline(buffer, next(ready), next(ready), fenced) for (name, fenced), buffer in stages
         }
         scoring = cls.scoring_type(scheduler, windows)
-        kernel = cls(scheduler=scheduler, sizes=sizes, scoring=scoring, **reads, **updates, **writes, **pipelines)
+        kernel = cls(
+            scheduler=scheduler, sizes=sizes, scoring=scoring, **reads, **updates, **writes, **pipelines
+        )
         kernel.run_roles(cls.roles(sizes), 0)
 
 

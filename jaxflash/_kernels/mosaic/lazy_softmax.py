@@ -65,6 +65,16 @@ class Weights(NamedTuple):
         return Weights.exactly_under(scores, new_max), scores.base.exp(row_max - softmax.finite(new_max))
 
     @staticmethod
+    def lazily(scores: Scores, row_max: jax.Array) -> tuple["Weights", jax.Array]:
+        """As `online`, but under the old maximum unless the scores have outgrown that.
+
+        It keeps the scores meanwhile, and so is for a first warpgroup that has registers to spare.
+        """
+        p = Weights.under(scores, row_max)
+        outgrown = p.outgrown(0, ptx.any_large(row_max))
+        return lax.cond(outgrown, lambda: Weights.online(scores, row_max), lambda: (p, ptx.zeros(64) + 1))
+
+    @staticmethod
     def with_slack(scores: Scores, row_max: jax.Array) -> tuple["Weights", jax.Array]:
         """As `online`, but a row keeps its maximum until a score exceeds it by far, so `rescale` is mostly 1.
 

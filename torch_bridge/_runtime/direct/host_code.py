@@ -229,9 +229,9 @@ class Paged(Step):
         q, k = self.given[:2]
         if not tuning.is_wide(k.shape[-1], self.static.paging.v_dim):
             return ((1, tokens, FAR) for tokens in (1, 65))
-        # Few and many sequences, whose rows make one tile, two, and more than a team of CTAs takes.
-        q_lens = 1, 64 // (q.shape[-2] // k.shape[-2]) + 1, 1025
-        return ((count, count * q_len, FAR) for count in (1, 256) for q_len in q_lens)
+        # Rows for each height of a tile, and more than a team of CTAs takes.
+        q_lens = 1, *(rows // (q.shape[-2] // k.shape[-2]) + 1 for rows in (16, 32, 1024))
+        return ((1, q_len, FAR) for q_len in q_lens)
 
     def shown(self, shape: tuple[int, ...]) -> tuple[int, ...]:
         q_len = self.static.paging.q_len

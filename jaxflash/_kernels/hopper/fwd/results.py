@@ -37,7 +37,8 @@ class ForwardResults(QueryKernel):
         scorer, exists = self.scoring.scorer(tile, head), ptx.row_index() < tile.existing - skip
         if (sink := self.scoring.sink(tile, head)) is not None:
             sink = jnp.where(exists, sink, -jnp.inf)
-        row_max, row_sum = jnp.where(exists, row_max, -jnp.inf), jnp.where(exists, row_sum.sum(axis=1), 0.0)
+        row_max = jnp.where(exists, row_max, -jnp.inf)
+        row_sum = jnp.where(exists, row_sum.sum(axis=1) if row_sum.ndim > 1 else row_sum, 0.0)
         factor, stats = scorer.base.conclude(row_max, row_sum, sink)
         return scorer.gain(factor), stats, exists
 

@@ -5,7 +5,6 @@ for each patch of 64 rows and some columns, of a sequence that has several split
 """
 
 import functools
-import math
 from typing import Any, NamedTuple
 
 import jax
@@ -13,7 +12,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 
-from jaxflash._base.dynamic_size import capped, least
+from jaxflash._base.dynamic_size import least
 from jaxflash._base.indices import Index, ceil_divide, divide
 from jaxflash._core import softmax
 from jaxflash._kernels.hopper import ptx, tuning
@@ -36,7 +35,9 @@ class _Splits(NamedTuple):
 def combine(scheduler: SplitScheduler, table: jax.Array, partials: Results, results: Results) -> Results:
     """Fills in the rows of `results` that the forward has left to it."""
     most = pl.cdiv(results[1].size, 64) + scheduler.splitting.count
-    grid = least(most * (scheduler.v_dim // scheduler.patch_width), tuning.COMBINE_CTAS * scheduler.grid)
+    grid = least(
+        most * (scheduler.v_dim // scheduler.patch_shapes[-1].width), tuning.COMBINE_CTAS * scheduler.grid
+    )
     operands = scheduler, table, partials, grid
     return Launch("jaxflash_combine", _combine, operands, updates=results, grid=grid).run()[0]
 
@@ -44,51 +45,57 @@ def combine(scheduler: SplitScheduler, table: jax.Array, partials: Results, resu
 def _combine(operands: Any, results: Results, _: Any) -> None:
     scheduler, table, partials, grid = operands
 
-    def more(carry: tuple[Index, Index, Entry]) -> jax.Array:
-        return carry[1] < scheduler.splitting.count
+    patches = Entry.read(table, scheduler.splitting.count).patch
+
+    def find(patch: Index) -> tuple[Index, Index, Entry]:
+        return patch, *Entry.find(table, "patch", patch)
 
     def one(carry: tuple[Index, Index, Entry]) -> tuple[Index, Index, Entry]:
         patch, number, entry = carry
         batch, sequence = scheduler.splitting.sequence(number)
         first, rows = batch * scheduler.q_rows + sequence.q.first, sequence.q.count
         where = _Splits(first * scheduler.heads, rows * scheduler.heads, entry.partial, entry.splits)
-        sizes = softmax.base_for(scheduler.extras), scheduler.patch_width, scheduler.most_splits
-        _combine_patch(*sizes, where, patch - entry.patch, partials, results)
-        return patch + grid, *Entry.find(table, "patch", patch + grid)
 
-    first = jnp.int32(lax.axis_index("cta"))
-    lax.while_loop(more, one, (first, *Entry.find(table, "patch", first)))
+        def by_first_fit(shape: tuning.PatchShape, *others: tuning.PatchShape) -> None:
+            base = softmax.base_for(scheduler.extras)
+            run = functools.partial(
+                _combine_patch, base, shape, where, patch - entry.patch, partials, results
+            )
+            lax.cond(entry.splits <= shape.splits, run, lambda: by_first_fit(*others)) if others else run()
+
+        by_first_fit(*scheduler.patch_shapes)
+        return lax.cond(patch + grid < patches, lambda: find(patch + grid), lambda: (patches, number, entry))
+
+    lax.while_loop(lambda carry: carry[0] < patches, one, find(jnp.int32(lax.axis_index("cta"))))
 
 
 def combine_evenly(splits: int, partials: Results, results: Results) -> Results:
     """For a call in which every row has so many `splits`, which lie as `[splits, rows]`, in base 2."""
     rows, v_dim = results[0].shape
-    width = math.gcd(v_dim, 32)
-    operands = width, _Splits(0, rows, 0, splits), partials
-    grid = pl.cdiv(rows, 64) * (v_dim // width)
+    shapes = tuning.patch_shapes(v_dim, splits)
+    shape = shapes[len(shapes) // 2]  # One kernel serves any number of splits.
+    operands = shape, _Splits(0, rows, 0, splits), partials
+    grid = pl.cdiv(rows, 64) * (v_dim // shape.width)
     return Launch("jaxflash_combine", _combine_evenly, operands, updates=results, grid=grid).run()[0]
 
 
 def _combine_evenly(operands: Any, results: Results, _: Any) -> None:
-    width, where, partials = operands
-    _combine_patch(
-        softmax.TWO, width, where.splits, where, jnp.int32(lax.axis_index("cta")), partials, results
-    )
+    shape, where, partials = operands
+    _combine_patch(softmax.TWO, shape, where, jnp.int32(lax.axis_index("cta")), partials, results)
 
 
 def _combine_patch(
     base: softmax.Base,
-    width: int,
-    most_splits: int,
+    shape: tuning.PatchShape,
     entry: _Splits,
     patch: Index,
     partials: Results,
     results: Results,
 ) -> None:
+    width, together = shape
     run, place = divide(patch, results[0].shape[1] // width)
     rows, top, columns = entry.rows, 64 * run, pl.ds(place * width, width)
     count = jnp.where((entry.splits > 1) & (top >= 0), rows - top, 0)
-    together = capped(most_splits, min(tuning.COMBINE_SPLITS, tuning.COMBINE_COLUMNS // width))
 
     def load(split: Index) -> tuple[jax.Array, ...]:
         where = entry.partial + split * rows + top, jnp.where(split < entry.splits, count, 0)

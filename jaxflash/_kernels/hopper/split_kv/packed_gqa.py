@@ -97,14 +97,14 @@ class GroupRows(QueryKernel):
         """Where the tile's sequence begins, in an array whose tokens and heads are one axis."""
         return self.scheduler.token(tile, "q", 0) * self.scheduler.heads
 
-    def rows_in_sequence(self, tile: WorkTile, consumer: Index) -> jax.Array:
-        """A column that counts each of a consumer's rows from there."""
-        token, member = divide(tile.top + 64 * consumer + ptx.row_index(), self.scheduler.group)
+    def row_in_sequence(self, tile: WorkTile, row: Index) -> jax.Array:
+        """Counts a row of the tile from there."""
+        token, member = divide(tile.top + row, self.scheduler.group)
         return token * self.scheduler.heads + tile.head_group * self.scheduler.group + member
 
     def named_queries(self, tile: WorkTile, consumer: Index) -> tuple[Index, Index, Index]:
         """How `ptx.gather_rows` finds a consumer's rows in the tile's entry of the batch."""
-        row, group = 64 * consumer + ptx.own_row(64), self.scheduler.group
+        row, group = 64 * consumer + ptx.own_row(self.queries.buffer.shape[1]), self.scheduler.group
         first, spare = divide(tile.top, group)
         token, member = divide(spare + row, group)
         token, head = jnp.where(row < tile.existing, token, -1), tile.head_group * group + member
@@ -122,16 +122,15 @@ class GroupResults(GroupRows, ForwardResults):
         self,
         tile: WorkTile,
         consumer: Index,
-        out: jax.Array | None,
+        out: Any,
         stats: SoftmaxStats | None,
         left: int = 0,
     ) -> None:
-        rows, count = self.rows_in_sequence(tile, consumer), tile.owned - 64 * consumer
+        rows, count = self.row_in_sequence(tile, 64 * consumer + ptx.row_index()), tile.owned - 64 * consumer
 
         def into(out_gmem: ptx.Ref, columns: Iterable[tuple[Any, jax.Array]], first: Index) -> None:
             if out is not None:
-                target = ptx.columns_of(out_gmem, left, out.shape[1])
-                ptx.store_rows(target, first + rows, count, out.astype(target.dtype))
+                self.store_out(tile, out_gmem, first, (rows, count), out, left)
             for target, column in columns:
                 ptx.store_column(target, first + rows, count, column)
 
@@ -144,6 +143,14 @@ class GroupResults(GroupRows, ForwardResults):
         if self.partial_out_gmem is None:
             return final()
         lax.cond(ptx.uniform(tile.partial) < 0, final, partial)
+
+    def store_out(
+        self, tile: WorkTile, target: ptx.Ref, first: Index, rows: tuple[Index, Index], out: Any, left: int
+    ) -> None:
+        """Into the final or the partial results, at a consumer's `rows` from the `first`, and their count."""
+        ptx.store_rows(
+            ptx.columns_of(target, left, out.shape[1]), first + rows[0], rows[1], out.astype(target.dtype)
+        )
 
 
 def partial_types(rows: int, v_dim: int) -> dict[str, Any]:

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import math
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -14,7 +13,7 @@ from jaxflash._base.indices import Index, ceil_divide, divide
 from jaxflash._core.block_range import BlockRange
 from jaxflash._core.seqlens import Sequence
 from jaxflash._core.split_kv import Splitting, narrowed, share
-from jaxflash._kernels.hopper import ptx
+from jaxflash._kernels.hopper import ptx, tuning
 from jaxflash._kernels.hopper.split_kv.packed_gqa import GroupScheduler
 from jaxflash._kernels.mosaic.launch import Launch
 from jaxflash._kernels.mosaic.tile_scheduler import WorkTile
@@ -86,9 +85,8 @@ class SplitScheduler(GroupScheduler):
         return True
 
     @property
-    def patch_width(self) -> int:
-        """Partial results are merged in patches of 64 rows and so many columns."""
-        return math.gcd(self.v_dim, 16)
+    def patch_shapes(self) -> list[tuning.PatchShape]:
+        return tuning.patch_shapes(self.v_dim, self.most_splits)
 
     def tabulate(self, after: Any = ()) -> tuple[jax.Array, jax.Array]:
         """The plan, `[sequences + 1, 4]` of `Entry`, and the scheduler's counter. See `Launch.after`."""
@@ -148,8 +146,10 @@ class SplitScheduler(GroupScheduler):
 
     def patches_of(self, sequence: Sequence, splits: Index) -> jax.Array:
         """How many patches the combine kernel has of a sequence."""
-        patches = ceil_divide(sequence.q.count * self.heads, 64) * (self.v_dim // self.patch_width)
-        return jnp.where(splits > 1, patches, 0)
+        *others, across = (self.v_dim // x.width for x in self.patch_shapes)
+        for shape, count in reversed([*zip(self.patch_shapes, others, strict=False)]):
+            across = jnp.where(splits <= shape.splits, count, across)
+        return jnp.where(splits > 1, ceil_divide(sequence.q.count * self.heads, 64) * across, 0)
 
     def _tiles_of(self, sequence: Sequence) -> Index:
         return ceil_divide(sequence.q.count * self.group, self.tile_rows)

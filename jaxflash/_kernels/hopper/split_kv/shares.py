@@ -13,7 +13,6 @@ If all sequences are about as long, they are laid out at even distances, so that
 
 import dataclasses
 import functools
-import math
 from typing import Any, Self
 
 import jax
@@ -25,7 +24,7 @@ from jaxflash._base.dynamic_size import least
 from jaxflash._base.indices import Index, ceil_divide, divide
 from jaxflash._core.seqlens import Sequence
 from jaxflash._core.split_kv import Splitting, keys_reached
-from jaxflash._kernels.hopper import ptx, tuning
+from jaxflash._kernels.hopper import ptx
 from jaxflash._kernels.hopper.split_kv.scheduler import Entry, SplitScheduler
 from jaxflash._kernels.mosaic.tile_scheduler import WorkTile
 
@@ -42,8 +41,6 @@ class ShareScheduler(SplitScheduler):
 
     The `splits` of the table's last row are the length of a share.
     """
-
-    few_splits: bool = False
 
     @staticmethod
     def serves(splitting: Splitting) -> bool:
@@ -64,7 +61,6 @@ class ShareScheduler(SplitScheduler):
             grid=teams * scheduler.team,
             most_splits=most_splits,
             partial_rows=least(most_splits * sequences, 2 * teams) * splitting.most_rows * splitting.kv_heads,
-            few_splits=teams <= tuning.FEW_SPLITS * sequences,
         )
 
     @property
@@ -79,10 +75,6 @@ class ShareScheduler(SplitScheduler):
     @property
     def stride(self) -> Index:
         return 1
-
-    @property
-    def patch_width(self) -> int:
-        return math.gcd(self.v_dim, 64 if self.few_splits else 16)
 
     def _blocks(self, sequence: Sequence) -> jax.Array:
         """A sequence without keys still takes a step, and the runs of spare rows are empty."""

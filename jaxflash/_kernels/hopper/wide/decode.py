@@ -6,51 +6,48 @@ combine:  as for narrow heads
 """
 
 import dataclasses
-import math
-from typing import Any, ClassVar
+from typing import Any
 
 import jax
 
 from jaxflash._base.indices import Index
 from jaxflash._core.split_kv import Splitting
-from jaxflash._kernels.hopper import tuning
-from jaxflash._kernels.hopper.fwd.results import result_types
 from jaxflash._kernels.hopper.split_kv import pages
 from jaxflash._kernels.hopper.split_kv.combine import combine
-from jaxflash._kernels.hopper.split_kv.packed_gqa import GroupResults, partial_types
+from jaxflash._kernels.hopper.split_kv.packed_gqa import GroupResults
 from jaxflash._kernels.hopper.split_kv.scheduler import SplitScheduler
 from jaxflash._kernels.hopper.split_kv.shares import ShareScheduler
 from jaxflash._kernels.hopper.wide.forward import WideForward
-from jaxflash._kernels.hopper.wide.gather import WIDENING_REGISTERS, Finder, Gathering, widened
+from jaxflash._kernels.hopper.wide.gather import Finder, Gathering
+from jaxflash._kernels.hopper.wide.launch import launch_forward
+from jaxflash._kernels.hopper.wide.transposed import TransposedForward
 from jaxflash._kernels.mosaic.tile_scheduler import WorkTile
 
 
 def split_forward(splitting: Splitting, q: jax.Array, k: jax.Array, v: jax.Array) -> tuple[jax.Array, ...]:
-    spec, extras, v_dim = splitting.spec, splitting.extras, splitting.spec.v_dim(v)
-    kernel = _Decode if k.dtype.itemsize == 2 else _WideningDecode
-    factors = widened(q, k, jax.ShapeDtypeStruct((v_dim,), v.dtype))
-    sizes = kernel.choose(tuning.WIDE_DECODE, spec, *factors, extras)
-    scheduler = (ShareScheduler if ShareScheduler.serves(splitting) else SplitScheduler).of(
-        splitting, 64, sizes.keys, v_dim
+    kind = ShareScheduler if ShareScheduler.serves(splitting) else SplitScheduler
+    scheduler, reads = (
+        kind.of(splitting, 64, 64, splitting.spec.v_dim(v)),
+        {"q_gmem": q, "k_gmem": k, "v_gmem": v},
     )
-    reads = {"q_gmem": q, "k_gmem": k, "v_gmem": k if spec.latent else v}
-    reads["table_gmem"], counter = scheduler.tabulate(after=reads)
-    writes = result_types(spec, extras, (math.prod(q.shape[:3]),), v_dim)
-    written = kernel.launch(
-        *(scheduler, sizes, reads, writes | partial_types(scheduler.partial_rows, v_dim)),
-        pipelines=kernel.pipelines(sizes, *factors),
-        counter=counter if scheduler.uneven else None,
+    reads["table_gmem"], counter = scheduler.tabulate(after=(q, k))
+    # A sequence must get the same bits whatever queries the others have.
+    rows = None if splitting.spec.batch_invariant else splitting.most_rows
+    results, partials = launch_forward(
+        (_Forward, _Transposed),
+        scheduler,
+        rows,
+        reads,
+        scheduler.partial_rows,
+        counter if scheduler.uneven else None,
     )
-    results, partials = written[: len(writes)], written[len(writes) :]
     if scheduler.most_splits > 1:
         results = combine(scheduler, reads["table_gmem"], partials, results)
     return tuple(x.reshape(*q.shape[:3], *x.shape[1:]) for x in results)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class _Decode(GroupResults, Gathering, WideForward):
-    name = "jaxflash_wide_split_forward"
-
+class _Paging(Gathering):
     def finder(self, tile: WorkTile) -> tuple[Finder, Any]:
         scheduler = self.scheduler
 
@@ -65,5 +62,11 @@ class _Decode(GroupResults, Gathering, WideForward):
         return find, page_of(0)
 
 
-class _WideningDecode(_Decode):
-    wide_registers: ClassVar = WIDENING_REGISTERS
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class _Forward(_Paging, GroupResults, WideForward):
+    name = "jaxflash_wide_split_forward"
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class _Transposed(_Paging, TransposedForward):
+    name = "jaxflash_transposed_split_forward"

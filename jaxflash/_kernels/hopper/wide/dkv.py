@@ -10,7 +10,7 @@ In both, the operand that is streamed second stays for the last matmul, of which
 import abc
 import dataclasses
 from collections.abc import Callable
-from typing import Any, ClassVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -36,7 +36,6 @@ def run_dkv(
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class _OneGradient(WideKernel, KeyKernel):
-    wide_registers: ClassVar = 240, 208, 56
     sizes: Any
 
     @classmethod

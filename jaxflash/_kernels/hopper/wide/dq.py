@@ -12,7 +12,7 @@ those of K must stay.
 
 import dataclasses
 import functools
-from typing import Any, ClassVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -49,7 +49,6 @@ def run_dq(
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class WideDq(DqResults, WideQueries):
     name = "jaxflash_wide_dq"
-    wide_registers: ClassVar = 240, 208, 56
     d_out_gmem: ptx.Ref
     d_outs: Pipeline
     residues: Any = None  # For each tile, its rows' sums of dS.

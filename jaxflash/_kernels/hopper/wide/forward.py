@@ -10,6 +10,7 @@ its half to do during the softmax. In latent attention (DeepSeek-V2, arXiv:2405.
 """
 
 import dataclasses
+import os
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -26,7 +27,7 @@ from jaxflash._kernels.hopper.fwd.results import ForwardResults, result_types
 from jaxflash._kernels.hopper.pipeline import Pipeline, Stages
 from jaxflash._kernels.hopper.wide.pieces import Matmuls, Piece, Product, columns, empty_sums, halves
 from jaxflash._kernels.hopper.wide.queries import WideQueries
-from jaxflash._kernels.mosaic.lazy_softmax import Weights
+from jaxflash._kernels.mosaic.lazy_softmax import Weights, may_reuse_max
 
 
 class _State(NamedTuple):
@@ -80,8 +81,12 @@ class WideForward(ForwardResults, WideQueries):
             product = qk()
             q.release(when=step == end - 1)
             here, scores = score(step, product)
-            update = Weights.online if self.spec.with_max else Weights.with_slack
-            p, rescale = update(scores, state.row_max)
+            if step is first or self.spec.with_max or not may_reuse_max(self.spec, self.extras):
+                p, rescale = Weights.online(scores, state.row_max)
+            elif os.environ.get("X_SLACK"):
+                p, rescale = Weights.with_slack(scores, state.row_max)
+            else:
+                p, rescale = Weights.lazily(scores, state.row_max)
             p = self.release_note(step, p.dropped(here))
             row_sum = state.row_sum * softmax.across(rescale, state.row_sum) + p.sums
             return _State(state.out, p.values.astype(state.p.dtype), rescale, p.row_max, row_sum)
@@ -122,15 +127,19 @@ class WideForward(ForwardResults, WideQueries):
         state = lax.fori_loop(first + 1, end, later_step, state)
         pending = start_pv(end - 1, matmuls, state)
         publish(end - 1)
-        out = matmuls.finish(pending)
-
-        tile = self.tile(number)
-        factor, stats, _ = self.conclude(tile, 0, state.row_max, state.row_sum)
-        ptx.hand_over_column((stage := self.factors[number].acquire(vote=False)).ref, factor)
-        stage.publish()
-        self.store(tile, 0, self.finished(out, factor), stats)
+        factor, stats = self.hand_over_factor(number, state.row_max, state.row_sum)
+        self.store(self.tile(number), 0, self.finished(matmuls.finish(pending), factor), stats)
         self.tiles[number].release()
         return end
+
+    def hand_over_factor(
+        self, number: Index, row_max: jax.Array, row_sum: jax.Array
+    ) -> tuple[jax.Array, softmax.SoftmaxStats]:
+        """Concludes a tile's softmax, and tells the follower the factor that finishes each row."""
+        factor, stats, _ = self.conclude(self.tile(number), 0, row_max, row_sum)
+        ptx.hand_over_column((stage := self.factors[number].acquire(vote=False)).ref, factor)
+        stage.publish()
+        return factor, stats
 
     def follow(self) -> None:
         def add(step: Index, out: list[jax.Array]) -> list[jax.Array]:

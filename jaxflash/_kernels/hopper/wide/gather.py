@@ -6,6 +6,7 @@ there, since shared memory has no room for a raw copy.
 
 import abc
 import dataclasses
+import os
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
@@ -16,22 +17,17 @@ from jax.experimental import pallas as pl
 from jaxflash._base.indices import Index, Typed
 from jaxflash._core.seqlens import broadcast_index
 from jaxflash._kernels.hopper import ptx
-from jaxflash._kernels.hopper.pipeline import WARPGROUP, Stage, Stages
+from jaxflash._kernels.hopper.pipeline import WARPGROUP, Stages
 from jaxflash._kernels.hopper.split_kv import pages
 from jaxflash._kernels.hopper.split_kv.packed_gqa import GroupRows
 from jaxflash._kernels.hopper.wide.pieces import Piece
 from jaxflash._kernels.hopper.wide.queries import WideQueries
 from jaxflash._kernels.mosaic.tile_scheduler import NextWork, WorkTile
 
-WIDENING_REGISTERS = 216, 160, 128  # The producer holds a whole block of fp8.
+_RUN = 128  # Columns of fp8 that are loaded at once.
 
 # From a visit and what was carried to it, to the row of the thread's key and what to carry on.
 type Finder = Callable[[Index, Any], tuple[Index, Any]]
-
-
-def widened(q: Typed, *arrays: Typed) -> list[Any]:
-    """The arrays' types as the matmuls get them."""
-    return [jax.ShapeDtypeStruct(x.shape, q.dtype if q.dtype.itemsize == 2 else jnp.bfloat16) for x in arrays]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -51,6 +47,11 @@ class Gathering(GroupRows, WideQueries):
     @property
     def has_notes(self) -> bool:
         return self.scheduler.looks_keys_up
+
+    @property
+    def prefetches(self) -> bool:
+        """Whether keys are expected in DRAM, and so are drawn into the L2 cache while no stage is free."""
+        return self.spec.paging is not None and not os.environ.get("X_NOPF")
 
     @abc.abstractmethod
     def finder(self, tile: WorkTile) -> tuple[Finder, Any]:
@@ -91,17 +92,18 @@ class Gathering(GroupRows, WideQueries):
         def gather_held() -> None:
             tile = self.tile(number)
             for pipeline, source in self.held:
-                _gather_whole(pipeline[number], source.at[tile.batch], *self.named_queries(tile, 0))
+                whole = Piece(pipeline[number], 0, source.shape[-1])
+                _gather_pieces([whole], source.at[tile.batch], *self.named_queries(tile, 0))
             self.look_ahead(next_work.following)
 
         def block(visit: Index, carried: Any) -> Any:
             step, (row, carried) = first + visit, find(visit, carried)
-            for source, origin in rows if self.sizes.prefetches and self.k_gmem.dtype == self.dtype else ():
+            for source, origin in rows if self.prefetches and self.k_gmem.dtype == self.dtype else ():
                 ptx.prefetch_named(source, origin, row)
             _gather_pieces(self.pieces_of(step, 0), *rows[0], row)
             pl.when(visit == 0)(gather_held)
             if self.has_notes:
-                ptx.note_present(self.notes[step].acquire().ref, row)
+                self.note_present(self.notes[step].acquire().ref, row)
                 self.notes[step].publish()
             if len(rows) > 1:
                 _gather_pieces(self.pieces_of(step, 1), *rows[1], row)
@@ -111,26 +113,25 @@ class Gathering(GroupRows, WideQueries):
             ptx.prefetch_named(source.at[tile.batch], *self.named_queries(tile, 0))
         return next_work.during(blocks, block, start)[0], first + blocks
 
+    def note_present(self, note: ptx.Ref, row: Index) -> None:
+        ptx.note_present(note, row)
+
     def look_ahead(self, work_index: Index) -> None:
         """Draws into the L2 cache what a later tile will need first."""
 
 
 def _gather_pieces(pieces: Sequence[Piece], source: ptx.Ref, *names: Index) -> None:
-    parts = [ptx.columns_of(source, left, width) for _, left, width in pieces]
     if source.dtype.itemsize == 2:
-        for piece, part in zip(pieces, parts, strict=True):
-            piece.stage.acquire().gather(part, *names)
+        for stage, left, width in pieces:
+            stage.acquire().gather(ptx.columns_of(source, left, width), *names)
         return
-    for piece, rows in zip(pieces, [ptx.load_named(part, *names) for part in parts], strict=True):
-        ptx.store_widened(piece.stage.acquire().matrix(), rows)
+
+    def load(piece: Piece) -> list[jax.Array]:
+        runs = ((piece.left + x, min(_RUN, piece.width - x)) for x in range(0, piece.width, _RUN))
+        return [ptx.load_named(ptx.columns_of(source, *run), *names) for run in runs]
+
+    for piece, loaded in zip(pieces, [*map(load, pieces)], strict=True):
+        whole = piece.stage.acquire().matrix()
+        for left, rows in zip(range(0, whole.width, _RUN), loaded, strict=False):
+            ptx.store_widened(whole.columns(left, min(_RUN, whole.width - left)), rows)
         piece.stage.publish()
-
-
-def _gather_whole(stage: Stage, source: ptx.Ref, *names: Index) -> None:
-    if source.dtype.itemsize == 2:
-        return stage.acquire().gather(source, *names)
-    dim, whole = source.shape[-1], stage.acquire().matrix()
-    for left in range(0, dim, 128):
-        rows = ptx.load_named(ptx.columns_of(source, left, min(128, dim - left)), *names)
-        ptx.store_widened(whole.columns(left, min(128, whole.width - left)), rows)
-    stage.publish()

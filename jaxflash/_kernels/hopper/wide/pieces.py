@@ -27,8 +27,6 @@ from jaxflash._kernels.hopper.pipeline import WARPGROUP, Pipeline, Stage, Stages
 from jaxflash._kernels.hopper.tuning import Pieces
 from jaxflash._kernels.hopper.warp_specialized import Kernel, Role
 
-import os
-TOGETHER = int(os.environ.get('X_TOGETHER', 1))
 BODY = 512  # The columns before the tail.
 
 
@@ -67,7 +65,6 @@ def empty_sums(pieces: Sequence[Piece]) -> list[jax.Array]:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class WideKernel(Kernel[Any]):
-    wide_registers: ClassVar = 232, 200, 72  # The leader's, the follower's and the producer's.
     gathers: ClassVar = False  # Whether the producer is a whole warpgroup.
     pieces: Pipeline
     weights: Pipeline
@@ -89,7 +86,7 @@ class WideKernel(Kernel[Any]):
 
     @classmethod
     def roles(cls, sizes: Any) -> list[Role]:
-        leader, follower, producer = cls.wide_registers
+        leader, follower, producer = sizes.registers
         return [
             Role(lambda kernel, _: kernel.consume(0), 1, leader),
             Role(lambda kernel, _: kernel.consume(1), 1, follower),
@@ -127,22 +124,24 @@ type Product = Callable[..., jax.Array]  # Waits for a matmul, as `Pending.resul
 
 
 class Matmuls:
-    """Starts a consumer's matmuls on pieces, and releases each piece once its last matmul has ended."""
+    """Starts a consumer's matmuls on pieces, and releases each piece once its last matmul has ended.
 
-    def __init__(self) -> None:
-        self._spent: list[tuple[Stage, Callable[[int], Any]]] = []  # With the wait for that matmul.
+    If `transposed`, so are the weights and the results.
+    """
+
+    def __init__(self, transposed: bool = False) -> None:
+        self._transposed = transposed
+        self._spent: list[tuple[Stage | None, Callable[[int], Any]]] = []  # With the wait for that matmul.
 
     def contract(self, held: Stage, pieces: Sequence[Piece], kept: int, arrived: bool = False) -> Product:
         """`held @ block.T`. The first so many pieces are `kept` for a later matmul."""
         product: Any = None
         for i, (stage, left, width) in enumerate(pieces):
-            if not arrived and left < BODY and i % TOGETHER == 0:
-                rest = pieces[i : i + TOGETHER]
-                rest = pieces[i:] if pieces[-1].left == BODY and i + TOGETHER >= len(pieces) - 1 else rest
-                wait_for(*(x.stage for x in rest))
-            right = stage.factor(width)
-            onto = product and product.running()
-            product = ptx.matmul(held.matrix().columns(left, right.width), right.T, onto=onto)
+            if not arrived and left < BODY:  # The tail shares the last piece's fence.
+                wait_for(stage, *(x.stage for x in pieces[i + 1 : i + 2] if x.left == BODY))
+            piece = stage.factor(width)
+            a, b = (held.matrix().columns(left, piece.width), piece)[:: -1 if self._transposed else 1]
+            product = ptx.matmul(a, b.T, onto=product and product.running())
             self.release(later=1)
             result = _once(product)
             if i >= kept:
@@ -152,8 +151,16 @@ class Matmuls:
     def accumulate(self, weights: Any, pieces: Sequence[Piece], sums: Sequence[jax.Array]) -> list[Product]:
         """Each piece's `sum + weights @ piece`. The pieces must have landed."""
         assert not self._spent
-        for (stage, _, width), onto in zip(pieces, sums, strict=True):
-            self._spent.append((stage, _once(ptx.matmul(weights, stage.matrix(width), onto=onto))))
+        factors: list[tuple[Any, Any, Stage | None]] = [
+            (weights, x.stage.matrix(x.width), x.stage) for x in pieces
+        ]
+        if self._transposed:  # A sum has 64 of a piece's columns for its rows.
+            runs = [(x.stage, left, left + 64 >= x.width) for x in pieces for left in range(0, x.width, 64)]
+            factors = [
+                (x.matrix().columns(left, 64).T, weights, x if ends else None) for x, left, ends in runs
+            ]
+        for (a, b, stage), onto in zip(factors, sums, strict=True):
+            self._spent.append((stage, _once(ptx.matmul(a, b, onto=onto))))
         return [result for _, result in self._spent]
 
     def release(self, later: int = 0) -> None:
@@ -161,7 +168,8 @@ class Matmuls:
         while self._spent:
             stage, wait = self._spent.pop(0)
             wait(later + len(self._spent))
-            stage.release()
+            if stage is not None:
+                stage.release()
 
     def finish(self, sums: Sequence[Product]) -> list[jax.Array]:
         self.release()

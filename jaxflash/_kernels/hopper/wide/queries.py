@@ -29,7 +29,7 @@ class WideQueries(WideKernel, QueryKernel):
     @classmethod
     def pipelines(cls, sizes: Any, k: Typed, v: Typed) -> dict[str, Stages]:
         return piece_pipelines(sizes, sizes.keys, k) | {
-            "queries": Stages.of_matrices(sizes.stages[0], 64, k.shape[-1], k.dtype, WARPGROUP),
+            "queries": Stages.of_matrices(sizes.stages[0], sizes.rows, k.shape[-1], k.dtype, WARPGROUP),
             "notes": Stages(sizes.notes, (sizes.keys,), jnp.int8, WARPGROUP),
         }
 

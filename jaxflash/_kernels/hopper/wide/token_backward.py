@@ -12,7 +12,7 @@ attention the two gradients are added in registers first, which halves that.
 import dataclasses
 import functools
 import math
-from typing import Any, ClassVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -57,7 +57,6 @@ class _Backward(TokenGathering, WideDq):
     """A stage of `weights` has dS, and then P."""
 
     name = "jaxflash_token_backward"
-    wide_registers: ClassVar = 224, 224, 56
     dk_gmem: ptx.Ref
     dv_gmem: Any = None
 
@@ -69,7 +68,7 @@ class _Backward(TokenGathering, WideDq):
 
     def row_tile(self, tile: WorkTile, consumer: Index) -> RowTile:
         return FlatRows(
-            (0, 0, 0), self.first_row(tile) + self.rows_in_sequence(tile, consumer), tile.existing
+            (0, 0, 0), self.first_row(tile) + self.row_in_sequence(tile, ptx.row_index()), tile.existing
         )
 
     def store_dq(self, number: Index, consumer: Index, dq: jax.Array, scorer: Scorer, left: int = 0) -> None:

@@ -9,7 +9,7 @@ import dataclasses
 import functools
 import math
 import operator
-from typing import Any, ClassVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -22,13 +22,14 @@ from jaxflash._core.block_range import BlockRange
 from jaxflash._core.seqlens import FAR, Rows, Sequence, broadcast_index, read_sequence
 from jaxflash._core.spec import Extras, Spec
 from jaxflash._core.split_kv import share
-from jaxflash._kernels.hopper import ptx, tuning
-from jaxflash._kernels.hopper.fwd.results import result_types
+from jaxflash._kernels.hopper import ptx
 from jaxflash._kernels.hopper.split_kv import pages
 from jaxflash._kernels.hopper.split_kv.combine import combine_evenly
-from jaxflash._kernels.hopper.split_kv.packed_gqa import GroupResults, GroupScheduler, partial_types
+from jaxflash._kernels.hopper.split_kv.packed_gqa import GroupResults, GroupScheduler
 from jaxflash._kernels.hopper.wide.forward import WideForward
-from jaxflash._kernels.hopper.wide.gather import WIDENING_REGISTERS, Finder, Gathering, widened
+from jaxflash._kernels.hopper.wide.gather import Finder, Gathering
+from jaxflash._kernels.hopper.wide.launch import launch_forward
+from jaxflash._kernels.hopper.wide.transposed import TransposedForward
 from jaxflash._kernels.mosaic.launch import usable_sms
 from jaxflash._kernels.mosaic.tile_scheduler import WorkTile
 
@@ -169,23 +170,18 @@ class _Forward(TokenGathering, GroupResults, WideForward):
     name = "jaxflash_token_forward"
 
 
-class _WideningForward(_Forward):
-    wide_registers: ClassVar = WIDENING_REGISTERS
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class _Transposed(TokenGathering, TransposedForward):
+    name = "jaxflash_transposed_token_forward"
 
 
 def forward(spec: Spec, q: jax.Array, k: jax.Array, v: jax.Array, extras: Extras) -> tuple[jax.Array, ...]:
     """The output, its lse, and with `Spec.with_max` each row's largest score."""
-    scheduler, rows, v_dim = TokenScheduler.of(spec, q, k, extras), math.prod(q.shape[:3]), spec.v_dim(v)
-    kernel = _Forward if k.dtype.itemsize == 2 else _WideningForward
-    factors = widened(q, k, jax.ShapeDtypeStruct((v_dim,), v.dtype))
-    sizes = kernel.choose(tuning.TOKEN_FORWARD, spec, *factors, extras)
-    reads = {"q_gmem": q, "k_gmem": k, "v_gmem": k if spec.latent else v, "table_gmem": extras.selected}
-    writes, splits = result_types(spec, extras, (rows,), v_dim), scheduler.splits
+    scheduler, rows = TokenScheduler.of(spec, q, k, extras), math.prod(q.shape[:3])
+    reads, splits = {"q_gmem": q, "k_gmem": k, "v_gmem": v, "table_gmem": extras.selected}, scheduler.splits
     # The same kernel serves a call that takes one split, which needs no room for it.
     room = 0 if is_single(splits) else least(splits - 1, 1) * (splits * rows - 1) + 1
-    pipelines = kernel.pipelines(sizes, *factors)
-    written = kernel.launch(scheduler, sizes, reads, writes | partial_types(room, v_dim), pipelines=pipelines)
-    results, partials = written[: len(writes)], written[len(writes) :]
+    results, partials = launch_forward((_Forward, _Transposed), scheduler, scheduler.group, reads, room)
     if splits > 1:
         results = combine_evenly(splits, partials, results)
     return tuple(x.reshape(*q.shape[:3], *x.shape[1:]) for x in results)

@@ -58,6 +58,7 @@ from jaxflash._kernels.mosaic.ptx.smem import (
     receive,
     receive_column,
 )
+from jaxflash._kernels.mosaic.ptx.transposed import hand_over_row, over_rows, store_transposed
 from jaxflash._kernels.mosaic.ptx.warp import (
     any_above,
     ballot,

@@ -22,7 +22,7 @@ THREAD = ".reg .b32 lane, warp; mov.b32 lane, %laneid; mov.b32 warp, %tid.x; bfe
 
 @twin(jnp.arange)
 def own_row(height: int) -> jax.Array:
-    """The row of a matrix of 32, 64 or 128 that this thread names. See `warp.py`."""
+    """The row of a matrix of 16, 32, 64 or 128 that this thread names. See `warp.py`."""
     share = height // 4
     text = THREAD + f"and.b32 lane, lane, {share - 1}; mad.lo.s32 {{}}, warp, {share}, lane;"
     return asm(text.format, returns=INT)
@@ -69,7 +69,8 @@ def gather_rows(target: Any, source: Any, first: Index, row: jax.Array, *head: j
             and.b32 piece, lane, 7; shr.u32 lane, lane, 3;
             mad.wide.u32 from, piece, 16, {source_at};
             mad.lo.s32 x, warp, {height // 4}, lane; mad.lo.s32 to0, x, {ROW_BYTES}, {target_at};
-            xor.b32 x, piece, lane; mad.lo.s32 to0, x, 16, to0; xor.b32 to1, to0, 64;"""
+            and.b32 x, x, 7; xor.b32 x, piece, x;
+            mad.lo.s32 to0, x, 16, to0; xor.b32 to1, to0, 64;"""
         for i in range(height // 16):
             yield f"""
                 add.s32 x, lane, {4 * i}; shfl.sync.idx.b32 x, {row}, x, 31, 0xffffffff;
@@ -84,7 +85,7 @@ def gather_rows(target: Any, source: Any, first: Index, row: jax.Array, *head: j
 
 @twin(lambda source, first, row, *head: None)
 def prefetch_named(source: Any, first: Index, row: jax.Array, *head: jax.Array) -> None:
-    """Draws into the L2 cache what `gather_rows` would read for a stage of 64 rows."""
+    """Draws into the L2 cache what `gather_rows` would read for a stage of up to 64 rows."""
     size = source.shape[-1] * source.dtype.itemsize
 
     def prefetch(source_at: Pointer, row: str, *head: str) -> Iterator[str]:

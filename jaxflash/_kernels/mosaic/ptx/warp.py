@@ -19,7 +19,7 @@ from jaxflash._kernels.mosaic.ptx.inline import HALVES, INT, Pointer, asm, like,
 
 ELECT = ".reg .pred leader; elect.sync _|leader, 0xffffffff;"
 # Named barriers, one for each warpgroup. 0 is the whole CTA's, and Mosaic keeps the next few for itself.
-_FIRST_VOTE, FIRST_TURN = 8, 12
+FIRST_VOTE, FIRST_TURN = 8, 12
 
 
 @twin(lambda: (0, 1))
@@ -203,7 +203,7 @@ def any_above(tile: jax.Array, limit: float, warpgroup: Index, anyway: jax.Array
         yield f"bar.red.or.pred above, {name}, 128, above;"
         yield f"vote.sync.any.pred {result}, above, 0xffffffff;"  # Only to show ptxas that no warp diverges.
 
-    return asm(vote, tile, _FIRST_VOTE + warpgroup, anyway, returns=like((), jnp.bool_))
+    return asm(vote, tile, FIRST_VOTE + warpgroup, anyway, returns=like((), jnp.bool_))
 
 
 @twin(lambda x: x)

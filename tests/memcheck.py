@@ -16,6 +16,8 @@ from tests.fuzz.configurations import CONFIGURATIONS, GENERAL
 from tests.support.processes import ROOT
 
 SEEDS = 6
+LATENT = {"dims": (576, 512), "layout": "latent", "causal": True}
+TOKENS = {"block_size": 1, "choices": 70, "assume_unique": True, "causal": True}
 WILD = -(2**31), -(2**30), -129, -1, 0, 1, 63, 129, 1000, 2**16, 2**30, 2**31 - 1
 INDICES = (
     *("q_lengths", "kv_lengths", "kv_starts", "q_offset", "cu_seqlens_q", "cu_seqlens_k", "page_table"),
@@ -98,6 +100,16 @@ def through_xla(name, backend):
         "packed": lambda: problems.packed([0, 1, 130, 333], [0, 77, 77, 301], heads=(4, 2), causal=True),
         "paged": lambda: caches.paged([1, 0, 1500], [1, 3, 70], causal=True),
         "selection": lambda: selections.packed([0, 1, 130, 333], heads=(16, 1), block_size=64, causal=True),
+        "latent": lambda: caches.paged([1, 0, 1500], 2, heads=(12, 1), **LATENT),
+        "sparse-decode": lambda: selections.choosing(
+            caches.paged([1, 0, 1500], [1, 3, 2], heads=(40, 1), fp8=True, assume_unique=True, **LATENT),
+            1500,
+            300,
+            1,
+        ),
+        "tokens": lambda: problems.latent(
+            selections.packed([0, 1, 13, 33], [0, 90, 90, 301], heads=(20, 1), dims=(576, 512), **TOKENS)
+        ),
     }[name]()
     program, (arrays, ragged) = problems.compile_problem(problem, backend)
     options, draw = ragged, random.Random(0)
@@ -129,7 +141,7 @@ JOBS |= {f"general-{name}": functools.partial(on_general_kernels, CONFIGURATIONS
 JOBS |= {
     f"{backend}-{name}": functools.partial(through_xla, name, backend)
     for backend in ("hopper", "portable")
-    for name in ("dense", "functions", "packed", "paged", "selection")
+    for name in ("dense", "functions", "packed", "paged", "selection", "latent", "sparse-decode", "tokens")
 }
 
 

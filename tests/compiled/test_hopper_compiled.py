@@ -27,6 +27,7 @@ CALLS = [  # The head dims, the length, the group, and whether it is packed.
     (64, 128, 8192, 1, False),
     (192, 128, 4096, 1, False),
     (256, 256, 4096, 2, True),
+    (512, 512, 4096, 1, False),
 ]
 newest, slow = pytest.mark.newest, pytest.mark.slow
 TILES = tuning.QueryTiles, tuning.KeyTiles
@@ -64,7 +65,7 @@ def compiled_cleanly(clean_kernels):
 @pytest.mark.parametrize("call", [pytest.param(x, marks=QUICK.get(x, slow)) for x in CALLS], ids=str)
 def test_kernels_compile_cleanly_with_nothing_between_them(call, compiled_cleanly):
     program, multiplying = compiled_cleanly(forward_and_backward, *arrays(*call))
-    assert multiplying in (2, 3)
+    assert multiplying in ((4,) if call[0] > 256 else (2, 3))
     assert offline.operations_in(program) - offline.NO_WORK == {"custom-call"}
 
 
@@ -175,6 +176,40 @@ def test_selection_compiles_cleanly(dim, compiled_cleanly):
 
     indices = jax.ShapeDtypeStruct((4, 4096, 8, 16), jnp.int32)
     assert compiled_cleanly(both_passes, *arrays(dim, dim, 4096, 16, False)[:4], indices)[1] == 3
+
+
+@pytest.mark.parametrize(
+    ("heads", "fp8"), [pytest.param(128, False, marks=newest), pytest.param(16, True, marks=slow)]
+)
+def test_latent_decode_compiles_cleanly_with_nothing_between_its_kernels(heads, fp8, compiled_cleanly):
+    q = jax.ShapeDtypeStruct((64, 2, heads, 576), jnp.bfloat16)
+    pages = jax.ShapeDtypeStruct((4096, 64, 1, 576), jnp.float8_e4m3fn if fp8 else jnp.bfloat16)
+    table, lengths = (jax.ShapeDtypeStruct(shape, jnp.int32) for shape in ((64, 64), (64,)))
+
+    def attend(q, pages, *rest):
+        return jaxflash.paged_attention(q, pages, None, *rest, v_dim=512, k_descale=1.0, backend="hopper")
+
+    program, multiplying = compiled_cleanly(attend, q, pages, table, lengths)
+    assert multiplying == 1
+    assert offline.operations_in(program) - offline.NO_WORK - {"constant"} == {"custom-call"}
+
+
+@slow
+@pytest.mark.parametrize("heads", [16, 128])
+def test_single_tokens_compile_cleanly(heads, compiled_cleanly):
+    def both_passes(q, k, indices):
+        def attend(q, k):
+            options = {"v_dim": 512, "block_size": 1, "assume_unique": True, "causal": True}
+            return jaxflash.selection_attention(q, k, None, indices, None, backend="hopper", **options)
+
+        out, pullback = jax.vjp(attend, q, k)
+        return out, pullback(out)
+
+    q, k = (jax.ShapeDtypeStruct((*rows, 576), jnp.bfloat16) for rows in ((4096, heads), (32768, 1)))
+    program, multiplying = compiled_cleanly(
+        both_passes, q, k, jax.ShapeDtypeStruct((4096, 1, 2048), jnp.int32)
+    )
+    assert multiplying == 2 and "sort" not in program.as_text().split("ENTRY")[1]
 
 
 class Choices(launch.ThroughXla):

@@ -83,9 +83,10 @@ def test_hard_case_38_a_bias_that_drowns_whole_rows():
 SKEWED = [1, 0, 2500, 63, 64, 65, 700, 129]
 PAGED = {
     "128-heads-2-tokens": lambda: paged(SKEWED, 2, heads=(128, 1), page_size=64, sinks=normal(128), **LATENT),
-    "fp8-cache": lambda: paged(SKEWED, heads=(20, 1), page_size=7, fp8=True, **descales(8, 1), **LATENT),
+    "16-heads-2-tokens": lambda: paged(SKEWED, 2, heads=(16, 1), page_size=3, softcap=4.0, **LATENT),
+    "fp8-cache": lambda: paged(SKEWED, heads=(40, 1), page_size=7, fp8=True, **descales(8, 1), **LATENT),
     "512-window-fp16": lambda: paged(
-        [900] * 3, 3, heads=(8, 1), dims=(512, 512), layout="latent", window=(500, 0), dtype=jnp.float16
+        [900] * 3, 3, heads=(5, 1), dims=(512, 512), layout="latent", window=(500, 0), dtype=jnp.float16
     ),
     "mixed-fused-alibi": lambda: paged(
         [1500, 9, 0, 300],

@@ -48,6 +48,7 @@ def _rescaled(out: Sequence[jax.Array], rescale: jax.Array) -> list[jax.Array]:
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class WideForward(ForwardResults, WideQueries):
     name = "jaxflash_wide_forward"
+    sizes: tuning.WideQueryTiles
     rescales: Pipeline  # Travels with `weights`, and under its barriers.
     factors: Pipeline  # For each tile, what finishes its rows.
 

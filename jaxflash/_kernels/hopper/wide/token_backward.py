@@ -88,7 +88,8 @@ class _Backward(TokenGathering, WideDq):
         ds, p = (self.weights[step].matrix().columns(left, 64).T for left in (0, 64))
 
         def scatter(target: ptx.Ref, of_keys: bool, of_values: bool, chunk: Index) -> None:
-            left, total = _CHUNK * chunk, None
+            left = _CHUNK * chunk
+            total: Any = None
             if of_keys:
                 total = ptx.matmul(ds, self.queries[number].matrix().columns(left, _CHUNK)).result() * scale
             if of_values:
@@ -100,9 +101,9 @@ class _Backward(TokenGathering, WideDq):
         runs = [(0, of_k, self.dk_gmem, True, False), (0, of_v, self.dv_gmem, False, True)]
         if self.spec.latent:
             runs = [(0, of_v, self.dk_gmem, True, True), (of_v, of_k, self.dk_gmem, True, False)]
-        for begin, end, *what in runs:
+        for begin, end, target, of_keys, of_values in runs:
             if begin < end:
-                pl.loop(begin, end)(functools.partial(scatter, *what))
+                pl.loop(begin, end)(functools.partial(scatter, target, of_keys, of_values))
         self.weights[step].release()
         return dq
 

@@ -22,6 +22,7 @@ from jaxflash._core import softmax
 from jaxflash._kernels.hopper import ptx
 from jaxflash._kernels.hopper.pipeline import WARPGROUP, Pipeline, Stage, Stages
 from jaxflash._kernels.hopper.split_kv.packed_gqa import GroupResults
+from jaxflash._kernels.hopper.tuning import WideQueryTiles
 from jaxflash._kernels.hopper.wide.forward import WideForward
 from jaxflash._kernels.hopper.wide.gather import Gathering
 from jaxflash._kernels.hopper.wide.pieces import Matmuls, columns
@@ -32,6 +33,7 @@ from jaxflash._kernels.mosaic.tile_scheduler import WorkTile
 class TransposedForward(GroupResults, Gathering, WideForward):
     """For calls whose scores are `is_elementwise`. A note has 1 for each key that was found."""
 
+    sizes: WideQueryTiles
     scratch: Pipeline  # The leader's own, without barriers.
 
     @classmethod

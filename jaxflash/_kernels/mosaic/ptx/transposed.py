@@ -35,7 +35,8 @@ def over_rows(operation: str, tile: jax.Array, ref: Any) -> jax.Array:
         yield from (f"{operation}.f32 {x}, {x}, {y};" for x, y in zip(upper, lower, strict=True))
         for distance in (4, 8, 16):
             for x, y in zip(upper, lower, strict=True):
-                yield f"shfl.sync.bfly.b32 {y}, {x}, {distance}, 31, 0xffffffff; {operation}.f32 {x}, {x}, {y};"
+                yield f"shfl.sync.bfly.b32 {y}, {x}, {distance}, 31, 0xffffffff;"
+                yield f"{operation}.f32 {x}, {x}, {y};"
         yield from (f"st.shared.v2.f32 [own + {32 * i}], {group(pair)};" for i, pair in enumerate(pairs))
         yield f"bar.sync {FIRST_VOTE}, 128;"
         for i, pair in enumerate(pairs):

@@ -123,14 +123,21 @@ def test_one_graph_serves_all_lengths(transport):
 
 def test_opcheck(transport):
     (q, k, v, d_out, d_lse), options = on_device(DENSE)
-    encoded = encode({"q": q, "k": k, "v": v, **options})
+    encoded = q, k, v, None, *encode(options)
     operators = torch.ops.torch_bridge
-    saved = *operators.selection_attention(*encoded), d_out, d_lse, None
-    wanted = [x.is_floating_point() for x in encoded[1]]
+    saved = *operators.selection_attention(*encoded)[:2], d_out, d_lse, None
+    wanted = [True, True, True, False, *(x.is_floating_point() for x in encoded[5])]
     torch.library.opcheck(operators.selection_attention_backward.default, (*saved, wanted, *encoded))
     q.requires_grad_()
     checks = "test_schema", "test_faketensor", "test_autograd_registration"
     torch.library.opcheck(operators.selection_attention.default, encoded, test_utils=checks)
+
+
+def test_exported_programs_keep_their_operator():
+    inputs = "Tensor q, Tensor k, Tensor v, Tensor? scale, "
+    inputs += "str text, Tensor[] tensors, SymInt[] ints, float[] floats"
+    schema = str(torch.ops.torch_bridge.selection_attention.default._schema)
+    assert schema == f"torch_bridge::selection_attention({inputs}) -> (Tensor, Tensor, Tensor)"
 
 
 def test_autocast_and_out_dtype():

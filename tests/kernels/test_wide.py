@@ -4,11 +4,14 @@
 """
 
 import dataclasses
+import functools
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
+import jaxflash
 from tests.kernels.test_centring import assert_dq_accurate, with_means
 from tests.kernels.test_large_scores import assert_like_reference, row_bias
 from tests.support import caches, problems, selections
@@ -112,6 +115,19 @@ def test_shares_cover_even_and_uneven_lengths(sequences):
     random = np.random.default_rng(0)
     for lengths in (random.integers(1000, 1025, sequences), random.integers(0, 1025, sequences)):
         caches.check(paged(lengths // (1 + sequences // 100), **shapes, **LATENT), "hopper")
+
+
+def test_a_mapped_latent_decode():
+    problem = paged([150, 700], heads=(8, 1), **LATENT)
+    attend = functools.partial(jaxflash.paged_attention, **problem.options, return_lse=True, backend="hopper")
+    queries = np.stack([problem.q, -problem.q])
+    for q, out, lse in zip(queries, *jax.vmap(lambda q: attend(q, problem.k, None))(queries), strict=True):
+        caches.judge(dataclasses.replace(problem, q=q), {"out": np.asarray(out), "lse": np.asarray(lse)})
+
+
+def test_narrow_values_of_a_latent_leave_no_room_to_lag():
+    problem = latent(dense(70, 200, dims=(576, 128), bias=normal(70, 200)))
+    problems.check(dataclasses.replace(problem, d_out=None), "hopper")
 
 
 def test_queries_in_fp8_over_a_latent_cache():

@@ -6,6 +6,7 @@ Between the check and either transport, `Extras.selected` holds `(block_indices,
 
 import functools
 import math
+from collections.abc import Sequence
 from typing import Any, Unpack
 
 import jax
@@ -72,9 +73,12 @@ def selection_attention(
             arguments["out_dtype"] = dtype
     take_values(arguments, v_dim)
     device_of_qkv(arguments)
-    out, lse, *row_max = (
-        _operator(*encode(arguments)) if custom_ops.is_watched(q) else attend(SELECTION, arguments)
-    )
+    if custom_ops.is_watched(q):
+        qkv = [arguments.pop(name) for name in "qkv"]
+        learnable = arguments.pop("scale") if isinstance(scale, torch.Tensor) else None
+        out, lse, *row_max = _operator(*qkv, learnable, *encode(arguments))
+    else:
+        out, lse, *row_max = attend(SELECTION, arguments)
     if not return_stats:
         return (out, lse) if return_lse else out
     m = row_max[0].detach()[..., None]
@@ -138,6 +142,16 @@ def _backward(
     return jitted.gradients(Call(spec, q, k, v, extras), arranged, saved)
 
 
+class _Operators(custom_ops.Operators):
+    """The third result is the row maximum, or else empty. Exported programs hold the forward's schema."""
+
+    named = ("q", "Tensor"), ("k", "Tensor"), ("v", "Tensor"), ("scale", "Tensor?")
+    results = "(Tensor, Tensor, Tensor)"
+
+    def pack_results(self, results: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
+        return (*results, results[1].new_empty(0))[:3]
+
+
 SELECTION = Op(
     functools.partial(check_call, _check, device_of_qkv),
     _forward,
@@ -145,4 +159,4 @@ SELECTION = Op(
     _padded_axes,
     direct="torch_bridge._runtime.direct.selection",
 )
-_operator = custom_ops.Operators("selection_attention", SELECTION).forward
+_operator = _Operators("selection_attention", SELECTION).forward

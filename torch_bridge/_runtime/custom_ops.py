@@ -28,41 +28,57 @@ def is_watched(x: Tensor) -> bool:
 
 
 class Operators:
-    """An `Op` as the operators `name` and `name_backward`, joined for autograd.
+    """An `Op` as the operators `name` and `name_backward`, joined for autograd. Their schemas are
 
-    Both end in the encoded arguments. The backward gives the gradients of those `tensors` that are `wanted`.
+        name(*named, text, tensors, ints, floats) -> results
+        name_backward(*saved, wanted, *named, text, tensors, ints, floats) -> Tensor[]
+
+    Attributes:
+        named: the tensors that are not encoded, with their types.
+        results: the forward's. The backward gives the gradients that are `wanted` among all the tensors.
     """
 
+    named: tuple[tuple[str, str], ...] = ()
+    results = "Tensor[]"
+
     def __init__(self, name: str, op: Op) -> None:
-        inputs = "str text, Tensor[] tensors, SymInt[] ints, float[] floats"
+        inputs = "".join(f"{kind} {x}, " for x, kind in self.named)
+        inputs += "str text, Tensor[] tensors, SymInt[] ints, float[] floats"
         saved = "Tensor out, Tensor lse, Tensor? d_out, Tensor? d_lse, Tensor? lse_error"
         backward = f"({saved}, bool[] wanted, {inputs}) -> Tensor[]"
         self.op, name = op, f"torch_bridge::{name}"
-        self.forward = custom_op(name, self._forward, mutates_args=(), schema=f"({inputs}) -> Tensor[]")
+        self.forward = custom_op(name, self._forward, mutates_args=(), schema=f"({inputs}) -> {self.results}")
         self.forward.register_fake(self._fake_forward)
         self.forward.register_autograd(self._pull_back, setup_context=self._save)
         self.backward = custom_op(f"{name}_backward", self._backward, mutates_args=(), schema=backward)
         self.backward.register_fake(lambda *given: [x.new_empty(x.shape) for x in self._read(given)[2]])
         self.backward.register_autograd(lambda *_: refuse("second derivatives (double backward)"))
 
-    def _forward(self, *inputs: Any) -> list[Tensor]:
-        checked, tensors = self.op.check(decode(*inputs))
-        return list(transport.checked_forward(checked, tensors, (), self.op))
+    def pack_results(self, results: Sequence[Tensor]) -> Sequence[Tensor]:
+        return list(results)
 
-    def _fake_forward(self, *inputs: Any) -> list[Tensor]:
-        arguments = decode(*inputs)
+    def _arguments(self, inputs: Sequence[Any]) -> dict[str, Any]:
+        return {name: x for (name, _), x in zip(self.named, inputs, strict=False)} | decode(*inputs[-4:])
+
+    def _forward(self, *inputs: Any) -> Sequence[Tensor]:
+        checked, tensors = self.op.check(self._arguments(inputs))
+        return self.pack_results(transport.checked_forward(checked, tensors, (), self.op))
+
+    def _fake_forward(self, *inputs: Any) -> Sequence[Tensor]:
+        arguments = self._arguments(inputs)
         out, lse = _results(arguments["q"], arguments["v"].shape[-1], arguments.get("out_dtype"))
         has_third = "bias" in arguments or arguments.get("score_mod") or arguments.get("return_stats")
-        return [out, lse, torch.empty_like(lse)] if has_third else [out, lse]
+        return self.pack_results([out, lse, torch.empty_like(lse)] if has_third else [out, lse])
 
     def _read(self, given: Sequence[Any]) -> tuple[Saved, dict[str, Any], list[Any]]:
         """From the backward's inputs to `Saved`, the arguments, and the tensors that want a gradient."""
-        *saved, wanted, text, tensors, ints, floats = given
-        tensors = [
-            x.detach() for x in tensors
-        ]  # Fresh objects tell them apart, even if one was passed twice.
-        asked = [x for x, is_wanted in zip(tensors, wanted, strict=False) if is_wanted]
-        return Saved._make(saved), decode(text, tensors, ints, floats), asked
+        first = -4 - len(self.named)
+        lse_error, wanted = given[4:first]
+        # Fresh objects tell the tensors apart, even if one was passed twice.
+        named, tensors = ([x if x is None else x.detach() for x in xs] for xs in (given[first:-4], given[-3]))
+        asked = [x for x, is_wanted in zip(named + tensors, wanted, strict=False) if is_wanted]
+        arguments = self._arguments((*named, given[-4], tensors, *given[-2:]))
+        return Saved._make((*given[:4], lse_error)), arguments, asked
 
     def _backward(self, *given: Any) -> list[Tensor]:
         saved, arguments, asked = self._read(given)
@@ -72,19 +88,21 @@ class Operators:
         return [x.new_zeros(x.shape) if gradients[x] is None else gradients[x] for x in asked]
 
     def _save(self, ctx: Any, inputs: tuple[Any, ...], output: Sequence[Tensor]) -> None:
-        ctx.text, tensors, ctx.ints, ctx.floats = inputs
-        ctx.save_for_backward(*output[:2], output[2] if len(output) > 2 else None, *tensors)
+        *named, ctx.text, tensors, ctx.ints, ctx.floats = inputs
+        third = output[2] if len(output) > 2 and output[2].ndim == output[1].ndim else None
+        ctx.save_for_backward(*output[:2], third, *named, *tensors)
         ctx.mark_non_differentiable(*output[2:])
         ctx.set_materialize_grads(False)
 
-    def _pull_back(self, ctx: Any, cotangents: Sequence[Any]) -> tuple[Any, ...]:
-        (out, lse, third, *tensors), (d_out, d_lse, *_) = ctx.saved_tensors, cotangents
-        wanted = [*(ctx.needs_input_grad[1] or [False] * len(tensors))]
-        inputs = ctx.text, tensors, ctx.ints, ctx.floats
-        results = iter(self.backward(out, lse, d_out, d_lse, third, wanted, *inputs))
+    def _pull_back(self, ctx: Any, *cotangents: Any) -> tuple[Any, ...]:
+        (out, lse, lse_error, *tensors), n = ctx.saved_tensors, len(self.named)
+        d_out, d_lse, *_ = cotangents[0] if self.results == "Tensor[]" else cotangents
+        wanted = [*ctx.needs_input_grad[:n], *(ctx.needs_input_grad[n + 1] or [False] * len(tensors[n:]))]
+        inputs = *tensors[:n], ctx.text, tensors[n:], ctx.ints, ctx.floats
+        results = iter(self.backward(out, lse, d_out, d_lse, lse_error, wanted, *inputs))
         gradients = [next(results) if x else None for x in wanted]
         # PyTorch takes an empty list of numbers for one of tensors, whose gradient is a list.
-        return None, gradients, *[None if x else [] for x in (ctx.ints, ctx.floats)]
+        return *gradients[:n], None, gradients[n:], *[None if x else [] for x in (ctx.ints, ctx.floats)]
 
 
 def _results(q: Tensor, v_dim: int, dtype: torch.dtype | None) -> tuple[Tensor, Tensor]:

@@ -54,7 +54,7 @@ class Pieces:
     slots: int
     piece: int = 128
     notes: int = 2  # Stages for what comes with a step: a bias, a mask, row terms, or which keys are absent.
-    lags: bool = False  # Whether the follower's `P V` waits for the leader's next softmax.
+    lags: bool = False  # Whether the follower's `P V` waits for the leader's next softmax, if it can.
     registers: tuple[int, int, int] = (240, 208, 56)  # The leader's, the follower's and the producer's.
 
 
@@ -186,7 +186,7 @@ SELECTION_DKV = [
     Row(128, 128, 0, KeyTiles(queries=64, stages=(5, 1, 1), split=True)),
     Row(256, 256, 0, KeyTiles(queries=64, stages=(2, 1, 1), split=True)),
 ]
-# A forward that lags needs six slots, and a backward four.
+# The slots must hold a whole block of the operand that the last matmul takes.
 WIDE_FORWARD = [
     *(Row(576, 576, 0, WideQueryTiles(slots=n, lags=True)) for n in (9, 8, 7)),
     Row(576, 576, 0, WideQueryTiles(slots=6, notes=1, lags=True)),

@@ -20,7 +20,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 
-from jaxflash._base.dynamic_size import least
+from jaxflash._base.dynamic_size import is_single, least
 from jaxflash._base.indices import Index, ceil_divide, divide
 from jaxflash._core.seqlens import Sequence
 from jaxflash._core.split_kv import Splitting, keys_reached
@@ -44,12 +44,14 @@ class ShareScheduler(SplitScheduler):
 
     @staticmethod
     def serves(splitting: Splitting) -> bool:
-        """Whether the cuts are free to choose, and all sequences have the same few tiles."""
+        """Whether the cuts are free to choose, and one batch entry's sequences have the same few tiles."""
         spec, is_listed = splitting.spec, splitting.extras.sparse
         if spec.paging is None or spec.paging.q_len is None or spec.num_splits or spec.batch_invariant:
             return False
         team = splitting.kv_heads * pl.cdiv(splitting.most_rows, 64)
-        return not is_listed and team <= least(_LARGEST_TEAM, splitting.num_sms)
+        return (
+            is_single(splitting.batch) and not is_listed and team <= least(_LARGEST_TEAM, splitting.num_sms)
+        )
 
     @classmethod
     def of(cls, splitting: Splitting, tile_rows: int, block_rows: int, v_dim: int) -> Self:
@@ -59,6 +61,7 @@ class ShareScheduler(SplitScheduler):
         return dataclasses.replace(
             scheduler,
             grid=teams * scheduler.team,
+            tall=True,  # Any number of rows takes the same kernels.
             most_splits=most_splits,
             partial_rows=least(most_splits * sequences, 2 * teams) * splitting.most_rows * splitting.kv_heads,
         )

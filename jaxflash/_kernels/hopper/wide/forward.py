@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.experimental import pallas as pl
 
 from jaxflash._base.indices import Index, Typed
 from jaxflash._core import softmax
@@ -25,7 +26,7 @@ from jaxflash._core.spec import Extras, Spec
 from jaxflash._kernels.hopper import ptx, tuning
 from jaxflash._kernels.hopper.fwd.results import ForwardResults, result_types
 from jaxflash._kernels.hopper.pipeline import Pipeline, Stages
-from jaxflash._kernels.hopper.wide.pieces import Matmuls, Piece, Product, columns, empty_sums, halves
+from jaxflash._kernels.hopper.wide.pieces import BODY, Matmuls, Piece, Product, columns, empty_sums, halves
 from jaxflash._kernels.hopper.wide.queries import WideQueries
 from jaxflash._kernels.mosaic.lazy_softmax import Weights, may_reuse_max
 
@@ -66,6 +67,13 @@ class WideForward(ForwardResults, WideQueries):
     @property
     def v_dim(self) -> int:
         return self.out_gmem.shape[-1]
+
+    @property
+    def lags(self) -> bool:
+        """The next block of keys must find room while the follower still holds its pieces of this one."""
+        keys, values = (pl.cdiv(min(dim, BODY), self.sizes.piece) for dim in self.dims)
+        held = (keys if self.spec.latent else values) - values // 2
+        return self.sizes.lags and self.sizes.slots >= keys + held
 
     def lead(self) -> None:
         self.consume_tiles(self.attend, jnp.int32(0))
@@ -111,11 +119,11 @@ class WideForward(ForwardResults, WideQueries):
 
         def later_step(step: Index, state: _State) -> _State:
             pending = start_pv(step - 1, matmuls := Matmuls(), state)
-            if not self.sizes.lags:
+            if not self.lags:
                 publish(step - 1)
                 matmuls.release()
             qk = matmuls.contract(q, self.pieces_of(step, 0), kept)
-            if self.sizes.lags:
+            if self.lags:
                 publish(step - 1, True)  # The wait for K has had a fence.
             return weigh(step, matmuls, qk, state._replace(out=[result() for result in pending]))
 

@@ -55,6 +55,7 @@ class Pieces:
     piece: int = 128
     notes: int = 2  # Stages for what comes with a step: a bias, a mask, row terms, or which keys are absent.
     lags: bool = False  # Whether the follower's `P V` waits for the leader's next softmax, if it can.
+    prefetches: bool = False  # It costs bandwidth, and so pays only where the matmuls set the pace.
     registers: tuple[int, int, int] = (240, 208, 56)  # The leader's, the follower's and the producer's.
 
 
@@ -194,13 +195,18 @@ WIDE_FORWARD = [
 GATHERING_FORWARD = [
     Row(64, 64, 0, WideQueryTiles(slots=8, piece=64, notes=4, stages=(2, 0, 0))),
     Row(256, 256, 0, WideQueryTiles(slots=8, notes=4, stages=(2, 0, 0))),
-    Row(576, 512, 0, WideQueryTiles(slots=4, piece=256, notes=3, lags=True, registers=(232, 200, 72))),
+    Row(
+        576,
+        512,
+        0,
+        WideQueryTiles(slots=4, piece=256, notes=3, lags=True, prefetches=True, registers=(232, 200, 72)),
+    ),
 ]
 TRANSPOSED_FORWARD = {
     rows: [
         Row(64, 64, 0, WideQueryTiles(rows=rows, slots=12, piece=64, notes=4, stages=(2, 0, 0))),
         Row(256, 256, 0, WideQueryTiles(rows=rows, slots=10, notes=4, stages=(2, 0, 0))),
-        Row(576, 512, 0, WideQueryTiles(rows=rows, slots=10, notes=4, stages=(32 // rows, 0, 0))),
+        Row(576, 512, 0, WideQueryTiles(rows=rows, slots=5, piece=256, notes=4, stages=(32 // rows, 0, 0))),
     ]
     for rows in (16, 32)
 }

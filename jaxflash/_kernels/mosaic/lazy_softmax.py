@@ -25,7 +25,6 @@ from jaxflash._kernels.mosaic import ptx
 # weight must then be exactly 1, as in an ordinary softmax. The limit also keeps weights in fp16's range.
 _LIMIT = 2.0**12
 _OVERFLOW = 2.0**120
-_SLACK = 8.0  # In the exponent. In either base, weights stay under the limit.
 
 
 def may_reuse_max(spec: Spec, extras: Extras) -> bool:
@@ -75,19 +74,8 @@ class Weights(NamedTuple):
         return lax.cond(outgrown, lambda: Weights.online(scores, row_max), lambda: (p, ptx.zeros(64) + 1))
 
     @staticmethod
-    def with_slack(scores: Scores, row_max: jax.Array) -> tuple["Weights", jax.Array]:
-        """As `online`, but a row keeps its maximum until a score exceeds it by far, so `rescale` is mostly 1.
-
-        That is FlashAttention-4's conditional rescaling. An origin gets no slack.
-        """
-        highest = jnp.maximum(row_max, scores.values.max(axis=1) * scores.factor)
-        moves = (highest > row_max + _SLACK) | (jnp.abs(row_max) > softmax.LARGE)
-        new_max = jnp.where(moves, highest, row_max)
-        return Weights.exactly_under(scores, new_max), scores.base.exp(row_max - softmax.finite(new_max))
-
-    @staticmethod
     def exactly_under(scores: Scores, row_max: jax.Array) -> "Weights":
-        """P under a `row_max` that may be however large, provided that no score then exceeds it."""
+        """P under a `row_max` that no score exceeds, however large."""
         values, shift = scores.values, softmax.finite(row_max)
         if not scores.ends_in_sum:
             values, shift = ptx.from_row_origins(values, shift, scores.factor), softmax.split_shift(shift)[1]

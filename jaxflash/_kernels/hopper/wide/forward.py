@@ -10,7 +10,6 @@ its half to do during the softmax. In latent attention (DeepSeek-V2, arXiv:2405.
 """
 
 import dataclasses
-import os
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -92,8 +91,6 @@ class WideForward(ForwardResults, WideQueries):
             here, scores = score(step, product)
             if step is first or self.spec.with_max or not may_reuse_max(self.spec, self.extras):
                 p, rescale = Weights.online(scores, state.row_max)
-            elif os.environ.get("X_SLACK"):
-                p, rescale = Weights.with_slack(scores, state.row_max)
             else:
                 p, rescale = Weights.lazily(scores, state.row_max)
             p = self.release_note(step, p.dropped(here))

@@ -6,7 +6,6 @@ there, since shared memory has no room for a raw copy.
 
 import abc
 import dataclasses
-import os
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
@@ -50,8 +49,8 @@ class Gathering(GroupRows, WideQueries):
 
     @property
     def prefetches(self) -> bool:
-        """Whether keys are expected in DRAM, and so are drawn into the L2 cache while no stage is free."""
-        return self.spec.paging is not None and not os.environ.get("X_NOPF")
+        """Whether a cache's keys are drawn into the L2 cache while no stage is free. fp8 needs no stage."""
+        return self.sizes.prefetches and self.spec.paging is not None and self.k_gmem.dtype == self.dtype
 
     @abc.abstractmethod
     def finder(self, tile: WorkTile) -> tuple[Finder, Any]:
@@ -98,7 +97,7 @@ class Gathering(GroupRows, WideQueries):
 
         def block(visit: Index, carried: Any) -> Any:
             step, (row, carried) = first + visit, find(visit, carried)
-            for source, origin in rows if self.prefetches and self.k_gmem.dtype == self.dtype else ():
+            for source, origin in rows if self.prefetches else ():
                 ptx.prefetch_named(source, origin, row)
             _gather_pieces(self.pieces_of(step, 0), *rows[0], row)
             pl.when(visit == 0)(gather_held)

@@ -137,7 +137,8 @@ def transport(request, monkeypatch):
     """How torch_bridge reaches the kernels."""
     monkeypatch.setattr("torch_bridge._runtime.checked_calls.remembered", {})
     if request.param == "dlpack":
-        monkeypatch.setattr("torch_bridge._runtime.transport.direct_gpu", lambda device: None)
+        for name in ("direct_gpu", "untried_gpu"):
+            monkeypatch.setattr(f"torch_bridge._runtime.transport.{name}", lambda device: None)
     return request.param
 
 

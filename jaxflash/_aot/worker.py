@@ -4,6 +4,7 @@ It stores each binary itself, so that a kernel is not lost if the program ends w
 """
 
 import base64
+import gc
 import os
 import pickle
 import sys
@@ -26,6 +27,7 @@ def _binary(request: Request) -> Binary:
 
 
 def main() -> None:
+    gc.set_threshold(200_000)  # Tracing makes millions of objects, and few cycles.
     compiler.absent_device(compiler.DEVICE)
     requests = open(0, "rb")  # noqa: SIM115
     while requests.peek(1):

@@ -211,11 +211,26 @@ def test_padding_and_new_numbers_wait_for_nothing(waits):
 
 
 def test_a_capture_on_a_cold_cache_waits_for_the_calls_own_kernels(waits):
-    tensors = inputs((2, 2000))
-    graph, results = captured(lambda: differentiate(flash_attn, *tensors, causal=True))
-    graph.replay()
-    assert_causal(results, *tensors)
-    assert_same(results, differentiate(flash_attn, *tensors, causal=True))
+    """In a process of its own, since one in which JAX has opened the GPU survives no long capture."""
+    subprocess.run([sys.executable, "-c", COLD_CAPTURE], cwd=Path(__file__).parents[2], check=True)
+
+
+COLD_CAPTURE = """
+import torch, torch_bridge
+q, k, v, d_out = (torch.randn(2, 2000, 4, 64, dtype=torch.bfloat16, device="cuda") for _ in range(4))
+def step():
+    leaves = [x.detach().requires_grad_() for x in (q, k, v)]
+    out = torch_bridge.flash_attn(*leaves, causal=True)
+    return out.detach(), *torch.autograd.grad(out, leaves, d_out)
+torch.cuda.synchronize()
+with torch.cuda.stream(torch.cuda.Stream()):
+    stood_in = step()
+with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+    results = step()
+graph.replay()
+assert torch.equal(results[0], step()[0])
+torch.testing.assert_close(results, stood_in, atol=0.03, rtol=0.02)
+"""
 
 
 @pytest.mark.parametrize(("of_bias", "of_mask"), [((2, 1), (3,)), ((2, 3), (2, 1)), ((1, 1), (2, 3))])

@@ -65,12 +65,21 @@ def test_one_trial_serves_all_calls(trials):
     assert asked(3) == (["gpu"] * 3, [])
 
 
+def test_a_call_may_be_planned_only_before_the_first_trial(trials, monkeypatch):
+    monkeypatch.setattr(admission.Gpu, "open", lambda device: "gpu")
+    trials += RuntimeError("the driver is busy"), "gpu"
+    assert admission.untried_gpu(GPU) == "gpu" and len(trials) == 2
+    for answer in (None, "gpu"):
+        assert asked(1)[0] == [answer] and admission.untried_gpu(GPU) is None
+
+
 @pytest.mark.parametrize("package", ["jax", "jaxlib"])
 @pytest.mark.parametrize("version", ["0.12.2", "0.12.1.dev20270101"])
 def test_an_unknown_jax_is_never_called(package, version, trials, monkeypatch):
     monkeypatch.setattr(f"{package}.__version__", version)
     monkeypatch.setattr(admission, "direct", None)
     answers, (warning,) = asked(3)
+    assert admission.untried_gpu(GPU) is None
     assert answers == [None] * 3 and f"{package} {version}" in warning and "DLPack" in warning
 
 

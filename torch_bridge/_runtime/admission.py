@@ -27,12 +27,23 @@ _asked: collections.Counter[torch.device] = collections.Counter()  # How often s
 
 def direct_gpu(device: torch.device) -> Gpu | None:
     """The GPU, if kernels are launched on it directly. Its first use tries that with a small kernel."""
-    if device not in _decided:
-        if _asked[device] or _is_eligible(device):
-            _try(device)
-        else:
-            _decided[device] = None
+    if _is_in_doubt(device):
+        _try(device)
     return _decided.get(device)
+
+
+def untried_gpu(device: torch.device) -> Gpu | None:
+    """The GPU, if its first trial is still to come. A plan for it has its kernels compiled meanwhile."""
+    if not _asked[device] and _is_in_doubt(device):
+        with contextlib.suppress(Exception):  # The trial will meet it again, and report it.
+            return Gpu.open(device)
+    return None
+
+
+def _is_in_doubt(device: torch.device) -> bool:
+    if device not in _decided and not (_asked[device] or _is_eligible(device)):
+        _decided[device] = None
+    return device not in _decided
 
 
 @functools.cache

@@ -74,6 +74,7 @@ class Gpu:
     primary_context: Any
 
     @staticmethod
+    @functools.cache
     def open(device: torch.device) -> "Gpu":
         context = call("cuDevicePrimaryCtxRetain", call("cuDeviceGet", device.index))
         return Gpu(device, torch.cuda.get_device_properties(device).multi_processor_count, context)

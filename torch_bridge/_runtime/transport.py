@@ -14,7 +14,7 @@ from torch import Tensor
 from jaxflash._core.spec import Backend, Extras, Saved, Spec
 from jaxflash._transforms.jit import fold
 from torch_bridge._private_torch import sm_carveout
-from torch_bridge._runtime.admission import direct, direct_gpu
+from torch_bridge._runtime.admission import direct, direct_gpu, untried_gpu
 from torch_bridge._runtime.arguments import FP8, Buffers
 from torch_bridge._runtime.checked_calls import CheckedCall, layout
 from torch_bridge._runtime.distributed import is_wrapper, unwrapped
@@ -120,7 +120,7 @@ def _shortcut(
     if (launch := checked.shortcuts.get(key)) is not None:
         return launch
     if key not in checked.shortcuts:
-        if (gpu := direct_gpu(checked.device)) is None:  # A later trial may succeed.
+        if (gpu := untried_gpu(checked.device) or direct_gpu(checked.device)) is None:
             return None
         module, count = direct(op.direct), len(tensors)
 
@@ -131,12 +131,15 @@ def _shortcut(
             return getattr(module, finder)(gpu, static, *operands, *given[count:])
 
         if not checked.needs_nothing_sent(tensors):
-            checked.shortcuts[key] = None
+            launch = None
         elif op is ATTENTION:
             kind = gpu, checked.tree, *checked.leaves, *checked.numbers.values(), settings
-            checked.shortcuts[key] = direct(_SHORTCUTS).recalled(kind, find, (*tensors, *more))
+            launch = direct(_SHORTCUTS).recalled(kind, find, (*tensors, *more))
         else:
-            checked.shortcuts[key] = find((*tensors, *more))
+            launch = find((*tensors, *more))
+        if direct_gpu(checked.device) is None:  # A later trial may succeed.
+            return None
+        checked.shortcuts[key] = launch
     return checked.shortcuts[key]
 
 

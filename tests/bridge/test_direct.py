@@ -33,6 +33,7 @@ from torch_bridge import append_kv, flash_attn, paged_attention, plan_paged, var
 from torch_bridge._adapters import no_autograd
 from torch_bridge._runtime import admission, driver
 from torch_bridge._runtime.direct import kernel_cache, steps
+from torch_bridge._runtime.xla import dlpack
 
 pytestmark = pytest.mark.hopper
 
@@ -499,6 +500,21 @@ def test_hard_case_36_a_green_context_serves_and_stays():
     finally:
         green.pop_context()
     assert_causal(results, *tensors)
+
+
+def test_dlpack_keeps_the_order_of_a_green_contexts_default_stream():
+    def slowly_add(count, x):
+        return [jax.lax.fori_loop(0, count, lambda _, y: y + 1, x)]
+
+    x, green = torch.zeros(2**26, device="cuda"), torch.cuda.GreenContext.create(num_sms=16, device_id=0)
+    torch.cuda.synchronize()
+    green.set_context()
+    try:
+        for start in range(4):
+            torch.cuda._sleep(10**8 * (start % 2))  # The operand comes late, or else the result does.
+            assert dlpack.run(slowly_add, 200, x.fill_(start))[0][-1].item() == start + 200
+    finally:
+        green.pop_context()
 
 
 WITHOUT_JAX = """

@@ -55,6 +55,20 @@ def context_kept() -> Iterator[None]:
 
 
 @contextlib.contextmanager
+def in_primary_context(device: torch.device) -> Iterator[None]:
+    """For XLA, which works there. The default stream names another queue in each context, and nothing orders
+    the two. So from any other context, such as a green one, the host waits on the way in and out."""
+    with context_kept(), torch.cuda.device(device):
+        primary = Gpu.open(device).primary_context
+        if is_foreign := int(call("cuCtxGetCurrent")) not in (0, int(primary)):
+            torch.cuda.current_stream().synchronize()
+            call("cuCtxSetCurrent", primary)
+        yield
+        if is_foreign:
+            torch.cuda.current_stream().synchronize()
+
+
+@contextlib.contextmanager
 def despite_capture() -> Iterator[None]:
     """Allows this thread the calls that the driver forbids while a CUDA graph is being captured."""
     exchange, mode = library().cuThreadExchangeStreamCaptureMode, ctypes.c_int(_RELAXED)
@@ -67,7 +81,7 @@ def despite_capture() -> Iterator[None]:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Gpu:
-    """A GPU on which kernels are launched directly."""
+    """What the bridge needs to know of a GPU."""
 
     device: torch.device
     num_sms: int

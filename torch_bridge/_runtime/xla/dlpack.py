@@ -59,8 +59,7 @@ def run(program: Program, spec: Hashable, *operands: Any) -> list[torch.Tensor]:
     device = tensors[0].device
     if device.type not in ALIGNMENT:
         raise ValueError(f"The tensors must be on a CPU or a CUDA device, but are on {device}.")
-    kept = driver.context_kept() if device.type == "cuda" else contextlib.nullcontext()
-    with kept, torch.cuda.device_of(tensors[0]):
+    with driver.in_primary_context(device) if device.type == "cuda" else contextlib.nullcontext():
         # This list keeps any copies alive until the caller's stream waits for the results.
         arrays = [jax.dlpack.from_dlpack(_plain(tensor)) for tensor in tensors]
         types = _result_types(program, spec, tree, tuple((x.shape, x.dtype) for x in arrays))

@@ -161,5 +161,14 @@ without_torch_dispatch = _bind("_C._DisableTorchDispatch")
 destroy_library = _bind("library.Library._destroy")
 
 
+def dtensor_handlers() -> dict[Any, Callable[..., Any]]:
+    """For an operator, what DTensor calls in place of its sharding rule, with `(operator, args, kwargs)`."""
+    if not torch.distributed.is_available():
+        return {}
+    from torch.distributed.tensor import DTensor
+
+    return DTensor._op_dispatcher._custom_op_handlers
+
+
 def when_cuda_starts(call: Callable[[], None]) -> None:
     _bind("cuda._lazy_call")(call)

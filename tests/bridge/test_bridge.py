@@ -184,7 +184,7 @@ def test_forward_mode_raises():
         (lambda q, k: {"k": to_numpy(k)}, TypeError, "k must be a torch.Tensor"),
         (lambda q, k: {"k": k.float().to_sparse()}, TypeError, "k must be a dense tensor"),
         (lambda q, k: {"k": k.to("meta")}, ValueError, "one device"),
-        (lambda q, k: dict.fromkeys("qkv", q.to("meta")), ValueError, "a CPU or a CUDA device"),
+        (lambda q, k: dict.fromkeys("qkv", q.to("meta")) | {"causal": 2}, TypeError, "causal must be"),
         (lambda q, k: {"q": q[:, :, :3]}, ValueError, "3 heads of q .* 2 heads"),
         (lambda q, k: {"mask": q[0, :, 0, :1]}, TypeError, "mask must be boolean"),
         (lambda q, k: {"kv_lengths": torch.tensor([5, 2**32])}, ValueError, "kv_lengths holds 4294967296"),

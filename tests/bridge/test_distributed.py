@@ -1,4 +1,4 @@
-"""DTensors, pending collectives, PyTorch's context parallelism and forked processes."""
+"""DTensors beside plain tensors, pending collectives, PyTorch's context parallelism and forked processes."""
 
 import subprocess
 import sys
@@ -52,7 +52,7 @@ def lengths():
 
 
 WRAPPED = {
-    "flex": lambda q, k, v, wrap: flex(wrap(q), wrap(k), wrap(v)),
+    "flex": lambda q, k, v, wrap: flex(q, wrap(k), wrap(v)),
     "a function's tensor": with_table,
     "keys": lambda q, k, v, wrap: flash_attn(q, wrap(k), v),
     "sinks": lambda q, k, v, wrap: flash_attn(q, k, v, sinks=wrap(normal(HEADS))),
@@ -77,11 +77,10 @@ def test_hard_case_53_a_dtensor_is_refused(mesh, call):
 
 @pytest.mark.usefixtures("transport")
 @pytest.mark.parametrize("attend", [flash_attn, flex])
-def test_hard_case_53_local_map_runs_on_the_shards(mesh, attend):
+def test_hard_case_53_dtensors_and_local_map_run_on_the_shards(mesh, attend):
     tensors, by_heads = inputs()[:3], [Shard(2)]
     shards = [DTensor.from_local(x, mesh, by_heads) for x in tensors]
-    with pytest.raises((TypeError, NotImplementedError), match=r"DTensor|sharding strategy"):
-        attend(*shards)
+    assert torch.equal(attend(*shards).to_local(), attend(*tensors))
     assert torch.equal(local_map(attend, by_heads)(*shards).to_local(), attend(*tensors))
 
 

@@ -11,9 +11,10 @@ from torch_bridge._runtime import custom_ops
 from torch_bridge._runtime.arguments import Integers, autocast_dtype, cast, common_device
 from torch_bridge._runtime.autograd import attend, refuse_functorch
 from torch_bridge._runtime.checked_calls import device_of_qkv
-from torch_bridge._runtime.distributed import refuse_context_parallel
+from torch_bridge._runtime.distributed import is_dtensor, refuse_context_parallel
 from torch_bridge._runtime.encoding import encode
 from torch_bridge._runtime.op import ATTENTION
+from torch_bridge._runtime.shards import Shards
 
 
 @with_keywords
@@ -98,6 +99,8 @@ def _attend(
     refuse_functorch()
     refuse_context_parallel()
     q = arguments["q"]
+    if (is_watched := custom_ops.is_watched(q)) and is_dtensor(q):
+        return _on_shards(arguments, v_dim, generator, return_lse)
     if (dtype := autocast_dtype(q)) is not None:
         arguments |= {name: cast(arguments[name], dtype) for name in "qkv"}
         if arguments.get("out_dtype") in (torch.bfloat16, torch.float16):
@@ -107,7 +110,7 @@ def _attend(
     rate, key = arguments.get("dropout_rate", 0.0), arguments.get("dropout_key")
     if not isinstance(rate, float) or rate or key is not None or generator is not None:
         arguments["dropout_key"] = key_for_call(device_of_qkv(arguments), rate, key, generator)
-    if custom_ops.is_watched(q):
+    if is_watched:
         device_of_qkv(arguments)
         if torch.are_deterministic_algorithms_enabled():
             arguments["deterministic"] = True
@@ -116,3 +119,16 @@ def _attend(
         return_lse = flag("return_lse", return_lse)
         results = attend(ATTENTION, arguments, not return_lse)
     return (results[0], results[1]) if return_lse else results[0]
+
+
+def _on_shards(
+    arguments: dict[str, Any], v_dim: int | None, generator: torch.Generator | None, return_lse: bool
+) -> Any:
+    device = common_device(q=arguments["q"], k=arguments["k"])
+    shards, rate = Shards(arguments["q"], arguments["k"]), arguments.get("dropout_rate", 0.0)
+    if not isinstance(rate, (int, float)) or rate:
+        arguments |= {
+            name: x for name, x in shards.dropout_ids(device).items() if arguments.get(name) is None
+        }
+    results = _attend(shards.local(arguments), v_dim, generator, return_lse)
+    return (shards.whole(results[0]), shards.whole(results[1])) if return_lse else shards.whole(results)

@@ -31,6 +31,11 @@ def draw_dropout_key(device: torch.device | str, generator: torch.Generator | No
         return key.to(device, non_blocking=key.is_cpu)
     if not torch.compiler.is_compiling():
         return _random_words(device)
+    return draw_as_operator(device)
+
+
+def draw_as_operator(device: torch.device | str) -> torch.Tensor:
+    """`draw_dropout_key` for code that a compiler may be tracing."""
     fresh = torch.empty(0, device=device)  # Keeps the compiler from merging two draws.
     if torch.compiler.is_dynamo_compiling() and _may_draw_again():
         return checkpoint(lambda x: _draw(x), fresh, use_reentrant=False)

@@ -10,6 +10,8 @@ from jaxflash._api.checks.arguments import flag
 from jaxflash._api.quantize import LARGEST, LEAST_DESCALE, Side, hadamard_matrix, quantize_call
 from jaxflash._core.spec import DESCALES
 from torch_bridge._runtime.arguments import FP8, Integers, StandIns, common_device
+from torch_bridge._runtime.distributed import is_dtensor
+from torch_bridge._runtime.shards import KEYS, PER_KV_HEAD, Shards
 
 
 def quantize_fp8(
@@ -32,11 +34,13 @@ def quantize_fp8(
         with `**`. Each is `[*batch, kv_heads]` or `[sequences, kv_heads]`, in float32.
     """
     device = common_device(q=q, k=k, v=v)
+    arguments: dict[str, Any] = dict(q=q, k=k, v=v, cu_seqlens_q=cu_seqlens_q, cu_seqlens_k=cu_seqlens_k)
+    arguments.update(q_lengths=q_lengths, kv_lengths=kv_lengths, kv_starts=kv_starts, segment_ids=segment_ids)
+    if is_dtensor(q):
+        return _on_shards(arguments, hadamard)
     if not torch.compiler.is_compiling():
         flag("hadamard", hadamard)
-        offsets = {"cu_seqlens_q": cu_seqlens_q, "cu_seqlens_k": cu_seqlens_k}
-        lengths = {"q_lengths": q_lengths, "kv_lengths": kv_lengths, "kv_starts": kv_starts}
-        quantize_call(**StandIns().replace(q=q, k=k, v=v, segment_ids=segment_ids, **offsets, **lengths))
+        quantize_call(**StandIns().replace(**arguments))
     paired = isinstance(segment_ids, tuple) and not any(isinstance(x, int) for x in segment_ids)
     ids: Any = segment_ids if paired else (segment_ids, segment_ids)
     cu_seqlens_k = cu_seqlens_q if cu_seqlens_k is None else cu_seqlens_k
@@ -47,6 +51,20 @@ def quantize_fp8(
     results = [_quantize(x, side, k.shape[-2]) for x, side in ((q, queries), (k, keys), (v, keys))]
     (q, k, v), descales = zip(*results, strict=True)
     return q, k, v, dict(zip(DESCALES, descales, strict=True))
+
+
+def _on_shards(arguments: dict[str, Any], hadamard: bool) -> Any:
+    shards = Shards(arguments["q"], arguments["k"])
+    heads, kv_heads, ranks = shards.sizes["heads"], shards.sizes["kv_heads"], shards.ranks("heads")
+    if kv_heads != heads and kv_heads % ranks:
+        raise ValueError(
+            f"The heads of a KV head share a descale, but {ranks} ranks split those of the {kv_heads} "
+            "kv_heads. Repeat k and v until each rank has a head of its own."
+        )
+    q, k, v, descales = quantize_fp8(**shards.local(arguments), hadamard=hadamard)
+    axes = PER_KV_HEAD if arguments["cu_seqlens_q"] is None else ("sequences", "kv_heads")
+    descales = {name: shards.whole(x, axes) for name, x in descales.items()}
+    return shards.whole(q), shards.whole(k, KEYS), shards.whole(v, KEYS), descales
 
 
 def _on(device: torch.device, x: Any) -> torch.Tensor | None:

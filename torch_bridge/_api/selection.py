@@ -19,12 +19,13 @@ from jaxflash._core.spec import Extras, Saved, Spec
 from jaxflash._transforms.jit import Call
 from torch_bridge._api.attention import take_values
 from torch_bridge._runtime import custom_ops
-from torch_bridge._runtime.arguments import Integers, autocast_dtype, cast, counted
+from torch_bridge._runtime.arguments import Integers, autocast_dtype, cast, common_device, counted
 from torch_bridge._runtime.autograd import attend, refuse, refuse_functorch
 from torch_bridge._runtime.checked_calls import check_call, device_of_qkv
-from torch_bridge._runtime.distributed import refuse_context_parallel
+from torch_bridge._runtime.distributed import is_dtensor, refuse_context_parallel
 from torch_bridge._runtime.encoding import encode
 from torch_bridge._runtime.op import Op
+from torch_bridge._runtime.shards import Shards
 from torch_bridge._runtime.xla import buckets, jitted
 
 
@@ -67,13 +68,15 @@ def selection_attention(
     arguments.update(return_stats=return_stats, **options)
     _refuse_transforms(q, k, v, scale, options.get("sinks"))
     refuse_context_parallel()
+    if (is_watched := custom_ops.is_watched(q)) and is_dtensor(q):
+        return _on_shards(arguments, v_dim)
     if (dtype := autocast_dtype(q)) is not None:
         arguments |= {name: cast(arguments[name], dtype) for name in "qkv"}
         if options.get("out_dtype") in (torch.bfloat16, torch.float16):
             arguments["out_dtype"] = dtype
     take_values(arguments, v_dim)
     device_of_qkv(arguments)
-    if custom_ops.is_watched(q):
+    if is_watched:
         qkv = [arguments.pop(name) for name in "qkv"]
         learnable = arguments.pop("scale") if isinstance(scale, torch.Tensor) else None
         out, lse, *row_max = _operator(*qkv, learnable, *encode(arguments))
@@ -83,6 +86,13 @@ def selection_attention(
         return (out, lse) if return_lse else out
     m = row_max[0].detach()[..., None]
     return out, m, (lse[..., None] - m.masked_fill(m == -torch.inf, 0)).exp()
+
+
+def _on_shards(arguments: dict[str, Any], v_dim: int | None) -> Any:
+    common_device(q=arguments["q"], k=arguments["k"])
+    shards = Shards(arguments["q"], arguments["k"])
+    results = selection_attention(**shards.local(arguments), v_dim=v_dim)
+    return tuple([shards.whole(x) for x in results]) if isinstance(results, tuple) else shards.whole(results)
 
 
 def _refuse_transforms(*operands: Any) -> None:

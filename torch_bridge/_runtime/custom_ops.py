@@ -13,7 +13,7 @@ from torch.library import custom_op
 
 from jaxflash._core.spec import Saved
 from torch_bridge._private_torch import dispatch_modes, is_jit_tracing
-from torch_bridge._runtime import serving, transport
+from torch_bridge._runtime import flops, serving, transport
 from torch_bridge._runtime.arguments import result_dtype
 from torch_bridge._runtime.autograd import pull_back, refuse
 from torch_bridge._runtime.encoding import decode, encode
@@ -46,13 +46,15 @@ class Operators:
         inputs += "str text, Tensor[] tensors, SymInt[] ints, float[] floats"
         saved = "Tensor out, Tensor lse, Tensor? d_out, Tensor? d_lse, Tensor? lse_error"
         backward = f"({saved}, bool[] wanted, {inputs}) -> Tensor[]"
-        self.op, name = op, f"torch_bridge::{name}"
-        self.forward = custom_op(name, self._forward, mutates_args=(), schema=f"({inputs}) -> {self.results}")
+        self.op, path = op, f"torch_bridge::{name}"
+        self.forward = custom_op(path, self._forward, mutates_args=(), schema=f"({inputs}) -> {self.results}")
         self.forward.register_fake(self._fake_forward)
         self.forward.register_autograd(self._pull_back, setup_context=self._save)
-        self.backward = custom_op(f"{name}_backward", self._backward, mutates_args=(), schema=backward)
+        self.backward = custom_op(f"{path}_backward", self._backward, mutates_args=(), schema=backward)
         self.backward.register_fake(lambda *given: [x.new_empty(x.shape) for x in self._read(given)[2]])
         self.backward.register_autograd(lambda *_: refuse("second derivatives (double backward)"))
+        flops.register(name, lambda *inputs: flops.forward(self._arguments(inputs)))
+        flops.register(f"{name}_backward", lambda *given: flops.backward(self._arguments(given[6:])))
 
     def pack_results(self, results: Sequence[Tensor]) -> Sequence[Tensor]:
         return list(results)
@@ -125,9 +127,15 @@ def paged_attention(
 @paged_attention.register_fake
 def _(*encoded: Any) -> tuple[Tensor, Tensor]:
     arguments = decode(*encoded)
+    return _results(arguments["q"], _v_dim(arguments), arguments.get("out_dtype"))
+
+
+def _v_dim(arguments: dict[str, Any]) -> int:
     values = arguments["k_pages" if arguments["v_pages"] is None else "v_pages"]
-    v_dim = values.shape[-1] if arguments["v_dim"] is None else arguments["v_dim"]
-    return _results(arguments["q"], v_dim, arguments.get("out_dtype"))
+    return values.shape[-1] if arguments["v_dim"] is None else arguments["v_dim"]
+
+
+flops.register("paged_attention", lambda *x: flops.paged(arguments := decode(*x), _v_dim(arguments)))
 
 
 @custom_op("torch_bridge::plan_paged", mutates_args=())

@@ -6,6 +6,10 @@ import torch
 import torch.nn.functional as F
 
 _NO_DISPATCH = torch.Tensor.__torch_dispatch__
+_SEES_ONE_SHARD = (
+    "this call would attend to the local shard of the sequence alone. Only scaled_dot_product_attention "
+    "exchanges keys there: call that, and put these kernels behind it with torch_bridge.register_sdpa()."
+)
 
 
 def is_wrapper(x: Any) -> bool:
@@ -13,12 +17,17 @@ def is_wrapper(x: Any) -> bool:
     return getattr(type(x), "__torch_dispatch__", _NO_DISPATCH) is not _NO_DISPATCH
 
 
+def is_dtensor(x: Any) -> bool:
+    """Without importing the class, which takes seconds."""
+    return type(x).__name__ == "DTensor"
+
+
 def refuse_wrapper(name: str, x: Any) -> None:
     if is_wrapper(x) and not x.is_nested:
         raise TypeError(
             f"{name} is a {type(x).__name__}, whose memory the kernels cannot reach. Pass a plain tensor. "
-            "For DTensors that are sharded over the batch or the heads, call on their to_local(), or through "
-            "torch.distributed.tensor.experimental.local_map."
+            "A function that serves DTensors takes them beside a q that is one too. Otherwise, call on their "
+            "to_local()."
         )
 
 
@@ -30,11 +39,7 @@ def unwrapped(name: str, x: Any) -> Any:
     return x
 
 
-def refuse_context_parallel() -> None:
+def refuse_context_parallel(why: str = _SEES_ONE_SHARD) -> None:
     """PyTorch's context shards the sequence into plain tensors, and puts a function of its own for SDPA."""
     if (getattr(F.scaled_dot_product_attention, "__module__", "") or "").startswith("torch.distributed."):
-        raise NotImplementedError(
-            "Inside PyTorch's context_parallel(), this call would attend to the local shard of the sequence "
-            "alone. Only scaled_dot_product_attention exchanges keys there: call that, and put these kernels "
-            "behind it with torch_bridge.register_sdpa()."
-        )
+        raise NotImplementedError(f"Inside PyTorch's context_parallel(), {why}")

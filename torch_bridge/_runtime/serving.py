@@ -28,7 +28,7 @@ def plan(arguments: dict[str, Any]) -> torch.Tensor:
 
 
 def plan_device(kv_lengths: Any) -> torch.device:
-    if isinstance(kv_lengths, torch.Tensor) and kv_lengths.is_cuda:
+    if isinstance(kv_lengths, torch.Tensor) and (kv_lengths.is_cuda or kv_lengths.is_meta):
         return kv_lengths.device
     if torch.cuda.is_available():
         current = torch.device("cuda", torch.cuda.current_device())

@@ -6,6 +6,7 @@ Extras are tensors on the device, in the caller's shapes, or ints that the host 
 import dataclasses
 import warnings
 from collections.abc import Sequence
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from torch import Tensor
 from jaxflash._core.spec import Backend, Extras, Saved, Spec
 from jaxflash._transforms.jit import fold
 from torch_bridge._private_torch import sm_carveout
+from torch_bridge._runtime import meta
 from torch_bridge._runtime.admission import direct, direct_gpu, untried_gpu
 from torch_bridge._runtime.arguments import FP8, Buffers
 from torch_bridge._runtime.checked_calls import CheckedCall, layout
@@ -40,8 +42,7 @@ def checked_forward(
     if op.direct and (gpu := direct_gpu(q.device)) and direct(op.direct).serves(spec, q, k, v, extras):
         spec = dataclasses.replace(spec, **changes) if changes else spec
         return _deliver(direct(op.direct).forward(gpu, spec, q, k, v, extras, into), into)
-    _refuse_capture(q.device)
-    return _deliver(calls.forward(spec, q, k, v, extras, op), into)
+    return _deliver(_indirect(q.device).forward(spec, q, k, v, extras, op), into)
 
 
 def checked_append(checked: CheckedCall, tensors: Sequence[Tensor]) -> Tensor | None:
@@ -54,8 +55,7 @@ def checked_append(checked: CheckedCall, tensors: Sequence[Tensor]) -> Tensor | 
     if gpu := direct_gpu(k_pages.device):
         torch.autograd.graph.increment_version([x for x in (k_pages, v_pages) if x is not None])
         return direct().append(gpu, spec, k_pages, v_pages, tokens)
-    _refuse_capture(k_pages.device)
-    return calls.append(spec, k_pages, v_pages, tokens)
+    return _indirect(k_pages.device).append(spec, k_pages, v_pages, tokens)
 
 
 def checked_backward(
@@ -166,16 +166,14 @@ def backward(
     spec, extras = _leaving_room(spec, q), _with_narrow_ids(extras)
     if op.direct and (gpu := direct_gpu(q.device)) and direct(op.direct).serves(spec, q, k, v, extras):
         return _deliver(direct(op.direct).backward(gpu, spec, q, k, v, extras, saved, into), into)
-    _refuse_capture(q.device)
-    return _deliver(calls.backward(spec, q, k, v, extras, saved, op), into)
+    return _deliver(_indirect(q.device).backward(spec, q, k, v, extras, saved, op), into)
 
 
 def plan(device: torch.device, spec: Spec, heads: int, kv_heads: int, extras: Extras) -> Tensor:
     """The `splits` of a `PagedPlan`, `[sequences]`."""
     if gpu := direct_gpu(device):
         return direct().plan(gpu, spec, heads, kv_heads, extras)
-    _refuse_capture(device)
-    return calls.plan(device, spec, heads, kv_heads, extras)
+    return _indirect(device).plan(device, spec, heads, kv_heads, extras)
 
 
 def reason_to_copy(cache: Tensor, backend: Backend | None = None) -> str | None:
@@ -218,13 +216,15 @@ def _deterministic(spec: Spec, q: Tensor) -> Spec:
     return spec
 
 
-def _refuse_capture(device: torch.device) -> None:
+def _indirect(device: torch.device) -> ModuleType:
+    """The transport of a call that is not launched directly."""
     if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
         raise RuntimeError(
             "This call of torch_bridge goes through DLPack, and cannot be captured in a CUDA graph. Only "
             "direct launch can, which needs a Hopper GPU, inputs of 8 or 16 bits, and options that the "
             "Hopper kernels serve. Outside of a capture, backend='hopper' says what they lack."
         )
+    return meta if device.type == "meta" else calls
 
 
 def _leaving_room(spec: Spec, q: Tensor) -> Spec:

@@ -9,18 +9,20 @@ from torch.nn.attention.flex_attention import AuxOutput, AuxRequest, BlockMask
 
 from jaxflash._api.checks.arguments import flag
 from jaxflash._core.spec import Backend
-from torch_bridge._adapters.flex import blocks, compiled
+from torch_bridge._adapters.flex import blocks, compiled, sharded
 from torch_bridge._adapters.flex.checks import FLEX
 from torch_bridge._private_torch import (
     disable_dynamo,
+    dispatch_modes,
     dynamo_callback,
     graph_must_not_break,
     is_jit_tracing,
     proxy_mode,
 )
+from torch_bridge._runtime import flops
 from torch_bridge._runtime.arguments import FP8, autocast_dtype, cast, common_device, number
 from torch_bridge._runtime.autograd import attend, refuse_functorch
-from torch_bridge._runtime.distributed import refuse_context_parallel
+from torch_bridge._runtime.distributed import is_dtensor, refuse_context_parallel
 
 type Function = Callable[..., Any]
 
@@ -67,6 +69,10 @@ def flex_attention(
         log-sum-exp, `[batch, heads, queries]` in float32. Both are differentiable in the query, the key, the
         value and what `score_mod` closes over. In memory their queries come before their heads.
     """
+    if is_dtensor(query) and _breaks_graph():  # At once, since no graph can return a view of such an input.
+        given = query, key, value, score_mod, block_mask, scale, enable_gqa, return_lse
+        named = dict(mask_mod=mask_mod, deterministic=deterministic, precision=precision, backend=backend)
+        return _wholly_hidden(*given, return_aux=return_aux, **named)
     if return_aux is not None and return_lse:
         raise ValueError("Pass return_lse or return_aux, but not both.")
     if return_aux is not None and return_aux.max_scores:
@@ -79,7 +85,8 @@ def flex_attention(
     listed = None if block_mask is None else blocks.read(block_mask, (batch, heads, queries, key.shape[2]))
     options = {"scale": number("scale", scale), "deterministic": deterministic, "precision": precision}
     functions = {"score_mod": score_mod, "mask_mod": mask_mod, "listed": listed}
-    results = _attend({"q": q, "k": k, "v": v, "backend": backend, **options, **functions})
+    arguments = {"q": q, "k": k, "v": v, "backend": backend, **options, **functions}
+    results = sharded.attend(_attend, arguments) if is_dtensor(q) else _attend(arguments)
     out = results[0].transpose(1, 2)
     if return_aux is not None:
         return out, AuxOutput(lse=results[1].transpose(1, 2) if return_aux.lse else None)
@@ -87,11 +94,16 @@ def flex_attention(
 
 
 def _attend(arguments: dict[str, Any]) -> Sequence[torch.Tensor]:
+    if _breaks_graph():
+        return _hidden_from_dynamo(arguments)
+    return (compiled.attend if torch.compiler.is_dynamo_compiling() else _eagerly)(arguments)
+
+
+def _breaks_graph() -> bool:
     """Dynamo cannot follow every function, so it is asked to only if the graph must not break."""
-    if torch.compiler.is_dynamo_compiling() and graph_must_not_break():
-        return compiled.attend(arguments)
-    is_compiled = torch.compiler.is_dynamo_compiling() or dynamo_callback() is not None
-    return (_hidden_from_dynamo if is_compiled else _eagerly)(arguments)
+    if torch.compiler.is_dynamo_compiling():
+        return not graph_must_not_break()
+    return dynamo_callback() is not None
 
 
 def _eagerly(arguments: dict[str, Any]) -> Sequence[torch.Tensor]:
@@ -99,10 +111,14 @@ def _eagerly(arguments: dict[str, Any]) -> Sequence[torch.Tensor]:
         raise NotImplementedError(
             "torch_bridge.flex_attention cannot be exported, or traced into a graph, other than by Dynamo."
         )
-    return attend(FLEX, arguments)
+    results = attend(FLEX, arguments)
+    if dispatch_modes():
+        flops.report(arguments, results[0])
+    return results
 
 
 _hidden_from_dynamo = disable_dynamo(_eagerly)  # Its first call imports Dynamo.
+_wholly_hidden = disable_dynamo(flex_attention)
 
 
 def _in_kernel_layout(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, gqa: bool) -> list[torch.Tensor]:

@@ -42,6 +42,7 @@ def attend(arguments: dict[str, Any]) -> Sequence[torch.Tensor]:
     """Only Dynamo runs this. Until `_move_to_programs`, a function is a list of its result and arguments."""
     q, k, listed = arguments["q"], arguments["k"], arguments["listed"]
     arguments = arguments | {"listed": None, "listed_mod": None, "autocast": autocast_dtype(q)}
+    arguments.pop("shards", None)
     if listed is not None:
         arguments |= {"listed": (listed.lists, listed.size), "listed_mod": listed.mask_mod}
     if torch.are_deterministic_algorithms_enabled():
@@ -73,6 +74,8 @@ def _move_to_programs(dynamo: Any) -> None:
         try:
             steps = _steps(scalars, call)
             text, operands = programs.written(scalars, steps, result)
+            if name == "score_mod" and "place" in arguments:
+                _refuse_learned(operands)
         except NotImplementedError as error:
             dynamo.graph_break(
                 f"A function of torch_bridge.flex_attention {error}, which cannot be captured."
@@ -105,6 +108,12 @@ def _steps(scalars: list[fx.Node], call: fx.Node) -> list[fx.Node]:
         elif depends or _example(node) is None:  # Such as a switch of the grad mode.
             raise NotImplementedError(f"uses {node.target}")
     return [*own][len(scalars) :]
+
+
+def _refuse_learned(operands: Sequence[fx.Node]) -> None:
+    """Each rank would get only its own share of the gradient."""
+    if torch.is_grad_enabled() and any(getattr(_example(x), "requires_grad", False) for x in operands):
+        raise NotImplementedError("on DTensors reads a tensor that requires a gradient")
 
 
 def _as_operand(node: fx.Node, is_learned: bool, call: fx.Node) -> fx.Node | bool:

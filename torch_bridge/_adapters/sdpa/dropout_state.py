@@ -17,11 +17,16 @@ _WAITING: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary
 
 
 def new_state(query: Tensor, dropout_p: float) -> Tensor:
-    """Two uint64 words, each of which holds the dropout key. It stays on the device, for CUDA graphs."""
     if not dropout_p:
         return query.new_empty(2, dtype=torch.uint64)
-    state = draw_dropout_key(query.device).repeat(2).view(torch.uint64)
-    _WAITING[id(state)] = state
+    return holding(draw_dropout_key(query.device))
+
+
+def holding(key: Tensor) -> Tensor:
+    """Two uint64 words, each of which holds the dropout key. It stays on the device, for CUDA graphs."""
+    state = key.repeat(2).view(torch.uint64)
+    if type(state) is Tensor:  # No backward waits for a compiler's fake one.
+        _WAITING[id(state)] = state
     return state
 
 

@@ -16,10 +16,11 @@ from torch.nn.attention import register_flash_attention_impl
 
 from torch_bridge._adapters import no_autograd
 from torch_bridge._adapters.flash_attn import arguments, pages, probabilities, results, scheduling
-from torch_bridge._adapters.sdpa import dropout_state, priority
+from torch_bridge._adapters.sdpa import dropout_state, dtensors, priority
 from torch_bridge._private_torch import destroy_library
 from torch_bridge._runtime import serving
 from torch_bridge._runtime.arguments import result_dtype
+from torch_bridge._runtime.distributed import refuse_context_parallel
 
 
 def register_sdpa() -> None:
@@ -60,6 +61,7 @@ def override(dispatch_key: str = "CUDA") -> Override:
             # Between two graphs of a compiled function, Dynamo would try to trace the kernel.
             library.impl(name, torch.compiler.disable(kernel))
         _guard_gradients(changes, f"Autograd{dispatch_key}")
+        dtensors.take_over(changes)
         priority.put_flash_first(changes)
         return Override(changes.pop_all())
 
@@ -169,6 +171,11 @@ def flash_backward(
     if grad_out is None:
         return None, None, None
     _check(query, cum_seq_q, cum_seq_k)
+    if dropout_p:
+        refuse_context_parallel(
+            "dropout would give wrong gradients: each step of the ring draws a key, and only the last "
+            "reaches the backward. Pass dropout_p=0."
+        )
     options = _packing_and_dropout(cum_seq_q, cum_seq_k, dropout_p, rng_state)
     options |= {"scale": scale, "d_lse": None if grad_logsumexp is None else grad_logsumexp.mT}
     options |= _band(is_causal, window_size_left, window_size_right)

@@ -7,6 +7,7 @@ import copy
 import os
 import runpy
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -15,15 +16,7 @@ from transformers import AutoModel, AutoModelForCausalLM, AutoModelForSeq2SeqLM,
 
 from tests.support.tensors import DEVICE, one_worker
 from torch_bridge import register_transformers
-from torch_bridge._adapters.transformers import (
-    attention,
-    keywords,
-    mask_interface,
-    model_calls,
-    packing,
-    predicates,
-    visibility,
-)
+from torch_bridge._adapters.transformers import attention
 from torch_bridge._adapters.transformers.mask_interface import describe_mask
 from torch_bridge._adapters.transformers.visibility import Visibility
 
@@ -294,12 +287,8 @@ def test_hard_case_33_a_model_with_a_sink_for_each_query():
     assert_like_eager("inkling2_text", forward(gradients=True))
 
 
-def test_hard_case_33_an_indexer_holds_or_is_refused():
-    if hasattr(masking_utils, "build_attention_mask_from_topk"):
-        assert_like_eager("deepseek_v32", forward(BOTH, attention_mask=BOTH))
-    else:  # The layer puts its top-k into the mask only for "eager" and "sdpa".
-        with pytest.raises(NotImplementedError, match="selects its keys by indices"):
-            tiny("deepseek_v32")(TOKENS)
+def test_hard_case_33_an_indexer_holds():
+    assert_like_eager("deepseek_v32", forward(BOTH, attention_mask=BOTH))
 
 
 @pytest.mark.parametrize("compiled", [False, True], ids=["eager", "compiled"])
@@ -660,7 +649,7 @@ def test_what_cannot_be_honoured_is_an_error():
         attention.attention(*layer, SAME_DOCUMENT.long())
     with pytest.raises(ValueError, match="made for 12 queries and 9 keys"):
         attention.attention(*layer, describe_mask(2, 12, 9, mask_function=CAUSAL))
-    with pytest.raises(NotImplementedError, match="selects its keys by indices"):
+    with pytest.raises(ValueError, match=r"indices has shape \(2, 12\)"):
         attention.attention(*layer, None, indices=POSITIONS)
     with pytest.raises(ValueError, match=r"sinks has shape \(2, 12\)"):
         attention.attention(*layer, None, sinks=TOKENS.float())
@@ -681,7 +670,6 @@ def test_asking_for_the_weights_warns():
 def test_only_registering_needs_transformers(monkeypatch):
     for name in [name for name in sys.modules if name.partition(".")[0] == "transformers"]:
         monkeypatch.setitem(sys.modules, name, None)
-    files = keywords, predicates, packing, visibility, mask_interface, model_calls, attention
-    *_, module = (runpy.run_path(x.__file__) for x in files)
+    modules = {x.name: runpy.run_path(str(x)) for x in Path(attention.__file__).parent.glob("*.py")}
     with pytest.raises(ImportError, match="needs transformers 5"):
-        module["register_transformers"]()
+        modules["attention.py"]["register_transformers"]()

@@ -6,12 +6,25 @@ from typing import Any, NoReturn
 
 import torch
 
+from torch_bridge._adapters.transformers import NAME
+from torch_bridge._adapters.transformers.batching import attend_in_step, take_step
+from torch_bridge._adapters.transformers.batching_setup import prepare_batching
+from torch_bridge._adapters.transformers.indexer import (
+    as_mask,
+    attend_if_cheaper,
+    masks_by_indices,
+    with_head_axis,
+)
 from torch_bridge._adapters.transformers.keywords import dropped_keywords, eager_keywords, namespaces
+from torch_bridge._adapters.transformers.latents import keys_and_values
+from torch_bridge._adapters.transformers.launch import launches_directly
 from torch_bridge._adapters.transformers.mask_interface import describe_mask
-from torch_bridge._adapters.transformers.model_calls import NAME, watch_models_of, watch_packing
+from torch_bridge._adapters.transformers.model_calls import watch_models_of, watch_packing
 from torch_bridge._adapters.transformers.packing import can_read, running, sequence_ids
 from torch_bridge._adapters.transformers.visibility import Visibility
 from torch_bridge._api.attention import flash_attn, varlen_attention
+
+type Offsets = tuple[torch.Tensor | None, torch.Tensor | None]  # `cu_seq_lens_q` and `cu_seq_lens_k`
 
 
 def register_transformers() -> None:
@@ -24,8 +37,10 @@ def register_transformers() -> None:
         ) from error
     AttentionInterface.register(NAME, attention)
     AttentionMaskInterface.register(NAME, describe_mask)
-    torch.compiler.assume_constant_result(eager_keywords)  # Dynamo cannot trace it. Marking imports Dynamo.
+    for function in (eager_keywords, masks_by_indices, launches_directly):
+        torch.compiler.assume_constant_result(function)  # Dynamo cannot trace it. Marking imports Dynamo.
     _prepare_models(PreTrainedModel, PreTrainedConfig)
+    prepare_batching(attention)
 
 
 def _prepare_models(base: Any, config_base: Any) -> None:
@@ -111,7 +126,9 @@ def attention(
 
     As in eager attention, a mask has the last word: `is_causal` and `sliding_window` count only without one.
     `s_aux` and `sinks` are one option: a logit for each head, or `[batch, heads, queries, 1]` of them.
+    A layer that `passes_latents` has those for `key` and `value`.
     """
+    step = take_step(others)
     if dropped := dropped_keywords(type(module), others):
         raise NotImplementedError(
             f'{type(module).__name__} passes {", ".join(dropped)} to its attention, which "{NAME}" cannot '
@@ -128,43 +145,8 @@ def attention(
         raise ValueError("s_aux and sinks are two names for the attention sinks. Pass only one.")
     q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
 
-    bias = position_bias
-    if isinstance(attention_mask, Visibility):
-        seen = attention_mask
-        _check_fits(seen, q.shape[1], k.shape[1])
-        if position_ids is not None and cu_seq_lens_q is None:
-            seen = seen.packed_by(position_ids)
-        elif cu_seq_lens_q is not None and seen.among_keys and k.shape[1] > q.shape[1]:
-            packed = seen.split_at(cu_seq_lens_q, cu_seq_lens_k)
-            if packed is not seen:
-                seen, cu_seq_lens_q, cu_seq_lens_k = packed, None, None
-    else:
-        seen = Visibility((q.shape[0], 1, q.shape[1], k.shape[1]), q.dtype, q.device)
-        if attention_mask is None:
-            seen.causal = bool(getattr(module, "is_causal", False) if is_causal is None else is_causal)
-            if sliding_window is not None:  # It counts the query itself.
-                seen.window = sliding_window - 1, None if seen.causal else sliding_window - 1
-        elif attention_mask.dtype == torch.bool:
-            seen.mask = attention_mask
-        elif attention_mask.is_floating_point():
-            bias = attention_mask if bias is None else bias + attention_mask
-        else:
-            raise TypeError(
-                f"A 4-D attention_mask must hold booleans or floats, but has dtype {attention_mask.dtype}."
-            )
-        if cu_seq_lens_q is None:
-            _check_unpacked(module, q.shape[1])
-        elif attention_mask is not None and k.shape[1] > q.shape[1]:
-            _check_keys_are_packed(module, cu_seq_lens_q, cu_seq_lens_k)
-
-    if indices is not None:
-        selected = _selected_keys(module, indices, attention_mask, k.shape[1])
-        seen.mask = selected if seen.mask is None else seen.mask & selected
-
     query_sinks = None if sinks is None or sinks.ndim == 1 else _by_query(sinks, q)
     options: dict[str, Any] = {
-        "causal": seen.causal,
-        "window": seen.window,
         "scale": scaling,
         "softcap": softcap or None,
         "sinks": sinks if query_sinks is None else None,
@@ -172,30 +154,99 @@ def attention(
         "dropout_rate": dropout,
         "deterministic": bool(deterministic),
     }
-    out = _attend(q, k, v, seen, bias, cu_seq_lens_q, cu_seq_lens_k, options)
+    offsets = cu_seq_lens_q, cu_seq_lens_k
+    if step is not None:
+        _check_step(
+            module, attention_mask, indices=indices, position_bias=position_bias, dropout=dropout or None
+        )
+        out = attend_in_step(module, q, k, v, step, *offsets, sliding_window, options)
+    else:
+        if isinstance(attention_mask, Visibility):
+            seen, offsets = _packed(attention_mask, q, k, position_ids, *offsets)
+            bias = None
+        else:
+            seen, bias = _read_mask(module, q, k, attention_mask, is_causal, sliding_window)
+            if indices is not None and bias is not None and masks_by_indices(type(module)):
+                seen.mask, bias = bias == 0, None
+            _check_packing(module, q, k, attention_mask is not None, *offsets)
+        if position_bias is not None:
+            bias = position_bias if bias is None else position_bias + bias
+        out = _attend(module, q, k, v, seen, bias, indices, *offsets, options)
     if query_sinks is not None:  # A sink takes 1 - sigmoid(lse - sink) of its row's weight.
         out, lse = out
         lse = lse.reshape(q.shape[:3]).clamp_min(torch.finfo(lse.dtype).min)  # No NaN from -inf - -inf.
         out = (out.reshape(*q.shape[:3], -1) * torch.sigmoid(lse[..., None] - query_sinks)).to(out.dtype)
-    return out.reshape(*q.shape[:3], v.shape[-1]).contiguous(), None
+    return out.reshape(*q.shape[:3], out.shape[-1]).contiguous(), None
+
+
+def _packed(
+    seen: Visibility,
+    q: torch.Tensor,
+    k: torch.Tensor,
+    position_ids: torch.Tensor | None,
+    cu_q: torch.Tensor | None,
+    cu_k: torch.Tensor | None,
+) -> tuple[Visibility, Offsets]:
+    """The mask within the documents that a layer is told of, and the offsets if it has not taken them in."""
+    _check_fits(seen, q.shape[1], k.shape[1])
+    if position_ids is not None and cu_q is None:
+        seen = seen.packed_by(position_ids)
+    elif cu_q is not None and seen.among_keys and k.shape[1] > q.shape[1]:
+        packed = seen.split_at(cu_q, cu_k)
+        if packed is not seen:
+            return packed, (None, None)
+    return seen, (cu_q, cu_k)
+
+
+def _read_mask(
+    module: torch.nn.Module,
+    q: torch.Tensor,
+    k: torch.Tensor,
+    mask: torch.Tensor | None,
+    is_causal: bool | None,
+    sliding_window: int | None,
+) -> tuple[Visibility, torch.Tensor | None]:
+    """What a layer sees that brings a tensor or no mask, and the bias that a mask of floats is."""
+    seen = Visibility((q.shape[0], 1, q.shape[1], k.shape[1]), q.dtype, q.device)
+    if mask is None:
+        seen.causal = bool(getattr(module, "is_causal", False) if is_causal is None else is_causal)
+        if sliding_window is not None:  # It counts the query itself.
+            seen.window = sliding_window - 1, None if seen.causal else sliding_window - 1
+    elif mask.dtype == torch.bool:
+        seen.mask = mask
+    elif mask.is_floating_point():
+        return seen, mask
+    else:
+        raise TypeError(f"A 4-D attention_mask must hold booleans or floats, but has dtype {mask.dtype}.")
+    return seen, None
 
 
 def _attend(
+    module: torch.nn.Module,
     q: torch.Tensor,
     k: torch.Tensor,
     v: torch.Tensor,
     seen: Visibility,
     bias: torch.Tensor | None,
+    indices: torch.Tensor | None,
     cu_seq_lens_q: torch.Tensor | None,
     cu_seq_lens_k: torch.Tensor | None,
     options: dict[str, Any],
 ) -> Any:
-    """Calls `varlen_attention` on the flattened batch if offsets can say what is seen, else `flash_attn`."""
+    """Calls `varlen_attention` if offsets say what is seen, else the selection kernels or `flash_attn`."""
+    options = options | {"causal": seen.causal, "window": seen.window}
     cu_q, cu_k = (seen.cu_seqlens, None) if cu_seq_lens_q is None else (cu_seq_lens_q, cu_seq_lens_k)
-    if cu_q is not None and bias is None and not seen.is_ragged:
+    if cu_q is not None and bias is None and indices is None and not seen.is_ragged:
+        k, v = keys_and_values(module, k, v)
         return varlen_attention(q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1), cu_q, cu_k, **options)
     if cu_seq_lens_q is not None:
         seen = _within_sequences(seen, q, k, cu_seq_lens_q, cu_seq_lens_q if cu_k is None else cu_k)
+    if indices is not None:
+        indices = with_head_axis(indices)
+        if bias is None and (out := attend_if_cheaper(module, q, k, v, seen, indices, options)) is not None:
+            return out
+        seen = as_mask(seen, indices, k.shape[1])
+    k, v = keys_and_values(module, k, v)
     return flash_attn(
         q,
         k,
@@ -222,23 +273,6 @@ def _by_query(sinks: torch.Tensor, q: torch.Tensor) -> torch.Tensor:
     return sinks.transpose(1, 2)
 
 
-def _selected_keys(module: torch.nn.Module, indices: torch.Tensor, mask: Any, keys: int) -> torch.Tensor:
-    """An indexer's top-k, `[batch, queries, k]` or `[batch, heads, queries, k]`, as a mask.
-
-    A layer that brings a tensor mask has usually put the selection in it, but not if the mask is the user's.
-    """
-    if not isinstance(mask, torch.Tensor) or indices.ndim not in (3, 4):
-        raise NotImplementedError(
-            f'{type(module).__name__} selects its keys by indices, and gives "{NAME}" no mask of them. '
-            'Use attn_implementation="sdpa" or "eager", or a newer transformers.'
-        )
-    indices = indices[:, None] if indices.ndim == 3 else indices
-    # Unused slots hold an index out of range. They go to a spare column.
-    columns = torch.where((indices >= 0) & (indices < keys), indices, keys).long()
-    selected = columns.new_zeros((*columns.shape[:-1], keys + 1), dtype=torch.bool)
-    return selected.scatter_(-1, columns, True)[..., :keys]
-
-
 def _within_sequences(
     seen: Visibility, q: torch.Tensor, k: torch.Tensor, cu_q: torch.Tensor, cu_k: torch.Tensor
 ) -> Visibility:
@@ -257,6 +291,31 @@ def _check_fits(seen: Visibility, queries: int, keys: int) -> None:
             f"The attention mask was made for {mask_queries} queries and {mask_keys} keys, "
             f"but the layer has {queries} and {keys}."
         )
+
+
+def _check_step(module: torch.nn.Module, mask: Visibility | torch.Tensor | None, **options: Any) -> None:
+    """A step's offsets say all that a causal mask would, but not what a layer's own tensors do."""
+    options["attention_mask"] = mask if isinstance(mask, torch.Tensor) else None
+    if given := [name for name, x in options.items() if x is not None]:
+        raise NotImplementedError(
+            f'{type(module).__name__} passes {", ".join(given)} to its attention, which "{NAME}" cannot '
+            "apply in continuous batching. Use generate."
+        )
+
+
+def _check_packing(
+    module: torch.nn.Module,
+    q: torch.Tensor,
+    k: torch.Tensor,
+    has_mask: bool,
+    cu_q: torch.Tensor | None,
+    cu_k: torch.Tensor | None,
+) -> None:
+    """For a layer that gets no `Visibility`."""
+    if cu_q is None:
+        _check_unpacked(module, q.shape[1])
+    elif has_mask and k.shape[1] > q.shape[1]:
+        _check_keys_are_packed(module, cu_q, cu_k)
 
 
 def _check_keys_are_packed(module: torch.nn.Module, cu_q: torch.Tensor, cu_k: torch.Tensor | None) -> None:

@@ -11,10 +11,12 @@ import torch
 
 # Read by transformers' flash backends and Hub kernels, though by no eager function.
 _BACKEND_KEYWORDS = ("block_indices", "block_table", "cache_seqlens", "k_cache", "v_cache")
-# Tensors that transformers and its Trainer hand down for the loss, the cache and state-space layers.
+# Tensors that transformers and its Trainer hand down for the loss, sampling, caches and state-space layers.
 _BYSTANDERS = (
     "cache_position",
     "labels",
+    "logits_indices",
+    "logits_processor_args",
     "max_length_k",
     "max_length_q",
     "num_items_in_batch",

@@ -11,10 +11,12 @@ from typing import Any
 
 import torch
 
+from torch_bridge._adapters.transformers import NAME
+from torch_bridge._adapters.transformers.keywords import namespaces
+from torch_bridge._adapters.transformers.latents import defer_expansion
 from torch_bridge._adapters.transformers.packing import Packing, refuse, running
 from torch_bridge._adapters.transformers.visibility import Visibility
 
-NAME = "pallas"  # transformers gives any name with "flash", "sdpa" or "flex_attention" in it their meaning.
 _PACKED = "_holds_packed_documents"  # An attribute of a cache, so that a copy of the cache has it too.
 
 
@@ -40,6 +42,8 @@ def watch_models_of(config: Any, base: type) -> None:
 
 
 def _watch_class(model_class: type, base: type) -> None:
+    for namespace in namespaces(model_class):
+        defer_expansion(namespace)
     for kind in model_class.__mro__:
         forward = vars(kind).get("forward")
         if issubclass(kind, base) and inspect.isfunction(forward) and _is_unwatched(forward):

@@ -177,15 +177,36 @@ class Visibility:
         index = (torch.arange(keys, device=self.device) - self._first_query()).expand(batch, -1)
         return torch.where(index < 0, 0, ids.gather(1, index.clamp(0, queries - 1)))
 
+    def shows(self, columns: torch.Tensor, keys: int) -> torch.Tensor:
+        """Whether each query sees each of its `columns`, `[batch, 1, queries, n]`, among a layer's `keys`."""
+        batch, _, queries, _ = columns.shape
+        shape = batch, 1, queries, keys
+        seen = self._within_bounds(torch.arange(queries, device=self.device), columns)
+        if self.segment_ids is not None:
+            q_ids, kv_ids = self.segment_ids
+            seen &= q_ids[:, None, :, None] == kv_ids[:, None, None].expand(shape).gather(-1, columns)
+        if self.mask is not None:
+            seen &= self.mask.expand(shape).gather(-1, columns)
+        return seen
+
     def additive(self, rows: slice | None = None) -> torch.Tensor:
         """The mask of some or all queries: 0 where a key is seen, and the dtype's lowest number elsewhere."""
         rows = slice(None) if rows is None else rows  # Dynamo cannot trace a slice as a default.
+        _, _, queries, keys = self.shape
+        q, kv = torch.arange(queries, device=self.device)[rows], torch.arange(keys, device=self.device)
+        seen = self._within_bounds(q, kv)
+        if self.segment_ids is not None:
+            seen &= self.segment_ids[0][:, None, rows, None] == self.segment_ids[1][:, None, None, :]
+        if self.mask is not None:
+            seen &= self.mask.expand(-1, -1, queries, -1)[:, :, rows]
+        return torch.zeros_like(seen, dtype=self.dtype).masked_fill(~seen, torch.finfo(self.dtype).min)
+
+    def _within_bounds(self, rows: torch.Tensor, kv: torch.Tensor) -> torch.Tensor:
+        """`[batch, 1, rows, n]`: whether positions and lengths let these queries see their `n` keys `kv`."""
         batch, _, queries, keys = self.shape
-        kv = torch.arange(keys, device=self.device)
-        offset = keys - queries if self.q_offset is None else self.q_offset
-        q = torch.arange(queries, device=self.device)[rows, None] + _by_row(offset)
+        q = rows[:, None] + _by_row(keys - queries if self.q_offset is None else self.q_offset)
         left, right = self.window or (None, None)
-        seen = torch.ones((batch, 1, q.shape[-2], keys), dtype=torch.bool, device=self.device)
+        seen = torch.ones((batch, 1, rows.shape[0], kv.shape[-1]), dtype=torch.bool, device=self.device)
         if self.causal:
             seen &= kv <= q
         if left is not None:
@@ -194,11 +215,7 @@ class Visibility:
             seen &= kv <= q + right
         if self.kv_lengths is not None:
             seen &= (kv >= _by_row(self.kv_starts)) & (kv < _by_row(self.kv_lengths))
-        if self.segment_ids is not None:
-            seen &= self.segment_ids[0][:, None, rows, None] == self.segment_ids[1][:, None, None, :]
-        if self.mask is not None:
-            seen &= self.mask.expand(-1, -1, queries, -1)[:, :, rows]
-        return torch.zeros_like(seen, dtype=self.dtype).masked_fill(~seen, torch.finfo(self.dtype).min)
+        return seen
 
     def to(self, *args: Any, **kwargs: Any) -> Any:
         """A move to another device, as between the layers of a split model, keeps the mask small."""

@@ -12,7 +12,7 @@ import pytest
 ROOT = Path(__file__).parents[1]
 LAYERS = {  # From the top. A module may import its own layer and those below.
     "jaxflash": ["_aot", "_api", "_ring", "_transforms", "_kernels", "_core", "_score_ir", "_base"],
-    "torch_bridge": ["_adapters", "_api", "_runtime"],
+    "torch_bridge": ["_by_name", "fa3", "ops", "_adapters", "_api", "_runtime"],
 }
 KERNEL_SETS = "hopper", "portable"
 MOST_MODULES = 20

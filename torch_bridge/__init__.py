@@ -1,7 +1,7 @@
 """jaxflash's attention for PyTorch tensors, with autograd."""
 
 from jaxflash import PagedPlan
-from torch_bridge import ops
+from torch_bridge import fa3, ops
 from torch_bridge._adapters.flash_attn.bert_padding import pad_input, unpad_input
 from torch_bridge._adapters.flash_attn.dense import (
     flash_attn_func,
@@ -24,12 +24,14 @@ from torch_bridge._api.merge import merge_attention
 from torch_bridge._api.paged import append_kv, paged_attention, plan_paged
 from torch_bridge._api.quantize import quantize_fp8
 from torch_bridge._api.selection import selection_attention
+from torch_bridge._by_name.registration import register_flash_attn
 
 __all__ = [
     "PagedPlan",
     "append_kv",
     "draw_dropout_key",
     "dropout_mask",
+    "fa3",
     "flash_attn",
     "flash_attn_func",
     "flash_attn_kvpacked_func",
@@ -46,6 +48,7 @@ __all__ = [
     "paged_attention",
     "plan_paged",
     "quantize_fp8",
+    "register_flash_attn",
     "register_sdpa",
     "register_transformers",
     "selection_attention",

@@ -277,11 +277,7 @@ def _forward(q: Tensor, k: Tensor, v: Tensor, out: Tensor | None, options: Any) 
 def _backward(
     dout: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, into: Any, options: Any
 ) -> Any:
-    for name, x in (("dout", dout), ("out", out)):
-        results.check_like(name, x, (*q.shape[:-1], v.shape[-1]), q.dtype, q.device)
-    results.check_like("lse", lse, results.lse_shape(q), torch.float32, q.device)
-    for name, buffer, x in zip(("dq", "dk", "dv"), into, (q, k, v), strict=True):
-        results.check_buffer(name, buffer, x, x.shape[-1])
+    results.check_backward(dout, q, k, v, out, lse, into)
     return no_autograd.backward(q, k, v, out, lse.mT, dout, into=into, **options)
 
 

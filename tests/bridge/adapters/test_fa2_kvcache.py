@@ -211,7 +211,7 @@ def test_errors_use_the_callers_names():
         "scheduler_metadata must come from": lambda: read(scheduler_metadata=HELD),
         "seqlens_k must be an int": lambda: ops.mha_fwd_kvcache(q, k_cache, v_cache, seqlens_k="1"),
         "kcache and vcache must have": lambda: ops.mha_fwd_kvcache(q, k_cache, v_cache.half()),
-        "cache_seqlens has 2 entries": lambda: metadata(4, 2, 64, HELD[:2]),
+        r"cache_seqlens has shape \(2,\), but the call has 3": lambda: metadata(4, 2, 64, HELD[:2]),
         "3 num_heads_q must be a multiple of the 2 num_heads_kv": lambda: metadata(3, 2, 64, HELD),
     }
     for message, call in cases.items():

@@ -10,6 +10,7 @@ import torch
 from jaxflash._api.checks.lengths import debugging
 from torch_bridge._private_torch import disable_dynamo
 from torch_bridge._runtime.arguments import FP8, number
+from torch_bridge._runtime.distributed import is_wrapper
 
 type Length = int | torch.Tensor
 type WindowSize = tuple[Length, Length] | torch.Tensor
@@ -95,6 +96,35 @@ def summable(name: str, x: torch.Tensor) -> torch.Tensor:
 def is_read_on_host(x: Length) -> bool:
     """Whether the checks will see the values of these integers. It is for eager calls."""
     return not isinstance(x, torch.Tensor) or x.is_cpu or debugging.value
+
+
+def may_check(x: Length | None) -> bool:
+    """Whether these integers have values, and the checks would read them."""
+    if torch.compiler.is_compiling():
+        return False
+    return not isinstance(x, torch.Tensor) or (is_read_on_host(x) and not is_wrapper(x))
+
+
+def lengths(name: str, x: Any, sequences: int) -> Length:
+    """An int, or a `summable` tensor with one integer for each sequence or for all."""
+    if not isinstance(x, torch.Tensor):
+        if not is_int(x) or isinstance(x, bool):
+            raise TypeError(f"{name} must be an int or a tensor, but got {type(x).__name__}.")
+        return x if isinstance(x, int) else int(x)
+    if x.ndim > 1 or not (x.numel() == sequences or x.numel() == 1):
+        raise ValueError(f"{name} has shape {tuple(x.shape)}, but the call has {sequences} sequences.")
+    return summable(name, x)
+
+
+def per_sequence(x: Length, sequences: int, device: torch.device) -> torch.Tensor:
+    """What `lengths` gave, as `[sequences]` on the device."""
+    if isinstance(x, torch.Tensor):
+        return x.to(device).expand(sequences)
+    return torch.full((sequences,), x, device=device)
+
+
+def count_sequences(x: torch.Tensor, cu_seqlens: torch.Tensor | None) -> int:
+    return x.shape[0] if cu_seqlens is None else cu_seqlens.shape[0] - 1
 
 
 def is_int(x: Any) -> bool:

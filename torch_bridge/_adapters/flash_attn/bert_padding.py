@@ -1,4 +1,4 @@
-"""From a padded batch to packed tokens and back, as in `flash_attn.bert_padding`. Both are differentiable."""
+"""From a padded batch to packed tokens and back, as in `flash_attn.bert_padding`. All is differentiable."""
 
 import torch
 
@@ -47,5 +47,32 @@ def pad_input(hidden_states: torch.Tensor, indices: torch.Tensor, batch: int, se
         raise ValueError(
             f"indices places {indices.shape[0]} tokens, but hidden_states is {tuple(hidden_states.shape)}."
         )
-    padded = hidden_states.new_zeros(batch * seqlen, *hidden_states.shape[1:])
-    return padded.index_copy_(0, indices.long(), hidden_states).unflatten(0, (batch, seqlen))
+    return index_put_first_axis(hidden_states, indices, batch * seqlen).unflatten(0, (batch, seqlen))
+
+
+def unpad_input_for_concatenated_sequences(
+    hidden_states: torch.Tensor, attention_mask_in_length: torch.Tensor
+) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor, int]:
+    """The first four results of `unpad_input`, for rows that each begin with several sequences.
+
+    Args:
+        attention_mask_in_length: `[batch, seq]`. The lengths of a row's sequences, followed by zeros.
+    """
+    lengths = attention_mask_in_length
+    check_axes(("batch", "seq"), attention_mask_in_length=lengths)
+    used = torch.arange(lengths.shape[1], device=lengths.device) < lengths.sum(1, keepdim=True)
+    tokens, indices, *_ = unpad_input(hidden_states, used)
+    with_zero = torch.nn.functional.pad(lengths[lengths != 0], (1, 0))
+    return tokens, indices, with_zero.cumsum(0, dtype=torch.int32), int(with_zero.max())
+
+
+def index_first_axis(input: torch.Tensor, indices: torch.Tensor) -> torch.Tensor:
+    return input.index_select(0, indices)
+
+
+def index_first_axis_residual(input: torch.Tensor, indices: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    return index_first_axis(input, indices), input
+
+
+def index_put_first_axis(values: torch.Tensor, indices: torch.Tensor, first_axis_dim: int) -> torch.Tensor:
+    return values.new_zeros(first_axis_dim, *values.shape[1:]).index_copy_(0, indices.long(), values)

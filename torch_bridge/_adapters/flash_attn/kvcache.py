@@ -1,16 +1,16 @@
 """`flash_attn_with_kvcache`: `append_kv`, and then `paged_attention`."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from jaxflash import PagedPlan
-from torch_bridge._adapters.flash_attn import arguments, pages, scheduling
-from torch_bridge._adapters.flash_attn.arguments import DENSE, Length, Names, WindowSize
+from torch_bridge._adapters.flash_attn import arguments, pages, rotary, scheduling
+from torch_bridge._adapters.flash_attn.arguments import DENSE, OFFSETS, PACKED, Length, Names, WindowSize
 from torch_bridge._api.paged import append_kv, paged_attention
 from torch_bridge._runtime.arguments import FP8, Reals
 
-_COMMON_NAMES = arguments.OPTION_NAMES | {
+NAMES = arguments.OPTION_NAMES | {
     "k_pages": "k_cache",
     "v_pages": "v_cache",
     "kv_lengths": "cache_seqlens (with any new tokens)",
@@ -19,8 +19,25 @@ _COMMON_NAMES = arguments.OPTION_NAMES | {
     "plan.num_splits": "num_splits",
     "jaxflash.plan_paged": "get_scheduler_metadata",
 }
-_PAGED_NAMES = _COMMON_NAMES | {"page_table": "block_table"}
-_CONTIGUOUS_NAMES = _COMMON_NAMES | {"page_table": "cache_batch_idx"}
+_PAGED_NAMES = NAMES | {"page_table": "block_table"}
+CONTIGUOUS_NAMES = NAMES | {"page_table": "cache_batch_idx"}
+
+
+class Turning(NamedTuple):
+    """The rotary embedding of a step.
+
+    Attributes:
+        advancing: whether each query turns at a position of its own. If not, all turn at the first.
+        first: each sequence's first position. None means where its keys end before the step.
+        first_column: where in a head the columns that turn begin.
+    """
+
+    cos: Any
+    sin: Any
+    interleaved: bool
+    advancing: bool
+    first: Length | None = None
+    first_column: int = 0
 
 
 def flash_attn_with_kvcache(
@@ -83,47 +100,82 @@ def flash_attn_with_kvcache(
     options = arguments.score_options(softmax_scale, causal, window_size, softcap, alibi_slopes)
     options |= arguments.descale_options(q, q_descale, k_descale, v_descale)
     plan = scheduling.plan_for(q, q.shape[0], scheduler_metadata, num_splits)
-    table, room = _table(block_table, cache_batch_idx, k_cache.shape[1])
-    held = lengths = room if cache_seqlens is None else scheduling.check_lengths(cache_seqlens)
-    _check_new_tokens(q, k, v, cache_seqlens, rotary_cos is not None or rotary_sin is not None)
+    table, room = table_and_room(block_table, cache_batch_idx, k_cache.shape[1])
+    lengths = room if cache_seqlens is None else arguments.lengths("cache_seqlens", cache_seqlens, q.shape[0])
+    check_new_tokens(q, k, v, cache_seqlens, rotary_cos is not None or rotary_sin is not None)
     keys, values = pages.usable("k_cache", k_cache), pages.usable("v_cache", v_cache)
 
-    with Names(_CONTIGUOUS_NAMES if block_table is None else _PAGED_NAMES):
-        if k is not None and v is not None:
-            k, k_divisor = _to_append(k, options["k_descale"])
-            v, v_divisor = _to_append(v, options["v_descale"])
-            lengths = scheduling.with_new_tokens(held, k.shape[1])
+    with Names(CONTIGUOUS_NAMES if block_table is None else _PAGED_NAMES):
+        if k is not None:
             # flash-attn takes a window that reaches past the whole cache for no window.
             bounds = options["window"] or ()
             advancing = q.shape[1] == 1 or causal or any(x is not None and x < room for x in bounds)
-            with_keys = rotary_cos is not None and advancing and q.shape[1] == k.shape[1]
-            appended = append_kv(
-                k,
-                v,
-                keys,
-                values,
-                table,
-                lengths,
-                q=q if with_keys else None,
-                rotary_cos=rotary_cos,
-                rotary_sin=rotary_sin,
-                rotary_interleaved=rotary_interleaved,
-                k_descale=k_divisor,
-                v_descale=v_divisor,
-            )
-            if with_keys:
-                q = appended[2]
-            elif rotary_cos is not None and rotary_sin is not None:
-                q = _rotate(q, rotary_cos, rotary_sin, held, advancing, rotary_interleaved)
-            for cache, written in ((k_cache, keys), (v_cache, values)):
-                if written is not cache:
-                    cache.detach().copy_(written.detach())
+            turning = Turning(rotary_cos, rotary_sin, rotary_interleaved, advancing)
+            q, lengths = append(q, k, v, keys, values, table, lengths, turning, options)
+            write_back(k_cache, keys)
+            write_back(v_cache, values)
         options |= {"kv_starts": cache_leftpad, "plan": plan, "return_lse": bool(return_softmax_lse)}
         result = paged_attention(q, keys, values, table, lengths, **options)
     return (result[0], arguments.heads_first(result[1])) if return_softmax_lse else result
 
 
-def _table(block_table: Any, cache_batch_idx: Any, block_size: int) -> tuple[torch.Tensor | None, int]:
+def append(
+    q: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor | None,
+    keys: torch.Tensor,
+    values: torch.Tensor | None,
+    table: torch.Tensor | None,
+    held: Length,
+    turning: Turning,
+    options: dict[str, Any],
+    cu_seqlens_q: torch.Tensor | None = None,
+    cu_seqlens_k_new: torch.Tensor | None = None,
+) -> tuple[torch.Tensor, Length]:
+    """Writes k and v behind the keys that are `held`. Returns the turned queries, and the new lengths."""
+    cos, sin, interleaved, advancing, first, first_column = turning
+    k, k_divisor = _to_append(k, options["k_descale"])
+    v, v_divisor = (None, None) if v is None else _to_append(v, options["v_descale"])
+    if cu_seqlens_k_new is None:
+        lengths = scheduling.with_new_tokens(held, k.shape[1])
+    else:
+        new = arguments.summable("cu_seqlens_k_new", cu_seqlens_k_new).diff()
+        lengths = scheduling.with_new_tokens(arguments.per_sequence(held, new.shape[0], new.device), new)
+    with_keys = cos is not None and advancing and cu_seqlens_q is cu_seqlens_k_new
+    with_keys = with_keys and q.shape[:-2] == k.shape[:-2]
+    appended = append_kv(
+        k,
+        v,
+        keys,
+        values,
+        table,
+        lengths,
+        cu_seqlens_q=cu_seqlens_k_new,
+        q=q if with_keys else None,
+        rotary_cos=cos,
+        rotary_sin=sin,
+        rotary_interleaved=interleaved,
+        rotary_first_column=first_column,
+        positions=None if cos is None or first is None else rotary.positions(k, first, cu_seqlens_k_new),
+        k_descale=k_divisor,
+        v_descale=v_divisor,
+    )
+    if with_keys:
+        q = appended[2]
+    elif cos is not None:
+        first = held if first is None else first
+        q = rotary.rotate(q, cos, sin, interleaved, first, cu_seqlens_q, advancing, first_column)
+    return q, lengths
+
+
+def write_back(cache: torch.Tensor, written: torch.Tensor) -> None:
+    if written is not cache:
+        cache.detach().copy_(written.detach())
+
+
+def table_and_room(
+    block_table: Any, cache_batch_idx: Any, block_size: int
+) -> tuple[torch.Tensor | None, int]:
     """The page table, and how many keys a sequence has room for."""
     if block_table is None:
         if cache_batch_idx is not None:
@@ -140,40 +192,29 @@ def _to_append(x: torch.Tensor, descale: Reals | None) -> tuple[torch.Tensor, Re
     return (x.bfloat16(), None if descale is None else 1.0) if x.dtype == FP8 else (x, descale)
 
 
-def _check_new_tokens(q: torch.Tensor, k: Any, v: Any, cache_seqlens: Any, rotating: bool) -> None:
+def check_new_tokens(
+    q: torch.Tensor,
+    k: Any,
+    v: Any,
+    cache_seqlens: Any,
+    rotating: bool,
+    cu_seqlens_q: torch.Tensor | None = None,
+    cu_seqlens_k_new: Any = None,
+) -> None:
     if k is None and v is None:
         if rotating:
             raise ValueError("rotary_cos and rotary_sin need k and v. They turn new keys, and q with them.")
         return
-    arguments.check_axes(DENSE, k=k, v=v)
+    arguments.check_axes(DENSE if cu_seqlens_k_new is None else PACKED, k=k, v=v)
+    if cu_seqlens_k_new is not None:
+        arguments.check_axes(OFFSETS, cu_seqlens_k_new=cu_seqlens_k_new)
     if rotating and FP8 in (q.dtype, k.dtype):
         raise TypeError("rotary_cos and rotary_sin cannot turn a q or k in fp8. Turn them before quantizing.")
     if cache_seqlens is None:
         raise ValueError("k and v need cache_seqlens, which tells where in the cache they go.")
-    if k.shape[0] != q.shape[0] or k.shape[3] != q.shape[3] or k.device != q.device:
+    of_q, of_k = arguments.count_sequences(q, cu_seqlens_q), arguments.count_sequences(k, cu_seqlens_k_new)
+    if of_k != of_q or k.shape[-1] != q.shape[-1] or k.device != q.device:
         raise ValueError(
-            f"q and k must have the same batch, head dim and device, but are {tuple(q.shape)} on {q.device} "
-            f"and {tuple(k.shape)} on {k.device}."
+            f"q and k must have the same batch, head dim and device, but are {of_q} sequences in "
+            f"{tuple(q.shape)} on {q.device} and {of_k} in {tuple(k.shape)} on {k.device}."
         )
-
-
-def _rotate(
-    q: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor, first: Length, advancing: bool, interleaved: bool
-) -> torch.Tensor:
-    """Turns a sequence's queries at position `first`, or if `advancing` at the positions from there on.
-
-    `append_kv` turns those that stand where the new keys do. As there, the arithmetic is float32, and a
-    position that the tables lack raises if the host knows it, and else leaves its query unchanged.
-    """
-    if not torch.compiler.is_compiling() and arguments.is_read_on_host(first) and q.numel():
-        last = int(first.max() if isinstance(first, torch.Tensor) else first) + advancing * (q.shape[1] - 1)
-        if last >= len(cos):
-            raise ValueError(f"A query has position {last}, but rotary_cos has only {len(cos)} rows.")
-    start = first.to(q.device).reshape(-1, 1) if isinstance(first, torch.Tensor) else first
-    positions = start + torch.arange(q.shape[1] if advancing else 1, device=q.device)
-    rows, pairs = positions.clamp(0, cos.shape[0] - 1), cos.shape[1]
-    cos, sin = (x.to(q.device)[rows].unsqueeze(-2).float() for x in (cos, sin))
-    axis, split = (-1, (pairs, 2)) if interleaved else (-2, (2, pairs))
-    a, b = q[..., : 2 * pairs].unflatten(-1, split).unbind(axis)
-    turned = torch.stack([a * cos - b * sin, b * cos + a * sin], axis).flatten(-2).to(q.dtype)
-    return torch.where((rows == positions)[..., None, None], torch.cat([turned, q[..., 2 * pairs :]], -1), q)

@@ -54,25 +54,30 @@ def attend(
         return paged_attention(q, usable("k", k), usable("v", v), block_table, **options)
 
 
-def as_slots(k: torch.Tensor, v: torch.Tensor, cu_seqlens_k: Any, seqused_k: Any) -> dict[str, Any]:
+def as_slots(k: torch.Tensor, v: torch.Tensor | None, cu_seqlens_k: Any, seqused_k: Any) -> dict[str, Any]:
     """Dense or packed keys as a contiguous cache, in the arguments of `paged_attention`.
 
-    Packed sequences all lie in one slot, each from its own start.
+    Packed sequences all lie in one slot, each from its own start. v is None for latents.
     """
     if cu_seqlens_k is None:
-        lengths = k.new_full((len(k),), k.shape[1], dtype=torch.int32) if seqused_k is None else seqused_k
+        lengths = k.new_full(k.shape[:1], k.shape[1], dtype=torch.int32) if seqused_k is None else seqused_k
         places = {"page_table": None, "kv_lengths": lengths}
     else:
-        k, v, starts, ends = k[None], v[None], cu_seqlens_k[:-1], cu_seqlens_k[1:]
+        starts, ends = cu_seqlens_k[:-1], cu_seqlens_k[1:]
         ends = (
             ends if seqused_k is None else ends.minimum(starts + arguments.summable("seqused_k", seqused_k))
         )
         places = {"page_table": torch.zeros_like(starts), "kv_starts": starts, "kv_lengths": ends}
-    if direct_gpu(k.device) is None:  # Over DLPack, each size of a cache compiles.
-        spare = (1 << (k.shape[1] - 1).bit_length()) - k.shape[1]
-        k, v = (torch.nn.functional.pad(x, (0, 0, 0, 0, 0, spare)) for x in (k, v))
-    k, v = (x.clone(memory_format=torch.contiguous_format) if reason_to_copy(x) else x for x in (k, v))
-    return places | {"k_pages": k, "v_pages": v}
+    return places | {"k_pages": _as_cache(k), "v_pages": None if v is None else _as_cache(v)}
+
+
+def _as_cache(x: torch.Tensor) -> torch.Tensor:
+    x = x[None] if x.ndim == 3 else x
+    if torch.compiler.is_compiling():  # The transport is not known yet.
+        return x.contiguous()
+    if direct_gpu(x.device) is None:  # Over DLPack, each size of a cache compiles.
+        x = torch.nn.functional.pad(x, (0, 0, 0, 0, 0, (1 << (x.shape[1] - 1).bit_length()) - x.shape[1]))
+    return x.clone(memory_format=torch.contiguous_format) if reason_to_copy(x) else x
 
 
 def gather(

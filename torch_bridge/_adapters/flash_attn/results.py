@@ -6,7 +6,7 @@ import torch
 
 from torch_bridge._adapters.flash_attn.probabilities import BLOCK, padded
 from torch_bridge._api.dropout import draw_dropout_key
-from torch_bridge._runtime.arguments import number
+from torch_bridge._runtime.arguments import Buffers, number
 from torch_bridge._runtime.distributed import refuse_wrapper
 from torch_bridge._runtime.expanded import repeated_axes
 
@@ -27,6 +27,15 @@ def check_buffer(name: str, x: torch.Tensor | None, like: torch.Tensor, dim: int
         refuse_wrapper(name, x)
         if x.numel() and repeated_axes(x):
             raise ValueError(f"{name} is expanded, with strides {x.stride()}, so it cannot be written.")
+
+
+def check_backward(dout: Any, q: Any, k: Any, v: Any, out: Any, lse: Any, into: Buffers) -> None:
+    """Checks what a backward takes beside q, k and v. `into` are the buffers for their gradients."""
+    for name, x in (("dout", dout), ("out", out)):
+        check_like(name, x, (*q.shape[:-1], v.shape[-1]), q.dtype, q.device)
+    check_like("lse", lse, lse_shape(q), torch.float32, q.device)
+    for name, buffer, x in zip(("dq", "dk", "dv"), into, (q, k, v), strict=True):
+        check_buffer(name, buffer, x, x.shape[-1])
 
 
 def lse_shape(q: torch.Tensor) -> tuple[int, ...]:

@@ -54,10 +54,8 @@ def get_scheduler_metadata(
         cache_leftpad: as in the calls. So are `causal`, `window_size` and `num_splits`.
         sm_margin: how many SMs to leave free.
     """
-    lengths: Any = check_lengths(cache_seqlens)
-    if not isinstance(lengths, torch.Tensor):
-        lengths = torch.full((batch_size,), lengths, dtype=torch.int32)
-    _check_size("cache_seqlens", lengths, batch_size)
+    lengths: Any = arguments.lengths("cache_seqlens", cache_seqlens, batch_size)
+    lengths = lengths.expand(batch_size) if torch.is_tensor(lengths) else torch.full((batch_size,), lengths)
     if cu_seqlens_k_new is not None:
         _check_size("cu_seqlens_k_new", cu_seqlens_k_new, batch_size + 1)
         new = arguments.summable("cu_seqlens_k_new", cu_seqlens_k_new).diff()
@@ -97,14 +95,6 @@ def plan_for(
         return PagedPlan(metadata.splits, splits, metadata.sm_margin)
     unread: Any = q.new_empty(sequences, dtype=torch.int32)
     return PagedPlan(unread, splits)
-
-
-def check_lengths(cache_seqlens: Any) -> Length:
-    if isinstance(cache_seqlens, torch.Tensor):
-        return arguments.summable("cache_seqlens", cache_seqlens)
-    if not arguments.is_int(cache_seqlens) or isinstance(cache_seqlens, bool):
-        raise TypeError(f"cache_seqlens must be an int or a tensor, but got {type(cache_seqlens).__name__}.")
-    return cache_seqlens if isinstance(cache_seqlens, int) else int(cache_seqlens)
 
 
 def with_new_tokens(held: Length, new: Length) -> Length:

@@ -1,0 +1,1 @@
+"""What FlashAttention-3 adds to flash-attn 2, in terms of the bridge's own functions."""

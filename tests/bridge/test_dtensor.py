@@ -161,6 +161,8 @@ def test_a_callers_own_ids_and_key(mesh):
     key = torch_bridge.draw_dropout_key(DEVICE)
     operands = qkv() | {"dropout_key": (key, (R, R)), "head_ids": (integers([7, 7, 5, 1]), (R, Shard(0)))}
     assert_as_unsharded(mesh, functools.partial(dropping, batch_ids=[9, 8, 3, 3]), operands)
+    masks = (torch_bridge.dropout_mask(x, 0.25, (1, ROWS, ROWS)) for x in (key, spread(mesh, key, (R, R))))
+    assert torch.equal(*masks)
 
 
 def test_a_mesh_dim_of_one_rank_may_shard_anything(mesh):
@@ -307,6 +309,8 @@ COMPILED = {
 }
 
 
+@pytest.mark.slow
+@pytest.mark.newest
 @pytest.mark.usefixtures("pallas")
 @pytest.mark.parametrize(("function", "operands", "settings"), COMPILED.values(), ids=COMPILED)
 def test_compiled(mesh, function, operands, settings):
@@ -320,6 +324,14 @@ def test_compiled(mesh, function, operands, settings):
     compiled = torch.compile(function, backend=backend, **{"fullgraph": True} | settings)
     assert_as_unsharded(mesh, function, operands(), compiled)
     assert graphs and not any("c10d" in x for x in graphs)
+
+
+@pytest.mark.usefixtures("pallas")
+def test_sdpa_refuses_dropout_that_the_compiler_might_draw_twice(mesh):
+    compiled = torch.compile(lambda **qkv: sdpa_dropping(**qkv), backend="aot_eager", fullgraph=True)
+    budget = torch._functorch.config.patch(activation_memory_budget=0.5)
+    with budget, pytest.raises(RuntimeError, match="another dropout key"):
+        compiled(**{name: x.requires_grad_() for name, x in distributed(mesh, qkv()).items()})
 
 
 def partial(x):

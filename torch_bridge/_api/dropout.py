@@ -13,6 +13,7 @@ import jaxflash
 from jaxflash._api.checks.options import check_rate
 from torch_bridge._private_torch import compiler_may_recompute, constant_to_dynamo, graph_task_id
 from torch_bridge._runtime.arguments import Integers, number
+from torch_bridge._runtime.distributed import is_dtensor
 from torch_bridge._runtime.xla.dlpack import refuse_forked
 
 # Hashes of the latest states in which callers' own generators gave a key.
@@ -84,7 +85,8 @@ def dropout_mask(
     """
     _check_key(dropout_key)
     refuse_forked()
-    given = {"dropout_key": dropout_key, "q_offset": q_offset, "batch_ids": batch_ids, "head_ids": head_ids}
+    given: Any = dict(dropout_key=dropout_key, q_offset=q_offset, batch_ids=batch_ids, head_ids=head_ids)
+    given |= {name: x.full_tensor() for name, x in given.items() if is_dtensor(x)}
     on_host: Any = {name: x.numpy(force=True) if torch.is_tensor(x) else x for name, x in given.items()}
     mask = jaxflash.dropout_mask(dropout_rate=number("dropout_rate", dropout_rate), shape=shape, **on_host)
     return torch.from_numpy(np.array(mask)).to(dropout_key.device)

@@ -16,6 +16,7 @@ from torch_bridge._adapters.sdpa import dropout_state
 from torch_bridge._api.dropout import draw_as_operator
 from torch_bridge._private_torch import compiler_may_recompute, dtensor_handlers
 from torch_bridge._runtime import custom_ops
+from torch_bridge._runtime.distributed import is_dtensor
 from torch_bridge._runtime.encoding import encode
 from torch_bridge._runtime.shards import Shards
 
@@ -48,18 +49,15 @@ def _forward(
 ) -> tuple[Any, ...]:
     if return_debug_mask:
         raise NotImplementedError("A call on DTensors has no debug mask. Ask for it on their to_local().")
-    if dropout_p and torch.compiler.is_compiling() and compiler_may_recompute():
-        raise NotImplementedError(
-            "Under an activation_memory_budget, the backward of SDPA on DTensors might draw another dropout "
-            "key than the forward. Call torch_bridge.flash_attn."
-        )
     shards, _, arguments = _sharded(query, key, value, warn=True)
-    dropout_key = draw_as_operator(query.device) if dropout_p else None
-    state = (
-        dropout_state.new_state(arguments["q"], 0)
-        if dropout_key is None
-        else dropout_state.holding(dropout_key)
-    )
+    dropout_key, state = None, torch.empty(2, dtype=torch.uint64, device=query.device)
+    if dropout_p:
+        state = dropout_state.holding(dropout_key := draw_as_operator(query.device))
+        if dropout_state.is_traced(state) and compiler_may_recompute():
+            raise NotImplementedError(
+                "Under an activation_memory_budget, the backward of SDPA on DTensors might draw another "
+                "dropout key than the forward. Call torch_bridge.flash_attn."
+            )
     out, lse = custom_ops.attention(*_encoded(shards, arguments, dropout_p, dropout_key, is_causal, scale))
     out, lse = (shards.whole(x).transpose(1, 2) for x in (out, lse))
     lengths = None, None, query.shape[2], key.shape[2]
@@ -79,6 +77,7 @@ def _backward(
     if grad_out is None:
         return None, None, None
     dropout_p, is_causal, state = rest[4:7]
+    state = state.to_local() if is_dtensor(state) else state  # That of PyTorch's own forward.
     shards, operands, arguments = _sharded(query, key, value, warn=False)
     dropout_key = dropout_state.key_of(state) if dropout_p else None
     encoded = _encoded(shards, arguments, dropout_p, dropout_key, is_causal, scale)

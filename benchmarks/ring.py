@@ -26,7 +26,7 @@ from jax.experimental import serialize_executable
 
 from jaxflash._api.attention import dense_call
 from jaxflash._base.indices import Index
-from jaxflash._core.spec import Extras
+from jaxflash._core.spec import Extras, Gradients
 from jaxflash._ring.loop import Ring
 from jaxflash._ring.route import Route, legs
 from jaxflash._ring.steps import Keys
@@ -94,7 +94,8 @@ def arguments_of(case: Case, direction: str) -> tuple[Any, Keys, tuple[Any, ...]
     own = q, None, None, Extras()  # A step of the loop does not read the device's own keys.
     if direction == "forward":
         return own, Keys(k, k, None), ((rows(jnp.float32), lse),)
-    return (*own, q, lse, q, None), Keys(k, k, None), (rows(jnp.float32), (kv_rows(jnp.float32),) * 2)
+    sums = Gradients(rows(jnp.float32), None, None), (kv_rows(jnp.float32),) * 2
+    return (*own, q, lse, q, None), Keys(k, k, None), sums
 
 
 def compile_step(case: Case, direction: str) -> Any:

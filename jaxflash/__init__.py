@@ -8,6 +8,7 @@ from jaxflash._api.backend_for import backend_for as backend_for
 from jaxflash._api.block_mask import BlockMask as BlockMask
 from jaxflash._api.block_mask import block_mask as block_mask
 from jaxflash._api.checks.lengths import debug_checks as debug_checks
+from jaxflash._api.dot_product_attention import dot_product_attention as dot_product_attention
 from jaxflash._api.dropout_mask import dropout_mask as dropout_mask
 from jaxflash._api.merge import merge_attention as merge_attention
 from jaxflash._api.paged import PagedPlan as PagedPlan

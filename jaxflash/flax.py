@@ -14,6 +14,7 @@ from jax.typing import ArrayLike, DTypeLike
 from jaxflash import BlockMask, attention, masks
 from jaxflash._api.checks.arguments import Integers, Window, check_broadcasts, flag
 from jaxflash._api.checks.options import check_rate
+from jaxflash._base.promotion import standard_promotion
 from jaxflash._core.keywords import ScoreOptions, with_keywords
 from jaxflash._core.options import NUMBERS, OPTIONS
 from jaxflash._core.spec import Backend
@@ -38,6 +39,7 @@ def dot_product_attention(
     module: object | None = None,
     *,
     is_causal: bool = False,
+    rope: nnx.RoPE | None = None,
     input_positions: ArrayLike | None = None,
     force_fp32_for_softmax: bool = False,
     qk_attn_weights_einsum: Callable[..., jax.Array] | None = None,
@@ -69,7 +71,10 @@ def dot_product_attention(
             `jax.default_matmul_precision` where that is set, and is otherwise the highest.
         module: must be None, since there are no attention weights to sow.
         is_causal: hides the keys after a query's position.
-        input_positions, qk_attn_weights_einsum, attn_weights_value_einsum: must be None.
+        rope: rotates the queries and the keys, as in `nnx.dot_product_attention_with_rope`.
+        input_positions: for `rope`, `[*batch, length]` or `[length]`, of queries and keys alike. By default
+            the keys count from 0, and the queries from `q_offset`.
+        qk_attn_weights_einsum, attn_weights_value_einsum: must be None.
         force_fp32_for_softmax: the softmax is in fp32 either way.
         q_offset: the first query's position among the keys. By default it is a `BlockMask`'s own. A single
             query with a mask array, as in decoding, stands at the last key that the mask shows. Otherwise it
@@ -93,11 +98,8 @@ def dot_product_attention(
             "qk_attn_weights_einsum and attn_weights_value_einsum must be None: "
             "both products happen inside the kernel."
         )
-    if input_positions is not None:
-        raise NotImplementedError(
-            "input_positions is not supported. For RoPE, write an attention_fn that rotates q and k "
-            "and then calls this one."
-        )
+    if input_positions is not None and rope is None:
+        raise TypeError("input_positions are for RoPE, but there is no rope. Pass one, such as nnx.RoPE().")
     if deterministic:
         dropout_rate = 0.0
     if check_rate(dropout_rate) and dropout_rng is None:
@@ -110,10 +112,12 @@ def dot_product_attention(
     if q_offset is None and is_causal and query.shape[-3:-2] != (1,):
         q_offset = 0
     elif q_offset is None and (
-        is_causal or callable(mask) or any(x is not None for x in (window, score_mod, *by_position))
+        is_causal or callable(mask) or any(x is not None for x in (window, score_mod, rope, *by_position))
     ):
         q_offset = _position_of_queries(query, key, shown)
     dtype = jnp.result_type(query, key, value) if dtype is None else dtype
+    if rope is not None:
+        query, key = _rotated(rope, query, key, input_positions, q_offset)
     return attention(
         query.astype(dtype),
         key.astype(dtype),
@@ -144,12 +148,36 @@ def _position_of_queries(query: jax.Array, key: jax.Array, mask: jax.Array | Non
         return 0
     if queries != 1 or mask is None:
         raise ValueError(
-            f"With {queries} queries and {keys} keys, {'is_causal, ' * (queries == 1)}window, alibi_slopes "
-            "and functions need a q_offset: the position of the first query among the keys. "
+            f"With {queries} queries and {keys} keys, {'is_causal, ' * (queries == 1)}window, alibi_slopes, "
+            "rope and functions need a q_offset: the position of the first query among the keys. "
             "A decoding step may pass on the mask that Flax builds instead."
         )
     check_broadcasts("mask", mask, (*batch, heads, 1, keys), "[*batch, heads, q, kv]")
     return jnp.where(mask, jnp.arange(keys)[None, None], 0).max((-3, -2, -1), initial=0)
+
+
+@standard_promotion()
+def _rotated(
+    rope: nnx.RoPE, query: jax.Array, key: jax.Array, positions: Any, q_offset: Any
+) -> list[jax.Array]:
+    """While Flax decodes it passes the whole cache, as it was before any rotation."""
+    queries, keys = query.shape[-3], key.shape[-3]
+    if positions is None:
+        both = jnp.asarray(q_offset)[..., None] + jnp.arange(queries), jnp.arange(keys)
+    elif (positions := jnp.asarray(positions)).shape[-1:] == (queries,) == (keys,):
+        check_broadcasts("input_positions", positions, query.shape[:-2], "[*batch, length]")
+        both = positions, positions
+    else:
+        raise ValueError(
+            f"input_positions has shape {positions.shape}, but must serve the {queries} queries and the "
+            f"{keys} keys alike. Leave it out while decoding, where the cache tells the positions."
+        )
+
+    def of_one_sequence(x: jax.Array, positions: jax.Array) -> jax.Array:
+        return rope(x.swapaxes(0, 1), positions).swapaxes(0, 1)
+
+    rotate = jnp.vectorize(of_one_sequence, signature="(n,h,d),(n)->(n,h,d)")
+    return [*map(rotate, (query, key), both)]
 
 
 def _precision(precision: Any) -> Any:
@@ -168,7 +196,7 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
     Takes every argument of the stock module except `attention_fn`, and those below.
 
     Args:
-        window, scale, softcap, deterministic_gradients, backend: as in `dot_product_attention`.
+        rope, window, scale, softcap, deterministic_gradients, backend: as in `dot_product_attention`.
         alibi_slopes: `[heads]`. They are learned if they come as an `nnx.Param`.
         use_sinks: whether to add the parameter `sinks`, one logit a head.
         sinks_init: its initializer.
@@ -177,6 +205,7 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
     def __init__(
         self,
         *args: Any,
+        rope: nnx.RoPE | None = None,
         window: tuple[int | None, int | None] | None = None,
         scale: float | None = None,
         softcap: float | None = None,
@@ -199,6 +228,7 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
         if alibi_slopes is not None and not isinstance(alibi_slopes, nnx.Variable):
             alibi_slopes = nnx.Variable(jnp.asarray(alibi_slopes, jnp.float32))
         self.alibi_slopes = alibi_slopes
+        self.rope = rope
         self.sinks = (
             nnx.Param(sinks_init(rngs.params(), (self.num_heads,), self.param_dtype))
             if flag("use_sinks", use_sinks)
@@ -224,7 +254,7 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
         if decode and q_offset is None and self.cache_index is not None:
             q_offset = self.cache_index[...]
         options: dict[str, Any] = dict(bias=bias, segment_ids=segment_ids, q_offset=q_offset, window=window)
-        options["score_mod"] = score_mod
+        options |= {"score_mod": score_mod, "rope": getattr(self, "rope", None)}
         options["mask_function"] = kwargs.pop("mask") if callable(kwargs.get("mask")) else None
         for name in ("alibi_slopes", "sinks"):
             if (variable := getattr(self, name, None)) is not None:

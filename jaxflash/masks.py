@@ -24,6 +24,7 @@ from jaxflash._api.checks import arguments
 from jaxflash._api.checks.arguments import Integers
 from jaxflash._api.checks.functions import check_callable
 from jaxflash._base.indices import INT32, Index, to_int32
+from jaxflash._base.promotion import standard_promotion
 from jaxflash._core.seqlens import FAR
 from jaxflash._score_ir.from_jaxpr import Extent, within
 from jaxflash._transforms.jit import ids_to_int32
@@ -205,6 +206,7 @@ def _same_range(starts: jax.Array, ends: jax.Array) -> Mask:
 
 
 @jax.jit
+@standard_promotion()
 @jax.vmap
 def _subtrees(parents: jax.Array) -> tuple[jax.Array, jax.Array]:
     """When a depth-first walk enters each node and leaves it. A node's descendants are entered in between."""

@@ -16,6 +16,7 @@ from jaxflash._api.checks.functions import trace_mask
 from jaxflash._api.checks.lengths import check_values
 from jaxflash._base.broadcast import Broadcast
 from jaxflash._base.indices import to_int32
+from jaxflash._base.promotion import standard_promotion
 from jaxflash._core.block_lists import CELL
 from jaxflash._core.seqlens import FAR
 from jaxflash._core.spec import Extras
@@ -117,6 +118,7 @@ def block_mask(
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))
+@standard_promotion()
 def _kinds(
     function: Node, shape: tuple[int, ...], rows: tuple[int, int], arrays: Any, offset: Any
 ) -> jax.Array:

@@ -14,6 +14,7 @@ from jaxflash._api.checks.arguments import Integers, integers, per_sequence
 from jaxflash._api.checks.lengths import check_values
 from jaxflash._api.checks.options import check_key, check_rate
 from jaxflash._base.indices import to_int32
+from jaxflash._base.promotion import standard_promotion
 from jaxflash._core import dropout
 from jaxflash._core.seqlens import FAR
 from jaxflash._core.spec import Extras
@@ -55,6 +56,7 @@ def dropout_mask(
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
+@standard_promotion()
 def _mask(rate: float, shape: tuple[int, ...], key: Any, offset: Any, sequence: Any, head: Any) -> jax.Array:
     offset, sequence = (x[..., None, None, None] for x in (offset.clip(-FAR, FAR), sequence))
     positions = jnp.arange(shape[-2], dtype=jnp.int32)[:, None] + offset

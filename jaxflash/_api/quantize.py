@@ -15,6 +15,7 @@ from jaxflash._api.attention import dense_call, packed_call
 from jaxflash._api.checks import arguments
 from jaxflash._api.checks.arguments import FP8, Integers
 from jaxflash._base.indices import to_int32
+from jaxflash._base.promotion import standard_promotion
 from jaxflash._core.spec import DESCALES, Array
 
 LARGEST = float(jnp.finfo(FP8).max)
@@ -86,6 +87,7 @@ def quantize_call(
 
 
 @functools.partial(jax.jit, static_argnums=5)
+@standard_promotion()
 def _sharded(q: Any, k: Any, v: Any, queries: Side, keys: Side, hadamard: bool) -> Any:
     """Explicit mesh axes have no rule for the maxima, so XLA partitions those. Descales follow k."""
     run: Any = functools.partial(_quantize_all, hadamard=hadamard)

@@ -2,7 +2,8 @@
 
 import dataclasses
 import functools
-from collections.abc import Hashable
+import math
+from collections.abc import Callable, Hashable
 from typing import Any, Unpack
 
 import jax
@@ -10,11 +11,14 @@ import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxflash._api.attention import dense_call
+from jaxflash._api.block_mask import BlockMask
 from jaxflash._api.checks import arguments
 from jaxflash._api.checks.arguments import Integers, as_array, count
+from jaxflash._api.checks.functions import check_extents
+from jaxflash._base.promotion import standard_promotion
 from jaxflash._base.varying_axes import vary_together
 from jaxflash._core.keywords import KernelOptions, ScoreOptions, with_keywords
-from jaxflash._core.options import OPTIONS, PER_HEAD
+from jaxflash._core.options import options_on
 from jaxflash._core.spec import Array, Extras, Spec
 from jaxflash._ring.loop import Ring
 from jaxflash._ring.route import Route, chunks_of
@@ -26,13 +30,14 @@ from jaxflash._transforms.sharding import shard_together
 class RingOptions(ScoreOptions[ArrayLike], KernelOptions[DTypeLike], total=False):
     segment_ids: Integers | tuple[Integers, Integers] | None
     window: tuple[int | None, int | None] | None
+    dropout_rate: float
+    dropout_key: ArrayLike | None
+    batch_ids: Integers | None
+    head_ids: Integers | None
     deterministic: bool
 
 
-# A ring's steps sum no per-head gradient, and do not know their positions in the whole sequence.
-@functools.partial(
-    with_keywords, without=[*PER_HEAD, *(x.name for x in OPTIONS.values() if x.uses_positions)]
-)
+@with_keywords
 def ring_attention(
     q: ArrayLike,
     k: ArrayLike,
@@ -41,6 +46,8 @@ def ring_attention(
     axis_name: Hashable,
     zigzag: bool = False,
     sm_margin: int = 0,
+    mask: Callable[..., Any] | None = None,
+    score_mod: Callable[..., Any] | None = None,
     return_lse: bool = False,
     **options: Unpack[RingOptions],
 ) -> Any:
@@ -62,20 +69,24 @@ def ring_attention(
         window: `(left, right)`, how far a query sees from that position, inclusive. None leaves a side
             open. The bounds are static, since they decide which steps the ring takes.
         sm_margin: how many SMs the Hopper kernels leave free, for the transfers.
+        mask, score_mod: functions, as in `attention`. Like ALiBi and dropout, they get positions in the
+            whole sequence in its own order, so the arrays that they index are whole too.
         return_lse, **options: as in `attention`.
 
     Returns:
         This device's output, `[*batch, queries, heads, v_dim]`, in the order of q. With `return_lse`, a
         pair of that and the log-sum-exp, `[*batch, queries, heads]` in float32. Both are differentiable.
     """
-    call = dense_call(*arguments.check_tensors(q, k, v, packed=False), **options)
-    ring = Ring(axis_name, _route(call, _devices_along(axis_name), arguments.flag("zigzag", zigzag)))
+    if mask is not None and (isinstance(mask, BlockMask) or not callable(mask)):
+        raise TypeError(f"In a ring, mask must be a plain function, but is a {type(mask).__name__}.")
+    tensors, devices = arguments.check_tensors(q, k, v, packed=False), _devices_along(axis_name)
+    call = dense_call(*tensors, mask=mask, score_mod=score_mod, **options)
+    ring = Ring(axis_name, _route(call, devices, arguments.flag("zigzag", zigzag)))
+    rows = devices * ring.route.queries, devices * ring.route.keys
+    check_extents(call.spec.functions, math.prod(call.q.shape[:-3]), call.extras, *rows)
     spec = dataclasses.replace(call.spec, sm_margin=arguments.count("sm_margin", sm_margin, 0))
-    return_lse = arguments.flag("return_lse", return_lse)
-    if not (ring.route.queries and ring.route.keys):
-        return flash_attention(spec, *call[1:], return_lse)
-    out, lse = _around(ring, spec, *call[1:])
-    return (out, lse) if return_lse else out
+    run = functools.partial(_around, ring) if all(rows) else flash_attention
+    return run(spec, *call[1:], arguments.flag("return_lse", return_lse))
 
 
 def _devices_along(axis_name: Any) -> int:
@@ -110,18 +121,19 @@ def _route(call: Call, devices: int, zigzag: bool) -> Route:
             f"With zigzag=True a shard is two equal chunks, but each device has {queries} queries and {keys} "
             f"keys. Pad the sequence to a multiple of {2 * devices}, and reorder it with to_zigzag."
         )
-    return Route(devices, queries, keys, left, right, zigzag)
+    placed = any(x.uses_positions for x in options_on(spec, call.extras)) or bool(spec.dropout_rate)
+    placed |= any(x.arguments & {"q", "kv"} for x in spec.functions)
+    return Route(devices, queries, keys, left, right, zigzag, placed)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
-def _around(
-    ring: Ring, spec: Spec, q: Array, k: Array, v: Array, extras: Extras
-) -> tuple[jax.Array, jax.Array]:
+@functools.partial(jax.jit, static_argnums=(0, 1, 6))
+@standard_promotion()
+def _around(ring: Ring, spec: Spec, q: Array, k: Array, v: Array, extras: Extras, return_lse: bool) -> Any:
     # The name may be that of a `vmap`, over which nothing is said to vary.
     on_mesh = {ring.axis_name} & set(jax.sharding.get_abstract_mesh().manual_axes)
-    q, k, padded_v, extras = vary_together(shard_together(arrange(spec, q, k, v, extras)), *on_mesh)
-    out, lse = attend(spec, q, k, padded_v, extras, ring)
-    return out[..., : v.shape[-1]], lse
+    inputs = vary_together(shard_together(arrange(spec, q, k, v, extras, ring.axis_name)), *on_mesh)
+    out, lse, *_ = attend(spec, inputs, ring)
+    return (out[..., : v.shape[-1]], lse) if return_lse else out[..., : v.shape[-1]]
 
 
 def to_zigzag(x: ArrayLike, devices: int, axis: int = 1) -> Any:

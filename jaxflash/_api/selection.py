@@ -14,13 +14,14 @@ from jaxflash._api.checks.choices import check_block_size, check_blocks, narrowe
 from jaxflash._api.checks.lengths import check_choices
 from jaxflash._api.checks.options import check_options
 from jaxflash._base.indices import to_int32
+from jaxflash._base.promotion import standard_promotion
 from jaxflash._base.varying_axes import vary_together
 from jaxflash._core import selection_lists
 from jaxflash._core.keywords import SelectionOptions, with_keywords
 from jaxflash._core.softmax import finite
 from jaxflash._core.spec import Array, Extras, Spec
-from jaxflash._transforms.autodiff import attend
-from jaxflash._transforms.jit import Inputs, arrange, promise_latent
+from jaxflash._transforms.autodiff import Inputs, attend
+from jaxflash._transforms.jit import arrange, promise_latent
 from jaxflash._transforms.sharding import replicated, shard_together
 
 
@@ -90,8 +91,7 @@ def selection_attention(
     v, latent = arguments.latent_values(k, v, v_dim)
     own = dict(block_size=block_size, scale=scale, return_lse=return_lse, return_stats=return_stats)
     call = selection_call(q, k, v, block_indices, block_counts, cu_seqlens, latent=latent, **own, **options)
-    out, lse, *stats = attend_selected(*call)
-    return (out, *stats) if return_stats else (out, lse) if return_lse else out
+    return _attend(*call, bool(return_lse))
 
 
 def selection_call(
@@ -146,10 +146,18 @@ def _for_kernels(spec: Spec, dim: int, v_dim: int) -> Spec:
     return dataclasses.replace(shared, deterministic=True, assume_unique=False)
 
 
-@functools.partial(jax.jit, static_argnums=0)
+@functools.partial(jax.jit, static_argnums=(0, 6))
+def _attend(
+    spec: Spec, q: Array, k: Array, v: Array, extras: Extras, choices: Choices, with_lse: bool
+) -> Any:
+    out, lse, *stats = attend_selected(spec, q, k, v, extras, choices)
+    return (out, *stats) if stats else (out, lse) if with_lse else out
+
+
+@standard_promotion()
 def attend_selected(spec: Spec, q: Array, k: Array, v: Array, extras: Extras, choices: Choices) -> Any:
     """`(out, lse)`, and with `Spec.with_max` also `m` and `l`."""
-    out, lse, *row_max = attend(spec, *arrange_selected(spec, q, k, v, extras, choices))
+    out, lse, *row_max = attend(spec, arrange_selected(spec, q, k, v, extras, choices))
     out = out[..., : v.shape[-1]]
     if not row_max:
         return out, lse

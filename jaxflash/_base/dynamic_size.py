@@ -74,3 +74,13 @@ class Ramp:
 
     def __getitem__(self, index: tuple[Any, ...]) -> Any:
         return self.first + self.step * sum(index)
+
+
+def refuse_symbolic(name: str, shape: tuple[Any, ...]) -> None:
+    """For the sizes of `jax.export`. Unlike a `Size`, such a one has no value yet."""
+    if any(map(jax.export.is_symbolic_dim, shape)):
+        raise ValueError(
+            f"{name} has the symbolic shape {shape}, but XLA compiles a kernel's grid and tiles for fixed "
+            "sizes. Export one program for each of a few sizes, and pad up to them: lengths and offsets are "
+            "data."
+        )

@@ -5,6 +5,8 @@ import importlib
 from typing import Any
 
 import jax
+import numpy as np
+from jax.extend.mlir import ir
 
 
 def find(module: str, name: str) -> Any:
@@ -27,6 +29,30 @@ def without_check_vma() -> contextlib.AbstractContextManager[Any]:
     """Turns `check_vma` off. Where that cannot be done, the user's `shard_map` needs `check_vma=False`."""
     option = find("config", "_check_vma")
     return contextlib.nullcontext() if option is None else option(False)
+
+
+def tiles_of(sharding: Any, ndim: int, devices: int) -> np.ndarray:
+    """`[devices, ndim]`: the shard of an array that each device holds, counted along each axis.
+
+    `devices_indices_map` would tell, but not within a `shard_map`, whose manual axes a sharding leaves out.
+    """
+    tiling = sharding._to_xla_hlo_sharding(ndim)
+    if not tiling.is_tiled():
+        return np.zeros((devices, ndim), int)
+    places = np.argsort(tiling.tile_assignment_devices())
+    return np.transpose(np.unravel_index(places, tiling.tile_assignment_dimensions()))[:, :ndim]
+
+
+def rename_partitioning(ctx: Any, result: Any, name: str) -> None:
+    """Names the `custom_partitioning` that was lowered to `result`, if it can. JAX names it by an address.
+
+    Calls of one name share their callbacks, so the name must tell all that those depend on.
+    """
+    callbacks, attributes = find("custom_partitioning", "_sharding_callbacks"), result.owner.attributes
+    address = attributes["backend_config"].value.encode() if "backend_config" in attributes else None
+    if address in (callbacks or ()):
+        ctx.module_context.add_keepalive(callbacks.setdefault(name.encode(), callbacks[address]))
+        attributes["backend_config"] = ir.StringAttr.get(name)
 
 
 # Only direct launch uses the rest, and only on the releases that `torch_bridge._runtime.admission` knows.

@@ -19,7 +19,7 @@ from jax import lax
 
 from jaxflash._base.broadcast import Broadcast, entry_of
 from jaxflash._base.indices import INT32, Index, divide
-from jaxflash._core.seqlens import Sequence, broadcast_index, entry, owned_rows, read_sequence
+from jaxflash._core.seqlens import Sequence, broadcast_index, entry, owned_rows, read_first_key, read_sequence
 from jaxflash._core.spec import Extras, Spec
 from jaxflash._score_ir.intervals import EMPTY, FULL, Blocks, PositionRange, classify
 
@@ -172,6 +172,8 @@ def _kinds(
         return jnp.zeros((1,) * 4, jnp.int32) + (0 if x is None else entry(x, batch, index))
 
     heads = 0 if extras.head_numbers is None else jnp.arange(extras.head_numbers.shape[1]).reshape(-1, 1, 1)
+    if (first := read_first_key(extras, batch)) is not None:
+        queries, keys = (PositionRange(x.first + first, x.last + first, x.size) for x in (queries, keys))
     positions = PositionRange(queries.first + sequence.offset, queries.last + sequence.offset, queries.size)
     named = numbers(extras.batch_numbers, sequence.number), numbers(extras.head_numbers, heads)
     return classify(spec.mask_function, extras.mask_arrays, Blocks(batch, *named, positions, keys), wanted)

@@ -82,15 +82,18 @@ def key_words(key: jax.Array) -> jax.Array:
     return words.astype("int32")
 
 
-def for_this_shard(key: Any, operands: Any, batch_ids: Any, head_ids: Any) -> jax.Array:
+def for_this_shard(
+    key: Any, operands: Any, batch_ids: Any, head_ids: Any, ring_axis: Any = None
+) -> jax.Array:
     """The key's words. Inside `shard_map`, where ids start from 0 on every device, one more names the shard.
 
-    Not so if the caller's ids or the key already tell the shards apart, or are meant not to.
+    Not so if the caller's ids or the key already tell the shards apart, or are meant not to. Along a ring's
+    axis the positions do.
     """
     words, ids = key_words(key), [x for x in (batch_ids, head_ids) if x is not None]
     if len(ids) == 2 or (ids and not private_jax.tracks_variation()):
         return words
-    axes = varying_axes.shard_axes(operands, (words, ids))
+    axes = tuple(x for x in varying_axes.shard_axes(operands, (words, ids)) if x != ring_axis)
     if operands is None and len(axes) > 1 and private_jax.tracks_variation():
         raise ValueError(
             f"Inside this shard_map, dropout_mask cannot tell over which of the mesh axes {axes} the call's "

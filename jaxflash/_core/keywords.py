@@ -7,7 +7,7 @@ other keyword None.
 import functools
 import inspect
 import typing
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypedDict
 
 from jax.lax import PrecisionLike
@@ -81,15 +81,14 @@ class AppendOptions[Array](TypedDict, total=False):
     v_descale: Reals[Array] | None
 
 
-def with_keywords[F: Callable[..., Any]](function: F, without: Collection[str] = ()) -> F:
+def with_keywords[F: Callable[..., Any]](function: F) -> F:
     """Spells out `**options: Unpack[...]` for `help()` and `inspect`, and refuses any other keyword."""
     signature = inspect.signature(function)
     *parameters, options = signature.parameters.values()
     (typed,) = typing.get_args(options.annotation)
     for name, kind in (typing.get_origin(typed) or typed).__annotations__.items():
-        if name not in without:
-            default = kind() if kind in (bool, int, float) else None
-            parameters.append(inspect.Parameter(name, options.KEYWORD_ONLY, default=default, annotation=kind))
+        default = kind() if kind in (bool, int, float) else None
+        parameters.append(inspect.Parameter(name, options.KEYWORD_ONLY, default=default, annotation=kind))
     known, title = frozenset(x.name for x in parameters), function.__name__
 
     def checked(*arguments: Any, **keywords: Any) -> Any:

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxflash._base.indices import INT32, Shaped, to_int32
+from jaxflash._base.promotion import standard_promotion
 from jaxflash._core.paging import Paging
 from jaxflash._core.seqlens import FAR
 
@@ -155,6 +156,7 @@ def _quantise(x: jax.Array, descale: jax.Array | None, sequence: jax.Array, dtyp
 
 
 @functools.partial(jax.jit, static_argnums=0)
+@standard_promotion()
 def append(
     layout: AppendSpec, k_pages: jax.Array, v_pages: Any, tokens: Tokens[jax.Array]
 ) -> tuple[Any, Any, Any]:

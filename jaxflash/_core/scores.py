@@ -20,7 +20,7 @@ from jaxflash._base.dynamic_size import Ramp
 from jaxflash._base.indices import Index
 from jaxflash._core import dropout, softmax
 from jaxflash._core.options import OPTIONS, options_on
-from jaxflash._core.seqlens import Sequence, entry, read_scale
+from jaxflash._core.seqlens import Sequence, entry, read_first_key, read_scale
 from jaxflash._core.spec import Extras, Spec
 from jaxflash._score_ir.derivatives import ONE, derivative, reads_of
 from jaxflash._score_ir.from_jaxpr import inline
@@ -102,6 +102,7 @@ class Scorer:
     keys: Any = None
     transposed: bool = False
     is_scale_positive: bool = False  # A promise that one that is traced can be left so too.
+    first_key: Index | None = None
 
     @staticmethod
     def read(
@@ -135,10 +136,14 @@ class Scorer:
         transform = _transform(spec, extras, batch, sequence, head, gather, tools)
         base = softmax.base_for(extras)
         members = spec, base, scale, slope, seeds, sequence.offset, v_scale, mask, function, transform
-        return Scorer(*members, is_scale_positive=scale is spec.scale)
+        return Scorer(
+            *members, is_scale_positive=scale is spec.scale, first_key=read_first_key(extras, batch)
+        )
 
     def at(self, queries: jax.Array, keys: jax.Array, transposed: bool = False) -> "Scorer":
         """For the tile of these rows of the sequence. A transposed tile has a row for each key."""
+        if self.first_key is not None:
+            queries, keys = queries + self.first_key, keys + self.first_key
         return dataclasses.replace(self, queries=queries + self.offset, keys=keys, transposed=transposed)
 
     def scores(self, qk: jax.Array, bias: jax.Array | None, hide: Callable[[jax.Array], jax.Array]) -> Scores:

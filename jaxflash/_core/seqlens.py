@@ -79,6 +79,11 @@ def read_scale(spec: Spec, extras: Extras, batch: Index) -> Any:
     return spec.scale if extras.scale is None else entry(extras.scale, batch)
 
 
+def read_first_key(extras: Extras, batch: Index) -> Index | None:
+    """What a ring adds to the positions of queries and keys alike, for the options that read those."""
+    return None if extras.first_key is None else entry(extras.first_key, batch)
+
+
 def owned_rows(offsets: Readable | None, batch: Index, index: Index, rows: Index) -> tuple[Index, Index]:
     """The first row and the row count of sequence `index`, in an array of `rows` rows.
 

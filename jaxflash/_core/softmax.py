@@ -19,6 +19,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxflash._base.promotion import standard_promotion
 from jaxflash._core.spec import Extras
 
 LARGE = 2.0**14  # Up to here, rounding a shift to fp32 moves a weight by less than 2^-10.
@@ -125,6 +126,7 @@ def backward_shift(
 
 
 @functools.partial(jax.jit, static_argnums=1)
+@standard_promotion()
 def merge(parts: list[tuple[jax.Array, jax.Array]], out_dtype: np.dtype) -> tuple[jax.Array, jax.Array]:
     """One `(out, lse)` from attention over separate keys. A row whose lse is infinite has no weight."""
     wide = jnp.result_type(jnp.float32, *jax.tree.leaves(parts))

@@ -116,6 +116,7 @@ class Extras(NamedTuple):
     kv_lengths: Annotated[Int32, "sequences"] = None
     kv_starts: Annotated[Int32, "sequences"] = None
     q_offset: Int32 = None
+    first_key: Int32 = None  # In a ring, where key 0 stands in the whole sequence. It moves the queries too.
     window_left: Int32 = None
     window_right: Int32 = None
     scale: Float32 = None

@@ -13,14 +13,15 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxflash._base.indices import Index
-from jaxflash._core.spec import Gradients, Spec
+from jaxflash._base.promotion import standard_promotion
+from jaxflash._core.spec import Gradients, Saved, Spec
 from jaxflash._ring import order, steps
 from jaxflash._ring.route import Leg, Route, legs
-from jaxflash._ring.steps import Keys, Pair
+from jaxflash._ring.steps import Keys, Pair, Results
 from jaxflash._transforms.primitive import Operands, Step
 
-type Forward = tuple[Keys, Pair]  # Between two steps: the keys for the next, and the output and the lse.
-type Backward = tuple[Keys, jax.Array, Pair]  # The keys for the next, dQ, and dK and dV of the last keys.
+type Forward = tuple[Keys, Results]  # Between two steps, with the keys for the next.
+type Backward = tuple[Keys, Gradients, Pair]  # The next keys, the sums at home, and the last keys' dK and dV.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,15 +31,16 @@ class Ring:
     axis_name: Hashable
     route: Route
 
+    @standard_promotion()
     def __call__(self, step: Step, spec: Spec, operands: Operands) -> tuple[jax.Array, ...]:
         return self.forward(spec, operands) if step == "forward" else self.backward(spec, operands)
 
-    def forward(self, spec: Spec, operands: Operands) -> Pair:
+    def forward(self, spec: Spec, operands: Operands) -> Results:
         state = Keys.of(operands), steps.no_results(spec, operands)
         for leg in legs(self.route, backward=False):
             state = _walk(leg, functools.partial(self.forward_step, spec, operands), state)
-        out, lse = state[1]
-        return out.astype(spec.out_dtype), lse
+        out, *rows = state[1]
+        return out.astype(spec.out_dtype), *rows
 
     def forward_step(self, spec: Spec, operands: Operands, leg: Leg, step: Index, state: Forward) -> Forward:
         keys, results = state
@@ -50,33 +52,40 @@ class Ring:
         """The fp32 sums of dK and dV follow their keys a step behind, and go home at the end."""
         # The first transfer needs nothing but the inputs. Left free, that of every layer could run early.
         operands = order.barrier(operands)
-        q, k, v, extras, *_ = operands
+        q, k, v, extras, *saved = operands
         step = functools.partial(self.backward_step, spec, operands)
         nothing = steps.no_gradient(k), steps.no_gradient(v)
 
         first, *others = legs(self.route, backward=True)
-        keys, dq, (dk, dv) = _walk(first, step, (Keys.of(operands), steps.no_gradient(q), nothing))
+        home = steps.nothing_at_home(spec, operands)
+        keys, home, (dk, dv) = _walk(first, step, (Keys.of(operands), home, nothing))
         if others:
             sums = nothing
             for leg in others:
-                keys, dq, sums = _walk(leg, step, (keys, dq, sums))
+                keys, home, sums = _walk(leg, step, (keys, home, sums))
             sums = self.send(sums, -others[-1].shift)
             dk, dv = dk + sums[0], dv + sums[1]
         if not spec.raw_dq:
             scale: Any = spec.scale if extras.scale is None else extras.scale[..., None, None, None]
-            dq = (dq * scale).astype(q.dtype)
-        return Gradients(dq, dk.astype(k.dtype), dv.astype(v.dtype))
+            home = home._replace(dq=(home.dq * scale).astype(q.dtype))
+        if "sinks" in spec.learned:
+            out, _, d_out, d_lse, _ = Saved(*saved)
+            delta = (out.astype(jnp.float32) * d_out).sum(-1)
+            home = home._replace(delta=delta if d_lse is None else delta - d_lse)
+        arrays = (extras.score_arrays[number] for number in spec.learned_arrays)
+        d_arrays = tuple(dx.astype(x.dtype) for dx, x in zip(home.d_arrays or (), arrays, strict=True))
+        return home._replace(dk=dk.astype(k.dtype), dv=dv.astype(v.dtype), d_arrays=d_arrays or None)
 
     def backward_step(
         self, spec: Spec, operands: Operands, leg: Leg, step: Index, state: Backward
     ) -> Backward:
-        keys, dq, sums = state
+        keys, home, sums = state
         if leg.onward == leg.behind:
             upcoming, sums = self.pass_on(keys, leg.onward, sums)
         else:
             upcoming, sums = self.pass_on(keys, leg.onward)[0], self.send(sums, leg.behind)
         work = steps.turns(leg.slots, step, self.device())
-        return upcoming, *steps.differentiate(spec, operands, work, keys, dq, sums)
+        return upcoming, *steps.differentiate(spec, operands, work, keys, home, sums)
 
     def pass_on(self, keys: Keys, hop: int, sums: Any = None) -> tuple[Keys, Any]:
         """Sends keys on, and sums with them. Segment ids are small, and get out of the way first."""

@@ -22,6 +22,7 @@ class Kind(NamedTuple):
     left: int | None = None
     right: int | None = None
     shifted: bool = False  # Whether the offset is given at run time. Otherwise it is 0.
+    placed: bool = False  # Whether the position of its first key in the whole sequence is given too.
 
 
 class Patch(NamedTuple):
@@ -31,6 +32,7 @@ class Patch(NamedTuple):
     q_start: int = 0
     kv_start: int = 0
     offset: int = 0
+    first_key: int = 0
 
 
 class Slot(NamedTuple):
@@ -41,6 +43,7 @@ class Slot(NamedTuple):
     q_start: np.ndarray
     kv_start: np.ndarray
     offset: np.ndarray
+    first_key: np.ndarray
 
 
 class Leg(NamedTuple):
@@ -72,6 +75,7 @@ class Route:
     """A ring of `devices`, each with so many `queries` and `keys`, which are equal if there is a bound.
 
     A query sees `left` positions back and `right` ahead, where None is open. Causal is `right=0`.
+    If `placed`, an option reads positions, so no patch may span two chunks.
     """
 
     devices: int
@@ -80,23 +84,30 @@ class Route:
     left: int | None = None
     right: int | None = None
     zigzag: bool = False
+    placed: bool = False
 
     def patches(self, shift: int, device: int) -> list[Patch]:
         """What a device computes while it holds the keys of the device `shift` places before it."""
         left, right = (
             None if x is None or x >= self.devices * self.keys - 1 else x for x in (self.left, self.right)
         )
-        if left is None and right is None:
+        if left is None and right is None and not self.placed:
             return [Patch(Kind(self.queries, self.keys))]
-        if left is None and right == 0 and shift == 0:  # Positions rise along a shard in either order.
+        if left is None and right == 0 and shift == 0 and not self.placed:  # Positions rise along any shard.
             return [Patch(Kind(self.queries, self.keys, right=0))]
         own, held = (chunks_of(d % self.devices, self.devices, self.zigzag) for d in (device, device - shift))
-        size = self.keys // len(own)
+        queries, keys = self.queries // len(own), self.keys // len(own)
         found = []
         # The last queries and the first keys come first: under a causal mask, every device has that pair.
         for i, j in itertools.product(reversed(range(len(own))), range(len(held))):
-            if (seen := _seen(size, (own[i] - held[j]) * size, left, right)) is not None:
-                found.append(seen._replace(q_start=i * size, kv_start=j * size))
+            distance = own[i] * queries + self.devices * (self.keys - self.queries) - held[j] * keys
+            if (kind := _seen(Kind(queries, keys, left, right), distance)) is None:
+                continue
+            if self.placed:
+                patch = Patch(kind._replace(shifted=True, placed=True), 0, 0, distance, held[j] * keys)
+            else:
+                patch = _of_few_kinds(kind, distance)
+            found.append(patch._replace(q_start=i * queries, kv_start=j * keys))
         return found
 
     @property
@@ -105,19 +116,22 @@ class Route:
         return [s for s in range(self.devices) if any(self.patches(s, d) for d in range(self.devices))]
 
 
-def _seen(size: int, distance: int, left: int | None, right: int | None) -> Patch | None:
-    """The patch of two chunks, whose first query lies `distance` positions after their first key."""
-    nearest, farthest = distance - size + 1, distance + size - 1
+def _seen(kind: Kind, distance: int) -> Kind | None:
+    """With only the bounds that cut two chunks, whose first query lies `distance` after their first key."""
+    nearest, farthest, (left, right) = distance - kind.keys + 1, distance + kind.queries - 1, kind[2:4]
     if (left is not None and nearest > left) or (right is not None and farthest < -right):
         return None
     left = left if left is not None and farthest > left else None
-    right = right if right is not None and nearest < -right else None
-    # Off the diagonal only one bound can cut a patch. Moving it into the offset leaves two kinds in all.
-    if distance and left is not None:
-        return Patch(Kind(size, size, left=0, shifted=True), offset=distance - left)
-    if distance and right is not None:
-        return Patch(Kind(size, size, right=0, shifted=True), offset=distance + right)
-    return Patch(Kind(size, size, left, right))
+    return kind._replace(left=left, right=right if right is not None and nearest < -right else None)
+
+
+def _of_few_kinds(kind: Kind, distance: int) -> Patch:
+    """Off the diagonal only one bound can cut a patch. Moving it into the offset leaves two kinds in all."""
+    if distance and kind.left is not None:
+        return Patch(kind._replace(left=0, shifted=True), offset=distance - kind.left)
+    if distance and kind.right is not None:
+        return Patch(kind._replace(right=0, shifted=True), offset=distance + kind.right)
+    return Patch(kind)
 
 
 @functools.lru_cache(maxsize=64)
@@ -143,4 +157,4 @@ def _slots(work: Sequence[Sequence[Sequence[Patch]]]) -> Iterator[Slot]:
             # An idle device takes another's numbers, so that those which never differ stay static.
             spare = next(patches[number] for patches in alike if number < len(patches))
             rows = [(1, *x[number][1:]) if number < len(x) else (0, *spare[1:]) for x in alike]
-            yield Slot(kind, *np.array(rows, np.int32).T.reshape(4, len(work), -1))
+            yield Slot(kind, *np.array(rows, np.int32).T.reshape(len(spare), len(work), -1))

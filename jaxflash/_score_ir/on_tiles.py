@@ -34,10 +34,12 @@ class Tools(NamedTuple):
     Attributes:
         read: `(ref, row, index, axes)` gives `ref[row, index]`, for an index that has those axes.
         run: `(axes, node, *inputs)` does what `graph.run` does.
+        alias: `(function, node, input)` gives an alias's value.
     """
 
     read: Callable[[Any, Index, Any, Axes], jax.Array] = lambda ref, row, index, _: ref[row, index]
     run: Callable[..., jax.Array] = lambda _, *operands: run(*operands)
+    alias: Callable[["OnTile", Node, Part], Part] = lambda _, __, x: x
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,7 +66,7 @@ class OnTile:
 
     def _compute(self, node: Node, *inputs: Part) -> Part:
         if node.op in ("constant", "alias"):
-            return inputs[0] if inputs else Part(node.value)
+            return self.tools.alias(self, node, *inputs) if inputs else Part(node.value)
         if node.op == "size":
             return Part(self.arrays[node.detail])
         axes = tuple(sorted({axis for x in inputs for axis in x.axes}))

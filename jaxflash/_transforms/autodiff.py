@@ -1,4 +1,11 @@
-"""The one `custom_vjp`, which serves dense, packed and ring calls on every kernel set, and its limits."""
+"""The derivatives of dense, packed, selection and ring calls, on every kernel set.
+
+| Derivative | Runs on | Through |
+|---|---|---|
+| reverse mode | the backward kernels | the one `custom_vjp` |
+| forward mode | `blockwise.py` | a `custom_jvp` around that, whose tangent's transpose is its pullback |
+| any further one | `blockwise.py` | `with_derivatives_of`, on the results of the kernels |
+"""
 
 import dataclasses
 import functools
@@ -7,69 +14,91 @@ from typing import Any, NoReturn
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jax.ad_checkpoint import checkpoint_name
 from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
-from jax.extend.core import Primitive
-from jax.interpreters import ad, batching, mlir
+from jax.interpreters import ad
 
+from jaxflash._base.promotion import standard_promotion
 from jaxflash._core.spec import REAL, Extras, Gradients, Saved, Spec
+from jaxflash._transforms import blockwise
 from jaxflash._transforms.around_kernels import all_gradients
+from jaxflash._transforms.derivative_rules import Arrays, Linear, in_some, with_derivatives_of
 from jaxflash._transforms.primitive import Operands, Step
 from jaxflash._transforms.vmap import run_step
 
+type Inputs = tuple[jax.Array, jax.Array, jax.Array, Extras]  # q, k and v, as a forward step takes them.
 type Run = Callable[[Step, Spec, Operands], tuple[jax.Array, ...]]  # `run_step`, or what a ring makes of it.
 
 # For `jax.checkpoint_policies.save_only_these_names`. With both saved, remat runs no second forward.
 RESIDUAL_NAMES = ("jaxflash_out", "jaxflash_lse")
+_WAY_ROUND = "Use jaxflash.reference, which takes memory quadratic in the sequence length."
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Residuals:
-    inputs: tuple[jax.Array, jax.Array, jax.Array, Extras]
+    inputs: Inputs
     out: jax.Array
     lse: jax.Array
     lse_error: jax.Array | None
     learned: frozenset[str | int] = dataclasses.field(metadata={"static": True})  # As in `Spec`.
 
 
-def attend(
-    spec: Spec, q: jax.Array, k: jax.Array, v: jax.Array, extras: Extras, run: Run = run_step
-) -> tuple[jax.Array, ...]:
-    """`(out, lse)`, both differentiable once, in reverse mode, in q, k, v and the extras that are floats.
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 2))
+def attend(spec: Spec, inputs: Inputs, run: Run = run_step) -> tuple[jax.Array, ...]:
+    """`(out, lse)`, both differentiable in q, k, v and the extras that are floats.
 
-    Each row's max or the lse's error may follow, whose cotangent is ignored.
+    Each row's max or the lse's error may follow, which counts as a constant.
     """
-    return _attend(run, spec, *_guarded((q, k, v, extras), None))
+    return _attend(run, spec, inputs)
 
 
-def attend_only(
-    spec: Spec, q: jax.Array, k: jax.Array, v: jax.Array, extras: Extras
-) -> tuple[jax.Array, ...]:
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def attend_only(spec: Spec, inputs: Inputs) -> tuple[jax.Array, ...]:
     """The forward of a call that is paged or in fp8, and so has no derivative."""
-    refusal = "fp8" if q.dtype == jnp.float8_e4m3fn else "paged"
-    return run_step("forward", spec, _guarded((q, k, v, extras), refusal))
+    return run_step("forward", spec, inputs)
+
+
+@attend_only.defjvp
+def _refuse_derivative(spec: Spec, primals: tuple[Inputs], _: Any) -> NoReturn:
+    if primals[0][0].dtype == jnp.float8_e4m3fn:
+        cause = "Attention in fp8 has no derivative. Train in bfloat16 or float16"
+    else:
+        cause = (
+            "jaxflash.paged_attention has no derivative. Train with jaxflash.attention or varlen_attention"
+        )
+    raise NotImplementedError(f"{cause}, or put jax.lax.stop_gradient on its arguments.")
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
-def _attend(
-    run: Run, spec: Spec, q: jax.Array, k: jax.Array, v: jax.Array, extras: Extras
-) -> tuple[jax.Array, ...]:
-    return run("forward", spec, (q, k, v, extras))
+def _attend(run: Run, spec: Spec, inputs: Inputs) -> tuple[jax.Array, ...]:
+    return run("forward", spec, inputs)
 
 
-def _forward(run: Run, spec: Spec, q: Any, k: Any, v: Any, extras: Extras) -> tuple[Any, Residuals]:
-    floats: dict[str | int, Any] = {name: getattr(extras, name) for name in REAL}
-    floats.update(enumerate(extras.score_arrays or ()))
+def _forward(run: Run, spec: Spec, inputs: Any) -> tuple[Any, Residuals]:
+    """The lse is kept as its bits, or `jax_debug_infs` would take that of an empty row for a fault."""
+    floats: dict[str | int, Any] = {name: getattr(inputs[3], name) for name in REAL}
+    floats.update(enumerate(inputs[3].score_arrays or ()))
     learned = frozenset(name for name, x in floats.items() if x is not None and x.perturbed)
-    inputs = custom_vjp_primal_tree_values((q, k, v, extras))
-    out, *rows = run("forward", spec, _guarded(inputs, "second"))
-    out = checkpoint_name(out, RESIDUAL_NAMES[0])
-    lse, *more = (checkpoint_name(x, RESIDUAL_NAMES[1]) for x in rows)
+    inputs = custom_vjp_primal_tree_values(inputs)
+    out, lse, *more = run("forward", spec, lax.stop_gradient(inputs))
+    out, lse = with_derivatives_of(functools.partial(_plain, spec, run), inputs, [out, lse])
+    out, bits = checkpoint_name(out, RESIDUAL_NAMES[0]), lax.bitcast_convert_type(lse, jnp.int32)
+    bits, lse, *more = (checkpoint_name(x, RESIDUAL_NAMES[1]) for x in (bits, lse, *more))
     lse_error = more[0] if spec.gives_lse_error(inputs[3]) else None
-    return (out, lse, *more), Residuals(inputs, out, lse, lse_error, learned)
+    return (out, lse, *more), Residuals(inputs, out, bits, lse_error, learned)
 
 
+def _backward(run: Run, spec: Spec, residuals: Residuals, cotangents: tuple[Any, ...]) -> tuple[Any]:
+    lse = lax.bitcast_convert_type(residuals.lse, jnp.float32)
+    return (pull_back(spec, dataclasses.replace(residuals, lse=lse), cotangents, run),)
+
+
+_attend.defvjp(_forward, _backward, symbolic_zeros=True)
+
+
+@standard_promotion()
 def pull_back(
     spec: Spec, residuals: Residuals, cotangents: tuple[Any, ...], run: Run = run_step
 ) -> tuple[Any, ...]:
@@ -79,10 +108,7 @@ def pull_back(
     saved = Saved(
         out, residuals.lse, jnp.zeros_like(out) if d_out is None else d_out, d_lse, residuals.lse_error
     )
-    spec, operands = (
-        dataclasses.replace(spec, learned=residuals.learned),
-        _guarded((q, k, v, extras, *saved), "second"),
-    )
+    spec, operands = dataclasses.replace(spec, learned=residuals.learned), (q, k, v, extras, *saved)
     gradients, d_extras = all_gradients(
         jnp, spec, q, extras, saved, lambda x: Gradients(*run("backward", x, operands))
     )
@@ -92,54 +118,39 @@ def pull_back(
     return *gradients[:3], Extras(**d_extras)
 
 
-_attend.defvjp(_forward, lambda run, spec, saved, d: pull_back(spec, saved, d, run), symbolic_zeros=True)
+@functools.partial(attend.defjvp, symbolic_zeros=True)
+def _jvp(spec: Spec, run: Run, primals: tuple[Inputs], tangents: Any) -> tuple[Any, Any]:
+    (inputs,), tangents = primals, jax.tree.leaves(tangents)
+    moving = [i for i, x in enumerate(tangents) if not isinstance(x, SymbolicZero)]
+
+    def results(inputs: Inputs) -> tuple[Any, Any]:
+        out, lse, *more = _attend(run, spec, inputs)
+        return [out, lse], more
+
+    (out, lse), pullback, more = jax.vjp(*in_some(results, inputs, moving), has_aux=True)
+    zeros = [ad.Zero(jax.typeof(x).to_ct_aval()) for x in (out, lse)]
+    plain = functools.partial(_plain, spec, run)
+
+    def push(fixed: Any, tangents: Arrays) -> Arrays:
+        function, values = in_some(plain, fixed[0], moving)
+        return jax.jvp(function, (values,), (tangents,))[1]
+
+    def through(pullback: Any, cotangents: list[Any]) -> Arrays:
+        return pullback([zero if x is None else x for x, zero in zip(cotangents, zeros, strict=True)])[0]
+
+    def plain_gradients(given: Any) -> Arrays:
+        return through(jax.vjp(*in_some(plain, given[0], moving))[1], given[1])
+
+    def pull(fixed: Any, cotangents: list[Any]) -> Arrays:
+        gradients = through(*lax.stop_gradient((fixed[1], cotangents)))
+        return with_derivatives_of(plain_gradients, (fixed[0], cotangents), gradients)
+
+    changes = Linear(push, pull)(out, (inputs, pullback), [tangents[i] for i in moving])
+    return (out, lse, *more), (*changes, *(SymbolicZero.from_primal_value(x) for x in more))
 
 
-def _guarded[T](operands: T, refusal: str | None) -> T:
-    """The same operands, whose derivative raises one of the `_REFUSALS`. None refuses only forward mode."""
-    return jax.tree.map(
-        lambda x: guard_p.bind(x, refusal=refusal) if jnp.issubdtype(x.dtype, jnp.floating) else x, operands
-    )
-
-
-def _guard_jvp(primals: Any, tangents: Any, *, refusal: str | None) -> tuple[Any, Any]:
-    if refusal is not None:
-        raise NotImplementedError(_REFUSALS[refusal])
-    return primals[0], tangent_p.bind(*tangents)
-
-
-def _refuse_forward_mode(*_: Any) -> NoReturn:
-    raise NotImplementedError(
-        "jaxflash has no forward-mode derivative (jvp, jacfwd, linearize). Use reverse mode (grad, vjp, "
-        f"jacrev), or {_WAY_ROUND}"
-    )
-
-
-_WAY_ROUND = (
-    "jaxflash.reference, varlen_reference or selection_reference, which have every derivative but take "
-    "memory quadratic in the sequence length."
-)
-_REFUSALS = {
-    "second": f"jaxflash has no second derivative (hessian, grad of grad). Use {_WAY_ROUND}",
-    "paged": "jaxflash.paged_attention has no derivative. Train with jaxflash.attention or "
-    "jaxflash.varlen_attention, or put jax.lax.stop_gradient on its arguments.",
-    "fp8": "Attention in fp8 has no derivative. Train in bfloat16 or float16, or put "
-    "jax.lax.stop_gradient on its arguments.",
-}
-
-# The identity. It lowers to nothing, and is there for its derivative's rule.
-guard_p = Primitive("jaxflash_guard")
-guard_p.def_impl(lambda x, refusal: x)
-guard_p.def_abstract_eval(lambda x, refusal: x)
-batching.primitive_batchers[guard_p] = lambda xs, axes, **params: (guard_p.bind(*xs, **params), *axes)
-mlir.register_lowering(guard_p, lambda _, x, refusal: [x])
-ad.primitive_jvps[guard_p] = _guard_jvp
-
-# Marks a tangent on its way into the `custom_vjp`. Reverse mode transposes the mark away. Forward mode
-# evaluates it, and so meets our error before JAX's own.
-tangent_p = Primitive("jaxflash_tangent")
-tangent_p.def_abstract_eval(lambda x: x)
-ad.deflinear2(tangent_p, lambda cotangent, _: [cotangent])
-tangent_p.def_impl(_refuse_forward_mode)
-batching.primitive_batchers[tangent_p] = _refuse_forward_mode
-mlir.register_lowering(tangent_p, _refuse_forward_mode)
+@standard_promotion()
+def _plain(spec: Spec, run: Run, inputs: Inputs) -> Arrays:
+    if run is not run_step:
+        raise NotImplementedError(f"ring_attention has no forward-mode or second derivative. {_WAY_ROUND}")
+    return [*blockwise.forward(spec, *inputs)]

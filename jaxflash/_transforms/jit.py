@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import math
+from collections.abc import Hashable
 from typing import Annotated, Any, NamedTuple
 
 import jax
@@ -10,13 +11,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxflash._base.indices import INT32, to_int32
+from jaxflash._base.promotion import standard_promotion
 from jaxflash._base.varying_axes import vary_together
 from jaxflash._core import dropout, selection_lists
 from jaxflash._core.spec import AXES, CLOSED_OVER, DESCALES, KV_PADDING, Q_PADDING, REAL, Array, Extras, Spec
-from jaxflash._transforms.autodiff import attend, attend_only
+from jaxflash._transforms.autodiff import Inputs, attend, attend_only
 from jaxflash._transforms.sharding import replicated, shard_together
-
-type Inputs = tuple[jax.Array, jax.Array, jax.Array, Extras]  # q, k and v, as a forward step takes them.
 
 
 class Call(NamedTuple):
@@ -40,20 +40,22 @@ def flash_attention(spec: Spec, q: Array, k: Array, v: Array, extras: Extras, re
     return (out, lse) if return_lse else out
 
 
+@standard_promotion()
 def forward_results(spec: Spec, q: Array, k: Array, v: Array, extras: Extras) -> tuple[jax.Array, ...]:
     """`(out, lse)`, and the lse's error if `Spec.gives_lse_error`."""
     if spec.paging is not None:
-        out, lse = attend_only(spec, *vary_together(shard_together(arrange_paged(spec, q, k, v, extras))))
+        out, lse = attend_only(spec, vary_together(shard_together(arrange_paged(spec, q, k, v, extras))))
         return out.reshape(*q.shape[:-1], spec.paging.v_dim), lse.reshape(q.shape[:-1])
     run = attend_only if q.dtype == jnp.float8_e4m3fn else attend
-    out, *rows = run(spec, *vary_together(shard_together(arrange(spec, q, k, v, extras))))
+    out, *rows = run(spec, vary_together(shard_together(arrange(spec, q, k, v, extras))))
     return out[..., : v.shape[-1]], *rows
 
 
-def arrange(spec: Spec, q: Array, k: Array, v: Array, extras: Extras) -> Inputs:
+def arrange(spec: Spec, q: Array, k: Array, v: Array, extras: Extras, ring_axis: Hashable = None) -> Inputs:
     """Pads odd head dims, and arranges the extras."""
     if extras.dropout_key is not None:
-        key = dropout.for_this_shard(extras.dropout_key, (q, k, v, extras), extras.batch_ids, extras.head_ids)
+        ids = extras.batch_ids, extras.head_ids
+        key = dropout.for_this_shard(extras.dropout_key, (q, k, v, extras), *ids, ring_axis)
         extras = extras._replace(dropout_key=key)
     return pad_dim(q), pad_dim(k), pad_dim(v), _arrange_extras(spec, q, extras)
 

@@ -8,6 +8,7 @@ those of an `Extras` member or a paged cache may have size 1.
 import contextlib
 import functools
 import math
+from collections.abc import Sequence
 from typing import Any, Literal
 
 import jax
@@ -18,6 +19,7 @@ from jax.sharding import AbstractMesh, Mesh, PartitionSpec
 
 from jaxflash._base.broadcast import Broadcast
 from jaxflash._base.private_jax import without_check_vma
+from jaxflash._base.promotion import standard_promotion
 from jaxflash._core.options import traits
 from jaxflash._core.spec import CLOSED_OVER, TABLES, Array, Extras, Gradients, Saved, Spec
 from jaxflash._kernels import backends, devices
@@ -62,10 +64,7 @@ def flatten_batch(operands: Operands) -> Operands:
 def result_types(step: Step, spec: Spec, operands: Operands) -> tuple[Any, ...]:
     """The results' abstract values, which are sharded and vary over a mesh as the operands do."""
     q, k, v, extras = jax.tree.map(type_of, operands[:4])
-    wide = q.update(dtype=jnp.dtype("float32"), weak_type=False)
-    rows = wide.update(
-        shape=q.shape[:-1], sharding=q.sharding.update(spec=PartitionSpec(*q.sharding.spec[:-1]))
-    )
+    wide, rows = q.update(dtype=jnp.dtype("float32"), weak_type=False), type_of_rows(q)
     if step == "forward":
         out = wide.update(shape=(*q.shape[:-1], spec.v_dim(v)), dtype=spec.out_dtype)
         return (out, rows, rows) if spec.with_max or spec.gives_lse_error(extras) else (out, rows)
@@ -74,6 +73,12 @@ def result_types(step: Step, spec: Spec, operands: Operands) -> tuple[Any, ...]:
     d_bias = extras.bias if asked.wants_d_bias else None
     arrays = tuple(extras.score_arrays[number] for number in spec.learned_arrays)
     return Gradients(wide if spec.raw_dq else q, k, v, delta, d_slopes, d_bias, arrays or None)
+
+
+def type_of_rows(x: Any) -> Any:
+    """That of the lse, from that of q or the output."""
+    sharding = x.sharding.update(spec=PartitionSpec(*x.sharding.spec[:-1]))
+    return x.update(shape=x.shape[:-1], dtype=jnp.dtype("float32"), weak_type=False, sharding=sharding)
 
 
 def type_of(x: Any) -> Any:
@@ -86,6 +91,7 @@ def is_empty(q: Array, k: Array, extras: Extras) -> bool:
     return 0 in q.shape[:-1] or 0 in k.shape[:-1] or extras.sequences == 0 or no_pages
 
 
+@standard_promotion()
 def _launch(target: devices.Target, step: Step, spec: Spec, operands: Operands) -> tuple[jax.Array, ...]:
     results = _run_kernels(target, step, spec, operands)
     if step == "backward":
@@ -115,7 +121,7 @@ def _run_kernels(target: devices.Target, step: Step, spec: Spec, operands: Opera
 def step_primitive(name: str) -> Primitive:
     """A primitive that is bound to the leaves of a step's operands, with `step`, `spec` and their `tree`."""
 
-    def abstract_eval(*types: Any, step: Step, spec: Spec, tree: Any) -> list[Any]:
+    def abstract_eval(*types: Any, step: Step, spec: Spec, tree: Any, **_: Any) -> list[Any]:
         return jax.tree.leaves(result_types(step, spec, tree.unflatten(types)))
 
     def run_eagerly(*leaves: jax.Array, **params: Any) -> list[jax.Array]:
@@ -135,12 +141,11 @@ def without_mesh(mesh: AbstractMesh) -> contextlib.AbstractContextManager[Any]:
     return jax.sharding.use_abstract_mesh(AbstractMesh((), (), abstract_device=mesh.abstract_device))
 
 
-def _device_of(axis_context: Any) -> Any:
-    """A device on which the program that is being lowered will run. An abstract mesh names none."""
+def devices_of(axis_context: Any) -> Sequence[Any]:
+    """The devices on which the program that is being lowered will run. An abstract mesh names none."""
     if isinstance(mesh := getattr(axis_context, "mesh", None), Mesh):
-        return mesh.devices.flat[0]
-    assigned = getattr(axis_context, "device_assignment", None)
-    return assigned[0] if assigned else None
+        return [*mesh.devices.flat]
+    return getattr(axis_context, "device_assignment", None) or ()
 
 
 def _lower(platform: str, ctx: Any, *values: Any, step: Step, spec: Spec, tree: Any) -> Any:
@@ -150,7 +155,7 @@ def _lower(platform: str, ctx: Any, *values: Any, step: Step, spec: Spec, tree: 
         return jax.tree.leaves(_launch(devices.current_target(platform), step, spec, tree.unflatten(leaves)))
 
     with (
-        devices.as_default(_device_of(ctx.module_context.axis_context)),
+        devices.as_default(next(iter(devices_of(ctx.module_context.axis_context)), None)),
         without_mesh(jax.sharding.get_abstract_mesh()),
         without_check_vma(),  # Within `shard_map`, Pallas would ask over which mesh axes each result varies.
         jax.enable_x64(False),  # The kernels count in 32 bits, whatever the program around them does.

@@ -5,6 +5,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jaxflash._base.dynamic_size import refuse_symbolic
 from jaxflash._core.spec import Spec
 from jaxflash._transforms.primitive import Operands, Step
 from jaxflash._transforms.sharding import run_sharded, shard_together
@@ -23,6 +24,7 @@ def run_step(step: Step, spec: Spec, operands: Operands) -> tuple[jax.Array, ...
 
     @call.def_vmap
     def add_batch_axis(size: int, mapped: Any, operands: Operands) -> tuple[Any, Any]:
+        refuse_symbolic("The axis of a vmap around attention", (size,))
         q, k, v, extras, *saved = jax.tree.map(lambda x, m: x if m else x[None], operands, mapped[0])
 
         def spread[T](tensors: T) -> T:

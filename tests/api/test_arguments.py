@@ -239,12 +239,6 @@ def test_a_traced_static_option_is_an_error(option):
         jax.jit(jaxflash.attention)(Q, K, V, **option)
 
 
-def test_a_second_derivative_is_an_error():
-    first = jax.grad(lambda q: jaxflash.attention(q, K, V).sum())
-    with pytest.raises(NotImplementedError, match="no second derivative"):
-        jax.grad(lambda q: first(q).sum())(Q)
-
-
 def test_float64_is_an_error_under_x64():
     with jax.enable_x64(True), pytest.raises(TypeError, match=r"float64.*float32"):
         jaxflash.attention(*(x.astype(np.float64) for x in (Q, K, V)))

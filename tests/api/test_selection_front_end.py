@@ -155,11 +155,6 @@ def test_remat_with_the_named_residuals_runs_one_forward():
     assert forwards(None) == 2
 
 
-def test_forward_mode_is_refused():
-    with pytest.raises(NotImplementedError, match="selection_reference"):
-        jax.jvp(lambda q: attend(PACKED, q=q), (PACKED.q,), (PACKED.q,))
-
-
 def run_sharded(mesh, problem, q_spec, kv_spec):
     """Judges the results, and returns them with the collectives that they took."""
     placed = sharding.place(mesh, problem, q_spec, kv_spec, block_indices=kv_spec, block_counts=kv_spec)

@@ -71,7 +71,7 @@ def check_the_toy_options():
         jaxflash.attention(q, k, v, bend=2)
     with pytest.raises(ValueError, match=r"fade has shape \(3,\), but must broadcast to \[heads\]"):
         jaxflash.attention(q, k, v, fade=fade[:3])
-    assert {"bend", "fade"} & inspect.signature(jaxflash.ring_attention).parameters.keys() == {"bend"}
+    assert {"bend", "fade"} & inspect.signature(jaxflash.ring_attention).parameters.keys() == {"bend", "fade"}
     cautious = traits(Spec(out_dtype=q.dtype, scale=1.0, bend=0.5), Extras())
     assert cautious[:6] == (True, True, False, True, True, True)
 
@@ -96,8 +96,8 @@ def test_a_signature_shows_each_record_and_refuses_other_keywords(function):
 
 
 def test_a_function_refuses_the_keywords_of_another():
-    with pytest.raises(TypeError, match=r"ring_attention\(\) got an unexpected keyword argument 'sinks'"):
-        jaxflash.ring_attention(sinks=0.0)
+    with pytest.raises(TypeError, match=r"ring_attention\(\) got an unexpected keyword argument 'bias'"):
+        jaxflash.ring_attention(bias=0.0)
     with pytest.raises(TypeError, match="unexpected keyword argument 'dropout_rate'"):
         jaxflash.paged_attention(dropout_rate=0.1)
 

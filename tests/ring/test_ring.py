@@ -189,7 +189,7 @@ def test_a_traced_window():
 @slow
 def test_forward_mode_is_refused():
     attend, x = on_mesh(mesh_of(AxisType.Auto, seq=2)), np.ones((1, 4, 1, 8), np.float32)
-    with pytest.raises(NotImplementedError, match="no forward-mode derivative"):
+    with pytest.raises(NotImplementedError, match="ring_attention has no forward-mode"):
         jax.jit(lambda x: jax.jvp(lambda x: attend(x, x, x), (x,), (x,)))(x)
 
 

@@ -43,7 +43,8 @@ def check_one_device_of_a_ring(backend, shard, dim, zigzag, devices=4, device=2)
     ring = Alone("seq", Route(devices, shard, shard, right=0, zigzag=zigzag), device)
 
     def ours(q, k, v, return_lse):
-        return attend(*dense_call(q, k, v, causal=True, backend=backend), ring)
+        spec, *inputs = dense_call(q, k, v, causal=True, backend=backend)
+        return attend(spec, tuple(inputs), ring)
 
     def repeated(q, k, v, mask, **options):
         return jaxflash.reference(q, *(jnp.tile(x, (1, devices, 1, 1)) for x in (k, v)), mask=mask, **options)

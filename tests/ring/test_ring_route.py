@@ -25,7 +25,7 @@ def calls(route, backward=False):
         for step in range(leg.steps):
             made = [[] for _ in range(route.devices)]
             for (kind, *tables), device in itertools.product(leg.slots, range(route.devices)):
-                needed, top, left, offset = (table[step, device] for table in tables)
+                needed, top, left, offset, _ = (table[step, device] for table in tables)
                 assert kind.shifted or not offset
                 if needed:
                     rows = top + np.arange(kind.queries), left + np.arange(kind.keys)

@@ -349,7 +349,7 @@ def test_other_unsupported_options_raise():
     )
     with pytest.raises(NotImplementedError, match="qk_attn_weights_einsum"):
         trace_linen(einsums, {})
-    with pytest.raises(NotImplementedError, match="input_positions"):
+    with pytest.raises(TypeError, match="input_positions are for RoPE"):
         trace_nnx({}, {"input_positions": np.arange(ROWS)})
     with pytest.raises(TypeError, match="attention_fn"):
         trace_nnx({"attention_fn": nnx.dot_product_attention}, {})
@@ -417,3 +417,31 @@ def test_hard_case_43_one_causal_query_without_a_mask_needs_its_place():
         jaxflash.flax.dot_product_attention(q, k, k, is_causal=True)
     first = jaxflash.flax.dot_product_attention(q, k, k, is_causal=True, q_offset=0)
     np.testing.assert_allclose(first, k[:1], atol=1e-6)
+
+
+def with_rope(**options):
+    rope = nnx.RoPE(embedding_size=WIDTH // HEADS, max_seq_len=ROWS)
+    return jaxflash.flax.MultiHeadAttention(HEADS, WIDTH, rope=rope, rngs=nnx.Rngs(0), **options)
+
+
+def test_rope_follows_flax_and_the_positions():
+    """Only distances count, so a document that starts at 0 anywhere in a row gives what it gives alone."""
+    stock_fn = functools.partial(nnx.dot_product_attention_with_rope, rope=nnx.RoPE())
+    stock = nnx.MultiHeadAttention(HEADS, WIDTH, attention_fn=stock_fn, decode=False, rngs=nnx.Rngs(0))
+    x, kept = normal(2, ROWS, WIDTH), np.array([np.arange(0, ROWS, 2), np.arange(ROWS // 2) + 5])
+    shown = (np.arange(ROWS) == kept[..., None]).any(1)[:, None, None]
+    with jax.default_matmul_precision("highest"):
+        expected = np.take_along_axis(stock(x, mask=shown), kept[..., None], 1)
+        actual = with_rope(decode=False)(np.take_along_axis(x, kept[..., None], 1), input_positions=kept)
+    np.testing.assert_allclose(actual, expected, atol=1e-4)
+
+
+def test_rope_while_decoding():
+    x, module = normal(2, 5, WIDTH), with_rope(decode=True)
+    module.init_cache(x.shape)
+    with jax.default_matmul_precision("highest"):
+        step = nnx.jit(lambda module, x: module(x))
+        decoded = jnp.concatenate([step(module, x[:, i : i + 1]) for i in range(5)], axis=1)
+        np.testing.assert_allclose(decoded, module(x, decode=False, is_causal=True), atol=1e-4)
+    with pytest.raises(ValueError, match="Leave it out while decoding"):
+        module(x[:, :1], input_positions=np.array([[4], [4]]))

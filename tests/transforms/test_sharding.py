@@ -1,8 +1,12 @@
 """Sharded calls give the right results, and their compiled programs move no more than they must."""
 
 import functools
+import gc
 import importlib.util
+import os
 import re
+import subprocess
+import sys
 
 import jax
 import numpy as np
@@ -27,11 +31,12 @@ from tests.support.problems import (
     slopes,
     split_arguments,
 )
+from tests.support.processes import ROOT
 
 AUTO, EXPLICIT = AxisType.Auto, AxisType.Explicit
 BOTH, HEADS, BATCH = P("x", None, "y"), P(None, None, "y"), P("x")
 QUICKLY = {"xla_backend_optimization_level": 0}
-pytestmark = pytest.mark.newest
+pytestmark = [pytest.mark.newest, pytest.mark.filterwarnings("error:.*along its sequence")]
 modes = pytest.mark.parametrize("mode", [AUTO, EXPLICIT], ids=["auto", "explicit"])
 tiny = functools.partial(dense, 12, batch=(2,), heads=(4, 4), dims=(8, 8))
 
@@ -176,8 +181,9 @@ def test_replicated_queries_follow_sharded_keys(mode):
     assert_accurate(jax.device_get(results), *problem.arrays)
 
 
-def test_automatic_mode_gathers_the_sequence_and_the_dim():
-    check(mesh_of(AUTO), tiny(), P("x", "y"), P(None, "x", None, "y"))
+def test_automatic_mode_gathers_the_dim_and_with_a_warning_the_sequence():
+    with pytest.warns(UserWarning, match="q is sharded 4 ways along its sequence.*ring_attention"):
+        check(mesh_of(AUTO), tiny(), P("x", "y"), P(None, "x", None, "y"))
 
 
 def test_automatic_mode_with_uneven_shards_and_parts_of_an_axis():
@@ -283,6 +289,75 @@ def test_shard_map_over_some_of_the_explicit_axes():
     )
     judge(problem, jax.device_get(results))
     assert not moved
+
+
+@pytest.mark.parametrize("names", ["pxy", "xpy", "xyp"])
+def test_shard_map_over_some_of_the_automatic_axes(names):
+    """As in a pipeline. Devices share the KV heads and the bias, so each must find its partners."""
+    mesh, stages = cpu_mesh(dict.fromkeys(names, 2), (AUTO,) * 3), P("p")
+    problem = tiny(batch=(4,), heads=(6, 3), causal=True, bias=normal(6, 12, 12), learn=("bias",))
+
+    def staged(q, k, v, bias, **options):
+        def local(q, k, v, bias):
+            return jaxflash.attention(q, k, v, bias=bias, **options)
+
+        specs = {"in_specs": (stages, stages, stages, P()), "out_specs": stages}
+        return jax.shard_map(local, axis_names={"p"}, **specs)(q, k, v, bias)
+
+    _, arrays, options = place(mesh, problem, P(("p", "x"), None, "y"), P(("p", "x")), bias=P("y"))
+    program = functools.partial(differentiate, staged, causal=True, learn=("bias",))
+    results, moved = run(mesh, lambda arrays, options: program(*arrays, **options), arrays, options)
+    judge(problem, jax.device_get(results))
+    assert moved == {"all-reduce"}
+
+
+@pytest.mark.parametrize("modes", [(AUTO,), (EXPLICIT, AUTO)], ids=["auto", "mixed"])
+def test_export_on_automatic_axes(modes):
+    mesh, problem = mesh_of(*modes), tiny(batch=(8,), heads=(8, 4), causal=True)
+    program, *arguments = place(mesh, problem, BOTH, BOTH)
+    with jax.set_mesh(mesh):
+        exported = jax.export.export(jax.jit(program), platforms=["cpu"])(*arguments)
+    results, moved = run(mesh, exported.call, *arguments)
+    judge(problem, jax.device_get(results))
+    assert not moved
+
+
+CACHED = """
+import sys, jax, jaxflash
+from jax.sharding import AxisType, PartitionSpec as P
+hits = []
+jax.monitoring.register_event_listener(lambda event, **_: hits.append(event.endswith("/cache_hits")))
+jax.set_mesh(jax.make_mesh((2,), ("x",), (AxisType.Auto,)))
+x = jax.device_put(jax.numpy.arange(64.0).reshape(2, 4, 1, 8) / 64, P("x"))
+for causal in map(bool, map(int, sys.argv[1:])):
+    hits.clear()
+    out = jaxflash.attention(x, x, x, causal=causal)
+    print(sum(hits), abs(out - jaxflash.reference(x, x, x, causal=causal)).max() < 1e-5)
+"""
+
+
+@pytest.mark.slow
+def test_the_persistent_cache_serves_a_second_process_and_tells_calls_apart(tmp_path):
+    settings = {"JAX_COMPILATION_CACHE_DIR": str(tmp_path), "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0"}
+    environment = os.environ | settings | {"JAX_PLATFORMS": "cpu", "JAX_DISABLE_MOST_OPTIMIZATIONS": "1"}
+
+    def printed(*causal):
+        command = [sys.executable, "-c", CACHED, *causal]
+        return subprocess.check_output(command, env=environment, cwd=ROOT, text=True).splitlines()
+
+    assert printed("0") == ["0 True"]
+    assert printed("1", "0") == ["0 True", "1 True"]
+
+
+def test_a_lowered_program_outlives_a_later_one_of_the_same_call():
+    mesh, problem = mesh_of(AUTO), tiny()
+    x = place(mesh, problem, BOTH, BOTH)[1][0]
+    with jax.set_mesh(mesh):
+        first, later = (jax.jit(lambda x: jaxflash.attention(x, x, x)).lower(x) for _ in range(2))
+    del later
+    jax.clear_caches()
+    gc.collect()
+    assert not collectives(first.compile(QUICKLY))
 
 
 def test_no_keys():

@@ -181,7 +181,7 @@ def test_gradient_of_lse_alone(backend):
 def steps(jaxpr):
     for equation in jaxpr.eqns:
         yield equation.params.get("step")
-        for inner in jaxprs_in_params(equation.params):
+        for inner in () if "step" in equation.params else jaxprs_in_params(equation.params):
             yield from steps(inner)
 
 
@@ -233,55 +233,6 @@ def test_scan_over_rematerialised_layers_with_their_own_options(backend):
 
     arrays = dense(20, batch=(2,), heads=(2, 1), dims=(16, 16)).arrays[:4]
     compare(program, (*arrays, *stacked_options()), backend)
-
-
-Q, K, V = dense(4, dims=(8, 8), dtype=np.float32).arrays[:3]
-
-
-def plain_loss(attend, x):
-    return attend(x * Q, K, V).sum()
-
-
-def loss_of_sinks(attend, x):
-    return attend(Q, K, V, sinks=x[None]).sum()
-
-
-def loss_of_layers(attend, x):
-    layer = jax.checkpoint(lambda q, _: (attend(q, K, V), None))
-    return jax.lax.scan(layer, x * Q, length=2)[0].sum()
-
-
-NO_FORWARD, NO_SECOND = "no forward-mode derivative", "no second derivative"
-REFUSED = {
-    "jvp": (lambda f: lambda x: jax.jvp(f, (x,), (x,)), NO_FORWARD),
-    "jacfwd": (jax.jacfwd, NO_FORWARD),
-    "linearize": (lambda f: lambda x: jax.linearize(f, x)[1](x), NO_FORWARD),
-    "hessian": (jax.hessian, NO_SECOND),
-    "grad-of-grad": (lambda f: jax.grad(jax.grad(f)), NO_SECOND),
-    "grad-of-jacfwd": (lambda f: jax.grad(jax.jacfwd(f)), f"({NO_FORWARD}|{NO_SECOND})"),
-}
-
-
-@newest
-@pytest.mark.parametrize("loss", [plain_loss, loss_of_sinks, loss_of_layers])
-@pytest.mark.parametrize(("transform", "limit"), REFUSED.values(), ids=REFUSED)
-def test_a_missing_derivative_names_the_way_round(transform, limit, loss):
-    x = np.float32(1)
-    with pytest.raises(NotImplementedError, match=rf"{limit}.*jaxflash\.reference"):
-        jax.jit(transform(functools.partial(loss, jaxflash.attention))).lower(x)
-    if loss is plain_loss:
-        jax.eval_shape(transform(functools.partial(loss, jaxflash.reference)), x)
-
-
-@newest
-def test_forward_mode_is_refused_outside_jit_too():
-    with pytest.raises(NotImplementedError, match=NO_FORWARD):
-        jax.jvp(lambda q: jaxflash.attention(q, K, V), (Q,), (Q,))
-
-
-def test_forward_mode_passes_a_call_that_has_no_tangent():
-    out, tangent = jax.jit(lambda x: jax.jvp(lambda x: x * jaxflash.attention(Q, K, V), (x,), (x,)))(1.0)
-    np.testing.assert_array_equal(out, tangent)
 
 
 def two_devices(axis_type):

@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
+from jaxflash._base.dynamic_size import refuse_symbolic
 from jaxflash._core.seqlens import FAR
 from jaxflash._core.spec import DESCALES
 
@@ -32,6 +33,7 @@ def take(options: dict[str, Any], *names: str) -> dict[str, Any]:
 
 def as_array(name: str, x: Any) -> Any:
     if isinstance(x, jax.Array | np.ndarray | jax.ShapeDtypeStruct):
+        refuse_symbolic(name, x.shape)
         return x
     if type(x).__module__.startswith("torch"):
         raise TypeError(f"{name} is a PyTorch tensor. Call the functions of torch_bridge on those.")

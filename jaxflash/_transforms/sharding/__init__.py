@@ -3,8 +3,8 @@
 | The mesh's axes | Who cuts the shards | Module |
 |---|---|---|
 | all manual | the caller's `shard_map` | |
-| explicit, or partly manual | a `shard_map` of ours | `explicit.py` |
-| automatic, or no mesh in sight | XLA | `automatic.py` |
+| explicit, but for any manual ones | a `shard_map` of ours | `explicit.py` |
+| some automatic, or no mesh in sight | XLA | `automatic.py`, `proposals.py` |
 
 The last two name the operands' axes and give each device its work by `shards.py`.
 """
@@ -17,7 +17,7 @@ from jaxflash._transforms.primitive import Operands, Step, dispatch, is_empty, r
 from jaxflash._transforms.sharding.automatic import partitioned
 from jaxflash._transforms.sharding.explicit import mesh_of, replicated, shard_together, sharded_p
 
-__all__ = ["replicated", "run_sharded", "shard_together"]
+__all__ = ["mesh_of", "replicated", "run_sharded", "shard_together"]
 
 
 def run_sharded(step: Step, spec: Spec, operands: Operands) -> tuple[jax.Array, ...]:
@@ -27,7 +27,7 @@ def run_sharded(step: Step, spec: Spec, operands: Operands) -> tuple[jax.Array, 
     if mesh.are_all_axes_manual or is_empty(q, k, extras) or backends.hopper_is_interpreted(spec):
         return dispatch(step, spec, operands)
     leaves, tree = jax.tree.flatten(operands)
-    if mesh.manual_axes or mesh.are_all_axes_explicit:
+    if (mesh.manual_axes or mesh.explicit_axes) and all(mesh.shape[name] == 1 for name in mesh.auto_axes):
         results = sharded_p.bind(*leaves, step=step, spec=spec, tree=tree)
     else:
         results = partitioned(step, spec, tree, *leaves)

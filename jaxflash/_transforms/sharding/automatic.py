@@ -1,18 +1,44 @@
-"""Leaves the sharding to XLA, which asks `_partition` once it has settled on one."""
+"""Leaves the sharding to XLA, which asks `_partition` once it has settled on one.
+
+The kernels are lowered only then, so the call's name stands for them in the key of JAX's compilation cache.
+An exported program cannot call back, and gets a sharding by rule.
+"""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import numpy as np
 from jax.experimental.custom_partitioning import custom_partitioning
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.extend.core import jaxpr_as_fun
+from jax.interpreters import mlir
+from jax.sharding import AbstractMesh, Mesh, NamedSharding
 
+import jaxflash._transforms.sharding.proposals as proposals
 import jaxflash._transforms.sharding.shards as shards
+from jaxflash._base.fingerprint import fingerprint, of_sources
+from jaxflash._base.private_jax import rename_partitioning
 from jaxflash._core.spec import Spec
-from jaxflash._transforms.primitive import Step, dispatch, without_mesh
-from jaxflash._transforms.sharding.shards import Layout, MeshAxes
+from jaxflash._transforms.primitive import Step, devices_of, dispatch, step_primitive, without_mesh
+from jaxflash._transforms.sharding.explicit import lower_in_shard_map, mesh_of
+from jaxflash._transforms.sharding.shards import Layout
+
+
+def partitioned(step: Step, spec: Spec, tree: Any, *leaves: jax.Array) -> list[jax.Array]:
+    """`call` is a parameter, and not made by the lowering, since JAX must see that it needs devices."""
+    function = _with_callbacks(step, spec, tree, mesh_of(tree.unflatten(leaves)))
+    return automatic_p.bind(*leaves, step=step, spec=spec, tree=tree, call=jax.make_jaxpr(function)(*leaves))
+
+
+@functools.lru_cache(maxsize=256)
+def _with_callbacks(step: Step, spec: Spec, tree: Any, mesh: AbstractMesh) -> Callable[..., Any]:
+    """`static_argnums` would spare these closures, but trips `jax.checking_leaks`."""
+    function = custom_partitioning(lambda *leaves: _whole(step, spec, tree, *leaves))
+    rule = functools.partial(_propagation_rule, step, spec, tree)
+    partition = functools.partial(_partition, step, spec, tree, mesh)
+    function.def_partition(partition, sharding_rule=rule, decode_shardings=False)
+    return function
 
 
 def _whole(step: Step, spec: Spec, tree: Any, *leaves: jax.Array) -> list[jax.Array]:
@@ -44,67 +70,49 @@ def _propagation_rule(step: Step, spec: Spec, tree: Any, _: Any, ins: Any, outs:
     return rule, {"need_replication_factors": tuple(whole)}
 
 
-def _partition(step: Step, spec: Spec, tree: Any, mesh: Mesh, ins: Any, outs: Any) -> tuple[Any, ...]:
+def _partition(
+    step: Step, spec: Spec, tree: Any, traced: AbstractMesh, mesh: Mesh, ins: Any, outs: Any
+) -> tuple[Any, ...]:
     """Follows the sharding of the batch and the heads that XLA proposes, and replicates all else."""
-    operands = tree.unflatten(jax.core.ShapedArray(x.shape, x.dtype) for x in ins)
-    in_axes, out_axes = shards.operand_axes(operands), shards.result_axes(step, spec, operands)
-    mesh = _prime_mesh(mesh, ins[0])
-    layout = _proposed(mesh, ins[0], ins[1], outs[0])
-
-    def placed(x: Any, axes: Sequence[str]) -> PartitionSpec:
-        return shards.spec_of(
-            [shards.dividing(mesh, layout.get(a, ()), n) for a, n in zip(axes, x.shape, strict=True)]
-        )
-
-    in_specs, out_specs = list(map(placed, ins, in_axes)), list(map(placed, outs, out_axes))
+    whole, free = proposals.prime_meshes(traced if traced.manual_axes else mesh, ins[0])
+    proposals.warn_of_gathers(free, ins)
+    layout = proposals.layout_of(free, ins[0], ins[1], outs[0])
+    in_specs, out_specs = shards.specs_of(step, spec, tree, free, layout, ins)
 
     def local(*leaves: jax.Array) -> list[jax.Array]:
-        with without_mesh(mesh.abstract_mesh):
+        with without_mesh(whole.abstract_mesh):
             return shards.on_shard(step, spec, tree, in_specs, out_specs, *leaves)
 
-    place = functools.partial(NamedSharding, mesh)
-    return mesh, local, list(map(place, out_specs)), tuple(map(place, in_specs))
+    place = functools.partial(NamedSharding, free)
+    return whole, local, list(map(place, out_specs)), tuple(map(place, in_specs))
 
 
-def _proposed(mesh: Mesh, q: Any, k: Any, result: Any) -> Layout:
-    """The mesh axes on each axis of q. One that q leaves whole follows the result, or else k."""
-    layout: Layout = {}
-    for x in (q, result, k):
-        for axis, size, mesh_axes in zip(
-            shards.batch_axes(q) + shards.Q_AXES, x.shape, _read_split(mesh, x), strict=True
-        ):
-            if shards.can_split(axis) and not layout.get(axis):
-                free = tuple(name for name in mesh_axes if name not in sum(layout.values(), ()))
-                layout[axis] = shards.dividing(mesh, free, size)
-    heads, kv_heads = layout["heads"], _read_split(mesh, k)[-2]
-    shared = k.shape[-2] < q.shape[-2] and heads[: len(kv_heads)] == kv_heads
-    return layout | {"kv_heads": kv_heads if shared else heads}
+def _by_rule(mesh: AbstractMesh, q: Any) -> Layout:
+    """Each automatic axis takes the batch, or else the heads. The last of several prefers the heads."""
+    axes = shards.batch_axes(q) + shards.Q_AXES
+    layout = dict(zip(axes, shards.split_of(q.sharding.spec), strict=True))
+    for name in mesh.auto_axes:
+        order = [*shards.batch_axes(q), "heads"]
+        for axis in reversed(order) if name == mesh.axis_names[-1] != mesh.axis_names[0] else order:
+            if q.shape[axes.index(axis)] % shards.count(mesh, (*layout[axis], name)) == 0:
+                layout[axis] += (name,)
+                break
+    return {axis: x for axis, x in layout.items() if shards.can_split(axis)} | {"kv_heads": layout["heads"]}
 
 
-def _prime_mesh(mesh: Mesh, x: Any) -> Mesh:
-    """The mesh with its axes cut into prime factors, since XLA may shard over a part of an axis."""
-    devices = list(x.sharding.devices_indices_map((x.sharding.num_devices,) * x.ndim))
-    sizes = []
-    for size in mesh.axis_sizes if mesh.size == len(devices) else (len(devices),):
-        while size > 1:
-            sizes.append(next(prime for prime in range(2, size + 1) if size % prime == 0))
-            size //= sizes[-1]
-    return Mesh(np.reshape(devices, sizes), tuple(f"part{i}" for i in range(len(sizes))))
+def _lower(ctx: Any, *values: Any, step: Step, spec: Spec, tree: Any, call: Any) -> Any:
+    module, mesh = ctx.module_context, mesh_of(tree.unflatten(ctx.avals_in))
+    mesh = (getattr(module.axis_context, "abstract_mesh", None) or mesh) if mesh.empty else mesh
+    if module.lowering_parameters.for_export and mesh.size > 1:
+        specs = shards.specs_of(step, spec, tree, mesh, _by_rule(mesh, ctx.avals_in[0]), ctx.avals_in)
+        return lower_in_shard_map(ctx, values, step, spec, tree, mesh, *specs)
+    results = mlir.lower_fun(jaxpr_as_fun(call))(ctx, *values)
+    if len(devices := devices_of(module.axis_context)) > 1:
+        where = module.platforms, [(x.id, x.device_kind) for x in devices], [*mesh.shape.items()]
+        name = fingerprint((of_sources(), step, spec, str(tree), str(where), str(mesh.manual_axes)))
+        rename_partitioning(ctx, results[0], f"jaxflash_{name.hex()}")
+    return results
 
 
-def _read_split(mesh: Mesh, x: Any) -> list[MeshAxes]:
-    """For each axis of an array, the mesh axes along which its shards move, farthest first."""
-    slices = x.sharding.devices_indices_map((mesh.size,) * x.ndim)  # Its own shape may not divide.
-    unit_steps = np.eye(len(mesh.axis_names), dtype=int)
-    moves = {
-        name: [index.start or 0 for index in slices[mesh.devices[tuple(step)]]]
-        for name, step in zip(mesh.axis_names, unit_steps, strict=True)
-    }
-    return [
-        tuple(sorted((name for name in moves if moves[name][axis]), key=lambda name: -moves[name][axis]))
-        for axis in range(x.ndim)
-    ]
-
-
-partitioned = custom_partitioning(_whole, static_argnums=(0, 1, 2))
-partitioned.def_partition(_partition, sharding_rule=_propagation_rule, decode_shardings=False)
+automatic_p = step_primitive("jaxflash_automatic")
+mlir.register_lowering(automatic_p, _lower)

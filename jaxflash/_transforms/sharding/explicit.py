@@ -90,6 +90,19 @@ def _lower(ctx: Any, *values: Any, step: Step, spec: Spec, tree: Any) -> Any:
     """Applies `shard_map` only now, because under a sharded `vmap` tracing may not name the mapped axis."""
     mesh = mesh_of(tree.unflatten(ctx.avals_in))
     in_specs, out_specs = ([x.sharding.spec for x in types] for types in (ctx.avals_in, ctx.avals_out))
+    return lower_in_shard_map(ctx, values, step, spec, tree, mesh, in_specs, out_specs)
+
+
+def lower_in_shard_map(
+    ctx: Any,
+    values: Any,
+    step: Step,
+    spec: Spec,
+    tree: Any,
+    mesh: AbstractMesh,
+    in_specs: Any,
+    out_specs: Any,
+) -> Any:
     sharded = jax.shard_map(
         functools.partial(shards.on_shard, step, spec, tree, in_specs, out_specs),
         mesh=mesh,

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import PartitionSpec
 
+from jaxflash._base.promotion import standard_promotion
 from jaxflash._core.spec import AXES, Extras, Gradients, Saved, Spec, axes_of
 from jaxflash._transforms.primitive import Operands, Step, dispatch, result_types
 
@@ -65,6 +66,21 @@ def dividing(mesh: Any, mesh_axes: MeshAxes, size: int) -> MeshAxes:
     return mesh_axes
 
 
+def specs_of(
+    step: Step, spec: Spec, tree: Any, mesh: Any, layout: Layout, leaves: Sequence[Any]
+) -> tuple[list[PartitionSpec], list[PartitionSpec]]:
+    """Those of a step's operands and of its results, under a layout."""
+    operands = tree.unflatten(jax.core.ShapedArray(x.shape, x.dtype) for x in leaves)
+
+    def placed(x: Any, axes: Sequence[str]) -> PartitionSpec:
+        return spec_of([dividing(mesh, layout.get(a, ()), n) for a, n in zip(axes, x.shape, strict=True)])
+
+    results = jax.tree.leaves(result_types(step, spec, operands))
+    out_specs = [*map(placed, results, result_axes(step, spec, operands))]
+    return [*map(placed, leaves, operand_axes(operands))], out_specs
+
+
+@standard_promotion()
 def on_shard(
     step: Step, spec: Spec, tree: Any, in_specs: Sequence[Any], out_specs: Sequence[Any], *leaves: jax.Array
 ) -> list[jax.Array]:

@@ -187,7 +187,7 @@ functions = {
     "mask_mod": lambda b, h, i, j: ids[i] // 2 == ids[j],
     "score_mod": lambda s, b, h, i, j: s.tanh() * table[i - j][[0, 2]].sum(),
 }
-with pretended_gpu(lambda kernel, *_: print(keys._fingerprint(kernel, {}).hex())):
+with pretended_gpu(lambda kernel, *_: print(keys.fingerprint(kernel).hex())):
     torch_bridge.flex_attention(q, q, q, **functions).sum().backward()
 assert "torch._dynamo" not in sys.modules and not xla_bridge.backends_are_initialized()
 """

@@ -3,7 +3,6 @@
 Its own paged eager attention is no oracle, since that drops a softcap.
 """
 
-import dataclasses
 import gc
 
 import pytest
@@ -56,7 +55,7 @@ def calls(monkeypatch):
 
 def settings(**changes):
     sizes = {PAGE_SIZE: PAGE, "num_blocks": 32, "max_batch_tokens": 12, "max_blocks_per_request": 8}
-    return ContinuousBatchingConfig(**sizes | {"return_logprobs": True} | changes)
+    return ContinuousBatchingConfig(**sizes | {"return_logprobs": True, "use_cuda_graph": False} | changes)
 
 
 def greedy():
@@ -115,7 +114,7 @@ def test_decode_without_a_block_table(blocks):
 def test_a_shared_prefix_is_computed_once(calls):
     prompts, results = [TEXT[:10], TEXT[:9] + TEXT[20:22]], []
     context = tiny("llama").continuous_batching_context_manager
-    with context(greedy(), continuous_batching_config=settings(use_cuda_graph=False)) as manager:
+    with context(greedy(), continuous_batching_config=settings()) as manager:
         for prompt in prompts:
             manager.add_request(prompt, max_new_tokens=NEW)
             results.append(manager.get_result(timeout=300))
@@ -166,7 +165,7 @@ def test_a_padded_step_reads_nothing_on_the_host(family, calls, monkeypatch, int
     for layer in model.model.layers:
         layer.self_attn.register_forward_pre_hook(attend, with_kwargs=True)
     padding = {"q_padding_interval_size": 8, "kv_padding_interval_size": 32, "max_requests_per_batch": 4}
-    assert_greedy(family, generate(model, **padding, use_cuda_graph=False))
+    assert_greedy(family, generate(model, **padding))
     assert masks and not any(masks) and not reads
     assert family != "llama" or ("paged_attention", (4, 1, 2, DIM)) in calls  # For three requests.
 
@@ -184,11 +183,11 @@ def test_cuda_graphs_are_on_by_default_only_with_direct_launch(direct, monkeypat
         decided.append(cb_config.use_cuda_graph)
 
     monkeypatch.setattr(initialization, "decide_use_cuda_graphs", on_a_gpu)
-    given = settings()
+    given = settings(use_cuda_graph=None)
     manager = tiny("llama").init_continuous_batching(greedy(), given)
     assert decided == [(direct, direct)]
     assert manager.continuous_batching_config.use_async_batching == direct
-    assert dataclasses.asdict(given) == dataclasses.asdict(settings())
+    assert given.use_cuda_graph is None
 
 
 @pytest.mark.hopper
@@ -198,7 +197,7 @@ def test_steps_replay_as_cuda_graphs(family, monkeypatch):
     monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: replays.append(graph) or replay(graph))
     model = tiny(family)
     model.set_experts_implementation("batched_mm")  # Eager experts read their routes on the host.
-    assert_greedy(family, generate(model))
+    assert_greedy(family, generate(model, use_cuda_graph=None))
     assert replays
 
 

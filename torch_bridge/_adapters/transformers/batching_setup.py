@@ -56,8 +56,9 @@ def _is_ours(config: Any) -> bool:
 def _attend_paged(attention: Callable[..., Any], module: Any, *args: Any, **kwargs: Any) -> Any:
     if kwargs.get("write_index") is None:
         raise ValueError(
-            f'{type(module).__name__} got no paged cache, which "{PAGED_NAME}" needs. For an ordinary '
-            f'forward, stop the continuous batching manager, or use attn_implementation="{NAME}".'
+            f'{type(module).__name__} got no paged cache, which "{PAGED_NAME}" needs. Either its model '
+            "does not hand its keywords down and cannot batch continuously, or this is an ordinary forward: "
+            f'then stop the manager first, or use attn_implementation="{NAME}".'
         )
     return attention(module, *args, **kwargs)
 

@@ -71,7 +71,7 @@ def can_absorb(module: Any, q: torch.Tensor, latents: torch.Tensor, rotary: torc
         rank <= MAX_DIM
         and rank + rotary.shape[-1] <= MAX_LATENT_DIM
         and type(projection) is torch.nn.Linear
-        and projection.bias is None
+        and len(list(projection.parameters())) == 1  # It has no bias, and no scales.
         and getattr(module.config, "quantization_config", None) is None
         and not (latents.requires_grad and q.shape[2] != module.num_heads)
     )

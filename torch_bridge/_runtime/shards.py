@@ -72,13 +72,13 @@ class Shards:
 
     def part(self, name: str, x: Any, axes: Axes = ()) -> Any:
         """What this rank needs of an operand. Anything but a DTensor counts as replicated."""
+        if is_dtensor(x):
+            return self._narrowed(name, x, x.to_local(grad_placements=self._of_gradient(x)), axes)
         if not isinstance(x, Tensor):
             if not isinstance(x, (np.ndarray, list, tuple, range)) or not self._is_split(axes):
                 return x
             x = torch.as_tensor(x.copy() if isinstance(x, np.ndarray) else x)
             x = x.float() if x.dtype == torch.float64 else x
-        if is_dtensor(x):
-            return self._narrowed(name, x, x.to_local(grad_placements=self._of_gradient(x)), axes)
         if x.requires_grad and torch.is_grad_enabled():
             raise TypeError(
                 f"{name} requires a gradient, of which each rank would get only its own share, since q is a "
@@ -226,4 +226,4 @@ def _kind(axis: str) -> str:
 def _joined(x: Tensor, mesh: Any, placements: Sequence[Any], shape: Sequence[int]) -> Tensor:
     """Shards may differ in size, so the whole shape has to be given."""
     strides = tuple([math.prod(shape[n + 1 :]) for n in range(len(shape))])
-    return distributed.tensor.DTensor.from_local(x, mesh, placements, shape=tuple(shape), stride=strides)
+    return distributed.tensor.DTensor.from_local(x, mesh, placements, shape=torch.Size(shape), stride=strides)

@@ -69,7 +69,8 @@ def flex_attention(
         log-sum-exp, `[batch, heads, queries]` in float32. Both are differentiable in the query, the key, the
         value and what `score_mod` closes over. In memory their queries come before their heads.
     """
-    if is_dtensor(query) and _breaks_graph():  # At once, since no graph can return a view of such an input.
+    is_sharded = is_dtensor(query)
+    if is_sharded and _breaks_graph():  # At once, since no graph can return a view of such an input.
         given = query, key, value, score_mod, block_mask, scale, enable_gqa, return_lse
         named = dict(mask_mod=mask_mod, deterministic=deterministic, precision=precision, backend=backend)
         return _wholly_hidden(*given, return_aux=return_aux, **named)
@@ -86,7 +87,7 @@ def flex_attention(
     options = {"scale": number("scale", scale), "deterministic": deterministic, "precision": precision}
     functions = {"score_mod": score_mod, "mask_mod": mask_mod, "listed": listed}
     arguments = {"q": q, "k": k, "v": v, "backend": backend, **options, **functions}
-    results = sharded.attend(_attend, arguments) if is_dtensor(q) else _attend(arguments)
+    results = sharded.attend(_attend, arguments) if is_sharded else _attend(arguments)
     out = results[0].transpose(1, 2)
     if return_aux is not None:
         return out, AuxOutput(lse=results[1].transpose(1, 2) if return_aux.lse else None)

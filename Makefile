@@ -27,7 +27,7 @@ endif
 # Without cached bytecode, every process of the tests would spend 20 seconds importing JAX and PyTorch.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-integration test-gpu memcheck test-newest test-bounds test-cuda12 lint install
+.PHONY: demo test test-integration test-vllm test-gpu memcheck test-newest test-bounds test-cuda12 lint install
 
 demo: install
 	$(BIN)/python -m examples.demo
@@ -38,6 +38,10 @@ test: install
 # Examples, docs, the wheel, pretrained models, several processes, and the costly cases of the other folders.
 test-integration: install
 	$(BIN)/python -m pytest -n $(WORKERS) -m slow
+
+# Importing vLLM changes PyTorch's settings, so its tests have a process of their own.
+test-vllm: install build/vllm/.installed
+	PYTHONPATH=$(CURDIR)/build/vllm $(BIN)/python -m pytest tests/vllm -m "not exhaustive"
 
 # The reference needs no tuning, and each worker has one core. The tests that take most of the GPU's memory get a
 # process of their own, which ends before the others have grown.
@@ -81,6 +85,11 @@ install: .venv/.installed
 
 .venv/.installed: pyproject.toml | $(BIN)/uv
 	$(BIN)/uv pip install --python .venv --group dev --editable .
+	touch $@
+
+build/vllm/.installed: pyproject.toml | $(BIN)/uv
+	rm -rf $(@D)
+	$(BIN)/uv pip install --quiet --python .venv --no-deps --target $(@D) --group vllm
 	touch $@
 
 $(BIN)/uv:

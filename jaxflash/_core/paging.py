@@ -22,6 +22,7 @@ class Paging(NamedTuple):
         v_dim: how many leading columns of v are the values. In MLA v is k.
         q_len: how many queries each sequence has, if that is static.
         strides: how many rows apart pages and their keys lie, unless they follow each other.
+        half_stride: the same for the two halves of a fused cache.
     """
 
     page_size: int
@@ -30,11 +31,12 @@ class Paging(NamedTuple):
     v_dim: int
     q_len: int | None
     strides: tuple[int, int] | None = None
+    half_stride: int | None = None
 
     @property
     def first_value(self) -> int:
         """How many rows a value lies behind its key."""
-        return self.pages * self.page_size if self.fused else 0
+        return (self.half_stride or self.pages * self.page_size) if self.fused else 0
 
     def column(self, key: Index) -> jax.Array:
         """The column of the page table that names a key's page."""

@@ -1,6 +1,6 @@
 """The manual: its snippets run, its links resolve, and it names what the packages export.
 
-`test_install.py` runs the snippets of the README.
+`test_install.py` runs the snippets of the README, and `tests/vllm/test_engine.py` those of `vllm.md`.
 """
 
 import re
@@ -39,7 +39,9 @@ def check_ring(names):
 
 
 @pytest.mark.parametrize(
-    "page", [page for page in PAGES if SNIPPET.search(page.read_text())], ids=lambda page: page.stem
+    "page",
+    [x for x in PAGES if x.stem != "vllm" and SNIPPET.search(x.read_text())],
+    ids=lambda page: page.stem,
 )
 def test_snippets_run(page, capsys):
     """In order, and each with the names that those before it have left."""

@@ -1,5 +1,6 @@
 """Installs the package outside the checkout and runs the README there, on this environment's dependencies."""
 
+import importlib.metadata
 import os
 import re
 import shutil
@@ -50,7 +51,12 @@ def test_from_a_wheel(tmp_path):
     (wheel,) = tmp_path.glob("jaxflash-*-py3-none-any.whl")
     pip("install", wheel, "--target", site)
 
-    assert {path.name for path in site.iterdir() if path.suffix != ".dist-info"} == set(PACKAGES)
+    installed = {path.name for path in site.iterdir() if path.suffix != ".dist-info"} - {"__pycache__"}
+    assert installed == {*PACKAGES, "jaxflash_vllm.py"}
+    (distribution,) = importlib.metadata.distributions(path=[str(site)])
+    assert [(x.group, x.module) for x in distribution.entry_points] == [
+        ("vllm.general_plugins", "jaxflash_vllm")
+    ]
     assert modules(site) == modules(source)
     assert all((site / name / "py.typed").exists() for name in PACKAGES)
     run_readme(site)

@@ -50,7 +50,8 @@ def paged_attention(
     Args:
         q: `[sequences, q_len, heads, dim]`, or `[tokens, heads, dim]` with `cu_seqlens_q`.
         k_pages: `[pages, page_size, kv_heads, dim]`, in the dtype of q or float8_e4m3fn.
-        v_pages: the same with `v_dim`. None if `k_pages` is the fused `[2, pages, ...]`, or latent.
+        v_pages: the same with `v_dim`. None if `k_pages` is the fused `[2, pages, ...]`, or latent. The first
+            three axes of a fused cache may lie in any order.
         page_table: `[sequences, pages]`, or for a contiguous cache `[sequences]` or None.
         kv_lengths: `[sequences]`. How many keys each has, those of its queries included.
         plan: from `torch_bridge.plan_paged`.

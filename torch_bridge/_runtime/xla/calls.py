@@ -14,7 +14,7 @@ from jaxflash._core.kv_append import AppendSpec, Places, Tokens
 from jaxflash._core.spec import Extras, Saved, Spec
 from jaxflash._transforms.jit import Call
 from torch_bridge._runtime.op import ATTENTION, Op
-from torch_bridge._runtime.xla import buckets, dlpack, jitted
+from torch_bridge._runtime.xla import buckets, dlpack, fused, jitted
 from torch_bridge._runtime.xla.buckets import FEW, Axes, Bucket, PaddedAxes, Sizes, trim
 
 _BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32}
@@ -25,7 +25,7 @@ def forward(
     spec: Spec, q: Tensor, k: Tensor, v: Tensor | None, extras: Extras, op: Op = ATTENTION
 ) -> list[Tensor]:
     """The results of `op.forward`, each with the leading axes of q."""
-    axes, bucket, padded = _padded(op, Call(spec, q, k, v, extras))
+    axes, bucket, padded = _padded(op, fused.in_place(Call(spec, q, k, v, extras)))
     rows = axes.call.q.shape[:-2]
     results = [trim(x, rows) for x in dlpack.run(op.forward, *padded, bucket.sizes_on(q.device))]
     return [_unpacked(x, *q.shape[:-2], *x.shape[len(rows) :]) for x in results]

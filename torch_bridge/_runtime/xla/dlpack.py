@@ -23,6 +23,7 @@ from jaxflash._base import private_jax
 from torch_bridge._runtime import driver
 from torch_bridge._runtime.arguments import narrowed
 from torch_bridge._runtime.distributed import unwrapped
+from torch_bridge._runtime.xla import fused
 
 # XLA reads this when JAX starts its backends, and would otherwise take 75% of a GPU's memory.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
@@ -69,8 +70,12 @@ def run(program: Program, spec: Hashable, *operands: Any) -> list[torch.Tensor]:
         return [_collect(result, buffer) for result, buffer in zip(results, buffers, strict=True)]
 
 
-def reason_to_copy(tensor: torch.Tensor) -> str | None:
-    """Why XLA cannot read a tensor where it lies, if it cannot."""
+def reason_to_copy(cache: torch.Tensor) -> str | None:
+    """Why XLA cannot read a cache where it lies, if it cannot."""
+    return _obstacle(fused.rows(cache) if fused.row_strides(cache) else cache)
+
+
+def _obstacle(tensor: torch.Tensor) -> str | None:
     alignment = ALIGNMENT.get(tensor.device.type, 1)
     if not tensor.is_contiguous():
         return f"is not contiguous: it has shape {tuple(tensor.shape)} and strides {tensor.stride()}"
@@ -87,7 +92,7 @@ def _plain(tensor: torch.Tensor) -> torch.Tensor:
     tensor = unwrapped("An operand", tensor).detach().resolve_neg()  # DLPack would drop a lazy negation.
     if tensor.dtype == torch.int64:
         tensor = narrowed(tensor)
-    if not reason_to_copy(tensor):
+    if not _obstacle(tensor):
         # An axis of size 1 may have any stride, which XLA would read as another layout.
         return tensor.view(-1).view(tensor.shape)
     return torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device).copy_(tensor)

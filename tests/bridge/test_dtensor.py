@@ -254,6 +254,52 @@ def test_fp8(mesh):
         attend(**distributed(mesh, qkv((BY_HEADS, BY_HEADS), (R, R))))
 
 
+def decode(q, k, v, k_pages, v_pages, angles):
+    places = integers([[0], [3], [1], [2]]), integers([9, 4, 16, 7])
+    rotary = {"rotary_cos": angles.cos(), "rotary_sin": angles.sin()}
+    q = torch_bridge.append_kv(k, v, k_pages, v_pages, *places, q=q, **rotary)[2]
+    return torch_bridge.paged_attention(q, k_pages, v_pages, *places, return_lse=True)
+
+
+def decode_as_flash_attn(q, k, v, k_pages, v_pages, angles):
+    options = {"cache_seqlens": integers([8, 3, 15, 6]), "return_softmax_lse": True}
+    return torch_bridge.flash_attn_with_kvcache(
+        q, k_pages, v_pages, k, v, angles.cos(), angles.sin(), **options
+    )
+
+
+def step(q=(R, BY_HEADS), cache=(R, BY_HEADS), kv_heads=KV_HEADS):
+    pages = {f"{name}_pages": x for name, x in qkv(cache, kv_heads=kv_heads).items() if name != "q"}
+    return qkv(q, cache, (BATCH, 1), kv_heads=kv_heads) | pages | {"angles": (normal(ROWS, DIM // 2), (R, R))}
+
+
+STEPS = {
+    "GQA": (decode, step),
+    "MQA": (decode, lambda: step(cache=(R, R), kv_heads=1)),
+    "flash-attn": (decode_as_flash_attn, step),
+    "compiled": (torch.compile(decode, backend="aot_eager", fullgraph=True), step),
+}
+
+
+@pytest.mark.parametrize(("function", "operands"), STEPS.values(), ids=STEPS)
+def test_a_decode_step(mesh, function, operands):
+    sharded = distributed(mesh, operands := operands())
+    whole = {name: x.clone() for name, (x, _) in operands.items()}
+    sharded = {name: x.clone() for name, x in sharded.items()}
+    for x, y in zip(function(**sharded), function(**whole), strict=True):
+        assert_close(x, y)
+    for name in ("k_pages", "v_pages"):
+        assert not torch.equal(whole[name], operands[name][0])
+        assert_close(sharded[name], whole[name], name)
+
+
+def test_the_replicas_of_a_cache_stay_alike(mesh):
+    with pytest.raises(ValueError, match="replicas would differ"):
+        decode(**distributed(mesh, step(cache=(R, R))))
+    with pytest.raises(ValueError, match="splits over the heads alone"):
+        decode(**distributed(mesh, step(q=BOTH)))
+
+
 def sdpa(q, k, v, **options):
     """The operator behind `scaled_dot_product_attention`, which on a CPU would choose another."""
     operator = torch.ops.aten._scaled_dot_product_flash_attention

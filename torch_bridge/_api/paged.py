@@ -8,7 +8,7 @@ from jaxflash._api.checks.arguments import flag
 from jaxflash._api.paged import PagedPlan
 from jaxflash._core.keywords import PagedOptions, with_keywords
 from torch_bridge._private_torch import is_differentiated
-from torch_bridge._runtime import custom_ops, serving
+from torch_bridge._runtime import custom_ops, serving, sharded_caches
 from torch_bridge._runtime.arguments import (
     FP8,
     Integers,
@@ -20,7 +20,7 @@ from torch_bridge._runtime.arguments import (
     number,
 )
 from torch_bridge._runtime.autograd import without_derivative
-from torch_bridge._runtime.distributed import refuse_context_parallel
+from torch_bridge._runtime.distributed import is_dtensor, refuse_context_parallel
 from torch_bridge._runtime.encoding import encode
 
 
@@ -74,7 +74,9 @@ def paged_attention(
         common_device(q=q, k_pages=k_pages)
     if (dtype := autocast_dtype(q)) is not None:
         arguments["q"] = cast(q, dtype if k_pages.dtype == FP8 else k_pages.dtype)
-    if custom_ops.is_watched(q) and not is_differentiated(*arguments.values()):
+    if (is_watched := custom_ops.is_watched(q)) and is_dtensor(q):
+        return sharded_caches.attend(paged_attention, arguments, return_lse)
+    if is_watched and not is_differentiated(*arguments.values()):
         out, lse = custom_ops.paged_attention(*encode(arguments))
     else:
         return_lse = flag("return_lse", return_lse)
@@ -156,7 +158,9 @@ def append_kv(
     arguments.update(rotary_first_column=rotary_first_column, positions=positions)
     arguments.update(k_descale=k_descale, v_descale=v_descale)
     common_device(k=k, k_pages=k_pages)
-    if custom_ops.is_watched(k) and not is_differentiated(q):
+    if (is_watched := custom_ops.is_watched(k)) and is_dtensor(k):
+        rotated = sharded_caches.append(append_kv, arguments)
+    elif is_watched and not is_differentiated(q):
         rotated = custom_ops.append(arguments)
     else:
         rotated = without_derivative("append_kv", serving.append, arguments)

@@ -32,6 +32,7 @@ _SCORES: Axes = "*batch", "heads", "sequence", "sequence"
 _AXES: dict[str, Axes] = {
     "q": QUERIES,
     **dict.fromkeys("kv", KEYS),
+    **dict.fromkeys(("k_pages", "v_pages"), ("pages", "rows", "kv_heads", "head dim")),
     **dict.fromkeys(("bias", "mask"), _SCORES),
     **dict.fromkeys(("q_lengths", "kv_lengths", "kv_starts", "q_offset", "batch_ids"), ("*batch",)),
     **dict.fromkeys(DESCALES, PER_KV_HEAD),
@@ -65,7 +66,7 @@ class Shards:
 
     def local(self, arguments: dict[str, Any]) -> dict[str, Any]:
         """The arguments of this rank's call."""
-        for name in "kv":
+        for name in ("k", "v", "k_pages", "v_pages"):
             if isinstance(arguments.get(name), Tensor) and not is_dtensor(arguments[name]):
                 raise TypeError(f"q is a DTensor, so {name} must be one too. Use DTensor.from_local.")
         return {name: self._argument(name, x) for name, x in arguments.items()}

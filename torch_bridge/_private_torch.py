@@ -43,9 +43,14 @@ def is_differentiated(*operands: Any) -> bool:
         return True
     if torch.is_grad_enabled():
         for x in operands:
-            if getattr(x, "requires_grad", False):
+            if isinstance(x, torch.Tensor) and x.requires_grad:
                 return True
     return False
+
+
+def is_transformed() -> bool:
+    """Whether forward mode or a transform of `torch.func` is on."""
+    return _forward_ad._current_level >= 0 or functorch_is_active()
 
 
 def apply_without_functorch(function: Any) -> Callable[..., Any]:

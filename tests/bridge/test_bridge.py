@@ -9,7 +9,6 @@ import jax
 import numpy as np
 import pytest
 import torch
-from torch.autograd import forward_ad
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
@@ -153,25 +152,6 @@ def test_editing_a_saved_tensor_is_detected(edited):
     {"k": k, "out": out}[edited].mul_(2)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         out.backward(d_out)
-
-
-@pytest.mark.parametrize("through", ["q", "d_out"])
-def test_second_derivatives_raise(through):
-    q, k, v, d_out = inputs()
-    leaf = {"q": q, "d_out": d_out}[through].requires_grad_()
-    out = flash_attn(q.requires_grad_(), k, v, causal=True)
-    (dq,) = torch.autograd.grad(out, q, d_out, create_graph=True)
-    with pytest.raises(NotImplementedError, match=r"second derivatives.*SDPBackend.MATH"):
-        torch.autograd.grad(dq.sum() + leaf.sum(), leaf)
-
-
-@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
-def test_forward_mode_raises():
-    q, k, v, tangent = inputs()
-    with forward_ad.dual_level(), pytest.raises(NotImplementedError, match=r"forward-mode.*SDPBackend.MATH"):
-        flash_attn(forward_ad.make_dual(q, tangent), k, v, causal=True)
-    with pytest.raises(NotImplementedError, match=r"torch.func transforms.*SDPBackend.MATH"):
-        torch.func.jvp(lambda q: flash_attn(q, k, v), (q,), (tangent,))
 
 
 @pytest.mark.parametrize(

@@ -1,13 +1,11 @@
 """torch_bridge.selection_attention: results, autograd, padding to buckets, and the compiler."""
 
 import dataclasses
-import functools
 
 import jax
 import numpy as np
 import pytest
 import torch
-from torch.autograd import forward_ad
 
 from tests.support.selections import dense, judge, judge_stats, packed, poisoned
 from tests.support.tensors import DEVICE, differentiate, one_worker, to_numpy
@@ -156,18 +154,6 @@ def test_empty_axes(batch, queries, keys):
     out = selection_attention(q, k, k, torch.zeros(batch, queries, 2, 1, dtype=torch.int32), None)
     for x, like in zip((out, *torch.autograd.grad(out.sum(), (q, k))), (q, q, k), strict=True):
         assert torch.equal(x, torch.zeros_like(like))
-
-
-def test_other_derivatives_are_refused():
-    (q, k, v, d_out, _), options = on_device(PACKED)
-    attend = functools.partial(selection_attention, k=k, v=v, **options)
-    with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="forward-mode"):
-        attend(forward_ad.make_dual(q, q))
-    with pytest.raises(NotImplementedError, match=r"torch\.func"):
-        torch.func.vmap(attend)(q[None])
-    (dq,) = torch.autograd.grad(attend(q.requires_grad_()), q, d_out, create_graph=True)
-    with pytest.raises(NotImplementedError, match="second derivatives"):
-        dq.sum().backward()
 
 
 @pytest.mark.parametrize(

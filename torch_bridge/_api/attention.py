@@ -9,7 +9,7 @@ from jaxflash._core.keywords import DenseOptions, PackedOptions, with_keywords
 from torch_bridge._api.dropout import key_for_call
 from torch_bridge._runtime import custom_ops
 from torch_bridge._runtime.arguments import Integers, autocast_dtype, cast, common_device
-from torch_bridge._runtime.autograd import attend, refuse_functorch
+from torch_bridge._runtime.autograd import attend, refuse_transforms
 from torch_bridge._runtime.checked_calls import device_of_qkv
 from torch_bridge._runtime.distributed import is_dtensor, refuse_context_parallel
 from torch_bridge._runtime.encoding import encode
@@ -96,7 +96,6 @@ def take_values(arguments: dict[str, Any], v_dim: int | None) -> None:
 def _attend(
     arguments: dict[str, Any], v_dim: int | None, generator: torch.Generator | None, return_lse: bool
 ) -> Any:
-    refuse_functorch()
     refuse_context_parallel()
     q = arguments["q"]
     if (is_watched := custom_ops.is_watched(q)) and is_dtensor(q):
@@ -111,6 +110,7 @@ def _attend(
     if not isinstance(rate, float) or rate or key is not None or generator is not None:
         arguments["dropout_key"] = key_for_call(device_of_qkv(arguments), rate, key, generator)
     if is_watched:
+        refuse_transforms(*arguments.values())
         device_of_qkv(arguments)
         if torch.are_deterministic_algorithms_enabled():
             arguments["deterministic"] = True

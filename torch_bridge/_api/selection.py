@@ -11,7 +11,6 @@ from typing import Any, Unpack
 
 import jax
 import torch
-from torch.autograd import forward_ad
 
 from jaxflash._api.selection import Choices, arrange_selected, attend_selected, selection_call
 from jaxflash._core.keywords import SelectionOptions, with_keywords
@@ -20,7 +19,7 @@ from jaxflash._transforms.jit import Call
 from torch_bridge._api.attention import take_values
 from torch_bridge._runtime import custom_ops
 from torch_bridge._runtime.arguments import Integers, autocast_dtype, cast, common_device, counted
-from torch_bridge._runtime.autograd import attend, refuse, refuse_functorch
+from torch_bridge._runtime.autograd import attend, refuse_transforms
 from torch_bridge._runtime.checked_calls import check_call, device_of_qkv
 from torch_bridge._runtime.distributed import is_dtensor, refuse_context_parallel
 from torch_bridge._runtime.encoding import encode
@@ -66,7 +65,6 @@ def selection_attention(
     arguments: dict[str, Any] = dict(q=q, k=k, v=v, block_indices=block_indices, block_counts=block_counts)
     arguments.update(cu_seqlens=cu_seqlens, block_size=block_size, scale=scale, return_lse=return_lse)
     arguments.update(return_stats=return_stats, **options)
-    _refuse_transforms(q, k, v, scale, options.get("sinks"))
     refuse_context_parallel()
     if (is_watched := custom_ops.is_watched(q)) and is_dtensor(q):
         return _on_shards(arguments, v_dim)
@@ -77,6 +75,7 @@ def selection_attention(
     take_values(arguments, v_dim)
     device_of_qkv(arguments)
     if is_watched:
+        refuse_transforms(*arguments.values())
         qkv = [arguments.pop(name) for name in "qkv"]
         learnable = arguments.pop("scale") if isinstance(scale, torch.Tensor) else None
         out, lse, *row_max = _operator(*qkv, learnable, *encode(arguments))
@@ -93,15 +92,6 @@ def _on_shards(arguments: dict[str, Any], v_dim: int | None) -> Any:
     shards = Shards(arguments["q"], arguments["k"])
     results = selection_attention(**shards.local(arguments), v_dim=v_dim)
     return tuple([shards.whole(x) for x in results]) if isinstance(results, tuple) else shards.whole(results)
-
-
-def _refuse_transforms(*operands: Any) -> None:
-    """An operator would drop a tangent without a word."""
-    refuse_functorch()
-    if torch.compiler.is_compiling():
-        return
-    if any(isinstance(x, torch.Tensor) and forward_ad.unpack_dual(x).tangent is not None for x in operands):
-        refuse("forward-mode derivatives")
 
 
 def _check(**arguments: Any) -> Call:
@@ -129,10 +119,10 @@ def _padded_axes(call: Call) -> buckets.PaddedAxes:
     return buckets.PaddedAxes(call, real, ("q",), (kv_rows,), members)
 
 
-def _choices(spec: Spec, q: jax.Array, extras: Extras, sizes: jax.Array) -> tuple[Extras, Choices]:
+def _choices(spec: Spec, q: jax.Array, extras: Extras, sizes: jax.Array | None) -> tuple[Extras, Choices]:
     """Takes the choices out of the extras again, with offsets that keep the kernels out of the padding."""
     (indices, counts), q_offsets, k_offsets = extras.selected, extras.cu_seqlens_q, extras.cu_seqlens_k
-    if q_offsets is not None:
+    if q_offsets is not None and sizes is not None:
         both = extras._replace(cu_seqlens_k=q_offsets) if k_offsets is None else extras
         both = buckets.confine(spec, q, both, sizes)
         q_offsets, k_offsets = both.cu_seqlens_q, None if k_offsets is None else both.cu_seqlens_k
@@ -140,7 +130,7 @@ def _choices(spec: Spec, q: jax.Array, extras: Extras, sizes: jax.Array) -> tupl
     return extras, Choices(indices, counts, q_offsets, k_offsets)
 
 
-def _forward(spec: Spec, q: jax.Array, k: jax.Array, v: jax.Array, extras: Extras, sizes: jax.Array) -> Any:
+def _forward(spec: Spec, q: jax.Array, k: jax.Array, v: jax.Array, extras: Extras, sizes: Any = None) -> Any:
     out, lse, *stats = attend_selected(spec, q, k, v, *_choices(spec, q, extras, sizes))
     return out, lse, *(m[..., 0] for m in stats[:1])
 
@@ -168,5 +158,6 @@ SELECTION = Op(
     _backward,
     _padded_axes,
     direct="torch_bridge._runtime.direct.selection",
+    unpadded=_forward,
 )
 _operator = _Operators("selection_attention", SELECTION).forward

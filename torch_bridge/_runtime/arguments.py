@@ -16,6 +16,7 @@ from jaxflash._core import keywords
 from jaxflash._core.options import NUMBERS
 from jaxflash._core.selection_lists import NONE
 from jaxflash._core.spec import DESCALES, REAL
+from torch_bridge._private_torch import functorch_is_active
 
 type Integers = keywords.Ints[torch.Tensor]
 type Reals = keywords.Reals[torch.Tensor]
@@ -114,7 +115,8 @@ class StandIns:
         if x.dtype == torch.float64:
             raise TypeError(f"{name} has dtype float64. Cast it to a narrower float, or indices to integers.")
         dtype = jax_dtype(x.dtype)
-        if dtype.kind in "iu" and name not in _UNCHECKED and (x.is_cpu or debugging.value):
+        is_readable = (x.is_cpu or debugging.value) and not functorch_is_active()
+        if dtype.kind in "iu" and name not in _UNCHECKED and is_readable:
             return x.cpu().numpy()
         self.tensors.append(x)
         self._stand_ins.append(jax.ShapeDtypeStruct([next(self._sizes, n) for n in x.shape], dtype))

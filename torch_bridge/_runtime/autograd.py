@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 import torch
+from torch.autograd import forward_ad
 
 from jaxflash._core.spec import Saved
 from torch_bridge._private_torch import (
@@ -13,17 +14,18 @@ from torch_bridge._private_torch import (
     disable_dynamo,
     functorch_is_active,
     is_differentiated,
+    is_transformed,
     saved_tensor_hooks,
 )
-from torch_bridge._runtime import expanded, transport
+from torch_bridge._runtime import expanded, transforms, transport
 from torch_bridge._runtime.checked_calls import CheckedCall
 from torch_bridge._runtime.op import Op
 
 
 def refuse(what: str) -> NoReturn:
     raise NotImplementedError(
-        f"torch_bridge does not support {what}: it has first derivatives in reverse mode only, through "
-        "backward() and torch.autograd.grad. For more, use scaled_dot_product_attention under "
+        f"torch_bridge does not support {what} in this call. Eager calls on plain tensors have that, but for "
+        "flex_attention. Otherwise use scaled_dot_product_attention under "
         "torch.nn.attention.sdpa_kernel(SDPBackend.MATH), which holds the whole score matrix."
     )
 
@@ -33,12 +35,23 @@ def refuse_functorch() -> None:
         refuse("torch.func transforms")
 
 
+def refuse_transforms(*operands: Any) -> None:
+    """An operator would drop a tangent without a word."""
+    refuse_functorch()
+    if torch.compiler.is_compiling():
+        return
+    if any(isinstance(x, torch.Tensor) and forward_ad.unpack_dual(x).tangent is not None for x in operands):
+        refuse("forward-mode derivatives")
+
+
 def attend(op: Op, arguments: dict[str, Any], only_out: bool = False) -> Sequence[torch.Tensor]:
     """The results of `op.forward`. `out` and `lse` are differentiable in every tensor of floats.
 
     `only_out` says that the caller reads only the first, which spares autograd the others.
     """
     checked, tensors = op.check(arguments)
+    if is_transformed() and op.unpadded:
+        return transforms.attend(op, checked, tensors)
     if is_differentiated(*tensors):
         return _apply_attention((op, checked, only_out), *tensors)
     return transport.checked_forward(checked, tensors, (), op)
@@ -111,7 +124,7 @@ class _Attention(torch.autograd.Function):
         out, lse, lse_error, *tensors = ctx.saved_tensors
         op, checked, deterministic, summed, addresses = ctx.settings
         saved, wanted = Saved(out, lse, d_out, d_lse, lse_error), ctx.needs_input_grad[1:]
-        is_recorded = is_differentiated(*saved)
+        is_recorded = is_differentiated(*saved) or functorch_is_active()
         if (
             addresses
             and type(d_out) is torch.Tensor
@@ -125,6 +138,8 @@ class _Attention(torch.autograd.Function):
             return None, *_of_qkv(checked, len(tensors), launch(given))
         whole_bias = not summed or expanded.may_be_read(tensors[checked.numbered.extras.bias])
         run = functools.partial(pull_back, op, checked, tensors, wanted, saved, deterministic, whole_bias)
+        if is_recorded and op.unpadded:
+            return None, *transforms.recorded_gradients(op, checked, tensors, wanted, (d_out, d_lse), run)
         return None, *(_NoDerivative.apply(refuse, run, *saved) if is_recorded else run())
 
     @staticmethod
@@ -132,7 +147,7 @@ class _Attention(torch.autograd.Function):
         refuse("forward-mode derivatives")
 
 
-_apply_attention = apply_without_functorch(_Attention)  # Each public function has refused torch.func before.
+_apply_attention = apply_without_functorch(_Attention)  # No call under torch.func gets here.
 
 
 def _bias_is_summed(checked: CheckedCall, tensors: Sequence[torch.Tensor]) -> bool:

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from jaxflash._transforms.jit import Call
+from jaxflash._transforms.jit import Call, forward_results
 from torch_bridge._runtime.admission import ENTRY_POINTS
 from torch_bridge._runtime.checked_calls import CheckedCall, check_attention
 from torch_bridge._runtime.xla import buckets, dlpack, jitted
@@ -29,6 +29,7 @@ class Op:
         padded_axes: which axes of a call the DLPack transport rounds up, so that few programs are compiled.
         direct: the name of the module with which direct launch serves it, in place of the two programs. As
             `direct/calls.py`, it has `serves`, `forward`, `backward`, `forward_plan` and `backward_plan`.
+        unpadded: `forward` without `sizes`, for `transforms.py`. Without it there is only the backward.
     """
 
     check: Callable[[dict[str, Any]], tuple[CheckedCall, list[torch.Tensor]]]
@@ -36,7 +37,10 @@ class Op:
     backward: dlpack.Program
     padded_axes: Callable[[Call], buckets.PaddedAxes] = buckets.padded_axes
     direct: str | None = None
+    unpadded: dlpack.Program | None = None
 
 
 # Dense and packed calls. A paged call has a check of its own, and shares the rest.
-ATTENTION = Op(check_attention, jitted.forward, jitted.backward, direct=ENTRY_POINTS)
+ATTENTION = Op(
+    check_attention, jitted.forward, jitted.backward, direct=ENTRY_POINTS, unpadded=forward_results
+)

@@ -14,12 +14,12 @@ from torch_bridge._runtime.checked_calls import check_call
 
 
 def attend(arguments: dict[str, Any]) -> Sequence[torch.Tensor]:
-    return transport.checked_forward(*check_call(paged_call, _device_of_cache, arguments))
+    return transport.checked_forward(*check_call(paged_call, device_of_cache, arguments))
 
 
 def append(arguments: dict[str, Any]) -> torch.Tensor | None:
     """Returns the rotated queries, if any."""
-    return transport.checked_append(*check_call(append_call, _device_of_cache, arguments))
+    return transport.checked_append(*check_call(append_call, device_of_cache, arguments))
 
 
 def plan(arguments: dict[str, Any]) -> torch.Tensor:
@@ -37,7 +37,7 @@ def plan_device(kv_lengths: Any) -> torch.device:
     return torch.device("cpu")
 
 
-def _device_of_cache(arguments: dict[str, Any]) -> torch.device:
+def device_of_cache(arguments: dict[str, Any]) -> torch.device:
     """The one device of the cache and the tokens. Raises if the kernels would have to copy the cache."""
     tensors = {
         name: x for name in ("k", "v", "q", "k_pages", "v_pages") if (x := arguments.get(name)) is not None

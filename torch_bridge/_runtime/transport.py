@@ -4,8 +4,9 @@ Extras are tensors on the device, in the caller's shapes, or ints that the host 
 """
 
 import dataclasses
+import operator
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from types import ModuleType
 from typing import Any
 
@@ -38,7 +39,7 @@ def checked_forward(
         given = [tensors[number] for number in checked.numbers.values()]
         return _deliver(launch(given + [x for x in into if x is not None] if into else given), into)
     spec, q, k, v, extras = checked.call(tensors)
-    spec, extras = _leaving_room(spec, q), _with_narrow_ids(without_repeats(extras))
+    spec, extras = _leaving_room(spec, q), with_narrow_ids(without_repeats(extras))
     if op.direct and (gpu := direct_gpu(q.device)) and direct(op.direct).serves(spec, q, k, v, extras):
         spec = dataclasses.replace(spec, **changes) if changes else spec
         return _deliver(direct(op.direct).forward(gpu, spec, q, k, v, extras, into), into)
@@ -163,7 +164,7 @@ def backward(
     saved = Saved._make([unwrapped("A result or its gradient", x) for x in saved])
     if deterministic or spec.deterministic or torch.are_deterministic_algorithms_enabled():
         spec = _deterministic(spec, q)
-    spec, extras = _leaving_room(spec, q), _with_narrow_ids(extras)
+    spec, extras = _leaving_room(spec, q), with_narrow_ids(extras)
     if op.direct and (gpu := direct_gpu(q.device)) and direct(op.direct).serves(spec, q, k, v, extras):
         return _deliver(direct(op.direct).backward(gpu, spec, q, k, v, extras, saved, into), into)
     return _deliver(_indirect(q.device).backward(spec, q, k, v, extras, saved, op), into)
@@ -176,6 +177,12 @@ def plan(device: torch.device, spec: Spec, heads: int, kv_heads: int, extras: Ex
     return _indirect(device).plan(device, spec, heads, kv_heads, extras)
 
 
+def run_in_jax(program: Callable[[list[Any]], Any], operands: Sequence[Tensor]) -> Sequence[Tensor]:
+    """Any hashable function of a list of JAX arrays, on tensors."""
+    _refuse_capture(operands[0].device)
+    return dlpack.run(operator.call, program, [*operands])
+
+
 def reason_to_copy(cache: Tensor, backend: Backend | None = None) -> str | None:
     """Why the kernels cannot use a cache where it lies, if they cannot."""
     if torch.compiler.is_compiling():
@@ -185,7 +192,7 @@ def reason_to_copy(cache: Tensor, backend: Backend | None = None) -> str | None:
     return dlpack.reason_to_copy(cache)
 
 
-def _with_narrow_ids(extras: Extras) -> Extras:
+def with_narrow_ids(extras: Extras) -> Extras:
     """Hashes segment ids of 64 bits to 31, as `ids_to_int32` does for JAX arrays."""
     if extras.q_segment_ids is None:
         return extras
@@ -218,13 +225,17 @@ def _deterministic(spec: Spec, q: Tensor) -> Spec:
 
 def _indirect(device: torch.device) -> ModuleType:
     """The transport of a call that is not launched directly."""
+    _refuse_capture(device)
+    return meta if device.type == "meta" else calls
+
+
+def _refuse_capture(device: torch.device) -> None:
     if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
         raise RuntimeError(
             "This call of torch_bridge goes through DLPack, and cannot be captured in a CUDA graph. Only "
             "direct launch can, which needs a Hopper GPU, inputs of 8 or 16 bits, and options that the "
             "Hopper kernels serve. Outside of a capture, backend='hopper' says what they lack."
         )
-    return meta if device.type == "meta" else calls
 
 
 def _leaving_room(spec: Spec, q: Tensor) -> Spec:

@@ -508,7 +508,6 @@ def test_compiled_whole_with_dynamic_shapes():
 
 
 @pytest.mark.slow
-@torch.no_grad()
 def test_a_cache_call_compiled_whole():
     tensors, places = mixed_batch()
     options = SCORES | rotary() | {"rotary_seqlens": HELD // 2, "rotary_interleaved": False}

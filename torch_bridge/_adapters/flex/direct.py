@@ -29,7 +29,7 @@ from torch_bridge._runtime.direct.steps import Step
 from torch_bridge._runtime.driver import Gpu
 
 _EXTRAS = Extras()
-_FIRST = 3 + len(_EXTRAS)
+FIRST_OWN = 3 + len(_EXTRAS)
 _INTEGERS = torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64
 _READABLE = frozenset((*_INTEGERS, torch.bfloat16, torch.float16, torch.float32))
 
@@ -53,11 +53,11 @@ class Forward(host_code.Forward):
     """
 
     def operands(self, sizes: Sequence[int]) -> tuple[Any, ...]:
-        (spec, of_mask, of_score), own = self.static, self.given[_FIRST:]
-        spec, q, k, v, extras = host_code.Forward(spec, self.given[:_FIRST]).operands(sizes)
+        (spec, of_mask, of_score), own = self.static, self.given[FIRST_OWN:]
+        spec, q, k, v, extras = host_code.Forward(spec, self.given[:FIRST_OWN]).operands(sizes)
         extras = extras._replace(
-            mask_arrays=spec.mask_function and _arrays(own[:of_mask]),
-            score_arrays=spec.score_function and _arrays(own[of_mask : of_mask + of_score]),
+            mask_arrays=spec.mask_function and arrays_of(own[:of_mask]),
+            score_arrays=spec.score_function and arrays_of(own[of_mask : of_mask + of_score]),
             q_offset=Ramp((1,), 0, 0),  # Queries and keys both count from 0.
             batch_numbers=Ramp((q.shape[0], 1), 0, 1),
             head_numbers=Ramp((1, q.shape[2]), 0, 1),
@@ -80,7 +80,7 @@ class Backward(Forward):
 
     def launch(self, *sizes: int) -> Sequence[Any]:
         spec, q, k, v, extras = self.operands(sizes)
-        out, lse, d_out, d_lse, lse_error, *sums = self.given[_FIRST + sum(self.static[1:]) :]
+        out, lse, d_out, d_lse, lse_error, *sums = self.given[FIRST_OWN + sum(self.static[1:]) :]
         out, d_out = (x.rows(*q.shape[:2]) for x in (out, d_out))
         lse, d_lse, lse_error = (spread(x, q.shape[:3]) for x in (lse, d_lse, lse_error))
         for x in sums:
@@ -105,7 +105,7 @@ class BlockKinds(Step):
         return [kinds_from_lists(partial, full[0] if full else None, Size(columns))]
 
 
-def _arrays(tensors: Sequence[Layout]) -> tuple[Any, ...]:
+def arrays_of(tensors: Sequence[Layout]) -> tuple[Any, ...]:
     """As `lowered` numbers them, and as a `Table` reads them."""
 
     def flat(x: Layout) -> Broadcast:
@@ -132,7 +132,7 @@ def serves(spec: FlexSpec, q: Tensor, k: Tensor, v: Tensor, extras: Extras) -> b
     if not all(x.dtype in _READABLE and x.numel() << (x.itemsize == 8) < 2**31 for x in tensors):
         return False
     try:
-        return calls.serves(_functions(spec, extras).spec, q, k, v, Extras())
+        return calls.serves(functions_of(spec, extras).spec, q, k, v, Extras())
     except NotImplementedError:  # DLPack leaves a part of the function to XLA, or says what is wrong.
         return False
 
@@ -143,8 +143,8 @@ def forward(
     """`(out, lse)`, and with a score function the lse's error."""
     if is_empty(q, k, extras):
         return calls.forward(gpu, spec, q, k, v, extras, ())
-    given = *map(_readable, (q, k, v)), *_EXTRAS, *map(_flat, _closed_over(extras))
-    out, *rows = _forward_plan(gpu, _functions(spec, extras), given)(tensors_of(*given))
+    given = *map(_readable, (q, k, v)), *_EXTRAS, *map(flattened, _closed_over(extras))
+    out, *rows = _forward_plan(gpu, functions_of(spec, extras), given)(tensors_of(*given))
     return _trimmed(out, v), *rows
 
 
@@ -154,7 +154,7 @@ def forward_plan(
     """The launches that are all of `forward`, or None if that would copy a tensor."""
     if not _takes_as_they_are(spec, q, k, v, extras):
         return None
-    return _forward_plan(gpu, _functions(spec, extras), (q, k, v, *_EXTRAS, *_closed_over(extras)))
+    return _forward_plan(gpu, functions_of(spec, extras), (q, k, v, *_EXTRAS, *_closed_over(extras)))
 
 
 def _forward_plan(gpu: Gpu, functions: Functions, given: Sequence[Any]) -> LaunchPlan:
@@ -164,7 +164,7 @@ def _forward_plan(gpu: Gpu, functions: Functions, given: Sequence[Any]) -> Launc
 
 def _learned(functions: Functions, given: Sequence[Any]) -> dict[int, Tensor]:
     """The score function's tensors that want a gradient, by their numbers."""
-    return {n: x for n, x in enumerate(given[_FIRST + functions.of_mask :]) if x.requires_grad}
+    return {n: x for n, x in enumerate(given[FIRST_OWN + functions.of_mask :]) if x.requires_grad}
 
 
 def backward(
@@ -176,8 +176,8 @@ def backward(
         return [x.new_zeros(x.shape) for x in (q, k, v, *learned)]
     saved = operands.saved_in_form(q.shape[:-1], saved)
     sums = [_sums(x, q.device) for x in learned]
-    given = *map(_readable, (q, k, v)), *_EXTRAS, *map(_flat, _closed_over(extras))
-    results = run(gpu, Backward, _functions(spec, extras), (*given, *saved, *sums))
+    given = *map(_readable, (q, k, v)), *_EXTRAS, *map(flattened, _closed_over(extras))
+    results = run(gpu, Backward, functions_of(spec, extras), (*given, *saved, *sums))
     totals = (x.sum(0) if len(x) > 1 else x for x in sums)
     d_learned = (dx.view(x.shape).to(x.dtype) for dx, x in zip(totals, learned, strict=True))
     return *map(_trimmed, results, (q, k, v)), *d_learned
@@ -190,11 +190,11 @@ def backward_plan(
     if not (_takes_as_they_are(spec, q, k, v, extras) and operands.is_saved_in_form(q, Saved._make(saved))):
         return None
     return plan_for(
-        gpu, Backward, _functions(spec, extras), (q, k, v, *_EXTRAS, *_closed_over(extras), *saved)
+        gpu, Backward, functions_of(spec, extras), (q, k, v, *_EXTRAS, *_closed_over(extras), *saved)
     )
 
 
-def _functions(spec: FlexSpec, extras: Extras) -> Functions:
+def functions_of(spec: FlexSpec, extras: Extras) -> Functions:
     members, of_mask, of_score = {**vars(spec)}, extras.mask_arrays or (), extras.score_arrays or ()
     mask, score = members.pop("mask_graph"), members.pop("score_graph")
     members["mask_function"] = mask and lowered(mask, False, of_mask)
@@ -226,7 +226,7 @@ def _is_flat(x: Tensor) -> bool:
     return x.is_contiguous() and not (x.is_neg() or x.data_ptr() % ALIGNMENT)
 
 
-def _flat(x: Tensor) -> Tensor:
+def flattened(x: Tensor) -> Tensor:
     return x if _is_flat(x) else x.new_empty(x.shape).copy_(x)
 
 

@@ -23,7 +23,7 @@ from torch_bridge._private_torch import without_dispatch_modes
 from torch_bridge._runtime import transport
 from torch_bridge._runtime.checked_calls import CheckedCall, check_call
 from torch_bridge._runtime.op import Op
-from torch_bridge._runtime.serving import _device_of_cache
+from torch_bridge._runtime.serving import device_of_cache
 from torch_bridge._runtime.xla import jitted
 
 _graphs: dict[Any, Any] = {}
@@ -47,7 +47,7 @@ def attend(q: Tensor, pages: Tensor, step: Metadata, options: dict[str, Any]) ->
 def _check(arguments: dict[str, Any]) -> tuple[CheckedCall, list[Tensor]]:
     options = {**arguments}
     score_mod = options.pop("score_mod")
-    plain, tensors = check_call(paged_call, _device_of_cache, options)
+    plain, tensors = check_call(paged_call, device_of_cache, options)
     spec, q, k, v, extras = plain.call(tensors)
 
     def traced(watch: Watch) -> tuple[Any, list[Tensor]]:

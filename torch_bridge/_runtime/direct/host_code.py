@@ -188,6 +188,9 @@ class Paged(Step):
     """A paged forward. Its operands are q, the cache and the extras, with strides that `Paged.takes`."""
 
     def launch(self, *sizes: int) -> Sequence[Any]:
+        return hopper.forward(*self.operands(sizes))
+
+    def operands(self, sizes: Sequence[int]) -> tuple[Any, ...]:
         (q, k, v, given, _), paging = _records(self.given), self.static.paging
         q, (k, v) = q.tokens(), _halves(k, v or k)
         sequences = given.cu_seqlens_q.shape[0] - 1 if given.packed else q.shape[0] // paging.q_len
@@ -213,7 +216,7 @@ class Paged(Step):
             lists = lists._replace(shape=(*lists.shape[:-1], _LONG_LIST))
         extras = extras._replace(page_table=table, selected=_selected(lists, 1, tokens))
         tensors: tuple[Any, Any, Any] = q.rows(1, tokens), k.rows(1, Size(FAR)), v.rows(1, Size(FAR))
-        return hopper.forward(spec, *tensors, _with_offsets(extras, sequences, q_len))
+        return spec, *tensors, _with_offsets(extras, sequences, q_len)
 
     @staticmethod
     @cached

@@ -46,7 +46,7 @@ def backward(
 
 def plan(device: torch.device, spec: Spec, heads: int, kv_heads: int, extras: Extras) -> Tensor:
     """A plan's splits."""
-    members, sequences = _as_tensors(extras._asdict(), device), len(extras.kv_lengths)
+    members, sequences = as_tensors(extras._asdict(), device), len(extras.kv_lengths)
     if spec.paging is not None and (q_len := spec.paging.q_len or 0) > FEW:
         spec = dataclasses.replace(spec, paging=spec.paging._replace(q_len=None))
         members["cu_seqlens_q"] = buckets.even_offsets(sequences, q_len, device)
@@ -58,7 +58,7 @@ def plan(device: torch.device, spec: Spec, heads: int, kv_heads: int, extras: Ex
 
 def append(layout: AppendSpec, k_pages: Tensor, v_pages: Tensor | None, tokens: Tokens) -> Tensor | None:
     """JAX works out what goes where, and PyTorch writes it. Returns the rotated queries, if any."""
-    tokens = _as_tensors(tokens, k_pages.device)
+    tokens = as_tensors(tokens, k_pages.device)
     if tokens.k.ndim == 4 and tokens.k.shape[1] > FEW:
         q = append(layout, k_pages, v_pages, _packed(tokens))
         return None if q is None or tokens.q is None else _unpacked(q, *tokens.q.shape)
@@ -74,7 +74,7 @@ def append(layout: AppendSpec, k_pages: Tensor, v_pages: Tensor | None, tokens: 
 
 def _padded(op: Op, call: Call) -> tuple[PaddedAxes, Bucket, Call]:
     """A call's padded axes, its bucket, and the call with its tensors padded to that."""
-    axes = op.padded_axes(call._replace(extras=_as_tensors(call.extras, call.q.device)))
+    axes = op.padded_axes(call._replace(extras=as_tensors(call.extras, call.q.device)))
     spec, q, k, v, extras = axes.call
     kv_axes = axes.kv_rows and (*axes.kv_rows, *_HEAD)
     tensors = (q, (*axes.rows, *_HEAD)), (k, kv_axes), (v, kv_axes)
@@ -119,7 +119,7 @@ def _write(cache: Tensor, places: tuple[Tensor, ...], any_live: Tensor, rows: Te
         cache.index_put_(places, torch.where(any_live, rows, cache[0, 0]))
 
 
-def _as_tensors[T](operands: T, device: torch.device) -> T:
+def as_tensors[T](operands: T, device: torch.device) -> T:
     """An integer that the host knows comes as an int."""
     return jax.tree.map(
         lambda x: torch.full((), x, dtype=torch.int32, device=device) if isinstance(x, int) else x, operands

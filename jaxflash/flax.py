@@ -1,5 +1,6 @@
 """Flash attention in Flax: a module for NNX, and an `attention_fn` for NNX and Linen."""
 
+import copy
 import dataclasses
 import functools
 from collections.abc import Callable
@@ -163,21 +164,34 @@ def _rotated(
     """While Flax decodes it passes the whole cache, as it was before any rotation."""
     queries, keys = query.shape[-3], key.shape[-3]
     if positions is None:
-        both = jnp.asarray(q_offset)[..., None] + jnp.arange(queries), jnp.arange(keys)
-    elif (positions := jnp.asarray(positions)).shape[-1:] == (queries,) == (keys,):
-        check_broadcasts("input_positions", positions, query.shape[:-2], "[*batch, length]")
-        both = positions, positions
-    else:
+        from_zero = isinstance(q_offset, int) and q_offset == 0
+        of_queries = None if from_zero else jnp.asarray(q_offset)[..., None] + jnp.arange(queries)
+        return [_rotate(functools.partial(_by_tables, rope), query, of_queries), _rotate(rope, key, None)]
+    if not (positions := jnp.asarray(positions)).shape[-1:] == (queries,) == (keys,):
         raise ValueError(
             f"input_positions has shape {positions.shape}, but must serve the {queries} queries and the "
             f"{keys} keys alike. Leave it out while decoding, where the cache tells the positions."
         )
+    check_broadcasts("input_positions", positions, query.shape[:-2], "[*batch, length]")
+    return [_rotate(rope, x, positions) for x in (query, key)]
 
-    def of_one_sequence(x: jax.Array, positions: jax.Array) -> jax.Array:
-        return rope(x.swapaxes(0, 1), positions).swapaxes(0, 1)
 
-    rotate = jnp.vectorize(of_one_sequence, signature="(n,h,d),(n)->(n,h,d)")
-    return [*map(rotate, (query, key), both)]
+def _rotate(rope: Callable[..., jax.Array], x: jax.Array, positions: jax.Array | None) -> jax.Array:
+    """`rope` takes `[..., length, dim]`, and the positions of one sequence."""
+    if positions is None or positions.ndim == 1:
+        return rope(x.swapaxes(-2, -3), positions).swapaxes(-2, -3)
+    positions = positions + jnp.zeros_like(x[..., 0, 0], positions.dtype)  # So they are sharded alike.
+    return jax.vmap(functools.partial(_rotate, rope))(x, positions)
+
+
+def _by_tables(rope: nnx.RoPE, x: jax.Array, positions: jax.Array | None) -> jax.Array:
+    """Given positions, `rope` would pass over its tables, by which it has rotated the keys."""
+    if positions is None or rope.cached_sin is None:
+        return rope(x, positions)
+    rows = copy.copy(rope)
+    for name in ("cached_sin", "cached_cos"):
+        vars(rows)[name] = nnx.Variable(jnp.take(getattr(rope, name)[...], positions, axis=0))
+    return rows(x)
 
 
 def _precision(precision: Any) -> Any:

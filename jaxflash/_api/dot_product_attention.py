@@ -79,7 +79,10 @@ def _at_most(name: str, lengths: Any, rows: int) -> Any:
 
 
 def _band(window: Any, causal: bool, kv_lengths: Any, keys: int) -> dict[str, Any]:
-    """The options for a window. A bound may be negative, so that a query stands outside of its own."""
+    """The options for a window. A bound may be negative, so that a query stands outside of its own.
+
+    Then `q_offset` moves each query to the last key that it sees, and a window of no width hides all keys.
+    """
     bounds = window if isinstance(window, tuple | list) or np.ndim(window) else (window, window)
     if len(bounds) != 2:
         raise TypeError(f"local_window_size must be an int or a pair (left, right), but got {window!r}.")

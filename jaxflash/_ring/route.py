@@ -118,7 +118,8 @@ class Route:
 
 def _seen(kind: Kind, distance: int) -> Kind | None:
     """With only the bounds that cut two chunks, whose first query lies `distance` after their first key."""
-    nearest, farthest, (left, right) = distance - kind.keys + 1, distance + kind.queries - 1, kind[2:4]
+    nearest, farthest = distance - kind.keys + 1, distance + kind.queries - 1
+    left, right = kind.left, kind.right
     if (left is not None and nearest > left) or (right is not None and farthest < -right):
         return None
     left = left if left is not None and farthest > left else None

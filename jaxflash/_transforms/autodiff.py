@@ -40,7 +40,7 @@ _WAY_ROUND = "Use jaxflash.reference, which takes memory quadratic in the sequen
 class Residuals:
     inputs: Inputs
     out: jax.Array
-    lse: jax.Array
+    lse: jax.Array  # On its way from `_forward` to `_backward`, its bits as int32.
     lse_error: jax.Array | None
     learned: frozenset[str | int] = dataclasses.field(metadata={"static": True})  # As in `Spec`.
 
@@ -132,18 +132,21 @@ def _jvp(spec: Spec, run: Run, primals: tuple[Inputs], tangents: Any) -> tuple[A
     plain = functools.partial(_plain, spec, run)
 
     def push(fixed: Any, tangents: Arrays) -> Arrays:
-        function, values = in_some(plain, fixed[0], moving)
+        inputs, _ = fixed
+        function, values = in_some(plain, inputs, moving)
         return jax.jvp(function, (values,), (tangents,))[1]
 
     def through(pullback: Any, cotangents: list[Any]) -> Arrays:
         return pullback([zero if x is None else x for x, zero in zip(cotangents, zeros, strict=True)])[0]
 
     def plain_gradients(given: Any) -> Arrays:
-        return through(jax.vjp(*in_some(plain, given[0], moving))[1], given[1])
+        inputs, cotangents = given
+        return through(jax.vjp(*in_some(plain, inputs, moving))[1], cotangents)
 
     def pull(fixed: Any, cotangents: list[Any]) -> Arrays:
-        gradients = through(*lax.stop_gradient((fixed[1], cotangents)))
-        return with_derivatives_of(plain_gradients, (fixed[0], cotangents), gradients)
+        inputs, pullback = fixed
+        gradients = through(*lax.stop_gradient((pullback, cotangents)))
+        return with_derivatives_of(plain_gradients, (inputs, cotangents), gradients)
 
     changes = Linear(push, pull)(out, (inputs, pullback), [tangents[i] for i in moving])
     return (out, lse, *more), (*changes, *(SymbolicZero.from_primal_value(x) for x in more))

@@ -18,8 +18,8 @@ from jaxflash._core import softmax
 from jaxflash._core.scores import Scorer, allowed, read_sink
 from jaxflash._core.seqlens import Sequence, read_sequence
 from jaxflash._core.spec import TABLES, Extras, Spec
-from jaxflash._score_ir.graph import Node
-from jaxflash._score_ir.on_tiles import OnTile, Part, Tools
+from jaxflash._score_ir.graph import FLOAT, Node, run
+from jaxflash._score_ir.on_tiles import Axes, OnTile, Part, Tools
 from jaxflash._transforms.around_kernels import lse_without_keys
 from jaxflash._transforms.derivative_rules import with_derivatives_of
 from jaxflash._transforms.primitive import flatten_batch, is_empty, result_types
@@ -33,8 +33,8 @@ type Pair = tuple[jax.Array, jax.Array]
 
 def forward(spec: Spec, q: jax.Array, k: jax.Array, v: jax.Array, extras: Extras) -> Pair:
     """`(out, lse)`, from the operands of a step. Its sharding is left to XLA."""
-    operands, mesh = (q, k, v, extras), mesh_of((q, k, v, extras))
-    if not mesh.explicit_axes:
+    operands = jax.tree.map(jnp.asarray, (q, k, v, extras))
+    if not (mesh := mesh_of(operands)).explicit_axes:
         return _whole(spec, *operands)
     shardings = tuple(x.sharding for x in result_types("forward", spec, operands)[:2])
     with jax.sharding.use_abstract_mesh(mesh):
@@ -48,7 +48,7 @@ def _whole(spec: Spec, q: jax.Array, k: jax.Array, v: jax.Array, extras: Extras)
         return out, jnp.zeros_like(q[..., 0], jnp.float32) + lse_without_keys(jnp, q, extras)
     rows = max(_SCORES // (math.prod(q.shape[:-3]) * q.shape[-2] * k.shape[-3]), _LEAST_ROWS)
     precision = "highest" if q.dtype == jnp.float32 and not spec.tf32 else "default"  # Else TF32, on a GPU.
-    # Padding and other sequences may hold NaN, which even a weight of 0 would let through. Where one
+    # Other sequences and unchosen blocks may hold NaN, which even a weight of 0 would let through. Where one
     # counts, the kernels' own results show it.
     q, k, v = (jnp.where(jnp.isfinite(x), x, 0).astype(jnp.float32) for x in (q, k, v))
     return _over_batch(functools.partial(_entry, spec, rows, precision), q, k, v, extras)
@@ -72,10 +72,22 @@ def _entry(spec: Spec, rows: int, precision: str, q: Any, k: Any, v: Any, extras
     by_row = {name: x for name, x in tables.items() if name not in shared}
     as_in_kernels = flatten_batch((q, k, v, extras))[3]
 
+    def sequence_of(offsets: jax.Array | None, row: jax.Array) -> Sequence:
+        index = 0 if offsets is None else (offsets <= row).sum(dtype=jnp.int32) - 1
+        return read_sequence(spec, as_in_kernels, 0, index, q_rows, kv_rows)
+
+    def is_key(row: jax.Array) -> jax.Array:
+        first, _, start, stop = sequence_of(extras.cu_seqlens_k, row).kv
+        return (first + start <= row) & (row < first + stop)
+
+    keys_exist = jax.vmap(is_key)(lax.iota(jnp.int32, kv_rows))
+    keys_exist &= (shared["kv_segment_ids"][0] >= 0) if "kv_segment_ids" in shared else True
+    keys_exist &= shared["mask"].any(axis=0) if "mask" in shared else True
+    k, v = (jnp.where(keys_exist[:, None, None], x, 0) for x in (k, v))  # Their tangents may be NaN too.
+
     @jax.checkpoint
     def attend(row: jax.Array, q: jax.Array, selected: jax.Array | None, own: dict[str, jax.Array]) -> Pair:
-        index = (extras.cu_seqlens_q <= row).sum(dtype=jnp.int32) - 1 if extras.packed else 0
-        sequence = read_sequence(spec, as_in_kernels, 0, index, q_rows, kv_rows)
+        sequence = sequence_of(extras.cu_seqlens_q, row)
         query, keys = row - sequence.q.first, lax.iota(jnp.int32, kv_rows) - sequence.kv.first
         tiles = {name: jnp.broadcast_to(x, (heads, kv_rows)) for name, x in (shared | own).items()}
 
@@ -87,7 +99,8 @@ def _entry(spec: Spec, rows: int, precision: str, q: Any, k: Any, v: Any, extras
         if selected is not None:
             seen &= _is_chosen(spec, selected, keys).repeat(heads // kv_heads, axis=0)
 
-        qk = jnp.einsum("hgd,khd->hgk", q.reshape(kv_heads, -1, q.shape[-1]), k, precision=precision)
+        q = jnp.where(exists, q, 0).reshape(kv_heads, -1, q.shape[-1])
+        qk = jnp.einsum("hgd,khd->hgk", q, k, precision=precision)
         per_head = lax.iota(jnp.int32, heads), qk.reshape(seen.shape), tiles.get("bias"), seen
         weigh = functools.partial(_weights, spec, as_in_kernels, sequence, query, keys, exists)
         p, lse = jax.vmap(weigh)(*per_head)
@@ -119,14 +132,17 @@ def _weights(
     seen: jax.Array,
 ) -> Pair:
     """One query's P after dropout, `[keys]`, and its lse, in one head."""
-    scorer = Scorer.read(spec, extras, 0, sequence, head, tools=Tools(alias=_alias)).at(query[None], keys)
-    if scorer.mask:
-        seen &= scorer.shown()[0]
-    if scorer.function:  # Its derivative at a hidden key may be NaN, so a seen key stands in there.
-        keys, qk = (jnp.where(seen, x, x[seen.argmax()]) for x in (keys, qk))
-        scorer = scorer.at(query[None], keys)
-    tile = scorer.scores(qk[None], None if bias is None else bias[None], lambda x: x)
-    scores = jnp.where(seen, tile.values[0] * (tile.factor / tile.base.unit), -jnp.inf)
+
+    def scored(tools: Tools) -> tuple[Scorer, jax.Array]:
+        scorer = Scorer.read(spec, extras, 0, sequence, head, tools=tools).at(query[None], keys)
+        tile = scorer.scores(qk[None], None if bias is None else bias[None], lambda x: x)
+        return scorer, tile.values[0] * (tile.factor / tile.base.unit)
+
+    scorer, scores = scored(Tools())
+    seen &= (scores != -jnp.inf) & (scorer.shown()[0] if scorer.mask else True)
+    if scorer.function:
+        _, scores = scored(Tools(run=functools.partial(_run_where_seen, seen), alias=_alias))
+    scores = jnp.where(seen, scores, -jnp.inf)
 
     sink = read_sink(extras, 0, head)
     sink = jnp.where(exists, jnp.float32(-jnp.inf) if sink is None else sink, -jnp.inf)
@@ -136,6 +152,12 @@ def _weights(
     row_sum = jnp.where(is_empty, 1, p.sum() + of_sink)
     lse = jnp.where(is_empty, -jnp.inf, row_max + jnp.log(row_sum))
     return scorer.gain(scorer.dropped(p[None]))[0] / row_sum, lse
+
+
+def _run_where_seen(seen: jax.Array, axes: Axes, node: Node, *inputs: jax.Array) -> jax.Array:
+    """A score function's slope at a hidden key may be NaN, which a cotangent of 0 would not remove."""
+    counts = seen if 1 in axes else seen.any()
+    return run(node, *(jnp.where(counts, x, lax.stop_gradient(x)) if x.dtype == FLOAT else x for x in inputs))
 
 
 def _alias(function: OnTile, alias: Node, x: Part) -> Part:

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxflash._base.dynamic_size import refuse_symbolic
+from jaxflash._base.varying_axes import vary_together
 from jaxflash._core.spec import Spec
 from jaxflash._transforms.primitive import Operands, Step
 from jaxflash._transforms.sharding import run_sharded, shard_together
@@ -18,13 +19,15 @@ def run_step(step: Step, spec: Spec, operands: Operands) -> tuple[jax.Array, ...
     would gather them.
     """
 
+    for x in jax.tree.leaves(operands):
+        refuse_symbolic("An operand of attention", x.shape)
+
     @jax.custom_batching.custom_vmap
     def call(operands: Operands) -> tuple[jax.Array, ...]:
         return run_sharded(step, spec, operands)
 
     @call.def_vmap
     def add_batch_axis(size: int, mapped: Any, operands: Operands) -> tuple[Any, Any]:
-        refuse_symbolic("The axis of a vmap around attention", (size,))
         q, k, v, extras, *saved = jax.tree.map(lambda x, m: x if m else x[None], operands, mapped[0])
 
         def spread[T](tensors: T) -> T:
@@ -40,7 +43,7 @@ def run_step(step: Step, spec: Spec, operands: Operands) -> tuple[jax.Array, ...
         if learned := spec.learned_arrays:
             arrays = (spread(x) if i in learned else x for i, x in enumerate(extras.score_arrays))
             extras = extras._replace(score_arrays=tuple(arrays))
-        results = run_step(step, spec, shard_together((q, k, v, extras, *saved)))
+        results = run_step(step, spec, vary_together(shard_together((q, k, v, extras, *saved))))
         return results, jax.tree.map(lambda _: True, results)
 
     return call(operands)

@@ -125,3 +125,9 @@ def test_export_names_a_symbolic_size(shape):
     x = jax.ShapeDtypeStruct(jax.export.symbolic_shape(shape), jnp.bfloat16)
     with pytest.raises(ValueError, match=r"q has the symbolic shape .*Export one program for each"):
         jax.export.export(jax.jit(jaxflash.attention))(x, x, x)
+
+
+def test_what_has_no_kernel_exports_with_a_symbolic_size():
+    x = jax.ShapeDtypeStruct(jax.export.symbolic_shape("b, 12, 2, 8"), jnp.float32)
+    merge = jax.jit(lambda x: jaxflash.merge_attention(*[(x, x[..., 0])] * 2)[0])
+    assert jax.export.export(merge)(x).out_avals[0].shape == x.shape

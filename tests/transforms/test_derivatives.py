@@ -57,6 +57,11 @@ def every_option():
     )
 
 
+def bending(table):
+    """Its slope is NaN at the keys of earlier sequences, which stand before 0, and where a bias is -inf."""
+    return {"score_mod": lambda score, b, h, q, kv: score * table[h] / jnp.sqrt(kv + 1.0)}
+
+
 OFFSETS = [2, 7, 7, 35], [0, 20, 25, 44]
 PROBLEMS = {
     "every-option": every_option,
@@ -66,6 +71,12 @@ PROBLEMS = {
     "functions": lambda: problems.dense(37, batch=(2,), functions=functions, table=normal(4, 37), **SMALL),
     "latent": lambda: problems.latent(problems.dense(20, heads=(2, 1), dims=(16, 8), dtype=np.float32)),
     "selection": lambda: selections.packed(*OFFSETS, block_size=4, causal=True, sinks=normal(4), **SMALL),
+    "spare-rows": lambda: problems.packed(
+        [0, 3, 6], tokens=(8, 8), functions=bending, table=slopes(4), **SMALL
+    ),
+    "bias-of-minus-inf": lambda: problems.dense(
+        6, bias=np.triu(np.full((6, 6), -np.inf, np.float32), 1), functions=bending, table=slopes(4), **SMALL
+    ),
     "no-keys": lambda: problems.dense(3, 0, sinks=normal(4), **SMALL),
     "row-at-minus-1e9": lambda: problems.dense(20, bias=np.float32([[0]] * 19 + [[-1e9]]), **SMALL),
 }
@@ -87,7 +98,8 @@ def as_function(problem, attend):
 
 
 def direction(floats):
-    return jax.tree.map(lambda x: jnp.cos(7 * x + 1), floats)
+    """It has NaN where they do."""
+    return jax.tree.map(lambda x: jnp.cos(7 * jnp.clip(x, -9) + 1), floats)
 
 
 def tangent(function, floats):
@@ -127,7 +139,8 @@ def case(name, derivative, *marks):
         *(case(name, tangent) for name in PROBLEMS),
         case("every-option", forward_over_reverse, slow),
         case("functions", reverse_over_reverse, slow),
-        case("packed", reverse_over_reverse, slow),
+        case("spare-rows", reverse_over_reverse, slow),
+        case("bias-of-minus-inf", forward_over_reverse, slow),
         case("selection", forward_over_reverse, slow),
     ],
 )
@@ -174,6 +187,17 @@ TRANSFORMS = {
 def test_through_scan_and_remat(name):
     losses = (functools.partial(loss_of_layers, x) for x in (jaxflash.attention, jaxflash.reference))
     assert_close(*(jax.jit(TRANSFORMS[name](loss))(np.float32(0.9)) for loss in losses))
+
+
+def test_a_nan_tangent_in_padding_and_a_second_derivative_under_dropout():
+    def derive(attend):
+        call = functools.partial(attend, kv_lengths=3, **dropout(0.2))
+        pushed = jax.jvp(
+            lambda v: call(Q, K, v), (V,), (np.where(np.arange(4)[:, None, None] < 3, V, np.nan),)
+        )
+        return pushed, forward_over_reverse(lambda q: [call(q, K, V)], Q)
+
+    assert_close(*(jax.jit(derive, static_argnums=0)(x) for x in (jaxflash.attention, jaxflash.reference)))
 
 
 @newest
@@ -234,7 +258,7 @@ def test_memory_is_linear(derivative, monkeypatch):
         pytest.param(EXPLICIT, reverse_over_reverse, marks=slow),
         pytest.param("shard_map", forward_over_reverse, marks=slow),
     ],
-    ids=str,
+    ids=lambda x: getattr(x, "__name__", str(x)),
 )
 def test_on_a_mesh_nothing_is_gathered(mode, derivative):
     def derive(attend, qkv):

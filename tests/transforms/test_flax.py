@@ -436,12 +436,15 @@ def test_rope_follows_flax_and_the_positions():
     np.testing.assert_allclose(actual, expected, atol=1e-4)
 
 
-def test_rope_while_decoding():
+def test_rope_while_decoding_follows_tables_from_a_checkpoint():
     x, module = normal(2, 5, WIDTH), with_rope(decode=True)
+    nnx.update(module.rope, nnx.state(nnx.RoPE(7.0, WIDTH // HEADS, ROWS)))
+    stock_fn = functools.partial(nnx.dot_product_attention_with_rope, rope=nnx.RoPE(7.0))
+    stock = nnx.MultiHeadAttention(HEADS, WIDTH, attention_fn=stock_fn, decode=False, rngs=nnx.Rngs(0))
     module.init_cache(x.shape)
     with jax.default_matmul_precision("highest"):
         step = nnx.jit(lambda module, x: module(x))
         decoded = jnp.concatenate([step(module, x[:, i : i + 1]) for i in range(5)], axis=1)
-        np.testing.assert_allclose(decoded, module(x, decode=False, is_causal=True), atol=1e-4)
+        np.testing.assert_allclose(decoded, stock(x, is_causal=True), atol=1e-4)
     with pytest.raises(ValueError, match="Leave it out while decoding"):
         module(x[:, :1], input_positions=np.array([[4], [4]]))

@@ -322,6 +322,25 @@ def test_export_on_automatic_axes(modes):
     assert not moved
 
 
+def test_shard_map_over_some_axes_of_an_abstract_mesh():
+    mesh = mesh_of(AUTO).abstract_mesh
+    x = jax.ShapeDtypeStruct((2, 12, 4, 8), np.float32, sharding=NamedSharding(mesh, BOTH))
+    staged = jax.shard_map(jaxflash.attention, mesh=mesh, in_specs=BATCH, out_specs=BATCH, axis_names={"x"})
+    assert jax.export.export(jax.jit(staged), platforms=["cpu"])(x, x, x).nr_devices == 8
+
+
+def test_keys_that_a_vmap_with_an_spmd_axis_shares():
+    q, k, v = tiny().arrays[:3]
+
+    def gradient(attend):
+        local = jax.shard_map(attend, in_specs=P(None, "y"), out_specs=P(None, "y"))
+        mapped = jax.vmap(local, (0, None, 0), spmd_axis_name="x")
+        program = jax.grad(lambda k: jax.numpy.sin(mapped(np.float32(q), k, np.float32(v))).sum())
+        return run(mesh_of(AUTO), program, np.float32(k[0]))[0]
+
+    np.testing.assert_allclose(gradient(jaxflash.attention), gradient(jaxflash.reference), atol=1e-5)
+
+
 CACHED = """
 import sys, jax, jaxflash
 from jax.sharding import AxisType, PartitionSpec as P

@@ -33,7 +33,6 @@ def take(options: dict[str, Any], *names: str) -> dict[str, Any]:
 
 def as_array(name: str, x: Any) -> Any:
     if isinstance(x, jax.Array | np.ndarray | jax.ShapeDtypeStruct):
-        refuse_symbolic(name, x.shape)
         return x
     if type(x).__module__.startswith("torch"):
         raise TypeError(f"{name} is a PyTorch tensor. Call the functions of torch_bridge on those.")
@@ -143,6 +142,7 @@ def check_tensors(
         if x.ndim < 3 or (packed and x.ndim > 3):
             raise ValueError(f"{name} must be {layout}, but has shape {x.shape}.")
         check_dtype(name, x, fp8=fp8)
+        refuse_symbolic(name, x.shape)
         if x.shape[-1] > (most := MAX_LATENT_DIM if latent and name != "v" else MAX_DIM):
             hint = "" if latent or name == "v" else f" With v=None and v_dim, it may be {MAX_LATENT_DIM}."
             raise ValueError(f"{name} has head dim {x.shape[-1]}, but at most {most} is supported.{hint}")

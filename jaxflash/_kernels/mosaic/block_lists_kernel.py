@@ -70,7 +70,8 @@ def list_blocks(
     head_groups: int,
     group: int,
 ) -> BlockLists:
-    """As `block_lists.list_blocks`, with `from_kv_start`, for a dense call."""
+    """As `block_lists.list_blocks`, with `from_kv_start`, for a dense call that is no step of a ring."""
+    assert extras.first_key is None
     tables = {name: x for name in TABLES[1:] if (x := getattr(extras, name)) is not None}
     summaries = {
         name: dataclasses.replace(

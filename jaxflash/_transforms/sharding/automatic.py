@@ -1,7 +1,7 @@
 """Leaves the sharding to XLA, which asks `_partition` once it has settled on one.
 
 The kernels are lowered only then, so the call's name stands for them in the key of JAX's compilation cache.
-An exported program cannot call back, and gets a sharding by rule.
+A program that cannot call back gets a sharding by rule: one that is exported, has no devices, or uses GSPMD.
 """
 
 import functools
@@ -26,9 +26,10 @@ from jaxflash._transforms.sharding.shards import Layout
 
 
 def partitioned(step: Step, spec: Spec, tree: Any, *leaves: jax.Array) -> list[jax.Array]:
-    """`call` is a parameter, and not made by the lowering, since JAX must see that it needs devices."""
-    function = _with_callbacks(step, spec, tree, mesh_of(tree.unflatten(leaves)))
-    return automatic_p.bind(*leaves, step=step, spec=spec, tree=tree, call=jax.make_jaxpr(function)(*leaves))
+    """Outside a `shard_map`, JAX tells a lowering its devices only if it sees a `call` that needs them."""
+    mesh = mesh_of(tree.unflatten(leaves))
+    call = None if mesh.manual_axes else jax.make_jaxpr(_with_callbacks(step, spec, tree, mesh))(*leaves)
+    return automatic_p.bind(*leaves, step=step, spec=spec, tree=tree, call=call)
 
 
 @functools.lru_cache(maxsize=256)
@@ -93,7 +94,8 @@ def _by_rule(mesh: AbstractMesh, q: Any) -> Layout:
     layout = dict(zip(axes, shards.split_of(q.sharding.spec), strict=True))
     for name in mesh.auto_axes:
         order = [*shards.batch_axes(q), "heads"]
-        for axis in reversed(order) if name == mesh.axis_names[-1] != mesh.axis_names[0] else order:
+        prefers_heads = name == mesh.axis_names[-1] and len(mesh.axis_names) > 1
+        for axis in reversed(order) if prefers_heads else order:
             if q.shape[axes.index(axis)] % shards.count(mesh, (*layout[axis], name)) == 0:
                 layout[axis] += (name,)
                 break
@@ -103,11 +105,14 @@ def _by_rule(mesh: AbstractMesh, q: Any) -> Layout:
 def _lower(ctx: Any, *values: Any, step: Step, spec: Spec, tree: Any, call: Any) -> Any:
     module, mesh = ctx.module_context, mesh_of(tree.unflatten(ctx.avals_in))
     mesh = (getattr(module.axis_context, "abstract_mesh", None) or mesh) if mesh.empty else mesh
-    if module.lowering_parameters.for_export and mesh.size > 1:
+    devices, is_exported = devices_of(module.axis_context), module.lowering_parameters.for_export
+    if mesh.size > 1 and (is_exported or not devices or not jax.config.jax_use_shardy_partitioner):
         specs = shards.specs_of(step, spec, tree, mesh, _by_rule(mesh, ctx.avals_in[0]), ctx.avals_in)
         return lower_in_shard_map(ctx, values, step, spec, tree, mesh, *specs)
-    results = mlir.lower_fun(jaxpr_as_fun(call))(ctx, *values)
-    if len(devices := devices_of(module.axis_context)) > 1:
+    results = mlir.lower_fun(jaxpr_as_fun(call) if call else _with_callbacks(step, spec, tree, mesh))(
+        ctx, *values
+    )
+    if len(devices) > 1:
         where = module.platforms, [(x.id, x.device_kind) for x in devices], [*mesh.shape.items()]
         name = fingerprint((of_sources(), step, spec, str(tree), str(where), str(mesh.manual_axes)))
         rename_partitioning(ctx, results[0], f"jaxflash_{name.hex()}")

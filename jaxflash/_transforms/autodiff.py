@@ -21,6 +21,7 @@ from jax.interpreters import ad
 
 from jaxflash._base.promotion import standard_promotion
 from jaxflash._core.spec import REAL, Extras, Gradients, Saved, Spec
+from jaxflash._kernels import backends
 from jaxflash._transforms import blockwise
 from jaxflash._transforms.around_kernels import all_gradients
 from jaxflash._transforms.derivative_rules import Arrays, Linear, in_some, with_derivatives_of
@@ -45,24 +46,24 @@ class Residuals:
     learned: frozenset[str | int] = dataclasses.field(metadata={"static": True})  # As in `Spec`.
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 2))
 def attend(spec: Spec, inputs: Inputs, run: Run = run_step) -> tuple[jax.Array, ...]:
     """`(out, lse)`, both differentiable in q, k, v and the extras that are floats.
 
     Each row's max or the lse's error may follow, which counts as a constant.
     """
-    return _attend(run, spec, inputs)
+    if backends.hopper_is_interpreted(spec):  # It keeps state, which JAX cannot lower in a `custom_jvp`.
+        return _attend(run, spec, inputs)
+    return _in_both_modes(run, spec, inputs)
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def attend_only(spec: Spec, inputs: Inputs) -> tuple[jax.Array, ...]:
+def attend_only(spec: Spec, inputs: Inputs) -> Arrays:
     """The forward of a call that is paged or in fp8, and so has no derivative."""
-    return run_step("forward", spec, inputs)
+    results = run_step("forward", spec, lax.stop_gradient(inputs))
+    return with_derivatives_of(_refuse_derivative, inputs, [*results])
 
 
-@attend_only.defjvp
-def _refuse_derivative(spec: Spec, primals: tuple[Inputs], _: Any) -> NoReturn:
-    if primals[0][0].dtype == jnp.float8_e4m3fn:
+def _refuse_derivative(inputs: Inputs) -> NoReturn:
+    if inputs[0].dtype == jnp.float8_e4m3fn:
         cause = "Attention in fp8 has no derivative. Train in bfloat16 or float16"
     else:
         cause = (
@@ -118,8 +119,11 @@ def pull_back(
     return *gradients[:3], Extras(**d_extras)
 
 
-@functools.partial(attend.defjvp, symbolic_zeros=True)
-def _jvp(spec: Spec, run: Run, primals: tuple[Inputs], tangents: Any) -> tuple[Any, Any]:
+_in_both_modes = jax.custom_jvp(lambda run, spec, inputs: _attend(run, spec, inputs), nondiff_argnums=(0, 1))
+
+
+@functools.partial(_in_both_modes.defjvp, symbolic_zeros=True)
+def _jvp(run: Run, spec: Spec, primals: tuple[Inputs], tangents: Any) -> tuple[Any, Any]:
     (inputs,), tangents = primals, jax.tree.leaves(tangents)
     moving = [i for i, x in enumerate(tangents) if not isinstance(x, SymbolicZero)]
 

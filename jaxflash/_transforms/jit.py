@@ -46,7 +46,7 @@ def forward_results(spec: Spec, q: Array, k: Array, v: Array, extras: Extras) ->
     if spec.paging is not None:
         out, lse = attend_only(spec, vary_together(shard_together(arrange_paged(spec, q, k, v, extras))))
         return out.reshape(*q.shape[:-1], spec.paging.v_dim), lse.reshape(q.shape[:-1])
-    run = attend_only if q.dtype == jnp.float8_e4m3fn else attend
+    run: Any = attend_only if q.dtype == jnp.float8_e4m3fn else attend
     out, *rows = run(spec, vary_together(shard_together(arrange(spec, q, k, v, extras))))
     return out[..., : v.shape[-1]], *rows
 

@@ -431,3 +431,10 @@ def test_a_function_cannot_read_a_shard_or_learn_a_plain_tensor(mesh):
         attend(table.requires_grad_())
     with pytest.raises(torch._dynamo.exc.Unsupported, match="requires a gradient"):
         torch.compile(attend, fullgraph=True, backend="eager")(table)
+
+
+def test_a_second_derivative_is_refused(mesh):
+    q, k, v = distributed(mesh, qkv()).values()
+    out = flash_attn(q.requires_grad_(), k, v)
+    with pytest.raises(NotImplementedError, match="create_graph=True on DTensors"):
+        torch.autograd.grad(out, q, out.detach(), create_graph=True)

@@ -6,10 +6,12 @@ import pytest
 import torch
 from torch import func
 from torch.autograd import forward_ad
+from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import torch_bridge
 from tests.support.tensors import DEVICE
+from torch_bridge._runtime import transport
 
 pytestmark = [
     pytest.mark.newest,
@@ -128,3 +130,37 @@ def test_an_operator_refuses_the_tangent_that_it_would_drop():
             with_dual_tensors(ours)
         with pytest.raises(NotImplementedError, match=r"torch\.func transforms"):
             per_sample_gradients(ours)
+
+
+def test_compiled_code_drops_no_tangent():
+    with pytest.raises(NotImplementedError, match="forward-mode"):
+        with_dual_tensors(torch.compile(ours, backend="eager"))
+    torch.compiler.reset()
+
+
+def test_a_checkpoint_without_tangents_may_leave_forward_mode():
+    inputs = leaves()
+    with forward_ad.dual_level():
+        total = checkpoint(functools.partial(loss, ours), *inputs, use_reentrant=False)
+    assert_close(torch.autograd.grad(total, inputs), torch.autograd.grad(loss(plain, *inputs), inputs))
+
+
+def test_func_grad_with_a_generator_and_an_expanded_mask(monkeypatch):
+    def total(q):
+        generator, mask = torch.Generator().manual_seed(0), (BIAS[0, 0] > 0).expand(2, 2, ROWS, ROWS)
+        return torch_bridge.flash_attn(q, K, V, mask=mask, dropout_rate=0.3, generator=generator).sum()
+
+    shapes, run = [], transport.run_in_jax
+    monkeypatch.setattr(
+        transport, "run_in_jax", lambda f, xs: shapes.extend(x.shape for x in xs) or run(f, xs)
+    )
+    (q,) = leaves([Q])
+    assert_close(func.grad(total)(Q), *torch.autograd.grad(total(q), q))
+    assert (1, 1, 1, ROWS) in shapes
+
+
+@pytest.mark.slow
+def test_vmap_of_flash_attention_3_with_splits():
+    attend = functools.partial(torch_bridge.fa3.flash_attn_func, num_splits=0)
+    mapped = func.vmap(attend)(Q[:, None], K[:, None], V[:, None])[:, 0]
+    assert_close(mapped, masked(Q, K, V, BIAS.isfinite())[0])

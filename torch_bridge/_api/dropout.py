@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 import jaxflash
 from jaxflash._api.checks.options import check_rate
 from torch_bridge._private_torch import compiler_may_recompute, constant_to_dynamo, graph_task_id
-from torch_bridge._runtime.arguments import Integers, number
+from torch_bridge._runtime.arguments import Integers, jax_dtype, number
 from torch_bridge._runtime.distributed import is_dtensor
 from torch_bridge._runtime.xla.dlpack import refuse_forked
 
@@ -87,9 +87,14 @@ def dropout_mask(
     refuse_forked()
     given: Any = dict(dropout_key=dropout_key, q_offset=q_offset, batch_ids=batch_ids, head_ids=head_ids)
     given |= {name: x.full_tensor() for name, x in given.items() if is_dtensor(x)}
-    on_host: Any = {name: x.numpy(force=True) if torch.is_tensor(x) else x for name, x in given.items()}
+    on_host: Any = {name: _to_numpy(x) if torch.is_tensor(x) else x for name, x in given.items()}
     mask = jaxflash.dropout_mask(dropout_rate=number("dropout_rate", dropout_rate), shape=shape, **on_host)
     return torch.from_numpy(np.array(mask)).to(dropout_key.device)
+
+
+def _to_numpy(x: torch.Tensor) -> np.ndarray:
+    """Under `torch.func`, `numpy()` raises."""
+    return np.array(x.tolist(), jax_dtype(x.dtype)).reshape(x.shape)
 
 
 def key_for_call(device: torch.device, rate: Any, key: Any, generator: Any) -> torch.Tensor | None:
@@ -119,7 +124,7 @@ def _check_key(key: Any) -> None:
 
 def _check_replay(generator: torch.Generator) -> None:
     """Checkpointing reruns a forward during the backward, but rewinds only PyTorch's own generators."""
-    state = hash(generator.get_state().numpy().tobytes())
+    state = hash(bytes(generator.get_state().tolist()))
     if graph_task_id() == -1:
         _STATES.append(state)
     elif state not in reversed(_STATES):

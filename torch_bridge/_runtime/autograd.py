@@ -38,10 +38,13 @@ def refuse_functorch() -> None:
 def refuse_transforms(*operands: Any) -> None:
     """An operator would drop a tangent without a word."""
     refuse_functorch()
-    if torch.compiler.is_compiling():
-        return
-    if any(isinstance(x, torch.Tensor) and forward_ad.unpack_dual(x).tangent is not None for x in operands):
+    if is_transformed() and _has_tangent(operands):
         refuse("forward-mode derivatives")
+
+
+@disable_dynamo  # Its stand-ins have no tangents.
+def _has_tangent(operands: Sequence[Any]) -> bool:
+    return any(torch.is_tensor(x) and forward_ad.unpack_dual(x).tangent is not None for x in operands)
 
 
 def attend(op: Op, arguments: dict[str, Any], only_out: bool = False) -> Sequence[torch.Tensor]:
@@ -50,7 +53,7 @@ def attend(op: Op, arguments: dict[str, Any], only_out: bool = False) -> Sequenc
     `only_out` says that the caller reads only the first, which spares autograd the others.
     """
     checked, tensors = op.check(arguments)
-    if is_transformed() and op.unpadded:
+    if is_transformed() and op.unpadded and (functorch_is_active() or _has_tangent(tensors)):
         return transforms.attend(op, checked, tensors)
     if is_differentiated(*tensors):
         return _apply_attention((op, checked, only_out), *tensors)

@@ -20,6 +20,7 @@ from torch import Tensor, distributed
 
 from jaxflash._core.options import PER_HEAD
 from jaxflash._core.spec import DESCALES
+from torch_bridge._runtime.autograd import refuse
 from torch_bridge._runtime.distributed import is_dtensor
 
 type Axes = tuple[str, ...]  # A tensor's last axes. "*batch" stands for those of q, and packed q has none.
@@ -89,6 +90,8 @@ class Shards:
 
     def whole(self, x: Tensor, axes: Axes = QUERIES) -> Tensor:
         """A contiguous result as a DTensor. Here `axes` are its first ones."""
+        if x.requires_grad and not torch.compiler.is_compiling():
+            x.register_hook(_refuse_recording)
         axes, tensor = self._spelled(axes), distributed.tensor
         place = {_kind(axis): n for n, axis in enumerate(axes)}
         placements = [tensor.Replicate() if y is None else tensor.Shard(place[y]) for y in self.sharded]
@@ -217,6 +220,12 @@ class Shards:
         """With a name for each batch axis, and given `ndim` for each axis of a tensor that broadcasts."""
         axes = (*self.batch, *axes[1:]) if axes[:1] == ("*batch",) else axes
         return axes if ndim is None else (*["entries"] * ndim, *axes)[len(axes) :]
+
+
+def _refuse_recording(_: Tensor | None) -> None:
+    """In torch 2.11 the gradient of `to_local` leaves the graph, and second derivatives would be lost."""
+    if torch.is_grad_enabled():
+        refuse("create_graph=True on DTensors")
 
 
 def _kind(axis: str) -> str:

@@ -16,8 +16,10 @@ from torch import Tensor
 from jaxflash._core.spec import Spec
 from jaxflash._transforms.derivative_rules import Arrays, in_some
 from jaxflash._transforms.jit import Call
+from torch_bridge._private_torch import disable_dynamo
 from torch_bridge._runtime import transport
 from torch_bridge._runtime.checked_calls import CheckedCall
+from torch_bridge._runtime.expanded import without_repeats
 from torch_bridge._runtime.op import Op
 from torch_bridge._runtime.xla.calls import as_tensors
 
@@ -80,6 +82,7 @@ class _Transformable(torch.autograd.Function):
     """`program` on tensors. A `shortcut` gives the same values from them, by the usual transports."""
 
     @staticmethod
+    @disable_dynamo  # Around `torch.func`, it gives up on the outer frames and tries the inner ones.
     def forward(program: Program, shortcut: Any, *operands: Tensor) -> tuple[Tensor, ...]:
         return tuple(shortcut(operands) if shortcut else transport.run_in_jax(program, operands))
 
@@ -121,7 +124,8 @@ def _as_program(op: Op, checked: CheckedCall, tensors: Sequence[Tensor]) -> tupl
     spec, q, k, v, extras = checked.call(tensors)
     if torch.are_deterministic_algorithms_enabled():
         spec = dataclasses.replace(spec, deterministic=True)
-    operands, tree = jax.tree.flatten((q, k, v, as_tensors(transport.with_narrow_ids(extras), q.device)))
+    extras = transport.with_narrow_ids(without_repeats(extras, ("mask",)))
+    operands, tree = jax.tree.flatten((q, k, v, as_tensors(extras, q.device)))
     return _Forward(op, spec, tree), operands
 
 

@@ -426,6 +426,14 @@ def test_qv_copies_separate_caches_with_a_warning():
 
 
 @pytest.mark.slow
+def test_cache_batch_idx_chooses_rows_of_a_page_table():
+    q, k, v = (x.contiguous() for x in latent_step()[:3])
+    read, rows = functools.partial(fa3.flash_attn_with_kvcache, q[..., : k.shape[-1]], k, v), int32([2, 0, 1])
+    chosen = read(cache_seqlens=5, page_table=TABLE, cache_batch_idx=rows)
+    assert torch.equal(chosen, read(cache_seqlens=5, page_table=TABLE[rows]))
+    assert not torch.equal(chosen, read(cache_seqlens=5, page_table=TABLE))
+
+
 def test_the_private_forward_on_a_cache():
     def call(q, k_cache, v_cache, k, v, cache_seqlens, cache_leftpad, **options):
         return fa3._flash_attn_forward(
@@ -469,7 +477,6 @@ def test_errors_use_the_callers_names():
         r"cache_seqlens \(with any new tokens\) holds 33": lambda: read(cache_seqlens=33),
         "cache_leftpad holds 9": lambda: read(cache_seqlens=8, cache_leftpad=cpu([9, 0, 0])),
         "cache_batch_idx has shape": lambda: read(cache_batch_idx=HELD[:2]),
-        "page_table or cache_batch_idx": lambda: read(page_table=TABLE, cache_batch_idx=HELD),
         "cu_seqlens_k_new describes k and v": lambda: read(cu_seqlens_k_new=HELD),
         "q and k must have the same batch": lambda: write(cu_seqlens_k_new=int32([0, 10])),
         "cu_seqlens_k_new falls": lambda: write(cu_seqlens_k_new=cpu([0, 8, 7, 9]), cache_seqlens=4),

@@ -13,7 +13,7 @@ from torch_bridge._adapters.flash_attn import pages, results, scheduling
 from torch_bridge._adapters.flash_attn.arguments import count_sequences, per_sequence
 from torch_bridge._api.attention import flash_attn, varlen_attention
 from torch_bridge._api.paged import paged_attention
-from torch_bridge._private_torch import is_differentiated
+from torch_bridge._private_torch import is_differentiated, is_transformed
 from torch_bridge._runtime.arguments import Buffers, autocast_dtype, cast
 from torch_bridge._runtime.distributed import is_wrapper
 
@@ -32,7 +32,7 @@ def forward(
         k, v = torch.cat([v, k], -1), None
     is_tuned = (tuning.num_splits != 1 or tuning.sm_margin > 0) and k.numel() > 0
     tensors = [x for x in (q, k, v, options["scale"]) if isinstance(x, Tensor)]
-    splits = is_tuned and not is_differentiated(*tensors) and not is_wrapper(k)
+    splits = is_tuned and not (is_differentiated(*tensors) or is_transformed() or is_wrapper(k))
     q, k, v, options = _in_jaxflash_terms(q, k, v, sequences, options, splits)
     if splits:
         return arguments.results(_split_kv(q, k, v, tuning, options), like)

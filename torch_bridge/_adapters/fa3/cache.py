@@ -53,6 +53,12 @@ def step(
     cu_q, _, used_q, held, starts, chunk = sequences
     arguments.check_side("cu_seqlens_q", cu_q, q=q)
     check_axes(pages.CACHE, k_cache=cache.k, v_cache=cache.v)
+    if cache.page_table is not None and cache.batch_idx is not None:  # It chooses rows of the table.
+        check_axes(pages.TABLE, page_table=cache.page_table)
+        check_axes(("batch",), cache_batch_idx=cache.batch_idx)
+        table, rows = cache.page_table, cache.batch_idx.long()
+        rows = rows if rows.is_cpu else rows.clamp(0, len(table) - 1)  # An assert would end the process.
+        cache = cache._replace(page_table=table[rows], batch_idx=None)
     with Names({"block_table": "page_table"}):
         table, room = kvcache.table_and_room(cache.page_table, cache.batch_idx, cache.k.shape[1])
     rotating = new.cos is not None or new.sin is not None

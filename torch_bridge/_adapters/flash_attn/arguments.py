@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from jaxflash._api.checks.lengths import debugging
-from torch_bridge._private_torch import disable_dynamo
+from torch_bridge._private_torch import disable_dynamo, functorch_is_active
 from torch_bridge._runtime.arguments import FP8, number
 from torch_bridge._runtime.distributed import is_wrapper
 
@@ -100,7 +100,7 @@ def is_read_on_host(x: Length) -> bool:
 
 def may_check(x: Length | None) -> bool:
     """Whether these integers have values, and the checks would read them."""
-    if torch.compiler.is_compiling():
+    if torch.compiler.is_compiling() or functorch_is_active():
         return False
     return not isinstance(x, torch.Tensor) or (is_read_on_host(x) and not is_wrapper(x))
 

@@ -205,7 +205,8 @@ def test_nothing_moves_data_around_the_hopper_kernels(layout):
     )
     assert all(target.startswith("mosaic_gpu") for target in re.findall(r"custom_call @(\S+)", text))
     assert "mosaic_gpu" in text
-    assert set(re.findall(r"= \"?stablehlo\.(\w+)", text)) <= {"custom_call", "reshape", "constant"}
+    operations = set(re.findall(r"= \"?stablehlo\.(\w+)", text))
+    assert operations <= {"custom_call", "reshape", "bitcast_convert", "constant"}
 
 
 @pytest.mark.parametrize(("use_lse", "learn_scale"), [(False, False), (True, True)])

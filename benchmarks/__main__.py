@@ -44,10 +44,15 @@ def _parser() -> argparse.ArgumentParser:
         "patterns",
         nargs="*",
         help="row names, shell-style patterns, or groups: dense, varlen, decode (the default is all three), "
-        "flex, fp8, selection, latent, latent-fp8, tokens, sparse-decode, wide, options, serving",
+        "flex, fp8, selection, latent, latent-fp8, tokens, sparse-decode, wide, float32, options, serving",
     )
     add("--list", action="store_true", help="print the matching rows and stop")
-    add("--backends", type=partial(_among, BACKENDS), default="hopper", help="hopper (default), portable")
+    add(
+        "--backends",
+        type=partial(_among, BACKENDS),
+        default="hopper",
+        help="hopper (default), ampere, portable",
+    )
     add("--peers", type=partial(_among, PEERS), default=",".join(PEERS), help="default: %(default)s")
     add("--direction", choices=DIRECTIONS, help="time one direction only")
     add("--pause", type=float, default=0.1, help="seconds of rest before each round (default: %(default)s)")

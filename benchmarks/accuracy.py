@@ -1,4 +1,4 @@
-"""Checks every element of a contender's results against plain attention in fp32."""
+"""Checks every element of a contender's results against plain attention in a wider dtype."""
 
 import itertools
 import math
@@ -21,7 +21,7 @@ _dropout_mask = jax.jit(jaxflash.dropout_mask, static_argnums=(1, 2))
 
 
 class Reference:
-    """Allows twice the error of the plain algorithm in bf16, plus one rounding of the result.
+    """Allows twice the error of the plain algorithm in the row's dtype, plus one rounding of the result.
 
     Where Q, K and V are all e4m3, that algorithm rounds its weights to e4m3 and nothing else.
     """
@@ -31,11 +31,12 @@ class Reference:
         self._names = {"forward": ["out"], "backward": [f"d{name}" for name in leaves]}
         self._block = min(_BLOCK, row.q_len) if row.page_size else _BLOCK  # A block lies in one sequence.
         norms = partial(_block_norms, block=self._block)
-        self._exact = plain_attention(row, inputs, torch.float32)
-        rounding = torch.finfo(torch.bfloat16).eps / 2
+        dtype = getattr(torch, row.dtype)
+        self._exact = plain_attention(row, inputs, torch.float64 if row.float32 else torch.float32)
+        rounding = torch.finfo(dtype).eps / 2
         self._allowed = {
             name: 2 * norms(rough - self._exact[name]) + rounding * norms(self._exact[name])
-            for name, rough in plain_attention(row, inputs, torch.bfloat16).items()
+            for name, rough in plain_attention(row, inputs, dtype).items()
         }
 
     def errors(self, direction: Direction, results: Sequence[torch.Tensor]) -> dict[str, float]:

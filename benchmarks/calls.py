@@ -34,10 +34,11 @@ class Inputs(NamedTuple):
 
 
 def make_inputs(row: Row, device: str, seed: int = 0) -> Inputs:
-    """Standard normal tensors, in bf16 or quantised to e4m3. Every contender reads this same memory."""
+    """Standard normal tensors, in the row's dtype or quantised to e4m3. Every contender reads this same memory."""
     generator = torch.Generator(device).manual_seed(seed)
 
-    def normal(shape: tuple[int, ...], dtype: torch.dtype = torch.bfloat16) -> torch.Tensor:
+    def normal(shape: tuple[int, ...], dtype: torch.dtype | None = None) -> torch.Tensor:
+        dtype = dtype or getattr(torch, row.dtype)
         return torch.randn(shape, generator=generator, dtype=dtype, device=device)
 
     def extra(name: str, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:

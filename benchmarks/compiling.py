@@ -14,7 +14,6 @@ from functools import partial
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jax.experimental import serialize_executable
 from jax.stages import Compiled
 
@@ -29,7 +28,7 @@ def compile_job(job: Job) -> list[Compiled]:
     A block mask that is built beforehand has a program ahead of those, `(q, extras) -> leaves`.
     """
     attend, learned = partial(job.contender.attend, job.row), job.row.learned
-    dtypes = (job.row.q_dtype, job.row.kv_dtype, job.row.kv_dtype, jnp.bfloat16)
+    dtypes = (job.row.q_dtype, job.row.kv_dtype, job.row.kv_dtype, job.row.dtype)
     q, k, v, d_out = map(jax.ShapeDtypeStruct, job.row.shapes(), dtypes)
     v = None if job.row.latent else v
     extras = {name: jax.ShapeDtypeStruct(*array) for name, array in job.row.extras().items()}

@@ -106,7 +106,11 @@ _efficient = partial(_sdpa, "EFFICIENT_ATTENTION")
 
 
 def _efficient_limits(row: Row, direction: Direction) -> str | None:
-    return None if row.options or row.d > 256 else "competes with dropout, a bias or wide heads only"
+    return None if row.options or row.d > 256 else "competes with dropout, a bias, wide heads or float32 only"
+
+
+def _math_limits(row: Row, direction: Direction) -> str | None:
+    return None if row.float32 else "competes in float32 only"
 
 
 def _folded_limits(row: Row, direction: Direction) -> str | None:
@@ -202,7 +206,7 @@ def _flash_window(row: Row) -> tuple[int, int]:
 
 BACKENDS = {
     name: Contender(name, "jax", "jaxflash", partial(_jaxflash, name), block_mask=flex.jaxflash_block_mask)
-    for name in ("hopper", "portable")
+    for name in ("hopper", "ampere", "portable")
 }
 PEERS = {
     peer.name: peer
@@ -212,7 +216,10 @@ PEERS = {
         Contender("cudnn", "torch", "torch", _cudnn, _cudnn_limits, ("dropout", "bias")),
         Contender("cudnn-jax", "jax", "jax", _cudnn_jax, _cudnn_jax_limits),
         Contender("fa2", "torch", "torch", _fa2, _fa2_limits, ("dropout",)),
-        Contender("efficient", "torch", "torch", _efficient, _efficient_limits, ("dropout", "bias")),
+        Contender(
+            "efficient", "torch", "torch", _efficient, _efficient_limits, ("dropout", "bias", "float32")
+        ),
+        Contender("math", "torch", "torch", partial(_sdpa, "MATH"), _math_limits, ("float32",)),
         Contender("cudnn-folded", "torch", "torch", _cudnn, _folded_limits, ("bias",), folds_mask=True),
         Contender(
             "efficient-folded", "torch", "torch", _efficient, _folded_limits, ("bias",), folds_mask=True

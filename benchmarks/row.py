@@ -6,13 +6,14 @@ from typing import Literal
 Direction = Literal["forward", "backward"]
 Kind = Literal["plain", "paged", "flex", "selection", "latent"]
 DIRECTIONS: tuple[Direction, ...] = ("forward", "backward")
-_OPTIONS = ("softcap", "alibi", "sinks", "deterministic", "dropout", "bias", "mask", "segment_ids", "fp8")
+_OPTIONS = ("softcap", "alibi", "sinks", "deterministic", "dropout", "bias", "mask", "segment_ids")
+_OPTIONS += "fp8", "float32"
 TABLE_REACH = 128  # Longer distances share the last entry of a table of relative positions.
 
 
 @dataclasses.dataclass(frozen=True)
 class Row:
-    """Self-attention over sequences of the given lengths, in bf16 unless `fp8`.
+    """Self-attention over sequences of the given lengths, in bf16 unless `fp8` or `float32`.
 
     Attributes:
         bias: one of `[1, heads, q, kv]`. The backward gives its gradient if it is "learned".
@@ -54,6 +55,7 @@ class Row:
     page_size: int | None = None
     q_len: int = 1
     fp8: bool = False
+    float32: bool = False
     function: Literal["beforehand", "plain"] | None = None
     prefix: int = 0
     documents: tuple[int, ...] = ()
@@ -82,7 +84,7 @@ class Row:
         """Its group, if that has tables and means of its own."""
         if self.all_fp8:
             return "fp8"
-        if self.latent or self.group == "wide":
+        if self.latent or self.group in ("wide", "float32"):
             return self.group
         return self.kind if self.kind in ("flex", "selection") else None
 
@@ -97,12 +99,17 @@ class Row:
         return self.fp8 and not self.page_size
 
     @property
+    def dtype(self) -> str:
+        """Of the output, and of whatever is not in fp8."""
+        return "float32" if self.float32 else "bfloat16"
+
+    @property
     def q_dtype(self) -> str:
-        return self.kv_dtype if self.all_fp8 else "bfloat16"
+        return self.kv_dtype if self.all_fp8 else self.dtype
 
     @property
     def kv_dtype(self) -> str:
-        return "float8_e4m3fn" if self.fp8 else "bfloat16"
+        return "float8_e4m3fn" if self.fp8 else self.dtype
 
     @property
     def packed(self) -> bool:

@@ -35,6 +35,10 @@ def _wide(batch: int, seq: int, **fields: Any) -> Row:
     return Row(group="wide", lengths=(seq,) * batch, **fields)
 
 
+def _float32(batch: int, seq: int, **fields: Any) -> Row:
+    return Row(group="float32", lengths=(seq,) * batch, float32=True, **fields)
+
+
 def _latent(group: str, lengths: Sequence[int] = (), batch: int = 1, seq: int = 0, **fields: Any) -> Row:
     fields = {"forward_only": True, "lengths": tuple(lengths) or (seq,) * batch, **fields}
     return Row(group=group, kv_heads=1, causal=True, latent=True, block_size=1, **fields)
@@ -69,6 +73,7 @@ _READERS: dict[str, Callable[..., Row]] = {
     "selection": _selection,
     **{group: partial(_latent, group) for group in ("latent", "latent-fp8", "tokens", "sparse-decode")},
     "wide": _wide,
+    "float32": _float32,
 }
 _DEFAULT = ("dense", "varlen", "decode")
 # The variants of a row of the scoreboard. The first is the baseline of the others.

@@ -1,8 +1,8 @@
-"""Runs each test that takes `backend` on both kernel sets.
+"""Runs each test that takes `backend` on every kernel set.
 
-With a GPU they run for real. Without one, `portable` is interpreted, and `hopper` runs in the Mosaic
+With a GPU they run for real. Without one, `portable` is interpreted, and `hopper` and `ampere` run in the Mosaic
 interpreter. That is slow, so it takes only the cases that are marked `interpret`, and those count as `slow`.
-`make test` interprets each Hopper kernel through `kernels/test_hopper_interpreted.py`.
+`make test` interprets each Mosaic kernel through `kernels/sets/test_interpreted.py`.
 """
 
 import fnmatch
@@ -29,10 +29,12 @@ from jaxflash._kernels.devices import current_target
 jax.config.update("jax_disable_most_optimizations", jax.default_backend() == "cpu")
 gc.set_threshold(200_000)  # Tracing makes millions of objects, and few cycles.
 
+HAS_GPU = current_target().platform == "cuda"
+MOSAIC = "hopper", "ampere"
 MARKERS = {
     "gpu": "needs an NVIDIA GPU",
     "hopper": "needs a Hopper GPU",
-    "interpret": "small enough to run on `hopper` in the Mosaic interpreter when there is no Hopper GPU",
+    "interpret": "small enough to run on `hopper` and `ampere` in the Mosaic interpreter when there is no GPU",
     "slow": "`make test-integration` runs it, in place of `make test`. So is all of tests/integration",
     "gpu_too": "`make test-gpu` has it too, since it reaches other code there or is too costly to interpret",
     "exhaustive": "compiles many variants. `make test-gpu` keeps those marked `interpret` or `gpu_too`",
@@ -58,9 +60,9 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     for name, meaning in MARKERS.items():
         config.addinivalue_line("markers", f"{name}: {meaning}")
-    if config.getoption("gpu_suite") and current_target().platform != "cuda":
+    if config.getoption("gpu_suite") and not HAS_GPU:
         raise pytest.UsageError("--gpu-suite needs an NVIDIA GPU, and JAX sees none.")
-    if current_target().is_hopper:  # Each core has a process of the tests already.
+    if HAS_GPU:  # Each core has a process of the tests already.
         from jaxflash._aot import workers
 
         workers._MOST_WORKERS, workers._IDLE_SECONDS = 2, 300
@@ -71,7 +73,7 @@ def pytest_collection_modifyitems(config, items):
     for item in items:
         if not has_marker(item, "slow") and any(fnmatch.fnmatch(item.path, x) for x in NEIGHBOURS):
             item.add_marker("newest")
-        interpreted = parameter(item, "backend") == "hopper" and not current_target().is_hopper
+        interpreted = parameter(item, "backend") in MOSAIC and not HAS_GPU
         if interpreted or item.path.parent.name == "integration":
             item.add_marker("slow")
         if has_marker(item, "gigabytes"):
@@ -82,7 +84,7 @@ def pytest_collection_modifyitems(config, items):
     def is_wanted(item):
         if config.getoption("gpu_suite"):
             return in_gpu_suite(item)
-        return current_target().is_hopper or not too_large_to_interpret(item)
+        return HAS_GPU or not too_large_to_interpret(item)
 
     config.hook.pytest_deselected(items=[item for item in items if not is_wanted(item)])
     items[:] = filter(is_wanted, items)
@@ -97,25 +99,27 @@ def has_marker(item, *names):
 
 
 def too_large_to_interpret(item):
-    return parameter(item, "backend") == "hopper" and not has_marker(item, "interpret", "gpu")
+    return parameter(item, "backend") in MOSAIC and not has_marker(item, "interpret", "gpu")
 
 
 def in_gpu_suite(item):
-    """The Hopper kernels, direct launch, what needs a GPU, and the smallest cases of the portable kernels."""
+    """The Mosaic kernels, direct launch, what needs a GPU, and the portable kernels' own tests."""
+    if parameter(item, "backend") == "portable":  # They are no default on a GPU.
+        return False
     if has_marker(item, "exhaustive"):
         return has_marker(item, "interpret", "gpu_too")
-    if parameter(item, "backend") == "hopper" or parameter(item, "transport") == "direct":
+    if parameter(item, "backend") in MOSAIC or parameter(item, "transport") == "direct":
         return True
     return has_marker(item, "gpu", "hopper", "gpu_too", "interpret")
 
 
 def pytest_report_header():
-    hopper = "for real" if current_target().is_hopper else "interpreted, on the cases marked `interpret` only"
-    return f"jax {jax.__version__} on {jax.devices()[0].device_kind}; the hopper kernels run {hopper}"
+    mosaic = "for real" if HAS_GPU else "interpreted, on the cases marked `interpret` only"
+    return f"jax {jax.__version__} on {jax.devices()[0].device_kind}; the Mosaic kernels run {mosaic}"
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and current_target().platform != "cuda":
+    if item.get_closest_marker("gpu") and not HAS_GPU:
         pytest.skip("needs an NVIDIA GPU")
     if item.get_closest_marker("hopper") and not current_target().is_hopper:
         pytest.skip("needs a Hopper GPU")
@@ -132,7 +136,7 @@ def pytest_runtest_teardown():
         torch.cuda.empty_cache()  # Workers share the GPU.
 
 
-@pytest.fixture(params=["direct", "dlpack"] if current_target().is_hopper else ["dlpack"])
+@pytest.fixture(params=["direct", "dlpack"] if HAS_GPU else ["dlpack"])
 def transport(request, monkeypatch):
     """How torch_bridge reaches the kernels."""
     monkeypatch.setattr("torch_bridge._runtime.checked_calls.remembered", {})
@@ -159,16 +163,15 @@ def clean_kernels(capfd, monkeypatch):
     return lambda: offline.clean_kernels(capfd)
 
 
-@pytest.fixture(params=["portable", "hopper"])
+@pytest.fixture(params=["portable", *MOSAIC])
 def backend(request):
     """The name of a kernel set, ready to run on this machine."""
-    target = current_target()
-    if request.param == "portable" or target.is_hopper:
+    if request.param == "hopper" and HAS_GPU and not current_target().is_hopper:
+        pytest.skip("needs a Hopper GPU, or JAX_PLATFORMS=cpu for the interpreter")
+    if request.param == "portable" or HAS_GPU:
         yield request.param
-    elif target.platform == "cpu":
-        from tests.support.hopper_interpreter import checked_interpreter
+    else:
+        from tests.support.mosaic_interpreter import checked_interpreter
 
         with checked_interpreter():
             yield request.param
-    else:
-        pytest.skip("needs a Hopper GPU, or JAX_PLATFORMS=cpu for the interpreter")

@@ -1,12 +1,14 @@
 """`python -m tests.memcheck [workers] [name ...]`: runs the kernels under `compute-sanitizer`.
 
 Each family of kernels gets a short process of its own, since the tool does not survive a long one. It runs
-ragged lengths, and then wild ones, whose results are undefined but whose accesses must stay in bounds.
+ragged lengths, and then wild ones, whose results are undefined but whose accesses must stay in bounds. The
+Ampere kernels also run under racecheck, which looks for a missing barrier or wait.
 """
 
 import functools
 import os
 import random
+import re
 import subprocess
 import sys
 import time
@@ -16,6 +18,13 @@ from tests.fuzz.configurations import CONFIGURATIONS, GENERAL
 from tests.support.processes import ROOT
 
 SEEDS = 6
+ON_AMPERE = (
+    "dense-d128-lengths-window",
+    "dense-bias",
+    "dense-mask-segments",
+    "dense-fp8",
+    "packed-d512-causal",
+)
 LATENT = {"dims": (576, 512), "layout": "latent", "causal": True}
 TOKENS = {"block_size": 1, "choices": 70, "assume_unique": True, "causal": True}
 WILD = -(2**31), -(2**30), -129, -1, 0, 1, 63, 129, 1000, 2**16, 2**30, 2**31 - 1
@@ -26,7 +35,7 @@ INDICES = (
 # A pool of memory would hide an overrun. Only jaxflash's kernels are instrumented.
 ENVIRONMENT = {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1", "XLA_PYTHON_CLIENT_ALLOCATOR": "platform"}
 ENVIRONMENT |= {"JAXFLASH_COMPILE_AHEAD": "0", "XLA_FLAGS": "--xla_gpu_enable_command_buffer="}
-SANITIZER = "compute-sanitizer", "--error-exitcode=99", "--report-api-errors=no", "--padding=256"
+SANITIZER = "compute-sanitizer", "--error-exitcode=99", "--report-api-errors=no"
 SANITIZER += (
     "--target-processes=application-only",
     "--kernel-name=kns=jaxflash_",
@@ -139,14 +148,27 @@ JOBS = {"planted-fault": planted_fault}
 JOBS |= {name: functools.partial(by_direct_launch, x) for name, x in CONFIGURATIONS.items()}
 JOBS |= {f"general-{name}": functools.partial(on_general_kernels, CONFIGURATIONS[name]) for name in GENERAL}
 JOBS |= {
+    f"ampere-direct-{name}": functools.partial(by_direct_launch, CONFIGURATIONS[name].on("ampere"))
+    for name in ON_AMPERE
+}
+JOBS |= {
     f"{backend}-{name}": functools.partial(through_xla, name, backend)
-    for backend in ("hopper", "portable")
+    for backend in ("hopper", "ampere", "portable")
     for name in ("dense", "functions", "packed", "paged", "selection", "latent", "sparse-decode", "tokens")
 }
 
 
+# racecheck does not follow the Hopper kernels' mbarriers.
+RACES = [f"racecheck-{name}" for name in JOBS if name.startswith("ampere")]
+
+
 def passes(name):
-    start, command = time.monotonic(), [*SANITIZER, sys.executable, "-m", "tests.memcheck", "--within", name]
+    job = name.removeprefix("racecheck-")
+    tool = "--padding=256" if job == name else "--tool=racecheck"
+    start, command = (
+        time.monotonic(),
+        [*SANITIZER, tool, sys.executable, "-m", "tests.memcheck", "--within", job],
+    )
     done = subprocess.run(
         command,
         cwd=ROOT,
@@ -158,9 +180,12 @@ def passes(name):
     if name == "planted-fault":
         passed, verdict = "Invalid __global__ write" in done.stdout, "found"
     else:
-        passed, verdict = done.returncode == 0 and "ERROR SUMMARY: 0 errors" in done.stdout, "no error"
+        passed, verdict = (
+            done.returncode == 0 and bool(re.search(r"SUMMARY: 0 (errors|hazards)", done.stdout)),
+            "no error",
+        )
     verdict = verdict if passed else f"FAILED with status {done.returncode}\n{done.stdout[:6000]}"
-    print(f"{name:28}{time.monotonic() - start:4.0f} s  {verdict}", flush=True)
+    print(f"{name:52}{time.monotonic() - start:4.0f} s  {verdict}", flush=True)
     return passed
 
 
@@ -168,7 +193,7 @@ def main(workers="4", *names):
     if workers == "--within":
         return JOBS[names[0]]()
     with ThreadPool(int(workers)) as pool:
-        return int(not all(pool.map(passes, names or JOBS, chunksize=1)))
+        return int(not all(pool.map(passes, names or [*JOBS, *RACES], chunksize=1)))
 
 
 if __name__ == "__main__":

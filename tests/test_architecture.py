@@ -14,7 +14,7 @@ LAYERS = {  # From the top. A module may import its own layer and those below.
     "jaxflash": ["_aot", "_api", "_ring", "_transforms", "_kernels", "_core", "_score_ir", "_base"],
     "torch_bridge": ["_by_name", "fa3", "ops", "_adapters", "_api", "_runtime"],
 }
-KERNEL_SETS = "hopper", "portable"
+KERNEL_SETS = "hopper", "ampere", "portable"
 MOST_MODULES = 20
 FILES = {
     ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): path

@@ -11,6 +11,7 @@ import numpy as np
 from jaxflash._aot import mosaic_abi
 from jaxflash._aot.recording import Buffer
 from jaxflash._base.dynamic_size import Real, Size
+from jaxflash._kernels import devices
 from jaxflash._kernels.mosaic import ptx
 from jaxflash._kernels.mosaic.launch import Launch, ThroughXla
 
@@ -43,10 +44,11 @@ class ArrayArgument:
 
 
 class Kernel(NamedTuple):
-    """A launch whose buffers and sizes have been taken out, flattened."""
+    """A launch whose buffers and sizes have been taken out, flattened, for chips of one compute `capability`."""
 
     tree: Any
     leaves: tuple[Any, ...]
+    capability: str
 
     @property
     def launch(self) -> Launch:
@@ -78,9 +80,9 @@ class Kernel(NamedTuple):
             grid=launch.grid if grid is None else STAND_IN,
         )
         layouts = {i: range(x.first, x.first + 2 * len(x.shape)) for i, x in enumerate(arrays)}
-        return mosaic_abi.with_arguments(
-            mosaic_abi.lower(lambda: ThroughXla().run(standing)[1]), len(arrays), layouts, grid
-        )
+        with devices.lowering_for(self.capability):
+            module = mosaic_abi.lower(lambda: ThroughXla().run(standing)[1])
+        return mosaic_abi.with_arguments(module, len(arrays), layouts, grid)
 
 
 class Bound(NamedTuple):
@@ -92,7 +94,7 @@ class Bound(NamedTuple):
     ctas: int
 
 
-def bind(launch: Launch) -> Bound:
+def bind(launch: Launch, capability: str) -> Bound:
     buffers: list[Buffer] = []
     integers: list[int] = []
 
@@ -112,5 +114,5 @@ def bind(launch: Launch) -> Bound:
         return next(passed([x])) if isinstance(x, Size) else x
 
     leaves, tree = jax.tree.flatten(launch)
-    kernel = Kernel(tree, tuple(map(take_out, leaves)))
+    kernel = Kernel(tree, tuple(map(take_out, leaves)), capability)
     return Bound(kernel, buffers, integers, 1 if launch.grid is None else launch.grid)

@@ -10,7 +10,6 @@ import importlib.metadata
 from jaxflash._base import private_jax
 from jaxflash._base.fingerprint import fingerprint, of_sources
 
-_ARCHITECTURE = "sm_90a"
 _ASSEMBLERS = "nvidia-nvjitlink", "nvidia-nvjitlink-cu12", "nvidia-cuda-nvcc", "nvidia-cuda-nvcc-cu12"
 
 
@@ -20,6 +19,6 @@ def key_of(kernel: object) -> str:
 
 @functools.cache
 def installation() -> bytes:
-    """A hash of all that machine code depends on, but for the kernel's own record."""
+    """A hash of all that machine code depends on, but for the kernel's own record, which names its chip."""
     assemblers = [x.version for name in _ASSEMBLERS for x in importlib.metadata.distributions(name=name)]
-    return fingerprint((_ARCHITECTURE, private_jax.cuda_plugin().__name__, assemblers, of_sources()))
+    return fingerprint((private_jax.cuda_plugin().__name__, assemblers, of_sources()))

@@ -22,10 +22,7 @@ _PREFIX = "stable_mosaic_gpu."  # Of each operation in a serialised module.
 
 
 def lower(function: Callable[[], Sequence[jax.Array]]) -> bytes:
-    """The module of a function that is one kernel, all of whose arrays are its results.
-
-    Mosaic lowers for the default device, and takes a CPU for a Hopper GPU.
-    """
+    """The module of a function that is one kernel, all of whose arrays are its results."""
     module: Any = jax.jit(function).trace().lower(lowering_platforms=("cuda",)).compiler_ir()
     (call,) = _operations(module, "stablehlo.custom_call")
     assert not len(call.operands), "the kernel has operands"

@@ -10,6 +10,7 @@ from typing import Any, ClassVar
 import jax
 import numpy as np
 
+from jaxflash._kernels.devices import Target
 from jaxflash._kernels.mosaic.launch import Launch, launcher
 
 
@@ -42,6 +43,7 @@ class Recording:
     """A `Launcher` that only takes notes. Memories are numbered from `given` on, as launches ask for them."""
 
     has_xla: ClassVar[bool] = False
+    target: Target
     num_sms: int
     given: int
     tunes: bool = True

@@ -28,7 +28,7 @@ def _binary(request: Request) -> Binary:
 
 def main() -> None:
     gc.set_threshold(200_000)  # Tracing makes millions of objects, and few cycles.
-    compiler.absent_device(compiler.DEVICE)
+    compiler.absent_device("9.0")  # Loads XLA's compiler while the first request is still to come.
     requests = open(0, "rb")  # noqa: SIM115
     while requests.peek(1):
         try:

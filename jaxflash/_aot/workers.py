@@ -120,6 +120,7 @@ def _next_job() -> Job | None:
 
 class _Worker:
     _process: subprocess.Popen[bytes] | None = None
+    _capability: str | None = None  # The one for which that has compiled.
 
     def started(self) -> subprocess.Popen[bytes]:
         """It sees no GPU, none of the user's settings for JAX, and no Ctrl-C."""
@@ -140,7 +141,9 @@ class _Worker:
 
     def compile(self, job: Job, tries: int = 2) -> Binary:
         """A process that ends without an answer may merely have been killed, so a new one tries."""
-        process, log = self.started(), b""
+        if self._capability not in (None, job.kernel.capability):
+            self.stop()
+        process, log, self._capability = self.started(), b"", job.kernel.capability
         assert process.stdin and process.stdout
         with contextlib.suppress(BrokenPipeError):  # Its output tells why it has ended.
             pickle.dump(
@@ -162,7 +165,7 @@ class _Worker:
         raise RuntimeError(log[-4000:].decode(errors="replace").strip())
 
     def stop(self) -> None:
-        process, self._process = self._process, None
+        process, self._process, self._capability = self._process, None, None
         if process is not None:
             with contextlib.suppress(BrokenPipeError), process:
                 process.kill()

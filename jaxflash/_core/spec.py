@@ -13,7 +13,7 @@ from jaxflash._core.options import NUMBERS, OPTIONS, PER_HEAD
 from jaxflash._core.paging import Paging
 from jaxflash._score_ir.graph import Node
 
-type Backend = Literal["hopper", "portable"]
+type Backend = Literal["hopper", "ampere", "portable"]
 # One record holds JAX or NumPy arrays, PyTorch's tensors, or a kernel's refs, and None for what is absent.
 # No checker can tell which, or follow "present if learned", so these names document and ask for no asserts.
 type Array = Any

@@ -12,7 +12,7 @@ from jaxflash._kernels.devices import Target
 
 
 class FallbackWarning(UserWarning):
-    """A call on a Hopper GPU runs on the slower `portable` kernels."""
+    """A call on a Hopper GPU runs on the slower `ampere` kernels."""
 
 
 class Choice(NamedTuple):
@@ -21,7 +21,7 @@ class Choice(NamedTuple):
 
 
 class KernelSet(NamedTuple):
-    """A package beside this module, and the devices on which it is a default. `needs` says those in words."""
+    """A package beside this module, and the devices on which it runs. `needs` says those in words."""
 
     name: Backend
     runs_on: Callable[[Target], bool]
@@ -30,18 +30,19 @@ class KernelSet(NamedTuple):
 
 KERNEL_SETS = (  # Best first.
     KernelSet("hopper", lambda target: target.is_hopper, "a Hopper GPU such as an H100"),
-    KernelSet("portable", lambda target: True, "an NVIDIA GPU or a CPU"),
+    KernelSet("ampere", lambda target: target.has_mma, "an NVIDIA GPU of compute capability 8.0 or above"),
+    KernelSet("portable", lambda target: target.platform == "cpu" or target.has_mma, "such a GPU, or a CPU"),
 )
 
 
-def kernel_set(backend: Backend) -> ModuleType:
+def kernel_set(backend: str) -> ModuleType:
     """Imported on first use, since Pallas and Mosaic take seconds to load."""
     return importlib.import_module(f"jaxflash._kernels.{backend}")
 
 
-def hopper_is_interpreted(spec: Spec) -> bool:
-    """Whether the call goes to the Mosaic interpreter, which stands in for a Hopper GPU in tests."""
-    return spec.backend == "hopper" and kernel_set("hopper").is_interpreted()
+def is_interpreted(spec: Spec) -> bool:
+    """Whether the call goes to the Mosaic interpreter, which stands in for a GPU in tests."""
+    return spec.backend in ("hopper", "ampere") and kernel_set("mosaic.ptx").is_interpreted()
 
 
 def choose(target: Target, spec: Spec, q: Any, k: Any, v: Any, extras: Extras) -> Choice:
@@ -58,33 +59,37 @@ def choose(target: Target, spec: Spec, q: Any, k: Any, v: Any, extras: Extras) -
             "GPU sums that atomically. Pass the array as bias or alibi_slopes, or through "
             "jax.lax.stop_gradient."
         )
-    objections: dict[Backend, str] = {}
+    if target.platform == "cuda" and not target.has_mma:
+        raise ValueError(
+            f"jaxflash needs a GPU of compute capability 8.0 or above, but the {target.kind} has "
+            f"{target.capability}."
+        )
+    fallback = None
     for name, runs_on, needs in KERNEL_SETS:
         if name != spec.backend and not (spec.backend is None and runs_on(target)):
             continue
         reason = kernel_set(name).unsupported(spec, q, k, v, extras, target)
         # By name, a set may also be exported for a GPU of unknown kind, or be interpreted.
-        if reason is None and not (
-            runs_on(target) or target == Target("cuda") or hopper_is_interpreted(spec)
-        ):
+        if reason is None and not (runs_on(target) or target == Target("cuda") or is_interpreted(spec)):
             reason = f"it needs {needs}, and the device is {target.kind or 'a CPU'}"
         if reason is None:
-            return Choice(name, next(iter(objections.values()), None))
-        objections[name] = reason
-    name, reason = objections.popitem()
-    if name != KERNEL_SETS[-1].name:
-        raise ValueError(
-            f"backend={name!r} cannot serve this call: {reason}. Use backend=None or 'portable'."
-        )
-    nor = "".join(f" Nor can the {other} kernels: {why}." for other, why in objections.items())
-    raise ValueError(f"The {name} kernels cannot serve this call: {reason}.{nor}")
+            return Choice(name, fallback)
+        fallback = reason
+    raise ValueError(f"backend={spec.backend!r} cannot serve this call: {fallback}. Use backend=None.")
+
+
+def choose_and_warn(target: Target, spec: Spec, q: Any, k: Any, v: Any, extras: Extras) -> Backend:
+    backend, fallback = choose(target, spec, q, k, v, extras)
+    if fallback is not None and q.dtype != "float32":  # No set has faster kernels for that.
+        warn_once(fallback)
+    return backend
 
 
 @functools.cache
 def warn_once(reason: str) -> None:
     warnings.warn(
-        f"jaxflash is using its slower portable kernels on a Hopper GPU: {reason}. "
-        "Pass backend='portable' to accept that without a warning.",
+        f"jaxflash is using its slower ampere kernels on a Hopper GPU: {reason}. "
+        "Pass backend='ampere' to accept that without a warning.",
         FallbackWarning,
         stacklevel=2,
     )

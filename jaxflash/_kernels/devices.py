@@ -1,6 +1,7 @@
 """What is known of the device that a call is compiled for."""
 
 import contextlib
+import dataclasses
 import re
 from typing import Any, NamedTuple
 
@@ -8,6 +9,8 @@ import jax
 from jax.extend.backend import get_default_device
 
 HOPPER_KINDS = re.compile(r"\b(H100|H200|H800|H20|GH200)\b")
+# A CTA's shared memory in KB, by the compute capability or its major part. Other chips have 99.
+SHARED_KILOBYTES = {"8.0": 163, "8.7": 163, "9": 227, "10": 227, "11": 227}
 USUAL_SMS = 132  # An H100's, for a GPU that does not tell.
 
 
@@ -21,6 +24,18 @@ class Target(NamedTuple):
     @property
     def is_hopper(self) -> bool:
         return self.capability == "9.0" or bool(HOPPER_KINDS.search(self.kind or ""))
+
+    @property
+    def has_mma(self) -> bool:
+        """Whether it is a GPU from Ampere on. One that does not tell is taken to be."""
+        return self.platform == "cuda" and (
+            self.capability is None or int(self.capability.split(".")[0]) >= 8
+        )
+
+    @property
+    def shared_kilobytes(self) -> int:
+        capability = "9.0" if self.is_hopper else self.capability or ""
+        return SHARED_KILOBYTES.get(capability) or SHARED_KILOBYTES.get(capability.split(".")[0], 99)
 
 
 def target_of(device: Any) -> Target:
@@ -49,6 +64,18 @@ def as_default(device: Any) -> contextlib.AbstractContextManager[Any]:
     if device is None or device.platform == "cpu" or device.device_kind == get_default_device().device_kind:
         return contextlib.nullcontext()
     return jax.default_device(device)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Chip(jax.sharding.AbstractDevice):
+    compute_capability: str = "8.0"
+
+
+def lowering_for(capability: str) -> contextlib.AbstractContextManager[Any]:
+    """Has Mosaic lower for a chip that is not there. Left to itself, it would take that for a Hopper GPU."""
+    known = jax.sharding.get_abstract_mesh().abstract_device
+    chip = _Chip(getattr(known, "device_kind", "GPU"), getattr(known, "num_cores", None), "gpu", capability)
+    return jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), (), abstract_device=chip))
 
 
 def num_sms(platform: str | None = None) -> int:

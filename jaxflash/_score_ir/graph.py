@@ -16,7 +16,7 @@ _ARITHMETIC = "add sub mul div rem neg abs max min floor pow sqrt rsqrt cbrt nex
 _BITS = "shift_left shift_right_logical shift_right_arithmetic population_count clz"
 _EXPONENTIAL = "exp exp2 expm1 log log1p logistic sinh cosh tanh asinh acosh atanh"
 _CIRCULAR = "sin cos tan asin acos atan atan2"
-# What a node can do to operands of one dtype. All of it runs on a CPU and in the portable kernels.
+# What a node can do to operands of one dtype. Every kernel set runs all of it.
 OPERATIONS: dict[str, Callable[..., jax.Array]] = {
     **{op: getattr(lax, op) for op in f"{_ARITHMETIC} {_BITS} {_EXPONENTIAL} {_CIRCULAR}".split()},
     **{op: getattr(lax, op) for op in COMPARISONS},

@@ -51,7 +51,7 @@ def attend(spec: Spec, inputs: Inputs, run: Run = run_step) -> tuple[jax.Array, 
 
     Each row's max or the lse's error may follow, which counts as a constant.
     """
-    if backends.hopper_is_interpreted(spec):  # It keeps state, which JAX cannot lower in a `custom_jvp`.
+    if backends.is_interpreted(spec):  # It keeps state, which JAX cannot lower in a `custom_jvp`.
         return _attend(run, spec, inputs)
     return _in_both_modes(run, spec, inputs)
 

@@ -32,7 +32,7 @@ type Operands = tuple[Array, Array, Array, Extras, *tuple[Array, ...]]
 
 def dispatch(step: Step, spec: Spec, operands: Operands) -> tuple[jax.Array, ...]:
     """Runs a step, giving `Gradients`, or `(out, lse)` and perhaps each row's max or the lse's error."""
-    if backends.hopper_is_interpreted(spec):
+    if backends.is_interpreted(spec):
         # The interpreter's callbacks are ordered effects, which JAX must see while it traces.
         return _launch(devices.current_target(), step, spec, operands)
     leaves, tree = jax.tree.flatten(operands)
@@ -110,9 +110,7 @@ def _run_kernels(target: devices.Target, step: Step, spec: Spec, operands: Opera
         lse = lse_without_keys(jnp, q, extras).reshape(types[1].shape)
         return (results[0], lse, lse) if spec.with_max else (results[0], lse, *results[2:])
 
-    backend, fallback = backends.choose(target, spec, q, k, v, extras)
-    if fallback is not None:
-        backends.warn_once(fallback)
+    backend = backends.choose_and_warn(target, spec, q, k, v, extras)
     mode = {"interpret": target.platform == "cpu"} if backend == "portable" else {}
     results = getattr(backends.kernel_set(backend), step)(spec, q, k, v, extras, *saved, **mode)
     return jax.tree.map(lambda t, x: x.reshape(t.shape), types, results)
@@ -152,7 +150,7 @@ def _lower(platform: str, ctx: Any, *values: Any, step: Step, spec: Spec, tree: 
     """Traces the kernels on plain shapes: they work on one shard, and know nothing of a mesh."""
 
     def launch(*leaves: jax.Array) -> list[jax.Array]:
-        return jax.tree.leaves(_launch(devices.current_target(platform), step, spec, tree.unflatten(leaves)))
+        return jax.tree.leaves(_launch(target, step, spec, tree.unflatten(leaves)))
 
     with (
         devices.as_default(next(iter(devices_of(ctx.module_context.axis_context)), None)),
@@ -161,7 +159,13 @@ def _lower(platform: str, ctx: Any, *values: Any, step: Step, spec: Spec, tree: 
         jax.enable_x64(False),  # The kernels count in 32 bits, whatever the program around them does.
     ):
         plain = [jax.core.ShapedArray(x.shape, x.dtype) for x in ctx.avals_in]
-        return mlir.lower_fun(launch)(ctx.replace(avals_in=plain), *values)
+        target = devices.current_target(platform)
+        # A program that is exported for a GPU of unknown compute capability is to run on any.
+        is_unknown = platform == "cuda" and not (
+            target.capability or target.is_hopper or spec.backend == "hopper"
+        )
+        with devices.lowering_for("8.0") if is_unknown else contextlib.nullcontext():
+            return mlir.lower_fun(launch)(ctx.replace(avals_in=plain), *values)
 
 
 kernels_p = step_primitive("jaxflash")

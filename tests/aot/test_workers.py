@@ -15,6 +15,7 @@ from jaxflash._aot.recording import Buffer, Recording
 from jaxflash._aot.workers import Job, Urgency
 from jaxflash._base.dynamic_size import Size
 from jaxflash._base.private_jax import cuda_plugin
+from jaxflash._kernels.devices import Target
 from tests.support.processes import ROOT
 
 pytestmark = [
@@ -23,11 +24,11 @@ pytestmark = [
 ]
 
 
-def trial_kernel(rows=3, dtype="float32"):
+def trial_kernel(rows=3, dtype="float32", capability="9.0"):
     strides = Size(1024), Size(trial.WIDTH), Size(trial.WIDTH), 1
-    recording = Recording(132, 1)
+    recording = Recording(Target("cuda", None, capability), 132, 1)
     recording.of(trial.run, Buffer(0, (1, Size(rows), 1, trial.WIDTH), strides, np.dtype(dtype)))
-    return bind(*recording.launches).kernel
+    return bind(*recording.launches, capability).kernel
 
 
 def compiled(job):
@@ -136,3 +137,13 @@ def test_each_kernel_has_its_own_key_and_the_same_in_every_process():
     assert printed.decode().split() == [*map(keys.key_of, kernels)] and len(set(printed.split())) == len(
         kernels
     )
+
+
+def test_each_chip_gets_its_own_machine_code():
+    """From one worker, whose process would assemble all later kernels for the first one's chip."""
+    worker, jobs = workers._Worker(), [Job(trial_kernel(capability=x)) for x in ("8.6", "12.0")]
+    try:
+        cubins = [worker.compile(job).cubin for job in jobs]
+    finally:
+        worker.stop()
+    assert jobs[0].key != jobs[1].key and b"sm_86" in cubins[0] and b"sm_120" in cubins[1]

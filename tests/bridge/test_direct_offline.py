@@ -11,7 +11,7 @@ import torch
 from jaxflash._api.append_kv import append_call
 from jaxflash._api.paged import paged_call
 from jaxflash._core.spec import DESCALES
-from tests.support.direct_offline import PROCESSORS, compile_for_h100, general, kernels_of, step
+from tests.support.direct_offline import absent_gpu, compile_for_h100, general, kernels_of, step
 from torch_bridge._runtime.arguments import FP8
 from torch_bridge._runtime.checked_calls import check_attention, check_call
 from torch_bridge._runtime.direct import calls, host_code, layouts, operands, steps
@@ -115,22 +115,32 @@ CALLS = {
 }
 
 
+CHIPS = pytest.mark.parametrize(
+    "gpu", [absent_gpu("9.0"), absent_gpu("8.6")], ids=lambda gpu: gpu.target.capability
+)
+
+
+@CHIPS
 @pytest.mark.parametrize("call", CALLS)
-def test_the_first_call_compiles_the_kernels_of_all_sizes(call):
+def test_the_first_call_compiles_the_kernels_of_all_sizes(call, gpu):
     draw, ahead = random.Random(0), set()
     for first in CALLS[call](1, 1, 1):
-        ahead.update(steps.all_kernels(first, PROCESSORS), kernels_of(first))
+        ahead.update(steps.all_kernels(first, gpu), kernels_of(first, gpu))
     assert len(ahead) <= 32
     drawn = [[round(most ** draw.random()) for most in (300, 100_000)] for _ in range(100)]
     for batch, keys in [*drawn, *((1, n) for n in range(256, 8192, 256) for _ in range(2))]:
         sizes = batch, draw.choice([keys, round(keys ** draw.random())]), keys
-        assert {x for each in CALLS[call](*sizes) for x in kernels_of(each)} <= ahead, sizes
+        assert {x for each in CALLS[call](*sizes) for x in kernels_of(each, gpu)} <= ahead, sizes
 
 
+@CHIPS
 @pytest.mark.parametrize("call", [x for x in CALLS if "paged" not in x and "cache" not in x])
-def test_the_general_kernels_are_the_same_for_all_sizes(call):
+def test_the_general_kernels_are_the_same_for_all_sizes(call, gpu):
     sizes = (1, 1, 1), (1, 1, 9000), (2, 300, 300), (300, 70, 70), (1, 100_000, 100_000)
-    assert len({tuple(x for each in CALLS[call](*n) for x in kernels_of(general(each))) for n in sizes}) == 1
+    assert (
+        len({tuple(x for each in CALLS[call](*n) for x in kernels_of(general(each), gpu)) for n in sizes})
+        == 1
+    )
 
 
 @pytest.mark.skipif(jax.default_backend() != "cpu", reason="a GPU runs these kernels instead")

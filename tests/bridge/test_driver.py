@@ -1,21 +1,17 @@
 """Whether a GPU gets direct launch, and what the driver then receives. None of this needs a GPU."""
 
 import collections
-import os
-import subprocess
-import sys
 import types
 import warnings
-from pathlib import Path
 
 import pytest
 import torch
 
 from jaxflash import FallbackWarning
 from jaxflash._base.private_jax import cuda_plugin
+from tests.support.processes import run_on_stand_in_driver
 from torch_bridge._runtime import admission
 
-SUPPORT = Path(__file__).parents[1] / "support"
 GPU = torch.device("cuda", 0)
 pytestmark = pytest.mark.skipif(cuda_plugin() is None, reason="needs JAX's CUDA plugin")
 
@@ -23,14 +19,7 @@ pytestmark = pytest.mark.skipif(cuda_plugin() is None, reason="needs JAX's CUDA 
 @pytest.mark.slow
 @pytest.mark.newest
 def test_on_a_stand_in_driver(tmp_path):
-    build = "cc", "-shared", "-fPIC", "-Wl,-soname,libcuda.so.1", "-o", tmp_path / "libcuda.so.1"
-    subprocess.run([*build, SUPPORT / "stand_in_driver.c"], check=True)
-    environment = os.environ | {"LD_PRELOAD": str(tmp_path / "libcuda.so.1"), "JAX_PLATFORMS": "cpu"}
-    environment["JAXFLASH_CACHE_DIR"] = str(tmp_path / "cache")
-    options = "-q", "-p", "no:cacheprovider", SUPPORT / "on_stand_in_driver.py"
-    subprocess.run(
-        [sys.executable, "-m", "pytest", *options], cwd=SUPPORT.parents[1], env=environment, check=True
-    )
+    run_on_stand_in_driver("on_stand_in_driver.py", tmp_path)
 
 
 @pytest.fixture

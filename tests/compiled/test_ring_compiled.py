@@ -129,7 +129,9 @@ def h100s(count):
 
     offline.h100()
     shape = f"{count // 8}x1x8"
-    gpus = topologies.get_topology_desc("h100", "cuda", target_config=compiler.DEVICE, topology=shape).devices
+    gpus = topologies.get_topology_desc(
+        "h100", "cuda", target_config=compiler.describe("9.0"), topology=shape
+    ).devices
     return Mesh(np.array(gpus), ("seq",))
 
 

@@ -28,6 +28,9 @@ class Configuration:
     cache_dtype: torch.dtype | None = None
     page_size: int | None = 16
 
+    def on(self, backend):
+        return dataclasses.replace(self, fixed=self.fixed | {"backend": backend})
+
     def has(self, option):
         return option in self.drawn.split()
 

@@ -1,7 +1,5 @@
 """Seeded random shapes, strides and score patterns against the oracle. See `tests/fuzz/`."""
 
-import dataclasses
-
 import jax
 import numpy as np
 import pytest
@@ -36,7 +34,13 @@ def test_by_direct_launch(name):
     check_seeds(CONFIGURATIONS[name], SEEDS)
 
 
-@pytest.mark.hopper
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", CONFIGURATIONS)
+def test_the_ampere_kernels_by_direct_launch(name):
+    check_seeds(CONFIGURATIONS[name].on("ampere"), SEEDS // 2)
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize("name", GENERAL)
 def test_on_the_general_kernels(name, monkeypatch):
     keep_to_general_kernels(monkeypatch)
@@ -46,10 +50,7 @@ def test_on_the_general_kernels(name, monkeypatch):
 @pytest.mark.gpu_too
 @pytest.mark.parametrize("name", ["dense-holes", "dense-dropout", "packed-d128-causal", "paged-packed-alibi"])
 def test_the_portable_kernels(name):
-    portable = dataclasses.replace(
-        CONFIGURATIONS[name], fixed=CONFIGURATIONS[name].fixed | {"backend": "portable"}
-    )
-    check_seeds(portable, SEEDS if DEVICE == "cuda" else 20, one_bucket=True)
+    check_seeds(CONFIGURATIONS[name].on("portable"), SEEDS if DEVICE == "cuda" else 20, one_bucket=True)
 
 
 @pytest.mark.parametrize("name", CONFIGURATIONS)

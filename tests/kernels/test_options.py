@@ -92,10 +92,11 @@ def test_heads_wider_than_256(dims, dtype):
 
 
 @pytest.mark.gpu
-def test_float32_is_multiplied_in_tf32_only_if_allowed():
+@pytest.mark.parametrize("backend", ["ampere", "portable"])
+def test_float32_is_multiplied_in_tf32_only_if_allowed(backend):
     problem = dense(256, dtype=np.float32)
-    exact, fast = check(problem, "portable"), run(problem.with_options(precision="default"), "portable")
-    as_float16 = run(Problem(*(x.astype(np.float16) for x in problem.arrays[:4]), None, {}), "portable")
+    exact, fast = check(problem, backend), run(problem.with_options(precision="default"), backend)
+    as_float16 = run(Problem(*(x.astype(np.float16) for x in problem.arrays[:4]), None, {}), backend)
     for name in ("out", "dq", "dk", "dv"):
         assert (fast[name] != exact[name]).any()
         # TF32 has the digits of float16, but cuts where that rounds.

@@ -170,7 +170,7 @@ def test_every_finite_fp8_code_converts_exactly(backend, dtype):
     ],
     ids=["deepseek", "float32-odd-dims"],
 )
-def test_what_only_the_portable_kernels_serve(problem):
+def test_latents_and_odd_dims_on_the_portable_kernels(problem):
     check(problem, "portable")
 
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import jaxflash
-from tests.kernels.test_portable import as_on_a_gpu, needs_triton, smallest_gpu, tiny_tiles, without_gpu  # noqa: F401
+from tests.kernels.sets.test_portable import as_on_a_gpu, needs_triton, smallest_gpu, tiny_tiles, without_gpu  # noqa: F401
 from tests.support import problems
 from tests.support.accuracy import differentiate
 from tests.support.problems import forward_and_backward, latent, normal, run, split_arguments

@@ -15,9 +15,10 @@ import pytest
 import torch
 
 from jaxflash._aot.kernel import ArrayArgument
+from jaxflash._kernels.devices import Target
 from jaxflash._kernels.mosaic import ptx
 from jaxflash._kernels.mosaic.launch import ThroughXla
-from tests.support.hopper_interpreter import checked_interpreter
+from tests.support.mosaic_interpreter import checked_interpreter
 from torch_bridge._runtime import checked_calls, driver, transport
 from torch_bridge._runtime.direct import kernel_cache, launch_plan, shortcuts
 from torch_bridge._runtime.formulas import Formulas, cached
@@ -48,10 +49,11 @@ class Prepared:
 
 
 @contextlib.contextmanager
-def pretended_gpu(run, num_sms=132):
+def pretended_gpu(run, num_sms=132, capability="9.0"):
     """Sends every call by direct launch, with empty caches. `run(kernel, ctas, words)` gets each launch."""
     gpu = types.new_class("Gpu")()
     gpu.device, gpu.num_sms, gpu.enter = torch.device("cuda", 0), num_sms, lambda: None
+    gpu.target = Target("cuda", None, capability)
     bindings = types.SimpleNamespace(cuLaunchKernel=lambda *given: (run(*given[:3]),))
     with pytest.MonkeyPatch.context() as patch:
         forget_plans(patch)
@@ -95,8 +97,8 @@ def launch_on_cpu_tensors(patch, gpu, stream=0):
 
 
 @contextlib.contextmanager
-def interpreted_gpu():
-    with checked_interpreter(), pretended_gpu(interpret, num_sms=1):
+def interpreted_gpu(capability="9.0"):
+    with checked_interpreter(), pretended_gpu(interpret, 1, capability):
         yield
 
 

@@ -5,9 +5,16 @@ import dataclasses
 import torch
 
 from jaxflash._aot import compiler
+from jaxflash._kernels.devices import Target
 from torch_bridge._runtime.direct import layouts, steps
+from torch_bridge._runtime.driver import Gpu
 
-PROCESSORS = 132
+
+def absent_gpu(capability):
+    return Gpu(torch.device("cuda", 0), Target("cuda", None, capability), 132, None)
+
+
+H100 = absent_gpu("9.0")
 
 
 def step(kind, static, *tensors):
@@ -19,10 +26,10 @@ def general(step):
     return dataclasses.replace(step, limits=layouts.Layout(memory, (2,), (1,), torch.int32))
 
 
-def kernels_of(step):
-    return [bound.kernel for bound in steps.record(step, PROCESSORS)[0]]
+def kernels_of(step, gpu=H100):
+    return [bound.kernel for bound in steps.record(step, gpu)[0]]
 
 
 def compile_for_h100(kernel):
     """See `offline.compile_for_h100`."""
-    compiler.through_xla(kernel.lower())
+    compiler.through_xla(kernel.lower(), kernel.capability)

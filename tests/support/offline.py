@@ -17,13 +17,12 @@ SPILL_BUDGET = 128  # Bytes. The producer has 24 registers, and may spill a few 
 
 
 def h100():
-    return compiler.absent_device(compiler.DEVICE)
+    return compiler.absent_device("9.0")
 
 
 def a100():
     """Enough of one to lower for."""
-    description = compiler.DEVICE.replace("H100 80GB HBM3", "A100-SXM4-80GB").replace("major: 9", "major: 8")
-    return compiler.absent_device(description)
+    return compiler.absent_device("8.0")
 
 
 def compile_for_h100(function, *arguments):

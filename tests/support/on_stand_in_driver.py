@@ -59,7 +59,7 @@ def current_context():
 @pytest.fixture(scope="module", autouse=True)
 def gpu():
     with pytest.MonkeyPatch.context() as patch:
-        properties = types.SimpleNamespace(multi_processor_count=132)
+        properties = types.SimpleNamespace(multi_processor_count=132, name="H100", major=9, minor=0)
         patch.setattr(torch.cuda, "get_device_properties", lambda device: properties)
         launch_on_cpu_tensors(patch, gpu := Gpu.open(torch.device("cuda", 0)), STREAM)
         yield gpu
@@ -175,7 +175,7 @@ def by_mosaic(module, words):
 
 def assert_launched_as_by_mosaic(gpu, bound):
     module = bound.kernel.lower()
-    binary = compiler.build(types.SimpleNamespace(lower=lambda: module))
+    binary = compiler.build(types.SimpleNamespace(lower=lambda: module, capability=bound.kernel.capability))
     words = [0x7E00_0000_0000 + (i << 36) for i in range(len(bound.buffers))] + [*map(int, bound.integers)]
     sizes, at = [8] * len(binary.parameters), binary.descriptors_at
     sizes[at:at] = [128 * len(binary.descriptors)] * bool(binary.descriptors)
@@ -197,5 +197,5 @@ def assert_launched_as_by_mosaic(gpu, bound):
 
 @pytest.mark.skipif(jax.__version_info__ >= (0, 12), reason="calls the plugin as JAX 0.11 does")
 def test_the_driver_gets_the_bytes_that_mosaic_would_give_it(gpu):
-    (*_, bound), *_ = steps.record(CALLS["dense"](3, 200, 333)[0], gpu.num_sms)
+    (*_, bound), *_ = steps.record(CALLS["dense"](3, 200, 333)[0], gpu)
     assert len(assert_launched_as_by_mosaic(gpu, bound).descriptors) >= 3

@@ -36,3 +36,27 @@ def run_ranks(module, count, folder, *arguments, **environment):
             process.kill()
             process.wait()
     assert not failed, "\n".join(f"Rank {rank}:\n{log.read_text()}" for rank, log in enumerate(logs))
+
+
+def run_on_stand_in_driver(file, folder, *options, **variables):
+    """Runs a file of tests from this package, in a process whose CUDA driver is `stand_in_driver.c`."""
+    support, driver = Path(__file__).parent, folder / "libcuda.so.1"
+    build = "cc", "-shared", "-fPIC", "-Wl,-soname,libcuda.so.1", "-o", driver, support / "stand_in_driver.c"
+    subprocess.run(build, check=True)
+    variables |= {
+        "LD_PRELOAD": str(driver),
+        "JAX_PLATFORMS": "cpu",
+        "JAXFLASH_CACHE_DIR": str(folder / "cache"),
+    }
+    command = (
+        sys.executable,
+        "-m",
+        "pytest",
+        "-q",
+        "--tb=short",
+        "-p",
+        "no:cacheprovider",
+        *options,
+        support / file,
+    )
+    subprocess.run(command, cwd=ROOT, env=os.environ | variables, check=True)

@@ -398,7 +398,7 @@ def test_the_hopper_kernels_get_the_local_shard():
 
     offline.h100()
     gpus = topologies.get_topology_desc(
-        "h100", "cuda", target_config=compiler.DEVICE, topology="1x1x4"
+        "h100", "cuda", target_config=compiler.describe("9.0"), topology="1x1x4"
     ).devices
     mesh = Mesh(np.reshape(gpus, (2, 2)), ("x", "y"), axis_types=(AUTO, AUTO))
     q = jax.ShapeDtypeStruct((2, 128, 6, 64), "bfloat16", sharding=NamedSharding(mesh, BOTH))

@@ -69,7 +69,7 @@ def objection() -> str | None:
 def _is_eligible(device: torch.device) -> bool:
     if device.type != "cuda" or os.environ.get("JAXFLASH_DIRECT_LAUNCH") == "0":
         return False
-    if torch.cuda.get_device_capability(device) != (9, 0):
+    if torch.cuda.get_device_capability(device) < (8, 0):
         return False
     if reason := objection():
         _warn(reason)

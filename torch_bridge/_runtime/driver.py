@@ -11,6 +11,8 @@ from typing import Any
 
 import torch
 
+from jaxflash._kernels.devices import Target
+
 _RELAXED = 2  # A `CUstreamCaptureMode`.
 
 
@@ -84,6 +86,7 @@ class Gpu:
     """What the bridge needs to know of a GPU."""
 
     device: torch.device
+    target: Target
     num_sms: int
     primary_context: Any
 
@@ -91,7 +94,9 @@ class Gpu:
     @functools.cache
     def open(device: torch.device) -> "Gpu":
         context = call("cuDevicePrimaryCtxRetain", call("cuDeviceGet", device.index))
-        return Gpu(device, torch.cuda.get_device_properties(device).multi_processor_count, context)
+        chip = torch.cuda.get_device_properties(device)
+        target = Target("cuda", chip.name, f"{chip.major}.{chip.minor}")
+        return Gpu(device, target, chip.multi_processor_count, context)
 
     def enter(self) -> None:
         """Gives this thread the primary context, unless it has one on this GPU, which may be a green one."""

@@ -233,8 +233,8 @@ def _refuse_capture(device: torch.device) -> None:
     if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
         raise RuntimeError(
             "This call of torch_bridge goes through DLPack, and cannot be captured in a CUDA graph. Only "
-            "direct launch can, which needs a Hopper GPU, inputs of 8 or 16 bits, and options that the "
-            "Hopper kernels serve. Outside of a capture, backend='hopper' says what they lack."
+            "direct launch can. That needs a JAX that it knows, a backend other than 'portable', and for a "
+            "paged cache head dims in multiples of 8, or of 16 in fp8."
         )
 
 

@@ -1,25 +1,24 @@
 """The `hopper` kernel set, for sm_90a (H100, H200): wgmma and TMA, in Pallas Mosaic GPU."""
 
-from typing import Any
+import functools
 
 import jax
 import jax.numpy as jnp
 
 from jaxflash._base.indices import Typed
-from jaxflash._core.selection_lists import is_gathered
+from jaxflash._core.selection_lists import Choosers, is_gathered
 from jaxflash._core.spec import Extras, Gradients, Saved, Spec
 from jaxflash._core.split_kv import Splitting
 from jaxflash._kernels.devices import Target
 from jaxflash._kernels.hopper import bwd, selection, tuning
 from jaxflash._kernels.hopper.fwd.kernel import dense_forward
-from jaxflash._kernels.hopper.ptx import OPERATIONS, interpreted, is_interpreted
 from jaxflash._kernels.hopper.split_kv.kernel import split_forward
 from jaxflash._kernels.hopper.wide import decode as wide_decode
 from jaxflash._kernels.hopper.wide import forward as wide_forward
+from jaxflash._kernels.mosaic.bwd import gradients
 from jaxflash._kernels.mosaic.launch import tunes, usable_sms
-from jaxflash._score_ir import graph
 
-__all__ = ["backward", "forward", "interpreted", "is_interpreted", "unsupported"]
+__all__ = ["backward", "forward", "launch_backward", "needs_choosers", "unsupported"]
 
 
 def forward(spec: Spec, q: jax.Array, k: jax.Array, v: jax.Array, extras: Extras) -> tuple[jax.Array, ...]:
@@ -32,8 +31,25 @@ def forward(spec: Spec, q: jax.Array, k: jax.Array, v: jax.Array, extras: Extras
     return (wide_forward.dense_forward if wide else dense_forward)(spec, q, k, v, extras)
 
 
-def backward(spec: Spec, q: jax.Array, k: jax.Array, v: jax.Array, extras: Extras, *saved: Any) -> Gradients:
-    return (bwd if spec.block_size is None else selection).backward(spec, q, k, v, extras, Saved(*saved))
+def launch_backward(
+    spec: Spec,
+    q: jax.Array,
+    k: jax.Array,
+    v: jax.Array,
+    extras: Extras,
+    saved: Saved,
+    lists: Choosers | None = None,
+) -> Gradients:
+    if spec.block_size is None:
+        return bwd.launch_backward(spec, q, k, v, extras, saved)
+    return selection.launch_backward(spec, q, k, v, extras, saved, lists)
+
+
+def needs_choosers(spec: Spec, dim: int, v_dim: int) -> bool:
+    return spec.block_size is not None and not is_gathered(spec, dim, v_dim)
+
+
+backward = functools.partial(gradients.backward, launch_backward, needs_choosers)
 
 
 def unsupported(
@@ -53,8 +69,4 @@ def unsupported(
         return "the Hopper kernels need a multiple of 16 bytes in each head of the cache"
     if spec.paging is not None and spec.paging.v_dim % 8:
         return "the Hopper kernels need a v_dim that is a multiple of 8"
-    for name, function in (("mask", spec.mask_function), ("score_mod", spec.score_function)):
-        used = {node.op for node in function.nodes()} if function else set()
-        if lacking := sorted(used & graph.OPERATIONS.keys() - OPERATIONS):
-            return f"{name} uses {', '.join(lacking)}, which the Hopper kernels cannot lower"
     return None

@@ -4,17 +4,13 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
-import numpy as np
 from jax import lax
 
-from jaxflash._base.dynamic_size import is_single
 from jaxflash._base.indices import Flag, Index
-from jaxflash._core.padding import keys_exist, tables_pad_keys
+from jaxflash._core.padding import tables_pad_keys
 from jaxflash._kernels.hopper import ptx
+from jaxflash._kernels.mosaic import padding
 from jaxflash._kernels.mosaic.tile_scheduler import TileScheduler, WorkTile
-
-_EMPTY_ROW = int(np.float32(-np.inf).view(np.int32))  # The shift of a query that sees no key.
 
 
 def of_keys(
@@ -31,11 +27,7 @@ def of_keys(
         return count
 
     def exist(rows: jax.Array) -> jax.Array:
-        def read(data: Any, entry: Index, head: Index) -> jax.Array:
-            column = 0 if is_single(data.shape[3]) else jnp.minimum(key + rows, data.shape[3] - 1)
-            return ptx.bits_at(data, entry, head, 0, column)
-
-        return keys_exist(scheduler.extras, tile.batch, kv_head, group, read)
+        return padding.key_exists(scheduler, tile, kv_head, group, key + rows)
 
     return _present(
         scheduler.block_rows if scheduler.side == "q" else scheduler.tile_rows, exist, count, masked
@@ -45,13 +37,12 @@ def of_keys(
 def of_queries(
     scheduler: TileScheduler, tile: WorkTile, shifts: ptx.Ref, query: Index, count: Index | None, masked: Flag
 ) -> ptx.Extent:
-    """For a block of the backward, given its head's `shifts`. A query that sees no key is padding."""
+    """For a block of the backward, given its head's `shifts`."""
     if not scheduler.extras.hides_by_tables:
         return count
 
     def exist(rows: jax.Array) -> jax.Array:
-        token = scheduler.token(tile, "q", jnp.minimum(query + rows, scheduler.q_rows - 1))
-        return ptx.bits_at(shifts, token) != _EMPTY_ROW
+        return padding.query_exists(scheduler, tile, shifts, query + rows)
 
     return _present(scheduler.block_rows, exist, count, masked)
 

@@ -15,29 +15,26 @@ import jax
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
 
-from jaxflash._base.indices import Index, Typed, divide
+from jaxflash._base.indices import Index, Typed
 from jaxflash._core.block_range import SubRange
 from jaxflash._core.options import traits
 from jaxflash._core.scores import Scorer, Scores
 from jaxflash._core.spec import Extras, Spec
-from jaxflash._kernels.hopper import extents, ptx, tuning
+from jaxflash._kernels.hopper import extents, ptx
 from jaxflash._kernels.hopper.pipeline import WARPGROUP, Pipeline, Stage, Stages
 from jaxflash._kernels.hopper.score_operands import operand_buffers
 from jaxflash._kernels.hopper.tuning import KeyTiles
 from jaxflash._kernels.hopper.warp_specialized import Kernel
-from jaxflash._kernels.mosaic.launch import tunes, usable_sms
+from jaxflash._kernels.mosaic.launch import usable_sms
 from jaxflash._kernels.mosaic.pre_post import ORIGIN, SHIFT
-from jaxflash._kernels.mosaic.tile_scheduler import NextWork, TileScheduler, WorkTile
+from jaxflash._kernels.mosaic.tile_kernel import KeyRows
+from jaxflash._kernels.mosaic.tile_scheduler import NextWork, WorkTile
 from jaxflash._kernels.mosaic.tile_scores import Patch
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class KeyKernel(Kernel[KeyTiles]):
+class KeyKernel(KeyRows, Kernel[KeyTiles]):
     gradients: ClassVar[str] = "kv"  # Which of dK and dV it makes. V is held only for dK.
-    d_out_gmem: ptx.Ref
-    terms_gmem: ptx.Ref
-    dk_gmem: Any = None
-    dv_gmem: Any = None
     keys: Pipeline
     values: Any = None
     terms: Pipeline
@@ -74,45 +71,11 @@ class KeyKernel(Kernel[KeyTiles]):
         reads: Mapping[str, jax.Array] = {},
         updates: Mapping[str, jax.Array] = {},
     ) -> tuple[jax.Array, ...]:
-        """Launches the kernel, with what a subclass adds to the fields above.
-
-        If there are too few tiles to keep the GPU evenly busy, a GQA group is cut into several head groups,
-        and dK and dV come back as fp32 `[batch, kv_rows, head_groups, dim]`, to be summed.
-        """
-        (batch, q_rows, heads, dim), (_, kv_rows, kv_heads, v_dim) = q.shape, v.shape
-        keys = 64 * sizes.holders
-        enough = tuning.LEAST_WAVES * usable_sms(spec) / (batch * pl.cdiv(kv_rows, keys)) if tunes() else 0
-        choices = [n for n in range(kv_heads, heads + 1, kv_heads) if heads % n == 0]
-        head_groups = next((n for n in choices if n >= enough), heads)
-        scheduler = TileScheduler(
-            *(spec, extras, batch, q_rows, kv_rows),
-            side="kv",
-            tile_rows=keys,
-            block_rows=sizes.queries,
-            head_groups=head_groups,
-            groups_per_kv=1,
-        )
+        """Launches the kernel, with what a subclass adds to the fields above. See `gradient_type`."""
+        scheduler = cls.scheduler_for(spec, q, k, extras, 64 * sizes.holders, sizes.queries, usable_sms(spec))
         reads = {"q_gmem": q, "k_gmem": k, "v_gmem": v, "d_out_gmem": d_out, "terms_gmem": terms, **reads}
-        dtype = k.dtype if head_groups == kv_heads else jnp.float32
-        widths = {f"d{x}_gmem": dim if x == "k" else v_dim for x in cls.gradients}
-        writes = {x: jax.ShapeDtypeStruct((batch, kv_rows, head_groups, n), dtype) for x, n in widths.items()}
+        writes = {f"d{x}_gmem": cls.gradient_type(scheduler, k if x == "k" else v) for x in cls.gradients}
         return cls.launch(scheduler.planned(), sizes, reads, writes, updates)
-
-    @property
-    def heads(self) -> int:
-        """How many query heads a head group has."""
-        return self.q_gmem.shape[2] // self.scheduler.head_groups
-
-    def kv_head(self, tile: WorkTile) -> Index:
-        return divide(tile.head_group, self.scheduler.head_groups // self.k_gmem.shape[2])[0]
-
-    def block(self, left: Index) -> tuple[Index, Index]:
-        """The block of queries, and the head within its group, for the step that has `left` steps after it.
-
-        Blocks go backwards, so that under a causal mask all tiles start from the same queries, and
-        find them in the L2 cache.
-        """
-        return divide(left, self.heads)
 
     def patch(self, tile: WorkTile, holder: Index, step: Index, left: Index) -> Patch:
         block, member = self.block(left)
@@ -221,19 +184,12 @@ class KeyKernel(Kernel[KeyTiles]):
         return p
 
     def write_dk(self, number: Index, skip: Index, dk: jax.Array, left: int = 0) -> None:
-        self._write(
-            ptx.columns_of(self.dk_gmem, left, dk.shape[1]), number, skip, dk * self.scorer(number).scale
-        )
+        dk *= self.scorer(number).scale
+        self.store_gradient(self.dk_gmem, self.tile(number), skip, dk, left)
 
     def write_dv(self, number: Index, skip: Index, dv: jax.Array, left: int = 0) -> None:
-        self._write(
-            ptx.columns_of(self.dv_gmem, left, dv.shape[1]), number, skip, self.scorer(number).gain(dv)
-        )
-
-    def _write(self, target: ptx.Ref, number: Index, skip: Index, gradient: jax.Array) -> None:
-        tile = self.tile(number)
-        place = tile.batch, tile.sequence.kv.first + tile.top + skip, tile.head_group
-        ptx.store_rows(*ptx.from_place(target, place), tile.owned - skip, gradient.astype(target.dtype))
+        dv = self.scorer(number).gain(dv)
+        self.store_gradient(self.dv_gmem, self.tile(number), skip, dv, left)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

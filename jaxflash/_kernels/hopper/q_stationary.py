@@ -14,12 +14,13 @@ from jaxflash._kernels.hopper.pipeline import WARPGROUP, Pipeline, Stages
 from jaxflash._kernels.hopper.score_operands import operand_buffers
 from jaxflash._kernels.hopper.tuning import QueryTiles, Row
 from jaxflash._kernels.hopper.warp_specialized import Kernel
-from jaxflash._kernels.mosaic.tile_scheduler import TileScheduler, WorkTile
+from jaxflash._kernels.mosaic.tile_kernel import QueryRows
+from jaxflash._kernels.mosaic.tile_scheduler import WorkTile
 from jaxflash._kernels.mosaic.tile_scores import Patch
 
 
 @dataclasses.dataclass(frozen=True)
-class QueryKernel(Kernel[QueryTiles]):
+class QueryKernel(QueryRows, Kernel[QueryTiles]):
     """Each consumer has 64 queries of one head, in a stage of its own."""
 
     registers: ClassVar = {1: (None, None), 2: (40, 232), 3: (32, 160), 4: (32, 112)}
@@ -43,44 +44,10 @@ class QueryKernel(Kernel[QueryTiles]):
         updates: Mapping[str, Any] = {},
     ) -> tuple[jax.Array, ...]:
         """Launches the kernel, with what a subclass adds to the fields above."""
-        (batch, q_rows, heads, _), (_, kv_rows, kv_heads, _) = q.shape, v.shape
-        group, sizes = heads // kv_heads, cls.choose(table, spec, k, v, extras)
-        # The heads of a GQA group share a tile if they can. It is then shorter, so less of it is masked.
-        stacked = sizes.consumers if group % sizes.consumers == 0 else 1
-        scheduler = TileScheduler(
-            *(spec, extras, batch, q_rows, kv_rows),
-            side="q",
-            tile_rows=64 * sizes.consumers // stacked,
-            block_rows=sizes.keys,
-            head_groups=heads // stacked,
-            groups_per_kv=group // stacked,
-        )
+        sizes = cls.choose(table, spec, k, v, extras)
+        scheduler = cls.scheduler_for(spec, q, k, extras, 64 * sizes.consumers, sizes.keys)
         reads = {"q_gmem": q, "k_gmem": k, "v_gmem": v, **reads}
         return cls.launch(scheduler.planned(), sizes, reads, writes, updates)
-
-    def share(self, tile: WorkTile, consumer: Index) -> tuple[Index, Index]:
-        """A consumer's head, and how far into the tile its rows begin."""
-        if self.scheduler.tile_rows == 64:
-            return tile.head_group * self.sizes.consumers + consumer, 0
-        return tile.head_group, 64 * consumer
-
-    def first_token(self, tile: WorkTile, consumer: Index) -> Index:
-        """The index of a consumer's first row in an array of `[batch * q_rows]`."""
-        return self.scheduler.token(tile, "q", tile.top + self.share(tile, consumer)[1])
-
-    def queries_of(self, tile: WorkTile, consumer: Index) -> tuple[ptx.Place, Index]:
-        """Where a consumer's queries begin, and how many exist from there on."""
-        head, skip = self.share(tile, consumer)
-        return (tile.batch, tile.sequence.q.first + tile.top + skip, head), tile.existing - skip
-
-    def results_of(self, tile: WorkTile, consumer: Index) -> tuple[ptx.Place, Index]:
-        """Where a consumer's output rows begin, and how many it writes, padding included."""
-        return self.queries_of(tile._replace(existing=tile.owned), consumer)
-
-    def keys_from(self, tile: WorkTile, key: Index) -> tuple[ptx.Place, Index]:
-        """Where one of the tile's keys lies, and how many exist from there on."""
-        kv = tile.sequence.kv
-        return (tile.batch, kv.first + key, self.scoring.kv_head(tile)), kv.stop - key
 
     def extent_of_keys(self, tile: WorkTile, key: Index, masked: Flag) -> ptx.Extent:
         """Which rows of the block from `key` on to fetch, where a padded one must land as zeros."""

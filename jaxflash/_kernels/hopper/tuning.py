@@ -9,7 +9,6 @@ import math
 from collections.abc import Sequence
 from typing import ClassVar, NamedTuple
 
-from jaxflash._base.dynamic_size import capped
 from jaxflash._base.indices import Typed
 from jaxflash._core.spec import Extras, Spec
 from jaxflash._kernels.mosaic.launch import tunes
@@ -73,13 +72,6 @@ class WideKeyTiles(Pieces, KeyTiles):
     stages: tuple[int, int, int] = (0, 1, 1)
     tight: bool = True
     split: bool = True
-
-
-class PatchShape(NamedTuple):
-    """A CTA of the combine kernel takes 64 rows of so many columns, and loads so many splits at once."""
-
-    width: int
-    splits: int
 
 
 class Row[T](NamedTuple):
@@ -228,15 +220,6 @@ WIDE_DKV = [
 FUSED_BACKWARD_GROUP = 4  # The largest GQA group whose sum of dQ stays in the L2 cache.
 SPARSE_KEYS = 1024  # A guess at how many keys a mask or a document leaves a query.
 FUNCTION_KEYS = 2048  # The same for a mask function.
-BIAS_WAVES = 4  # Of cells, below which their sums are split.
-LEAST_WAVES = 1.8  # Of key tiles, below which a GQA group is split. A causal tile costs up to twice the mean.
-COMBINE_CTAS = 4  # On each SM.
-
-
-def patch_shapes(v_dim: int, most_splits: int) -> list[PatchShape]:
-    """A sequence is combined in the first of these that takes all its splits at once, or else in the last."""
-    shapes = [(64, 4), (32, 8), (16, 12)] if is_wide(0, v_dim) else [(16, capped(most_splits, 8))]
-    return [PatchShape(math.gcd(v_dim, width), splits) for width, splits in shapes]
 
 
 def is_wide(dim: int, v_dim: int) -> bool:

@@ -25,6 +25,7 @@ from jaxflash._kernels.hopper import ptx, tuning
 from jaxflash._kernels.hopper.pipeline import WARPGROUP, Pipeline, Stages
 from jaxflash._kernels.hopper.score_operands import StagedScoring
 from jaxflash._kernels.mosaic.launch import Launch
+from jaxflash._kernels.mosaic.tile_kernel import TileKernel
 from jaxflash._kernels.mosaic.tile_scheduler import NextWork, TileScheduler, WorkTile
 
 _SHARED_KILOBYTES = 226  # Mosaic accepts 227, but takes one byte for itself, and the launch then fails.
@@ -64,37 +65,16 @@ def with_idle_warps(roles: list[Role], job: Job) -> list[Role]:
 
 
 @dataclasses.dataclass(frozen=True)
-class Kernel[Sizes: tuning.QueryTiles | tuning.KeyTiles](abc.ABC):
+class Kernel[Sizes: tuning.QueryTiles | tuning.KeyTiles](TileKernel):
     """A subclass adds a field for each array and pipeline, and says what producer and consumers do."""
 
     name: ClassVar[str]
     registers: ClassVar[Mapping[int, tuple[Any, Any]]]  # The producer's and a consumer's, by their number.
     scoring_type: ClassVar[type[StagedScoring]] = StagedScoring
-    scheduler: TileScheduler
     sizes: Sizes
     scoring: StagedScoring
     tiles: Pipeline  # Carries each `WorkTile` to the consumers. One that owns -1 rows means stop.
     counter: ptx.Ref  # `[1]`: the next work index, if tiles differ in cost.
-    q_gmem: ptx.Ref  # Each is `[batch, rows, heads, dim]`.
-    k_gmem: ptx.Ref
-    v_gmem: ptx.Ref
-
-    @property
-    def spec(self) -> Spec:
-        return self.scheduler.spec
-
-    @property
-    def extras(self) -> Extras:
-        return self.scheduler.extras
-
-    @property
-    def dims(self) -> tuple[int, int]:
-        return self.k_gmem.shape[-1], self.v_gmem.shape[-1]
-
-    @property
-    def group(self) -> int:
-        """The size of a GQA group."""
-        return self.q_gmem.shape[2] // self.k_gmem.shape[2]
 
     @classmethod
     @abc.abstractmethod
@@ -202,8 +182,11 @@ class Kernel[Sizes: tuning.QueryTiles | tuning.KeyTiles](abc.ABC):
         stages = [x.buffer for x in pipelines.values()]
         buffers = stages, cls.operand_buffers(sizes, scheduler.extras), control
         if counter is None and scheduler.uneven:
+            arrays = [x for name, x in reads.items() if name.endswith("_gmem")]
             one = jax.ShapeDtypeStruct((1,), jnp.int32)
-            counter = Launch("jaxflash_counter", _first_work_index, scheduler.grid, one, after=reads).run()[1]
+            counter = Launch("jaxflash_counter", _first_work_index, scheduler.grid, one, after=arrays).run()[
+                1
+            ]
         updated, written = Launch(
             cls.name,
             cls._start,

@@ -138,7 +138,7 @@ def _summarise(table: Any, window: tuple[int, ...]) -> Any:
 
 def _summary(operands: Any, _: Any, summaries: Any) -> None:
     (table, window), (own, lane) = operands, _own(summaries.shape[:4])
-    step = 16 if table.dtype.itemsize == 1 and window[2] > 1 else 1
+    step = 16 if table.dtype.itemsize == 1 and window[2] >= 16 else 1
     steps, sizes = (*window[:2], window[2] // step), table.shape[1:]
 
     def take(turn: Index, state: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:

@@ -4,6 +4,7 @@ Between launches, host code only reads shapes and reshapes. So it serves any kin
 """
 
 import contextvars
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, NamedTuple, Protocol
 
@@ -16,8 +17,8 @@ from jaxflash._core.spec import Spec
 from jaxflash._kernels import devices
 from jaxflash._kernels.mosaic import ptx
 
-_COMPILER_PARAMS = plgpu.CompilerParams(
-    approx_math=True,
+_compiler_params = functools.partial(
+    plgpu.CompilerParams,
     unsafe_no_auto_barriers=True,
     reduction_scratch_bytes=0,
     lowering_semantics=plgpu.LoweringSemantics.Lane,
@@ -36,6 +37,7 @@ class Launch(NamedTuple):
         grid: how many CTAs there are, along the axis "cta". None means one, and no such axis.
         warpgroups: likewise for each CTA, along the axis "warpgroup".
         after: arrays that it does not read. They keep XLA from sharing its results among several calls.
+        exact: whether `tanh`, `exp` and their like must be good to fp32's last bits.
     """
 
     name: str
@@ -47,6 +49,7 @@ class Launch(NamedTuple):
     warpgroups: int | None = None
     scratch: Sequence[Any] = ()
     after: PyTree = ()
+    exact: bool = False
 
     def run(self) -> tuple[PyTree, PyTree]:
         """Returns the updated arrays, and the written ones."""
@@ -63,6 +66,9 @@ class Launcher(Protocol):
     @property
     def num_sms(self) -> int: ...
 
+    @property
+    def target(self) -> devices.Target: ...
+
     def run(self, launch: Launch) -> tuple[PyTree, PyTree]: ...
 
 
@@ -74,6 +80,10 @@ class ThroughXla:
     def num_sms(self) -> int:
         """The interpreter runs CTAs one after another, and has no atomics."""
         return 1 if ptx.is_interpreted() else devices.num_sms("cuda")
+
+    @property
+    def target(self) -> devices.Target:
+        return devices.current_target("cuda")
 
     def run(self, launch: Launch) -> tuple[PyTree, PyTree]:
         operands, tree = jax.tree.flatten(launch.operands)
@@ -96,7 +106,7 @@ class ThroughXla:
             num_threads=launch.warpgroups,
             thread_name=None if launch.warpgroups is None else "warpgroup",
             kernel_name=launch.name,
-            compiler_params=_COMPILER_PARAMS,
+            compiler_params=_compiler_params(approx_math=not launch.exact),
         )(arrays, updates, launch.after)
         return jax.tree.map(jax.freeze, updates), jax.tree.unflatten(results, written)
 

@@ -7,6 +7,7 @@ sums, which are needed anyway, show when a score has outgrown that maximum, and 
 """
 
 import functools
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -64,6 +65,16 @@ class Weights(NamedTuple):
         return Weights.exactly_under(scores, new_max), scores.base.exp(row_max - softmax.finite(new_max))
 
     @staticmethod
+    def raised(scores: Scores, row_max: jax.Array) -> jax.Array:
+        """The rows' new maximum, but the old one where the scores have not outgrown that.
+
+        It costs the maximum's instructions, and in return each row decides for itself and needs no repair.
+        """
+        highest = scores.values.max(axis=1) * scores.factor
+        room = jnp.where(jnp.abs(row_max) > softmax.LARGE, 0.0, math.log(_LIMIT) * scores.base.unit)
+        return jnp.where(highest <= row_max + room, row_max, highest)
+
+    @staticmethod
     def lazily(scores: Scores, row_max: jax.Array) -> tuple["Weights", jax.Array]:
         """As `online`, but under the old maximum unless the scores have outgrown that.
 
@@ -75,7 +86,7 @@ class Weights(NamedTuple):
 
     @staticmethod
     def exactly_under(scores: Scores, row_max: jax.Array) -> "Weights":
-        """P under a `row_max` that no score exceeds, however large."""
+        """P under a `row_max` of any size. No score exceeds one that is an origin."""
         values, shift = scores.values, softmax.finite(row_max)
         if not scores.ends_in_sum:
             values, shift = ptx.from_row_origins(values, shift, scores.factor), softmax.split_shift(shift)[1]

@@ -104,20 +104,21 @@ def weights_of_rows(scores: Scores, terms: Sequence[jax.Array]) -> jax.Array:
     return scores.weights(softmax.across(terms[SHIFT], scores.values))
 
 
-def preprocess(q: jax.Array, saved: Saved) -> tuple[jax.Array, jax.Array]:
-    """The `row_terms` of every row, and dQ's sum: zeroed, chunked, and with head after head."""
+def preprocess(q: jax.Array, saved: Saved, fused: bool = True, planar: bool = False) -> tuple[jax.Array, Any]:
+    """The `row_terms` of every row, and for a `fused` backward dQ's sum: zeroed, chunked, head after head."""
     batch, rows, heads, dim = q.shape
     writes = (
         jax.ShapeDtypeStruct((heads, count_terms(saved), batch * rows), jnp.float32),
-        ptx.chunked(heads * batch * rows, dim),
+        ptx.chunked(heads * batch * rows, dim) if fused else None,
     )
-    return _over_tiles("jaxflash_backward_preprocess", _preprocess, q, (saved, q.dtype), writes)
+    return _over_tiles("jaxflash_backward_preprocess", _preprocess, q, (saved, q.dtype, planar), writes)
 
 
 def _preprocess(rows: RowTile, operands: Any, writes: Any) -> None:
-    (saved, dtype), (terms, dq_sum) = operands, writes
+    (saved, dtype, planar), (terms, dq_sum) = operands, writes
     row_terms(saved, rows, dtype, terms)
-    ptx.zero_chunks(dq_sum, rows.head * terms.shape[2] + rows.token, rows.count)
+    if dq_sum is not None:
+        ptx.zero_chunks(dq_sum, rows.head * terms.shape[2] + rows.token, rows.count, planar)
 
 
 def zeroed(*shape: int) -> jax.Array:
@@ -135,7 +136,7 @@ def rounded(x: jax.Array, like: jax.Array, width: int | None = None) -> jax.Arra
 
     If it has spare columns, `width` says how many to keep.
     """
-    if x.dtype == like.dtype:
+    if x.dtype == like.dtype and x.shape[2] == like.shape[2]:
         return x
     assert x.dtype == jnp.float32
     narrow = jax.ShapeDtypeStruct((*like.shape[:3], width or x.shape[3]), like.dtype)
@@ -154,17 +155,18 @@ def _round(rows: RowTile, wide: Any, narrow: Any) -> None:
         ptx.store_rows(*rows.of(target), total.astype(narrow.dtype))
 
 
-def postprocess(spec: Spec, q: jax.Array, extras: Extras, dq_sum: jax.Array) -> jax.Array:
+def postprocess(
+    spec: Spec, q: jax.Array, extras: Extras, dq_sum: jax.Array, planar: bool = False
+) -> jax.Array:
     """Scales and rounds dQ's sum, and lays it out like `q`."""
+    operands = spec, Extras(scale=extras.scale), dq_sum, planar
     dq = jax.ShapeDtypeStruct(q.shape, spec.dq_dtype(q))
-    return _over_tiles(
-        "jaxflash_backward_postprocess", _postprocess, q, (spec, Extras(scale=extras.scale), dq_sum), dq
-    )
+    return _over_tiles("jaxflash_backward_postprocess", _postprocess, q, operands, dq)
 
 
 def _postprocess(rows: RowTile, operands: Any, dq: Any) -> None:
-    spec, extras, dq_sum = operands
+    spec, extras, dq_sum, planar = operands
     scale = 1.0 if spec.raw_dq else read_scale(spec, extras, rows.place[0])
     first = rows.head * dq.shape[0] * dq.shape[1] + rows.token
-    tile = ptx.load_chunks(dq_sum, first, rows.count)[:, : dq.shape[3]]
+    tile = ptx.load_chunks(dq_sum, first, rows.count, planar)[:, : dq.shape[3]]
     ptx.store_rows(*rows.of(dq), (tile * scale).astype(dq.dtype))

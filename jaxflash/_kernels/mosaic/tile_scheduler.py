@@ -1,13 +1,14 @@
-"""The tile scheduler of a persistent kernel: which work tile a CTA takes next.
+"""The tile scheduler: which work tile a CTA takes next.
 
 A work tile is some rows of one sequence in one head group, that is, one head or a few that go together. Tiles
 are numbered by a work index, which the producer turns into a tile by arithmetic on the lengths. If tiles
-differ in cost, CTAs draw indices from an atomic counter, and else they stride by the grid.
+differ in cost, persistent CTAs draw indices from an atomic counter, and else they stride by the grid. Or each
+work index has a CTA of its own, and the GPU hands those out.
 """
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, ClassVar, Literal, NamedTuple
+from typing import Any, ClassVar, Literal, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -89,7 +90,7 @@ class TileScheduler:
         side: whether tiles are made of queries or of keys.
         tile_rows, block_rows: the height of a tile, and of a block of the other side.
         groups_per_kv: how many adjacent head groups read the same blocks, and so should run together.
-        grid: how many CTAs share the tiles.
+        grid: how many CTAs run at once.
         lists: with any mask or with segment ids, the blocks that each tile meets.
     """
 
@@ -107,9 +108,9 @@ class TileScheduler:
     grid: int = 1
     lists: BlockLists | None = None
 
-    def planned(self) -> "TileScheduler":
-        """This scheduler with its grid, and with its block lists if it needs any."""
-        return dataclasses.replace(self, grid=self._ctas(), lists=self._listed())
+    def planned(self, grid: int | None = None) -> Self:
+        """This scheduler with its block lists if it needs any, and by default with a persistent grid."""
+        return dataclasses.replace(self, grid=self._ctas() if grid is None else grid, lists=self._listed())
 
     def _ctas(self) -> int:
         """At most one CTA an SM. Equal tiles take no more CTAs than fill every wave."""
@@ -206,10 +207,47 @@ class TileScheduler:
         carry = work_index, self._seek(work_index, start), state
         return lax.while_loop(lambda c: c[0] < c[1].end, step, carry)[2]
 
-    def _tiles_in(self, rows: Index) -> Index:
+    @property
+    def count(self) -> int:
+        """How many CTAs `own_tile` takes."""
+        if not self.extras.packed:
+            return self.batch * self.head_groups * self._tiles_in(self._rows)
+        slots = self._rows // self.tile_rows + (self.extras.sequences + 2) * (1 + self._has_spare_tile)
+        return self.batch * self.head_groups * slots
+
+    def own_tile(self, visit: Callable[[WorkTile], None]) -> None:
+        """Runs `visit` on the tile whose work index is this CTA's number.
+
+        Packed sequences get room by `first_tile`, so that a binary search finds one. Some CTAs are then idle.
+        """
+        work_index = jnp.int32(lax.axis_index("cta"))
+        if not self.extras.packed:
+            return visit(self._tile(work_index, _Cursor(0, 0, 0, 0)))
+        batch, work_index = divide(work_index, divide(self.count, self.batch)[0])
+        offsets = self.extras.cu_seqlens_q if self.side == "q" else self.extras.cu_seqlens_k
+
+        def cursor_at(index: Index) -> _Cursor:
+            first_row, rows = owned_rows(offsets, batch, index, self._rows)
+            first = self.head_groups * first_tile(first_row, index + 1, self.tile_rows, self._has_spare_tile)
+            return _Cursor(batch, index, first, first + self.head_groups * self._tiles_in(rows))
+
+        def halve(ends: tuple[Index, Index]) -> tuple[Index, Index]:
+            middle = ends[1] - ((ends[1] - ends[0]) >> 1)
+            is_before = work_index < cursor_at(middle).first
+            return jnp.where(is_before, ends[0], middle), jnp.where(is_before, middle - 1, ends[1])
+
+        ends = jnp.int32(-1), jnp.int32(self.extras.sequences)
+        cursor = cursor_at(lax.while_loop(lambda x: x[0] < x[1], halve, ends)[0])
+        pl.when(work_index < cursor.end)(lambda: visit(self._tile(work_index, cursor)))
+
+    @property
+    def _has_spare_tile(self) -> bool:
         """Tiles of keys are counted from `kv_starts`, which can cut one in two."""
+        return self.side == "kv" and self.extras.kv_starts is not None
+
+    def _tiles_in(self, rows: Index) -> Index:
         whole = pl.cdiv(rows, self.tile_rows) if isinstance(rows, int) else ceil_divide(rows, self.tile_rows)
-        return whole + int(self.side == "kv" and self.extras.kv_starts is not None)
+        return whole + int(self._has_spare_tile)
 
     def _seek(self, work_index: Index, cursor: _Cursor) -> _Cursor:
         """Moves on to the sequence of a work index. Indices only rise, so each offset is read once."""
@@ -290,18 +328,18 @@ class TileScheduler:
         return WorkTile(batch, head_group, top, jnp.maximum(end - top, 0), existing, sequence, block_range)
 
     def _first_list(self, sequence: Sequence, first_row: Index) -> Index:
-        spare = self.side == "kv" and self.extras.kv_starts is not None
+        spare = self._has_spare_tile
         return first_tile(first_row, sequence.number, self.tile_rows, spare) if self.extras.packed else 0
 
     def block_range(self, sequence: Sequence, top: Index, existing: Index) -> BlockRange:
         """The blocks that a tile meets, in a call without block lists."""
         return Band(sequence, self.side, self.block_rows).block_range(top, existing, self.tile_rows)
 
-    def sub_range(self, tile: WorkTile, skip: Index) -> SubRange:
-        """The blocks that one consumer meets, whose 64 rows begin `skip` rows into the tile."""
+    def sub_range(self, tile: WorkTile, skip: Index, rows: int = 64) -> SubRange:
+        """The blocks that some `rows` meet, which begin `skip` rows into the tile."""
         if self.lists is not None:
             blocks = ptx.uniform(tile.range.blocks)
             return SubRange(jnp.int32(0), blocks, ptx.uniform(tile.range.masked_blocks), blocks)
-        existing = jnp.clip(tile.existing - skip, 0, 64)
+        existing = jnp.clip(tile.existing - skip, 0, rows)
         band = Band(tile.sequence, self.side, self.block_rows)
-        return SubRange(*map(ptx.uniform, band.sub_range(tile.range.origin, tile.top + skip, existing, 64)))
+        return SubRange(*map(ptx.uniform, band.sub_range(tile.range.origin, tile.top + skip, existing, rows)))

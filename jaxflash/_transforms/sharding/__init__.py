@@ -24,7 +24,7 @@ def run_sharded(step: Step, spec: Spec, operands: Operands) -> tuple[jax.Array, 
     """Runs a step on operands that have been through `shard_together`."""
     q, k, _, extras, *_ = operands
     mesh = mesh_of(operands)
-    if mesh.are_all_axes_manual or is_empty(q, k, extras) or backends.hopper_is_interpreted(spec):
+    if mesh.are_all_axes_manual or is_empty(q, k, extras) or backends.is_interpreted(spec):
         return dispatch(step, spec, operands)
     leaves, tree = jax.tree.flatten(operands)
     if (mesh.manual_axes or mesh.explicit_axes) and all(mesh.shape[name] == 1 for name in mesh.auto_axes):

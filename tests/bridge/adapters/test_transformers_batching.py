@@ -172,7 +172,7 @@ def test_a_padded_step_reads_nothing_on_the_host(family, calls, monkeypatch, int
 
 @pytest.mark.parametrize("direct", [False, True])
 def test_cuda_graphs_are_on_by_default_only_with_direct_launch(direct, monkeypatch):
-    monkeypatch.setattr(batching_setup, "launches_directly", lambda device, dtype: direct)
+    monkeypatch.setattr(batching_setup, "launches_directly", lambda device: direct)
     decided, decide = [], initialization.decide_use_cuda_graphs
 
     def on_a_gpu(cb_config, **options):

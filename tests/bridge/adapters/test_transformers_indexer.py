@@ -296,7 +296,7 @@ def test_what_the_selection_kernels_lack_keeps_the_mask(option, monkeypatch):
 
 @by_way("heads")
 def test_direct_launch_gets_the_keys_where_they_lie(way, monkeypatch):
-    monkeypatch.setattr(indexer, "launches_directly", lambda device, dtype: True)
+    monkeypatch.setattr(indexer, "launches_directly", lambda device: True)
     keys, select = [], indexer.selection_attention
     monkeypatch.setattr(indexer, "selection_attention", lambda *a, **k: keys.append(a[1]) or select(*a, **k))
     q, k, v = layer_inputs()

@@ -13,9 +13,8 @@ from jaxflash._aot.recording import Buffer
 from jaxflash._base.broadcast import Broadcast
 from jaxflash._base.dynamic_size import Ramp, Size
 from jaxflash._core.spec import Extras, Saved, Spec
-from jaxflash._kernels.hopper.bwd import launch_backward
-from jaxflash._kernels.hopper.bwd.dcaptures import copies_of_sums
 from jaxflash._kernels.mosaic.block_lists_kernel import kinds_from_lists
+from jaxflash._kernels.mosaic.bwd.dcaptures import copies_of_sums
 from jaxflash._transforms.jit import missing_columns
 from jaxflash._transforms.primitive import is_empty
 from torch_bridge._adapters.flex.closures import ALIGNMENT
@@ -65,7 +64,7 @@ class Forward(host_code.Forward):
         return spec, q, k, v, extras
 
     @staticmethod
-    def likely_backward(static: Any, given: Sequence[Any]) -> tuple[type[Step], Any, Sequence[Any]]:
+    def likely_backward(gpu: Gpu, static: Any, given: Sequence[Any]) -> tuple[type[Step], Any, Sequence[Any]]:
         spec, learned = static.spec, _learned(static, given)
         saved = operands.likely_saved(spec, given[0], given[2], spec.score_function is not None)
         sums = (_sums(x, saved.out.device) for x in learned.values())
@@ -87,7 +86,7 @@ class Backward(Forward):
             (copies, entries), fp32 = x.shape, np.dtype(np.float32)
             added = Buffer(x.memory, (int(copies), 1, Size(entries)), (Size(entries), 0, 1), fp32)
             extras = extras._replace(score_arrays=(*extras.score_arrays, added))
-        return launch_backward(spec, q, k, v, extras, Saved(out, lse, d_out, d_lse, lse_error))[:3]
+        return host_code.backward((spec, q, k, v, extras), Saved(out, lse, d_out, d_lse, lse_error))[:3]
 
     other_sizes = host_code.Backward.other_sizes
 
@@ -127,7 +126,7 @@ def block_kinds(gpu: Gpu, lists: Sequence[Tensor], columns: int) -> Tensor | Non
 
 
 def serves(spec: FlexSpec, q: Tensor, k: Tensor, v: Tensor, extras: Extras) -> bool:
-    """Whether the Hopper kernels take the call, with its functions and their tensors."""
+    """Whether the kernels take the call, with its functions and their tensors."""
     tensors = _closed_over(extras)
     if not all(x.dtype in _READABLE and x.numel() << (x.itemsize == 8) < 2**31 for x in tensors):
         return False

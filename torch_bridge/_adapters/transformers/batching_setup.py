@@ -79,11 +79,11 @@ def _start_manager(
             f"{type(model).__name__} has attention of its own, which cannot read the cache of continuous "
             "batching. Use generate."
         )
-    if _is_ours(model.config) and not launches_directly(model.device, model.dtype):
+    if _is_ours(model.config) and not launches_directly(model.device):
         if model.device.type == "cuda" and any(settings.cuda_graph_booleans):
             raise ValueError(
-                f'With "{NAME}", use_cuda_graph needs direct launch: a Hopper GPU, and bfloat16 or float16. '
-                f"The model is in {model.dtype} on {model.device}."
+                f'With "{NAME}", use_cuda_graph needs direct launch, which {model.device} does not get. '
+                "`python -m jaxflash` says why."
             )
         settings = copy.copy(settings)
         settings.use_cuda_graph = False

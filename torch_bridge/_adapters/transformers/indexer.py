@@ -14,7 +14,6 @@ from torch_bridge._adapters.transformers import latents
 from torch_bridge._adapters.transformers.launch import launches_directly
 from torch_bridge._adapters.transformers.visibility import Visibility
 from torch_bridge._api.selection import selection_attention
-from torch_bridge._runtime.arguments import autocast_dtype
 
 _TILE = 64  # Fewer rows of a matmul take as long.
 _ATOMICS = 2  # How much more the selection kernels' backward slows a call than the dense one's.
@@ -121,7 +120,7 @@ def _attend(
     shown = (indices >= 0) & (indices < keys) & seen.shows(indices.clamp(0, keys - 1).long(), keys)
     indices = torch.where(shown, indices, -1).int().transpose(1, 2).expand(-1, -1, kv_heads, -1)
     kept = {name: options[name] for name in ("scale", "sinks", "return_lse")}
-    if launches_directly(q.device, autocast_dtype(q) or q.dtype):
+    if launches_directly(q.device):
         return selection_attention(q, k, v, indices, None, block_size=1, v_dim=v_dim, **kept)
     # DLPack would compile for each length of a cache, unless the call is packed. That may copy the cache.
     rows = torch.arange(batch + 1, dtype=torch.int32, device=q.device)

@@ -5,6 +5,6 @@ import torch
 from torch_bridge._runtime.admission import direct_gpu
 
 
-def launches_directly(device: torch.device, dtype: torch.dtype) -> bool:
+def launches_directly(device: torch.device) -> bool:
     """Whether calls can be captured in a CUDA graph, read any strides, and compile nothing for new shapes."""
-    return dtype in (torch.bfloat16, torch.float16) and direct_gpu(device) is not None
+    return direct_gpu(device) is not None

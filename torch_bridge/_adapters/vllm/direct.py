@@ -7,7 +7,6 @@ from torch import Tensor
 
 from jaxflash._base.dynamic_size import Ramp
 from jaxflash._core.spec import Extras
-from jaxflash._kernels import hopper
 from torch_bridge._adapters.flex.direct import FIRST_OWN, arrays_of, flattened, functions_of
 from torch_bridge._adapters.flex.direct import serves as serves
 from torch_bridge._adapters.flex.jitted import FlexSpec
@@ -28,7 +27,7 @@ class Scored(host_code.Paged):
             batch_numbers=Ramp((1, extras.sequences), 0, 1),
             head_numbers=Ramp((1, q.shape[2]), 0, 1),
         )
-        return hopper.forward(spec, q, k, v, extras)
+        return host_code.forward(spec, q, k, v, extras)
 
 
 def forward(

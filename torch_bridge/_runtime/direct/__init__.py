@@ -1,4 +1,4 @@
-"""The transport for Hopper GPUs: it launches jaxflash's kernels on PyTorch's stream and memory, without XLA.
+"""The transport for GPUs: it launches jaxflash's kernels on PyTorch's stream and memory, without XLA.
 
 | Module | Job |
 |---|---|

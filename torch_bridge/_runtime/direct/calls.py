@@ -3,26 +3,22 @@
 q, k and v are `[*batch, rows, heads, dim]`. The extras are in the caller's shapes and dtypes.
 """
 
-import functools
 import gc
 import math
 from collections.abc import Sequence
 from typing import Any
 
-import jax
 import torch
 from torch import Tensor
 
 from jaxflash._aot import trial, workers
-from jaxflash._api.checks.arguments import MAX_DIM
 from jaxflash._core import dbias_cells, kv_append
-from jaxflash._core.paging import Paging
 from jaxflash._core.spec import Extras, Gradients, Saved, Spec
-from jaxflash._kernels import hopper
-from jaxflash._kernels.hopper.bwd import delta_from
+from jaxflash._kernels.mosaic.bwd.gradients import delta_from
 from jaxflash._transforms.around_kernels import all_gradients, lse_without_keys, without_sinks_in_padding
+from jaxflash._transforms.jit import missing_columns
 from jaxflash._transforms.primitive import is_empty
-from torch_bridge._runtime.arguments import FP8, Buffers, jax_dtype
+from torch_bridge._runtime.arguments import Buffers
 from torch_bridge._runtime.direct import broadcast_operands, host_code, operands, selection_lists
 from torch_bridge._runtime.direct.launch_plan import LaunchPlan, plan_for, run, tensors_of
 from torch_bridge._runtime.direct.layouts import keys_of, obstacle
@@ -50,27 +46,19 @@ def tried(device: torch.device) -> Gpu:
 
 
 def serves(spec: Spec, q: Tensor, k: Tensor, v: Tensor | None, extras: Extras) -> bool:
-    """Whether the Hopper kernels take the call."""
-    return _has_kernels(spec, q.dtype, k.dtype, k.shape[-1], (k if v is None else v).shape[-1])
-
-
-@functools.lru_cache(maxsize=1024)
-def _has_kernels(spec: Spec, dtype: torch.dtype, kv_dtype: torch.dtype, dim: int, v_dim: int) -> bool:
-    kinds = (dtype, dim), (kv_dtype, dim), (kv_dtype, v_dim)
-    q, k, v = (jax.ShapeDtypeStruct((n,), jax_dtype(x)) for x, n in kinds)
-    return spec.backend != "portable" and hopper.unsupported(spec, q, k, v, Extras()) is None
+    """Whether the call is for a Mosaic kernel set, and if paged, moves its rows in whole pieces."""
+    if spec.paging is None:
+        return spec.backend != "portable"
+    return (
+        spec.backend != "portable"
+        and not spec.paging.v_dim % 8
+        and serves_cache(k)
+        and (v is None or serves_cache(v))
+    )
 
 
 def serves_cache(cache: Tensor) -> bool:
-    """Whether the Hopper kernels read a cache of this dtype and head dim."""
-    return cache.ndim > 3 and _reads_pages(cache.dtype, cache.shape[-1])
-
-
-@functools.cache
-def _reads_pages(dtype: torch.dtype, dim: int) -> bool:
-    paging = Paging(page_size=1, pages=1, fused=False, v_dim=min(dim, MAX_DIM), q_len=1)
-    spec = Spec(out_dtype=jax_dtype(dtype), scale=1.0, paging=paging, latent=dim > MAX_DIM)
-    return _has_kernels(spec, torch.bfloat16 if dtype is FP8 else dtype, dtype, dim, dim)
+    return cache.ndim > 3 and not missing_columns(cache)
 
 
 def cache_obstacle(cache: Tensor) -> str | None:
@@ -132,7 +120,7 @@ def backward(
         return _launch_backward(gpu, spec, q, k, v, extras, saved, into)[:3]
 
     def kernels(spec: Spec) -> Gradients:
-        """As `hopper.backward`. A call without scores has launched nothing, and so lacks the last three."""
+        """As `gradients.backward`. A call without scores has launched nothing, and so lacks the last three."""
         dq, dk, dv, *parts = _launch_backward(gpu, spec, q, k, v, extras, saved, into)
         lse, bias = saved.lse, extras.bias
         if not parts:

@@ -6,6 +6,7 @@ It does with strides what `jaxflash/_transforms/jit.py` does with reshapes and c
 import dataclasses
 import itertools
 from collections.abc import Iterator, Sequence
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -16,17 +17,17 @@ from jaxflash._core.dropout import Rate
 from jaxflash._core.kv_append import Places, Tokens
 from jaxflash._core.scores import LEAST_FACTOR
 from jaxflash._core.seqlens import FAR
-from jaxflash._core.spec import AXES, TABLES, Extras, Saved, Spec
+from jaxflash._core.spec import AXES, TABLES, Extras, Gradients, Saved, Spec
 from jaxflash._core.split_kv import Splitting
-from jaxflash._kernels import hopper
+from jaxflash._kernels import backends
 from jaxflash._kernels.hopper import tuning
-from jaxflash._kernels.hopper.bwd import launch_backward
-from jaxflash._kernels.hopper.split_kv.scheduler import SplitScheduler
 from jaxflash._kernels.mosaic.append_kv_kernel import append
-from jaxflash._kernels.mosaic.launch import usable_sms
+from jaxflash._kernels.mosaic.launch import launcher, usable_sms
+from jaxflash._kernels.mosaic.split_kv.scheduler import SplitScheduler
 from torch_bridge._runtime.direct.layouts import Layout, layouts_of, spread
 from torch_bridge._runtime.direct.operands import likely_saved
 from torch_bridge._runtime.direct.steps import Step
+from torch_bridge._runtime.driver import Gpu
 from torch_bridge._runtime.formulas import cached
 
 _TUNED: list[Any] = [*tuning.FORWARD, *tuning.FP8_FORWARD, *tuning.FUSED_BACKWARD, *tuning.DQ]
@@ -36,6 +37,19 @@ _LENGTHS = sorted({*_THRESHOLDS, *(round(128 * 1.3**n) for n in range(22))} - {0
 _LONG_LIST = 4096
 _WINDOW = "window_left", "window_right"
 _ALONG = {"q_segment_ids": 2, "kv_segment_ids": 3}
+
+
+def forward(*call: Any) -> Sequence[Any]:
+    """From `(spec, q, k, v, extras)`, by the kernel set that the GPU has for them."""
+    return _kernel_set(call).forward(*call)
+
+
+def backward(call: Sequence[Any], saved: Saved, lists: Any = None) -> Gradients:
+    return _kernel_set(call).launch_backward(*call, saved, lists)
+
+
+def _kernel_set(call: Sequence[Any]) -> ModuleType:
+    return backends.kernel_set(backends.choose_and_warn(launcher.get().target, *call))
 
 
 def _records(given: Sequence[Any]) -> tuple[Any, Any, Any, Extras, list[Any]]:
@@ -114,13 +128,18 @@ def _with_offsets(extras: Extras, sequences: int, q_len: int | None) -> Extras:
     return extras if q_len is None else extras._replace(cu_seqlens_q=Ramp((1, sequences + 1), 0, q_len))
 
 
+def _query_counts(q: Layout, k: Layout, heights: Sequence[int]) -> list[int]:
+    """1, and the fewest queries whose packed GQA groups exceed each height."""
+    return [1, *(rows // (q.shape[-2] // k.shape[-2]) + 1 for rows in heights)]
+
+
 class Forward(Step):
     """A dense or packed forward. Its operands are q, k and v, with at most one batch axis, and the extras."""
 
     has_general_kernels = True
 
     def launch(self, *sizes: int) -> Sequence[Any]:
-        return hopper.forward(*self.operands(sizes))
+        return forward(*self.operands(sizes))
 
     def operands(self, sizes: Sequence[int]) -> tuple[Any, ...]:
         """`(spec, q, k, v, extras)` for the kernel set. `sizes` replace `(sequences, q rows, kv rows)`."""
@@ -145,10 +164,13 @@ class Forward(Step):
         return _with_sizes(dataclasses.replace(self.static, **wide)), *tensors, extras
 
     def other_sizes(self) -> Iterator[tuple[int, ...]]:
-        return ((1, queries, keys) for keys in _LENGTHS for queries in (1, 65, keys))
+        counts = _query_counts(*self.given[:2], (16, 64))
+        return ((1, queries, keys) for keys in _LENGTHS for queries in (*counts, 65, keys))
 
     @staticmethod
-    def likely_backward(static: Any, given: Sequence[Any]) -> tuple[type[Step], Any, Sequence[Any]] | None:
+    def likely_backward(
+        gpu: Gpu, static: Any, given: Sequence[Any]
+    ) -> tuple[type[Step], Any, Sequence[Any]] | None:
         q, _, v, extras, _ = _records(given)
         if torch.are_deterministic_algorithms_enabled():
             static = dataclasses.replace(static, deterministic=True)
@@ -173,7 +195,7 @@ class Backward(Forward):
             spread(d_lse, q.shape[:3]),
             spread(lse_error, q.shape[:3]),
         )
-        return launch_backward(spec, q, k, v, extras, saved)[:-1]  # No call with a function comes this way.
+        return backward((spec, q, k, v, extras), saved)[:-1]  # No call with a function comes this way.
 
     def other_sizes(self) -> Iterator[tuple[int, ...]]:
         packed = _records(self.given)[3].packed
@@ -188,7 +210,7 @@ class Paged(Step):
     """A paged forward. Its operands are q, the cache and the extras, with strides that `Paged.takes`."""
 
     def launch(self, *sizes: int) -> Sequence[Any]:
-        return hopper.forward(*self.operands(sizes))
+        return forward(*self.operands(sizes))
 
     def operands(self, sizes: Sequence[int]) -> tuple[Any, ...]:
         (q, k, v, given, _), paging = _records(self.given), self.static.paging
@@ -230,11 +252,9 @@ class Paged(Step):
 
     def other_sizes(self) -> Iterator[tuple[int, ...]]:
         q, k = self.given[:2]
-        if not tuning.is_wide(k.shape[-1], self.static.paging.v_dim):
-            return ((1, tokens, FAR) for tokens in (1, 65))
-        # Rows for each height of a tile, and more than a team of CTAs takes.
-        q_lens = 1, *(rows // (q.shape[-2] // k.shape[-2]) + 1 for rows in (16, 32, 1024))
-        return ((1, q_len, FAR) for q_len in q_lens)
+        # Rows for each height of a tile, and for wide heads more than a team of CTAs takes.
+        heights = (16, 32, 64, 1024) if tuning.is_wide(k.shape[-1], self.static.paging.v_dim) else (16, 64)
+        return ((1, q_len, FAR) for q_len in _query_counts(q, k, heights))
 
     def shown(self, shape: tuple[int, ...]) -> tuple[int, ...]:
         q_len = self.static.paging.q_len

@@ -113,7 +113,7 @@ def plan_for(
     call `trains`, those of its backward compile beside them.
     """
     plan = _plan_for(gpu, step, static, len(given), keys_of((*given, *into)))
-    if trains and plan.invites_more and (backward := step.likely_backward(static, given)):
+    if trains and plan.invites_more and (backward := step.likely_backward(gpu, static, given)):
         plan_for(gpu, *backward)
     return plan
 
@@ -130,7 +130,7 @@ def _plan_for(
 
     def members(numbers: Sequence[int]) -> tuple[Any, ...]:
         step, into = step_and_buffers(with_numbers(form, numbers))
-        kernels, *rest = lay_out(step, gpu.num_sms, into)
+        kernels, *rest = lay_out(step, gpu, into)
         return Kernels.of(gpu, kernels), *rest
 
     form, numbers = parted(keys)
@@ -151,7 +151,7 @@ def _plan_for(
         kernels.request(Urgency.NOW)
         if not kernels.has_looked_ahead:  # Also if these are on disk, since the others need not be.
             kernels.has_looked_ahead = True
-            for kernel in dict.fromkeys(all_kernels(step_and_buffers(keys)[0], gpu.num_sms)):
+            for kernel in dict.fromkeys(all_kernels(step_and_buffers(keys)[0], gpu)):
                 job_of(kernel).request(Urgency.AHEAD)
     elif not kernels.are_compiled:
         meanwhile()

@@ -8,17 +8,18 @@ import dataclasses
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import jax
 import torch
 from torch import Tensor
 
 from jaxflash._base.dynamic_size import Size
-from jaxflash._core.selection_lists import Choosers, is_gathered
+from jaxflash._core.selection_lists import Choosers
 from jaxflash._core.spec import Extras, Gradients, Saved, Spec
-from jaxflash._kernels.hopper import selection
-from jaxflash._kernels.hopper.bwd import delta_from
+from jaxflash._kernels import backends
+from jaxflash._kernels.mosaic.bwd.gradients import delta_from
 from jaxflash._transforms.around_kernels import all_gradients, lse_without_keys
 from jaxflash._transforms.primitive import is_empty
-from torch_bridge._runtime.arguments import Buffers, narrowed
+from torch_bridge._runtime.arguments import Buffers, jax_dtype, narrowed
 from torch_bridge._runtime.direct import host_code, selection_lists
 from torch_bridge._runtime.direct.calls import serves, takes_as_they_are
 from torch_bridge._runtime.direct.launch_plan import LaunchPlan, plan_for, run, tensors_of
@@ -49,13 +50,12 @@ class Forward(host_code.Forward):
         yield from ()
 
     @staticmethod
-    def likely_backward(static: Any, given: Sequence[Any]) -> tuple[type[Step], Any, Sequence[Any]] | None:
-        q, _, v, *extras = given
-        gathers = is_gathered(static, q.shape[-1], v.shape[-1])
-        if gathers and torch.are_deterministic_algorithms_enabled():
-            return None  # It will go through DLPack.
+    def likely_backward(gpu: Gpu, static: Any, given: Sequence[Any]) -> tuple[type[Step], Any, Sequence[Any]]:
+        q, k, v, *extras = given
+        if torch.are_deterministic_algorithms_enabled():
+            static = dataclasses.replace(static, deterministic=True)
         out, lse, *_ = likely_saved(static, q, v, has_lse_error=False)
-        lists = None if gathers else lse.new_empty(1, dtype=torch.int32)
+        lists = lse.new_empty(1, dtype=torch.int32) if _needs_choosers(gpu, static, q, k, v) else None
         named = zip(Extras._fields, extras, strict=True)
         learned = frozenset([name for name, x in named if getattr(x, "requires_grad", False)])
         spec = dataclasses.replace(static, learned=learned, with_max=False)
@@ -63,7 +63,7 @@ class Forward(host_code.Forward):
 
 
 class Backward(Forward):
-    """Then come out, lse, d_out, d_lse and, unless the call gathers, the `Choosers`, all row-major.
+    """Then come out, lse, d_out, d_lse and, if the kernels need them, the `Choosers`, all row-major.
 
     It gives dq, dk, dv and the terms of delta. The last two may be None.
     """
@@ -81,7 +81,7 @@ class Backward(Forward):
         choosers = lists[0] and Choosers._make(
             x.as_row_major(q.shape[0], k.shape[2], Size(x.shape[-1])) for x in lists
         )
-        return selection.launch_backward(spec, q, k, v, extras, saved, choosers)[:4]
+        return host_code.backward((spec, q, k, v, extras), saved, choosers)[:4]
 
     def shown(self, shape: tuple[int, ...]) -> tuple[int, ...]:
         return super().shown(shape) if len(shape) == 4 else shape
@@ -133,7 +133,7 @@ def backward(
             x if x is None else x.resolve_neg().float().contiguous() for x in (saved.lse, saved.d_lse)
         )
         choosers: Sequence[Any] = None, None
-        if not is_gathered(spec, q.shape[-1], v.shape[-1]):
+        if _needs_choosers(gpu, spec, plain_q, *kv):
             plain_q, choosers = (
                 _within_reach(plain_q, d_out),
                 selection_lists.choosers(spec, listed, k.shape[-3]),
@@ -150,6 +150,12 @@ def backward(
 
 def backward_plan(*_: Any) -> None:
     """A backward is long enough not to need one."""
+
+
+def _needs_choosers(gpu: Gpu, spec: Spec, *qkv: Tensor) -> bool:
+    q, k, v = (jax.ShapeDtypeStruct(x.shape[-1:], jax_dtype(x.dtype)) for x in qkv)
+    backend = backends.choose(gpu.target, spec, q, k, v, Extras()).backend
+    return backends.kernel_set(backend).needs_choosers(spec, k.shape[0], v.shape[0])
 
 
 def _operands(spec: Spec, q: Tensor, k: Tensor, v: Tensor, extras: Extras) -> tuple[list[Tensor], Extras]:

@@ -66,6 +66,9 @@ def choosers(spec: Spec, extras: Extras, kv_rows: int) -> Choosers:
     assert spec.block_size is not None
     blocks, lists = extras.selected, list_count(spec, extras, kv_rows)
     batch, q_rows, kv_heads, choices = (1, *blocks.shape)[-4:]
+    if spec.assume_unique:  # The lists are the caller's own.
+        reach = (_keys_seen(spec, extras, q_rows, kv_rows, blocks) + (spec.block_size - 1)) // spec.block_size
+        blocks = blocks.masked_fill((blocks < 0) | (blocks >= reach), NONE)
     query, own_list = _arange(0, q_rows, blocks), blocks
     if extras.packed:
         number, first, _ = _owners(extras.cu_seqlens_q, query)

@@ -12,6 +12,7 @@ from jaxflash._aot.kernel import Bound, Kernel, bind
 from jaxflash._aot.recording import Buffer, Recording, row_major
 from jaxflash._base.dynamic_size import Size
 from torch_bridge._runtime.direct.layouts import Layout
+from torch_bridge._runtime.driver import Gpu
 
 _ALIGNMENT = 256  # Of each buffer in the scratch memory.
 
@@ -44,7 +45,9 @@ class Step(abc.ABC):
         yield from ()
 
     @staticmethod
-    def likely_backward(static: Any, given: Sequence[Any]) -> "tuple[type[Step], Any, Sequence[Any]] | None":
+    def likely_backward(
+        gpu: Gpu, static: Any, given: Sequence[Any]
+    ) -> "tuple[type[Step], Any, Sequence[Any]] | None":
         """For a forward on the tensors `given`: the step, `static` and operands of the backward to come."""
         return None
 
@@ -54,13 +57,13 @@ class Step(abc.ABC):
 
 
 def lay_out(
-    step: Step, num_sms: int, into: Sequence[Any]
+    step: Step, gpu: Gpu, into: Sequence[Any]
 ) -> tuple[tuple[Kernel, ...], list[Launched], list[Allocation], list[int | None]]:
     """A step's kernels, their launches, the memories to allocate, and the memory of each result.
 
     Memories are numbered: the step's tensors, those of `into`, the limits, the new results, and the scratch.
     """
-    bound, results, written = record(step, num_sms, into)
+    bound, results, written = record(step, gpu, into)
     count = sum(isinstance(x, Layout) for x in (*step.given, *into, step.limits))
     places, new = {memory: (memory, 0) for memory in range(count)}, []
     for x in results:
@@ -91,15 +94,15 @@ def _plain(size: int) -> int:
     return abs(size)
 
 
-def all_kernels(step: Step, num_sms: int) -> list[Kernel]:
-    return [x.kernel for sizes in step.other_sizes() for x in record(step, num_sms, (), sizes)[0]]
+def all_kernels(step: Step, gpu: Gpu) -> list[Kernel]:
+    return [x.kernel for sizes in step.other_sizes() for x in record(step, gpu, (), sizes)[0]]
 
 
 def record(
-    step: Step, num_sms: int, into: Sequence[Any] = (), sizes: Sequence[int] = ()
+    step: Step, gpu: Gpu, into: Sequence[Any] = (), sizes: Sequence[int] = ()
 ) -> tuple[list[Bound], list[Buffer | None], dict[int, Buffer]]:
     """A step's launches, its results, and the memories that it needs besides the given ones and `into`."""
-    recording = Recording(num_sms, len(step.given) + len(into) + 1, tunes=step.limits is None)
+    recording = Recording(gpu.target, gpu.num_sms, len(step.given) + len(into) + 1, tunes=step.limits is None)
     results = list(recording.of(step.launch, *sizes))
     # A kernel writes a result that it has not flattened with any strides, so it needs no other for a buffer.
     moved: dict[int, Buffer] = {}
@@ -116,4 +119,5 @@ def record(
     def move(x: Any) -> Any:
         return moved.get(x.memory, x) if isinstance(x, Buffer) else x
 
-    return [bind(jax.tree.map(move, x)) for x in recording.launches], results, recording.written
+    bound = [bind(jax.tree.map(move, x), str(gpu.target.capability)) for x in recording.launches]
+    return bound, results, recording.written

@@ -5,11 +5,8 @@ postprocess. The two take seven matmuls and no such sum. That is faster when que
 dims above 128, and it gives the same bits on every run. Above 256, dK and dV take a kernel each.
 """
 
-from typing import Any
-
 import jax
 
-from jaxflash._core import dbias_cells
 from jaxflash._core.options import traits
 from jaxflash._core.spec import Extras, Gradients, Saved, Spec
 from jaxflash._kernels.hopper import tuning
@@ -20,25 +17,13 @@ from jaxflash._kernels.hopper.bwd.fused import CentredFusedBackward, FusedBackwa
 from jaxflash._kernels.hopper.wide import dkv as wide_dkv
 from jaxflash._kernels.hopper.wide import dq as wide_dq
 from jaxflash._kernels.mosaic import centres
-from jaxflash._kernels.mosaic.pre_post import DELTA, postprocess, preprocess, rounded
-
-
-def backward(spec: Spec, q: jax.Array, k: jax.Array, v: jax.Array, extras: Extras, saved: Saved) -> Gradients:
-    dq, dk, dv, terms, d_slopes, d_bias, sums = launch_backward(spec, q, k, v, extras, saved)
-    if d_bias is not None:
-        d_bias = dbias_cells.gradient(d_bias, extras.bias.data.shape, k.shape[1]).astype(
-            extras.bias.data.dtype
-        )
-    d_arrays = sums and tuple(
-        x.sum(0).astype(extras.score_arrays[i].data.dtype) for i, x in sorted(sums.items())
-    )
-    return Gradients(dq, dk, dv, delta_from(terms, q.shape[:3]), d_slopes, d_bias, d_arrays)
+from jaxflash._kernels.mosaic.pre_post import postprocess, preprocess, rounded
 
 
 def launch_backward(
     spec: Spec, q: jax.Array, k: jax.Array, v: jax.Array, extras: Extras, saved: Saved
 ) -> Gradients:
-    """Launches the kernels. `delta`, `d_bias` and `d_arrays` come unfinished, as `backward` shows."""
+    """Launches the kernels. `mosaic/bwd/gradients.py` finishes their results."""
     call = spec, q, k, v, extras, rounded(saved.d_out, q)
     options = traits(spec, extras)
     sums_rows = options.wants_row_gradient or bool(spec.learned_arrays)
@@ -59,11 +44,6 @@ def launch_backward(
     delta = terms if options.wants_delta else None
     d_bias = run_dbias(*call, terms) if options.wants_d_bias else None
     return Gradients(dq, rounded(dk, k), rounded(dv, v), delta, d_slopes, d_bias, sums)
-
-
-def delta_from(terms: Any, shape: tuple[int, ...]) -> Any:
-    """`Gradients.delta`, in the lse's shape, from the `row_terms` of `[heads, terms, tokens]`."""
-    return None if terms is None else -terms[:, DELTA].T.reshape(shape)
 
 
 def _sum_stays_in_cache(spec: Spec, extras: Extras, group: int) -> bool:

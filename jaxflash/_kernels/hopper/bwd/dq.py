@@ -102,7 +102,9 @@ class _Dq(DqResults, GradientKernel):
                 v_stage.release()
                 return product
 
-            ds, options = self.d_scores(number, consumer, here, scores, terms, wait_for_dp, options)
+            ds, options = self.d_scores(
+                self.tile(number), consumer, here, scores, terms, wait_for_dp, options
+            )
             pending = ptx.matmul(ds.astype(dtype), k_stage.matrix(dim), onto=dq)
             if residue is not None:  # dS's own rounding stays in dQ, as in plain attention.
                 residue = ptx.settle(residue + partial_row_sums(ds))
@@ -111,14 +113,14 @@ class _Dq(DqResults, GradientKernel):
             return dq, options, residue
 
         pass_over(first, first + sub_range.begin, self.keys, self.values)
-        zeros = ptx.zeros(64, dim), self.no_option_sums(number, consumer)
+        zeros = ptx.zeros(64, dim), self.no_option_sums(self.tile(number), consumer)
         residue = None if self.centres_gmem is None else ptx.zeros(64, 8)
         dq, options, residue = lax.fori_loop(sub_range.begin, sub_range.end, step, (*zeros, residue))
         for stage in stages:
             stage.release()
         pass_over(first + sub_range.end, end, self.keys, self.values)
 
-        self.store_option_sums(number, consumer, options)
+        self.store_option_sums(self.tile(number), consumer, options)
         dq = dq if residue is None else self.centred(number, dq, residue.sum(axis=1))
         self.store_dq(number, consumer, self.without_padding(dq, terms), scorer)
         self.tiles[number].release()

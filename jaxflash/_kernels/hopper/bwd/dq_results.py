@@ -1,8 +1,8 @@
-"""What a dQ kernel makes of its scores: dS, dQ, and the gradients of the options that are summed by row."""
+"""What the Hopper dQ kernels share: their launch, the row terms, the keys' centre and the epilogue."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,24 +10,17 @@ from jax.experimental import pallas as pl
 
 from jaxflash._base.indices import Index, Typed
 from jaxflash._core import softmax
-from jaxflash._core.options import traits
-from jaxflash._core.scores import Scorer, Scores
+from jaxflash._core.scores import Scorer
 from jaxflash._core.spec import Extras, Saved, Spec
 from jaxflash._kernels.hopper import ptx
-from jaxflash._kernels.hopper.bwd.dcaptures import ArraySums, Held, empty_sums
 from jaxflash._kernels.hopper.pipeline import WARPGROUP, Stages
 from jaxflash._kernels.hopper.q_stationary import QueryKernel
 from jaxflash._kernels.hopper.tuning import Row
 from jaxflash._kernels.mosaic import centres
-from jaxflash._kernels.mosaic.pre_post import DELTA, SHIFT, RowTile, count_terms, weights_of_rows
+from jaxflash._kernels.mosaic.bwd.dcaptures import empty_sums
+from jaxflash._kernels.mosaic.bwd.dq_sums import DqSums
+from jaxflash._kernels.mosaic.pre_post import RowTile, count_terms
 from jaxflash._kernels.mosaic.tile_scheduler import WorkTile
-
-
-class OptionSums(NamedTuple):
-    """A consumer's running sums, for a per-head option and for a score function's arrays."""
-
-    d_slope: jax.Array | None
-    held: Held
 
 
 def centre_stages(k: Typed, consumers: int) -> Stages:
@@ -37,14 +30,9 @@ def centre_stages(k: Typed, consumers: int) -> Stages:
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class DqResults(QueryKernel):
-    terms_gmem: ptx.Ref
+class DqResults(DqSums, QueryKernel):
     saved_gmem: Saved
-    dq_gmem: ptx.Ref
-    sums_gmem: Any = None
-    centres_gmem: Any = None
     key_centres: Any = None
-    d_slopes_gmem: Any = None
 
     @classmethod
     def run_dq(
@@ -61,15 +49,11 @@ class DqResults(QueryKernel):
     ) -> tuple[Any, ...]:
         """dQ, the `row_terms` of all queries but padding, `Gradients.d_slopes`, and the arrays' sums."""
         batch, rows, heads, _ = q.shape
-        per_row = jax.ShapeDtypeStruct(q.shape[:3], jnp.float32)
-        writes = {
-            "dq_gmem": jax.ShapeDtypeStruct(q.shape, spec.dq_dtype(q)),
-            "terms_gmem": jax.ShapeDtypeStruct((heads, count_terms(saved), batch * rows), jnp.float32),
-            **({"d_slopes_gmem": per_row} if traits(spec, extras).wants_row_gradient else {}),
-        }
+        terms = jax.ShapeDtypeStruct((heads, count_terms(saved), batch * rows), jnp.float32)
+        writes = {"terms_gmem": terms, **cls.result_types(spec, q, extras)}
         reads = {"d_out_gmem": d_out, "saved_gmem": saved, "centres_gmem": key_centres}
         updates = {"sums_gmem": empty_sums(spec, extras) or None}
-        sums, dq, terms, *d_slopes = cls.run(spec, q, k, v, extras, table, writes, reads, updates)
+        sums, terms, dq, *d_slopes = cls.run(spec, q, k, v, extras, table, writes, reads, updates)
         return dq, terms, d_slopes[0] if d_slopes else None, sums
 
     def row_tile(self, tile: WorkTile, consumer: Index) -> RowTile:
@@ -77,53 +61,13 @@ class DqResults(QueryKernel):
         place, count = self.queries_of(tile, consumer)
         return RowTile(place, self.first_token(tile, consumer), count)
 
-    def _arrays(self, number: Index, consumer: Index) -> ArraySums:
-        return ArraySums(self.spec, self.extras, self.sums_gmem, consumer, self.tile(number).batch)
-
-    def no_option_sums(self, number: Index, consumer: Index) -> OptionSums:
-        d_slope = None if self.d_slopes_gmem is None else ptx.zeros(64)
-        return OptionSums(d_slope, self._arrays(number, consumer).start())
-
-    def without_padding(self, x: jax.Array, terms: Sequence[jax.Array]) -> jax.Array:
-        """A score function may make NaN of a padded row, and one that segment ids mark is not zeroed."""
-        if not (traits(self.spec, self.extras).may_make_nan or self.extras.hides_by_tables):
-            return x
-        return jnp.where(softmax.across(terms[SHIFT] != -jnp.inf, x), x, 0.0)
-
-    def d_scores(
-        self,
-        number: Index,
-        consumer: Index,
-        scorer: Scorer,
-        scores: Scores,
-        terms: Sequence[jax.Array],
-        wait_for_dp: Callable[[], jax.Array],
-        sums: OptionSums,
-    ) -> tuple[jax.Array, OptionSums]:
-        """The gradient of `scale * Q K^T`, and the sums with this step's part. P comes before the wait."""
-        (d_slope, held), p = sums, weights_of_rows(scores, terms)
-        # The chain rule's factors go in early, unless a gradient needs dS without them.
-        early = d_slope is None and not held
-        p = ptx.settle(scores.to_qk(p) if early else p)
-        ds = scorer.d_scores(p, wait_for_dp(), softmax.across(terms[DELTA], p))
-        if held:
-            held = self._arrays(number, consumer).add(held, scores, self.without_padding(ds, terms))
-        if not early:
-            ds = scores.through_function(ds)
-            d_slope = None if d_slope is None else d_slope + scorer.d_slope(ds, scores)
-            ds = scores.through_transforms(ds)
-        return ds, OptionSums(d_slope, held)
-
-    def store_option_sums(self, number: Index, consumer: Index, sums: OptionSums) -> None:
-        self._arrays(number, consumer).finish(sums.held)
-        if sums.d_slope is not None:
-            place, count = self.results_of(self.tile(number), consumer)
-            ptx.store_column(*ptx.from_place(self.d_slopes_gmem, place), count, sums.d_slope)
+    def before_dp(self, p: jax.Array) -> jax.Array:
+        return ptx.settle(p)
 
     def store_dq(self, number: Index, consumer: Index, dq: jax.Array, scorer: Scorer, left: int = 0) -> None:
         """Scales and stores a consumer's rows, or their columns from `left` on."""
         place, count = self.results_of(self.tile(number), consumer)
-        dq = dq if self.spec.raw_dq else (dq * scorer.scale).astype(self.dq_gmem.dtype)
+        dq = self.scaled(dq, scorer)
         ptx.store_rows(*ptx.from_place(ptx.columns_of(self.dq_gmem, left, dq.shape[1]), place), count, dq)
 
     def fetch_centre(self, number: Index, tile: WorkTile) -> None:

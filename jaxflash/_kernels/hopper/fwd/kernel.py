@@ -21,8 +21,9 @@ from jaxflash._core.spec import Extras, Spec
 from jaxflash._kernels.hopper import ptx, tuning
 from jaxflash._kernels.hopper.fwd.mainloop import ForwardKernel, consume
 from jaxflash._kernels.hopper.fwd.mainloop_fp8 import Fp8Mainloop, convert
-from jaxflash._kernels.hopper.fwd.results import result_types
 from jaxflash._kernels.hopper.warp_specialized import Role, with_idle_warps
+from jaxflash._kernels.mosaic.forward_results import result_types
+from jaxflash._kernels.mosaic.launch import tunes
 from jaxflash._kernels.mosaic.tile_scheduler import NextWork, WorkTile
 
 
@@ -31,7 +32,11 @@ def dense_forward(
 ) -> tuple[jax.Array, ...]:
     """The output `[batch, q_rows, heads, v_dim]`, the lse `[batch, q_rows, heads]`, and perhaps its error."""
     kernel, table = (_Fp8Forward, tuning.FP8_FORWARD) if q.dtype.itemsize == 1 else (_Forward, tuning.FORWARD)
-    return kernel.run(spec, q, k, v, extras, table, result_types(spec, extras, q.shape[:3], v.shape[-1]))
+    writes, is_general = (
+        result_types(spec, extras, q.shape[:3], v.shape[-1]),
+        kernel is _Forward and not tunes(),
+    )
+    return kernel.run(spec, q, k, v, extras, table, writes, {"is_general": is_general})
 
 
 @dataclasses.dataclass(frozen=True)

@@ -24,13 +24,12 @@ from jax.experimental import pallas as pl
 
 from jaxflash._base.indices import Flag, Index, Typed
 from jaxflash._core import softmax
-from jaxflash._core.options import traits
 from jaxflash._core.scores import Scorer, Scores
 from jaxflash._kernels.hopper import ptx
-from jaxflash._kernels.hopper.fwd.results import ForwardResults
 from jaxflash._kernels.hopper.pipeline import Pipeline, Stage, Stages, wait_for
 from jaxflash._kernels.hopper.q_stationary import QStationary
 from jaxflash._kernels.hopper.tuning import QueryTiles
+from jaxflash._kernels.mosaic.forward_results import ForwardResults
 from jaxflash._kernels.mosaic.lazy_softmax import Weights, may_reuse_max
 from jaxflash._kernels.mosaic.tile_scores import Patch
 
@@ -46,6 +45,7 @@ class ForwardKernel(ForwardResults, QStationary):
 
     converting_warps: ClassVar[int]
     raw_values: Pipeline | None = None
+    is_general: bool = False  # A first call waits for such a kernel. With one loop it compiles far sooner.
 
     @property
     def is_fp8(self) -> bool:
@@ -77,12 +77,7 @@ class ForwardKernel(ForwardResults, QStationary):
         self, number: Index, consumer: Index, out: jax.Array, row_max: jax.Array, row_sum: jax.Array
     ) -> jax.Array:
         """Normalises and stores a consumer's `[64, v_dim]` output, and returns it. That releases the tile."""
-        tile = self.tile(number)
-        factor, stats, exists = self.conclude(tile, consumer, row_max, row_sum)
-        out = out * softmax.across(factor, out)
-        if traits(self.spec, self.extras).may_make_nan:  # In a padded row.
-            out = jnp.where(softmax.across(exists, out), out, 0.0)
-        self.store(tile, consumer, out, stats)
+        out = self.normalise_and_store(self.tile(number), consumer, out, row_max, row_sum)
         self.tiles[number].release()
         return out
 
@@ -157,6 +152,8 @@ class _Mainloop:
         """Finishes the tile `before`. Returns the next tile's first step, and this tile's state."""
         first, kernel = self.first, self.kernel
         state = self.first_step(before)
+        if kernel.is_general:
+            return first + self.blocks, lax.fori_loop(first + 1, first + self.blocks, self.any_step, state)
         state = lax.fori_loop(first + 1, first + self.masked_blocks, partial(self.online_step, True), state)
         unmasked = first + jnp.maximum(self.masked_blocks, 1), first + self.blocks
         if may_reuse_max(kernel.spec, kernel.extras):
@@ -172,8 +169,11 @@ class _Mainloop:
         out = self.kernel.epilogue(self.number - 1, self.consumer, out, before.row_max, before.row_sum)
         return _State(out, p_prev, p.row_max, p.sums, jnp.bool_(False))
 
-    def online_step(self, masked: bool, step: Index, state: _State) -> _State:
+    def online_step(self, masked: Flag, step: Index, state: _State) -> _State:
         return state.after(*self.online(step, state, state.row_max, masked))
+
+    def any_step(self, step: Index, state: _State) -> _State:
+        return self.online_step(step - self.first < self.masked_blocks, step, state)
 
     def lazy_step(self, step: Index, carry: tuple[_State, jax.Array]) -> tuple[_State, jax.Array]:
         """A step under the old `row_max`. It carries whether that is an origin, to spare the check."""

@@ -4,12 +4,10 @@ The kernels here let tokens share a tile. Those of `wide/` serve the calls that 
 """
 
 import jax
-import jax.numpy as jnp
 
 from jaxflash._core.options import traits
-from jaxflash._core.selection_lists import Choosers, choosers, is_gathered
+from jaxflash._core.selection_lists import Choosers, is_gathered
 from jaxflash._core.spec import Extras, Gradients, Saved, Spec
-from jaxflash._kernels.hopper.bwd import delta_from
 from jaxflash._kernels.hopper.selection.dkv import run_dkv
 from jaxflash._kernels.hopper.selection.dq import run_dq
 from jaxflash._kernels.hopper.selection.fwd import run_forward
@@ -23,18 +21,12 @@ def forward(spec: Spec, q: jax.Array, k: jax.Array, v: jax.Array, extras: Extras
     return run(spec, q, k, v, extras)
 
 
-def backward(spec: Spec, q: jax.Array, k: jax.Array, v: jax.Array, extras: Extras, saved: Saved) -> Gradients:
-    lists = None if is_gathered(spec, k.shape[-1], v.shape[-1]) else choosers(spec, extras, k.shape[1])
-    dq, dk, dv, terms, *_ = launch_backward(spec, q, k, v, extras, saved, lists)
-    return Gradients(dq, dk, jnp.zeros_like(v) if dv is None else dv, delta_from(terms, q.shape[:3]))
-
-
 def launch_backward(
     spec: Spec, q: jax.Array, k: jax.Array, v: jax.Array, extras: Extras, saved: Saved, lists: Choosers | None
 ) -> Gradients:
     """Launches the kernels, and runs nothing between them. `lists` is None if the call `is_gathered`.
 
-    `delta` comes unfinished, as `backward` shows. dV is None if dK holds the sum of both.
+    `delta` comes unfinished. dV is None if dK holds the sum of both.
     """
     if lists is None:
         return token_backward.backward(spec, q, k, v, extras, saved)

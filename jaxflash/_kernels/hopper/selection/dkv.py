@@ -15,19 +15,19 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxflash._base.indices import Index, Typed, ceil_divide, divide
+from jaxflash._base.indices import Index, Typed
 from jaxflash._core import softmax
-from jaxflash._core.block_range import BlockRange, SubRange
+from jaxflash._core.block_range import SubRange
 from jaxflash._core.scores import Scorer, Scores
 from jaxflash._core.selection_lists import Choosers
-from jaxflash._core.seqlens import broadcast_index, entry
 from jaxflash._core.spec import Extras, Spec
 from jaxflash._kernels.hopper import ptx, tuning
 from jaxflash._kernels.hopper.bwd.dkv import OneGradientEach
 from jaxflash._kernels.hopper.pipeline import Stages
 from jaxflash._kernels.hopper.warp_specialized import Role
+from jaxflash._kernels.mosaic.bwd.block_scheduler import BlockScheduler
 from jaxflash._kernels.mosaic.pre_post import DELTA, ORIGIN, SHIFT
-from jaxflash._kernels.mosaic.tile_scheduler import NextWork, TileScheduler, WorkTile
+from jaxflash._kernels.mosaic.tile_scheduler import NextWork, WorkTile
 
 _SEEN = ORIGIN  # No query has an origin here. In its place stands how many of the tile's keys it sees.
 
@@ -43,57 +43,18 @@ def run_dkv(
     choosers: Choosers,
 ) -> tuple[jax.Array, ...]:
     assert spec.block_size is not None
-    (batch, q_rows, heads, _), (_, kv_rows, kv_heads, _) = q.shape, k.shape
     sizes = _Dkv.choose(tuning.SELECTION_DKV, spec, k, v, extras)
-    scheduler = _BlockScheduler(
-        *(spec, extras._replace(selected=None), batch, q_rows, kv_rows),
-        side="kv",
-        tile_rows=spec.block_size,
-        block_rows=sizes.queries,
-        head_groups=kv_heads,
-        groups_per_kv=kv_heads,  # Every head's first blocks start first: most queries choose those.
-        choosers=choosers,
-        group=heads // kv_heads,
-    )
+    scheduler = BlockScheduler.of(spec, q, k, extras, choosers, (spec.block_size, sizes.queries))
     reads = {"q_gmem": q, "k_gmem": k, "v_gmem": v, "d_out_gmem": d_out, "terms_gmem": terms}
     writes = {f"d{name}_gmem": jax.ShapeDtypeStruct(x.shape, x.dtype) for name, x in (("k", k), ("v", v))}
     return _Dkv.launch(scheduler.planned(), sizes, reads, writes)
-
-
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class _BlockScheduler(TileScheduler):
-    """A tile's block range counts the steps that its list of queries takes."""
-
-    choosers: Choosers
-    group: int
-
-    @property
-    def uneven(self) -> bool:
-        return True
-
-    def list_of(self, tile: WorkTile) -> tuple[Index, Index]:
-        """Where the queries that chose a tile begin in `choosers`, and how many rows they make."""
-        number = self._first_list(tile.sequence, tile.sequence.kv.first) + divide(tile.top, self.tile_rows)[0]
-        begin, end = (
-            entry(
-                self.choosers.starts, tile.batch, tile.head_group, jnp.where(tile.existing > 0, number + i, 0)
-            )
-            for i in range(2)
-        )
-        return begin, (end - begin) * self.group
-
-    def _tile(self, work_index: Index, cursor: Any) -> WorkTile:
-        tile = super()._tile(work_index, cursor)
-        steps = jnp.maximum(ceil_divide(self.list_of(tile)[1], self.block_rows), 1)
-        return tile._replace(range=BlockRange(0, steps, 0, 0))
 
 
 @dataclasses.dataclass(frozen=True)
 class _Dkv(OneGradientEach):
     name = "jaxflash_selection_dkv"
     registers: ClassVar = {2: (56, 224)}
-    scheduler: _BlockScheduler
+    scheduler: BlockScheduler
 
     @classmethod
     def pipelines(cls, sizes: tuning.KeyTiles, k: Typed, v: Typed) -> dict[str, Stages]:
@@ -130,17 +91,14 @@ class _Dkv(OneGradientEach):
 
     def gathering(self, tile: WorkTile, first: Index) -> tuple[Callable[[Index, Index], Index], Index]:
         """The body and the start of a loop over a tile's steps. It looks up each query one step ahead."""
-        scheduler, height, group = self.scheduler, self.sizes.queries, self.scheduler.group
-        (begin, rows), lists = scheduler.list_of(tile), scheduler.choosers.queries
-        lists = lists.at[broadcast_index(lists, tile.batch, tile.head_group)]
+        scheduler, height, listed = self.scheduler, self.sizes.queries, self.scheduler.list_of(tile)
 
         def query_of(visit: Index) -> Index:
-            row = visit * height + ptx.own_row(height)
-            return ptx.look_up(lists, begin + divide(row, scheduler.group)[0], row < rows)
+            return scheduler.chooser(tile, listed, visit * height + ptx.own_row(height))
 
         def step(visit: Index, query: Index) -> Index:
             following = query_of(visit + 1)
-            head = tile.head_group * group + divide(visit * height + ptx.own_row(height), group)[1]
+            head = scheduler.head_of(tile, visit * height + ptx.own_row(height))
             flat = jnp.where(query < 0, -1, scheduler.token(tile, "q", query) * self.q_gmem.shape[2] + head)
             stage, terms = self.queries[first + visit].acquire(), self.terms[first + visit].ref
             for i, fill in ((SHIFT, -math.inf), (DELTA, 0.0)):

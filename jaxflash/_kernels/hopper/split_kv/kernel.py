@@ -1,10 +1,10 @@
 """The split-KV forward, after Flash-Decoding (Dao et al. 2023) and PagedAttention (arXiv:2309.06180).
 
-    plan:     cut each sequence's keys into splits, and number the work tiles       (scheduler.py)
+    plan:     cut each sequence's keys into splits, and number the work tiles       (mosaic/split_kv)
     forward:  for each (sequence, KV head, split):  gather Q and pages of K and V;  run the ordinary mainloop
-    combine:  O = sum over splits of O_s * exp(lse_s - lse)                         (combine.py)
+    combine:  O = sum over splits of O_s * exp(lse_s - lse)                         (mosaic/split_kv)
 
-A tile holds a whole GQA group (`packed_gqa.py`). The producer is a warpgroup that gathers row by row with
+A tile holds a whole GQA group. The producer is a warpgroup that gathers row by row with
 `cp.async`, so that a page may have any size. An fp8 cache lands in pipelines of its own, from which further
 warpgroups widen it, or transpose V if Q is fp8 too.
 """
@@ -24,13 +24,14 @@ from jaxflash._core.split_kv import Splitting
 from jaxflash._kernels.hopper import ptx, tuning
 from jaxflash._kernels.hopper.fwd.mainloop import ForwardKernel, consume
 from jaxflash._kernels.hopper.fwd.mainloop_fp8 import Fp8Mainloop, convert
-from jaxflash._kernels.hopper.fwd.results import result_types
 from jaxflash._kernels.hopper.pipeline import WARPGROUP, Pipeline, Stages
-from jaxflash._kernels.hopper.split_kv import pages
-from jaxflash._kernels.hopper.split_kv.combine import combine
-from jaxflash._kernels.hopper.split_kv.packed_gqa import GroupResults, partial_types
-from jaxflash._kernels.hopper.split_kv.scheduler import SplitScheduler
+from jaxflash._kernels.hopper.split_kv.gathered_rows import GatheredRows
 from jaxflash._kernels.hopper.warp_specialized import Role
+from jaxflash._kernels.mosaic.forward_results import result_types
+from jaxflash._kernels.mosaic.split_kv import pages
+from jaxflash._kernels.mosaic.split_kv.combine import combine
+from jaxflash._kernels.mosaic.split_kv.packed_gqa import GroupResults, partial_types
+from jaxflash._kernels.mosaic.split_kv.scheduler import SplitScheduler
 from jaxflash._kernels.mosaic.tile_scheduler import NextWork, WorkTile
 from jaxflash._kernels.mosaic.tile_scores import Patch
 
@@ -56,7 +57,7 @@ def split_forward(splitting: Splitting, q: jax.Array, k: jax.Array, v: jax.Array
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class _SplitForward(GroupResults, ForwardKernel):
+class _SplitForward(GatheredRows, GroupResults, ForwardKernel):
     name = "jaxflash_split_forward"
     # For the producer, a consumer and a converter, by the number of consumers and of converters.
     split_registers: ClassVar = {
@@ -131,13 +132,13 @@ class _SplitForward(GroupResults, ForwardKernel):
         (batch,) = broadcast_index(self.k_gmem, tile.batch)
 
         def page_of(visit: Index) -> Index:
-            key = pages.key_of(scheduler, tile, visit)
+            key = self.own_key(tile, visit)
             return pages.page_of(scheduler, tile, key, key < tile.sequence.kv.stop)
 
         def block(visit: Index, page: Index) -> Index:
             step, following = first + visit, page_of(visit + 1)
             keys = (self.raw_keys or self.keys)[step].acquire()
-            row = pages.row_of(scheduler, pages.key_of(scheduler, tile, visit), page)
+            row = pages.row_of(scheduler, self.own_key(tile, visit), page)
             if scheduler.looks_keys_up:
                 ptx.note_present(self.present[step].ref, row)
             keys.gather(self.k_gmem.at[batch, :, tile.head_group], first_key, row)

@@ -25,7 +25,7 @@ from jaxflash._base.indices import Index, ceil_divide, divide
 from jaxflash._core.seqlens import Sequence
 from jaxflash._core.split_kv import Splitting, keys_reached
 from jaxflash._kernels.hopper import ptx
-from jaxflash._kernels.hopper.split_kv.scheduler import Entry, SplitScheduler
+from jaxflash._kernels.mosaic.split_kv.scheduler import Entry, SplitScheduler
 from jaxflash._kernels.mosaic.tile_scheduler import WorkTile
 
 _GAP = 2  # In blocks, like the next two.

@@ -12,15 +12,15 @@ import jax
 
 from jaxflash._base.indices import Index
 from jaxflash._core.split_kv import Splitting
-from jaxflash._kernels.hopper.split_kv import pages
-from jaxflash._kernels.hopper.split_kv.combine import combine
-from jaxflash._kernels.hopper.split_kv.packed_gqa import GroupResults
-from jaxflash._kernels.hopper.split_kv.scheduler import SplitScheduler
 from jaxflash._kernels.hopper.split_kv.shares import ShareScheduler
 from jaxflash._kernels.hopper.wide.forward import WideForward
 from jaxflash._kernels.hopper.wide.gather import Finder, Gathering
 from jaxflash._kernels.hopper.wide.launch import launch_forward
 from jaxflash._kernels.hopper.wide.transposed import TransposedForward
+from jaxflash._kernels.mosaic.split_kv import pages
+from jaxflash._kernels.mosaic.split_kv.combine import combine
+from jaxflash._kernels.mosaic.split_kv.packed_gqa import GroupResults
+from jaxflash._kernels.mosaic.split_kv.scheduler import SplitScheduler
 from jaxflash._kernels.mosaic.tile_scheduler import WorkTile
 
 
@@ -52,12 +52,12 @@ class _Paging(Gathering):
         scheduler = self.scheduler
 
         def page_of(visit: Index) -> Index:
-            key = pages.key_of(scheduler, tile, visit)
+            key = self.own_key(tile, visit)
             return pages.page_of(scheduler, tile, key, key < tile.sequence.kv.stop)
 
         def find(visit: Index, page: Index) -> tuple[Index, Index]:
             following = page_of(visit + 1)
-            return pages.row_of(scheduler, pages.key_of(scheduler, tile, visit), page), following
+            return pages.row_of(scheduler, self.own_key(tile, visit), page), following
 
         return find, page_of(0)
 

@@ -103,7 +103,7 @@ class WideDq(DqResults, WideQueries):
             here, scores = score(step, qk(later))
             shared = self.weights[step].acquire(vote=False)
             self.hand_over_p(shared, scores, terms)
-            ds, options = self.d_scores(number, 0, here, scores, terms, dp, options)
+            ds, options = self.d_scores(self.tile(number), 0, here, scores, terms, dp, options)
             ds = self.release_note(step, self.without_padding(ds, terms))
             for stage in (q, d_out):
                 stage.release(when=step == end - 1)
@@ -116,9 +116,9 @@ class WideDq(DqResults, WideQueries):
             return matmuls.finish(pending), options, residue
 
         residue = None if self.centres_gmem is None else ptx.zeros(64, 8)
-        start = empty_sums(halves(self.keys_of(first))[0]), self.no_option_sums(number, 0), residue
+        start = empty_sums(halves(self.keys_of(first))[0]), self.no_option_sums(self.tile(number), 0), residue
         dq, options, residue = lax.fori_loop(first, end, block, start)
-        self.store_option_sums(number, 0, options)
+        self.store_option_sums(self.tile(number), 0, options)
         if residue is not None:
             stage, residue = self.residues[number].acquire(vote=False), residue.sum(axis=1)
             ptx.hand_over_column(stage.ref, residue)

@@ -23,10 +23,10 @@ from jaxflash._core import softmax
 from jaxflash._core.options import traits
 from jaxflash._core.spec import Extras, Spec
 from jaxflash._kernels.hopper import ptx, tuning
-from jaxflash._kernels.hopper.fwd.results import ForwardResults, result_types
 from jaxflash._kernels.hopper.pipeline import Pipeline, Stages
 from jaxflash._kernels.hopper.wide.pieces import BODY, Matmuls, Piece, Product, columns, empty_sums, halves
 from jaxflash._kernels.hopper.wide.queries import WideQueries
+from jaxflash._kernels.mosaic.forward_results import ForwardResults, result_types
 from jaxflash._kernels.mosaic.lazy_softmax import Weights, may_reuse_max
 
 

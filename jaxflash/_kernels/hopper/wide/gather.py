@@ -17,10 +17,10 @@ from jaxflash._base.indices import Index, Typed
 from jaxflash._core.seqlens import broadcast_index
 from jaxflash._kernels.hopper import ptx
 from jaxflash._kernels.hopper.pipeline import WARPGROUP, Stages
-from jaxflash._kernels.hopper.split_kv import pages
-from jaxflash._kernels.hopper.split_kv.packed_gqa import GroupRows
+from jaxflash._kernels.hopper.split_kv.gathered_rows import GatheredRows
 from jaxflash._kernels.hopper.wide.pieces import Piece
 from jaxflash._kernels.hopper.wide.queries import WideQueries
+from jaxflash._kernels.mosaic.split_kv import pages
 from jaxflash._kernels.mosaic.tile_scheduler import NextWork, WorkTile
 
 _RUN = 128  # Columns of fp8 that are loaded at once.
@@ -30,7 +30,7 @@ type Finder = Callable[[Index, Any], tuple[Index, Any]]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Gathering(GroupRows, WideQueries):
+class Gathering(GatheredRows, WideQueries):
     gathers: ClassVar = True
     sizes: Any
     table_gmem: ptx.Ref  # From which the scheduler makes its tiles.

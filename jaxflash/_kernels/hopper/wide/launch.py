@@ -9,9 +9,9 @@ import jax.numpy as jnp
 
 from jaxflash._core.options import traits
 from jaxflash._kernels.hopper import tuning
-from jaxflash._kernels.hopper.fwd.results import result_types
-from jaxflash._kernels.hopper.split_kv.packed_gqa import GroupScheduler, partial_types
 from jaxflash._kernels.hopper.wide.gather import Gathering
+from jaxflash._kernels.mosaic.forward_results import result_types
+from jaxflash._kernels.mosaic.split_kv.packed_gqa import GroupScheduler, partial_types
 
 
 def launch_forward(

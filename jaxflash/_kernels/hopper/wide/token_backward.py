@@ -26,8 +26,9 @@ from jaxflash._kernels.hopper import ptx, tuning
 from jaxflash._kernels.hopper.pipeline import WARPGROUP, Stage, Stages
 from jaxflash._kernels.hopper.wide.dq import WideDq
 from jaxflash._kernels.hopper.wide.pieces import piece_pipelines
-from jaxflash._kernels.hopper.wide.tokens import TokenGathering, TokenScheduler
+from jaxflash._kernels.hopper.wide.tokens import TokenGathering
 from jaxflash._kernels.mosaic.pre_post import FlatRows, RowTile, rounded, weights_of_rows, zeroed
+from jaxflash._kernels.mosaic.split_kv.tokens import TokenScheduler
 from jaxflash._kernels.mosaic.tile_scheduler import WorkTile
 
 _CHUNK = 64  # Columns of dK or dV.
@@ -74,7 +75,7 @@ class _Backward(TokenGathering, WideDq):
     def store_dq(self, number: Index, consumer: Index, dq: jax.Array, scorer: Scorer, left: int = 0) -> None:
         tile = self.tile(number)
         rows = self.row_tile(tile._replace(existing=tile.owned), consumer)
-        dq = dq if self.spec.raw_dq else (dq * scorer.scale).astype(self.dq_gmem.dtype)
+        dq = self.scaled(dq, scorer)
         ptx.store_rows(*rows.of(ptx.columns_of(self.dq_gmem, left, dq.shape[1])), dq)
 
     def hand_over_p(self, shared: Stage, scores: Scores, terms: Any) -> None:

@@ -1,129 +1,23 @@
-"""Selection in which each token gathers its own keys, as in DeepSeek Sparse Attention (arXiv:2512.02556).
-
-A work tile is up to 64 heads of one token that share a KV head. Its blocks are runs of 64 *slots*: slot `s`
-stands for key `s % block_size` of the block that entry `s // block_size` of the token's list names. The
-producer checks each slot, so lists need no order. A key that the token does not see is never read.
-"""
+"""Selection in which each token gathers its own keys. `mosaic/split_kv/tokens.py` has its tiles."""
 
 import dataclasses
-import functools
-import math
-import operator
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import lax
-from jax.experimental import pallas as pl
 
-from jaxflash._base.dynamic_size import greatest, is_single, least
-from jaxflash._base.indices import Index, ceil_divide, divide, unravel
-from jaxflash._core.block_range import BlockRange
-from jaxflash._core.seqlens import FAR, Rows, Sequence, broadcast_index, read_sequence
+from jaxflash._base.indices import Index
 from jaxflash._core.spec import Extras, Spec
-from jaxflash._core.split_kv import share
 from jaxflash._kernels.hopper import ptx
-from jaxflash._kernels.hopper.split_kv import pages
-from jaxflash._kernels.hopper.split_kv.combine import combine_evenly
-from jaxflash._kernels.hopper.split_kv.packed_gqa import GroupResults, GroupScheduler
 from jaxflash._kernels.hopper.wide.forward import WideForward
 from jaxflash._kernels.hopper.wide.gather import Finder, Gathering
 from jaxflash._kernels.hopper.wide.launch import launch_forward
 from jaxflash._kernels.hopper.wide.transposed import TransposedForward
-from jaxflash._kernels.mosaic.launch import usable_sms
+from jaxflash._kernels.mosaic.split_kv import pages
+from jaxflash._kernels.mosaic.split_kv.combine import combine_evenly
+from jaxflash._kernels.mosaic.split_kv.packed_gqa import GroupResults
+from jaxflash._kernels.mosaic.split_kv.tokens import LOOKS, TokenScheduler, list_of
 from jaxflash._kernels.mosaic.tile_scheduler import WorkTile
-
-_LEAST_BLOCKS = 2  # Of a split.
-_LOOKS = 4  # How many entries each lane reads at once, in search of a list's last.
-
-
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class TokenScheduler(GroupScheduler):
-    """Its table is `Extras.selected`. A tile's sequence has one query, and only the keys that it sees."""
-
-    splits: int
-
-    @staticmethod
-    def of(spec: Spec, q: jax.Array, k: jax.Array, extras: Extras) -> "TokenScheduler":
-        """A paged call that leaves SMs idle cuts each list into as many splits as fill them."""
-        assert spec.block_size is not None
-        (batch, q_rows, heads, _), (_, kv_rows, kv_heads, _) = q.shape, k.shape
-        tiles, num_sms = batch * q_rows * kv_heads * pl.cdiv(heads // kv_heads, 64), usable_sms(spec)
-        splits = spec.num_splits or 1
-        if spec.paging is not None:
-            kv_rows = least(extras.page_table.shape[-1] * spec.paging.page_size, FAR)
-            if not (spec.num_splits or spec.batch_invariant):
-                most = extras.selected.shape[-1] * spec.block_size // (64 * _LEAST_BLOCKS)
-                splits = greatest(least(num_sms // tiles, most), 1)
-        return TokenScheduler(
-            *(spec, extras._replace(selected=None), batch, q_rows, kv_rows, "q", 64, 64, kv_heads, 1),
-            grid=least(tiles * splits, num_sms),
-            group=heads // kv_heads,
-            splits=splits,
-        )
-
-    @property
-    def uneven(self) -> bool:
-        return False
-
-    def locate(self, work_index: Index) -> list[Index]:
-        """A work index's batch entry, token, KV head, split, and run of 64 heads in the group."""
-        shape = self.q_rows, self.head_groups, self.splits, pl.cdiv(self.group, 64)
-        batch, within = divide(work_index, functools.reduce(operator.mul, shape))
-        return [batch, *unravel(within, shape)]
-
-    def tile(self, table: Any, work_index: Index) -> WorkTile:
-        entry, token, kv_head, split, run = self.locate(work_index)
-        batch = jnp.minimum(entry, self.batch - 1)
-        sequence = self._sequence_of(batch, token)
-        slots = self._length(list_of(table, batch, token, kv_head), sequence.kv) * self.spec.block_size
-        begin, end = share(ceil_divide(slots, 64), split, self.splits)
-        sequence = sequence._replace(
-            kv=sequence.kv._replace(stop=jnp.where(begin < end, sequence.kv.stop, 0))
-        )
-        block_range = BlockRange(64 * begin, jnp.maximum(end - begin, 1), 0, 0)
-        rows = jnp.minimum(self.group - 64 * run, 64)
-        partial = jnp.where(
-            self.splits > 1, ((split * self.batch + batch) * self.q_rows + token) * self.heads, -1
-        )
-        owned, existing = jnp.where(entry < self.batch, rows, -1), rows * sequence.q.stop
-        return WorkTile(batch, kv_head, 64 * run, owned, existing, sequence, block_range, split, partial)
-
-    def _sequence_of(self, batch: Index, token: Index) -> Sequence:
-        extras, paging, index = self.extras, self.spec.paging, 0
-        if paging is not None and paging.q_len is not None:
-            index = divide(token, paging.q_len)[0]
-        elif extras.packed:
-            index = ptx.last_at_most(
-                extras.cu_seqlens_q.at[broadcast_index(extras.cu_seqlens_q, batch)], token
-            )
-        sequence = read_sequence(self.spec, extras, batch, index, self.q_rows, self.kv_rows)
-        query = token - sequence.q.first
-        exists, (begin, end) = (query >= 0) & (query < sequence.q.stop), sequence.keys_seen(query)
-        keys = sequence.kv._replace(start=begin, stop=jnp.where(exists, jnp.maximum(end, 0), 0))
-        return sequence._replace(q=Rows(token, 1, 0, exists.astype(jnp.int32)), kv=keys)
-
-    def reaches(self, block: Index, keys: Rows) -> jax.Array:
-        """Whether an entry names a block that begins before the end of the keys."""
-        return (block >= 0) & (block < ceil_divide(keys.stop, self.spec.block_size))
-
-    def _length(self, chosen: Any, keys: Rows) -> Index:
-        """Up to the last entry that `reaches`. An early token's list is mostly filling."""
-        lane = ptx.own_lane()
-
-        def look(carry: tuple[Index, Index]) -> tuple[Index, Index]:
-            places = [carry[0] - 1 - 32 * i - lane for i in range(_LOOKS)]
-            blocks = [ptx.look_up(chosen, place, place >= 0) for place in places]
-            ends = [jnp.where(self.reaches(x, keys), -1 - i, 0) for x, i in zip(blocks, places, strict=True)]
-            return carry[0] - 32 * _LOOKS, -ptx.least_of_lanes(functools.reduce(jnp.minimum, ends))
-
-        start = jnp.where(keys.stop > 0, chosen.shape[0], 0), jnp.int32(0)
-        return lax.while_loop(lambda c: (c[0] > 0) & (c[1] == 0), look, start)[1]
-
-
-def list_of(selected: Any, batch: Index, token: Index, kv_head: Index) -> Any:
-    return selected.at[broadcast_index(selected, batch, token, kv_head)]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -132,15 +26,11 @@ class TokenGathering(Gathering):
 
     def entry_of(self, tile: WorkTile, visit: Index) -> Index:
         """Starts to look up the entry of this thread's slot."""
-        chosen = list_of(self.table_gmem, tile.batch, tile.sequence.q.first, tile.head_group)
-        place = divide(pages.key_of(self.scheduler, tile, visit), self.spec.block_size)[0]
-        return ptx.look_up(chosen, place, place < chosen.shape[0])
+        return self.scheduler.entry_at(self.table_gmem, tile, self.own_key(tile, visit))
 
     def key_of(self, tile: WorkTile, visit: Index, block: Index) -> tuple[Index, jax.Array]:
         """The key of this thread's slot, given its entry, and whether the token sees that."""
-        size, keys = self.spec.block_size, tile.sequence.kv
-        key = block * size + divide(pages.key_of(self.scheduler, tile, visit), size)[1]
-        return key, self.scheduler.reaches(block, keys) & (keys.start <= key) & (key < keys.stop)
+        return self.scheduler.key_at(tile, self.own_key(tile, visit), block)
 
     def finder(self, tile: WorkTile) -> tuple[Finder, Any]:
         """The entry is looked up two steps ahead, and its page one."""
@@ -162,7 +52,7 @@ class TokenGathering(Gathering):
         wanted = jnp.where((entry == batch) & (member < scheduler.group), 0, -1)
         for _, source in self.held:
             ptx.prefetch_named(source.at[batch], token, wanted, kv_head * scheduler.group + member)
-        ptx.prefetch_ends(list_of(self.table_gmem, batch, token, kv_head), 32 * _LOOKS)
+        ptx.prefetch_ends(list_of(self.table_gmem, batch, token, kv_head), 32 * LOOKS)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -177,10 +67,9 @@ class _Transposed(TokenGathering, TransposedForward):
 
 def forward(spec: Spec, q: jax.Array, k: jax.Array, v: jax.Array, extras: Extras) -> tuple[jax.Array, ...]:
     """The output, its lse, and with `Spec.with_max` each row's largest score."""
-    scheduler, rows = TokenScheduler.of(spec, q, k, extras), math.prod(q.shape[:3])
+    scheduler = TokenScheduler.of(spec, q, k, extras)
     reads, splits = {"q_gmem": q, "k_gmem": k, "v_gmem": v, "table_gmem": extras.selected}, scheduler.splits
-    # The same kernel serves a call that takes one split, which needs no room for it.
-    room = 0 if is_single(splits) else least(splits - 1, 1) * (splits * rows - 1) + 1
+    room = scheduler.partial_rows
     results, partials = launch_forward((_Forward, _Transposed), scheduler, scheduler.group, reads, room)
     if splits > 1:
         results = combine_evenly(splits, partials, results)

@@ -21,11 +21,11 @@ from jaxflash._base.indices import Index, Typed, divide
 from jaxflash._core import softmax
 from jaxflash._kernels.hopper import ptx
 from jaxflash._kernels.hopper.pipeline import WARPGROUP, Pipeline, Stage, Stages
-from jaxflash._kernels.hopper.split_kv.packed_gqa import GroupResults
 from jaxflash._kernels.hopper.tuning import WideQueryTiles
 from jaxflash._kernels.hopper.wide.forward import WideForward
 from jaxflash._kernels.hopper.wide.gather import Gathering
 from jaxflash._kernels.hopper.wide.pieces import Matmuls, columns
+from jaxflash._kernels.mosaic.split_kv.packed_gqa import GroupResults
 from jaxflash._kernels.mosaic.tile_scheduler import WorkTile
 
 

@@ -4,7 +4,7 @@ Each helper has a twin in plain Pallas, which states its meaning and takes its p
 interpreter. A tile is a `[64, n]` array in the registers of one warpgroup, laid out as an MMA accumulator.
 A column is a `[64]` array, with one value for each of those rows.
 
-`elect.sync`, `stmatrix`, `red.v4` and the proxy fence need sm_90, and fp8 conversions sm_89.
+Most run from sm_80 on. `stmatrix`, `red.v4` and the proxy fence need sm_90, and `widening.py` sm_89.
 """
 
 # ruff: noqa: F401
@@ -19,11 +19,12 @@ from jaxflash._kernels.mosaic.ptx.cp_async import (
     store_entries,
 )
 from jaxflash._kernels.mosaic.ptx.dynamic_ref import Argument, Ref, Strided
-from jaxflash._kernels.mosaic.ptx.elementwise import OPERATIONS, add_at, no_sums, read_at, run_node, send_sums
+from jaxflash._kernels.mosaic.ptx.elementwise import add_at, no_sums, read_at, run_node, send_sums
 from jaxflash._kernels.mosaic.ptx.fragments import (
     any_but_one,
     column_index,
     hide_outside,
+    pinned,
     rescale_and_add,
     rescaled,
     row_index,

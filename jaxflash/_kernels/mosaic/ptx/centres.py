@@ -16,9 +16,11 @@ _SCALAR = like((), jnp.float32)
 
 @twin(lambda row, wanted: [jnp.where(wanted, row[...], 0).astype(jnp.float32)])
 def load_spread(row: Any, wanted: jax.Array) -> list[jax.Array]:
-    """A 16-bit vector from global memory as fp32, or zeros. A lane gets every 32nd entry."""
-    text = f""".reg .b16 half; .reg .b64 at; mov.b16 half, 0; mad.wide.u32 at, {{2}}, 2, {{1}};
-        @{{3}} ld.global.nc.b16 half, [at]; cvt.f32.{HALVES[row.dtype.name]} {{0}}, half;"""
+    """A vector from global memory as fp32, or zeros. A lane gets every 32nd entry."""
+    bits = 8 * row.dtype.itemsize
+    widen = "mov.b32" if bits == 32 else f"cvt.f32.{HALVES[row.dtype.name]}"
+    text = f""".reg .b{bits} x; .reg .b64 at; mov.b{bits} x, 0; mad.wide.u32 at, {{2}}, {bits // 8}, {{1}};
+        @{{3}} ld.global.nc.b{bits} x, [at]; {widen} {{0}}, x;"""
     lane, size = own_lane(), row.shape[0]
     columns = (lane + first for first in range(0, size, 32))
     return [asm(text.format, row, i, wanted & (i < size), returns=_SCALAR, read_only=True) for i in columns]

@@ -1,5 +1,6 @@
 """What users' functions need of each element of a scalar, a column, a row or a tile."""
 
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -15,17 +16,39 @@ from jaxlib.mlir.dialects import arith, llvm, math
 from jaxflash._base.indices import Index
 from jaxflash._kernels.mosaic.ptx.dynamic_ref import READ_ONLY, SCALAR, whole
 from jaxflash._kernels.mosaic.ptx.fragments import zeros
-from jaxflash._kernels.mosaic.ptx.inline import COLUMN, TILE, Pointer, address, asm, twin
-from jaxflash._kernels.mosaic.ptx.warp import ELECT
+from jaxflash._kernels.mosaic.ptx.inline import ATOMIC, COLUMN, TILE, Pointer, address, asm, twin
 from jaxflash._score_ir import graph
 from jaxflash._score_ir.graph import FLOAT, Node
 from jaxflash._score_ir.on_tiles import Axes
 
 _LAYOUTS = {(): SCALAR, (0,): COLUMN, (1,): TILE.reduce(0), (0, 1): TILE}
 
+
+def _call_libdevice(name: str, *operands: ir.Value) -> ir.Value:
+    """For the functions that MLIR has no operation for."""
+    kind, module = operands[0].type, ir.InsertionPoint.current.block.owner.operation
+    while module.name != "builtin.module":
+        module = module.parent
+    if name not in ir.SymbolTable(module):
+        signature = ir.Type.parse(f"!llvm.func<{kind} ({', '.join(str(kind) for _ in operands)})>")
+        llvm.LLVMFuncOp(
+            name, ir.TypeAttr.get(signature), ip=ir.InsertionPoint.at_block_begin(module.regions[0].blocks[0])
+        )
+    return llvm.call(kind, list(operands), [], [], callee=name)
+
+
 # Pallas lacks these, or has only approximations that would move a bucket's edge, or the lse.
-_IN_LIBRARY = "floor sqrt cbrt expm1 log log2 log1p sinh cosh tanh sin cos tan asin acos atan atan2"
-_FROM_LIBRARY = {op: getattr(math, op) for op in _IN_LIBRARY.split()} | {"pow": math.powf}
+_IN_DIALECT = (
+    "floor sqrt cbrt expm1 log log2 log1p sinh cosh tanh asinh acosh atanh sin cos tan asin acos atan"
+)
+_FROM_LIBRARY: dict[str, Any] = {
+    **{op: getattr(math, op) for op in _IN_DIALECT.split()},
+    "atan2": math.atan2,
+    "pow": math.powf,
+    "fmod": functools.partial(_call_libdevice, "__nv_fmodf"),
+    "nextafter": functools.partial(_call_libdevice, "__nv_nextafterf"),
+    "erf_inv": functools.partial(_call_libdevice, "__nv_erfinvf"),
+}
 _ON_INTEGERS: dict[str, Any] = {
     "shift_left": arith.shli,
     "shift_right_logical": arith.shrui,
@@ -33,8 +56,6 @@ _ON_INTEGERS: dict[str, Any] = {
     "population_count": math.ctpop,
     "clz": math.ctlz,
 }
-_IN_PALLAS = "add sub mul div rem neg abs max min rsqrt exp exp2 logistic and or xor not select"
-OPERATIONS = frozenset((*_FROM_LIBRARY, *_ON_INTEGERS, *_IN_PALLAS.split(), *graph.COMPARISONS))
 
 
 def _each(
@@ -116,6 +137,7 @@ def no_sums() -> tuple[jax.Array, jax.Array]:
     return zeros(64, 8, dtype=jnp.int32), zeros(64, 8)
 
 
+@jax.named_scope(ATOMIC)
 def _add_at(ref: Any, sums: Any, index: jax.Array, values: jax.Array) -> Any:
     ref[...] = ref[...].at[index].add(values)
     return sums
@@ -165,13 +187,14 @@ def send_sums(ref: Any, index: jax.Array, values: jax.Array) -> None:
     """
 
     def send(base: Pointer, index: list[str], values: list[str]) -> Iterator[str]:
-        yield f""".reg .b64 at; .reg .pred sends, same; .reg .f32 total, other; .reg .b32 first;
+        yield f""".reg .b64 at; .reg .pred sends, same; .reg .f32 total, other; .reg .b32 first, lane;
             shfl.sync.idx.b32 first, {index[0]}, 0, 31, 0xffffffff; mov.pred same, 1; mov.b32 total, 0;"""
         for place, value in zip(index, values, strict=True):
             yield f"setp.eq.and.s32 same, {place}, first, same; add.f32 total, total, {value};"
         for distance in (1, 2, 4, 8, 16):
             yield f"shfl.sync.bfly.b32 other, total, {distance}, 31, 0xffffffff; add.f32 total, total, other;"
-        yield f"""vote.sync.all.pred same, same, 0xffffffff; {ELECT} and.pred sends, same, leader;
+        yield f"""vote.sync.all.pred same, same, 0xffffffff;
+            mov.b32 lane, %laneid; setp.eq.and.s32 sends, lane, 0, same;
             mad.wide.u32 at, first, 4, {base}; @sends red.global.add.f32 [at], total;"""
         for place, value in zip(index, values, strict=True):
             yield f"""setp.neu.and.f32 sends, {value}, 0f00000000, !same; mad.wide.u32 at, {place}, 4, {base};

@@ -17,7 +17,7 @@ from jax.experimental import pallas as pl
 
 from jaxflash._base.indices import Index
 from jaxflash._kernels.mosaic.ptx.fragments import PLACE, zeros
-from jaxflash._kernels.mosaic.ptx.inline import Pointer, asm, group, like, twin
+from jaxflash._kernels.mosaic.ptx.inline import ATOMIC, Pointer, asm, group, like, twin
 
 _CHUNK = 16
 
@@ -202,7 +202,8 @@ def scatter_add(ref: Any, first: Index, row: jax.Array, tile: jax.Array) -> None
 
 # A chunked array is fp32 `[rows, columns]`, but lies in memory as `[rows / 8, columns / 16, 8, 16]`, with
 # each 16 values in the order in which a quad holds them. A warp's access is then 512 adjacent bytes, with no
-# shuffle, and no stride depends on a length.
+# shuffle, and no stride depends on a length. Before sm_90 an atomic addition takes one value a thread, so in a
+# `planar` array each 8 x 16 values lie as `[4, 8, 4]`, and a warp's access is 128 adjacent bytes.
 
 
 def chunked(rows: int, columns: int) -> jax.ShapeDtypeStruct:
@@ -214,59 +215,67 @@ def _from_group(ref: Any, first: Index, left: Index = 0) -> tuple[Any, Index]:
     return ref.at[pl.ds(first & -8, 1), pl.ds(8 * left, 1)], first & 7
 
 
-def _of_row(chunk: tuple[str, ...], half: int) -> str:
-    return group(chunk[i + 2 * half] for i in (0, 1, 4, 5))
-
-
 def _chunk_accesses(
-    instruction: str, tile: list[str], base: Pointer, first: str, count: str, columns: Any
+    instruction: str, planar: bool, tile: list[str], base: Pointer, first: str, count: str, columns: Any
 ) -> Iterator[str]:
     """For no more than so many `columns`. See `_from_group`."""
+    size = 4 if planar else 16
     yield f"""{PLACE}
         .reg .b64 at; .reg .b32 piece; .reg .pred go;
         add.s32 piece, row, {first}; shr.u32 scratch, piece, 3; mad.lo.s32 piece, piece, 4, place;
-        mad.lo.s32 piece, scratch, {base.strides[0] // 2 - 32}, piece;
-        mad.wide.u32 at, piece, 16, {base};
+        mad.lo.s32 piece, scratch, {8 * base.strides[0] // size - 32}, piece;
+        mad.wide.u32 at, piece, {size}, {base};
         sub.s32 scratch, {count}, row;"""
     for half in range(2):
         yield f"setp.le.s32 go, scratch, {8 * half}; @go bra done;"
-        for chunk, values in enumerate(itertools.batched(tile, 8)):
-            address = f"[at + {8 * half * base.strides[0] + 512 * chunk}]"
+        for chunk, both in enumerate(itertools.batched(tile, 8)):
+            offset, values = (
+                8 * half * base.strides[0] + 512 * chunk,
+                [both[i + 2 * half] for i in (0, 1, 4, 5)],
+            )
             yield f"setp.le.s32 go, {columns}, {_CHUNK * chunk}; @go bra next{half};"
-            yield instruction.format(address=address, values=_of_row(values, half))
+            for i, x in enumerate(values if planar else [group(values)]):
+                yield instruction.format(
+                    kind="f32" if planar else "v4.f32", at=f"[at + {offset + 128 * i}]", x=x
+                )
         yield f"next{half}:"
     yield "done:"
 
 
-def _add_chunks(ref: Any, first: Index, count: Index, left: Index, tile: jax.Array) -> None:
+def _add_chunks(
+    ref: Any, first: Index, count: Index, left: Index, tile: jax.Array, planar: bool = False
+) -> None:
     def visit(top: Index, size: int) -> None:
         rows = lax.dynamic_slice_in_dim(tile, top, size)
 
         @pl.loop(0, jnp.minimum(tile.shape[1], ref.shape[1] - left) // _CHUNK)
         def _(chunk: Index) -> None:
             values = lax.dynamic_slice_in_dim(rows, chunk * _CHUNK, _CHUNK, 1)
-            ref[pl.ds(first + top, size), pl.ds(left + chunk * _CHUNK, _CHUNK)] += values
+            with jax.named_scope(ATOMIC):
+                ref[pl.ds(first + top, size), pl.ds(left + chunk * _CHUNK, _CHUNK)] += values
 
     _in_pieces(count, visit)
 
 
 @twin(_add_chunks)
-def add_chunks(ref: Any, first: Index, count: Index, left: Index, tile: jax.Array) -> None:
+def add_chunks(
+    ref: Any, first: Index, count: Index, left: Index, tile: jax.Array, planar: bool = False
+) -> None:
     """Adds a tile to a chunked array from column `left`, atomically. Columns past the array's are dropped."""
-    add = functools.partial(_chunk_accesses, "red.global.add.v4.f32 {address}, {values};")
+    add = functools.partial(_chunk_accesses, "red.global.add.{kind} {at}, {x};", planar)
     columns = ref.shape[1] - left if ref.shape[1] % tile.shape[1] else tile.shape[1]
     asm(add, tile, *_from_group(ref, first, left), count, columns)
 
 
-@twin(lambda ref, first, count: _store(ref, first, count, jnp.zeros((64, ref.shape[1]), jnp.float32)))
-def zero_chunks(ref: Any, first: Index, count: Index) -> None:
-    store = functools.partial(_chunk_accesses, "st.global.v4.f32 {address}, {values};")
+@twin(lambda ref, first, count, planar: _store(ref, first, count, jnp.zeros((64, ref.shape[1]), jnp.float32)))
+def zero_chunks(ref: Any, first: Index, count: Index, planar: bool) -> None:
+    store = functools.partial(_chunk_accesses, "st.global.{kind} {at}, {x};", planar)
     asm(store, zeros(64, ref.shape[1]), *_from_group(ref, first), count, ref.shape[1])
 
 
-@twin(_load)
-def load_chunks(ref: Any, first: Index, count: Index) -> jax.Array:
+@twin(lambda ref, first, count, planar: _load(ref, first, count))
+def load_chunks(ref: Any, first: Index, count: Index, planar: bool) -> jax.Array:
     """Rows from `count` on are 0."""
-    load = functools.partial(_chunk_accesses, "ld.global.nc.v4.f32 {values}, {address};")
+    load = functools.partial(_chunk_accesses, "ld.global.nc.{kind} {x}, {at};", planar)
     tile = zeros(64, ref.shape[1])
     return asm(load, *_from_group(ref, first), count, ref.shape[1], updates=tile, read_only=True)

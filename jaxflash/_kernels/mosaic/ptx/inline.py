@@ -24,12 +24,14 @@ LAYOUTS = (SCALAR, COLUMN, TILE)  # By rank.
 
 HALVES = {"bfloat16": "bf16", "float16": "f16"}  # As PTX names them.
 
+ATOMIC = "atomic"  # The scope of a twin's accesses that stand for an atomic operation, and so are no race.
+
 _interpreting = jax.make_user_context(default_value=False)
 
 
 @contextlib.contextmanager
 def interpreted() -> Iterator[None]:
-    """Runs the Hopper kernels on the CPU, in the Mosaic interpreter with race detection."""
+    """Runs the Mosaic kernels on the CPU, in the Mosaic interpreter with race detection."""
     with _interpreting(True), plgpu.force_gpu_interpret_mode(plgpu.InterpretGPUParams(detect_races=True)):
         yield
 

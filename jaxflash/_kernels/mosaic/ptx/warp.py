@@ -15,7 +15,7 @@ from jaxflash._base.dynamic_size import is_single
 from jaxflash._base.indices import Index
 from jaxflash._core.seqlens import broadcast_index, entry
 from jaxflash._kernels.mosaic.ptx.dynamic_ref import Strided
-from jaxflash._kernels.mosaic.ptx.inline import HALVES, INT, Pointer, asm, like, twin
+from jaxflash._kernels.mosaic.ptx.inline import ATOMIC, HALVES, INT, Pointer, asm, like, twin
 
 ELECT = ".reg .pred leader; elect.sync _|leader, 0xffffffff;"
 # Named barriers, one for each warpgroup. 0 is the whole CTA's, and Mosaic keeps the next few for itself.
@@ -98,6 +98,14 @@ def store_record(ref: Any, values: tuple[Index, ...]) -> None:
     asm(lambda at, *x: f"st.global.v4.b32 [{at}], {{{', '.join(x)}}};", ref, *values)
 
 
+# Before sm_89 no instruction does this. Adding 2^20 times the value's power of two rounds it to 3 bits.
+_TO_E4M3 = """.reg .b32 x, large, sign; .reg .pred nan;
+    abs.f32 x, {1}; min.f32 x, x, 448.0; and.b32 large, x, 0x7f800000; max.s32 large, large, 0x3c800000;
+    add.s32 large, large, 0x0a000000; add.rn.f32 x, x, large; sub.rn.f32 x, x, large;
+    mul.rn.f32 x, x, 0f03800000; shr.u32 x, x, 20; setp.nan.f32 nan, {1}, {1}; selp.b32 x, 0x7f, x, nan;
+    mov.b32 sign, {1}; shr.u32 sign, sign, 31; mad.lo.s32 x, sign, 128, x;"""
+
+
 def _store_value(ref: Any, index: tuple[Index, ...], value: jax.Array, wanted: jax.Array) -> None:
     @pl.when(wanted)
     def _() -> None:
@@ -109,7 +117,7 @@ def store_value(ref: Any, index: tuple[Index, ...], value: jax.Array, wanted: ja
     """Each thread stores an int32, or rounds and stores an fp32 value, in global memory if it is `wanted`."""
     bits = 8 * ref.dtype.itemsize
     rounding = {
-        8: ".reg .b16 x; cvt.rn.satfinite.e4m3x2.f32 x, {1}, {1};",
+        8: _TO_E4M3,
         16: f".reg .b16 x; cvt.rn.{HALVES.get(ref.dtype.name)}.f32 x, {{1}};",
         32: ".reg .b32 x; mov.b32 x, {1};",
     }[bits]
@@ -195,15 +203,19 @@ def gather_column(ref: Any, *index: Index) -> jax.Array:
 
 @twin(lambda tile, limit, warpgroup, anyway: ~jnp.all(tile <= limit) | anyway)
 def any_above(tile: jax.Array, limit: float, warpgroup: Index, anyway: jax.Array) -> jax.Array:
-    """Whether any entry exceeds `limit` or is NaN, or any thread says so `anyway`. All threads agree."""
+    """Whether any entry exceeds `limit` or is NaN, or any thread says so `anyway`.
 
-    def vote(result: str, values: list[str], name: str, anyway: str) -> Iterator[str]:
+    All threads of the `warpgroup` agree, or if that is None, all of a warp.
+    """
+
+    def vote(result: str, values: list[str], anyway: str, *name: str) -> Iterator[str]:
         yield f".reg .pred above; mov.pred above, {anyway};"
         yield from (f"setp.gtu.or.f32 above, {value}, {limit:e}, above;" for value in values)
-        yield f"bar.red.or.pred above, {name}, 128, above;"
-        yield f"vote.sync.any.pred {result}, above, 0xffffffff;"  # Only to show ptxas that no warp diverges.
+        yield from (f"bar.red.or.pred above, {x}, 128, above;" for x in name)
+        yield f"vote.sync.any.pred {result}, above, 0xffffffff;"  # It also shows ptxas that no warp diverges.
 
-    return asm(vote, tile, FIRST_VOTE + warpgroup, anyway, returns=like((), jnp.bool_))
+    name = () if warpgroup is None else (FIRST_VOTE + warpgroup,)
+    return asm(vote, tile, anyway, *name, returns=like((), jnp.bool_))
 
 
 @twin(lambda x: x)
@@ -218,6 +230,7 @@ def first_warp() -> jax.Array:
     return uniform(asm(lambda thread: f"mov.b32 {thread}, %tid.x;", returns=INT) & 96) == 0
 
 
+@jax.named_scope(ATOMIC)
 def _claim(counter: Any, index: jax.Array, now: Any) -> jax.Array:
     taken = counter[0]
     counter[0] = taken + jnp.where(now, 1, 0).astype(jnp.int32)

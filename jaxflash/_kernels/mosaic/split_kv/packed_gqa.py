@@ -17,12 +17,11 @@ from jax import lax
 from jaxflash._base.indices import Index, divide
 from jaxflash._core.scores import Scorer, read_sink
 from jaxflash._core.softmax import SoftmaxStats
-from jaxflash._kernels.hopper import ptx
-from jaxflash._kernels.hopper.fwd.results import ForwardResults
-from jaxflash._kernels.hopper.q_stationary import QueryKernel
-from jaxflash._kernels.hopper.score_operands import StagedScoring
+from jaxflash._kernels.mosaic import ptx
+from jaxflash._kernels.mosaic.forward_results import ForwardResults
+from jaxflash._kernels.mosaic.tile_kernel import QueryRows
 from jaxflash._kernels.mosaic.tile_scheduler import TileScheduler, WorkTile
-from jaxflash._kernels.mosaic.tile_scores import TOOLS, Patch
+from jaxflash._kernels.mosaic.tile_scores import TOOLS, Patch, Scoring
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -58,8 +57,8 @@ class GroupScheduler(TileScheduler, abc.ABC):
 
 
 @dataclasses.dataclass(frozen=True)
-class _GroupScoring(StagedScoring):
-    """Each row has a head of its own. A patch's stage tells which of its keys lie in no page, or are none."""
+class GroupScoring(Scoring):
+    """Each row has a head of its own. A kernel set adds how it hides the keys that are absent."""
 
     scheduler: GroupScheduler
 
@@ -78,37 +77,31 @@ class _GroupScoring(StagedScoring):
         row = jnp.minimum(patch.skip + ptx.row_index(), jnp.maximum(patch.tile.existing - 1, 0))
         return divide(patch.tile.top + row, self.scheduler.group)[0]
 
-    def hide_always(self, scores: jax.Array, patch: Patch) -> jax.Array:
-        return ptx.hide_absent(scores, patch.stage.ref) if self.scheduler.looks_keys_up else scores
-
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class GroupRows(QueryKernel):
+class GroupRows(QueryRows):
     """Where the rows of such tiles lie."""
 
-    scoring_type = _GroupScoring
     scheduler: GroupScheduler
 
     def share(self, tile: WorkTile, consumer: Index) -> tuple[Index, Index]:
-        row = tile.top + 64 * consumer + ptx.row_index()
-        return tile.head_group * self.scheduler.group + divide(row, self.scheduler.group)[1], 64 * consumer
+        row = tile.top + (skip := self.skip(consumer)) + ptx.row_index()
+        return tile.head_group * self.scheduler.group + divide(row, self.scheduler.group)[1], skip
 
     def first_row(self, tile: WorkTile) -> Index:
         """Where the tile's sequence begins, in an array whose tokens and heads are one axis."""
         return self.scheduler.token(tile, "q", 0) * self.scheduler.heads
 
+    def query_at(self, tile: WorkTile, row: Index) -> tuple[Index, Index, Index]:
+        """The tile's first token in its entry of the batch, a row's token counted from that, and its head."""
+        first, spare = divide(tile.top, self.scheduler.group)
+        token, member = divide(spare + row, self.scheduler.group)
+        return tile.sequence.q.first + first, token, tile.head_group * self.scheduler.group + member
+
     def row_in_sequence(self, tile: WorkTile, row: Index) -> jax.Array:
         """Counts a row of the tile from there."""
         token, member = divide(tile.top + row, self.scheduler.group)
         return token * self.scheduler.heads + tile.head_group * self.scheduler.group + member
-
-    def named_queries(self, tile: WorkTile, consumer: Index) -> tuple[Index, Index, Index]:
-        """How `ptx.gather_rows` finds a consumer's rows in the tile's entry of the batch."""
-        row, group = 64 * consumer + ptx.own_row(self.queries.buffer.shape[1]), self.scheduler.group
-        first, spare = divide(tile.top, group)
-        token, member = divide(spare + row, group)
-        token, head = jnp.where(row < tile.existing, token, -1), tile.head_group * group + member
-        return tile.sequence.q.first + first, token, head
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -124,9 +117,10 @@ class GroupResults(GroupRows, ForwardResults):
         consumer: Index,
         out: Any,
         stats: SoftmaxStats | None,
-        left: int = 0,
+        left: Index = 0,
     ) -> None:
-        rows, count = self.row_in_sequence(tile, 64 * consumer + ptx.row_index()), tile.owned - 64 * consumer
+        skip = self.skip(consumer)
+        rows, count = self.row_in_sequence(tile, skip + ptx.row_index()), tile.owned - skip
 
         def into(out_gmem: ptx.Ref, columns: Iterable[tuple[Any, jax.Array]], first: Index) -> None:
             if out is not None:
@@ -145,7 +139,7 @@ class GroupResults(GroupRows, ForwardResults):
         lax.cond(ptx.uniform(tile.partial) < 0, final, partial)
 
     def store_out(
-        self, tile: WorkTile, target: ptx.Ref, first: Index, rows: tuple[Index, Index], out: Any, left: int
+        self, tile: WorkTile, target: ptx.Ref, first: Index, rows: tuple[Index, Index], out: Any, left: Index
     ) -> None:
         """Into the final or the partial results, at a consumer's `rows` from the `first`, and their count."""
         ptx.store_rows(

@@ -1,4 +1,4 @@
-"""Every Hopper kernel runs in the Mosaic interpreter, on the smallest problem that launches it.
+"""Every Mosaic kernel runs in the Mosaic interpreter, on the smallest problem that launches it.
 
 A new kernel fails `test_some_case_launches` until a row of `CASES` runs it.
 """
@@ -17,6 +17,7 @@ import jaxflash
 from jaxflash._api.checks.functions import trace_mask
 from jaxflash._core.kv_append import Places, Rotary, Tokens
 from jaxflash._core.spec import Extras, Spec
+from jaxflash._kernels.devices import Target
 from jaxflash._kernels.hopper import tuning
 from jaxflash._kernels.mosaic import append_kv_kernel, block_lists_kernel, launch
 from tests.support import caches, problems, selections
@@ -26,7 +27,7 @@ pytestmark = pytest.mark.skipif(jax.default_backend() != "cpu", reason="a GPU ru
 SOURCE = Path(jaxflash.__file__).parent / "_kernels"
 KERNELS = {
     name
-    for folder in ("hopper", "mosaic")
+    for folder in ("hopper", "ampere", "mosaic")
     for path in (SOURCE / folder).rglob("*.py")
     for name in re.findall(r'"jaxflash_(\w+)"', path.read_text())
 }
@@ -47,6 +48,10 @@ class Recording(launch.ThroughXla):
 
 def check(problem, module=problems):
     return functools.partial(module.check, problem, "hopper")
+
+
+def on_ampere(problem, module=problems, kilobytes=99):
+    return mock.patch.object(Target, "shared_kilobytes", kilobytes)(lambda: module.check(problem, "ampere"))
 
 
 def append_as_jax_does():
@@ -87,6 +92,8 @@ def latent_decode(heads):
 
 TOKENS = {"heads": (33, 1), "dims": (576, 512), "block_size": 1, "choices": 70, "assume_unique": True}
 FUSED = "forward backward_preprocess backward backward_postprocess"
+MMA_FUSED = "mma_forward backward_preprocess mma_backward backward_postprocess"
+MMA_TWO_PASSES = "mma_forward backward_preprocess mma_dq mma_dkv"
 BIAS = {"bias": normal(21, 72, dtype=jnp.bfloat16), "learn": ("bias",)}
 IDS = documents([(0, 5), (1, 11), (-1, 3)]), documents([(0, 130), (1, 14)])
 CASES = {  # What to run, and the kernels that it launches.
@@ -126,17 +133,42 @@ CASES = {  # What to run, and the kernels that it launches.
         check(latent(selections.dense(2, 90, causal=True, **TOKENS)), selections),
         "token_forward zero token_backward round",
     ),
+    "mma-fused": (
+        on_ampere(dense(70, 142, heads=(2, 1), dims=(72, 72), causal=True), kilobytes=227),
+        f"{MMA_FUSED} centres",
+    ),
+    "mma-bias": (on_ampere(dense(21, 72, lse_gradient=True, **BIAS)), f"{MMA_FUSED} mma_dbias"),
+    "mma-lists-float32": (
+        on_ampere(dense(19, 144, dtype=np.float32, segment_ids=IDS, mask=normal(1, 144) < 1)),
+        f"{MMA_TWO_PASSES} summaries lists",
+    ),
+    "mma-wide-packed": (
+        on_ampere(packed([1, 1, 12, 41], [0, 25, 42, 51], tokens=(43, 52), dims=(320, 264))),
+        f"{MMA_TWO_PASSES} centres",
+    ),
+    "mma-split-kv": (
+        on_ampere(caches.planned(caches.paged([141, 9], 3, fp8=True, causal=True), num_splits=2), caches),
+        "split_plan mma_split_forward combine",
+    ),
+    "mma-latent": (
+        on_ampere(caches.paged([70], 9, heads=(3, 1), dims=(44, 21), layout="latent"), caches),
+        "split_plan mma_split_forward",
+    ),
+    "mma-selection": (
+        on_ampere(selections.packed([1, 2, 6], [0, 9, 40], heads=(3, 1), choices=2, causal=True), selections),
+        "mma_token_forward backward_preprocess mma_token_dq mma_selection_dkv",
+    ),
     "kinds": (kinds_of_blocks, "listed_kinds kinds lists"),
     "append": (append_as_jax_does, "append"),
 }
-NEWEST = "fused-centred", "fp8", "split-kv"
+NEWEST = "fused-centred", "fp8", "split-kv", "mma-fused", "mma-split-kv"
 
 
 @pytest.mark.parametrize(
     "case", [pytest.param(case, marks=[pytest.mark.newest] * (case in NEWEST)) for case in CASES]
 )
 def test_results_and_launches(case, monkeypatch):
-    from tests.support.hopper_interpreter import checked_interpreter
+    from tests.support.mosaic_interpreter import checked_interpreter
 
     run, kernels = CASES[case]
     monkeypatch.setattr(tuning, "_keys_seen", lambda *_: 10_000)  # For the tiles that long sequences take.

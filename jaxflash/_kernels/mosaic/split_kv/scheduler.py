@@ -13,9 +13,9 @@ from jaxflash._base.indices import Index, ceil_divide, divide
 from jaxflash._core.block_range import BlockRange
 from jaxflash._core.seqlens import Sequence
 from jaxflash._core.split_kv import Splitting, narrowed, share
-from jaxflash._kernels.hopper import ptx, tuning
-from jaxflash._kernels.hopper.split_kv.packed_gqa import GroupScheduler
+from jaxflash._kernels.mosaic import ptx, tuning
 from jaxflash._kernels.mosaic.launch import Launch
+from jaxflash._kernels.mosaic.split_kv.packed_gqa import GroupScheduler
 from jaxflash._kernels.mosaic.tile_scheduler import WorkTile
 
 _TOGETHER = 4
@@ -69,7 +69,7 @@ class SplitScheduler(GroupScheduler):
             grid=splitting.num_sms,
             group=splitting.group,
             v_dim=v_dim,
-            tall=splitting.most_rows > 64,
+            tall=splitting.most_rows > min(tile_rows, 64),
             most_splits=splitting.most_splits,
             partial_rows=splitting.partial_rows,
         )

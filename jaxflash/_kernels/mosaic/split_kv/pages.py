@@ -1,4 +1,4 @@
-"""How a gathering producer finds its keys. Each thread names one key of a block: its `ptx.own_row`."""
+"""How a thread finds the row of a key, in a paged cache or in a plain array."""
 
 from typing import Any
 
@@ -7,12 +7,8 @@ import jax.numpy as jnp
 from jaxflash._base.dynamic_size import Ramp
 from jaxflash._base.indices import Index
 from jaxflash._core.seqlens import broadcast_index, entry
-from jaxflash._kernels.hopper import ptx
+from jaxflash._kernels.mosaic import ptx
 from jaxflash._kernels.mosaic.tile_scheduler import TileScheduler, WorkTile
-
-
-def key_of(scheduler: TileScheduler, tile: WorkTile, visit: Index) -> Index:
-    return scheduler.block_row(tile, tile.range.masked_first(visit)) + ptx.own_row(scheduler.block_rows)
 
 
 def page_of(scheduler: TileScheduler, tile: WorkTile, key: Index, exists: Any) -> Index:

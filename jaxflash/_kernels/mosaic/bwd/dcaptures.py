@@ -11,17 +11,19 @@ import jax.numpy as jnp
 from jaxflash._base.indices import Index
 from jaxflash._core.scores import Scores
 from jaxflash._core.spec import Extras, Spec
-from jaxflash._kernels.hopper import ptx, tuning
+from jaxflash._kernels.mosaic import ptx
 from jaxflash._kernels.mosaic.launch import launcher
 from jaxflash._score_ir.derivatives import reads_of
 from jaxflash._score_ir.on_tiles import TILE
+
+_MOST_CONSUMERS = 3  # Of any dQ kernel.
 
 type Held = list[tuple[jax.Array, jax.Array]]  # For each read, what `ptx.add_at` has not yet sent.
 
 
 def copies_of_sums() -> int:
     """The interpreter needs one for each consumer, for want of atomics."""
-    return max(row.tiles.consumers for row in tuning.DQ) if ptx.is_interpreted() else 1
+    return _MOST_CONSUMERS if ptx.is_interpreted() else 1
 
 
 def empty_sums(spec: Spec, extras: Extras) -> dict[int, jax.Array]:

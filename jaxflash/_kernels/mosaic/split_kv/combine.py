@@ -15,9 +15,9 @@ from jax.experimental import pallas as pl
 from jaxflash._base.dynamic_size import least
 from jaxflash._base.indices import Index, ceil_divide, divide
 from jaxflash._core import softmax
-from jaxflash._kernels.hopper import ptx, tuning
-from jaxflash._kernels.hopper.split_kv.scheduler import Entry, SplitScheduler
+from jaxflash._kernels.mosaic import ptx, tuning
 from jaxflash._kernels.mosaic.launch import Launch
+from jaxflash._kernels.mosaic.split_kv.scheduler import Entry, SplitScheduler
 
 # The output `[rows, v_dim]`, then the lse and its error, each `[rows]`. Splits have `SoftmaxStats` instead.
 type Results = tuple[Any, ...]

@@ -9,10 +9,11 @@ import jax.numpy as jnp
 
 from jaxflash._base.indices import Index
 from jaxflash._core import softmax
+from jaxflash._core.options import traits
 from jaxflash._core.softmax import SoftmaxStats
 from jaxflash._core.spec import Extras, Spec
-from jaxflash._kernels.hopper import ptx
-from jaxflash._kernels.hopper.q_stationary import QueryKernel
+from jaxflash._kernels.mosaic import ptx
+from jaxflash._kernels.mosaic.tile_kernel import QueryRows
 from jaxflash._kernels.mosaic.tile_scheduler import WorkTile
 
 
@@ -24,7 +25,7 @@ def result_types(spec: Spec, extras: Extras, rows: tuple[int, ...], v_dim: int) 
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class ForwardResults(QueryKernel):
+class ForwardResults(QueryRows):
     out_gmem: ptx.Ref
     lse_gmem: ptx.Ref
     third_gmem: Any = None
@@ -42,6 +43,23 @@ class ForwardResults(QueryKernel):
         factor, stats = scorer.base.conclude(row_max, row_sum, sink)
         return scorer.gain(factor), stats, exists
 
+    def normalise_and_store(
+        self,
+        tile: WorkTile,
+        consumer: Index,
+        out: jax.Array,
+        row_max: jax.Array,
+        row_sum: jax.Array,
+        left: Index = 0,
+    ) -> jax.Array:
+        """Normalises and stores a consumer's output, from column `left` on, and returns it."""
+        factor, stats, exists = self.conclude(tile, consumer, row_max, row_sum)
+        out = out * softmax.across(factor, out)
+        if traits(self.spec, self.extras).may_make_nan:  # In a padded row.
+            out = jnp.where(softmax.across(exists, out), out, 0.0)
+        self.store(tile, consumer, out, stats, left)
+        return out
+
     def statistics(self, stats: SoftmaxStats | None) -> Iterable[tuple[Any, jax.Array]]:
         """Pairs each of `lse_gmem` and `third_gmem` that exists with its column."""
         if stats is None:
@@ -57,7 +75,7 @@ class ForwardResults(QueryKernel):
         consumer: Index,
         out: jax.Array | None,
         stats: SoftmaxStats | None,
-        left: int = 0,
+        left: Index = 0,
     ) -> None:
         """Stores what is given of a consumer's rows. `out` may be the columns from `left` on."""
         place, count = self.results_of(tile, consumer)

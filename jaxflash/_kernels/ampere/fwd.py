@@ -1,0 +1,230 @@
+"""The forward, after FlashAttention-2 (Dao 2023, arXiv:2307.08691), for every kind of call.
+
+    for j in masked blocks:    S = Q K_j^T;  if S has outgrown m: raise m, rescale O;  P = exp2(S - m);  O += P V_j
+    for j in unmasked blocks:  S = Q K_j^T;  P = exp2(S - m);  if rowsum(P) > 2^12: start over as above;  O += P V_j
+
+The three kernels differ in their tiles alone: see `groups.py`.
+"""
+
+import dataclasses
+import functools
+import math
+import operator
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxflash._base.indices import Flag, Index
+from jaxflash._core import softmax
+from jaxflash._core.scores import Scorer, Scores
+from jaxflash._core.spec import Extras, Spec
+from jaxflash._core.split_kv import Splitting
+from jaxflash._kernels.ampere import ptx, tuning
+from jaxflash._kernels.ampere.groups import SplitTiles, TokenTiles
+from jaxflash._kernels.ampere.kernel import Buffers, Heads
+from jaxflash._kernels.ampere.q_stationary import QueryKernel
+from jaxflash._kernels.mosaic.forward_results import ForwardResults, result_types
+from jaxflash._kernels.mosaic.launch import usable_sms
+from jaxflash._kernels.mosaic.lazy_softmax import Weights, may_reuse_max
+from jaxflash._kernels.mosaic.split_kv.combine import combine, combine_evenly
+from jaxflash._kernels.mosaic.split_kv.packed_gqa import GroupResults, partial_types
+from jaxflash._kernels.mosaic.split_kv.scheduler import SplitScheduler
+from jaxflash._kernels.mosaic.split_kv.tokens import TokenScheduler
+from jaxflash._kernels.mosaic.tile_scheduler import WorkTile
+
+
+class _Sums(NamedTuple):
+    """A consumer's unnormalised O, and its rows' statistics. Each thread has its own part of `row_sum`."""
+
+    out: jax.Array
+    row_max: jax.Array
+    row_sum: jax.Array
+
+    def under(self, row_max: jax.Array, base: softmax.Base) -> "_Sums":
+        """The same sums, under a maximum that in most steps is the old one."""
+        rescale = jnp.where(row_max == self.row_max, 1.0, base.exp(self.row_max - row_max))
+        return _Sums(
+            ptx.rescaled(self.out, rescale, ptx.any_but_one(rescale)), row_max, self.row_sum * rescale
+        )
+
+
+type Scored = tuple[Scorer, Scores]
+type Weighed = tuple[list[_Sums], list[jax.Array]]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class _Forward(ForwardResults, QueryKernel):
+    name = "jaxflash_mma_forward"
+
+    @classmethod
+    def buffers(cls, sizes: Any, heads: Heads) -> Buffers:
+        """Latent keys get the values' stages too."""
+        buffers = {
+            "queries": heads.buffer(sizes.consumers, sizes.height, heads.dim),
+            "keys": heads.buffer(sizes.stages * (1 + heads.latent), sizes.block, heads.dim),
+        }
+        return buffers | (
+            {} if heads.latent else {"values": heads.buffer(sizes.stages, sizes.block, heads.v_dim)}
+        )
+
+    @classmethod
+    def registers(cls, sizes: Any, heads: Heads) -> tuple[float, float]:
+        return sizes.rows * heads.v_dim / 128, sizes.consumers * sizes.block / 2
+
+    @property
+    def reuses_max(self) -> bool:
+        """Not if the true one is a result, or if the weights must be good to fp32's last bits."""
+        return not self.spec.with_max and self.queries.dtype.itemsize == 2
+
+    def work(self, tile: WorkTile) -> None:
+        v_dim = self.out_gmem.shape[-1]
+        self.copy_queries(tile, (self.queries, self.q_gmem))
+        scorers, streams, (left, width) = self.scorers(tile), self.streams(tile), self.own_columns(v_dim)
+        is_lazy = self.reuses_max and may_reuse_max(self.spec, self.extras) and tuning.LAZY
+
+        def step(
+            masked: Flag, visit: Index, take: Callable[[int], ptx.Padded], sums: list[_Sums]
+        ) -> list[_Sums]:
+            keys = take(0)
+
+            def score(*consumers: int) -> list[Scored]:
+                qk = self.matmul([ptx.stage_of(self.queries, i) for i in consumers], keys.T)
+                return [
+                    self.score(tile, scorers[i], i, visit, x, masked)
+                    for i, x in zip(consumers, qk, strict=True)
+                ]
+
+            def values() -> ptx.Padded:
+                return (take(1) if len(streams) > 1 else keys).columns(left, width)
+
+            if is_lazy and not masked:  # K must stay until the scores are known to be in range.
+                (sums, p), block = self.lazily(sums, score), values()
+            else:
+                scored, block = score(*range(len(sums))), values()
+                sums, p = self.online(sums, scored)
+            outs = self.matmul(p, block, [x.out for x in sums])
+            return [x._replace(out=out) for x, out in zip(sums, outs, strict=True)]
+
+        empty = [_Sums(ptx.zeros(64, width), ptx.zeros(64) - jnp.inf, ptx.zeros(64))] * self.sizes.consumers
+        for consumer, (out, row_max, row_sum) in enumerate(
+            self.walk(tile, streams, step, empty, masked_apart=True)
+        ):
+            row_sum = softmax.across(row_sum / 2, ptx.zeros(64, 8))
+            self.normalise_and_store(tile, consumer, out, row_max, row_sum, left)
+
+    def online(self, sums: list[_Sums], scored: list[Scored]) -> Weighed:
+        """Each consumer's sums but for this block's `P V`, and its P."""
+
+        def raised(x: _Sums, scores: Scores) -> _Sums:
+            if self.reuses_max:
+                return x.under(Weights.raised(scores, x.row_max), scores.base)
+            return x.under(jnp.maximum(x.row_max, scores.values.max(axis=1) * scores.factor), scores.base)
+
+        sums = [raised(x, scores) for x, (_, scores) in zip(sums, scored, strict=True)]
+        return self.weigh(sums, scored, Weights.exactly_under)[0]
+
+    def lazily(self, sums: list[_Sums], score: Callable[..., list[Scored]]) -> Weighed:
+        """As `online`, without a maximum unless one of the warp's rows needs it. That gives the same bits."""
+        weighed, outgrown = self.weigh(sums, score(*range(len(sums))), Weights.under)
+
+        def start_over() -> Weighed:
+            """One consumer at a time, so that this rare branch costs the other no registers."""
+            found = [self.online([x], score(i)) for i, x in enumerate(sums)]
+            return [x for (x,), _ in found], [p for _, (p,) in found]
+
+        return lax.cond(outgrown(), start_over, lambda: weighed)
+
+    def weigh(
+        self, sums: list[_Sums], scored: list[Scored], weights: Callable[[Scores, jax.Array], Weights]
+    ) -> tuple[Weighed, Callable[[], jax.Array]]:
+        """Under the maxima that the sums have. The function tells whether the scores have outgrown those."""
+        p = [weights(scores, x.row_max).dropped(here) for x, (here, scores) in zip(sums, scored, strict=True)]
+        p = [x._replace(sums=ptx.thread_sums(x.sums)) for x in p]
+        rounded = [ptx.pinned(x.values.astype(self.queries.dtype)) for x in p]
+
+        def outgrown() -> jax.Array:
+            return functools.reduce(operator.or_, (x.outgrown(None, ptx.any_large(x.row_max)) for x in p))
+
+        return (
+            [x._replace(row_sum=x.row_sum + y.sums) for x, y in zip(sums, p, strict=True)],
+            rounded,
+        ), outgrown
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class _SplitForward(SplitTiles, GroupResults, _Forward):
+    name = "jaxflash_mma_split_forward"
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class _TokenForward(TokenTiles, GroupResults, _Forward):
+    name = "jaxflash_mma_token_forward"
+
+
+def dense_forward(
+    spec: Spec, q: jax.Array, k: jax.Array, v: jax.Array, extras: Extras
+) -> tuple[jax.Array, ...]:
+    heads = Heads.of(spec, q, v)
+    sizes = _Forward.choose(tuning.FORWARD, spec, extras, heads)
+    scheduler = _Forward.scheduler_for(spec, q, k, extras, sizes.rows, sizes.block)
+    reads, writes = (
+        {"q_gmem": q, "k_gmem": k, "v_gmem": v},
+        result_types(spec, extras, q.shape[:3], heads.v_dim),
+    )
+    return _Forward.launch(scheduler.planned(sizes.ctas * usable_sms(spec)), sizes, heads, reads, writes)
+
+
+def split_forward(splitting: Splitting, q: jax.Array, k: jax.Array, v: jax.Array) -> tuple[jax.Array, ...]:
+    """A sequence of a `batch_invariant` call must get the same bits whatever queries the others have."""
+    spec, heads = splitting.spec, Heads.of(splitting.spec, q, v)
+    tables = (
+        []
+        if spec.batch_invariant
+        else [x for most, x in tuning.DECODE.items() if splitting.most_rows <= most]
+    )
+    sizes = _SplitForward.choose([*tables, tuning.FORWARD][0], spec, splitting.extras, heads)
+    scheduler = SplitScheduler.of(splitting, sizes.rows, sizes.block, heads.v_dim)
+    table, counter = scheduler.tabulate(after=(q, k))
+    reads = {"q_gmem": q, "k_gmem": k, "v_gmem": v, "table_gmem": table}
+    results, partials = _launch(
+        _SplitForward, scheduler, sizes, heads, reads, {"counter": counter}, sizes.ctas * scheduler.grid
+    )
+    if splitting.most_splits > 1:
+        results = combine(scheduler, table, partials, results)
+    return tuple(x.reshape(*q.shape[:3], *x.shape[1:]) for x in results)
+
+
+def token_forward(
+    spec: Spec, q: jax.Array, k: jax.Array, v: jax.Array, extras: Extras
+) -> tuple[jax.Array, ...]:
+    heads = Heads.of(spec, q, v)
+    sizes = _TokenForward.choose(
+        tuning.DECODE[16 if q.shape[2] <= 16 * k.shape[2] else 64], spec, extras, heads
+    )
+    scheduler = TokenScheduler.of(spec, q, k, extras, sizes.rows, sizes.block)
+    reads = {"q_gmem": q, "k_gmem": k, "v_gmem": v, "table_gmem": extras.selected}
+    results, partials = _launch(_TokenForward, scheduler, sizes, heads, reads)
+    if scheduler.splits > 1:
+        results = combine_evenly(scheduler.splits, partials, results)
+    return tuple(x.reshape(*q.shape[:3], *x.shape[1:]) for x in results)
+
+
+def _launch(
+    kernel: type[_Forward],
+    scheduler: SplitScheduler | TokenScheduler,
+    sizes: tuning.Tiles,
+    heads: Heads,
+    reads: dict[str, Any],
+    updates: dict[str, Any] = {},  # noqa: B006
+    ctas: int | None = None,
+) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
+    """The results, `[tokens * heads, ...]`, and the splits'."""
+    writes = result_types(
+        scheduler.spec, scheduler.extras, (math.prod(reads["q_gmem"].shape[:3]),), heads.v_dim
+    )
+    partials = partial_types(scheduler.partial_rows, heads.v_dim)
+    written = kernel.launch(scheduler, sizes, heads, reads, writes | partials, updates, ctas)[len(updates) :]
+    return written[: len(writes)], written[len(writes) :]

@@ -1,0 +1,23 @@
+"""The thresholds and shapes that every Mosaic kernel set shares."""
+
+import math
+from typing import NamedTuple
+
+from jaxflash._base.dynamic_size import capped
+
+BIAS_WAVES = 4  # Of cells, below which their sums are split.
+LEAST_WAVES = 1.8  # Of key tiles, below which a GQA group is split. A causal tile costs up to twice the mean.
+COMBINE_CTAS = 4  # On each SM.
+
+
+class PatchShape(NamedTuple):
+    """A CTA of the combine kernel takes 64 rows of so many columns, and loads so many splits at once."""
+
+    width: int
+    splits: int
+
+
+def patch_shapes(v_dim: int, most_splits: int) -> list[PatchShape]:
+    """A sequence is combined in the first of these that takes all its splits at once, or else in the last."""
+    shapes = [(64, 4), (32, 8), (16, 12)] if v_dim > 256 else [(16, capped(most_splits, 8))]
+    return [PatchShape(math.gcd(v_dim, width), splits) for width, splits in shapes]

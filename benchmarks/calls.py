@@ -34,7 +34,7 @@ class Inputs(NamedTuple):
 
 
 def make_inputs(row: Row, device: str, seed: int = 0) -> Inputs:
-    """Standard normal tensors, in the row's dtype or quantised to e4m3. Every contender reads this same memory."""
+    """Standard normal tensors, in the row's dtype or quantised to e4m3. Every contender reads this memory."""
     generator = torch.Generator(device).manual_seed(seed)
 
     def normal(shape: tuple[int, ...], dtype: torch.dtype | None = None) -> torch.Tensor:

@@ -15,7 +15,7 @@ import numpy as np
 import jaxflash
 from jaxflash._aot import disk_cache
 from jaxflash._api.backend_for import choice_for
-from jaxflash._kernels.devices import current_target
+from jaxflash._kernels.devices import current_target, num_sms
 
 PACKAGES = "jaxflash", "jax", "jaxlib", "jax-cuda12-plugin", "jax-cuda13-plugin", "flax", "torch"
 
@@ -27,6 +27,18 @@ def versions() -> Iterator[str]:
             yield f"{package} {importlib.metadata.version(package)}"
         except importlib.metadata.PackageNotFoundError:
             continue
+
+
+def device() -> str:
+    first, target = jax.devices()[0], current_target()
+    facts = [f"{first.device_kind} ({jax.device_count()} in all)"]
+    if target.platform == "cuda":
+        facts += [
+            f"compute capability {target.capability}",
+            f"{num_sms()} SMs with {target.shared_kilobytes} KB of shared memory for a CTA",
+            first.client.platform_version.splitlines()[-1],
+        ]
+    return ", ".join(facts)
 
 
 def kernel_cache() -> str:
@@ -70,21 +82,29 @@ def kernels_for(arguments: tuple[Any, ...], options: dict[str, Any]) -> str:
         backend, fallback = choice_for(*arguments, **options)
     except ValueError as error:
         return f"none. {error}"
-    return backend if backend == "hopper" else f"{backend}: {fallback or 'the device is no Hopper GPU'}"
+    return f"{backend}: {fallback}" if fallback else backend
+
+
+def decode(paged_attention: Callable[..., Any], q: Any, k: Any, v: Any) -> Any:
+    """The last row of the causal call, from a cache in pages of 8 tokens."""
+    pages = [x.reshape(-1, 8, *x.shape[2:]) for x in (k, v)]
+    table = np.arange(len(pages[0])).reshape(len(q), -1)
+    return paged_attention(q[:, -1:], *pages, table, [k.shape[1]] * len(q))
 
 
 def self_check() -> bool:
-    """A causal forward and backward in bfloat16, from JAX and, if it is installed, from PyTorch."""
+    """A causal forward, its backward and a decode step in bfloat16, from JAX and, if installed, PyTorch."""
     random = np.random.default_rng(0)
     inputs = [random.standard_normal((2, 200, heads, 64)).astype(jnp.bfloat16) for heads in (4, 2, 2, 4)]
 
     def results(function: Callable[..., Any], dtype: Any) -> list[np.ndarray]:
-        def both_passes(q: Any, k: Any, v: Any, d_out: Any) -> tuple[Any, ...]:
+        def passes(q: Any, k: Any, v: Any, d_out: Any) -> tuple[Any, ...]:
             out, pull_back = jax.vjp(functools.partial(function, causal=True), q, k, v)
-            return out, *pull_back(d_out)
+            row = out[:, -1:] if function is jaxflash.reference else decode(jaxflash.paged_attention, q, k, v)
+            return out, *pull_back(d_out), row
 
         # Left to itself, XLA would skip some of the plain algorithm's roundings.
-        program = jax.jit(both_passes, compiler_options={"xla_allow_excess_precision": False})
+        program = jax.jit(passes, compiler_options={"xla_allow_excess_precision": False})
         return [np.asarray(x).astype(np.float32) for x in program(*(x.astype(dtype) for x in inputs))]
 
     exact, plain = (results(jaxflash.reference, dtype) for dtype in (jnp.float32, jnp.bfloat16))
@@ -101,7 +121,7 @@ def self_check() -> bool:
 def through_the_bridge(inputs: list[np.ndarray]) -> list[np.ndarray]:
     import torch
 
-    from torch_bridge import flash_attn
+    from torch_bridge import flash_attn, paged_attention
     from torch_bridge._runtime import transport
 
     on_gpu = torch.cuda.is_available() and current_target().platform == "cuda"
@@ -109,27 +129,26 @@ def through_the_bridge(inputs: list[np.ndarray]) -> list[np.ndarray]:
     route = "direct launch" if transport.direct_gpu(device) else "DLPack"
     print(f"\nThe same from PyTorch on {device}, by {route}")
     *qkv, d_out = (torch.tensor(x.astype(np.float32)).to(device, torch.bfloat16) for x in inputs)
+    row = decode(paged_attention, *qkv)
     out = flash_attn(*(x.requires_grad_() for x in qkv), causal=True)
-    return [x.float().numpy(force=True) for x in (out, *torch.autograd.grad(out, qkv, d_out))]
+    return [x.float().numpy(force=True) for x in (out, *torch.autograd.grad(out, qkv, d_out), row)]
 
 
 def report(ours: list[np.ndarray], exact: list[np.ndarray], plain: list[np.ndarray]) -> bool:
     """Applies FlashAttention's rule: twice the error of the plain algorithm in bfloat16, plus a rounding."""
     passed = True
-    for name, x, wide, narrow in zip(("out", "dq", "dk", "dv"), ours, exact, plain, strict=True):
+    for name, x, wide, narrow in zip(("out", "dq", "dk", "dv", "decode"), ours, exact, plain, strict=True):
         error = np.abs(x - wide).max()
         allowed = 2 * np.abs(narrow - wide).max() + float(jnp.finfo(jnp.bfloat16).eps) * np.abs(wide).max()
         passed &= (within := bool(error <= allowed))
-        print(f"  {name:3}  error {error:.1e}, allowed {allowed:.1e}  {'ok' if within else 'WRONG'}")
+        print(f"  {name:6}  error {error:.1e}, allowed {allowed:.1e}  {'ok' if within else 'WRONG'}")
     return passed
 
 
 def main() -> int:
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # The GPU may be in use.
     print(f"Versions: {', '.join(versions())}")
-    capability = current_target().capability
-    details = f", compute capability {capability}" if capability else ""
-    print(f"Device: {jax.devices()[0].device_kind}{details} ({jax.device_count()} in all)")
+    print(f"System: {platform.platform()}\nDevice: {device()}")
     print(f"Kernel cache of torch_bridge: {kernel_cache()}\n\nKernels")
     for name, call in typical_calls().items():
         print(f"  {name:38}{kernels_for(*call)}", flush=True)

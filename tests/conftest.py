@@ -1,7 +1,7 @@
 """Runs each test that takes `backend` on every kernel set.
 
-With a GPU they run for real. Without one, `portable` is interpreted, and `hopper` and `ampere` run in the Mosaic
-interpreter. That is slow, so it takes only the cases that are marked `interpret`, and those count as `slow`.
+With a GPU they run for real. Without one, `portable` is interpreted, and `hopper` and `ampere` run in the
+Mosaic interpreter. That is slow, so it takes only the cases marked `interpret`, and those count as `slow`.
 `make test` interprets each Mosaic kernel through `kernels/sets/test_interpreted.py`.
 """
 
@@ -34,7 +34,7 @@ MOSAIC = "hopper", "ampere"
 MARKERS = {
     "gpu": "needs an NVIDIA GPU",
     "hopper": "needs a Hopper GPU",
-    "interpret": "small enough to run on `hopper` and `ampere` in the Mosaic interpreter when there is no GPU",
+    "interpret": "small enough for `hopper` and `ampere` in the Mosaic interpreter when there is no GPU",
     "slow": "`make test-integration` runs it, in place of `make test`. So is all of tests/integration",
     "gpu_too": "`make test-gpu` has it too, since it reaches other code there or is too costly to interpret",
     "exhaustive": "compiles many variants. `make test-gpu` keeps those marked `interpret` or `gpu_too`",

@@ -74,6 +74,14 @@ def test_hopper_paged(queries, dtype, mosaic_kernels):
     assert sum("HGMMA" in kernel.sass for kernel in kernels) == 1
 
 
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+def test_ampere_forward_and_backward(dtype, mosaic_kernels):
+    kernels = mosaic_kernels(
+        functools.partial(both_passes, "ampere"), *[like(2, 1024, 8, 64, dtype=dtype)] * 3
+    )
+    assert sum("mma.sync" in kernel.ptx for kernel in kernels) in (2, 3)
+
+
 def test_portable_forward_and_backward():
     program = offline.compile_for_h100(
         functools.partial(both_passes, "portable"), *[like(2, 1024, 8, 64)] * 3

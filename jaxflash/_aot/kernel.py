@@ -44,7 +44,7 @@ class ArrayArgument:
 
 
 class Kernel(NamedTuple):
-    """A launch whose buffers and sizes have been taken out, flattened, for chips of one compute `capability`."""
+    """A launch whose buffers and sizes have been taken out, flattened, for one compute `capability`."""
 
     tree: Any
     leaves: tuple[Any, ...]

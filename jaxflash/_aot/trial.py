@@ -1,4 +1,4 @@
-"""A small kernel that uses all that direct launch asks of JAX: sizes and strides, in loads and in the grid."""
+"""A small kernel with all that direct launch asks of JAX: sizes and strides, in loads and in the grid."""
 
 from typing import Any
 

@@ -48,11 +48,10 @@ def target_of(device: Any) -> Target:
 
 def current_target(platform: str | None = None) -> Target:
     """The current mesh's device, else the default device, provided that it is of `platform`."""
-    for device in (
-        jax.sharding.get_abstract_mesh().abstract_device,
-        get_default_device(),
-        *jax.devices()[:1],
-    ):
+    abstract, default = jax.sharding.get_abstract_mesh().abstract_device, get_default_device()
+    if abstract is not None and abstract.device_kind == default.device_kind:
+        abstract = None  # The device itself tells more.
+    for device in (abstract, default, *jax.devices()[:1]):
         if device is not None and platform in (None, (target := target_of(device)).platform):
             return target
     assert platform is not None

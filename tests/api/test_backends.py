@@ -38,6 +38,11 @@ def lower(kind, function, *arguments, **options):
         return traced.lower(lowering_platforms=("cuda",)).as_text()
 
 
+def kernel_sets_in(text):
+    calls = re.findall(r"custom_call @mosaic_gpu.*", text)
+    return ["ampere" if "jaxflash_mma_" in call else "hopper" for call in calls]
+
+
 @pytest.mark.parametrize(
     "kind", [H100, "NVIDIA H200", "NVIDIA H800 PCIe", "NVIDIA H20", "NVIDIA GH200 480GB"]
 )
@@ -54,7 +59,6 @@ def test_no_option_costs_the_hopper_kernels():
         assert jaxflash.backend_for(*HALF, deterministic=True, **tables, **scores) == "hopper"
 
 
-@needs_triton
 def test_wide_heads_latents_and_single_tokens_get_the_hopper_kernels():
     q, k = (jax.ShapeDtypeStruct((2, 64, heads, 576), jnp.bfloat16) for heads in (16, 1))
     latent = functools.partial(jaxflash.backend_for, q, k, None, v_dim=512)
@@ -69,15 +73,34 @@ def test_hopper_is_also_known_by_its_compute_capability():
     assert not devices.Target("cuda", "NVIDIA B200", "10.0").is_hopper
 
 
-@needs_triton
-def test_other_calls_get_the_portable_kernels():
+def test_other_calls_get_the_ampere_kernels_and_need_no_triton(monkeypatch):
+    monkeypatch.setattr(portable, "missing_lowering", lambda: "no Triton lowering")
     shapes = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in HALF]
     with aimed_at(A100):
-        assert jaxflash.backend_for(*shapes) == jaxflash.backend_for(*WIDE) == "portable"
+        assert jaxflash.backend_for(*shapes) == jaxflash.backend_for(*WIDE) == "ampere"
     with aimed_at(H100):
-        assert jaxflash.backend_for(*FLOAT) == "portable"
-        assert jaxflash.backend_for(*WIDE_FP8, **UNSCALED) == "portable"
-        assert jaxflash.backend_for(*shapes, backend="portable") == "portable"
+        assert jaxflash.backend_for(*FLOAT) == jaxflash.backend_for(*WIDE_FP8, **UNSCALED) == "ampere"
+        assert jaxflash.backend_for(*shapes, backend="ampere") == "ampere"
+        with pytest.raises(ValueError, match=r"backend='portable' cannot serve.*no Triton lowering"):
+            jaxflash.backend_for(*shapes, backend="portable")
+
+
+@needs_triton
+def test_the_portable_kernels_run_on_a_gpu_by_name():
+    assert "triton" in lower(H100, jaxflash.attention, *HALF, backend="portable")
+
+
+def test_a_gpu_before_ampere_is_an_error(monkeypatch):
+    monkeypatch.setattr(devices, "current_target", lambda: devices.Target("cuda", "Tesla T4", "7.5"))
+    with pytest.raises(ValueError, match=r"compute capability 8\.0 or above, but the Tesla T4 has 7\.5"):
+        jaxflash.backend_for(*HALF)
+
+
+def test_a_program_for_an_unknown_gpu_holds_the_ampere_kernels():
+    checks = [jax.export.DisabledSafetyCheck.custom_call("mosaic_gpu_v2")]
+    with on_cpu():
+        exported = jax.export.export(jax.jit(jaxflash.attention), platforms=["cuda"], disabled_checks=checks)
+        assert kernel_sets_in(exported(*HALF).mlir_module()) == ["ampere"]
 
 
 def test_arrays_on_the_cpu_run_there_whatever_the_default_device():
@@ -92,13 +115,12 @@ def test_arrays_on_the_cpu_run_there_whatever_the_default_device():
         jaxflash.attention(*arrays, backend="hopper")
 
 
-@needs_triton
 @pytest.mark.skipif(cuda_plugin() is None, reason="needs JAX's CUDA plugin")
 @pytest.mark.parametrize("placed", ["alone", "on a mesh", "within shard_map"])
 @pytest.mark.parametrize(
-    ("own", "default", "compiler"), [("a100", "h100", "triton"), ("h100", "a100", "mosaic")]
+    ("own", "default", "kernels"), [("a100", "h100", "ampere"), ("h100", "a100", "hopper")]
 )
-def test_hard_case_35_the_arrays_device_decides(own, default, compiler, placed):
+def test_hard_case_35_the_arrays_device_decides(own, default, kernels, placed):
     own, default = getattr(offline, own)(), getattr(offline, default)()
     function, mesh, spec = jaxflash.attention, jax.sharding.Mesh([own], "x"), jax.P("x")
     sharding = jax.sharding.SingleDeviceSharding(own) if placed == "alone" else jax.NamedSharding(mesh, spec)
@@ -107,7 +129,7 @@ def test_hard_case_35_the_arrays_device_decides(own, default, compiler, placed):
     shapes = [jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding) for x in HALF]
     with jax.default_device(default):
         text = jax.jit(function).lower(*shapes).as_text()
-    assert re.findall(r"custom_call @\S*(triton|mosaic)", text) == [compiler]
+    assert kernel_sets_in(text) == [kernels]
 
 
 @pytest.mark.parametrize(
@@ -129,29 +151,18 @@ def test_other_platforms_are_an_error():
         jax.export.export(jax.jit(jaxflash.attention), platforms=["tpu"])(*HALF)
 
 
-def test_a_jax_without_triton_is_explained(monkeypatch):
-    monkeypatch.setattr(portable, "missing_lowering", lambda: "no Triton lowering")
-    with aimed_at(H100), pytest.raises(ValueError, match=r"no Triton lowering.*float32"):
-        jaxflash.backend_for(*FLOAT)
-
-
-@needs_triton
-def test_dropping_to_portable_on_hopper_warns_once():
+def test_dropping_to_ampere_on_hopper_warns_once():
     backends.warn_once.cache_clear()
+    wide = functools.partial(lower, H100, jaxflash.attention, *WIDE_FP8, **UNSCALED)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        lower(H100, jaxflash.attention, *FLOAT, backend="portable")
+        wide(backend="ampere")
+        assert kernel_sets_in(lower(H100, jaxflash.attention, *FLOAT)) == ["ampere"]  # None is faster.
         assert not any(w.category is jaxflash.FallbackWarning for w in caught)
         for causal in (False, True):
-            assert "triton" in lower(H100, jaxflash.attention, *FLOAT, causal=causal)
+            assert kernel_sets_in(wide(causal=causal)) == ["ampere"]
     (warning,) = (w for w in caught if w.category is jaxflash.FallbackWarning)
-    assert "float32" in str(warning.message)
-
-
-LACKING = {
-    "score_mod uses asinh": {"score_mod": lambda s, b, h, q, kv: jnp.arcsinh(s)},
-    "mask uses fmod": {"mask": lambda b, h, q, kv: (q - kv) % 2.5 < 1},
-}
+    assert "the head dim is 512" in str(warning.message)
 
 
 def test_functions_keep_the_hopper_kernels():
@@ -164,23 +175,7 @@ def test_functions_keep_the_hopper_kernels():
         assert jaxflash.backend_for(q[:, :1], k, v, None, [99], **functions) == "hopper"
 
 
-@needs_triton
-@pytest.mark.parametrize("reason", LACKING)
-def test_the_warning_names_an_operation_that_hopper_lacks(reason):
-    backends.warn_once.cache_clear()
-    with aimed_at(H100):
-        assert jaxflash.backend_for(*HALF, **LACKING[reason]) == "portable"
-    with pytest.warns(jaxflash.FallbackWarning, match=reason):
-        assert "triton" in lower(H100, jaxflash.attention, *HALF, **LACKING[reason])
-
-
-@pytest.mark.parametrize("reason", LACKING)
-def test_so_does_the_error_of_a_named_backend(reason):
-    with pytest.raises(ValueError, match=f"backend='hopper' cannot serve this call: {reason}"):
-        lower(H100, jaxflash.attention, *HALF, backend="hopper", **LACKING[reason])
-
-
-@pytest.mark.parametrize("kind", [H100, pytest.param(A100, marks=needs_triton)])
+@pytest.mark.parametrize("kind", [H100, A100])
 def test_a_gpu_has_no_deterministic_gradient_for_an_array_that_a_function_reads(kind):
     def loss(table):
         out = jaxflash.attention(*HALF, score_mod=lambda s, b, h, q, kv: s + table[kv], deterministic=True)

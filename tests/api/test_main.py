@@ -19,11 +19,13 @@ def test_it_reports_and_passes(capsys):
         runpy.run_module("jaxflash", run_name="__main__")
     printed = capsys.readouterr().out
     assert f"jax {jax.__version__}" in printed and f"Device: {jax.devices()[0].device_kind}" in printed
-    assert f"on the {'hopper' if current_target().is_hopper else 'portable'} kernels" in printed
+    on_gpu = current_target().platform == "cuda"
+    kernels = "hopper" if current_target().is_hopper else "ampere" if on_gpu else "portable"
+    assert f"on the {kernels} kernels" in printed and ("compute capability" in printed) == on_gpu
     assert command.kernel_cache().split(" (")[0] in printed
     assert all(name in printed for name in command.typical_calls())
-    assert f", by {'direct launch' if current_target().is_hopper else 'DLPack'}\n" in printed
-    assert printed.count(" ok\n") == 8 and printed.endswith("The self-check passed.\n")
+    assert f", by {'direct launch' if on_gpu else 'DLPack'}\n" in printed
+    assert printed.count(" ok\n") == 10 and printed.endswith("The self-check passed.\n")
 
 
 def test_it_shows_the_kernel_cache(monkeypatch, tmp_path):
@@ -61,22 +63,24 @@ def test_it_fails_on_a_wrong_gradient(monkeypatch, capsys):
 
 
 @pytest.mark.slow
-def test_it_fails_on_nan(monkeypatch):
-    monkeypatch.setattr(jaxflash, "attention", lambda q, k, v, causal: q * jnp.nan)
+def test_it_fails_on_nan_from_a_decode_step(monkeypatch, capsys):
+    monkeypatch.setattr(jaxflash, "paged_attention", lambda q, *cache: q * jnp.nan)
     assert command.main() == 1
+    assert [line.split()[0] for line in capsys.readouterr().out.splitlines() if "WRONG" in line] == ["decode"]
 
 
 @pytest.mark.parametrize(
     ("target", "dim_128", "float32"),
     [
-        (Target("cuda", "NVIDIA H100 80GB HBM3", "9.0"), "hopper", "portable: the inputs are float32"),
-        (Target("cpu"), *["portable: the device is no Hopper GPU"] * 2),
+        (Target("cuda", "NVIDIA H100 80GB HBM3", "9.0"), "hopper", "ampere: the inputs are float32"),
+        (Target("cuda", "NVIDIA GeForce RTX 4090", "8.9"), "ampere", "ampere"),
+        (Target("cuda", "Tesla T4", "7.5"), *["none. jaxflash needs a GPU of compute capability 8.0"] * 2),
+        (Target("cpu"), "portable", "portable"),
         (Target("tpu"), *["none. jaxflash runs on NVIDIA GPUs and on CPUs"] * 2),
     ],
 )
 def test_it_says_why_a_call_gets_other_kernels(monkeypatch, target, dim_128, float32):
     monkeypatch.setattr("jaxflash._kernels.devices.current_target", lambda: target)
-    monkeypatch.setattr("jaxflash._kernels.portable.missing_lowering", lambda: None)  # JAX 0.12.2 has none.
     kernels = {name: command.kernels_for(*call) for name, call in command.typical_calls().items()}
     for name in ("attention, bfloat16, dim 128, causal", "paged_attention, bfloat16, dim 128"):
         assert kernels[name].startswith(dim_128)

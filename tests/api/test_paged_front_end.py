@@ -146,7 +146,8 @@ def test_empty_calls(changes):
 def test_backend_for_answers_for_a_paged_call():
     q, k = zeros(2, 1, 4, 576, dtype=np.float32), zeros(5, 4, 1, 576, dtype=np.float32)
     ask = functools.partial(jaxflash.backend_for, q, k, None, page_table=None, kv_lengths=3, v_dim=512)
-    assert ask() == ask(block_indices=np.zeros((2, 1, 1, 3), int)) == "portable"
+    expected = "portable" if jax.default_backend() == "cpu" else "ampere"
+    assert ask() == ask(block_indices=np.zeros((2, 1, 1, 3), int)) == expected
     with pytest.raises(ValueError, match="float32"):
         ask(backend="hopper")
 

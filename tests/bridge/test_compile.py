@@ -255,7 +255,7 @@ def test_bad_arguments_are_named_when_the_graph_runs():
         compiled(flash_attn)(q.new_zeros(2, 5, 3, DIM), k, v)
 
 
-@pytest.mark.hopper
+@pytest.mark.gpu
 @pytest.mark.parametrize("transport", ["direct"], indirect=True)
 def test_inductor_captures_cuda_graphs():
     attend = torch.compile(flash_attn, fullgraph=True, mode="reduce-overhead")
@@ -267,7 +267,7 @@ def test_inductor_captures_cuda_graphs():
     assert torch._dynamo.utils.counters["inductor"]["cudagraph_skips"] == skips
 
 
-@pytest.mark.hopper
+@pytest.mark.gpu
 @pytest.mark.parametrize("transport", ["direct"], indirect=True)
 @pytest.mark.parametrize("budget", [1.0, 0.5])
 def test_each_replay_of_a_cuda_graph_drops_other_weights(budget, monkeypatch):

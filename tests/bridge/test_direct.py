@@ -1,4 +1,4 @@
-"""Direct launch on a Hopper GPU: one wait for all sizes, no copies, graphs and threads."""
+"""Direct launch on a GPU: one wait for all sizes, no copies, graphs and threads."""
 
 import collections
 import functools
@@ -35,7 +35,8 @@ from torch_bridge._runtime import admission, driver
 from torch_bridge._runtime.direct import kernel_cache, steps
 from torch_bridge._runtime.xla import dlpack
 
-pytestmark = pytest.mark.hopper
+pytestmark = pytest.mark.gpu
+on_each_set = pytest.mark.parametrize("kernels", [None, "ampere"])
 
 
 def integers(values, dtype=torch.int32):
@@ -102,14 +103,14 @@ def log_uniform(draw, most):
     return round(most ** draw.random())
 
 
-@pytest.mark.parametrize("dim", [64, 128])
-def test_200_dense_shapes_wait_only_at_first(waits, dim):
+@pytest.mark.parametrize(("dim", "kernels"), [(64, None), (128, None), (128, "ampere")])
+def test_200_dense_shapes_wait_only_at_first(waits, dim, kernels):
     draw = random.Random(dim)
     for call in range(200):
         keys = draw.randint(1, 7000) if call % 2 else log_uniform(draw, 7000)
         queries, batch = draw.choice([keys, log_uniform(draw, keys)]), log_uniform(draw, 8000 // keys + 1)
         tensors = random_inputs((batch, queries), (batch, keys), dim)
-        results = differentiate(flash_attn, *tensors, causal=True)
+        results = differentiate(flash_attn, *tensors, causal=True, backend=kernels)
         assert waits() == (call == 0), (batch, queries, keys)
         if call % 5 == 0:
             assert_causal(results, *tensors)
@@ -117,7 +118,9 @@ def test_200_dense_shapes_wait_only_at_first(waits, dim):
             finish_the_background()
 
 
-def test_hard_case_20_new_offsets_wait_for_neither_compiler_nor_device(waits):
+@on_each_set
+def test_hard_case_20_new_offsets_wait_for_neither_compiler_nor_device(waits, kernels):
+    attend = functools.partial(varlen_attention, causal=True, backend=kernels)
     draw = random.Random(0)
     for call in range(200):
         lengths = [log_uniform(draw, 3000) for _ in range(log_uniform(draw, 40))]
@@ -125,7 +128,7 @@ def test_hard_case_20_new_offsets_wait_for_neither_compiler_nor_device(waits):
         tensors = random_inputs(*[(sum(lengths),)] * 2)
         torch.cuda.set_sync_debug_mode("error" if call else "default")
         try:
-            results = differentiate(varlen_attention, *tensors, cu_seqlens_q=offsets, causal=True)
+            results = differentiate(attend, *tensors, cu_seqlens_q=offsets)
         finally:
             torch.cuda.set_sync_debug_mode("default")
         assert waits() == (call == 0), lengths
@@ -134,8 +137,8 @@ def test_hard_case_20_new_offsets_wait_for_neither_compiler_nor_device(waits):
             assert_causal({name: x[last] for name, x in results.items()}, *(x[last] for x in tensors))
 
 
-@pytest.mark.parametrize("page_size", [16, None])
-def test_new_caches_wait_for_nothing(waits, page_size):
+@pytest.mark.parametrize(("page_size", "kernels"), [(16, None), (None, None), (16, "ampere")])
+def test_new_caches_wait_for_nothing(waits, page_size, kernels):
     draw = random.Random(1)
     for call in range(200):
         keys, batch = log_uniform(draw, 9000), log_uniform(draw, 70)
@@ -145,7 +148,7 @@ def test_new_caches_wait_for_nothing(waits, page_size):
         table = torch.randperm(batch * width, device="cuda").view(batch, width) if page_size else None
         cache = q.new_full((2, batch * width, size, *k.shape[2:]), torch.nan)
         append_kv(k, v, cache, None, table, lengths)
-        out = paged_attention(q, cache, None, table, lengths, causal=True)
+        out = paged_attention(q, cache, None, table, lengths, causal=True, backend=kernels)
         assert waits() == (call == 0), (batch, queries, keys)
         finish_the_background()  # A paged call has no general kernels.
         if call % 5 == 0:
@@ -351,11 +354,11 @@ def captured(step):
         return graph, step()
 
 
-@pytest.mark.parametrize("length", [300, 2000])
-def test_a_captured_training_step_replays(length):
+@pytest.mark.parametrize(("length", "kernels"), [(300, None), (2000, None), (300, "ampere")])
+def test_a_captured_training_step_replays(length, kernels):
     tensors, options = (
         inputs((2, length)),
-        {"causal": True, "q_offset": 0, "kv_lengths": integers([length, 77])},
+        {"causal": True, "q_offset": 0, "kv_lengths": integers([length, 77]), "backend": kernels},
     )
     graph, results = captured(lambda: differentiate(flash_attn, *tensors, **options))
     for seed in (1, 2):
@@ -386,7 +389,8 @@ def test_hard_case_22_each_replay_drops_other_weights():
     assert not torch.equal(outs[0], outs[2]) and not torch.equal(outs[1], outs[3])
 
 
-def test_hard_case_23_a_captured_decode_step_replays_with_longer_sequences():
+@on_each_set
+def test_hard_case_23_a_captured_decode_step_replays_with_longer_sequences(kernels):
     q, k, v, d_out = random_inputs((2, 1), (2, 16384))
     cache = torch.stack([k, v]).view(2, 2048, 16, *k.shape[2:]).clone()
     table, lengths = torch.arange(2048, device="cuda").view(2, -1), integers([3, 1])
@@ -395,7 +399,7 @@ def test_hard_case_23_a_captured_decode_step_replays_with_longer_sequences():
     def step():
         plan = plan_paged(lengths, heads=HEADS, kv_heads=KV_HEADS)
         append_kv(new_k, new_v, cache, None, table, lengths)
-        return paged_attention(q, cache, None, table, lengths, plan=plan)
+        return paged_attention(q, cache, None, table, lengths, plan=plan, backend=kernels)
 
     graph, out = captured(step)
     for now in ([16384, 700], [5, 9000]):
@@ -432,6 +436,7 @@ def test_the_tensors_device_is_honoured():
     assert torch.cuda.current_device() == 0
 
 
+@pytest.mark.hopper
 def test_the_carve_out_of_multiprocessors_shrinks_the_grids(monkeypatch):
     tensors, grids, bind = inputs((16, 1024)), [], steps.bind
     forget_plans(monkeypatch)

@@ -156,7 +156,7 @@ def test_results_in_the_interpreter():
     judge(problem, jax.tree.map(to_numpy, results))
 
 
-@pytest.mark.hopper
+@pytest.mark.gpu
 @pytest.mark.parametrize(
     "problem",
     [
@@ -172,7 +172,7 @@ def test_results_have_the_same_bits_on_every_run(problem):
     assert all(torch.equal(x, again[name]) for name, x in results.items())
 
 
-@pytest.mark.hopper
+@pytest.mark.gpu
 @pytest.mark.parametrize("is_packed", [False, True])
 def test_new_sizes_compile_nothing_and_wait_for_nothing(is_packed):
     draw, first = random.Random(0), None
@@ -190,7 +190,7 @@ def test_new_sizes_compile_nothing_and_wait_for_nothing(is_packed):
             judge(Problem(*arrays, None, options), jax.tree.map(to_numpy, results))
 
 
-@pytest.mark.hopper
+@pytest.mark.gpu
 @pytest.mark.parametrize(
     "draw", [lambda **x: packed([0, 50, 200], **x), lambda **x: dense(70, 200, **x)], ids=["packed", "dense"]
 )

@@ -90,8 +90,8 @@ def test_chosen_tokens_of_a_latent_with_learned_sinks(compiled, transport):
     assert_close(with_gradients(attend, *tensors), with_gradients(expected, *tensors))
 
 
-@pytest.mark.hopper
-def test_deterministic_algorithms_take_a_gathered_backward_through_dlpack():
+@pytest.mark.gpu
+def test_deterministic_algorithms_give_a_gathered_backward_the_same_bits():
     attend, expected, tensors, _ = token_problem()
     torch.use_deterministic_algorithms(True)
     try:
@@ -140,7 +140,7 @@ def test_selection_over_a_cache_with_counts_and_repeats(q_len, transport):
     assert_close(attend(*operands, v_dim=V_DIM, **options), plain_decode(*operands, counted))
 
 
-@pytest.mark.hopper
+@pytest.mark.gpu
 @pytest.mark.parametrize("is_sparse", [False, True])
 def test_a_captured_decode_follows_its_tensors(is_sparse):
     operands, indices = decode_problem(2), top_k(3, 2, keys=128) if is_sparse else None
@@ -156,7 +156,7 @@ def test_a_captured_decode_follows_its_tensors(is_sparse):
     assert_close(out, plain_decode(*operands, indices))
 
 
-@pytest.mark.hopper
+@pytest.mark.gpu
 def test_a_captured_training_step_on_chosen_tokens_follows_its_tensors():
     attend, expected, tensors, indices = token_problem()
     with_gradients(attend, *tensors)
@@ -168,7 +168,7 @@ def test_a_captured_training_step_on_chosen_tokens_follows_its_tensors():
     assert_close(results, with_gradients(expected, *tensors))
 
 
-@pytest.mark.hopper
+@pytest.mark.gpu
 def test_head_dim_512_is_launched_directly(monkeypatch):
     monkeypatch.setattr("torch_bridge._runtime.xla.dlpack.run", None)
     q, k, v, d_out = (normal(2, 150, 2, 512, seed=seed) for seed in range(4))

@@ -192,8 +192,9 @@ def test_results_and_gradients(backend, problem):
     check(problem(), backend)
 
 
+@pytest.mark.gpu_too
 def test_float32():
-    check(dense(150, batch=(2,), dtype=jnp.float32, **using(streaming, gated, normal(2, 150))), "portable")
+    check(dense(150, batch=(2,), dtype=jnp.float32, **using(streaming, gated, normal(2, 150))), None)
 
 
 SMALL = np.int16([3, -2, 0, 1, 5, -7, 2, 2])
@@ -204,6 +205,8 @@ OPERATIONS = {
     "powers": lambda x, n: jnp.sqrt(x + 1) + lax.rsqrt(x + 2) + jnp.cbrt(x + 2) + (x + 2) ** x + jnp.exp2(x),
     "logarithms": lambda x, n: jnp.log1p(x) + jnp.log(abs(n) + 1.0) + jnp.log2(x + 2) + jnp.floor(n / 4) / 9,
     "hyperbolic": lambda x, n: jnp.sinh(x) + jnp.cosh(x) + jnp.expm1(x) + lax.erf(x) + jnp.maximum(x, -x / 2),
+    "areas": lambda x, n: jnp.arcsinh(x * 9) + jnp.arccosh(x + 2) + jnp.arctanh(x) + lax.erf_inv(x),
+    "floats": lambda x, n: lax.rem(n / 4, 2.5) + n / 4 % 1.5 + jnp.nextafter(x, 2.0),
     "integers": lambda x, n: n // 7 % 5 + abs(n) % (n * n % 3 + 2) + (n >> 5) + ((n << 2) & 9 ^ ~n | 1) / 32,
     "bits": lambda x, n: (lax.population_count(n) + lax.clz(n)) / 8 + lax.shift_right_logical(n, 30),
     "unsigned": lambda x, n: (n.astype(jnp.uint32) * jnp.uint32(2654435761)) >> 30,

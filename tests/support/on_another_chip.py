@@ -1,7 +1,7 @@
 """The Ampere kernels from `torch_bridge` down to the stand-in driver, for the compute capability in `CHIP`.
 
-Each kernel is compiled for that chip, read as machine code, loaded and launched. Mosaic assembles for one chip
-in a process, so `compiled/test_ampere_compiled.py` starts one for each.
+Each kernel is compiled for that chip, read as machine code, loaded and launched. Mosaic assembles for one
+chip in a process, so `compiled/test_ampere_compiled.py` starts one for each.
 """
 
 import os

@@ -1,4 +1,4 @@
-"""The `ampere` kernel set, for every GPU from sm_80 on: mma.sync, ldmatrix and cp.async, in Pallas Mosaic GPU."""
+"""The `ampere` kernel set, for every GPU from sm_80 on: mma.sync, ldmatrix and cp.async, in Mosaic GPU."""
 
 import functools
 

@@ -1,7 +1,9 @@
 """The forward, after FlashAttention-2 (Dao 2023, arXiv:2307.08691), for every kind of call.
 
-    for j in masked blocks:    S = Q K_j^T;  if S has outgrown m: raise m, rescale O;  P = exp2(S - m);  O += P V_j
-    for j in unmasked blocks:  S = Q K_j^T;  P = exp2(S - m);  if rowsum(P) > 2^12: start over as above;  O += P V_j
+    for j in masked blocks:
+        S = Q K_j^T;  if S has outgrown m: raise m, rescale O;  P = exp2(S - m);  O += P V_j
+    for j in unmasked blocks:
+        S = Q K_j^T;  P = exp2(S - m);  if rowsum(P) > 2^12: start over as above;  O += P V_j
 
 The three kernels differ in their tiles alone: see `groups.py`.
 """

@@ -1,4 +1,4 @@
-"""The tiles whose rows are a packed GQA group: those of split-KV, and those of tokens that choose their keys."""
+"""Tiles whose rows are a packed GQA group: those of split-KV, and those of tokens that choose their keys."""
 
 import dataclasses
 from typing import Any
@@ -34,7 +34,7 @@ class _GroupTiles(GroupRows, QueryKernel):
 
     @classmethod
     def buffers(cls, sizes: Any, heads: Heads) -> Buffers:
-        buffers = super().buffers(sizes, heads)  # type: ignore[safe-super]
+        buffers = super().buffers(sizes, heads)
         return buffers | {
             "absent": jax.ShapeDtypeStruct((buffers["keys"].shape[0] + 1, sizes.block), jnp.float32)
         }

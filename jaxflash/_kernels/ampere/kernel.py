@@ -112,8 +112,8 @@ class Kernel(TileKernel):
         if (sizes := cls.first_fit(table, spec, extras, heads)) is None:
             raise ValueError(
                 f"At head dims {heads.dim} and {heads.v_dim}, the {heads.dtype} kernel {cls.name} needs more "
-                f"than this GPU's {launcher.get().target.shared_kilobytes} KB of shared memory. Cast q, k and v "
-                "to bfloat16 or float16."
+                f"than this GPU's {launcher.get().target.shared_kilobytes} KB of shared memory. Cast q, k "
+                "and v to bfloat16 or float16."
             )
         return sizes
 
@@ -154,7 +154,7 @@ class Kernel(TileKernel):
         return 64 * consumer - self.repeats[0]
 
     def own_columns(self, total: int) -> tuple[Index, int]:
-        """The first of this warp's columns of a result, and their count. The last share may overlap another."""
+        """This warp's first column of a result, and its count of them. The last two shares may overlap."""
         _, number, count = self.repeats
         number, count = self.cta.warpgroup * count + number, self.sizes.warpgroups * count
         width = pl.cdiv(total, 8 * count) * 8

@@ -22,7 +22,7 @@ from jaxflash._core.scores import Scorer, Scores
 from jaxflash._core.spec import Extras, Spec
 from jaxflash._kernels.hopper import extents, ptx
 from jaxflash._kernels.hopper.pipeline import WARPGROUP, Pipeline, Stage, Stages
-from jaxflash._kernels.hopper.score_operands import operand_buffers
+from jaxflash._kernels.hopper.score_operands import StagedScoring, operand_buffers
 from jaxflash._kernels.hopper.tuning import KeyTiles
 from jaxflash._kernels.hopper.warp_specialized import Kernel
 from jaxflash._kernels.mosaic.launch import usable_sms
@@ -35,6 +35,7 @@ from jaxflash._kernels.mosaic.tile_scores import Patch
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class KeyKernel(KeyRows, Kernel[KeyTiles]):
     gradients: ClassVar[str] = "kv"  # Which of dK and dV it makes. V is held only for dK.
+    scoring: StagedScoring
     keys: Pipeline
     values: Any = None
     terms: Pipeline

@@ -11,7 +11,7 @@ from jaxflash._base.indices import Flag, Index, Typed
 from jaxflash._core.spec import Extras, Spec
 from jaxflash._kernels.hopper import extents, ptx
 from jaxflash._kernels.hopper.pipeline import WARPGROUP, Pipeline, Stages
-from jaxflash._kernels.hopper.score_operands import operand_buffers
+from jaxflash._kernels.hopper.score_operands import StagedScoring, operand_buffers
 from jaxflash._kernels.hopper.tuning import QueryTiles, Row
 from jaxflash._kernels.hopper.warp_specialized import Kernel
 from jaxflash._kernels.mosaic.tile_kernel import QueryRows
@@ -19,11 +19,12 @@ from jaxflash._kernels.mosaic.tile_scheduler import WorkTile
 from jaxflash._kernels.mosaic.tile_scores import Patch
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class QueryKernel(QueryRows, Kernel[QueryTiles]):
     """Each consumer has 64 queries of one head, in a stage of its own."""
 
     registers: ClassVar = {1: (None, None), 2: (40, 232), 3: (32, 160), 4: (32, 112)}
+    scoring: StagedScoring
     queries: Pipeline
 
     @classmethod

@@ -124,7 +124,7 @@ class KeyRows(TileKernel):
 
     @staticmethod
     def gradient_type(scheduler: TileScheduler, x: Any) -> jax.ShapeDtypeStruct:
-        """That of dK or dV. If groups are cut it is fp32 `[batch, kv_rows, head_groups, dim]`, to be summed."""
+        """That of dK or dV. With cut groups, fp32 `[batch, kv_rows, head_groups, dim]`, to be summed."""
         dtype = x.dtype if scheduler.head_groups == x.shape[2] else jnp.float32
         return jax.ShapeDtypeStruct((*x.shape[:2], scheduler.head_groups, x.shape[3]), dtype)
 

@@ -21,7 +21,7 @@ pytestmark = one_worker
 ROWS = 130  # Each table by position has exactly so many entries, which is hard case 16.
 AT = torch.arange(ROWS)
 DOCUMENTS = torch.stack([torch.bucketize(AT, torch.tensor(ends)) for ends in ([9, 70], [63, 128])])
-KERNELS = ["portable", "hopper"] if current_target().is_hopper else [None]
+KERNELS = ["ampere", "hopper"] if current_target().is_hopper else [None]
 
 
 def normal(*shape):

@@ -168,12 +168,9 @@ def test_new_lengths_and_sizes_of_tensors_take_the_same_kernels(attend, ahead, l
 
 
 @without_a_gpu
-def test_what_hopper_lacks_is_left_to_dlpack(monkeypatch):
-    monkeypatch.setattr(transport.calls, "forward", lambda spec, q, *_: [q, q[..., 0]])
-    q = problem()[0]
-    with pretended_gpu(lambda *_: pytest.fail("a kernel was launched")):
-        assert torch.equal(ours(q, q, q, score_mod=lambda s, *_: s.asinh())[0], q)
-        assert torch.equal(ours(*[q.float()] * 3, mask_mod=causal)[0], q)
+def test_float32_takes_the_ampere_kernels():
+    kernels = kernels_for(ours, documents_of(130), *(x.float() for x in problem(130, 130)))
+    assert {"jaxflash_mma_forward", "jaxflash_mma_dq"} <= {x.launch.name for x in kernels}
 
 
 IN_A_NEW_PROCESS = """
@@ -231,7 +228,7 @@ def only_direct_launch(monkeypatch):
         monkeypatch.setattr(transport.calls, name, lambda *_: pytest.fail("a call went through DLPack"))
 
 
-@pytest.mark.hopper
+@pytest.mark.gpu
 @pytest.mark.usefixtures("only_direct_launch")
 @each_way
 def test_new_lengths_wait_for_no_kernel(attend, caplog, monkeypatch, tmp_path):
@@ -246,7 +243,7 @@ def test_new_lengths_wait_for_no_kernel(attend, caplog, monkeypatch, tmp_path):
         assert not call or "torch_bridge waits for" not in caplog.text
 
 
-@pytest.mark.hopper
+@pytest.mark.gpu
 @pytest.mark.usefixtures("only_direct_launch")
 @each_way
 @pytest.mark.parametrize("rows", [1, 40])
@@ -258,7 +255,7 @@ def test_few_queries_and_many_keys(attend, rows):
     assert_as_in_pytorch(differentiate(attend, (pattern,), *tensors), (pattern,), *tensors)
 
 
-@pytest.mark.hopper
+@pytest.mark.gpu
 @pytest.mark.usefixtures("only_direct_launch")
 @pytest.mark.parametrize("has_blocks", [False, True])
 def test_a_cuda_graph_reads_the_tensors_and_the_lists_anew(has_blocks):
@@ -285,7 +282,7 @@ def test_a_cuda_graph_reads_the_tensors_and_the_lists_anew(has_blocks):
     assert_same(results, step())
 
 
-@pytest.mark.hopper
+@pytest.mark.gpu
 @pytest.mark.usefixtures("only_direct_launch")
 def test_a_full_graph_with_reduced_overhead():
     pattern, tensors = documents_of(ROWS), problem()

@@ -516,8 +516,6 @@ def test_sdpa_never_waits_for_the_gpu():
 @pytest.mark.gpu
 @pytest.mark.usefixtures("active")
 def test_each_replay_of_a_cuda_graph_draws_a_new_key():
-    if torch.cuda.get_device_capability()[0] != 9:
-        pytest.skip("only the Hopper kernels can be captured")
     q, k, v, d_out = tensors = inputs()
     arguments = None, None, ROWS, ROWS, RATE, True
 

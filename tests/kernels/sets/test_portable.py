@@ -67,8 +67,7 @@ def tiny_tiles(request, monkeypatch):
 def smallest_gpu(monkeypatch):
     """Makes `offline` compile for Ampere, with the 99 KB of shared memory of the smallest GPUs served."""
     pytest.importorskip("jax_plugins.xla_cuda13", reason="compiling needs JAX's CUDA plugin")
-    smallest = compiler.DEVICE.replace("major: 9", "major: 8").replace("232448", "101376")
-    monkeypatch.setattr(compiler, "DEVICE", smallest)
+    monkeypatch.setattr("tests.support.offline.h100", lambda: compiler.absent_device("8.6"))
 
 
 def coins(*shape):

@@ -120,7 +120,7 @@ def backward(
         return _launch_backward(gpu, spec, q, k, v, extras, saved, into)[:3]
 
     def kernels(spec: Spec) -> Gradients:
-        """As `gradients.backward`. A call without scores has launched nothing, and so lacks the last three."""
+        """As `gradients.backward`. A call without scores launches nothing, and so lacks the last three."""
         dq, dk, dv, *parts = _launch_backward(gpu, spec, q, k, v, extras, saved, into)
         lse, bias = saved.lse, extras.bias
         if not parts:

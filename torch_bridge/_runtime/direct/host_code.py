@@ -164,7 +164,7 @@ class Forward(Step):
         return _with_sizes(dataclasses.replace(self.static, **wide)), *tensors, extras
 
     def other_sizes(self) -> Iterator[tuple[int, ...]]:
-        counts = _query_counts(*self.given[:2], (16, 64))
+        counts = _query_counts(self.given[0], self.given[1], (16, 64))
         return ((1, queries, keys) for keys in _LENGTHS for queries in (*counts, 65, keys))
 
     @staticmethod

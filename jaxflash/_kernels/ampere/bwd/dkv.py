@@ -60,7 +60,8 @@ class _Dkv(KeyKernel):
 
     def work(self, tile: WorkTile) -> None:
         def step(masked: Flag, left: Index, release: Callable[[], None], sums: Gradients) -> Gradients:
-            sums = self.add_step(left, *zip(*self.weights_and_ds(tile, masked, left), strict=True), sums)
+            p, ds = zip(*self.weights_and_ds(tile, masked, left), strict=True)
+            sums = self.add_step(left, p, ds, sums)
             release()
             return sums
 

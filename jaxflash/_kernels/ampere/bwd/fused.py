@@ -99,6 +99,7 @@ class FusedBackward(KeyKernel):
             column, width, dq = self.cta.warpgroup * share + offset, min(_RUN, share - offset), None
             for ds, keys in zip(self.held(self.ds), self.held(self.keys), strict=True):
                 dq = ptx.matmul([ds.T], keys.columns(column, width), dq, row_sums=is_centred)
+            assert dq is not None
             (total,) = dq
             if is_centred:
                 residue, total = ptx.thread_sums(total[:, width:]) / 2, total[:, :width]

@@ -63,11 +63,14 @@ def read_window(
             if across == 0 and column:
                 yield f"mov.b32 {value}, {tile[2 * half]};"
                 continue
-            yield f"setp.gt.and.s32 go, left, {column}, has{half}; mad.wide.u32 at, {column}, {across}, line{half};"
+            yield f"setp.gt.and.s32 go, left, {column}, has{half};"
+            yield f"mad.wide.u32 at, {column}, {across}, line{half};"
             if dtype.itemsize == 2:
-                yield f"mov.b16 half, 0; @go ld.global.nc.b16 half, [at]; cvt.f32.{HALVES[dtype.name]} {value}, half;"
+                yield "mov.b16 half, 0; @go ld.global.nc.b16 half, [at];"
+                yield f"cvt.f32.{HALVES[dtype.name]} {value}, half;"
             else:
-                yield f"mov.b32 {value}, 0; @go ld.global.nc.{'u8' if dtype.itemsize == 1 else 'b32'} {value}, [at];"
+                kind = "u8" if dtype.itemsize == 1 else "b32"
+                yield f"mov.b32 {value}, 0; @go ld.global.nc.{kind} {value}, [at];"
 
     # Mosaic would find the corner as if a boolean took one bit, but XLA gives it a byte.
     if isinstance(source, Strided):

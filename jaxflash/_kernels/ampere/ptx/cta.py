@@ -22,7 +22,7 @@ from jaxflash._kernels.mosaic.ptx.inline import INT, Pointer, asm, twin
 
 
 class Name(NamedTuple):
-    """A row of `[rows, dim]`, or with a `head` of `[rows, heads, dim]`. Unless it `exists`, it is not read."""
+    """A row of `[rows, dim]`, or with a `head` of `[rows, heads, dim]`. It is read only if it `exists`."""
 
     row: Index
     exists: Any
@@ -117,7 +117,8 @@ class Cta:
         lanes = self._lanes(target.height)
         return f""".reg .b32 piece, to; .reg .pred inside; mov.b32 to, %tid.x;
             and.b32 piece, to, {lanes - 1}; shr.u32 to, to, {lanes.bit_length() - 1};
-            mad.lo.s32 to, to, {target.pitch}, {base}; add.s32 to, to, {offset}; mad.lo.s32 to, piece, {PIECE}, to;"""
+            mad.lo.s32 to, to, {target.pitch}, {base}; add.s32 to, to, {offset};
+            mad.lo.s32 to, piece, {PIECE}, to;"""
 
     def _runs(self, target: Padded) -> Iterator[tuple[int, str]]:
         """The first piece of each run of lanes along a row, and the guard of those that lie inside it."""
@@ -157,8 +158,8 @@ class Cta:
         def by_values(to: int, first: int, guard: str, exists: str) -> Iterator[str]:
             """For rows that are no whole pieces, which only a paged cache brings. It waits for each load."""
             for i in range(count):
-                yield f"""setp.lt.and.s32 blank, piece, {pl.cdiv(dim - i, count) - first}, {exists}; mov.b32 x, 0;
-                    @blank ld.global.nc.u{8 * size} x, [at + {(first * count + i) * size}];
+                yield f"""setp.lt.and.s32 blank, piece, {pl.cdiv(dim - i, count) - first}, {exists};
+                    mov.b32 x, 0; @blank ld.global.nc.u{8 * size} x, [at + {(first * count + i) * size}];
                     {guard}st.shared.u{8 * size} [to + {to + i * size}], x;"""
 
         def copy(base: Pointer, offset: Any, source: Pointer, *operands: Any) -> Iterator[str]:

@@ -115,7 +115,8 @@ class _Product:
             ("bit4", "bit3", STEP) if self.left.transposed else ("bit3", "bit4", 16 * pitch)
         )
         return f"""{_line(f"from_a{i}", base, offset, pitch, down, across)}
-            shr.u32 x, thread, 5; and.b32 x, x, {warps - 1}; mad.lo.s32 from_a{i}, x, {per_warp}, from_a{i};"""
+            shr.u32 x, thread, 5; and.b32 x, x, {warps - 1};
+            mad.lo.s32 from_a{i}, x, {per_warp}, from_a{i};"""
 
     def _locate_right(self, base: Any, offset: Any) -> str:
         pitch = self.right.pitch
@@ -124,7 +125,8 @@ class _Product:
         if self.kind != "tf32":
             return _line("from_b", base, offset, pitch, "bit3", "bit4")
         return f"""add.s32 from_b, {base}, {offset}; and.b32 x, thread, 3;
-            mad.lo.s32 from_b, x, {2 * pitch}, from_b; bfe.u32 x, thread, 2, 3; mad.lo.s32 from_b, x, 4, from_b;"""
+            mad.lo.s32 from_b, x, {2 * pitch}, from_b;
+            bfe.u32 x, thread, 2, 3; mad.lo.s32 from_b, x, 4, from_b;"""
 
     def _load_left(self, names: list[str], i: int, step: int, tile: Any) -> Iterator[str]:
         """An fp32 tile has a thread's two terms side by side, and not 4 apart. The right takes that order."""

@@ -44,7 +44,8 @@ class Padded(Matrix):
 
         def store(tile: list[str], base: Pointer, offset: str) -> Iterator[str]:
             yield f"""{PLACE} .reg .b32 at;
-                add.s32 at, {base}, {offset}; mad.lo.s32 at, row, {self.pitch}, at; mad.lo.s32 at, place, 4, at;"""
+                add.s32 at, {base}, {offset};
+                mad.lo.s32 at, row, {self.pitch}, at; mad.lo.s32 at, place, 4, at;"""
             for i, pair in enumerate(tile):
                 yield f"st.shared.b32 [at + {i % 2 * 8 * self.pitch + i // 2 * PIECE}], {pair};"
 

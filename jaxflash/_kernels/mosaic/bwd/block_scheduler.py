@@ -1,4 +1,4 @@
-"""The schedule of dKV in selection attention. A step's rows are the heads of the queries that chose a tile."""
+"""The schedule of dKV in a selection. A step's rows are the heads of the queries that chose a tile."""
 
 import dataclasses
 from typing import Any

@@ -26,7 +26,8 @@ _LAYOUTS = {(): SCALAR, (0,): COLUMN, (1,): TILE.reduce(0), (0, 1): TILE}
 
 def _call_libdevice(name: str, *operands: ir.Value) -> ir.Value:
     """For the functions that MLIR has no operation for."""
-    kind, module = operands[0].type, ir.InsertionPoint.current.block.owner.operation
+    kind = operands[0].type
+    module: Any = ir.InsertionPoint.current.block.owner.operation
     while module.name != "builtin.module":
         module = module.parent
     if name not in ir.SymbolTable(module):

@@ -202,8 +202,8 @@ def scatter_add(ref: Any, first: Index, row: jax.Array, tile: jax.Array) -> None
 
 # A chunked array is fp32 `[rows, columns]`, but lies in memory as `[rows / 8, columns / 16, 8, 16]`, with
 # each 16 values in the order in which a quad holds them. A warp's access is then 512 adjacent bytes, with no
-# shuffle, and no stride depends on a length. Before sm_90 an atomic addition takes one value a thread, so in a
-# `planar` array each 8 x 16 values lie as `[4, 8, 4]`, and a warp's access is 128 adjacent bytes.
+# shuffle, and no stride depends on a length. Before sm_90 an atomic addition takes one value a thread, so in
+# a `planar` array each 8 x 16 values lie as `[4, 8, 4]`, and a warp's access is 128 adjacent bytes.
 
 
 def chunked(rows: int, columns: int) -> jax.ShapeDtypeStruct:

@@ -8,7 +8,7 @@ A panel's row is 128 bytes, whose eight 16-byte pieces are permuted by the row's
 import dataclasses
 import itertools
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -40,13 +40,13 @@ class Matrix:
     transposed: bool = False
 
     @property
-    def T(self) -> "Matrix":
+    def T(self) -> Self:
         return dataclasses.replace(self, transposed=not self.transposed)
 
-    def rows(self, top: Index, height: int) -> "Matrix":
+    def rows(self, top: Index, height: int) -> Self:
         return dataclasses.replace(self, top=top, height=height)
 
-    def columns(self, left: Index, width: int) -> "Matrix":
+    def columns(self, left: Index, width: int) -> Self:
         return dataclasses.replace(self, left=left, width=width)
 
     @twin(lambda self: self)

@@ -1,1 +1,1 @@
-"""Tiles of packed GQA groups: their schedulers for split-KV and for token selection, and the combine kernel."""
+"""Tiles of packed GQA groups: their schedulers for split-KV and token selection, and the combine kernel."""

@@ -73,7 +73,7 @@ def attention(
         out_dtype: the dtype of q (the default), or float32. In fp8, bfloat16 (the default), float16
             or float32.
         return_lse: whether to return the log-sum-exp of each row's scores too.
-        backend: "hopper" or "portable". None picks the fastest that supports the call.
+        backend: "hopper", "ampere" or "portable". None picks the fastest that supports the call.
 
     Returns:
         The output, `[*batch, queries, heads, v_dim]`. With `return_lse`, a pair of that and the

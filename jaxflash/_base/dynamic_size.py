@@ -1,7 +1,7 @@
 """Sizes that a kernel is told at launch, instead of being compiled for.
 
 XLA compiles each shape anew, so under JAX every size is a plain int. Another launcher may hand the
-Hopper kernels a `Size` instead. Their host code computes with it as with any int, and inside a kernel it is a
+Mosaic kernels a `Size` instead. Their host code computes with it as with any int, and inside a kernel it is a
 traced scalar. A size that loses its type on the way is compiled in: that costs time, but is never wrong.
 """
 

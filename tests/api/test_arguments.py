@@ -142,7 +142,7 @@ def test_new_lengths_and_offsets_compile_nothing(backend):
         ({"segment_ids": ([[0] * 6] * 3, [0] * 10)}, ValueError, r"segment_ids\[0\] has shape \(3, 6\)"),
         ({"segment_ids": ([2**31] * 6, [0] * 10)}, ValueError, "segment_ids holds 2147483648"),
         ({"out_dtype": np.float16}, TypeError, "out_dtype must be float32 or"),
-        ({"backend": "triton"}, ValueError, "backend must be None or one of 'hopper', 'ampere'"),
+        ({"backend": "triton"}, ValueError, "backend must be None or one of .*'ampere'"),
     ],
 )
 def test_bad_dense_argument(change, error, message):

@@ -39,9 +39,7 @@ def check_options(
     if unknown := recorded.keys() - NUMBERS.keys() - PER_HEAD.keys():
         raise TypeError(f"The call got an unexpected keyword argument {min(unknown)!r}")
     if backend not in (None, *(names := [x.name for x in KERNEL_SETS])):
-        raise ValueError(
-            f"backend must be None or one of {', '.join(map(repr, names))}, but got {backend!r}."
-        )
+        raise ValueError(f"backend must be None or one of {names}, but got {backend!r}.")
     heads, (left, right) = q.shape[-2], _window(window)
     values = {"scale": _scale(scale, q.shape[-1]), "window_left": left, "window_right": right}
     static: dict[str, Any] = {name: x if isinstance(x, int | float) else None for name, x in values.items()}

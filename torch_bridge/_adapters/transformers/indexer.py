@@ -81,7 +81,7 @@ def _is_cheaper(cost: int, other: int) -> bool:
 
 
 def _is_served(seen: Visibility, indices: torch.Tensor, trains: bool, options: dict[str, Any]) -> bool:
-    """The Hopper kernels sum dK and dV atomically, and a KV head's queries must have one list."""
+    """A deterministic backward on single tokens is slow, and a KV head's queries must have one list."""
     deterministic = options["deterministic"] or torch.are_deterministic_algorithms_enabled()
     if options["softcap"] or options["dropout_rate"] or (trains and deterministic):
         return False

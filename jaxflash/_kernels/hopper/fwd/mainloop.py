@@ -28,6 +28,7 @@ from jaxflash._core.scores import Scorer, Scores
 from jaxflash._kernels.hopper import ptx
 from jaxflash._kernels.hopper.pipeline import Pipeline, Stage, Stages, wait_for
 from jaxflash._kernels.hopper.q_stationary import QStationary
+from jaxflash._kernels.hopper.score_operands import StagedScoring
 from jaxflash._kernels.hopper.tuning import QueryTiles
 from jaxflash._kernels.mosaic.forward_results import ForwardResults
 from jaxflash._kernels.mosaic.lazy_softmax import Weights, may_reuse_max
@@ -44,6 +45,7 @@ class ForwardKernel(ForwardResults, QStationary):
     """
 
     converting_warps: ClassVar[int]
+    scoring: StagedScoring
     raw_values: Pipeline | None = None
     is_general: bool = False  # A first call waits for such a kernel. With one loop it compiles far sooner.
 

@@ -85,7 +85,7 @@ class _Forward(ForwardResults, QueryKernel):
         v_dim = self.out_gmem.shape[-1]
         self.copy_queries(tile, (self.queries, self.q_gmem))
         scorers, streams, (left, width) = self.scorers(tile), self.streams(tile), self.own_columns(v_dim)
-        is_lazy = self.reuses_max and may_reuse_max(self.spec, self.extras) and tuning.LAZY
+        is_lazy = self.reuses_max and may_reuse_max(self.spec, self.extras)
 
         def step(
             masked: Flag, visit: Index, take: Callable[[int], ptx.Padded], sums: list[_Sums]
@@ -188,11 +188,12 @@ def split_forward(splitting: Splitting, q: jax.Array, k: jax.Array, v: jax.Array
         else [x for most, x in tuning.DECODE.items() if splitting.most_rows <= most]
     )
     sizes = _SplitForward.choose([*tables, tuning.FORWARD][0], spec, splitting.extras, heads)
+    splitting = dataclasses.replace(splitting, num_sms=sizes.ctas * splitting.num_sms).with_room()
     scheduler = SplitScheduler.of(splitting, sizes.rows, sizes.block, heads.v_dim)
     table, counter = scheduler.tabulate(after=(q, k))
     reads = {"q_gmem": q, "k_gmem": k, "v_gmem": v, "table_gmem": table}
     results, partials = _launch(
-        _SplitForward, scheduler, sizes, heads, reads, {"counter": counter}, sizes.ctas * scheduler.grid
+        _SplitForward, scheduler, sizes, heads, reads, {"counter": counter}, scheduler.grid
     )
     if splitting.most_splits > 1:
         results = combine(scheduler, table, partials, results)

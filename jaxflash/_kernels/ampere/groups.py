@@ -62,7 +62,7 @@ class SplitTiles(_GroupTiles):
     """How many tiles there are depends on the lengths. So CTAs stay, and draw them from a counter."""
 
     scheduler: SplitScheduler
-    counter: ptx.Ref  # `[1]`: the next work index, if each SM had one CTA.
+    counter: ptx.Ref  # `[1]`: the next work index.
     drawn: ptx.Ref
 
     @classmethod
@@ -74,7 +74,7 @@ class SplitTiles(_GroupTiles):
             self.work(self.scheduler.tile(self.table_gmem, work_index))
             self.cta.store_entries(self.drawn, ptx.claim(self.counter, jnp.int32(0), ptx.first_warp()))
             self.cta.sync()
-            return self.drawn[0] + (self.sizes.ctas - 1) * self.scheduler.grid
+            return self.drawn[0]
 
         end = Entry.read(self.table_gmem, self.scheduler.splitting.count).work_index
         lax.while_loop(lambda work_index: work_index < end, one, self.scheduler.first_work(self.table_gmem))

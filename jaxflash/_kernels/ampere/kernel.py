@@ -95,7 +95,12 @@ class Kernel(TileKernel):
 
     @classmethod
     def first_fit[T: Tiles](cls, table: Sequence[T], spec: Spec, extras: Extras, heads: Heads) -> T | None:
-        budget = tuning.FP32_REGISTERS if heads.dtype.itemsize == 4 else tuning.REGISTERS
+        budget = tuning.REGISTERS
+        if heads.dtype.itemsize == 4:
+            budget, table = (
+                tuning.FP32_REGISTERS,
+                [x for x in table if x.rows * x.block <= tuning.FP32_SCORES],
+            )
         copies, kilobytes = cls.copies_of_scores(spec, extras), launcher.get().target.shared_kilobytes
 
         def fits(sizes: T) -> bool:

@@ -6,9 +6,9 @@ chip's shared memory `ctas` times. Each table ends in rows that fit 99 KB, which
 
 import dataclasses
 
-LAZY = True
 REGISTERS = 192  # Of a thread's 255, for its sums and scores.
 FP32_REGISTERS = 160  # Each factor then comes in two parts.
+FP32_SCORES = 64 * 32  # The most that a CTA takes in a step. More would spill, and gain at most 6%.
 SUMMED_APART = 4  # Steps of 8 terms, in three passes of TF32. More take fewer additions, but round worse.
 
 
@@ -50,7 +50,7 @@ class FusedTiles(Tiles):
 _SHORT = [Tiles(rows, block) for rows in (32, 16) for block in (32, 16)] + [Tiles(16, 8)]
 _SINGLE = [Tiles(64, 64, ctas=2), Tiles(64, 32, ctas=2), Tiles(64, 32), Tiles(64, 16), *_SHORT]
 
-FORWARD = [Tiles(128, 128, ctas=2), Tiles(128, 64, ctas=2), Tiles(128, 32, ctas=2), *_SINGLE]
+FORWARD = [Tiles(128, 64, ctas=2), Tiles(128, 32, ctas=2), *_SINGLE]
 # By the most rows that a sequence has for one KV head. Deep stages keep the memory busy.
 DECODE = {
     16: [
@@ -71,5 +71,10 @@ DKV = [
 ]
 DBIAS = [Tiles(64, 32), Tiles(32, 32), Tiles(16, 16), Tiles(16, 8)]
 FUSED_BACKWARD = [
-    FusedTiles(rows, 64, stages, patch=patch) for rows in (128, 64) for stages in (2, 1) for patch in (32, 16)
+    FusedTiles(128, 64, 2, ctas=2, warpgroups=1, patch=32),
+    *(
+        FusedTiles(rows, block, patch=patch)
+        for rows, block in ((128, 128), (128, 64), (64, 64))
+        for patch in (32, 16)
+    ),
 ]

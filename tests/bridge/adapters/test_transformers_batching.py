@@ -190,7 +190,7 @@ def test_cuda_graphs_are_on_by_default_only_with_direct_launch(direct, monkeypat
     assert given.use_cuda_graph is None
 
 
-@pytest.mark.hopper
+@pytest.mark.gpu
 @pytest.mark.parametrize("family", ["llama", "gpt_oss"])
 def test_steps_replay_as_cuda_graphs(family, monkeypatch):
     replays, replay = [], torch.cuda.CUDAGraph.replay
@@ -202,9 +202,10 @@ def test_steps_replay_as_cuda_graphs(family, monkeypatch):
 
 
 @pytest.mark.gpu
-def test_cuda_graphs_are_refused_in_float32():
+def test_cuda_graphs_are_refused_without_direct_launch(monkeypatch):
+    monkeypatch.setattr("torch_bridge._adapters.transformers.launch.direct_gpu", lambda device: None)
     with pytest.raises(ValueError, match="use_cuda_graph needs direct launch"):
-        generate(tiny("llama", dtype=torch.float32), use_cuda_graph=True)
+        generate(tiny("llama"), use_cuda_graph=True)
 
 
 @pytest.mark.slow

@@ -212,6 +212,9 @@ def chunked(rows: int, columns: int) -> jax.ShapeDtypeStruct:
 
 def _from_group(ref: Any, first: Index, left: Index = 0) -> tuple[Any, Index]:
     """Where the group of 8 rows that holds the first has column `left`, and which of them that row is."""
+    if isinstance(left, int) and left:  # Pallas would refuse a known column that lies past the row's end.
+        down, across = divmod(8 * left, ref.shape[1])
+        return ref.at[pl.ds((first & -8) + down, 1), pl.ds(across, 1)], first & 7
     return ref.at[pl.ds(first & -8, 1), pl.ds(8 * left, 1)], first & 7
 
 

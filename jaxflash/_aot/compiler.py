@@ -26,7 +26,7 @@ def describe(capability: str) -> str:
     features = "feature_extension: ACCELERATED_FEATURES" * (int(major) >= 9)
     return f"""
         platform_name: "CUDA"
-        device_description_str: "sm_{major}{minor}"
+        device_description_str: "NVIDIA sm_{major}{minor}"
         gpu_device_info {{
             cuda_compute_capability {{ major: {major} minor: {minor} {features} }}
             core_count: 132 fpus_per_core: 128 clock_rate_ghz: 1.98

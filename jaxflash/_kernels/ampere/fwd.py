@@ -74,7 +74,10 @@ class _Forward(ForwardResults, QueryKernel):
 
     @classmethod
     def registers(cls, sizes: Any, heads: Heads) -> tuple[float, float]:
-        return sizes.rows * heads.v_dim / 128, sizes.consumers * sizes.block / 2
+        return (
+            sizes.rows * heads.v_dim / 128 / sizes.warpgroups,
+            sizes.consumers * sizes.block / 2 / sizes.warpgroups,
+        )
 
     @property
     def reuses_max(self) -> bool:
@@ -85,18 +88,18 @@ class _Forward(ForwardResults, QueryKernel):
         v_dim = self.out_gmem.shape[-1]
         self.copy_queries(tile, (self.queries, self.q_gmem))
         scorers, streams, (left, width) = self.scorers(tile), self.streams(tile), self.own_columns(v_dim)
-        is_lazy = self.reuses_max and may_reuse_max(self.spec, self.extras)
+        own, is_lazy = self.own_consumers, self.reuses_max and may_reuse_max(self.spec, self.extras)
 
         def step(
             masked: Flag, visit: Index, take: Callable[[int], ptx.Padded], sums: list[_Sums]
         ) -> list[_Sums]:
             keys = take(0)
 
-            def score(*consumers: int) -> list[Scored]:
-                qk = self.matmul([ptx.stage_of(self.queries, i) for i in consumers], keys.T)
+            def score(*numbers: int) -> list[Scored]:
+                qk = self.matmul([ptx.stage_of(self.queries, own[i]) for i in numbers], keys.T)
                 return [
-                    self.score(tile, scorers[i], i, visit, x, masked)
-                    for i, x in zip(consumers, qk, strict=True)
+                    self.score(tile, scorers[i], own[i], visit, x, masked)
+                    for i, x in zip(numbers, qk, strict=True)
                 ]
 
             def values() -> ptx.Padded:
@@ -110,10 +113,9 @@ class _Forward(ForwardResults, QueryKernel):
             outs = self.matmul(p, block, [x.out for x in sums])
             return [x._replace(out=out) for x, out in zip(sums, outs, strict=True)]
 
-        empty = [_Sums(ptx.zeros(64, width), ptx.zeros(64) - jnp.inf, ptx.zeros(64))] * self.sizes.consumers
-        for consumer, (out, row_max, row_sum) in enumerate(
-            self.walk(tile, streams, step, empty, masked_apart=True)
-        ):
+        empty = [_Sums(ptx.zeros(64, width), ptx.zeros(64) - jnp.inf, ptx.zeros(64))] * len(own)
+        sums = self.walk(tile, streams, step, empty, masked_apart=True)
+        for consumer, (out, row_max, row_sum) in zip(own, sums, strict=True):
             row_sum = softmax.across(row_sum / 2, ptx.zeros(64, 8))
             self.normalise_and_store(tile, consumer, out, row_max, row_sum, left)
 

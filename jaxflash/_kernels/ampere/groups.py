@@ -72,7 +72,8 @@ class SplitTiles(_GroupTiles):
     def run(self) -> None:
         def one(work_index: Index) -> Index:
             self.work(self.scheduler.tile(self.table_gmem, work_index))
-            self.cta.store_entries(self.drawn, ptx.claim(self.counter, jnp.int32(0), ptx.first_warp()))
+            draws = ptx.first_warp() & (self.cta.warpgroup == 0)
+            self.cta.store_entries(self.drawn, ptx.claim(self.counter, jnp.int32(0), draws))
             self.cta.sync()
             return self.drawn[0]
 

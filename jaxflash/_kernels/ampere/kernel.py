@@ -158,10 +158,14 @@ class Kernel(TileKernel):
     def skip(self, consumer: Index) -> Index:
         return 64 * consumer - self.repeats[0]
 
+    @property
+    def column_share(self) -> tuple[Index, int]:
+        """Which share of a result's columns this warp has, and of how many."""
+        return self.repeats[1:]
+
     def own_columns(self, total: int) -> tuple[Index, int]:
         """This warp's first column of a result, and its count of them. The last two shares may overlap."""
-        _, number, count = self.repeats
-        number, count = self.cta.warpgroup * count + number, self.sizes.warpgroups * count
+        number, count = self.column_share
         width = pl.cdiv(total, 8 * count) * 8
         return 0 if count == 1 else jnp.minimum(number * width, total - width), width
 

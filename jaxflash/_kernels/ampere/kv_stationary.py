@@ -28,7 +28,7 @@ from jaxflash._kernels.mosaic.tile_kernel import KeyRows
 from jaxflash._kernels.mosaic.tile_scheduler import TileScheduler, WorkTile
 from jaxflash._kernels.mosaic.tile_scores import Patch
 
-type Gradients = tuple[list[jax.Array], list[jax.Array]]  # Each consumer's dK, and its dV.
+type Gradients = tuple[list[jax.Array], list[jax.Array]]  # dK and dV, each in parts by rows.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -153,19 +153,24 @@ class KeyKernel(KeyRows, Kernel):
 
         self.copy_keys(tile)
         self.copy_step(tile, steps - 1)
-        zeros = tuple([ptx.zeros(64, self.own_columns(dim)[1])] * self.sizes.consumers for dim in self.dims)
+        zeros = tuple([ptx.zeros(64, self.own_columns(dim)[1])] * len(self.summed_rows) for dim in self.dims)
         dk, dv = lax.fori_loop(0, steps, one, zeros)
         self.cta.wait()
         scorer = self.scoring.scorer(tile, tile.head_group * self.heads)
-        for consumer in range(self.sizes.consumers):
-            self.store(self.dv_gmem, tile, consumer, scorer.gain(dv[consumer]))
-            self.store(self.dk_gmem, tile, consumer, dk[consumer] * scorer.scale)
+        for skip, part_of_dk, part_of_dv in zip(self.summed_rows, dk, dv, strict=True):
+            self.store(self.dv_gmem, tile, skip, scorer.gain(part_of_dv))
+            self.store(self.dk_gmem, tile, skip, part_of_dk * scorer.scale)
 
-    def store(self, target: ptx.Ref, tile: WorkTile, consumer: int, gradient: jax.Array) -> None:
+    @property
+    def summed_rows(self) -> list[Index]:
+        """How far into the tile each part of the `Gradients` begins."""
+        return [self.skip(consumer) for consumer in range(self.sizes.consumers)]
+
+    def store(self, target: ptx.Ref, tile: WorkTile, skip: Index, gradient: jax.Array) -> None:
         """Where the columns of two warpgroups overlap, the second stores them."""
         left, width = self.own_columns(total := target.shape[-1])
-        store = functools.partial(self.store_gradient, target, tile, self.skip(consumer), left=left)
-        if self.sizes.warpgroups == 1 or 2 * width == total:
+        store = functools.partial(self.store_gradient, target, tile, skip, left=left)
+        if self.sizes.warpgroups == 1 or 2 * width <= total:
             return store(gradient)
         if total > width:
             pl.when(self.cta.warpgroup == 0)(lambda: store(gradient[:, : total - width]))

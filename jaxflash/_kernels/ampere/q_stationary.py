@@ -154,11 +154,16 @@ class QueryKernel(QueryRows, Kernel):
     def _absent(self, visit: Index) -> ptx.Ref:
         return self.absent.at[divide(visit, self.absent.shape[0])[1]]
 
+    @property
+    def own_consumers(self) -> list[Index]:
+        """Those of this warpgroup: all of the tile's, or one."""
+        return [self.cta.warpgroup] if self.sizes.warpgroups > 1 else [*range(self.sizes.consumers)]
+
     def scorers(self, tile: WorkTile) -> list[Scorer]:
-        return [self.scoring.scorer(tile, self.share(tile, i)[0]) for i in range(self.sizes.consumers)]
+        return [self.scoring.scorer(tile, self.share(tile, i)[0]) for i in self.own_consumers]
 
     def score(
-        self, tile: WorkTile, scorer: Scorer, consumer: int, visit: Index, qk: jax.Array, masked: Flag
+        self, tile: WorkTile, scorer: Scorer, consumer: Index, visit: Index, qk: jax.Array, masked: Flag
     ) -> tuple[Scorer, Scores]:
         """A consumer's placed scorer and its scores, from its `Q K^T`."""
         absent = None if self.absent is None else self._absent(visit)

@@ -21,6 +21,7 @@ class Tiles:
             and share out the columns of the result.
         stages: of each array that streams by.
         ctas: how many must fit an SM. With two, one multiplies while the other waits or takes its softmax.
+        warpgroups: in a forward, with two each holds one consumer.
     """
 
     rows: int
@@ -50,7 +51,7 @@ class FusedTiles(Tiles):
 _SHORT = [Tiles(rows, block) for rows in (32, 16) for block in (32, 16)] + [Tiles(16, 8)]
 _SINGLE = [Tiles(64, 64, ctas=2), Tiles(64, 32, ctas=2), Tiles(64, 32), Tiles(64, 16), *_SHORT]
 
-FORWARD = [Tiles(128, 64, ctas=2), Tiles(128, 32, ctas=2), *_SINGLE]
+FORWARD = [Tiles(128, 64, ctas=2), Tiles(128, 32, ctas=2), Tiles(128, 64, warpgroups=2), *_SINGLE]
 # By the most rows that a sequence has for one KV head. Deep stages keep the memory busy.
 DECODE = {
     16: [

@@ -244,6 +244,7 @@ def test_transformers_that_has_looked_for_flash_attn_before(implementation, call
 )
 def test_diffusers_that_has_looked_for_flash_attn_before(backend, calls):
     """diffusers puts `_flash_3` into an operator that is for CUDA alone."""
+    pytest.importorskip("diffusers")
     from diffusers import attention_backend
     from diffusers.models.transformers.transformer_flux import FluxAttention
 

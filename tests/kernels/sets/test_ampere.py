@@ -53,6 +53,7 @@ CASES = [
         163,
         d128=lambda: dense(300, 333, heads=(4, 2), dims=D128, causal=True, kv_starts=[7]),
         d256=lambda: packed(*OFFSETS, dims=(256, 256), dtype=jnp.float16),
+        prefill=lambda: paged([900, 0, 300], [200, 1, 130], heads=(4, 2), dims=(128, 128), causal=True),
         decode=lambda: paged([1500, 0, 77], 2, heads=(8, 2), dims=D128, causal=True),
     ),
     *on(
@@ -101,7 +102,12 @@ CASES = [
         ),
         **{f"wide_{name}": case for name, case in test_wide.PAGED.items()},
     ),
-    *on(227, f32_d512=lambda: dense(70, 130, heads=(2, 1), dims=(512, 512), causal=True, **F32)),
+    *on(
+        227,
+        f32_d512=lambda: dense(70, 130, heads=(2, 1), dims=(512, 512), causal=True, **F32),
+        narrow_values=lambda: dense(203, 150, dims=(96, 32)),
+        d192=lambda: dense(203, 150, dims=(192, 200), causal=True),
+    ),
 ]
 
 

@@ -137,6 +137,7 @@ CASES = {  # What to run, and the kernels that it launches.
         on_ampere(dense(70, 142, heads=(2, 1), dims=(72, 72), causal=True), kilobytes=227),
         f"{MMA_FUSED} centres",
     ),
+    "mma-two-warpgroups": (on_ampere(dense(90, 71, dims=(256, 256)), kilobytes=227), f"{MMA_FUSED} centres"),
     "mma-bias": (on_ampere(dense(21, 72, lse_gradient=True, **BIAS)), f"{MMA_FUSED} mma_dbias"),
     "mma-lists-float32": (
         on_ampere(dense(19, 144, dtype=np.float32, segment_ids=IDS, mask=normal(1, 144) < 1)),

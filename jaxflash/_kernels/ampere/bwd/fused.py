@@ -6,7 +6,8 @@
         each warpgroup, for its share of the columns:
             dV += P^T dO_i;  dK += dS^T Q_i;  dQ_i += dS K, atomically in global memory
 
-Shared memory sets the pace. Dividing the work so gives each warp 32 keys, which halves its loads of Q and dO.
+Shared memory sets the pace. So a warp takes 16 rows from each of two parts of a left factor, which halves its
+loads of the right one.
 """
 
 import dataclasses
@@ -64,6 +65,28 @@ class FusedBackward(KeyKernel):
     def scoring_for(cls, scheduler: Any, sizes: Any) -> Scoring:
         return DirectScoring(dataclasses.replace(scheduler, block_rows=sizes.patch))
 
+    def share_for(self, height: int) -> tuple[Index, int]:
+        """The `column_share`, if a left factor comes in parts of that height."""
+        _, number, count = self.cta.repeats(height)
+        return self.cta.warpgroup * count + number, self.sizes.warpgroups * count
+
+    @property
+    def column_share(self) -> tuple[Index, int]:
+        return self.share_for(self.sizes.rows // 2)
+
+    def tops(self, rows: int, height: int) -> list[Index]:
+        """Where each part's row 0 would lie, seen from this warp."""
+        return [top - self.cta.repeats(height)[0] for top in range(0, rows, height)]
+
+    @property
+    def summed_rows(self) -> list[Index]:
+        return self.tops(self.sizes.rows, self.sizes.rows // 2)
+
+    def halves(self, square: ptx.Ref) -> list[ptx.Padded]:
+        """P or dS, cut along the keys."""
+        whole = self.held(square)
+        return whole if len(whole) == 2 else [whole[0].rows(top, 32) for top in (0, 32)]
+
     def work(self, tile: WorkTile) -> None:
         share = self.sizes.block // self.sizes.warpgroups
 
@@ -74,7 +97,7 @@ class FusedBackward(KeyKernel):
                     for buffer, x in zip((self.p, self.ds), both, strict=True):
                         ptx.stage_of(buffer, consumer).columns(first, self.sizes.patch).write(x)
             self.cta.sync()
-            sums = self.add_step(left, self.held(self.p), self.held(self.ds), sums)
+            sums = self.add_step(left, self.halves(self.p), self.halves(self.ds), sums)
             release()
             self.add_dq(tile, left)
             return sums
@@ -92,18 +115,21 @@ class FusedBackward(KeyKernel):
 
     def add_dq(self, tile: WorkTile, left: Index) -> None:
         """With a centre c, `dS (K - c) = dS K - rowsum(dS) c`, where the matmul gives the row sums too."""
-        (head, query), share = self.head_and_block(tile, left), _share_of_dq(self.dims[0], self.sizes)
+        (head, query), block = self.head_and_block(tile, left), self.sizes.block
         first = head * self.terms_gmem.shape[2] + self.scheduler.token(tile, "q", query)
-        is_centred = self.centres_gmem is not None
+        share, is_centred = _share_of_dq(self.dims[0], self.sizes), self.centres_gmem is not None
+        height = 32 if block == 64 and share > _RUN and share % 32 == 0 else 64
+        number, count = self.share_for(height)
+        share = share * self.sizes.warpgroups // count
         for offset in range(0, share, _RUN):
-            column, width, dq = self.cta.warpgroup * share + offset, min(_RUN, share - offset), None
+            column, width, dq = number * share + offset, min(_RUN, share - offset), None
             for ds, keys in zip(self.held(self.ds), self.held(self.keys), strict=True):
-                dq = ptx.matmul([ds.T], keys.columns(column, width), dq, row_sums=is_centred)
-            assert dq is not None
-            (total,) = dq
-            if is_centred:
-                residue, total = ptx.thread_sums(total[:, width:]) / 2, total[:, :width]
-                total -= softmax.across(residue, total) * ptx.read_across(
-                    self.centre.at[pl.ds(column, width)]
-                )
-            ptx.add_chunks(self.dq_gmem, first, tile.sequence.q.stop - query, column, total, planar=True)
+                parts = [ds.columns(top, height).T for top in range(0, block, height)]
+                dq = ptx.matmul(parts, keys.columns(column, width), dq, row_sums=is_centred)
+            for top, total in zip(self.tops(block, height), dq or (), strict=True):
+                if is_centred:
+                    residue, total = ptx.thread_sums(total[:, width:]) / 2, total[:, :width]
+                    centre = ptx.read_across(self.centre.at[pl.ds(column, width)])
+                    total -= softmax.across(residue, total) * centre
+                existing = tile.sequence.q.stop - query - top
+                ptx.add_chunks(self.dq_gmem, first + top, existing, column, total, planar=True)

@@ -52,6 +52,7 @@ def matmul(
         tf32: whether one pass will do for fp32.
         row_sums: appends 8 columns of ones to a 16-bit `right`.
     """
+    assert all(a.shape[0] <= 64 for a in lefts)
     width, in_smem = right.shape[1] + 8 * row_sums, isinstance(lefts[0], Padded)
     passes = 3 if right.dtype == jnp.float32 and not tf32 else 1
     product = _Product(lefts[0] if in_smem else None, right, len(lefts), passes, onto is None, row_sums)

@@ -440,7 +440,7 @@ def test_the_tensors_device_is_honoured():
 def test_the_carve_out_of_multiprocessors_shrinks_the_grids(monkeypatch):
     tensors, grids, bind = inputs((16, 1024)), [], steps.bind
     forget_plans(monkeypatch)
-    monkeypatch.setattr(steps, "bind", lambda x: grids.append((x.warpgroups, x.grid)) or bind(x))
+    monkeypatch.setattr(steps, "bind", lambda x, chip: grids.append((x.warpgroups, x.grid)) or bind(x, chip))
     torch._C._set_sm_carveout_experimental(32)
     try:
         results = differentiate(flash_attn, *tensors, causal=True)

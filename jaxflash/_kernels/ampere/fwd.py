@@ -1,27 +1,24 @@
 """The forward, after FlashAttention-2 (Dao 2023, arXiv:2307.08691), for every kind of call.
 
-    for j in masked blocks:
-        S = Q K_j^T;  if S has outgrown m: raise m, rescale O;  P = exp2(S - m);  O += P V_j
-    for j in unmasked blocks:
-        S = Q K_j^T;  P = exp2(S - m);  if rowsum(P) > 2^12: start over as above;  O += P V_j
+    for j in the tile's blocks of keys, masked ones first:
+        S = Q K_j^T;  m = max(m, rowmax(S));  P = exp2(S - m);  rescale O if m has moved;  O += P V_j
+
+m is always the true maximum, so that a key which dominates its row weighs exactly 1 when P is rounded.
 
 The three kernels differ in their tiles alone: see `groups.py`.
 """
 
 import dataclasses
-import functools
 import math
-import operator
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 
 from jaxflash._base.indices import Flag, Index
 from jaxflash._core import softmax
-from jaxflash._core.scores import Scorer, Scores
+from jaxflash._core.scores import Scores
 from jaxflash._core.spec import Extras, Spec
 from jaxflash._core.split_kv import Splitting
 from jaxflash._kernels.ampere import ptx, tuning
@@ -30,7 +27,7 @@ from jaxflash._kernels.ampere.kernel import Buffers, Heads
 from jaxflash._kernels.ampere.q_stationary import QueryKernel
 from jaxflash._kernels.mosaic.forward_results import ForwardResults, result_types
 from jaxflash._kernels.mosaic.launch import usable_sms
-from jaxflash._kernels.mosaic.lazy_softmax import Weights, may_reuse_max
+from jaxflash._kernels.mosaic.lazy_softmax import Weights
 from jaxflash._kernels.mosaic.split_kv.combine import combine, combine_evenly
 from jaxflash._kernels.mosaic.split_kv.packed_gqa import GroupResults, partial_types
 from jaxflash._kernels.mosaic.split_kv.scheduler import SplitScheduler
@@ -45,16 +42,12 @@ class _Sums(NamedTuple):
     row_max: jax.Array
     row_sum: jax.Array
 
-    def under(self, row_max: jax.Array, base: softmax.Base) -> "_Sums":
-        """The same sums, under a maximum that in most steps is the old one."""
-        rescale = jnp.where(row_max == self.row_max, 1.0, base.exp(self.row_max - row_max))
-        return _Sums(
-            ptx.rescaled(self.out, rescale, ptx.any_but_one(rescale)), row_max, self.row_sum * rescale
-        )
-
-
-type Scored = tuple[Scorer, Scores]
-type Weighed = tuple[list[_Sums], list[jax.Array]]
+    def raised_for(self, scores: Scores) -> "_Sums":
+        """The same sums, under a maximum that covers the scores."""
+        row_max = jnp.maximum(self.row_max, scores.values.max(axis=1) * scores.factor)
+        rescale = jnp.where(row_max == self.row_max, 1.0, scores.base.exp(self.row_max - row_max))
+        out = ptx.rescaled(self.out, rescale, ptx.any_but_one(rescale))
+        return _Sums(out, row_max, self.row_sum * rescale)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -79,83 +72,37 @@ class _Forward(ForwardResults, QueryKernel):
             sizes.consumers * sizes.block / 2 / sizes.warpgroups,
         )
 
-    @property
-    def reuses_max(self) -> bool:
-        """Not if the true one is a result, or if the weights must be good to fp32's last bits."""
-        return not self.spec.with_max and self.queries.dtype.itemsize == 2
-
     def work(self, tile: WorkTile) -> None:
         v_dim = self.out_gmem.shape[-1]
         self.copy_queries(tile, (self.queries, self.q_gmem))
         scorers, streams, (left, width) = self.scorers(tile), self.streams(tile), self.own_columns(v_dim)
-        own, is_lazy = self.own_consumers, self.reuses_max and may_reuse_max(self.spec, self.extras)
+        own = self.own_consumers
 
         def step(
             masked: Flag, visit: Index, take: Callable[[int], ptx.Padded], sums: list[_Sums]
         ) -> list[_Sums]:
             keys = take(0)
 
-            def score(*numbers: int) -> list[Scored]:
-                qk = self.matmul([ptx.stage_of(self.queries, own[i]) for i in numbers], keys.T)
-                return [
-                    self.score(tile, scorers[i], own[i], visit, x, masked)
-                    for i, x in zip(numbers, qk, strict=True)
-                ]
-
-            def values() -> ptx.Padded:
-                return (take(1) if len(streams) > 1 else keys).columns(left, width)
-
-            if is_lazy and not masked:  # K must stay until the scores are known to be in range.
-                (sums, p), block = self.lazily(sums, score), values()
-            else:
-                scored, block = score(*range(len(sums))), values()
-                sums, p = self.online(sums, scored)
-            outs = self.matmul(p, block, [x.out for x in sums])
-            return [x._replace(out=out) for x, out in zip(sums, outs, strict=True)]
+            qk = self.matmul([ptx.stage_of(self.queries, i) for i in own], keys.T)
+            scored = [self.score(tile, *x, visit, y, masked) for *x, y in zip(scorers, own, qk, strict=True)]
+            values = (take(1) if len(streams) > 1 else keys).columns(left, width)
+            # Rescaling branches. With all of it first, the exponentials can interleave with `P V`.
+            sums = [x.raised_for(scores) for x, (_, scores) in zip(sums, scored, strict=True)]
+            p = [
+                Weights.exactly_under(scores, x.row_max).dropped(here)
+                for x, (here, scores) in zip(sums, scored, strict=True)
+            ]
+            outs = self.matmul([x.values for x in p], values, [x.out for x in sums])
+            return [
+                _Sums(out, x.row_max, x.row_sum + ptx.thread_sums(y.sums))
+                for out, x, y in zip(outs, sums, p, strict=True)
+            ]
 
         empty = [_Sums(ptx.zeros(64, width), ptx.zeros(64) - jnp.inf, ptx.zeros(64))] * len(own)
         sums = self.walk(tile, streams, step, empty, masked_apart=True)
         for consumer, (out, row_max, row_sum) in zip(own, sums, strict=True):
             row_sum = softmax.across(row_sum / 2, ptx.zeros(64, 8))
             self.normalise_and_store(tile, consumer, out, row_max, row_sum, left)
-
-    def online(self, sums: list[_Sums], scored: list[Scored]) -> Weighed:
-        """Each consumer's sums but for this block's `P V`, and its P."""
-
-        def raised(x: _Sums, scores: Scores) -> _Sums:
-            if self.reuses_max:
-                return x.under(Weights.raised(scores, x.row_max), scores.base)
-            return x.under(jnp.maximum(x.row_max, scores.values.max(axis=1) * scores.factor), scores.base)
-
-        sums = [raised(x, scores) for x, (_, scores) in zip(sums, scored, strict=True)]
-        return self.weigh(sums, scored, Weights.exactly_under)[0]
-
-    def lazily(self, sums: list[_Sums], score: Callable[..., list[Scored]]) -> Weighed:
-        """As `online`, without a maximum unless one of the warp's rows needs it. That gives the same bits."""
-        weighed, outgrown = self.weigh(sums, score(*range(len(sums))), Weights.under)
-
-        def start_over() -> Weighed:
-            """One consumer at a time, so that this rare branch costs the other no registers."""
-            found = [self.online([x], score(i)) for i, x in enumerate(sums)]
-            return [x for (x,), _ in found], [p for _, (p,) in found]
-
-        return lax.cond(outgrown(), start_over, lambda: weighed)
-
-    def weigh(
-        self, sums: list[_Sums], scored: list[Scored], weights: Callable[[Scores, jax.Array], Weights]
-    ) -> tuple[Weighed, Callable[[], jax.Array]]:
-        """Under the maxima that the sums have. The function tells whether the scores have outgrown those."""
-        p = [weights(scores, x.row_max).dropped(here) for x, (here, scores) in zip(sums, scored, strict=True)]
-        p = [x._replace(sums=ptx.thread_sums(x.sums)) for x in p]
-        rounded = [ptx.pinned(x.values.astype(self.queries.dtype)) for x in p]
-
-        def outgrown() -> jax.Array:
-            return functools.reduce(operator.or_, (x.outgrown(None, ptx.any_large(x.row_max)) for x in p))
-
-        return (
-            [x._replace(row_sum=x.row_sum + y.sums) for x, y in zip(sums, p, strict=True)],
-            rounded,
-        ), outgrown
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -18,7 +18,7 @@ from tests.support import caches, problems, selections
 from tests.support.accuracy import FP8
 from tests.support.caches import paged
 from tests.support.cases import OFFSETS, learning
-from tests.support.problems import dense, dropout, in_fp8, latent, normal, packed, patchy_mask, run, slopes
+from tests.support.problems import dense, dropout, in_fp8, latent, normal, packed, patchy_mask, slopes
 
 pytestmark = pytest.mark.gpu
 F32, D128 = {"dtype": np.float32}, (128, 128)
@@ -126,13 +126,3 @@ def test_every_value_of_fp8_is_widened_exactly(dtype):
     q, k = np.zeros((1, 1, 1, 16), dtype), np.zeros((1, 1, 1, 16), FP8)
     out = jaxflash.paged_attention(q, k, values, None, [1], k_descale=1.0, v_descale=1.0, backend="ampere")
     np.testing.assert_array_equal(np.asarray(out, np.float32), values.astype(np.float32))
-
-
-def test_the_lazy_softmax_gives_the_bits_of_the_other(monkeypatch):
-    """The maximum moves by less than its slack in some blocks, and by more in others."""
-    problem = dataclasses.replace(dense(200, 1100), d_out=None)
-    problem.q[..., 0], problem.k[..., 0] = 16, np.linspace(0, 30, 1100)[:, None]
-    lazy = problems.check(problem, "ampere")
-    monkeypatch.setattr("jaxflash._kernels.ampere.fwd.may_reuse_max", lambda *_: False)
-    jax.clear_caches()
-    jax.tree.map(np.testing.assert_array_equal, lazy, run(problem, "ampere"))

@@ -34,6 +34,8 @@ class Reference:
         dtype = getattr(torch, row.dtype)
         self._exact = plain_attention(row, inputs, torch.float64 if row.float32 else torch.float32)
         rounding = torch.finfo(dtype).eps / 2
+        if row.float32:  # A flash backward recovers its weights from the lse, which is rounded too.
+            rounding *= 1 + math.log(max(row.lengths))
         self._allowed = {
             name: 2 * norms(rough - self._exact[name]) + rounding * norms(self._exact[name])
             for name, rough in plain_attention(row, inputs, dtype).items()

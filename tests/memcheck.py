@@ -106,6 +106,7 @@ def through_xla(name, backend):
             table=problems.normal(50),
             learn=("table",),
         ),
+        "float32": lambda: problems.packed([0, 1, 130, 333], dims=(128, 128), dtype=np.float32, causal=True),
         "packed": lambda: problems.packed([0, 1, 130, 333], [0, 77, 77, 301], heads=(4, 2), causal=True),
         "paged": lambda: caches.paged([1, 0, 1500], [1, 3, 70], causal=True),
         "selection": lambda: selections.packed([0, 1, 130, 333], heads=(16, 1), block_size=64, causal=True),
@@ -156,10 +157,10 @@ JOBS |= {
     for backend in ("hopper", "ampere", "portable")
     for name in ("dense", "functions", "packed", "paged", "selection", "latent", "sparse-decode", "tokens")
 }
+JOBS["ampere-float32"] = functools.partial(through_xla, "float32", "ampere")
 
-
-# racecheck does not follow the Hopper kernels' mbarriers.
-RACES = [f"racecheck-{name}" for name in JOBS if name.startswith("ampere")]
+# racecheck does not follow the Hopper kernels' mbarriers, and takes minutes on the fuzzer's sizes.
+RACES = [f"racecheck-{name}" for name in JOBS if name.startswith("ampere") and "direct" not in name]
 
 
 def passes(name):

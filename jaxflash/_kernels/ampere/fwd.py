@@ -82,9 +82,8 @@ class _Forward(ForwardResults, QueryKernel):
             masked: Flag, visit: Index, take: Callable[[int], ptx.Padded], sums: list[_Sums]
         ) -> list[_Sums]:
             keys = take(0)
-
             qk = self.matmul([ptx.stage_of(self.queries, i) for i in own], keys.T)
-            scored = [self.score(tile, *x, visit, y, masked) for *x, y in zip(scorers, own, qk, strict=True)]
+            scored = [self.score(tile, scorers[n], i, visit, qk[n], masked) for n, i in enumerate(own)]
             values = (take(1) if len(streams) > 1 else keys).columns(left, width)
             # Rescaling branches. With all of it first, the exponentials can interleave with `P V`.
             sums = [x.raised_for(scores) for x, (_, scores) in zip(sums, scored, strict=True)]

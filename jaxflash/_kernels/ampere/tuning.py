@@ -51,7 +51,7 @@ class FusedTiles(Tiles):
 _SHORT = [Tiles(rows, block) for rows in (32, 16) for block in (32, 16)] + [Tiles(16, 8)]
 _SINGLE = [Tiles(64, 64, ctas=2), Tiles(64, 32, ctas=2), Tiles(64, 32), Tiles(64, 16), *_SHORT]
 
-FORWARD = [Tiles(128, 64, ctas=2), Tiles(128, 32, ctas=2), Tiles(128, 64, warpgroups=2), *_SINGLE]
+FORWARD = [*(Tiles(128, block, ctas=2) for block in (128, 64, 32)), Tiles(128, 64, warpgroups=2), *_SINGLE]
 # By the most rows that a sequence has for one KV head. Deep stages keep the memory busy.
 DECODE = {
     16: [
@@ -71,6 +71,7 @@ DKV = [
     *_SHORT,
 ]
 DBIAS = [Tiles(64, 32), Tiles(32, 32), Tiles(16, 16), Tiles(16, 8)]
+FLOAT32_BACKWARD = [Tiles(64, 32, 2, ctas=2), Tiles(64, 16, 2, ctas=2), Tiles(64, 32), Tiles(64, 16)]
 FUSED_BACKWARD = [
     FusedTiles(128, 64, 2, ctas=2, warpgroups=1, patch=32),
     *(

@@ -202,6 +202,21 @@ def test_steps_replay_as_cuda_graphs(family, monkeypatch):
 
 
 @pytest.mark.gpu
+def test_a_busy_gpu_does_not_clear_the_inputs_of_a_step(monkeypatch):
+    from transformers.generation.continuous_batching.input_outputs import ContinuousBatchingIOs
+
+    clear = ContinuousBatchingIOs._reset_static_tensors
+
+    def clear_late_and_for_long(tensors, *args, **kwargs):
+        for _ in range(50 if tensors.device.type == "cuda" else 1):
+            torch.cuda._sleep(4 * 10**6 * (tensors.device.type == "cuda"))
+            clear(tensors, *args, **kwargs)
+
+    monkeypatch.setattr(ContinuousBatchingIOs, "_reset_static_tensors", clear_late_and_for_long)
+    assert_greedy("llama", generate(tiny("llama"), use_cuda_graph=None))
+
+
+@pytest.mark.gpu
 def test_cuda_graphs_are_refused_without_direct_launch(monkeypatch):
     monkeypatch.setattr("torch_bridge._adapters.transformers.launch.direct_gpu", lambda device: None)
     with pytest.raises(ValueError, match="use_cuda_graph needs direct launch"):

@@ -61,6 +61,8 @@ CASES = [
         227,
         f32_d64=lambda: dense(333, 2100, heads=(4, 2), **F32),
         f32_d128=lambda: packed(*OFFSETS, heads=(2, 1), dims=D128, causal=True, **F32),
+        f32_d96=lambda: dense(150, 200, dims=(96, 40), window=(70, 3), **F32),
+        f32_deterministic=lambda: dense(333, dims=D128, deterministic=True, **F32),
         f32_d256=lambda: dense(150, 200, dims=(256, 200), **F32),
         latent_decode=lambda: paged([700, 0, 65], page_size=7, fp8=True, **LATENT),
         **{f"wide_{name}": case for name, case in test_wide.DENSE.items()},

@@ -138,6 +138,10 @@ CASES = {  # What to run, and the kernels that it launches.
         f"{MMA_FUSED} centres",
     ),
     "mma-two-warpgroups": (on_ampere(dense(90, 71, dims=(256, 256)), kilobytes=227), f"{MMA_FUSED} centres"),
+    "mma-float32": (
+        on_ampere(dense(45, 70, dtype=np.float32, causal=True)),
+        "mma_forward centres backward_preprocess mma_float32_backward backward_postprocess",
+    ),
     "mma-bias": (on_ampere(dense(21, 72, lse_gradient=True, **BIAS)), f"{MMA_FUSED} mma_dbias"),
     "mma-lists-float32": (
         on_ampere(dense(19, 144, dtype=np.float32, segment_ids=IDS, mask=normal(1, 144) < 1)),

@@ -9,6 +9,8 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+import torch
+
 from torch_bridge._adapters.transformers import NAME
 from torch_bridge._adapters.transformers.launch import launches_directly
 
@@ -23,6 +25,7 @@ def prepare_batching(attention: Callable[..., Any]) -> None:
         AttentionInterface.register(PAGED_NAME, functools.partial(_attend_paged, attention))
     _wrap(ContinuousBatchingManager, "__init__", _start_manager)
     _wrap(ContinuousBatchingManager, "switch_to_cb_friendly_attn", _switch_attention)
+    _wrap(ContinuousBatchingManager, "_create_batch_processor", _await_reset)
     for name in ("ensure_decode_fast_path_is_available", "ensure_block_table_is_available"):
         _wrap(initialization, name, _keep_block_table)
     for module in (initialization, cache):
@@ -98,6 +101,14 @@ def _switch_attention(
     elif _names_paged_attention():
         model.set_attn_implementation(PAGED_NAME)
         manager._original_attn_impl = NAME  # It switches back when it stops.
+
+
+def _await_reset(create: Callable[..., Any], manager: Any, *args: Any, **kwargs: Any) -> Any:
+    """5.17 clears its inputs on the current stream, and does not wait before it fills them on another."""
+    processor = create(manager, *args, **kwargs)
+    if _is_ours(manager.model.config) and manager.model.device.type == "cuda":
+        torch.cuda.current_stream(manager.model.device).synchronize()
+    return processor
 
 
 def _keep_block_table(ensure: Callable[..., None], config: Any, *args: Any, **kwargs: Any) -> None:

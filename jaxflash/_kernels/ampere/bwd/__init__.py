@@ -1,7 +1,7 @@
 """The backward: a preprocess, and then one fused kernel, or a dQ kernel and a dKV kernel.
 
-The fused one takes five matmuls a block, but sums dQ atomically, and needs 16-bit inputs and room for a
-square of P and dS. The two take seven matmuls, serve every call, and give the same bits on every run.
+The fused one takes five matmuls a block, but sums dQ atomically, and needs room for a square of dS.
+The two take seven matmuls, serve every call, and give the same bits on every run.
 """
 
 import jax
@@ -9,11 +9,10 @@ import jax
 from jaxflash._core.options import traits
 from jaxflash._core.selection_lists import Choosers
 from jaxflash._core.spec import Extras, Gradients, Saved, Spec
-from jaxflash._kernels.ampere import tuning
 from jaxflash._kernels.ampere.bwd.dbias import run_dbias
 from jaxflash._kernels.ampere.bwd.dkv import run_dkv
 from jaxflash._kernels.ampere.bwd.dq import run_dq
-from jaxflash._kernels.ampere.bwd.fused import FusedBackward
+from jaxflash._kernels.ampere.bwd.fused import Float32Backward, FusedBackward
 from jaxflash._kernels.ampere.kernel import Heads
 from jaxflash._kernels.mosaic import centres
 from jaxflash._kernels.mosaic.pre_post import postprocess, preprocess, rounded
@@ -34,14 +33,11 @@ def launch_backward(
     reads = {"centres_gmem": centres.find(k, extras)} if is_centred else {}
     sums_rows = options.wants_row_gradient or bool(spec.learned_arrays)
     needs_dq_kernel = spec.deterministic or sums_rows or extras.hides_by_tables or lists is not None
-    sizes = None
-    if q.dtype.itemsize == 2 and not needs_dq_kernel:
-        sizes = FusedBackward.first_fit(tuning.FUSED_BACKWARD, spec, extras, Heads.of(spec, q, v))
+    fused = FusedBackward if q.dtype.itemsize == 2 else Float32Backward
+    sizes = None if needs_dq_kernel else fused.fit(spec, extras, Heads.of(spec, q, v))
     terms, dq_sum = preprocess(q, saved, fused=sizes is not None, planar=True)
     if sizes is not None:
-        dq_sum, dk, dv = FusedBackward.differentiate(
-            *call, terms, sizes, reads=reads, updates={"dq_gmem": dq_sum}
-        )
+        dq_sum, dk, dv = fused.differentiate(*call, terms, sizes, reads=reads, updates={"dq_gmem": dq_sum})
         dq, d_slopes, sums = postprocess(spec, q, extras, dq_sum, planar=True), None, None
     else:
         dq, d_slopes, sums = run_dq(*call, terms, reads)

@@ -24,7 +24,6 @@ from jaxflash._kernels.mosaic.ptx.fragments import (
     any_but_one,
     column_index,
     hide_outside,
-    pinned,
     rescale_and_add,
     rescaled,
     row_index,

@@ -53,12 +53,6 @@ def settle[T](arrays: T) -> T:
     return arrays
 
 
-@twin(lambda tile: tile)
-def pinned(tile: jax.Array) -> jax.Array:
-    """Keeps LLVM from moving the tile's last operation, such as a rounding, past a branch. It is free."""
-    return asm(lambda _: "", updates=tile)
-
-
 def _row_max(tile: jax.Array, limit: jax.Array) -> tuple[jax.Array, jax.Array]:
     highest = tile.max(axis=1)
     is_origin = (jnp.abs(highest) > limit) & (highest != -jnp.inf)

@@ -21,7 +21,7 @@ from torch_bridge._runtime.driver import Gpu
 
 CHIP = os.environ["CHIP"]
 SHARED_BYTES = {"8.0": 166912, "8.6": 101376, "8.9": 101376, "9.0": 232448, "10.0": 232448, "12.0": 101376}
-NEWER = r"wgmma|tcgen05|cp\.async\.bulk|mbarrier\.(?!init\b)|stmatrix|elect\.sync|e4m3|red\.global\.add\.v"
+NEWER = r"wgmma|tcgen05|cp\.async\.bulk|mbarrier\.(?!init\b)|stmatrix|e4m3|red\.global\.add\.v"
 
 
 class Job(direct_interpreter.Job):

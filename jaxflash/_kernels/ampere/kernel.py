@@ -91,17 +91,18 @@ class Kernel(TileKernel):
     def copies_of_scores(cls, spec: Spec, extras: Extras) -> int:
         """An option may hold a tile of its own beside each."""
         is_busy = traits(spec, extras).takes_registers or extras.shifts_scores or extras.sparse
-        return 1 + is_busy + bool(spec.learned_arrays)
+        return 1 + is_busy + (bool(spec.learned_arrays) or (extras.bias is not None and extras.sparse))
 
     @classmethod
     def first_fit[T: Tiles](cls, table: Sequence[T], spec: Spec, extras: Extras, heads: Heads) -> T | None:
-        budget = tuning.REGISTERS
+        target = launcher.get().target
+        budget = tuning.SM100_REGISTERS if (target.capability or "").startswith("10.") else tuning.REGISTERS
         if heads.dtype.itemsize == 4:
             budget, table = (
                 tuning.FP32_REGISTERS,
                 [x for x in table if x.rows * x.block <= tuning.FP32_SCORES],
             )
-        copies, kilobytes = cls.copies_of_scores(spec, extras), launcher.get().target.shared_kilobytes
+        copies, kilobytes = cls.copies_of_scores(spec, extras), target.shared_kilobytes
 
         def fits(sizes: T) -> bool:
             """Mosaic begins each buffer at a whole kilobyte, and adds a byte. The driver takes one more."""

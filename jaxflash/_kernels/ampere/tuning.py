@@ -7,6 +7,7 @@ chip's shared memory `ctas` times. Each table ends in rows that fit 99 KB, which
 import dataclasses
 
 REGISTERS = 192  # Of a thread's 255, for its sums and scores.
+SM100_REGISTERS = 144  # There ptxas pairs fp32 operations, and their registers must be neighbours.
 FP32_REGISTERS = 160  # Each factor then comes in two parts.
 FP32_SCORES = 64 * 32  # The most that a CTA takes in a step. More would spill, and gain at most 6%.
 SUMMED_APART = 4  # Steps of 8 terms, in three passes of TF32. More take fewer additions, but round worse.

@@ -50,9 +50,10 @@ def dot_product_attention(
     window: Window | None = None,
     score_mod: Callable[..., Any] | None = None,
     deterministic_gradients: bool = False,
+    return_max: bool = False,
     backend: Backend | None = None,
     **options: Unpack[ScoreOptions[ArrayLike]],
-) -> jax.Array:
+) -> Any:
     """An `attention_fn` for `nnx.MultiHeadAttention` and `linen.MultiHeadDotProductAttention`.
 
     A query whose keys are all masked gives 0, where Flax's own function gives the mean of the values.
@@ -80,11 +81,11 @@ def dot_product_attention(
         q_offset: the first query's position among the keys. By default it is a `BlockMask`'s own. A single
             query with a mask array, as in decoding, stands at the last key that the mask shows. Otherwise it
             is 0 with equal lengths, or with `is_causal` and several queries, as in Flax.
-        segment_ids, window, score_mod, backend, **options: as in `jaxflash.attention`.
+        segment_ids, window, score_mod, return_max, backend, **options: as in `jaxflash.attention`.
         deterministic_gradients: what `jaxflash.attention` calls `deterministic`.
 
     Returns:
-        `[*batch, q_length, heads, v_dim]`.
+        `[*batch, q_length, heads, v_dim]`. With `return_max`, a pair of that and each row's largest score.
 
     Raises:
         NotImplementedError: an argument asks for something that the kernels do not do.
@@ -135,6 +136,7 @@ def dot_product_attention(
         batch_ids=0 if broadcast_dropout else None,
         head_ids=0 if broadcast_dropout else None,
         deterministic=flag("deterministic_gradients", deterministic_gradients),
+        return_max=return_max,
         precision=_precision(precision),
         backend=backend,
         **options,
@@ -257,12 +259,14 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
         q_offset: Integers | None = None,
         window: Window | None = None,
         score_mod: Callable[..., Any] | None = None,
+        return_max: bool = False,
         **kwargs: Any,
-    ) -> jax.Array:
+    ) -> Any:
         """The stock call, with more of the arguments of `dot_product_attention`.
 
         `window` replaces the module's own, and here its bounds may be traced. `mask` may be a function,
-        also while decoding.
+        also while decoding. With `return_max`, each row's largest score follows the output, as
+        `[*batch, q_length, heads]`.
         """
         decode = self.decode if kwargs.get("decode") is None else kwargs["decode"]
         if decode and q_offset is None and self.cache_index is not None:
@@ -273,10 +277,19 @@ class MultiHeadAttention(nnx.MultiHeadAttention):
         for name in ("alibi_slopes", "sinks"):
             if (variable := getattr(self, name, None)) is not None:
                 options[name] = variable[...]
-        if not (given := {name: x for name, x in options.items() if x is not None}):
+        given = {name: x for name, x in options.items() if x is not None}
+        attend, maxima = functools.partial(self.attention_fn, **given), []
+
+        def keep_maxima(*args: Any, **kwargs: Any) -> jax.Array:
+            out, row_max = attend(*args, **kwargs, return_max=True)
+            maxima.append(row_max)
+            return out
+
+        if not (flag("return_max", return_max) or given):
             return super().__call__(*args, **kwargs)
-        module: Any = _WithAttentionFn(self, functools.partial(self.attention_fn, **given))
-        return nnx.MultiHeadAttention.__call__(module, *args, **kwargs)
+        module: Any = _WithAttentionFn(self, keep_maxima if return_max else attend)
+        out = nnx.MultiHeadAttention.__call__(module, *args, **kwargs)
+        return (out, *maxima) if return_max else out
 
 
 @dataclasses.dataclass(frozen=True)

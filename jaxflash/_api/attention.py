@@ -73,12 +73,14 @@ def attention(
         out_dtype: the dtype of q (the default), or float32. In fp8, bfloat16 (the default), float16
             or float32.
         return_lse: whether to return the log-sum-exp of each row's scores too.
+        return_max: whether to return each row's largest visible score too, as QK-clip needs.
         backend: "hopper", "ampere" or "portable". None picks the fastest that supports the call.
 
     Returns:
         The output, `[*batch, queries, heads, v_dim]`. With `return_lse`, a pair of that and the
         natural log-sum-exp, `[*batch, queries, heads]` in float32. Both are differentiable in every
         array of floats, also those that `score_mod` closes over. A call in fp8 has no derivative.
+        With `return_max` the maximum comes last. It is shaped as the lse, and has no gradient.
     """
     v, latent = latent_values(k, v, v_dim)
     call = dense_call(q, k, v, latent=latent, mask=mask, score_mod=score_mod, **options)

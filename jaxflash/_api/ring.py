@@ -17,7 +17,7 @@ from jaxflash._api.checks.arguments import Integers, as_array, count
 from jaxflash._api.checks.functions import check_extents
 from jaxflash._base.promotion import standard_promotion
 from jaxflash._base.varying_axes import vary_together
-from jaxflash._core.keywords import KernelOptions, ScoreOptions, with_keywords
+from jaxflash._core.keywords import KernelOptions, ScoreOptions, as_asked, with_keywords
 from jaxflash._core.options import options_on
 from jaxflash._core.spec import Array, Extras, Spec
 from jaxflash._ring.loop import Ring
@@ -35,6 +35,7 @@ class RingOptions(ScoreOptions[ArrayLike], KernelOptions[DTypeLike], total=False
     batch_ids: Integers | None
     head_ids: Integers | None
     deterministic: bool
+    return_max: bool
 
 
 @with_keywords
@@ -132,8 +133,8 @@ def _around(ring: Ring, spec: Spec, q: Array, k: Array, v: Array, extras: Extras
     # The name may be that of a `vmap`, over which nothing is said to vary.
     on_mesh = {ring.axis_name} & set(jax.sharding.get_abstract_mesh().manual_axes)
     inputs = vary_together(shard_together(arrange(spec, q, k, v, extras, ring.axis_name)), *on_mesh)
-    out, lse, *_ = attend(spec, inputs, ring)
-    return (out[..., : v.shape[-1]], lse) if return_lse else out[..., : v.shape[-1]]
+    out, *rows = attend(spec, inputs, ring)
+    return as_asked((out[..., : v.shape[-1]], *rows), return_lse, spec.with_max)
 
 
 def to_zigzag(x: ArrayLike, devices: int, axis: int = 1) -> Any:

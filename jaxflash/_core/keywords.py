@@ -58,6 +58,7 @@ class PackedOptions[Array, Dtype](PagedOptions[Array, Dtype], total=False):
     batch_ids: Ints[Array] | None
     head_ids: Ints[Array] | None
     deterministic: bool
+    return_max: bool
 
 
 class DenseOptions[Array, Dtype](PackedOptions[Array, Dtype], total=False):
@@ -79,6 +80,13 @@ class AppendOptions[Array](TypedDict, total=False):
     positions: Ints[Array] | None
     k_descale: Reals[Array] | None
     v_descale: Reals[Array] | None
+
+
+def as_asked(results: Sequence[Any], return_lse: bool, return_max: bool) -> Any:
+    """What a public function returns, from the output, the lse, and perhaps each row's maximum at the end."""
+    if return_max:
+        return (results[0], results[1], results[-1]) if return_lse else (results[0], results[-1])
+    return (results[0], results[1]) if return_lse else results[0]
 
 
 def with_keywords[F: Callable[..., Any]](function: F) -> F:

@@ -52,6 +52,7 @@ class SoftmaxStats(NamedTuple):
 
     row_max: jax.Array
     row_sum: jax.Array
+    highest: jax.Array  # The maximum without the sink.
 
 
 class Base(NamedTuple):
@@ -77,24 +78,25 @@ class Base(NamedTuple):
         self, row_max: jax.Array, row_sum: jax.Array, sink: jax.Array | None = None
     ) -> tuple[jax.Array, SoftmaxStats]:
         """The epilogue: the factor that normalises each row of O (0 if empty), and stats with the sink."""
+        highest = row_max
         rescale: Any = 1.0
         if sink is not None:
-            old_max, row_max = row_max, jnp.maximum(row_max, sink * self.unit)
-            rescale = self.exp(old_max - finite(row_max))
+            row_max = jnp.maximum(row_max, sink * self.unit)
+            rescale = self.exp(highest - finite(row_max))
             row_sum = row_sum * rescale + self.exp(from_origin(sink * self.unit, finite(row_max)))
-        return jnp.where(row_sum == 0, 0.0, rescale / row_sum), SoftmaxStats(row_max, row_sum)
+        return jnp.where(row_sum == 0, 0.0, rescale / row_sum), SoftmaxStats(row_max, row_sum, highest)
 
     def lse(self, stats: SoftmaxStats) -> jax.Array:
         """The natural log-sum-exp, which is -inf for an empty row."""
         return (stats.row_max + self.log(stats.row_sum)) * (1 / self.unit)
 
-    def statistics(self, stats: SoftmaxStats, with_error: bool) -> tuple[jax.Array, ...]:
-        """What a forward returns beside its output: the lse, and perhaps what its rounding has lost."""
-        lse = self.lse(stats)
-        if not with_error:
-            return (lse,)
-        assert self is NATURAL
-        return lse, jnp.where(lse == -jnp.inf, 0.0, (stats.row_max - lse) + self.log(stats.row_sum))
+    def statistics(self, stats: SoftmaxStats, with_error: bool, with_max: bool = False) -> list[jax.Array]:
+        """A forward's `Spec.row_results`."""
+        columns = [lse := self.lse(stats)]
+        if with_error:
+            assert self is NATURAL
+            columns.append(jnp.where(lse == -jnp.inf, 0.0, (stats.row_max - lse) + self.log(stats.row_sum)))
+        return [*columns, stats.highest * (1 / self.unit)] if with_max else columns
 
 
 TWO = Base(math.log2(math.e), jnp.exp2, jnp.log2)

@@ -66,7 +66,7 @@ class Spec:
     block_size: int | None = None  # How many keys a block has, in a call with `Extras.selected`.
     block_parts: int = 1  # How many such blocks each of the caller's indices names.
     assume_unique: bool = False  # Whether the caller promises that no query names a block twice.
-    with_max: bool = False  # Whether such a call's forward also gives each row's largest score.
+    with_max: bool = False  # Whether the forward's last result is each row's largest score.
     num_splits: int | None = None  # The split-KV count of every sequence, if the caller has said.
     batch_invariant: bool = False  # Whether that count may depend on nothing but the sequence itself.
     sm_margin: int = 0  # How many SMs to leave free.
@@ -88,6 +88,10 @@ class Spec:
     def gives_lse_error(self, extras: "Extras") -> bool:
         """Whether the forward also returns what rounding took from the lse. At -1e9, that is `log(keys)`."""
         return extras.shifts_scores and self.paging is None
+
+    def row_results(self, extras: "Extras") -> int:
+        """How many results follow the output: the lse, perhaps its error, and perhaps each row's maximum."""
+        return 1 + self.gives_lse_error(extras) + self.with_max
 
     def usable(self, num_sms: int) -> int:
         """How many of a device's SMs the call may take."""

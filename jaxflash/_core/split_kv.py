@@ -65,6 +65,8 @@ class Splitting:
             return True
         if self.extras.hides_by_tables or self.extras.bias is not None or self.spec.dropout_rate:
             return False
+        if self.spec.with_max:  # The combine kernel gives none.
+            return False
         rows, keys = self.q_rows * self.group / self.extras.sequences, self.kv_rows / self.extras.sequences
         idle = self.batch * self.q_rows * self.heads < _ROWS * self.num_sms
         return keys >= max(4 * _FEWEST_KEYS[0], 16 * rows / self.group) and (rows <= _ROWS or idle)

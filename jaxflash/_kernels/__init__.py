@@ -1,6 +1,6 @@
 """The kernel sets. `backends.py` lists them, best first, and each is a package with the same three functions:
 
-    forward(spec, q, k, v, extras) -> out, lse, and what `Spec.gives_lse_error` or `Spec.with_max` add
+    forward(spec, q, k, v, extras) -> out, and the `Spec.row_results`
     backward(spec, q, k, v, extras, *Saved) -> Gradients
     unsupported(spec, q, k, v, extras, target) -> the reason that it does not serve a call, or None
 

@@ -15,7 +15,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxflash._core import dropout
-from jaxflash._core.keywords import DenseOptions, PackedOptions, with_keywords
+from jaxflash._core.keywords import DenseOptions, PackedOptions, as_asked, with_keywords
 
 _FP8 = jnp.float8_e4m3fn
 
@@ -68,8 +68,8 @@ def reference(
         if jnp.shape(jnp.asarray(mask))[-2:-1] in ((), (1,)):  # It marks padding.
             kv_exists &= jnp.array(mask, ndmin=3).any((-3, -2))
     layout = _Layout(sequence, lambda x: x[..., None, None], position, j, q_exists, kv_exists, visible)
-    out, lse = _attend(q, k, v, layout, mask if callable(mask) else None, score_mod, given)
-    return (out, lse) if return_lse else out
+    results = _attend(q, k, v, layout, mask if callable(mask) else None, score_mod, given)
+    return as_asked(results, return_lse, given.get("return_max", False))
 
 
 @with_keywords
@@ -115,8 +115,8 @@ def varlen_reference(
     visible = of_own_sequence(q_member, ids) == of_own_sequence(kv_member, ids).T
     first, exist = of_own_sequence(q_member, cu_k[:-1]), (q_member.any(axis=1), kv_member.any(axis=1))
     layout = _Layout(ids, for_each_query, position - first, j.T - first, *exist, visible)
-    out, lse = _attend(q, k, v, layout, mask, score_mod, {n: x for n, x in options.items() if x is not None})
-    return (out, lse) if return_lse else out
+    results = _attend(q, k, v, layout, mask, score_mod, {n: x for n, x in options.items() if x is not None})
+    return as_asked(results, return_lse, options.get("return_max", False))
 
 
 def as_arrays(q: Any, k: Any, v: Any, v_dim: int | None, options: Any) -> tuple[jax.Array, ...]:
@@ -180,8 +180,8 @@ def _in_reach(ahead: jax.Array, causal: bool, window: Any) -> jax.Array:
 
 def _attend(
     q: jax.Array, k: jax.Array, v: jax.Array, at: _Layout, mask: Any, score_mod: Any, options: dict[str, Any]
-) -> tuple[jax.Array, jax.Array]:
-    """The output and the lse. `options` has the keywords that are not None."""
+) -> tuple[jax.Array, ...]:
+    """The output, the lse and the rows' maxima. `options` has the keywords that are not None."""
     wide, in_fp8, out_dtype = wide_dtype(q), q.dtype == _FP8, options.get("out_dtype")
     heads, ahead, q_exists = jnp.arange(q.shape[-2]), at.key - at.position, at.q_exists[..., None, :, None]
     indices = at.by_query(at.sequences[..., None]), heads[:, None, None], at.position, at.key
@@ -237,4 +237,5 @@ def _attend(
     out = jnp.einsum("...hqk,...khd->...qhd", weights, v, precision="highest", preferred_element_type=wide)
     out = jnp.where((best == -jnp.inf).swapaxes(-2, -3), 0, out * v_descale.swapaxes(-2, -3))
     lse = jnp.where(empty, -jnp.inf, row_max + jnp.log(row_sum))
-    return out.astype(v.dtype if out_dtype is None else out_dtype), lse[..., 0].swapaxes(-1, -2)
+    rows = (x[..., 0].swapaxes(-1, -2) for x in (lse, jax.lax.stop_gradient(best)))
+    return out.astype(v.dtype if out_dtype is None else out_dtype), *rows

@@ -20,7 +20,7 @@ from jaxflash._transforms.primitive import Operands, Step, result_types
 from jaxflash._transforms.vmap import run_step
 
 type Pair = tuple[jax.Array, jax.Array]
-type Results = tuple[jax.Array, ...]  # The fp32 output, the lse, and its error if `Spec.gives_lse_error`.
+type Results = tuple[jax.Array, ...]  # The fp32 output, and the `Spec.row_results`.
 
 FLOAT32 = np.dtype(np.float32)
 _run_step = jax.jit(run_step, static_argnums=(0, 1))  # So that equal calls are traced and lowered once.
@@ -60,9 +60,10 @@ def turns(slots: Sequence[Slot], step: Index, device: Index) -> list[Turn]:
 
 def no_results(spec: Spec, operands: Operands) -> Results:
     """Those of queries that have seen no key yet, but for the sinks."""
-    out, lse, *error = _zeros("forward", dataclasses.replace(spec, out_dtype=FLOAT32), operands)
+    out, lse, *more = _zeros("forward", dataclasses.replace(spec, out_dtype=FLOAT32), operands)
     q, _, _, extras = operands
-    return out, lse + without_sinks_in_padding(jnp, lse_without_keys(jnp, q, extras), extras), *error
+    lse += without_sinks_in_padding(jnp, lse_without_keys(jnp, q, extras), extras)
+    return (out, lse, *more[:-1], more[-1] - jnp.inf) if spec.with_max else (out, lse, *more)
 
 
 def no_gradient(x: jax.Array) -> jax.Array:
@@ -82,9 +83,13 @@ def attend(spec: Spec, operands: Operands, work: Sequence[Turn], keys: Keys, res
     for turn in work:
         part = _call("forward", spec, operands, turn, keys)
         before = tuple(_rows(x, turn.q_start, turn.kind.queries, axis) for x in results)
+        if spec.with_max:
+            after = *_merged(before[:-1], part[:-1]), jnp.maximum(before[-1], part[-1])
+        else:
+            after = _merged(before, part)
         results = tuple(
             lax.dynamic_update_slice_in_dim(x, rows, turn.q_start, axis)
-            for x, rows in zip(results, _merged(before, part), strict=True)
+            for x, rows in zip(results, after, strict=True)
         )
     return results
 

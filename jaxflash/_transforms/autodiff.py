@@ -49,7 +49,7 @@ class Residuals:
 def attend(spec: Spec, inputs: Inputs, run: Run = run_step) -> tuple[jax.Array, ...]:
     """`(out, lse)`, both differentiable in q, k, v and the extras that are floats.
 
-    Each row's max or the lse's error may follow, which counts as a constant.
+    The other `Spec.row_results` follow, and count as constants.
     """
     if backends.is_interpreted(spec):  # It keeps state, which JAX cannot lower in a `custom_jvp`.
         return _attend(run, spec, inputs)

@@ -14,6 +14,7 @@ from jaxflash._base.indices import INT32, to_int32
 from jaxflash._base.promotion import standard_promotion
 from jaxflash._base.varying_axes import vary_together
 from jaxflash._core import dropout, selection_lists
+from jaxflash._core.keywords import as_asked
 from jaxflash._core.spec import AXES, CLOSED_OVER, DESCALES, KV_PADDING, Q_PADDING, REAL, Array, Extras, Spec
 from jaxflash._transforms.autodiff import Inputs, attend, attend_only
 from jaxflash._transforms.sharding import replicated, shard_together
@@ -36,13 +37,12 @@ class Call(NamedTuple):
 @functools.partial(jax.jit, static_argnums=(0, 5))
 def flash_attention(spec: Spec, q: Array, k: Array, v: Array, extras: Extras, return_lse: bool) -> Any:
     """Runs a checked `Call`, given member by member."""
-    out, lse, *_ = forward_results(spec, q, k, v, extras)
-    return (out, lse) if return_lse else out
+    return as_asked(forward_results(spec, q, k, v, extras), return_lse, spec.with_max)
 
 
 @standard_promotion()
 def forward_results(spec: Spec, q: Array, k: Array, v: Array, extras: Extras) -> tuple[jax.Array, ...]:
-    """`(out, lse)`, and the lse's error if `Spec.gives_lse_error`."""
+    """The output and the `Spec.row_results`."""
     if spec.paging is not None:
         out, lse = attend_only(spec, vary_together(shard_together(arrange_paged(spec, q, k, v, extras))))
         return out.reshape(*q.shape[:-1], spec.paging.v_dim), lse.reshape(q.shape[:-1])

@@ -31,7 +31,7 @@ type Operands = tuple[Array, Array, Array, Extras, *tuple[Array, ...]]
 
 
 def dispatch(step: Step, spec: Spec, operands: Operands) -> tuple[jax.Array, ...]:
-    """Runs a step, giving `Gradients`, or `(out, lse)` and perhaps each row's max or the lse's error."""
+    """Runs a step, giving `Gradients`, or the output and the `Spec.row_results`."""
     if backends.is_interpreted(spec):
         # The interpreter's callbacks are ordered effects, which JAX must see while it traces.
         return _launch(devices.current_target(), step, spec, operands)
@@ -67,7 +67,7 @@ def result_types(step: Step, spec: Spec, operands: Operands) -> tuple[Any, ...]:
     wide, rows = q.update(dtype=jnp.dtype("float32"), weak_type=False), type_of_rows(q)
     if step == "forward":
         out = wide.update(shape=(*q.shape[:-1], spec.v_dim(v)), dtype=spec.out_dtype)
-        return (out, rows, rows) if spec.with_max or spec.gives_lse_error(extras) else (out, rows)
+        return out, *[rows] * spec.row_results(extras)
     asked = traits(spec, extras)
     delta, d_slopes = (rows if x else None for x in (asked.wants_delta, asked.wants_row_gradient))
     d_bias = extras.bias if asked.wants_d_bias else None
@@ -108,7 +108,8 @@ def _run_kernels(target: devices.Target, step: Step, spec: Spec, operands: Opera
             d_lse = Saved._make(operands[4:]).d_lse
             return results if results.delta is None or d_lse is None else results._replace(delta=-d_lse)
         lse = lse_without_keys(jnp, q, extras).reshape(types[1].shape)
-        return (results[0], lse, lse) if spec.with_max else (results[0], lse, *results[2:])
+        out, _, *more = results
+        return (out, lse, *more[:-1], more[-1] - jnp.inf) if spec.with_max else (out, lse, *more)
 
     backend = backends.choose_and_warn(target, spec, q, k, v, extras)
     mode = {"interpret": target.platform == "cpu"} if backend == "portable" else {}

@@ -129,3 +129,16 @@ def test_a_mask_for_one_shard_is_refused(mask, error, message):
     x, attend = np.zeros((1, 8, 1, 8), np.float32), on_whole_arrays(2, False, in_vmap)
     with pytest.raises(error, match=message):
         jax.eval_shape(functools.partial(attend, mask=mask()), x, x, x)
+
+
+@pytest.mark.parametrize(
+    "options", [{"sinks": np.float32([9, 0, 1, 2])}, {"score_mod": lambda s, *_: s - 30}]
+)
+def test_the_maxima_are_those_of_the_whole_sequence(options):
+    arrays, options = (
+        tiny(16).arrays[:3],
+        options | {"window": (5, 0), "return_lse": True, "return_max": True},
+    )
+    results = jax.jit(functools.partial(on_whole_arrays(2, True, in_vmap), **options))(*arrays)
+    for ours, expected in zip(results, jaxflash.reference(*arrays, **options), strict=True):
+        np.testing.assert_allclose(ours, expected, rtol=1e-5, atol=1e-5)

@@ -448,3 +448,13 @@ def test_rope_while_decoding_follows_tables_from_a_checkpoint():
         np.testing.assert_allclose(decoded, stock(x, is_causal=True), atol=1e-4)
     with pytest.raises(ValueError, match="Leave it out while decoding"):
         module(x[:, :1], input_positions=np.array([[4], [4]]))
+
+
+def test_the_module_returns_each_rows_largest_score():
+    layer = jaxflash.flax.MultiHeadAttention(HEADS, WIDTH, decode=False, rngs=nnx.Rngs(0))
+    x = jax.random.normal(jax.random.key(0), (2, 9, WIDTH))
+    y, row_max = nnx.jit(lambda layer: layer(x, return_max=True))(layer)
+    q, k = layer.query(x), layer.key(x)
+    scores = jnp.einsum("bqhd,bkhd->bqhk", q, k, precision="highest") * q.shape[-1] ** -0.5
+    np.testing.assert_allclose(row_max, scores.max(-1), rtol=1e-5, atol=1e-5)
+    np.testing.assert_allclose(y, layer(x), rtol=1e-5, atol=1e-5)

@@ -5,7 +5,7 @@ from typing import Any, Unpack
 import torch
 
 from jaxflash._api.checks.arguments import flag, latent_values
-from jaxflash._core.keywords import DenseOptions, PackedOptions, with_keywords
+from jaxflash._core.keywords import DenseOptions, PackedOptions, as_asked, with_keywords
 from torch_bridge._api.dropout import key_for_call
 from torch_bridge._runtime import custom_ops
 from torch_bridge._runtime.arguments import Integers, autocast_dtype, cast, common_device
@@ -46,7 +46,7 @@ def flash_attn(
     Returns:
         The output, `[*batch, queries, heads, v_dim]`. With `return_lse`, a pair of that and the
         log-sum-exp, `[*batch, queries, heads]` in float32. Both are differentiable in every tensor
-        of floats. A call in fp8 has no derivative.
+        of floats. A call in fp8 has no derivative. With `return_max`, each row's largest score comes last.
     """
     return _attend({"q": q, "k": k, "v": v, "mask": mask, **options}, v_dim, generator, return_lse)
 
@@ -109,6 +109,8 @@ def _attend(
     rate, key = arguments.get("dropout_rate", 0.0), arguments.get("dropout_key")
     if not isinstance(rate, float) or rate or key is not None or generator is not None:
         arguments["dropout_key"] = key_for_call(device_of_qkv(arguments), rate, key, generator)
+    if return_max := "return_max" in arguments and flag("return_max", arguments.pop("return_max")):
+        arguments["return_max"] = True
     if is_watched:
         refuse_transforms(*arguments.values())
         device_of_qkv(arguments)
@@ -117,8 +119,8 @@ def _attend(
         results = custom_ops.attention(*encode({name: x for name, x in arguments.items() if x is not None}))
     else:
         return_lse = flag("return_lse", return_lse)
-        results = attend(ATTENTION, arguments, not return_lse)
-    return (results[0], results[1]) if return_lse else results[0]
+        results = attend(ATTENTION, arguments, not (return_lse or return_max))
+    return as_asked(results, return_lse, return_max)
 
 
 def _on_shards(
@@ -131,4 +133,4 @@ def _on_shards(
             name: x for name, x in shards.dropout_ids(device).items() if arguments.get(name) is None
         }
     results = _attend(shards.local(arguments), v_dim, generator, return_lse)
-    return (shards.whole(results[0]), shards.whole(results[1])) if return_lse else shards.whole(results)
+    return tuple([shards.whole(x) for x in results]) if isinstance(results, tuple) else shards.whole(results)

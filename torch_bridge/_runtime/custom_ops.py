@@ -69,8 +69,10 @@ class Operators:
     def _fake_forward(self, *inputs: Any) -> Sequence[Tensor]:
         arguments = self._arguments(inputs)
         out, lse = _results(arguments["q"], arguments["v"].shape[-1], arguments.get("out_dtype"))
-        has_third = "bias" in arguments or arguments.get("score_mod") or arguments.get("return_stats")
-        return self.pack_results([out, lse, torch.empty_like(lse)] if has_third else [out, lse])
+        more = _gives_lse_error(arguments) + bool(
+            arguments.get("return_max") or arguments.get("return_stats")
+        )
+        return self.pack_results([out, lse, *(torch.empty_like(lse) for _ in range(more))])
 
     def _read(self, given: Sequence[Any]) -> tuple[Saved, dict[str, Any], list[Any]]:
         """From the backward's inputs to `Saved`, the arguments, and the tensors that want a gradient."""
@@ -91,8 +93,8 @@ class Operators:
 
     def _save(self, ctx: Any, inputs: tuple[Any, ...], output: Sequence[Tensor]) -> None:
         *named, ctx.text, tensors, ctx.ints, ctx.floats = inputs
-        third = output[2] if len(output) > 2 and output[2].ndim == output[1].ndim else None
-        ctx.save_for_backward(*output[:2], third, *named, *tensors)
+        lse_error = output[2] if _gives_lse_error(self._arguments(inputs)) else None
+        ctx.save_for_backward(*output[:2], lse_error, *named, *tensors)
         ctx.mark_non_differentiable(*output[2:])
         ctx.set_materialize_grads(False)
 
@@ -105,6 +107,10 @@ class Operators:
         gradients = [next(results) if x else None for x in wanted]
         # PyTorch takes an empty list of numbers for one of tensors, whose gradient is a list.
         return *gradients[:n], None, gradients[n:], *[None if x else [] for x in (ctx.ints, ctx.floats)]
+
+
+def _gives_lse_error(arguments: dict[str, Any]) -> bool:
+    return "bias" in arguments or bool(arguments.get("score_mod"))
 
 
 def _results(q: Tensor, v_dim: int, dtype: torch.dtype | None) -> tuple[Tensor, Tensor]:

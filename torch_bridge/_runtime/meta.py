@@ -10,7 +10,7 @@ from torch_bridge._runtime.xla import jitted
 
 
 def forward(spec: Spec, q: Tensor, k: Tensor, v: Tensor | None, extras: Extras, op: Op) -> list[Tensor]:
-    rows, per_row = q.shape[:-1], 2 if spec.with_max or spec.gives_lse_error(extras) else 1
+    rows, per_row = q.shape[:-1], spec.row_results(extras)
     out = q.new_empty((*rows, spec.v_dim(v)), dtype=getattr(torch, spec.out_dtype.name))
     return [out, *[q.new_empty(rows, dtype=torch.float32) for _ in range(per_row)]]
 

@@ -22,8 +22,8 @@ class Op:
 
     Attributes:
         check: from the public function's arguments, by name, to the checked call and its tensors.
-        forward: the JAX program from `(spec, q, k, v, extras, sizes)` to `(out, lse)`. A third result, shaped
-            as the lse, is each row's maximum under `Spec.with_max`, and else the lse's rounding error.
+        forward: the JAX program from `(spec, q, k, v, extras, sizes)` to the output and the
+            `Spec.row_results`.
         backward: the one from `(spec, q, k, v, extras, saved, sizes)` to `(dq, dk, dv)`, and after them the
             gradients of `spec.learned`.
         padded_axes: which axes of a call the DLPack transport rounds up, so that few programs are compiled.

@@ -61,6 +61,8 @@ def unsupported(
     dims = q.shape[-1], v.shape[-1]
     if q.dtype.itemsize == 1 and spec.paging is None and tuning.is_wide(*dims):
         return f"the head dim is {max(dims)}, and in fp8 the Hopper kernels go beyond 256 only when paged"
+    if q.dtype.itemsize == 1 and spec.with_max:
+        return "return_max is set, and in fp8 the Hopper kernels keep no maximum of a whole row"
     if spec.deterministic and spec.paging is None and spec.block_size and is_gathered(spec, *dims):
         return (
             "the call is deterministic, and for such a selection the Hopper kernels sum dK and dV atomically"

@@ -18,10 +18,10 @@ from jaxflash._kernels.mosaic.tile_scheduler import WorkTile
 
 
 def result_types(spec: Spec, extras: Extras, rows: tuple[int, ...], v_dim: int) -> dict[str, Any]:
-    """The output, the lse, and perhaps its error or each row's maximum, by their fields."""
+    """The output and the `Spec.row_results`, by their fields."""
     per_row = jax.ShapeDtypeStruct(rows, jnp.float32)
     types = {"out_gmem": jax.ShapeDtypeStruct((*rows, v_dim), spec.out_dtype), "lse_gmem": per_row}
-    return types | ({"third_gmem": per_row} if spec.gives_lse_error(extras) or spec.with_max else {})
+    return types | dict.fromkeys(("third_gmem", "fourth_gmem")[: spec.row_results(extras) - 1], per_row)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -29,6 +29,7 @@ class ForwardResults(QueryRows):
     out_gmem: ptx.Ref
     lse_gmem: ptx.Ref
     third_gmem: Any = None
+    fourth_gmem: Any = None
 
     def conclude(
         self, tile: WorkTile, consumer: Index, row_max: jax.Array, row_sum: jax.Array
@@ -61,13 +62,12 @@ class ForwardResults(QueryRows):
         return out
 
     def statistics(self, stats: SoftmaxStats | None) -> Iterable[tuple[Any, jax.Array]]:
-        """Pairs each of `lse_gmem` and `third_gmem` that exists with its column."""
+        """Pairs each of the `Spec.row_results` with its column."""
         if stats is None:
             return ()
         base = softmax.base_for(self.extras)
-        columns = base.statistics(stats, self.spec.gives_lse_error(self.extras))
-        columns += (stats.row_max * (1 / base.unit),) if self.spec.with_max else ()
-        return zip((self.lse_gmem, self.third_gmem), columns, strict=False)
+        columns = base.statistics(stats, self.spec.gives_lse_error(self.extras), self.spec.with_max)
+        return zip((self.lse_gmem, self.third_gmem, self.fourth_gmem), columns, strict=False)
 
     def store(
         self,

@@ -7,7 +7,6 @@ sums, which are needed anyway, show when a score has outgrown that maximum, and 
 """
 
 import functools
-import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -34,6 +33,8 @@ def may_reuse_max(spec: Spec, extras: Extras) -> bool:
     Scores that rise toward the diagonal do if its blocks are masked, and so come first. A mask function is
     taken to have an edge there, as `causal` has.
     """
+    if spec.with_max:
+        return False
     options, diagonal_first = traits(spec, extras), spec.causal or spec.mask_function is not None
     return not options.rises_anywhere and (diagonal_first or not options.rises_toward_diagonal)
 
@@ -63,16 +64,6 @@ class Weights(NamedTuple):
         """P under the rows' new maximum, and the `rescale` for all that was summed under the old one."""
         new_max = jnp.maximum(row_max, scores.values.max(axis=1) * scores.factor)
         return Weights.exactly_under(scores, new_max), scores.base.exp(row_max - softmax.finite(new_max))
-
-    @staticmethod
-    def raised(scores: Scores, row_max: jax.Array) -> jax.Array:
-        """The rows' new maximum, but the old one where the scores have not outgrown that.
-
-        It costs the maximum's instructions, and in return each row decides for itself and needs no repair.
-        """
-        highest = scores.values.max(axis=1) * scores.factor
-        room = jnp.where(jnp.abs(row_max) > softmax.LARGE, 0.0, math.log(_LIMIT) * scores.base.unit)
-        return jnp.where(highest <= row_max + room, row_max, highest)
 
     @staticmethod
     def lazily(scores: Scores, row_max: jax.Array) -> tuple["Weights", jax.Array]:

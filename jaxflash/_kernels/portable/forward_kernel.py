@@ -52,7 +52,7 @@ def _kernel(
     acc, row_max, row_sum = work.walk(visit, Accumulator.empty(queries.size, v.width))
     norm, stats = scorer.base.conclude(row_max, row_sum, read_sink(extras, batch, head))
     out.store(batch, queries, head, tile=acc * scorer.gain(norm)[:, None])
-    store_statistics(statistics, (batch, queries, head), scorer.base, stats)
+    store_statistics(statistics, (batch, queries, head), scorer.base, stats, spec.with_max)
 
 
 def forward(
@@ -68,5 +68,5 @@ def forward(
     grid = Grid("portable_forward", grid_over(q, extras, tiles), tiles, interpret)
     kernel = functools.partial(_kernel, spec, tiles)
     out = jax.ShapeDtypeStruct((*q.shape[:3], v.shape[3]), spec.out_dtype)
-    statistics = (jax.ShapeDtypeStruct(q.shape[:3], jnp.float32),) * (1 + spec.gives_lse_error(extras))
+    statistics = (jax.ShapeDtypeStruct(q.shape[:3], jnp.float32),) * spec.row_results(extras)
     return grid.launch(kernel, extras, lists_for(spec, extras, q, k, tiles), (q, k, v), (out, *statistics))

@@ -56,11 +56,19 @@ class Accumulator(NamedTuple):
 
 
 def store_statistics(
-    targets: tuple[Tensor, ...], place: tuple[Index | RowIndex, ...], base: Base, stats: SoftmaxStats
+    targets: tuple[Tensor, ...],
+    place: tuple[Index | RowIndex, ...],
+    base: Base,
+    stats: SoftmaxStats,
+    with_max: bool = False,
 ) -> None:
-    """Stores the lse, and its error if that has a target too."""
-    columns = base.statistics(stats, with_error=len(targets) > 1)
-    for target, column, padding in zip(targets, columns, (-jnp.inf, 0.0), strict=False):
+    """Stores the `Spec.row_results`."""
+    with_error = len(targets) > 1 + with_max
+    columns, paddings = (
+        base.statistics(stats, with_error, with_max),
+        (-jnp.inf, *[0.0] * with_error, -jnp.inf),
+    )
+    for target, column, padding in zip(targets, columns, paddings, strict=False):
         target.store(*place, tile=column, padding=padding)
 
 

@@ -370,7 +370,6 @@ def test_other_derivatives_and_export_raise():
         ({"mask_mod": AT > 0}, TypeError, "mask_mod must be a function"),
         ({"score_mod": causal}, TypeError, r"score_mod must take \(score, batch, head, q, kv\)"),
         ({"score_mod": lambda s, *_: s.lgamma()}, NotImplementedError, "score_mod uses aten.lgamma"),
-        ({"return_aux": AuxRequest(max_scores=True)}, NotImplementedError, "max_scores"),
         ({"return_aux": AuxRequest(lse=True), "return_lse": True}, ValueError, "not both"),
     ],
 )

@@ -61,7 +61,7 @@ def flex_attention(
         return_lse: whether to return the log-sum-exp of each row's scores too.
         kernel_options: ignored.
         mask_mod: from `(batch, head, q, kv)` to whether the key is seen. It needs no `block_mask`.
-        return_aux: asks for an `AuxOutput` after the output. Only its `lse` is served.
+        return_aux: asks for an `AuxOutput` after the output. Its `max_scores` have no gradient.
         deterministic: as in `flash_attn`, like `precision` and `backend`.
 
     Returns:
@@ -76,8 +76,6 @@ def flex_attention(
         return _wholly_hidden(*given, return_aux=return_aux, **named)
     if return_aux is not None and return_lse:
         raise ValueError("Pass return_lse or return_aux, but not both.")
-    if return_aux is not None and return_aux.max_scores:
-        raise NotImplementedError("return_aux asks for max_scores, but torch_bridge has only the lse.")
     refuse_functorch()
     refuse_context_parallel()
     common_device(query=query, key=key, value=value)
@@ -87,10 +85,13 @@ def flex_attention(
     options = {"scale": number("scale", scale), "deterministic": deterministic, "precision": precision}
     functions = {"score_mod": score_mod, "mask_mod": mask_mod, "listed": listed}
     arguments = {"q": q, "k": k, "v": v, "backend": backend, **options, **functions}
+    if return_aux is not None and return_aux.max_scores:
+        arguments["return_max"] = True
     results = sharded.attend(_attend, arguments) if is_sharded else _attend(arguments)
     out = results[0].transpose(1, 2)
     if return_aux is not None:
-        return out, AuxOutput(lse=results[1].transpose(1, 2) if return_aux.lse else None)
+        lse, row_max = (x.transpose(1, 2) for x in (results[1], results[-1]))
+        return out, AuxOutput(lse if return_aux.lse else None, row_max if return_aux.max_scores else None)
     return (out, results[1].transpose(1, 2)) if flag("return_lse", return_lse) else out
 
 

@@ -56,7 +56,7 @@ def attend(arguments: dict[str, Any]) -> Sequence[torch.Tensor]:
     results = _operator(*encode(arguments))
     out = results[0]
     comptime()(_move_to_programs)
-    return out, results[1]
+    return out, *results[1:]
 
 
 def _called(function: Any, scalars: list[torch.Tensor]) -> Any:

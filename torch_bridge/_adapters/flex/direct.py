@@ -68,7 +68,7 @@ class Forward(host_code.Forward):
         spec, learned = static.spec, _learned(static, given)
         saved = operands.likely_saved(spec, given[0], given[2], spec.score_function is not None)
         sums = (_sums(x, saved.out.device) for x in learned.values())
-        static = static._replace(spec=dataclasses.replace(spec, learned=frozenset(learned)))
+        static = static._replace(spec=dataclasses.replace(spec, learned=frozenset(learned), with_max=False))
         return Backward, static, (*given, *saved, *sums)
 
 
@@ -139,7 +139,7 @@ def serves(spec: FlexSpec, q: Tensor, k: Tensor, v: Tensor, extras: Extras) -> b
 def forward(
     gpu: Gpu, spec: FlexSpec, q: Tensor, k: Tensor, v: Tensor, extras: Extras, into: Buffers
 ) -> Sequence[Tensor]:
-    """`(out, lse)`, and with a score function the lse's error."""
+    """The output and the `Spec.row_results`."""
     if is_empty(q, k, extras):
         return calls.forward(gpu, spec, q, k, v, extras, ())
     given = *map(_readable, (q, k, v)), *_EXTRAS, *map(flattened, _closed_over(extras))

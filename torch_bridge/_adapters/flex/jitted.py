@@ -29,7 +29,7 @@ class FlexSpec(Spec):
 
 
 def forward(spec: FlexSpec, *operands: Any) -> tuple[jax.Array, ...]:
-    """Returns `(out, lse)`, and with a score function the lse's error. The operands are those of `_call`."""
+    """Returns the output and the `Spec.row_results`. The operands are those of `_call`."""
     return forward_results(*_call(spec, *operands))
 
 
@@ -56,7 +56,8 @@ def _call(spec: FlexSpec, q: jax.Array, k: jax.Array, v: jax.Array, extras: Extr
     lengths = {"q_lengths": real.q_lengths, "kv_lengths": real.kv_lengths, "q_offset": 0}
     call = dense_call(q, k, v, mask=mask, score_mod=score, **lengths)
     options = {
-        name: getattr(spec, name) for name in ("scale", "deterministic", "tf32", "sm_margin", "backend")
+        name: getattr(spec, name)
+        for name in ("scale", "deterministic", "tf32", "with_max", "sm_margin", "backend")
     }
     return call._replace(spec=dataclasses.replace(call.spec, **options))
 

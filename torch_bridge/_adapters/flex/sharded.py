@@ -15,15 +15,14 @@ _LISTS = ("*batch", "heads", "rows"), ("*batch", "heads", "rows", "columns")  # 
 
 
 def attend(run: Callable[[dict[str, Any]], Sequence[Tensor]], arguments: dict[str, Any]) -> list[Tensor]:
-    """`(out, lse)`. `run` takes this rank's arguments, with its `place` and the `shards`."""
+    """The results of `run`, which takes this rank's arguments, with its `place` and the `shards`."""
     shards, listed = Shards(arguments["q"], arguments["k"]), arguments["listed"]
     place = tuple([(shards.start(axis), shards.sizes[axis]) for axis in (*shards.batch, "heads")])
     own = shards.local(arguments) | {"shards": shards, "place": place}
     if listed is not None:
         lists = [shards.part("block_mask", x, _LISTS[n % 2]) for n, x in enumerate(listed.lists)]
         own["listed"] = Blocks(tuple(lists), listed.size, listed.mask_mod)
-    results = run(own)
-    return [shards.whole(results[0]), shards.whole(results[1])]
+    return [shards.whole(x) for x in run(own)]
 
 
 def shifted(function: Any, place: Place | None) -> Any:

@@ -68,11 +68,12 @@ def cache_obstacle(cache: Tensor) -> str | None:
 def forward(
     gpu: Gpu, spec: Spec, q: Tensor, k: Tensor, v: Tensor | None, extras: Extras, into: Buffers
 ) -> Sequence[Tensor]:
-    """`(out, lse)`, and perhaps the lse's error. Each is written into its buffer, if that has fit strides."""
+    """The output and the `Spec.row_results`. Each is written into its buffer, if that has fit strides."""
     if is_empty(q, k, extras):
         out = q.new_zeros((*q.shape[:-1], spec.v_dim(v)), dtype=getattr(torch, spec.out_dtype.name))
         lse = without_sinks_in_padding(torch, lse_without_keys(torch, q, extras), extras)
-        return (out, lse, torch.zeros_like(lse)) if spec.gives_lse_error(extras) else (out, lse)
+        more = [0.0] * spec.gives_lse_error(extras) + [-torch.inf] * spec.with_max
+        return out, lse, *(torch.full_like(lse, x) for x in more)
     if spec.paging is not None:
         q, k, v = operands.readable(q), operands.readable(k), v if v is None else operands.readable(v)
         if extras.selected is not None:

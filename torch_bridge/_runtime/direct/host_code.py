@@ -174,6 +174,7 @@ class Forward(Step):
         q, _, v, extras, _ = _records(given)
         if torch.are_deterministic_algorithms_enabled():
             static = dataclasses.replace(static, deterministic=True)
+        static = dataclasses.replace(static, with_max=False)
         return Backward, static, (*given, *likely_saved(static, q, v, static.gives_lse_error(extras)))
 
     def shown(self, shape: tuple[int, ...]) -> tuple[int, ...]:

@@ -28,7 +28,7 @@ def backend_for(q: Any, k: Any, v: Any, *cu_seqlens: Any, **options: Any) -> Bac
 
 
 def choice_for(q: Any, k: Any, v: Any, *cu_seqlens: Any, **options: Any) -> backends.Choice:
-    """`backend_for`, with the reason if a Hopper GPU does not get its own kernels."""
+    """`backend_for`, with the reason if a GPU does not get its best kernels."""
     options.pop("return_lse", None)
     if len(cu_seqlens) == 2 and np.ndim(k) > 3:
         options, cu_seqlens = options | dict(zip(("page_table", "kv_lengths"), cu_seqlens, strict=True)), ()
@@ -47,4 +47,4 @@ def choice_for(q: Any, k: Any, v: Any, *cu_seqlens: Any, **options: Any) -> back
         target = devices.target_of(next(iter(q.devices())))
     else:
         target = devices.current_target()
-    return backends.choose(target, spec, *shapes)
+    return backends.choose_for_xla(target, spec, *shapes)

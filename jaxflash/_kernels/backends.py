@@ -1,5 +1,6 @@
 """The choice of a kernel set, from a call and the device that it is compiled for."""
 
+import dataclasses
 import functools
 import importlib
 import warnings
@@ -8,11 +9,11 @@ from types import ModuleType
 from typing import Any, NamedTuple
 
 from jaxflash._core.spec import Backend, Extras, Spec
-from jaxflash._kernels.devices import Target
+from jaxflash._kernels.devices import Target, mosaic_obstacle
 
 
 class FallbackWarning(UserWarning):
-    """A call on a Hopper GPU runs on the slower `ampere` kernels."""
+    """A call runs on slower kernels than the best that its GPU has."""
 
 
 class Choice(NamedTuple):
@@ -78,18 +79,33 @@ def choose(target: Target, spec: Spec, q: Any, k: Any, v: Any, extras: Extras) -
     raise ValueError(f"backend={spec.backend!r} cannot serve this call: {fallback}. Use backend=None.")
 
 
-def choose_and_warn(target: Target, spec: Spec, q: Any, k: Any, v: Any, extras: Extras) -> Backend:
-    backend, fallback = choose(target, spec, q, k, v, extras)
-    if fallback is not None and q.dtype != "float32":  # No set has faster kernels for that.
-        warn_once(fallback)
-    return backend
+def choose_for_xla(target: Target, spec: Spec, q: Any, k: Any, v: Any, extras: Extras) -> Choice:
+    """`choose`, for kernels that this process compiles itself."""
+    choice = choose(target, spec, q, k, v, extras)
+    if choice.backend == "portable" or (obstacle := mosaic_obstacle(target)) is None:
+        return choice
+    if spec.backend is not None or kernel_set("portable").missing_lowering():
+        raise ValueError(
+            f"The {choice.backend} kernels cannot serve the {target.kind}: {obstacle}. Give each kind of GPU "
+            "a process of its own, through CUDA_VISIBLE_DEVICES."
+        )
+    return Choice(
+        choose(target, dataclasses.replace(spec, backend="portable"), q, k, v, extras).backend, obstacle
+    )
+
+
+def announced(choice: Choice, q: Any) -> Backend:
+    """The backend, after a warning if a faster one exists. For float32 none is faster than `ampere`."""
+    if choice.fallback is not None and (choice.backend, q.dtype) != ("ampere", "float32"):
+        warn_once(*choice)
+    return choice.backend
 
 
 @functools.cache
-def warn_once(reason: str) -> None:
+def warn_once(backend: Backend, reason: str) -> None:
     warnings.warn(
-        f"jaxflash is using its slower ampere kernels on a Hopper GPU: {reason}. "
-        "Pass backend='ampere' to accept that without a warning.",
+        f"jaxflash is using its slower {backend} kernels: {reason}. "
+        f"Pass backend={backend!r} to accept that without a warning.",
         FallbackWarning,
         stacklevel=2,
     )

@@ -11,6 +11,7 @@ from jax.extend.backend import get_default_device
 HOPPER_KINDS = re.compile(r"\b(H100|H200|H800|H20|GH200)\b")
 # A CTA's shared memory in KB, by the compute capability or its major part. Other chips have 99.
 SHARED_KILOBYTES = {"8.0": 163, "8.7": 163, "9": 227, "10": 227, "11": 227}
+SMALLEST_CHIP = "8.6"  # What is lowered for it runs on any.
 USUAL_SMS = 132  # An H100's, for a GPU that does not tell.
 
 
@@ -75,6 +76,23 @@ def lowering_for(capability: str) -> contextlib.AbstractContextManager[Any]:
     known = jax.sharding.get_abstract_mesh().abstract_device
     chip = _Chip(getattr(known, "device_kind", "GPU"), getattr(known, "num_cores", None), "gpu", capability)
     return jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), (), abstract_device=chip))
+
+
+_claimed: list[Target] = []
+
+
+def claim_mosaic(target: Target) -> None:
+    """Notes that a Mosaic kernel is lowered for a GPU of this machine, and so is about to be compiled."""
+    if not _claimed and target.capability and any(x.device_kind == target.kind for x in jax.local_devices()):
+        _claimed.append(target)
+
+
+def mosaic_obstacle(target: Target) -> str | None:
+    """In one process, Mosaic assembles all kernels for the chip of the first."""
+    for first in _claimed:
+        if target.capability not in (None, first.capability):
+            return f"in one process Mosaic GPU serves one kind of GPU, and here that is the {first.kind}"
+    return None
 
 
 def num_sms(platform: str | None = None) -> int:

@@ -111,7 +111,9 @@ def _run_kernels(target: devices.Target, step: Step, spec: Spec, operands: Opera
         out, _, *more = results
         return (out, lse, *more[:-1], more[-1] - jnp.inf) if spec.with_max else (out, lse, *more)
 
-    backend = backends.choose_and_warn(target, spec, q, k, v, extras)
+    backend = backends.announced(backends.choose_for_xla(target, spec, q, k, v, extras), q)
+    if backend != "portable":
+        devices.claim_mosaic(target)
     mode = {"interpret": target.platform == "cpu"} if backend == "portable" else {}
     results = getattr(backends.kernel_set(backend), step)(spec, q, k, v, extras, *saved, **mode)
     return jax.tree.map(lambda t, x: x.reshape(t.shape), types, results)
@@ -165,7 +167,7 @@ def _lower(platform: str, ctx: Any, *values: Any, step: Step, spec: Spec, tree: 
         is_unknown = platform == "cuda" and not (
             target.capability or target.is_hopper or spec.backend == "hopper"
         )
-        with devices.lowering_for("8.0") if is_unknown else contextlib.nullcontext():
+        with devices.lowering_for(devices.SMALLEST_CHIP) if is_unknown else contextlib.nullcontext():
             return mlir.lower_fun(launch)(ctx.replace(avals_in=plain), *values)
 
 

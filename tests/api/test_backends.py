@@ -96,11 +96,36 @@ def test_a_gpu_before_ampere_is_an_error(monkeypatch):
         jaxflash.backend_for(*HALF)
 
 
-def test_a_program_for_an_unknown_gpu_holds_the_ampere_kernels():
-    checks = [jax.export.DisabledSafetyCheck.custom_call("mosaic_gpu_v2")]
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="the program would be for this GPU")
+def test_a_program_for_an_unknown_gpu_holds_the_ampere_kernels_of_the_smallest(monkeypatch):
+    checks, sizes, choose = [jax.export.DisabledSafetyCheck.custom_call("mosaic_gpu_v2")], [], backends.choose
+    monkeypatch.setattr(
+        backends, "choose", lambda *x: sizes.append(devices.current_target().shared_kilobytes) or choose(*x)
+    )
     with on_cpu():
         exported = jax.export.export(jax.jit(jaxflash.attention), platforms=["cuda"], disabled_checks=checks)
-        assert kernel_sets_in(exported(*HALF).mlir_module()) == ["ampere"]
+        assert kernel_sets_in(exported(*HALF).mlir_module()) == ["ampere"] and sizes == [99]
+
+
+@needs_triton
+@pytest.mark.skipif(cuda_plugin() is None, reason="needs JAX's CUDA plugin")
+def test_a_second_kind_of_gpu_gets_the_portable_kernels(monkeypatch):
+    first, second = offline.a100(), offline.h100()
+    monkeypatch.setattr(jax, "local_devices", lambda: [first, second])
+    monkeypatch.setattr(devices, "_claimed", [])
+    backends.warn_once.cache_clear()
+
+    def lowered_for(device, **options):
+        sharding = jax.sharding.SingleDeviceSharding(device)
+        shapes = [jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding) for x in HALF]
+        return jax.jit(functools.partial(jaxflash.attention, **options)).lower(*shapes).as_text()
+
+    assert kernel_sets_in(lowered_for(first)) == ["ampere"]
+    with pytest.warns(jaxflash.FallbackWarning, match="portable kernels.*one kind of GPU"):
+        assert "triton" in lowered_for(second)
+    with pytest.raises(ValueError, match="CUDA_VISIBLE_DEVICES"):
+        lowered_for(second, backend="hopper")
+    assert kernel_sets_in(lowered_for(first, causal=True)) == ["ampere"]
 
 
 def test_arrays_on_the_cpu_run_there_whatever_the_default_device():
@@ -120,7 +145,8 @@ def test_arrays_on_the_cpu_run_there_whatever_the_default_device():
 @pytest.mark.parametrize(
     ("own", "default", "kernels"), [("a100", "h100", "ampere"), ("h100", "a100", "hopper")]
 )
-def test_hard_case_35_the_arrays_device_decides(own, default, kernels, placed):
+def test_hard_case_35_the_arrays_device_decides(own, default, kernels, placed, monkeypatch):
+    monkeypatch.setattr(devices, "_claimed", [])
     own, default = getattr(offline, own)(), getattr(offline, default)()
     function, mesh, spec = jaxflash.attention, jax.sharding.Mesh([own], "x"), jax.P("x")
     sharding = jax.sharding.SingleDeviceSharding(own) if placed == "alone" else jax.NamedSharding(mesh, spec)

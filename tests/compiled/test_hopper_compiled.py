@@ -246,3 +246,10 @@ def test_those_calls_take_all_tiles_that_a_plain_call_can():
     rows = *tuning.FORWARD, *tuning.FUSED_BACKWARD, *tuning.DQ, *tuning.DKV
     corners = {(row.dim, row.v_dim, max(2 * row.keys, 512), 1, False) for row in rows}
     assert tiles_taken(CALLS) >= tiles_taken(corners) > set()
+
+
+@slow
+@pytest.mark.parametrize("dim", [64, 128, 256])
+def test_a_forward_with_the_maxima_compiles_cleanly(dim, compiled_cleanly):
+    attend = functools.partial(jaxflash.attention, causal=True, return_max=True, backend="hopper")
+    assert compiled_cleanly(attend, *arrays(dim, dim, 4096, 1, False)[:3])[1] == 1

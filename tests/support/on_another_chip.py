@@ -108,3 +108,12 @@ def test_it_compiles_cleanly_and_launches(call, clean_kernels, monkeypatch, capf
         (x.name, found[0]) for x in kernels if "_mma_" in x.name and (found := re.search(NEWER, x.ptx))
     ]
     assert all(x.ctas > 0 and x.smem <= SHARED_BYTES[CHIP] for x in launched)
+
+
+@pytest.mark.skipif(SHARED_BYTES[CHIP] > 101376, reason="this chip has room for that backward")
+def test_a_forward_runs_even_if_its_backward_would_not_fit():
+    q = empty(1, 512, 4, 512, dtype=torch.float32).requires_grad_()
+    out = torch_bridge.flash_attn(q, q, q)
+    assert launches()
+    with pytest.raises(ValueError, match="99 KB of shared memory"):
+        out.backward(torch.empty_like(out))

@@ -48,7 +48,7 @@ class Results[T](NamedTuple):
 
     def store_partial(self: "Results[Any]", rows: Scattered, out: jax.Array, stats: SoftmaxStats) -> None:
         self.out.store(0, rows, tile=out)
-        for target, column, padding in zip(self.rows, stats, (-jnp.inf, 0.0), strict=True):
+        for target, column, padding in zip(self.rows, stats[:2], (-jnp.inf, 0.0), strict=True):
             target.store(0, rows, tile=column, padding=padding)
 
 

@@ -49,7 +49,7 @@ def backward(call: Sequence[Any], saved: Saved, lists: Any = None) -> Gradients:
 
 
 def _kernel_set(call: Sequence[Any]) -> ModuleType:
-    return backends.kernel_set(backends.choose_and_warn(launcher.get().target, *call))
+    return backends.kernel_set(backends.announced(backends.choose(launcher.get().target, *call), call[1]))
 
 
 def _records(given: Sequence[Any]) -> tuple[Any, Any, Any, Extras, list[Any]]:

@@ -3,6 +3,7 @@
 While a step's own kernels compile, its general ones serve, unless the call must have its own.
 """
 
+import contextlib
 import dataclasses
 import itertools
 import os
@@ -114,7 +115,8 @@ def plan_for(
     """
     plan = _plan_for(gpu, step, static, len(given), keys_of((*given, *into)))
     if trains and plan.invites_more and (backward := step.likely_backward(gpu, static, given)):
-        plan_for(gpu, *backward)
+        with contextlib.suppress(ValueError):  # If no kernel fits, the backward itself will say so.
+            plan_for(gpu, *backward)
     return plan
 
 

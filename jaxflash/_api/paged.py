@@ -228,7 +228,8 @@ def plan_call(
 
 
 def choose_splits(spec: Spec, heads: int, kv_heads: int, extras: Extras) -> jax.Array:
-    return _splits(spec, heads, kv_heads, spec.usable(devices.num_sms()), extras)
+    ctas = devices.current_target().ctas_per_sm * spec.usable(devices.num_sms())
+    return _splits(spec, heads, kv_heads, ctas, extras)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2, 3))

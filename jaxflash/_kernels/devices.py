@@ -34,6 +34,11 @@ class Target(NamedTuple):
         )
 
     @property
+    def ctas_per_sm(self) -> int:
+        """How many its default split-KV kernel runs at once, for which a plan has to cut the keys."""
+        return 2 if self.has_mma and not self.is_hopper else 1
+
+    @property
     def shared_kilobytes(self) -> int:
         capability = "9.0" if self.is_hopper else self.capability or ""
         return SHARED_KILOBYTES.get(capability) or SHARED_KILOBYTES.get(capability.split(".")[0], 99)

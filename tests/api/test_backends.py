@@ -246,3 +246,10 @@ def test_the_backward_is_asked_for_no_more_than_is_needed(monkeypatch, use_lse, 
     with on_cpu():
         jax.jit(jax.grad(loss, (0, 1) if learn_scale else 0)).lower(FLOAT[0], 0.5)
     assert asked == [(use_lse, learn_scale)]
+
+
+@pytest.mark.parametrize(("kind", "splits"), [(H100, 16), (A100, 32)])
+def test_a_plan_has_a_split_for_each_cta_that_runs_at_once(kind, splits, monkeypatch):
+    monkeypatch.setattr(devices, "current_target", lambda: devices.Target("cuda", kind))
+    monkeypatch.setattr(devices, "num_sms", lambda: 128)
+    assert jaxflash.plan_paged([2**17], heads=32, kv_heads=8).splits.tolist() == [splits]

@@ -67,7 +67,8 @@ def serve_from_fp8():
     torch_bridge.append_kv(
         new, new, cache, cache.clone(), integers(2, 128), integers(2), k_descale=1.0, v_descale=1.0
     )
-    decode(1, 4, 128, FP8, k_descale=1.0, v_descale=1.0)
+    plan = torch_bridge.plan_paged(integers(2), heads=4, kv_heads=1)
+    decode(1, 4, 128, FP8, k_descale=1.0, v_descale=1.0, plan=plan)
 
 
 def dense(**options):

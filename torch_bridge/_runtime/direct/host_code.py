@@ -271,7 +271,8 @@ class Plan(Step):
         q_len = None if given.packed else Size(spec.paging.q_len)
         spec = _with_sizes(spec, q_len=q_len)
         extras = _with_offsets(_extras(given, 1, sequences, heads, kv_heads), sequences, q_len)
-        splitting = Splitting(spec, extras, 1, FAR, heads, FAR, kv_heads, usable_sms(spec)).with_room()
+        ctas = launcher.get().target.ctas_per_sm * usable_sms(spec)
+        splitting = Splitting(spec, extras, 1, FAR, heads, FAR, kv_heads, ctas).with_room()
         return dataclasses.replace(SplitScheduler.of(splitting, 64, 64, 16), tall=True).tabulate()[:1]
 
 

@@ -65,7 +65,8 @@ def test_hopper_forward_and_backward(dim, length, mosaic_kernels):
 
 @pytest.mark.parametrize(("queries", "dtype"), [(1, "bfloat16"), (512, "bfloat16"), (1, "float8_e4m3fn")])
 def test_hopper_paged(queries, dtype, mosaic_kernels):
-    attend = functools.partial(jaxflash.paged_attention, causal=True, backend="hopper")
+    descales = {"k_descale": 1.0, "v_descale": 1.0} if dtype != "bfloat16" else {}
+    attend = functools.partial(jaxflash.paged_attention, causal=True, backend="hopper", **descales)
     pages, places = (
         like(4096, 16, 8, 128, dtype=dtype),
         [like(64, 256, dtype="int32"), like(64, dtype="int32")],

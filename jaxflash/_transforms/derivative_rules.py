@@ -4,9 +4,10 @@ No function may close over an array. `jax.custom_jvp` would not do: the gradient
 second derivative then finds no rule.
 """
 
+import dataclasses
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 from jax.extend.core import Primitive
@@ -17,7 +18,8 @@ from jaxflash._transforms.primitive import type_of_rows
 type Arrays = list[jax.Array]
 
 
-class Linear(NamedTuple):
+@dataclasses.dataclass(frozen=True)  # JAX 0.12.2 refers to it weakly, which a tuple does not allow.
+class Linear:
     """The linear map from the tangents of a step's inputs to those of `[out, lse]`.
 
     Forward mode evaluates it, and reverse mode transposes it. Both functions take `(fixed, vectors)`, where
@@ -91,7 +93,8 @@ def _linear_vmap(axis: Any, leaves: Sequence[Any], dims: Sequence[Any], linear: 
         return linear_p.bind(*leaves, linear=linear, tree=tree), [None, None]
     (out, fixed, tangents), (out_dim, fixed_dims, tangent_dims) = map(tree.unflatten, (leaves, dims))
     out, *tangents = _to_front(axis, [out, *tangents], [out_dim, *tangent_dims])
-    return Linear(*(_vmap(axis, x, (fixed_dims, 0)) for x in linear))(out, fixed, tangents), [0, 0]
+    mapped = (_vmap(axis, x, (fixed_dims, 0)) for x in (linear.apply, linear.transpose))
+    return Linear(*mapped)(out, fixed, tangents), [0, 0]
 
 
 linear_p = Primitive("jaxflash_linear")

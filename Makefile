@@ -11,7 +11,7 @@ GPU_PYTHON = $(or $(IN),$(BIN)/python)
 
 # The files of tests that some versions cannot run.
 NEED_CUDA_13 := compiled bridge/test_direct_offline.py
-NEED_FLAX := transforms/test_flax.py integration
+NEED_FLAX := transforms/test_flax.py transforms/test_checking_modes.py core/test_option_records.py integration
 NEED_TORCH_2_11 := integration/test_docs.py bridge/adapters/test_sdpa.py bridge/adapters/test_sdpa_priority.py bridge/test_fp8.py
 without = $(1:%=--ignore tests/%)
 

@@ -82,6 +82,7 @@ def _run(chosen: Sequence[Row], options: argparse.Namespace, command: str, direc
         sys.exit(
             "Timing needs an NVIDIA GPU that both JAX and PyTorch can use. --list and --report need none."
         )
+    os.environ.setdefault("FLASH_ATTENTION_CUTE_DSL_CACHE_ENABLED", "1")  # FlashAttention-4's, on disk.
     directions = [options.direction] if options.direction else DIRECTIONS
     slow = options.backends + [peer for peer in options.peers if peer.caches_on_disk]
     jobs = [job for row in chosen for job in runner.jobs_for(slow, row, directions)]

@@ -76,21 +76,21 @@ def plain_attention(row: Row, inputs: Inputs, dtype: torch.dtype) -> dict[str, t
     }
     sums = {name: torch.zeros_like(by_head[name], dtype=torch.float32) for name in row.learned}
     for sequence, (start, end) in enumerate(itertools.pairwise([0, *itertools.accumulate(row.lengths)])):
-        hidden = hidden_keys(row, end - start, q.device)
+        hidden = hidden_keys(row, end - start, q.device, row.chunk)
+        queries = slice(sequence * row.chunk, (sequence + 1) * row.chunk) if row.chunk else slice(start, end)
         kept = _kept(row, inputs, sequence) if row.dropout else None
         step = max(1, _SCORES_AT_ONCE // hidden.numel())
         for head in range(0, row.heads, step):
-            part = (slice(start, end), heads := slice(head, head + step))
+            heads = slice(head, head + step)
+            own, part = (queries, heads), (slice(start, end), heads)
             terms = {name: x[heads].to(dtype) for name, x in by_head.items()}
-            leaves = [
-                x.requires_grad_() for x in (q[part], k[part], v[part], *(terms[name] for name in sums))
-            ]
+            leaves = [x.requires_grad_() for x in (q[own], k[part], v[part], *(terms[name] for name in sums))]
             p = _softmax(row, torch.einsum("qhd,khd->hqk", *leaves[:2]), hidden, terms)
             if kept is not None:
                 p = p * kept[heads] / (1 - row.dropout)
             result = torch.einsum("hqk,khd->qhd", p, leaves[2])
-            out[part] = result.detach()
-            dq[part], dk[part], dv[part], *others = torch.autograd.grad(result, leaves, d_out[part])
+            out[own] = result.detach()
+            dq[own], dk[part], dv[part], *others = torch.autograd.grad(result, leaves, d_out[own])
             for total, gradient in zip(sums.values(), others, strict=True):
                 total[heads] += gradient
     dk, dv = (x.unflatten(1, (row.kv_heads, group)).sum(2) for x in (dk, dv))

@@ -1,8 +1,8 @@
 """Compiles JAX contenders ahead of time.
 
 Tracing a kernel takes seconds of pure Python, which neither threads nor JAX's compilation cache can save.
-So other processes compile jaxflash and send back its executables. They also fill `torch.compile`'s cache
-on disk, where the main process finds FlexAttention's kernels.
+So other processes compile jaxflash and send back its executables. They also fill the caches on disk
+in which the main process finds the kernels of FlexAttention and FlashAttention-4.
 """
 
 import importlib

@@ -120,6 +120,8 @@ def _folded_limits(row: Row, direction: Direction) -> str | None:
 def _cudnn_limits(row: Row, direction: Direction) -> str | None:
     if row.packed:
         return "PyTorch's varlen_attn does not use cuDNN"
+    if row.chunk:
+        return "SDPA aligns a causal mask with the first key"
     return None if row.window_left is None else "SDPA has no window"
 
 
@@ -143,13 +145,13 @@ def _cudnn_jax_limits(row: Row, direction: Direction) -> str | None:
 def _fa2(row: Row, q: Any, k: Any, v: Any, extras: Any) -> Any:
     import torch
 
-    if not row.packed and row.window_left is None:
+    if not (row.packed or row.chunk) and row.window_left is None:
         return _sdpa("FLASH_ATTENTION", row, q, k, v, extras)
     # The operator behind SDPA and `varlen_attn`. The latter would add a fill kernel to each call.
     starts, longest = extras.get("cu_seqlens_q"), max(row.lengths)
     left, right = _flash_window(row)
     return torch.ops.aten._flash_attention_forward(
-        *(q, k, v, starts, starts, longest, longest),
+        *(q, k, v, starts, starts, row.chunk or longest, longest),
         dropout_p=row.dropout,
         is_causal=row.causal,
         return_debug_mask=False,
@@ -199,6 +201,22 @@ def _fa3_jax_limits(row: Row, direction: Direction) -> str | None:
     return None if row.d == row.dv == 128 else "built for head dim 128 only"
 
 
+def _fa4(row: Row, q: Any, k: Any, v: Any, extras: Any) -> Any:
+    fa4 = importlib.import_module("flash_attn.cute")
+    options = {"causal": row.causal, "window_size": (row.window_left, None), "softcap": row.softcap or 0.0}
+    if row.packed:
+        starts, longest = extras["cu_seqlens_q"], max(row.lengths)
+        offsets = {"cu_seqlens_q": starts, "cu_seqlens_k": starts}
+        return fa4.flash_attn_varlen_func(
+            q, k, v, **offsets, max_seqlen_q=longest, max_seqlen_k=longest, **options
+        )[0]
+    return fa4.flash_attn_func(q, k, v, **options)[0]
+
+
+def _fa4_limits(row: Row, direction: Direction) -> str | None:
+    return None if max(row.d, row.dv) <= 256 else "takes head dims up to 256"
+
+
 def _flash_window(row: Row) -> tuple[int, int]:
     """The row's window in FlashAttention's terms, where -1 leaves a side open."""
     return (-1, -1) if row.window_left is None else (row.window_left, 0 if row.causal else -1)
@@ -213,6 +231,7 @@ PEERS = {
     for peer in (
         Contender("fa3", "torch", "fa3_fwd_interface", _fa3, _fa3_limits, ("softcap", "fp8")),
         Contender("fa3-jax", "jax", "flash_attn3_jax", _fa3_jax, _fa3_jax_limits),
+        Contender("fa4", "torch", "flash_attn.cute", _fa4, _fa4_limits, ("softcap",), caches_on_disk=True),
         Contender("cudnn", "torch", "torch", _cudnn, _cudnn_limits, ("dropout", "bias")),
         Contender("cudnn-jax", "jax", "jax", _cudnn_jax, _cudnn_jax_limits),
         Contender("fa2", "torch", "torch", _fa2, _fa2_limits, ("dropout",)),

@@ -22,6 +22,7 @@ class Row:
         baseline: for a variant, the name of the plain one that it is compared with. None on the scoreboard.
         page_size: if given, K and V lie in shuffled pages of this size, and the row is causal.
         q_len: in a paged or latent row, how many of each sequence's last tokens are queries.
+        chunk: the same in a dense row, where 0 means all of them.
         fp8: whether K and V hold e4m3, with a descale for each KV head. Without pages, so does Q.
         function: if given, the mask comes as a function in place of `causal`: with its block mask built
             "beforehand", or "plain", which leaves that to the call.
@@ -54,6 +55,7 @@ class Row:
     baseline: str | None = None
     page_size: int | None = None
     q_len: int = 1
+    chunk: int = 0
     fp8: bool = False
     float32: bool = False
     function: Literal["beforehand", "plain"] | None = None
@@ -84,9 +86,14 @@ class Row:
         """Its group, if that has tables and means of its own."""
         if self.all_fp8:
             return "fp8"
-        if self.latent or self.group in ("wide", "float32"):
+        if self.latent or self.group in ("wide", "float32", "models"):
             return self.group
         return self.kind if self.kind in ("flex", "selection") else None
+
+    @property
+    def last_tokens(self) -> int:
+        """How many of a sequence's tokens are queries, or 0 if all are."""
+        return self.q_len if self.page_size or self.latent else self.chunk
 
     @property
     def page_counts(self) -> list[int]:
@@ -136,7 +143,7 @@ class Row:
         """The shapes of Q, K, V and the output."""
         batch = 1 if self.segment_ids else len(self.lengths)
         tokens = (sum(self.lengths),) if self.packed else (batch, sum(self.lengths) // batch)
-        queries = (batch, self.q_len) if self.page_size or self.latent else tokens
+        queries = (batch, self.last_tokens) if self.last_tokens else tokens
         keys = (sum(self.page_counts), self.page_size) if self.page_size else tokens
         return (
             (*queries, self.heads, self.d),
@@ -178,8 +185,8 @@ class Row:
         else:
             pairs = sum(map(self._visible_pairs, self.documents * len(self.lengths) or self.lengths))
             pairs += len(self.lengths) * self.prefix * (self.prefix - 1) // 2
-            if self.page_size:
-                pairs -= sum(self._visible_pairs(length - self.q_len) for length in self.lengths)
+            if self.last_tokens:
+                pairs -= sum(self._visible_pairs(length - self.last_tokens) for length in self.lengths)
         forward = 2 * (self.d + self.dv) * self.heads * pairs
         return forward if direction == "forward" else forward * 5 // 2
 

@@ -11,8 +11,8 @@ from typing import Any
 from benchmarks.row import Row
 
 
-def _dense(batch: int, seq: int, **fields: Any) -> Row:
-    return Row(group="dense", lengths=(seq,) * batch, **fields)
+def _dense(batch: int, seq: int, group: str = "dense", **fields: Any) -> Row:
+    return Row(group=group, lengths=(seq,) * batch, **fields)
 
 
 def _varlen(lengths: list[int], **fields: Any) -> Row:
@@ -29,14 +29,6 @@ def _fp8(batch: int, seq: int, **fields: Any) -> Row:
 
 def _selection(seq: int, **fields: Any) -> Row:
     return Row(group="selection", lengths=(seq,), **fields)
-
-
-def _wide(batch: int, seq: int, **fields: Any) -> Row:
-    return Row(group="wide", lengths=(seq,) * batch, **fields)
-
-
-def _float32(batch: int, seq: int, **fields: Any) -> Row:
-    return Row(group="float32", lengths=(seq,) * batch, float32=True, **fields)
 
 
 def _latent(group: str, lengths: Sequence[int] = (), batch: int = 1, seq: int = 0, **fields: Any) -> Row:
@@ -72,8 +64,9 @@ _READERS: dict[str, Callable[..., Row]] = {
     "fp8": _fp8,
     "selection": _selection,
     **{group: partial(_latent, group) for group in ("latent", "latent-fp8", "tokens", "sparse-decode")},
-    "wide": _wide,
-    "float32": _float32,
+    "wide": partial(_dense, group="wide"),
+    "float32": partial(_dense, group="float32", float32=True),
+    "models": partial(_dense, group="models"),
 }
 _DEFAULT = ("dense", "varlen", "decode")
 # The variants of a row of the scoreboard. The first is the baseline of the others.

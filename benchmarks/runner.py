@@ -22,7 +22,8 @@ _NO_KERNEL = "No available kernel"  # What SDPA raises when the chosen backend d
 
 def versions() -> dict[str, str]:
     found = {"cuda": str(torch.version.cuda), "cudnn": str(torch.backends.cudnn.version())}
-    for package in ("jaxflash", "jax", "torch", "fa3-fwd", "flash-attn3-jax", "fla-core", "vllm"):
+    peers = "fa3-fwd", "flash-attn3-jax", "flash-attn-4", "fla-core", "vllm"
+    for package in ("jaxflash", "jax", "torch", *peers):
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             found[package] = importlib.metadata.version(package)
     return found

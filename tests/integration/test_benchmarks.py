@@ -38,6 +38,13 @@ def test_flops_count_the_visible_pairs(causal, window_left):
     assert row.flops("backward") == 2.5 * row.flops("forward")
 
 
+def test_a_chunk_is_the_last_queries_of_each_sequence():
+    row = dataclasses.replace(SMALL, lengths=(96, 96), chunk=20)
+    assert row.flops("forward") == 2 * 64 * 4 * 2 * sum(range(77, 97))
+    races = runner.run([row], DIRECTIONS, [BACKENDS["portable"]], Compiler([], 0), one_second_each, DEVICE)
+    assert [race.outcomes["portable"].status for race in races] == ["ok", "ok"]
+
+
 def test_rows_are_chosen_by_name_pattern_or_group():
     def names(*patterns):
         return [row.name for row in rows.select(patterns)]
@@ -60,8 +67,9 @@ def test_no_peer_runs_a_row_without_its_option():
         peers = (dataclasses.replace(peer, module="math") for peer in PEERS.values())
         return [peer.name for peer in peers if not peer.refusal(row, "forward")]
 
-    assert entrants("d128-s4k-causal") == ["fa3", "fa3-jax", "cudnn", "fa2"]
-    assert entrants("softcap-4k") == ["fa3"]
+    assert entrants("d128-s4k-causal") == ["fa3", "fa3-jax", "fa4", "cudnn", "fa2"]
+    assert entrants("llama-8b-chunk-of-32k") == ["fa3", "fa3-jax", "fa4", "fa2"]
+    assert entrants("softcap-4k") == ["fa3", "fa4"]
     assert entrants("dropout") == ["cudnn", "fa2", "efficient"]
     assert entrants("learned-bias") == ["cudnn", "efficient", "cudnn-folded", "efficient-folded"]
     assert entrants("alibi") == entrants("plain") == entrants("fp8-cache") == []

@@ -181,7 +181,7 @@ CLOSED_OVER = ("mask_arrays", "score_arrays")
 
 
 def axes_of(record: Any) -> dict[str, tuple[str, ...]]:
-    """The axes that stand beside each member of `Extras`, `Saved` or `Gradients`."""
+    """The axes that stand beside each member of `Extras`, or of a record below."""
     return {name: typing.get_args(kind)[1:] for name, kind in record.__annotations__.items()}
 
 
@@ -196,6 +196,16 @@ class Saved(NamedTuple):
     d_out: Annotated[Array, "q", "heads", "dim"]
     d_lse: Annotated[Float32, "q", "heads"]  # None counts as 0.
     lse_error: Annotated[Float32, "q", "heads"] = None  # See `Spec.gives_lse_error`.
+
+
+class Tangents(NamedTuple):
+    """What a tangent step takes after the inputs: their tangents, and what follows from the lse."""
+
+    q_dot: Annotated[Array, "q", "heads", "dim"]
+    k_dot: Annotated[Array, "kv", "kv_heads", "dim"]
+    v_dot: Annotated[Array, "kv", "kv_heads", "dim"]
+    shift: Annotated[Float32, "q", "heads"]  # See `softmax.backward_shift`.
+    origin: Annotated[Float32, "q", "heads"]
 
 
 class Gradients(NamedTuple):

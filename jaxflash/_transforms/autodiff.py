@@ -3,7 +3,8 @@
 | Derivative | Runs on | Through |
 |---|---|---|
 | reverse mode | the backward kernels | the one `custom_vjp` |
-| forward mode | `blockwise.py` | a `custom_jvp` around that, whose tangent's transpose is its pullback |
+| forward mode | the tangent kernels | a `custom_jvp` around that, whose tangent's transpose is its pullback |
+| the same, unless `_has_tangent_kernel` | `blockwise.py` | the same |
 | any further one | `blockwise.py` | `with_derivatives_of`, on the results of the kernels |
 """
 
@@ -20,12 +21,15 @@ from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 from jax.interpreters import ad
 
 from jaxflash._base.promotion import standard_promotion
-from jaxflash._core.spec import REAL, Extras, Gradients, Saved, Spec
+from jaxflash._base.varying_axes import vary_together
+from jaxflash._core import softmax
+from jaxflash._core.spec import REAL, Extras, Gradients, Saved, Spec, Tangents
 from jaxflash._kernels import backends
 from jaxflash._transforms import blockwise
 from jaxflash._transforms.around_kernels import all_gradients
 from jaxflash._transforms.derivative_rules import Arrays, Linear, in_some, with_derivatives_of
 from jaxflash._transforms.primitive import Operands, Step
+from jaxflash._transforms.sharding import shard_together
 from jaxflash._transforms.vmap import run_step
 
 type Inputs = tuple[jax.Array, jax.Array, jax.Array, Extras]  # q, k and v, as a forward step takes them.
@@ -33,6 +37,7 @@ type Run = Callable[[Step, Spec, Operands], tuple[jax.Array, ...]]  # `run_step`
 
 # For `jax.checkpoint_policies.save_only_these_names`. With both saved, remat runs no second forward.
 RESIDUAL_NAMES = ("jaxflash_out", "jaxflash_lse")
+_TANGENT_ROW_BYTES = 512  # The tangent kernels hold twice a forward's operands in shared memory.
 _WAY_ROUND = "Use jaxflash.reference, which takes memory quadratic in the sequence length."
 
 
@@ -41,9 +46,12 @@ _WAY_ROUND = "Use jaxflash.reference, which takes memory quadratic in the sequen
 class Residuals:
     inputs: Inputs
     out: jax.Array
-    lse: jax.Array  # On its way from `_forward` to `_backward`, its bits as int32.
+    lse: jax.Array  # While JAX holds it, its bits as int32.
     lse_error: jax.Array | None
     learned: frozenset[str | int] = dataclasses.field(metadata={"static": True})  # As in `Spec`.
+
+    def unpacked(self) -> "Residuals":
+        return dataclasses.replace(self, lse=lax.bitcast_convert_type(self.lse, jnp.float32))
 
 
 def attend(spec: Spec, inputs: Inputs, run: Run = run_step) -> tuple[jax.Array, ...]:
@@ -52,7 +60,7 @@ def attend(spec: Spec, inputs: Inputs, run: Run = run_step) -> tuple[jax.Array, 
     The other `Spec.row_results` follow, and count as constants.
     """
     if backends.is_interpreted(spec):  # It keeps state, which JAX cannot lower in a `custom_jvp`.
-        return _attend(run, spec, inputs)
+        return _attend(run, spec, inputs)[0]
     return _in_both_modes(run, spec, inputs)
 
 
@@ -73,12 +81,13 @@ def _refuse_derivative(inputs: Inputs) -> NoReturn:
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
-def _attend(run: Run, spec: Spec, inputs: Inputs) -> tuple[jax.Array, ...]:
-    return run("forward", spec, inputs)
+def _attend(run: Run, spec: Spec, inputs: Inputs) -> tuple[tuple[jax.Array, ...], jax.Array]:
+    """The results, and the lse's bits to keep: `jax_debug_infs` would take a kept -inf for a fault."""
+    results = run("forward", spec, inputs)
+    return (*results,), lax.bitcast_convert_type(results[1], jnp.int32)
 
 
 def _forward(run: Run, spec: Spec, inputs: Any) -> tuple[Any, Residuals]:
-    """The lse is kept as its bits, or `jax_debug_infs` would take that of an empty row for a fault."""
     floats: dict[str | int, Any] = {name: getattr(inputs[3], name) for name in REAL}
     floats.update(enumerate(inputs[3].score_arrays or ()))
     learned = frozenset(name for name, x in floats.items() if x is not None and x.perturbed)
@@ -88,12 +97,11 @@ def _forward(run: Run, spec: Spec, inputs: Any) -> tuple[Any, Residuals]:
     out, bits = checkpoint_name(out, RESIDUAL_NAMES[0]), lax.bitcast_convert_type(lse, jnp.int32)
     bits, lse, *more = (checkpoint_name(x, RESIDUAL_NAMES[1]) for x in (bits, lse, *more))
     lse_error = more[0] if spec.gives_lse_error(inputs[3]) else None
-    return (out, lse, *more), Residuals(inputs, out, bits, lse_error, learned)
+    return ((out, lse, *more), bits), Residuals(inputs, out, bits, lse_error, learned)
 
 
 def _backward(run: Run, spec: Spec, residuals: Residuals, cotangents: tuple[Any, ...]) -> tuple[Any]:
-    lse = lax.bitcast_convert_type(residuals.lse, jnp.float32)
-    return (pull_back(spec, dataclasses.replace(residuals, lse=lse), cotangents, run),)
+    return (pull_back(spec, residuals.unpacked(), cotangents[0], run),)
 
 
 _attend.defvjp(_forward, _backward, symbolic_zeros=True)
@@ -119,7 +127,25 @@ def pull_back(
     return *gradients[:3], Extras(**d_extras)
 
 
-_in_both_modes = jax.custom_jvp(lambda run, spec, inputs: _attend(run, spec, inputs), nondiff_argnums=(0, 1))
+@standard_promotion()
+def push_forward(spec: Spec, residuals: Residuals, tangents: Arrays) -> Arrays:
+    """The tangents of `(out, lse)`, from those of q, k and v."""
+    never_void = jnp.zeros((), jnp.float32)  # The kernels normalise anew, so a coarse lse does no harm.
+    given = Tangents._make(
+        (*tangents, *softmax.backward_shift(residuals.lse, never_void, residuals.lse_error))
+    )
+    return [*run_step("tangent", spec, vary_together(shard_together((*residuals.inputs, given))))]
+
+
+def _has_tangent_kernel(spec: Spec, inputs: Inputs, moving: list[int]) -> bool:
+    """Whether only q, k and v move, in a dense or packed call whose heads are not too wide."""
+    fits = all(x.shape[-1] * x.dtype.itemsize <= _TANGENT_ROW_BYTES for x in inputs[:3])
+    return fits and spec.block_size is None and all(i < 3 for i in moving)
+
+
+_in_both_modes = jax.custom_jvp(
+    lambda run, spec, inputs: _attend(run, spec, inputs)[0], nondiff_argnums=(0, 1)
+)
 
 
 @functools.partial(_in_both_modes.defjvp, symbolic_zeros=True)
@@ -128,17 +154,27 @@ def _jvp(run: Run, spec: Spec, primals: tuple[Inputs], tangents: Any) -> tuple[A
     moving = [i for i, x in enumerate(tangents) if not isinstance(x, SymbolicZero)]
 
     def results(inputs: Inputs) -> tuple[Any, Any]:
-        out, lse, *more = _attend(run, spec, inputs)
-        return [out, lse], more
+        (out, lse, *more), bits = _attend(run, spec, inputs)
+        return [out, lse], (more, bits)
 
-    (out, lse), pullback, more = jax.vjp(*in_some(results, inputs, moving), has_aux=True)
+    (out, lse), pullback, (more, bits) = jax.vjp(*in_some(results, inputs, moving), has_aux=True)
     zeros = [ad.Zero(jax.typeof(x).to_ct_aval()) for x in (out, lse)]
     plain = functools.partial(_plain, spec, run)
 
-    def push(fixed: Any, tangents: Arrays) -> Arrays:
-        inputs, _ = fixed
+    def plain_tangents(given: Any) -> Arrays:
+        inputs, tangents = given
         function, values = in_some(plain, inputs, moving)
         return jax.jvp(function, (values,), (tangents,))[1]
+
+    def push(fixed: Any, tangents: Arrays) -> Arrays:
+        residuals, _ = fixed
+        if run is not run_step or not _has_tangent_kernel(spec, residuals.inputs, moving):
+            return plain_tangents((residuals.inputs, tangents))
+        dots = dict(enumerate(map(jnp.zeros_like, residuals.inputs[:3]))) | dict(
+            zip(moving, tangents, strict=True)
+        )
+        changes = push_forward(spec, *lax.stop_gradient((residuals.unpacked(), [*dots.values()])))
+        return with_derivatives_of(plain_tangents, (residuals.inputs, tangents), changes)
 
     def through(pullback: Any, cotangents: list[Any]) -> Arrays:
         return pullback([zero if x is None else x for x, zero in zip(cotangents, zeros, strict=True)])[0]
@@ -148,11 +184,13 @@ def _jvp(run: Run, spec: Spec, primals: tuple[Inputs], tangents: Any) -> tuple[A
         return through(jax.vjp(*in_some(plain, inputs, moving))[1], cotangents)
 
     def pull(fixed: Any, cotangents: list[Any]) -> Arrays:
-        inputs, pullback = fixed
+        residuals, pullback = fixed
         gradients = through(*lax.stop_gradient((pullback, cotangents)))
-        return with_derivatives_of(plain_gradients, (inputs, cotangents), gradients)
+        return with_derivatives_of(plain_gradients, (residuals.inputs, cotangents), gradients)
 
-    changes = Linear(push, pull)(out, (inputs, pullback), [tangents[i] for i in moving])
+    lse_error = more[0] if spec.gives_lse_error(inputs[3]) else None
+    residuals = Residuals(inputs, out, bits, lse_error, frozenset())
+    changes = Linear(push, pull)(out, (residuals, pullback), [tangents[i] for i in moving])
     return (out, lse, *more), (*changes, *(SymbolicZero.from_primal_value(x) for x in more))
 
 

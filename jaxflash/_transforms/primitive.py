@@ -25,13 +25,13 @@ from jaxflash._core.spec import CLOSED_OVER, TABLES, Array, Extras, Gradients, S
 from jaxflash._kernels import backends, devices
 from jaxflash._transforms.around_kernels import lse_without_keys, without_sinks_in_padding
 
-type Step = Literal["forward", "backward"]
-# (q, k, v, extras), and in a backward also the members of `Saved`.
+type Step = Literal["forward", "backward", "tangent"]
+# (q, k, v, extras), and in a backward also the members of `Saved`, or in a tangent step one `Tangents`.
 type Operands = tuple[Array, Array, Array, Extras, *tuple[Array, ...]]
 
 
 def dispatch(step: Step, spec: Spec, operands: Operands) -> tuple[jax.Array, ...]:
-    """Runs a step, giving `Gradients`, or the output and the `Spec.row_results`."""
+    """Gives the output and the `Spec.row_results`, or `Gradients`, or the tangents of `(out, lse)`."""
     if backends.is_interpreted(spec):
         # The interpreter's callbacks are ordered effects, which JAX must see while it traces.
         return _launch(devices.current_target(), step, spec, operands)
@@ -65,9 +65,9 @@ def result_types(step: Step, spec: Spec, operands: Operands) -> tuple[Any, ...]:
     """The results' abstract values, which are sharded and vary over a mesh as the operands do."""
     q, k, v, extras = jax.tree.map(type_of, operands[:4])
     wide, rows = q.update(dtype=jnp.dtype("float32"), weak_type=False), type_of_rows(q)
-    if step == "forward":
+    if step != "backward":
         out = wide.update(shape=(*q.shape[:-1], spec.v_dim(v)), dtype=spec.out_dtype)
-        return out, *[rows] * spec.row_results(extras)
+        return out, *[rows] * (spec.row_results(extras) if step == "forward" else 1)
     asked = traits(spec, extras)
     delta, d_slopes = (rows if x else None for x in (asked.wants_delta, asked.wants_row_gradient))
     d_bias = extras.bias if asked.wants_d_bias else None
@@ -94,7 +94,7 @@ def is_empty(q: Array, k: Array, extras: Extras) -> bool:
 @standard_promotion()
 def _launch(target: devices.Target, step: Step, spec: Spec, operands: Operands) -> tuple[jax.Array, ...]:
     results = _run_kernels(target, step, spec, operands)
-    if step == "backward":
+    if step != "forward":
         return results
     return results[0], without_sinks_in_padding(jnp, results[1], operands[3]), *results[2:]
 
@@ -104,6 +104,8 @@ def _run_kernels(target: devices.Target, step: Step, spec: Spec, operands: Opera
     q, k, v, extras, *saved = flatten_batch(operands)
     if is_empty(q, k, extras):
         results = jax.tree.map(lambda t: jnp.zeros(t.shape, t.dtype), types)
+        if step == "tangent":
+            return results
         if step == "backward":
             d_lse = Saved._make(operands[4:]).d_lse
             return results if results.delta is None or d_lse is None else results._replace(delta=-d_lse)

@@ -1,4 +1,4 @@
-"""The `vmap` rule of the forward and the backward step."""
+"""The `vmap` rule of every step."""
 
 from typing import Any
 

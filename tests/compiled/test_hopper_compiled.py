@@ -253,3 +253,25 @@ def test_those_calls_take_all_tiles_that_a_plain_call_can():
 def test_a_forward_with_the_maxima_compiles_cleanly(dim, compiled_cleanly):
     attend = functools.partial(jaxflash.attention, causal=True, return_max=True, backend="hopper")
     assert compiled_cleanly(attend, *arrays(dim, dim, 4096, 1, False)[:3])[1] == 1
+
+
+@pytest.mark.parametrize(
+    ("dims", "options"),
+    [
+        pytest.param((128, 128), {}, marks=newest),
+        pytest.param((64, 64), {"softcap": 30.0}, marks=slow),
+        pytest.param((128, 128), {"softcap": 30.0, **dropout(0.1)}, marks=slow),
+        pytest.param((192, 128), {"kv_lengths": np.int32([9]), "sinks": normal(8)}, marks=slow),
+        pytest.param((256, 256), {"bias": normal(256, 256), "mask": normal(256, 256) < 1}, marks=slow),
+    ],
+    ids=["plain", "64", "options", "192", "256"],
+)
+def test_forward_mode_compiles_cleanly(dims, options, compiled_cleanly):
+    def push(options, x, dx):
+        traced = options | static
+        return jax.jvp(functools.partial(jaxflash.attention, causal=True, backend="hopper", **traced), x, dx)
+
+    static = {name: x for name, x in options.items() if isinstance(x, float)}
+    qkv = problems.dense(256, heads=(8, 4), dims=dims).arrays[:3]
+    program, multiplying = compiled_cleanly(push, {x: options[x] for x in options.keys() - static}, qkv, qkv)
+    assert multiplying >= 2 and "gemm" not in program.as_text()

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import pytest
 import torch
 
-from benchmarks import accuracy, contenders, rows, runner, table, timing
+from benchmarks import accuracy, contenders, derivatives, rows, runner, table, timing
 from benchmarks.__main__ import main
 from benchmarks.accuracy import Reference, plain_attention
 from benchmarks.calls import bind, make_inputs, tensors_from
@@ -43,6 +43,12 @@ def test_a_chunk_is_the_last_queries_of_each_sequence():
     assert row.flops("forward") == 2 * 64 * 4 * 2 * sum(range(77, 97))
     races = runner.run([row], DIRECTIONS, [BACKENDS["portable"]], Compiler([], 0), one_second_each, DEVICE)
     assert [race.outcomes["portable"].status for race in races] == ["ok", "ok"]
+
+
+def test_the_derivatives_that_are_timed_run():
+    out, with_max, pushed = (call() for call in derivatives.calls(SMALL, None).values())
+    assert (with_max[0] == out).all() and (pushed[0] == out).all() and pushed[1].any()
+    assert derivatives.hessian_vector_product(64, 2, 8)[1] > 0
 
 
 def test_rows_are_chosen_by_name_pattern_or_group():

@@ -26,11 +26,15 @@ def a100():
 
 
 def compile_for_h100(function, *arguments):
+    return compile_for(h100(), function, *arguments)
+
+
+def compile_for(device, function, *arguments):
     """With MOSAIC_GPU_DUMP_PTX set, this prints the PTX of each kernel that is new to the process."""
-    sharding = jax.sharding.SingleDeviceSharding(h100())
+    sharding = jax.sharding.SingleDeviceSharding(device)
     arguments = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), arguments)
     traced = jax.jit(function).trace(*arguments)
-    with jax.default_device(h100()):
+    with jax.default_device(device):
         lowered = traced.lower()
     return lowered.compile()
 

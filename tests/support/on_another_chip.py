@@ -4,16 +4,19 @@ Each kernel is compiled for that chip, read as machine code, loaded and launched
 chip in a process, so `compiled/test_ampere_compiled.py` starts one for each.
 """
 
+import functools
 import os
 import re
 import types
 
+import jax
 import pytest
 import torch
 
+import jaxflash
 import torch_bridge
 from jaxflash._aot import compiler
-from tests.support import direct_interpreter
+from tests.support import direct_interpreter, offline
 from tests.support.on_stand_in_driver import STREAM, launches
 from torch_bridge._runtime.arguments import FP8
 from torch_bridge._runtime.direct import kernel_cache
@@ -109,6 +112,26 @@ def test_it_compiles_cleanly_and_launches(call, clean_kernels, monkeypatch, capf
         (x.name, found[0]) for x in kernels if "_mma_" in x.name and (found := re.search(NEWER, x.ptx))
     ]
     assert all(x.ctas > 0 and x.smem <= SHARED_BYTES[CHIP] for x in launched)
+
+
+@pytest.mark.parametrize(
+    ("dim", "dtype", "softcap"),
+    [
+        pytest.param(128, "bfloat16", None, id="usual"),
+        (64, "bfloat16", None),
+        (128, "bfloat16", 30.0),
+        (256, "float16", None),
+        (64, "float32", None),
+        (128, "float32", None),
+    ],
+)
+def test_the_tangent_compiles_cleanly(dim, dtype, softcap, clean_kernels):
+    """XLA alone launches it."""
+    attend = functools.partial(jaxflash.attention, causal=True, softcap=softcap, backend="ampere")
+    qkv = (jax.ShapeDtypeStruct((1, 512, 2, dim), dtype),) * 3
+    offline.compile_for(compiler.absent_device(CHIP), lambda x, dx: jax.jvp(attend, x, dx), qkv, qkv)
+    (kernel,) = (x for x in clean_kernels() if "tangent" in x.name)
+    assert "mma.sync" in kernel.ptx and not re.search(NEWER, kernel.ptx)
 
 
 @pytest.mark.skipif(SHARED_BYTES[CHIP] > 101376, reason="this chip has room for that backward")

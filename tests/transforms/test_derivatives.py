@@ -11,7 +11,7 @@ import jaxflash
 from jaxflash._transforms import blockwise
 from tests.support import problems, selections
 from tests.support.problems import documents, dropout, normal, poisoned, slopes
-from tests.transforms.test_sharding import AUTO, BOTH, EXPLICIT, mesh_of, place, run
+from tests.transforms.test_sharding import AUTO, BATCH, BOTH, EXPLICIT, mesh_of, place, run
 from tests.transforms.test_transforms import compare, steps
 
 slow, newest = pytest.mark.slow, pytest.mark.newest
@@ -219,6 +219,31 @@ def test_reverse_mode_runs_only_kernels_and_under_the_custom_vjp():
     assert "custom_vjp" in str(jax.make_jaxpr(loss)(np.float32(1)))
 
 
+@newest
+@pytest.mark.parametrize("moving", ["qkv", "q", "v"])
+def test_forward_mode_runs_only_kernels(moving, monkeypatch):
+    def push(attend, arrays):
+        function = lambda x: attend(**arrays | x, sinks=normal(1))  # noqa: E731
+        return tangent(function, {name: arrays[name] for name in moving})
+
+    arrays = {"q": Q, "k": K, "v": V}
+    ours, theirs = (jax.jit(functools.partial(push, x)) for x in (jaxflash.attention, jaxflash.reference))
+    monkeypatch.delattr(blockwise, "forward")
+    assert_close(ours(arrays), theirs(arrays))
+
+
+@pytest.mark.parametrize("mode", [AUTO, EXPLICIT], ids=["auto", "explicit"])
+def test_a_tangent_whose_kv_heads_serve_several_devices(mode):
+    def derive(attend, qkv):
+        return tangent(lambda qkv: attend(*qkv, bias=normal(20, 20), return_lse=True), qkv)
+
+    mesh, problem = mesh_of(mode), problems.dense(20, batch=(2,), heads=(8, 2), dims=(8, 8), dtype=np.float32)
+    qkv = place(mesh, problem, BOTH, BATCH)[1][:3]
+    results, moved = run(mesh, functools.partial(derive, jaxflash.attention), qkv)
+    assert not moved
+    assert_close(jax.device_get(results), derive(jaxflash.reference, [*problem.arrays[:3]]))
+
+
 @pytest.mark.parametrize("name", ["jacfwd", "hessian", "grad-of-grad", "grad-of-jacfwd"])
 def test_a_score_function_with_a_rule_of_its_own_has_first_derivatives_only(name):
     @jax.custom_jvp
@@ -254,6 +279,8 @@ def test_memory_is_linear(derivative, monkeypatch):
     ("mode", "derivative"),
     [
         pytest.param(EXPLICIT, tangent, marks=newest),
+        pytest.param(AUTO, tangent),
+        pytest.param("shard_map", tangent, marks=slow),
         pytest.param(AUTO, forward_over_reverse, marks=slow),
         pytest.param(EXPLICIT, reverse_over_reverse, marks=slow),
         pytest.param("shard_map", forward_over_reverse, marks=slow),

@@ -95,6 +95,20 @@ def test_batch_and_heads_need_no_communication(modes):
         assert_sharded(x, mesh, BOTH)
 
 
+@modes
+def test_the_maxima_beside_a_bias_stay_sharded(mode):
+    def maxima(attend, arrays):
+        return attend(*arrays[:3], bias=normal(12, 12), return_max=True)[1]
+
+    mesh, problem = mesh_of(mode), tiny(dtype=np.float32)
+    row_max, moved = run(
+        mesh, functools.partial(maxima, jaxflash.attention), place(mesh, problem, BOTH, BOTH)[1]
+    )
+    assert not moved
+    assert_sharded(row_max, mesh, BOTH)
+    np.testing.assert_allclose(row_max, maxima(jaxflash.reference, problem.arrays), atol=1e-5)
+
+
 def every_option():
     return tiny(
         heads=(4, 1),

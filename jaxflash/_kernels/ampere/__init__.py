@@ -9,11 +9,12 @@ from jaxflash._core.spec import Extras, Spec
 from jaxflash._core.split_kv import Splitting
 from jaxflash._kernels.ampere import fwd
 from jaxflash._kernels.ampere.bwd import launch_backward
+from jaxflash._kernels.ampere.tangent_kernel import push_forward as tangent
 from jaxflash._kernels.devices import Target
 from jaxflash._kernels.mosaic.bwd import gradients
 from jaxflash._kernels.mosaic.launch import tunes, usable_sms
 
-__all__ = ["backward", "forward", "launch_backward", "needs_choosers", "unsupported"]
+__all__ = ["backward", "forward", "launch_backward", "needs_choosers", "tangent", "unsupported"]
 
 
 def forward(spec: Spec, q: jax.Array, k: jax.Array, v: jax.Array, extras: Extras) -> tuple[jax.Array, ...]:

@@ -62,6 +62,7 @@ DECODE = {
     64: [Tiles(64, 64, 2, ctas=2), Tiles(64, 32, 2, ctas=2), *_SINGLE],
 }
 DQ = [Tiles(128, 64, ctas=2), Tiles(128, 32, ctas=2), *_SINGLE]
+TANGENT = DQ
 TOKEN_DQ = {16: DECODE[16], 64: _SINGLE}
 DKV = [
     Tiles(64, 64, 2, ctas=2),

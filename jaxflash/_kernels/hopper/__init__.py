@@ -13,12 +13,13 @@ from jaxflash._kernels.devices import Target
 from jaxflash._kernels.hopper import bwd, selection, tuning
 from jaxflash._kernels.hopper.fwd.kernel import dense_forward
 from jaxflash._kernels.hopper.split_kv.kernel import split_forward
+from jaxflash._kernels.hopper.tangent_kernel import push_forward as tangent
 from jaxflash._kernels.hopper.wide import decode as wide_decode
 from jaxflash._kernels.hopper.wide import forward as wide_forward
 from jaxflash._kernels.mosaic.bwd import gradients
 from jaxflash._kernels.mosaic.launch import tunes, usable_sms
 
-__all__ = ["backward", "forward", "launch_backward", "needs_choosers", "unsupported"]
+__all__ = ["backward", "forward", "launch_backward", "needs_choosers", "tangent", "unsupported"]
 
 
 def forward(spec: Spec, q: jax.Array, k: jax.Array, v: jax.Array, extras: Extras) -> tuple[jax.Array, ...]:

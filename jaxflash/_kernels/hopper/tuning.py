@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from typing import ClassVar, NamedTuple
 
 from jaxflash._base.indices import Typed
+from jaxflash._core.options import traits
 from jaxflash._core.spec import Extras, Spec
 from jaxflash._kernels.mosaic.launch import tunes
 
@@ -165,6 +166,13 @@ DBIAS = [
     Row(256, 256, 0, QueryTiles(consumers=2, keys=32, stages=(1, 1, 1))),
     Row(576, 512, 0, QueryTiles(consumers=1, keys=32, stages=(1, 1, 1))),
 ]
+TANGENT = [  # Each pipeline has a second one beside it, for the tangent.
+    Row(64, 64, 0, QueryTiles(consumers=2, keys=64, stages=(2, 3, 3))),
+    Row(128, 128, 0, QueryTiles(consumers=2, keys=64, stages=(1, 2, 2))),
+    Row(192, 128, 0, QueryTiles(consumers=2, keys=32, stages=(1, 2, 2))),
+    Row(256, 128, 0, QueryTiles(consumers=2, keys=32, stages=(1, 2, 1))),
+    Row(256, 128, 0, QueryTiles(consumers=2, keys=32, stages=(1, 1, 1))),
+]
 SELECTION_FORWARD = [
     Row(128, 128, 0, QueryTiles(consumers=3, keys=64, stages=(1, 5, 6))),
     Row(192, 128, 0, QueryTiles(consumers=3, keys=64, stages=(1, 3, 4))),
@@ -241,6 +249,12 @@ def split_forward(few_rows: bool, q: Typed, k: Typed) -> list[Row[SplitTiles]]:
     if k.dtype != q.dtype:
         return WIDENED_DECODE if few_rows else WIDENED_PREFILL
     return ((PREFILL, DECODE), (FP8_PREFILL, FP8_DECODE))[q.dtype.itemsize == 1][few_rows]
+
+
+def tangent(spec: Spec, extras: Extras) -> list[Row[QueryTiles]]:
+    """A tile of the options' slopes leaves registers for fewer keys."""
+    is_tight = traits(spec, extras).needs_scores_in_backward
+    return [x for x in TANGENT if not (is_tight and x.v_dim > 64 and x.tiles.keys > 32)]
 
 
 def _keys_seen(spec: Spec, length: float) -> float:

@@ -7,9 +7,10 @@ from jaxflash._core.spec import Extras, Gradients, Saved, Spec
 from jaxflash._kernels.devices import Target
 from jaxflash._kernels.portable import backward_kernels, forward_kernel, selection_kernels
 from jaxflash._kernels.portable.memory import missing_lowering
+from jaxflash._kernels.portable.tangent_kernel import push_forward as tangent
 from jaxflash._kernels.portable.tile_ops import Operands
 
-__all__ = ["backward", "forward", "unsupported"]
+__all__ = ["backward", "forward", "tangent", "unsupported"]
 
 
 def unsupported(spec: Spec, q: Shaped, k: Shaped, v: Shaped, extras: Extras, target: Target) -> str | None:

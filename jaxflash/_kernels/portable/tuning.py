@@ -8,7 +8,7 @@ from jax.experimental import pallas as pl
 from jaxflash._core.spec import Extras, Spec
 from jaxflash._core.split_kv import Splitting
 
-type Kernel = Literal["forward", "dq", "dkv"]
+type Kernel = Literal["forward", "dq", "dkv", "tangent"]
 
 SMALLEST = 16  # Triton multiplies no tile with a shorter side.
 
@@ -16,7 +16,7 @@ SMALLEST = 16  # Triton multiplies no tile with a shorter side.
 class Tiles(NamedTuple):
     """A CTA holds `held` rows of one side, and walks over the other side `step` rows at a time.
 
-    It holds queries in the forward and dQ kernels, and keys in the dKV kernel.
+    It holds keys in the dKV kernel, and queries in the others.
     """
 
     held: int
@@ -38,6 +38,13 @@ GPU: dict[tuple[int, int], dict[Kernel, Tiles]] = {
     (4, 256): {"forward": Tiles(32, 16, 8, 2), "dq": Tiles(16, 16, 8, 1), "dkv": Tiles(16, 16, 8, 1)},
     (4, 512): {"forward": Tiles(16, 16, 8, 1), "dq": Tiles(16, 16, 8, 1), "dkv": Tiles(16, 16, 8, 1)},
     (4, 576): {"forward": Tiles(16, 16, 8, 1), "dq": Tiles(16, 16, 8, 1), "dkv": Tiles(16, 16, 8, 1)},
+}
+TANGENT: dict[tuple[int, int], Tiles] = {
+    (2, 64): Tiles(64, 32),
+    (2, 128): Tiles(64, 16),
+    (2, 256): Tiles(32, 16, 8, 1),
+    (4, 64): Tiles(32, 16, 8),
+    (4, 128): Tiles(16, 16, 8, 1),
 }
 CPU = Tiles(512, 512)
 GATHERED_KEYS = 64  # The most rows in a step of selection attention, if blocks are too small for one.
@@ -65,7 +72,8 @@ def _width(*dims: int) -> int:
 
 
 def _entry(kernel: Kernel, q: jax.Array, v: jax.Array, interpret: bool) -> Tiles:
-    return CPU if interpret else GPU[q.dtype.itemsize, _width(q.shape[3], v.shape[3])][kernel]
+    key = q.dtype.itemsize, _width(q.shape[3], v.shape[3])
+    return CPU if interpret else TANGENT[key] if kernel == "tangent" else GPU[key][kernel]
 
 
 def _holding(rows: int) -> int:

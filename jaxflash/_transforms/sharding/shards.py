@@ -9,14 +9,14 @@ import jax.numpy as jnp
 from jax.sharding import PartitionSpec
 
 from jaxflash._base.promotion import standard_promotion
-from jaxflash._core.spec import AXES, Extras, Gradients, Saved, Spec, axes_of
+from jaxflash._core.spec import AXES, Extras, Gradients, Saved, Spec, Tangents, axes_of
 from jaxflash._transforms.primitive import Operands, Step, dispatch, result_types
 
 type MeshAxes = tuple[Any, ...]
 type Layout = dict[str, MeshAxes]  # The mesh axes that split each batch axis, "heads" and "kv_heads".
 
 Q_AXES, _KV, _ROWS = ("q", "heads", "dim"), ("kv", "kv_heads", "dim"), ("q", "heads")
-_OWN_AXES = {"q": Q_AXES, "k": _KV, "v": _KV, **AXES, **axes_of(Saved)}
+_OWN_AXES = {"q": Q_AXES, "k": _KV, "v": _KV, **AXES, **axes_of(Saved), **axes_of(Tangents)}
 
 
 def can_split(axis: str) -> bool:
@@ -29,9 +29,10 @@ def batch_axes(q: Any) -> tuple[str, ...]:
 
 def operand_names(operands: Operands) -> list[str]:
     q, k, v, extras, *saved = operands
-    names = "q", "k", "v", *Extras._fields, *Saved._fields
+    rest = saved[0] if saved and isinstance(saved[0], Tangents) else saved
+    names = "q", "k", "v", *Extras._fields, *getattr(rest, "_fields", Saved._fields)
     return [
-        name for name, x in zip(names, (q, k, v, *extras, *saved), strict=False) for _ in jax.tree.leaves(x)
+        name for name, x in zip(names, (q, k, v, *extras, *rest), strict=False) for _ in jax.tree.leaves(x)
     ]
 
 
@@ -41,7 +42,7 @@ def operand_axes(operands: Operands) -> list[tuple[str, ...]]:
 
 def result_axes(step: Step, spec: Spec, operands: Operands) -> list[tuple[str, ...]]:
     types = result_types(step, spec, operands)
-    own = (Q_AXES, _ROWS, _ROWS)[: len(types)] if step == "forward" else axes_of(Gradients).values()
+    own = axes_of(Gradients).values() if step == "backward" else (Q_AXES, *[_ROWS] * (len(types) - 1))
     return [
         batch_axes(operands[0]) + axes for axes, t in zip(own, types, strict=True) for _ in jax.tree.leaves(t)
     ]

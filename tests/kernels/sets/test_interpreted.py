@@ -20,7 +20,7 @@ from jaxflash._core.spec import Extras, Spec
 from jaxflash._kernels.devices import Target
 from jaxflash._kernels.hopper import tuning
 from jaxflash._kernels.mosaic import append_kv_kernel, block_lists_kernel, launch
-from tests.support import caches, problems, selections
+from tests.support import caches, problems, selections, tangents
 from tests.support.problems import dense, documents, in_fp8, latent, normal, packed
 
 pytestmark = pytest.mark.skipif(jax.default_backend() != "cpu", reason="a GPU runs these kernels instead")
@@ -132,6 +132,11 @@ CASES = {  # What to run, and the kernels that it launches.
     "tokens": (
         check(latent(selections.dense(2, 90, causal=True, **TOKENS)), selections),
         "token_forward zero token_backward round",
+    ),
+    "tangent": (check(dense(70, 143, heads=(2, 1), causal=True), tangents), "counter forward tangent"),
+    "mma-tangent": (
+        on_ampere(dense(70, 143, dims=(72, 72), causal=True), tangents),
+        "mma_forward mma_tangent",
     ),
     "mma-fused": (
         on_ampere(dense(70, 142, heads=(2, 1), dims=(72, 72), causal=True), kilobytes=227),

@@ -24,6 +24,7 @@ CALLS = [  # The head dims, the length, the group, and whether it is packed.
     (128, 128, 512, 4, True),
     (128, 128, 2048, 1, False),
     (128, 128, 8192, 4, True),
+    (128, 128, 8192, 8, False),
     (64, 128, 8192, 1, False),
     (192, 128, 4096, 1, False),
     (256, 256, 4096, 2, True),
@@ -239,6 +240,11 @@ def tiles_taken(calls):
     finally:
         launch.launcher.reset(token)
     return choices.tiles
+
+
+@pytest.mark.parametrize(("group", "is_fused"), [(2, True), (5, False), (6, True), (7, False), (16, True)])
+def test_which_groups_take_five_matmuls(group, is_fused):
+    assert ("jaxflash_backward" in dict(tiles_taken([(128, 128, 8192, group, False)]))) == is_fused
 
 
 def test_those_calls_take_all_tiles_that_a_plain_call_can():

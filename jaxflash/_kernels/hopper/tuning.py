@@ -225,7 +225,9 @@ WIDE_DKV = [
     Row(576, 512, 0, WideKeyTiles(slots=5, notes=1, queries=32)),
 ]
 
-FUSED_BACKWARD_GROUP = 4  # The largest GQA group whose sum of dQ stays in the L2 cache.
+# A GQA group is cut into head groups of so many. With more, the sum of dQ falls out of the L2 cache. With
+# fewer, the fp32 parts of dK and dV cost most of what five matmuls gain.
+FUSED_BACKWARD_HEADS = 3, 4
 SPARSE_KEYS = 1024  # A guess at how many keys a mask or a document leaves a query.
 FUNCTION_KEYS = 2048  # The same for a mask function.
 

@@ -5,7 +5,8 @@ A *consumer* is 64 rows of a tile, as the accumulators of four warps hold them.
 
 import abc
 import dataclasses
-from typing import Any
+import math
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -100,19 +101,22 @@ class QueryRows(TileKernel):
 class KeyRows(TileKernel):
     """Its tiles are some keys of one KV head, and their blocks come from every head of that GQA group."""
 
+    most_heads: ClassVar[float] = math.inf  # Of a head group.
     d_out_gmem: ptx.Ref
     terms_gmem: ptx.Ref
     dk_gmem: Any = None
     dv_gmem: Any = None
 
-    @staticmethod
+    @classmethod
     def scheduler_for(
-        spec: Spec, q: Any, k: Any, extras: Extras, tile_rows: int, block_rows: int, at_once: int
+        cls, spec: Spec, q: Any, k: Any, extras: Extras, tile_rows: int, block_rows: int, at_once: int
     ) -> TileScheduler:
-        """With too few tiles for the CTAs that run `at_once`, a GQA group is cut into several head groups."""
+        """A GQA group is cut if it exceeds `most_heads`, or leaves too few tiles for the CTAs `at_once`."""
         (batch, q_rows, heads, _), (_, kv_rows, kv_heads, _) = q.shape, k.shape
         enough = tuning.LEAST_WAVES * at_once / (batch * pl.cdiv(kv_rows, tile_rows)) if tunes() else 0
-        choices = [n for n in range(kv_heads, heads + 1, kv_heads) if heads % n == 0]
+        choices = [
+            n for n in range(kv_heads, heads + 1, kv_heads) if heads % n == 0 and heads <= n * cls.most_heads
+        ]
         return TileScheduler(
             *(spec, extras, batch, q_rows, kv_rows),
             side="kv",

@@ -83,6 +83,14 @@ def test_packed_groups(backend, dims, keys):
     check(packed(cu_q, cu_k, tokens=(275, 391), heads=heads, dims=dims, causal=True), backend)
 
 
+@pytest.mark.parametrize("keys", [LONG])
+@pytest.mark.parametrize(
+    ("heads", "dim"), [pytest.param((8, 1), 128, marks=pytest.mark.interpret), ((12, 2), 64)]
+)
+def test_large_groups_in_the_fused_backward(backend, heads, dim):
+    check(dense(20, 300, heads=heads, dims=(dim, dim), causal=True), backend)
+
+
 @pytest.mark.parametrize(("dims", "keys"), [case(64, 64, LONG), case(96, 96, LONG), case(128, 128, LONG)])
 def test_climbing_scores_in_float16_with_a_learned_scale(backend, dims, keys):
     problem = dense(300, 700, dims=dims, dtype=np.float16, scale=np.float32(0.125), out_dtype=np.float32)

@@ -49,7 +49,8 @@ def launch_backward(
 def _sum_stays_in_cache(spec: Spec, extras: Extras, group: int) -> bool:
     """Whether neighbouring tiles add to a block of dQ soon enough after each other to meet in the L2 cache.
 
-    Each head of a group puts more steps between them. So does a window, where no two start together.
+    Each head of a head group puts more steps between them. So does a window, where no two start together.
     """
     windowed = spec.window_left is not None or extras.window_left is not None
-    return group <= (1 if windowed else tuning.FUSED_BACKWARD_GROUP)
+    sizes = tuning.FUSED_BACKWARD_HEADS
+    return group == 1 if windowed else group <= max(sizes) or any(group % n == 0 for n in sizes)

@@ -17,7 +17,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxflash._base.indices import Flag, Index, Typed
-from jaxflash._kernels.hopper import ptx
+from jaxflash._kernels.hopper import ptx, tuning
 from jaxflash._kernels.hopper.kv_stationary import KvStationary
 from jaxflash._kernels.hopper.pipeline import PRODUCER, WARPGROUP, Pipeline, Stages
 from jaxflash._kernels.hopper.tuning import KeyTiles
@@ -33,6 +33,7 @@ class FusedBackward(KvStationary):
     """`dq_gmem` is dQ's fp32 sum, `[heads * tokens, dim]` in the layout of `ptx.chunked`."""
 
     name = "jaxflash_backward"
+    most_heads = max(tuning.FUSED_BACKWARD_HEADS)
     dq_gmem: ptx.Ref
     ds: Pipeline
     centred_keys: Pipeline | None = None

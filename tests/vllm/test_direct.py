@@ -52,6 +52,15 @@ def test_the_kernels_get_the_cache_itself(make, monkeypatch):
     assert "append" in readers[0] and "split_forward" in readers[-1]
 
 
+@pytest.mark.parametrize("spans", [DECODE, PROMPTS], ids=["decode", "prompts"])
+@pytest.mark.parametrize("make", [Server, lambda: with_images()[0]], ids=["plain", "function"])
+def test_the_kernels_write_the_layers_output_itself(make, spans):
+    server, found = make(), []
+    with pretended_gpu(lambda kernel, ctas, words: found.append((kernel.launch.name, words))):
+        out = server.step(spans)
+    assert next(name for name, words in found if out.data_ptr() in words) == "jaxflash_split_forward"
+
+
 def test_a_score_function_compiles_for_an_h100(clean_kernels):
     for kernel, _ in launches(with_images()[0], PROMPTS, mm_req_doc_ranges=IMAGES):
         if "split_forward" in kernel.launch.name:
@@ -65,7 +74,6 @@ def test_a_score_function_in_the_interpreter(monkeypatch):
     """The interpreter copies each array, so kernels are told how many rows the cache really has."""
     server, gains = with_images()
     rows = (2 * REQUESTS * COLUMNS + 1) * BLOCK
-    monkeypatch.setattr("torch_bridge._adapters.vllm.direct.FAR", rows)
     monkeypatch.setattr(host_code, "FAR", rows)
     with interpreted_gpu():
         out = server.step(PROMPTS[:2], mm_req_doc_ranges={n: IMAGES[n] for n in range(2)})

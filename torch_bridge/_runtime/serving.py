@@ -9,12 +9,12 @@ import torch
 from jaxflash._api.append_kv import append_call
 from jaxflash._api.paged import paged_call, plan_call
 from torch_bridge._runtime import transport
-from torch_bridge._runtime.arguments import common_device
+from torch_bridge._runtime.arguments import Buffers, common_device
 from torch_bridge._runtime.checked_calls import check_call
 
 
-def attend(arguments: dict[str, Any]) -> Sequence[torch.Tensor]:
-    return transport.checked_forward(*check_call(paged_call, device_of_cache, arguments))
+def attend(arguments: dict[str, Any], into: Buffers = ()) -> Sequence[torch.Tensor]:
+    return transport.checked_forward(*check_call(paged_call, device_of_cache, arguments), into)
 
 
 def append(arguments: dict[str, Any]) -> torch.Tensor | None:

@@ -72,14 +72,13 @@ class Impl(AttentionImpl):
         options.update(sinks=self.sinks if self.sinks is None else self.sinks.detach())
         if self.attn_type in ENCODERS:
             out, lse = _encode(query[tokens], key[tokens], value[tokens], step, options)
+            out = output[tokens].copy_(out)
         else:
             pages = cache.fused(kv_cache, self.head_size)
-            out, lse = paged.attend(
-                query[tokens], pages, step, options | cache.descales(pages, **_scales(layer))
-            )
+            options |= cache.descales(pages, **_scales(layer))
+            out, lse = paged.attend(query[tokens], pages, step, options, output[tokens])
         if self.out_transform is not None:  # It takes FlexAttention's `[1, heads, tokens, ...]`.
-            out = self.out_transform(out.transpose(0, 1)[None], lse.T[None])[0].transpose(0, 1)
-        output[tokens].copy_(out)
+            out.copy_(self.out_transform(out.transpose(0, 1)[None], lse.T[None])[0].transpose(0, 1).clone())
         return output
 
 

@@ -38,4 +38,4 @@ def forward(
     q = q if Scored.takes(keys_of((q, k, v)))[0] else q.contiguous()
     own = map(flattened, extras.score_arrays)
     given = q, k, v, *operands.members(extras._replace(score_arrays=None)), *own
-    return run(gpu, Scored, functions_of(spec, extras).spec, given)
+    return run(gpu, Scored, functions_of(spec, extras).spec, given, operands.writable(into, q.ndim))

@@ -18,36 +18,40 @@ from torch_bridge._adapters.flex.evaluation import evaluate
 from torch_bridge._adapters.flex.jitted import FlexSpec
 from torch_bridge._adapters.flex.recall import Watch, recalled
 from torch_bridge._adapters.vllm.metadata import Metadata
-from torch_bridge._api.paged import paged_attention
 from torch_bridge._private_torch import without_dispatch_modes
-from torch_bridge._runtime import transport
+from torch_bridge._runtime import serving, transport
 from torch_bridge._runtime.checked_calls import CheckedCall, check_call
 from torch_bridge._runtime.op import Op
-from torch_bridge._runtime.serving import device_of_cache
 from torch_bridge._runtime.xla import jitted
 
 _graphs: dict[Any, Any] = {}
 
 
-def attend(q: Tensor, pages: Tensor, step: Metadata, options: dict[str, Any]) -> Sequence[Tensor]:
-    """`(out, lse)` for `[tokens, heads, dim]` queries. `options` are `paged_attention`'s, or `score_mod`."""
+def attend(
+    q: Tensor, pages: Tensor, step: Metadata, options: dict[str, Any], out: Tensor | None = None
+) -> Sequence[Tensor]:
+    """`(out, lse)` for `[tokens, heads, dim]` queries. `options` are `paged_attention`'s, or `score_mod`.
+
+    The kernels write straight into an `out` that is given, which spares each layer a copy.
+    """
     arguments: dict[str, Any] = dict(k_pages=pages, v_pages=None, page_table=step.block_table, plan=step.plan)
     arguments.update(kv_lengths=step.seq_lens, batch_invariant=step.batch_invariant)
     if step.q_len is None:
         arguments.update(options, q=q, cu_seqlens_q=step.query_start_loc)
     else:
         arguments.update(options, q=q.unflatten(0, (-1, step.q_len)))
+    into = () if out is None else (out.view(*arguments["q"].shape[:-1], out.shape[-1]), None)
     if "score_mod" in options:
-        results = transport.checked_forward(*SCORED.check(arguments), (), SCORED)
+        results = transport.checked_forward(*SCORED.check(arguments), into, SCORED)
     else:
-        results = paged_attention(**arguments, return_lse=True)
+        results = serving.attend(arguments, into)
     return results if step.q_len is None else [x.flatten(0, 1) for x in results]
 
 
 def _check(arguments: dict[str, Any]) -> tuple[CheckedCall, list[Tensor]]:
     options = {**arguments}
     score_mod = options.pop("score_mod")
-    plain, tensors = check_call(paged_call, device_of_cache, options)
+    plain, tensors = check_call(paged_call, serving.device_of_cache, options)
     spec, q, k, v, extras = plain.call(tensors)
 
     def traced(watch: Watch) -> tuple[Any, list[Tensor]]:

@@ -80,9 +80,8 @@ def forward(
             extras = extras._replace(selected=selection_lists.over_cache(spec, *extras.selected))
         takes_q, takes_cache = host_code.Paged.takes(keys_of((q, k, v)))
         k, v = (k, v) if takes_cache else (x if x is None else x.contiguous() for x in (k, v))
-        return run(
-            gpu, host_code.Paged, spec, (q if takes_q else q.contiguous(), k, v, *operands.members(extras))
-        )
+        given = q if takes_q else q.contiguous(), k, v, *operands.members(extras)
+        return run(gpu, host_code.Paged, spec, given, operands.writable(into, q.ndim))
     assert v is not None
     given = *(operands.readable(operands.plain(x)) for x in (q, k, v)), *operands.arranged(spec, q, extras)
     into = operands.writable(into, q.ndim) if (is_plain := operands.is_plain(q, v)) else ()
@@ -105,9 +104,9 @@ def forward_plan(
     given = q, k, v, *extras
     if not takes_as_they_are(spec, q, k, v, extras):
         return None
-    if spec.paging is not None:  # Its kernels write only new results.
-        takes_all = not into and all(host_code.Paged.takes(keys_of(given[:3])))
-        return plan_for(gpu, host_code.Paged, spec, given) if takes_all else None
+    if spec.paging is not None:
+        takes_all = operands.are_writable(into, q.ndim) and all(host_code.Paged.takes(keys_of(given[:3])))
+        return plan_for(gpu, host_code.Paged, spec, given, into) if takes_all else None
     if not (operands.is_plain(q, v) and operands.are_writable(into, q.ndim)):
         return None
     return plan_for(gpu, host_code.Forward, spec, given, into, operands.is_training(q, k, v))

@@ -31,6 +31,11 @@ class Layout(NamedTuple):
         keys = self._replace(shape=self.shape[1:], strides=self.strides[1:])
         return keys, keys._replace(offset=self.strides[0] * self.dtype.itemsize)
 
+    @property
+    def is_row_major(self) -> bool:
+        axes = zip(self.shape, self.strides, row_major(self.shape), strict=True)
+        return all(size == 1 or stride == wanted for size, stride, wanted in axes)
+
     def tokens(self) -> "Layout | None":
         """From `[sequences, q_len, heads, dim]` to one axis of tokens, if the kernels can take that view."""
         if len(self.shape) == 3:

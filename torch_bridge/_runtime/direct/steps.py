@@ -2,6 +2,7 @@
 
 import abc
 import dataclasses
+import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any, ClassVar
 
@@ -105,13 +106,20 @@ def record(
     recording = Recording(gpu.target, gpu.num_sms, len(step.given) + len(into) + 1, tunes=step.limits is None)
     results = list(recording.of(step.launch, *sizes))
     # A kernel writes a result that it has not flattened with any strides, so it needs no other for a buffer.
+    # A flattened one can go only into a buffer that is row-major.
     moved: dict[int, Buffer] = {}
-    for i, result in enumerate(results):
-        if result is not None and len(result.shape) > 2 and result == recording.written[result.memory]:
+    for i, (result, buffer) in enumerate(itertools.zip_longest(results, into)):
+        if result is None:
+            continue
+        if result != recording.written[result.memory]:
+            if buffer is not None and buffer.is_row_major:
+                flat = dataclasses.replace(recording.written.pop(result.memory), memory=buffer.memory)
+                moved[result.memory] = results[i] = flat
+        elif len(result.shape) > 2:
             memory, strides = result.memory, row_major(result.shape)
-            if i < len(into) and into[i] is not None:
+            if buffer is not None:
                 del recording.written[memory]
-                memory, strides = into[i].memory, (0, *into[i].strides)[-len(strides) :]
+                memory, strides = buffer.memory, (0, *buffer.strides)[-len(strides) :]
             last = 1 if len(strides) == 4 else Size(strides[-1])
             placed = dataclasses.replace(result, memory=memory, strides=(*map(Size, strides[:-1]), last))
             moved[result.memory] = results[i] = placed

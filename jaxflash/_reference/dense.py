@@ -14,6 +14,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike, DTypeLike
 
+from jaxflash._base.promotion import standard_promotion
 from jaxflash._core import dropout
 from jaxflash._core.keywords import DenseOptions, PackedOptions, as_asked, with_keywords
 
@@ -33,6 +34,7 @@ class _Layout(NamedTuple):
 
 
 @with_keywords
+@standard_promotion()
 def reference(
     q: ArrayLike,
     k: ArrayLike,
@@ -73,6 +75,7 @@ def reference(
 
 
 @with_keywords
+@standard_promotion()
 def varlen_reference(
     q: ArrayLike,
     k: ArrayLike,

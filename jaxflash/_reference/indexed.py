@@ -8,10 +8,12 @@ import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxflash._base.indices import to_int32
+from jaxflash._base.promotion import standard_promotion
 from jaxflash._core.keywords import SelectionOptions, with_keywords
 from jaxflash._reference.dense import as_arrays, reference, wide_dtype
 
 
+@standard_promotion()
 def paged_reference(
     q: ArrayLike,
     k_pages: ArrayLike,
@@ -94,6 +96,7 @@ def paged_reference(
 
 
 @with_keywords
+@standard_promotion()
 def selection_reference(
     q: ArrayLike,
     k: ArrayLike,

@@ -93,7 +93,8 @@ def _forward(run: Run, spec: Spec, inputs: Any) -> tuple[Any, Residuals]:
     learned = frozenset(name for name, x in floats.items() if x is not None and x.perturbed)
     inputs = custom_vjp_primal_tree_values(inputs)
     out, lse, *more = run("forward", spec, lax.stop_gradient(inputs))
-    out, lse = with_derivatives_of(functools.partial(_plain, spec, run), inputs, [out, lse])
+    # A transformation further out, as in the gradient of a `jvp`'s primal, gets the kernels too.
+    out, lse = with_derivatives_of(lambda x: [*attend(spec, x, run)[:2]], inputs, [out, lse])
     out, bits = checkpoint_name(out, RESIDUAL_NAMES[0]), lax.bitcast_convert_type(lse, jnp.int32)
     bits, lse, *more = (checkpoint_name(x, RESIDUAL_NAMES[1]) for x in (bits, lse, *more))
     lse_error = more[0] if spec.gives_lse_error(inputs[3]) else None
@@ -130,7 +131,7 @@ def pull_back(
 @standard_promotion()
 def push_forward(spec: Spec, residuals: Residuals, tangents: Arrays) -> Arrays:
     """The tangents of `(out, lse)`, from those of q, k and v."""
-    never_void = jnp.zeros((), jnp.float32)  # The kernels normalise anew, so a coarse lse does no harm.
+    never_void = jnp.zeros((), jnp.float32)  # The kernels normalise anew, and fail only if P overflows.
     given = Tangents._make(
         (*tangents, *softmax.backward_shift(residuals.lse, never_void, residuals.lse_error))
     )

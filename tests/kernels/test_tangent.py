@@ -23,6 +23,10 @@ SHAPES = [
     case("256", lambda: dense(70, 100, dims=(256, 256), kv_starts=[9], q_lengths=[66]), interpret),
     case("256-bias", lambda: dense(150, dims=(256, 256), bias=normal(150, 150), mask=normal(150, 150) < 1)),
     case("float32", lambda: dense(150, 333, heads=(2, 1), dims=(128, 128), dtype=np.float32, window=(90, 5))),
+    case(
+        "float32-tables",
+        lambda: dense(70, dims=(128, 128), dtype=np.float32, bias=normal(70, 70), mask=normal(70, 70) < 1),
+    ),
     case("float32-out", lambda: dense(70, out_dtype=np.float32), interpret),
     case("functions", lambda: dense(150, heads=(2, 1), functions=functions, table=normal(2, 150)), interpret),
     case("row-at-minus-1e9", lambda: dense(70, dtype=np.float32, bias=np.float32([[0]] * 69 + [[-1e9]]))),

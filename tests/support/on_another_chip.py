@@ -10,6 +10,7 @@ import re
 import types
 
 import jax
+import numpy as np
 import pytest
 import torch
 
@@ -115,19 +116,19 @@ def test_it_compiles_cleanly_and_launches(call, clean_kernels, monkeypatch, capf
 
 
 @pytest.mark.parametrize(
-    ("dim", "dtype", "softcap"),
+    ("dim", "dtype", "options"),
     [
-        pytest.param(128, "bfloat16", None, id="usual"),
-        (64, "bfloat16", None),
-        (128, "bfloat16", 30.0),
-        (256, "float16", None),
-        (64, "float32", None),
-        (128, "float32", None),
+        pytest.param(128, "bfloat16", {}, id="usual"),
+        (64, "bfloat16", {}),
+        (128, "bfloat16", {"softcap": 30.0}),
+        (256, "float16", {}),
+        (64, "float32", {"bias": np.float32([[0]]), "mask": np.array([[True]])}),
+        (128, "float32", {}),
     ],
 )
-def test_the_tangent_compiles_cleanly(dim, dtype, softcap, clean_kernels):
+def test_the_tangent_compiles_cleanly(dim, dtype, options, clean_kernels):
     """XLA alone launches it."""
-    attend = functools.partial(jaxflash.attention, causal=True, softcap=softcap, backend="ampere")
+    attend = functools.partial(jaxflash.attention, causal=True, backend="ampere", **options)
     qkv = (jax.ShapeDtypeStruct((1, 512, 2, dim), dtype),) * 3
     offline.compile_for(compiler.absent_device(CHIP), lambda x, dx: jax.jvp(attend, x, dx), qkv, qkv)
     (kernel,) = (x for x in clean_kernels() if "tangent" in x.name)

@@ -232,6 +232,26 @@ def test_forward_mode_runs_only_kernels(moving, monkeypatch):
     assert_close(ours(arrays), theirs(arrays))
 
 
+@newest
+@pytest.mark.parametrize("layers", [False, True], ids=["alone", "scan-and-remat"])
+def test_training_beside_a_stopped_tangent_runs_only_kernels(layers):
+    """As MeanFlow does."""
+
+    def loss(attend, x):
+        def model(t):
+            return loss_of_layers(attend, x * t) if layers else attend(x * t * Q, x * K, t * V)
+
+        u, du = jax.jvp(model, (np.float32(0.5),), (np.float32(1),))
+        return ((u - jax.lax.stop_gradient(du)) ** 2).mean()
+
+    ours, theirs = (
+        jax.jit(jax.grad(functools.partial(loss, x))) for x in (jaxflash.attention, jaxflash.reference)
+    )
+    assert_close(ours(np.float32(0.9)), theirs(np.float32(0.9)))
+    text = ours.lower(np.float32(0.9)).as_text(debug_info=True)
+    assert "portable_dq" in text and "portable_tangent" in text and "hgd,khd" not in text
+
+
 @pytest.mark.parametrize("mode", [AUTO, EXPLICIT], ids=["auto", "explicit"])
 def test_a_tangent_whose_kv_heads_serve_several_devices(mode):
     def derive(attend, qkv):

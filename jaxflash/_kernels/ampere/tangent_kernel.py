@@ -50,9 +50,8 @@ class _Tangent(TangentResults, QueryKernel):
     @classmethod
     def registers(cls, sizes: Any, heads: Heads) -> tuple[float, float]:
         """In fp32, P and W keep their width on the way into their matmuls, and come in two parts."""
-        return 2 * sizes.rows * heads.v_dim / 128, sizes.consumers * sizes.block * (
-            heads.dtype.itemsize / 2
-        ) ** 2
+        scores = sizes.consumers * sizes.block
+        return 2 * sizes.rows * heads.v_dim / 128 + 3 * scores * (heads.dtype.itemsize == 4), scores
 
     def work(self, tile: WorkTile) -> None:
         given, consumers = self.given_gmem, range(self.sizes.consumers)

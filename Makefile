@@ -27,7 +27,7 @@ endif
 # Without cached bytecode, every process of the tests would spend 20 seconds importing JAX and PyTorch.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-integration test-vllm test-gpu memcheck test-newest test-bounds test-cuda12 lint install
+.PHONY: demo test test-integration test-vllm test-gpu memcheck test-checking test-newest test-bounds test-cuda12 lint install
 
 demo: install
 	$(BIN)/python -m examples.demo
@@ -38,6 +38,9 @@ test: install
 # Examples, docs, the wheel, pretrained models, several processes, and the costly cases of the other folders.
 test-integration: install
 	$(BIN)/python -m pytest -n $(WORKERS) -m slow
+
+test-checking: install
+	$(BIN)/python -m pytest -n $(WORKERS) -m "not slow" --checking-modes
 
 # Importing vLLM changes PyTorch's settings, so its tests have a process of their own.
 test-vllm: install build/vllm/.installed

@@ -5,6 +5,7 @@ Mosaic interpreter. That is slow, so it takes only the cases marked `interpret`,
 `make test` interprets each Mosaic kernel through `kernels/sets/test_interpreted.py`.
 """
 
+import contextlib
 import fnmatch
 import gc
 import itertools
@@ -39,6 +40,7 @@ MARKERS = {
     "gpu_too": "`make test-gpu` has it too, since it reaches other code there or is too costly to interpret",
     "exhaustive": "compiles many variants. `make test-gpu` keeps those marked `interpret` or `gpu_too`",
     "gigabytes": "takes tens of gigabytes of GPU memory, which its process never gives back",
+    "promotes": "its own arithmetic, or a private function's, breaks JAX's strict rules on promotion",
     "newest": "also runs on the newest stack, in `make test-newest`",
 }
 # These files lean on what a neighbour changes between releases. Their tests count as `newest`, unless `slow`.
@@ -55,6 +57,7 @@ NEIGHBOURS = (
 
 def pytest_addoption(parser):
     parser.addoption("--gpu-suite", action="store_true", help="run only what a machine without a GPU cannot")
+    parser.addoption("--checking-modes", action="store_true", help="with JAX's checks on leaks and promotion")
 
 
 def pytest_configure(config):
@@ -134,6 +137,17 @@ def pytest_runtest_teardown():
         gc.collect()
     if torch := sys.modules.get("torch"):
         torch.cuda.empty_cache()  # Workers share the GPU.
+
+
+@pytest.fixture(autouse=True)
+def checking_modes(request):
+    with contextlib.ExitStack() as modes:
+        if request.config.getoption("checking_modes"):
+            modes.enter_context(jax.checking_leaks())
+            if not has_marker(request.node, "promotes"):
+                modes.enter_context(jax.numpy_dtype_promotion("strict"))
+                modes.enter_context(jax.numpy_rank_promotion("raise"))
+        yield
 
 
 @pytest.fixture(params=["direct", "dlpack"] if HAS_GPU else ["dlpack"])

@@ -11,6 +11,7 @@ import numpy as np
 from jaxflash._aot import mosaic_abi
 from jaxflash._aot.recording import Buffer
 from jaxflash._base.dynamic_size import Real, Size
+from jaxflash._base.promotion import standard_promotion
 from jaxflash._kernels import devices
 from jaxflash._kernels.mosaic import ptx
 from jaxflash._kernels.mosaic.launch import Launch, ThroughXla
@@ -80,7 +81,7 @@ class Kernel(NamedTuple):
             grid=launch.grid if grid is None else STAND_IN,
         )
         layouts = {i: range(x.first, x.first + 2 * len(x.shape)) for i, x in enumerate(arrays)}
-        with devices.lowering_for(self.capability):
+        with devices.lowering_for(self.capability), standard_promotion():
             module = mosaic_abi.lower(lambda: ThroughXla().run(standing)[1])
         return mosaic_abi.with_arguments(module, len(arrays), layouts, grid)
 

@@ -9,6 +9,7 @@ from jaxflash._api.attention import dense_call, packed_call
 from jaxflash._api.checks.arguments import latent_values
 from jaxflash._api.paged import paged_call
 from jaxflash._api.selection import arrange_selected, selection_call
+from jaxflash._base.promotion import standard_promotion
 from jaxflash._core.spec import Backend
 from jaxflash._kernels import backends, devices
 from jaxflash._transforms.jit import arrange, arrange_paged
@@ -42,7 +43,8 @@ def choice_for(q: Any, k: Any, v: Any, *cu_seqlens: Any, **options: Any) -> back
             check, prepare = selection_call, arrange_selected
             cu_seqlens = options.pop("block_indices"), options.pop("block_counts", None), *cu_seqlens
     spec, *operands = check(q, k, v, *cu_seqlens, **options)
-    shapes = jax.eval_shape(lambda *operands: flatten_batch(prepare(spec, *operands)), *operands)
+    with standard_promotion():
+        shapes = jax.eval_shape(lambda *operands: flatten_batch(prepare(spec, *operands)), *operands)
     if isinstance(q, jax.Array) and not isinstance(q, jax.core.Tracer):
         target = devices.target_of(next(iter(q.devices())))
     else:

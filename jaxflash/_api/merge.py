@@ -9,6 +9,7 @@ import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxflash._api.checks.arguments import as_array, dtype_of
+from jaxflash._base.promotion import standard_promotion
 from jaxflash._core.softmax import merge
 
 
@@ -31,6 +32,7 @@ def merge_attention(
     return merge(*check_parts(parts, out_dtype))
 
 
+@standard_promotion()
 def check_parts(parts: Sequence[Any], out_dtype: Any) -> tuple[list[tuple[Any, Any]], np.dtype]:
     """Checks the arguments of `merge_attention`."""
     if not parts:

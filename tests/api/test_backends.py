@@ -191,6 +191,7 @@ def test_dropping_to_ampere_on_hopper_warns_once():
     assert "the head dim is 512" in str(warning.message)
 
 
+@pytest.mark.promotes
 def test_functions_keep_the_hopper_kernels():
     slope, shapes = jnp.asarray(slopes(1)), [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in HALF]
     functions = {"mask": jaxflash.masks.chunks(9), "score_mod": lambda s, b, h, q, kv: s + slope[h] * kv}

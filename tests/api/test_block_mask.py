@@ -60,6 +60,7 @@ def lists_for(mask, **options):
 
 
 @pytest.mark.parametrize("name", MASKS)
+@pytest.mark.promotes
 def test_a_plain_function_skips_the_same_blocks(name):
     (mask, by_intervals), kinds = MASKS[name], kinds_of(matrix(MASKS[name][0]))
     lowered = jax.jit(lambda: lists_for(mask)).lower()

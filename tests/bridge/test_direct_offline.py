@@ -14,7 +14,7 @@ from jaxflash._core.spec import DESCALES
 from tests.support.direct_offline import absent_gpu, compile_for_h100, general, kernels_of, step
 from torch_bridge._runtime.arguments import FP8
 from torch_bridge._runtime.checked_calls import check_attention, check_call
-from torch_bridge._runtime.direct import calls, host_code, layouts, operands, steps
+from torch_bridge._runtime.direct import host_code, layouts, operands, steps
 
 
 def empty(*shape, dtype=torch.bfloat16):
@@ -161,15 +161,6 @@ def test_kernels_compile_cleanly(call, sizes, clean_kernels):
     for kernel in dict.fromkeys(x for each in CALLS[call](*sizes) for x in kernels_of(each)):
         compile_for_h100(kernel)
     assert any(("QGMMA" if "fp8" in call else "HGMMA") in x.sass for x in clean_kernels())
-
-
-def test_a_paged_call_with_buffers_has_no_plan(monkeypatch):
-    """The launch plan would take the buffers for its own results, and write them row-major."""
-    monkeypatch.setattr(calls, "plan_for", lambda *_: "a plan")
-    q, cache = empty(2, 1, 8, 64), empty(2, 64, 2, 64)
-    call = checked(paged_call, q=q, k_pages=cache, v_pages=cache, page_table=None, kv_lengths=integers(2))
-    assert calls.forward_plan(None, *call) == "a plan"
-    assert calls.forward_plan(None, *call, q, None) is None
 
 
 def test_the_trial_kernel_lowers_and_can_be_edited():

@@ -18,7 +18,7 @@ from jaxflash._base.dynamic_size import Size, is_fixed
 from tests.support.direct_interpreter import forget_plans, keep_to_general_kernels, pretended_gpu
 from torch_bridge import append_kv, flash_attn, paged_attention, varlen_attention
 from torch_bridge._adapters import no_autograd
-from torch_bridge._runtime import autograd, checked_calls, transport
+from torch_bridge._runtime import autograd, checked_calls, serving, transport
 from torch_bridge._runtime.direct import kernel_cache, launch_plan, operands, steps
 from torch_bridge._runtime.formulas import Formulas
 
@@ -172,6 +172,16 @@ def test_the_backward_of_an_adapter_compiles_early_and_has_a_short_path(launched
     monkeypatch.setattr(transport, "backward", None)
     results = no_autograd.backward(q, q, q, out, lse, out, into=into)
     assert set(kernel_cache._jobs) == requested and all(map(operator.is_, results, into))
+
+
+@pytest.mark.parametrize("is_row_major", [True, False])
+def test_a_paged_call_writes_straight_into_a_row_major_buffer_alone(is_row_major):
+    q, cache, words = torch.zeros(2, 1, 8, 64).bfloat16(), torch.zeros(2, 64, 2, 64).bfloat16(), []
+    out = torch.empty(2, 1, 8 if is_row_major else 9, 64, dtype=q.dtype)[:, :, :8]
+    arguments = dict(q=q, k_pages=cache, v_pages=cache, page_table=None, kv_lengths=torch.ones(2).int())
+    with pretended_gpu(lambda kernel, ctas, given: words.extend(given)):
+        results = [serving.attend(arguments, (out, None))[0] for _ in range(2)]
+    assert all(x is out for x in results) and words.count(out.data_ptr()) == 2 * 2 * is_row_major
 
 
 def test_kernels_of_other_lengths_are_requested_even_if_the_calls_own_are_on_disk(launched, monkeypatch):

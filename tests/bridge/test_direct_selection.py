@@ -43,6 +43,7 @@ def make_lists(module, spec, indices, counts, offsets, k_offsets, kv_rows):
         ((2, 9, 2, 0), 20, [None, None], False, 1),
     ],
 )
+@pytest.mark.promotes
 def test_the_lists_are_those_of_jax(shape, keys, offsets, causal, parts):
     draw = np.random.default_rng(0)
     spec = Spec(out_dtype=None, scale=1.0, causal=causal, block_size=16, block_parts=parts)

@@ -100,16 +100,19 @@ def seeds():
     ],
     ids=str,
 )
+@pytest.mark.promotes
 def test_a_mask_alone_is_listed_exactly(shape, side, lanes):
     for random in seeds():
         compare({"mask": patches(random, *shape)}, side, lanes, exact=True)
 
 
+@pytest.mark.promotes
 def test_rising_ids_are_listed_exactly():
     for random in seeds():
         compare({"segment_ids": runs(random, [0, 1, 5])}, "q", 1, exact=True)
 
 
+@pytest.mark.promotes
 def test_ids_that_recur_collide_or_pad():
     for random in seeds():
         ids = random.choice([-5, -1, 0, 31, 32, 63, 2**31 - 1], 4)
@@ -117,6 +120,7 @@ def test_ids_that_recur_collide_or_pad():
 
 
 @pytest.mark.parametrize(("side", "from_kv_start"), [("q", False), ("q", True), ("kv", False), ("kv", True)])
+@pytest.mark.promotes
 def test_with_lengths_and_a_band(side, from_kv_start):
     for random in seeds():
         options = {

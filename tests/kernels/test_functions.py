@@ -188,6 +188,7 @@ DENSE = [
 
 @pytest.mark.parametrize("problem", DENSE)
 @pytest.mark.exhaustive
+@pytest.mark.promotes
 def test_results_and_gradients(backend, problem):
     check(problem(), backend)
 
@@ -267,6 +268,7 @@ def test_every_operation(backend, name):
         ),
     ],
 )
+@pytest.mark.promotes
 def test_over_a_paged_cache(backend, problem):
     caches.check(problem().with_options(learn=()), backend)
 
@@ -287,6 +289,7 @@ def test_new_contents_compile_nothing():
     assert jaxflash._transforms.jit.flash_attention._cache_size() == compiled
 
 
+@pytest.mark.promotes
 def test_gradients_reach_what_an_array_was_made_from_also_under_vmap():
     q, parameters = normal(3, 2, 40, 2, 8), normal(3, 2)
 

@@ -11,7 +11,7 @@ from tests.support.problems import dense, normal, packed
 
 def functions(table):
     def score_mod(score, b, h, q, kv):  # It has no value, and no slope, where the mask hides a key.
-        return jnp.tanh(score) * jnp.asarray(table)[h, q - kv] * jnp.log(q - kv + 2.0)
+        return jnp.tanh(score) * jnp.asarray(table)[h, q - kv] * jnp.log(jnp.float32(q - kv + 2))
 
     return {"score_mod": score_mod, "mask": lambda b, h, q, kv: (kv <= q) & ((q + kv + h) % 5 > 0)}
 

@@ -62,6 +62,7 @@ FUNCTIONS = {
 
 
 @pytest.mark.parametrize("function", FUNCTIONS.values(), ids=FUNCTIONS)
+@pytest.mark.promotes
 def test_a_graph_has_the_values_and_the_derivative_of_its_function(function):
     arguments = normal(2, 3, 7, 7), *np.indices((2, 3, 7, 7), np.int32)
 
@@ -127,6 +128,7 @@ def test_static_indices_cost_nothing():
         (np.ones(3), TypeError, "must be a function"),
     ],
 )
+@pytest.mark.promotes
 def test_what_cannot_be_lowered_is_named(function, error, message):
     with pytest.raises(error, match=message):
         trace_score(function)

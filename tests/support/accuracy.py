@@ -14,6 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxflash
+from jaxflash._base.promotion import standard_promotion
 from jaxflash._core.options import NUMBERS
 
 EPS32 = float(np.finfo(np.float32).eps)
@@ -167,6 +168,7 @@ def _exact(static, inputs, d_out, d_lse, options):
 
 
 @functools.partial(jax.jit, static_argnums=0, compiler_options=AS_WRITTEN)
+@standard_promotion()
 def _plain_and_cancelled(static, inputs, d_out, d_lse, options, out):
     """The reference's results in the inputs' own dtype, and the terms that cancel within each gradient."""
     options = dict(static) | options

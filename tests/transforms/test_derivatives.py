@@ -30,7 +30,8 @@ def several_blocks(monkeypatch):
 
 def functions(table):
     def score_mod(score, b, h, q, kv):  # It has no value, and no slope, where the mask hides a key.
-        return jnp.tanh(score) * table[h, q - kv] * jnp.log(q - kv + 2.0) + jax.lax.stop_gradient(score) * b
+        bent = jnp.tanh(score) * table[h, q - kv] * jnp.log(jnp.float32(q - kv + 2))
+        return bent + jax.lax.stop_gradient(score) * jnp.float32(b)
 
     return {"score_mod": score_mod, "mask": lambda b, h, q, kv: (kv <= q) & ((q + kv + h) % 5 > 0)}
 
@@ -59,7 +60,7 @@ def every_option():
 
 def bending(table):
     """Its slope is NaN at the keys of earlier sequences, which stand before 0, and where a bias is -inf."""
-    return {"score_mod": lambda score, b, h, q, kv: score * table[h] / jnp.sqrt(kv + 1.0)}
+    return {"score_mod": lambda score, b, h, q, kv: score * table[h] / jnp.sqrt(jnp.float32(kv + 1))}
 
 
 OFFSETS = [2, 7, 7, 35], [0, 20, 25, 44]

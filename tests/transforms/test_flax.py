@@ -73,6 +73,7 @@ PADDING = (np.arange(ROWS) < np.array([[ROWS], [9]])).astype(np.float32)[:, None
         ),
     ],
 )
+@pytest.mark.promotes
 def test_nnx_module(inputs, options, call):
     assert_both_follow_stock(
         lambda dtype: run_nnx(jaxflash.flax.MultiHeadAttention, dtype, inputs, options, call),
@@ -80,6 +81,7 @@ def test_nnx_module(inputs, options, call):
     )
 
 
+@pytest.mark.promotes
 def test_nnx_cached_decoding():
     tokens = normal(2, 5, WIDTH)
 
@@ -191,6 +193,7 @@ def sloped(table):
 
 
 @pytest.mark.parametrize("prepared", [False, True], ids=["function", "block_mask"])
+@pytest.mark.promotes
 def test_the_module_takes_functions_and_learns_what_they_read(prepared):
     x = normal(2, ROWS, WIDTH)
     mask = jaxflash.block_mask(lookahead, ROWS, ROWS, batch=2, heads=HEADS) if prepared else lookahead
@@ -216,6 +219,7 @@ def test_the_module_takes_functions_and_learns_what_they_read(prepared):
     assert_both_follow_stock(ours, stock)
 
 
+@pytest.mark.promotes
 def test_decoding_with_functions_gives_the_rows_of_the_whole_sequence():
     tokens, functions = normal(2, 7, WIDTH), {"mask": lookahead, "score_mod": sloped(jnp.asarray(SLOPES))}
     module = jaxflash.flax.MultiHeadAttention(HEADS, WIDTH, **fixed())

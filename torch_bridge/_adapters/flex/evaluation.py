@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import torch
 
+from jaxflash._base.promotion import standard_promotion
 from jaxflash._score_ir.tables import Table
 from torch_bridge._adapters.flex import graphs
 from torch_bridge._adapters.flex.aten_to_jax import CHOICES, COMPARISONS, OPERATIONS, PROMOTING, REDUCTIONS
@@ -18,6 +19,7 @@ from torch_bridge._runtime.arguments import INT32, jax_dtype
 _NARROWED = {torch.int64: torch.int32, torch.float64: torch.float32}
 
 
+@standard_promotion()
 def evaluate(graph: Graph, closed_over: Sequence[jax.Array | Table], *arguments: Any) -> jax.Array:
     """The function's one value."""
     values = list(arguments)

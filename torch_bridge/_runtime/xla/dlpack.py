@@ -20,6 +20,7 @@ import jax
 import torch
 
 from jaxflash._base import private_jax
+from jaxflash._base.promotion import standard_promotion
 from torch_bridge._runtime import driver
 from torch_bridge._runtime.arguments import narrowed
 from torch_bridge._runtime.distributed import unwrapped
@@ -53,6 +54,7 @@ def refuse_forked() -> None:
         )
 
 
+@standard_promotion()
 def run(program: Program, spec: Hashable, *operands: Any) -> list[torch.Tensor]:
     """Returns `program(spec, *operands)` as new tensors. Operands are pytrees of tensors on one device."""
     refuse_forked()

@@ -81,7 +81,7 @@ class Kernel(NamedTuple):
             grid=launch.grid if grid is None else STAND_IN,
         )
         layouts = {i: range(x.first, x.first + 2 * len(x.shape)) for i, x in enumerate(arrays)}
-        with devices.lowering_for(self.capability), standard_promotion():
+        with devices.lowering_for(self.capability), standard_promotion(), jax.check_tracer_leaks(False):
             module = mosaic_abi.lower(lambda: ThroughXla().run(standing)[1])
         return mosaic_abi.with_arguments(module, len(arrays), layouts, grid)
 

@@ -132,9 +132,8 @@ def pull_back(
 def push_forward(spec: Spec, residuals: Residuals, tangents: Arrays) -> Arrays:
     """The tangents of `(out, lse)`, from those of q, k and v."""
     never_void = jnp.zeros((), jnp.float32)  # The kernels normalise anew, and fail only if P overflows.
-    given = Tangents._make(
-        (*tangents, *softmax.backward_shift(residuals.lse, never_void, residuals.lse_error))
-    )
+    terms = softmax.backward_shift(residuals.lse, never_void, residuals.lse_error)
+    given = Tangents._make((*tangents, *terms))
     return [*run_step("tangent", spec, vary_together(shard_together((*residuals.inputs, given))))]
 
 
@@ -171,10 +170,9 @@ def _jvp(run: Run, spec: Spec, primals: tuple[Inputs], tangents: Any) -> tuple[A
         residuals, _ = fixed
         if run is not run_step or not _has_tangent_kernel(spec, residuals.inputs, moving):
             return plain_tangents((residuals.inputs, tangents))
-        dots = dict(enumerate(map(jnp.zeros_like, residuals.inputs[:3]))) | dict(
-            zip(moving, tangents, strict=True)
-        )
-        changes = push_forward(spec, *lax.stop_gradient((residuals.unpacked(), [*dots.values()])))
+        given = dict(zip(moving, tangents, strict=True))
+        dots = [given.get(i, jnp.zeros_like(x)) for i, x in enumerate(residuals.inputs[:3])]
+        changes = push_forward(spec, *lax.stop_gradient((residuals.unpacked(), dots)))
         return with_derivatives_of(plain_tangents, (residuals.inputs, tangents), changes)
 
     def through(pullback: Any, cotangents: list[Any]) -> Arrays:

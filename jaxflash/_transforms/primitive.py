@@ -162,6 +162,7 @@ def _lower(platform: str, ctx: Any, *values: Any, step: Step, spec: Spec, tree: 
         without_mesh(jax.sharding.get_abstract_mesh()),
         without_check_vma(),  # Within `shard_map`, Pallas would ask over which mesh axes each result varies.
         jax.enable_x64(False),  # The kernels count in 32 bits, whatever the program around them does.
+        jax.check_tracer_leaks(False),  # It takes what Mosaic keeps of a kernel's trace for a leak.
     ):
         plain = [jax.core.ShapedArray(x.shape, x.dtype) for x in ctx.avals_in]
         target = devices.current_target(platform)

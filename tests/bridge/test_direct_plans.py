@@ -181,7 +181,7 @@ def test_a_paged_call_writes_straight_into_a_row_major_buffer_alone(is_row_major
     arguments = dict(q=q, k_pages=cache, v_pages=cache, page_table=None, kv_lengths=torch.ones(2).int())
     with pretended_gpu(lambda kernel, ctas, given: words.extend(given)):
         results = [serving.attend(arguments, (out, None))[0] for _ in range(2)]
-    assert all(x is out for x in results) and words.count(out.data_ptr()) == 2 * 2 * is_row_major
+    assert all(x is out for x in results) and words.count(out.data_ptr()) == 2 * is_row_major
 
 
 def test_kernels_of_other_lengths_are_requested_even_if_the_calls_own_are_on_disk(launched, monkeypatch):

@@ -69,7 +69,7 @@ def checked_interpreter():
     """Memory starts out as NaN, an access out of bounds raises, and a race fails on the way out."""
     _races.clear()
     try:
-        with ptx.interpreted():
+        with ptx.interpreted(), jax.check_tracer_leaks(False):
             yield
         jax.effects_barrier()
     finally:

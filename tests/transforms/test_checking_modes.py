@@ -56,6 +56,14 @@ def test_every_kind_of_call_lowers(name):
         assert "out" in problems.forward_and_backward.lower(static, *arguments).out_info
 
 
+@pytest.mark.parametrize("kernels", ["hopper", "ampere"])
+def test_the_kernels_of_a_gpu_lower(kernels):
+    attend = functools.partial(differentiate, jaxflash.attention, causal=True, backend=kernels)
+    with strictly():
+        text = jax.jit(attend).trace(Q, K, V, Q).lower(lowering_platforms=("cuda",)).as_text()
+    assert "mosaic_gpu" in text
+
+
 def rope():
     module = jaxflash.flax.MultiHeadAttention(
         2, 16, rope=nnx.RoPE(), use_sinks=True, decode=False, dtype=jnp.float32, rngs=nnx.Rngs(0)

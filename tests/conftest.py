@@ -41,7 +41,7 @@ MARKERS = {
     "exhaustive": "compiles many variants. `make test-gpu` keeps those marked `interpret` or `gpu_too`",
     "gigabytes": "takes tens of gigabytes of GPU memory, which its process never gives back",
     "promotes": "its own arithmetic, or a private function's, breaks JAX's strict rules on promotion",
-    "raises_in_grad": "JAX's leak checker takes the traceback of such an error for a leak",
+    "leaks": "it keeps tracers itself, or in the traceback of an error that is raised within `grad`",
     "newest": "also runs on the newest stack, in `make test-newest`",
 }
 # These files lean on what a neighbour changes between releases. Their tests count as `newest`, unless `slow`.
@@ -143,7 +143,7 @@ def pytest_runtest_teardown():
 @pytest.fixture(autouse=True)
 def checking_modes(request):
     with contextlib.ExitStack() as modes:
-        if request.config.getoption("checking_modes") and not has_marker(request.node, "raises_in_grad"):
+        if request.config.getoption("checking_modes") and not has_marker(request.node, "leaks"):
             modes.enter_context(jax.checking_leaks())
             if not has_marker(request.node, "promotes"):
                 modes.enter_context(jax.numpy_dtype_promotion("strict"))

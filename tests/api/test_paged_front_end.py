@@ -115,7 +115,7 @@ def test_debug_checks_find_a_bad_page_on_the_device():
 
 
 @pytest.mark.parametrize("name", ["q", "v_pages", "sinks"])
-@pytest.mark.raises_in_grad
+@pytest.mark.leaks
 def test_every_derivative_is_refused(name):
     arguments = GOOD | {"sinks": normal(4)}
 

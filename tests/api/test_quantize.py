@@ -183,7 +183,7 @@ def test_shards_stay_where_they_are(layout, axis_type, kv_heads):
     assert_quantizes(problem, jax.device_get(results), hadamard_matrix(16))
 
 
-@pytest.mark.raises_in_grad
+@pytest.mark.leaks
 def test_a_gradient_through_it_is_refused():
     def loss(x):
         *arrays, descales = quantize_fp8(x, x, x)

@@ -208,7 +208,7 @@ def test_hard_case_47_missing_descales_raise(layout):
 
 
 @pytest.mark.parametrize("layout", CALLS)
-@pytest.mark.raises_in_grad
+@pytest.mark.leaks
 def test_a_gradient_is_refused(layout):
     def loss(q, descale):
         return CALLS[layout](q.astype(FP8), zeros(), zeros(), **ONES | {"v_descale": descale}).sum()

@@ -266,6 +266,7 @@ def test_a_tangent_whose_kv_heads_serve_several_devices(mode):
 
 
 @pytest.mark.parametrize("name", ["jacfwd", "hessian", "grad-of-grad", "grad-of-jacfwd"])
+@pytest.mark.leaks
 def test_a_score_function_with_a_rule_of_its_own_has_first_derivatives_only(name):
     @jax.custom_jvp
     def surrogate(score):

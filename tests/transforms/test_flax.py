@@ -244,6 +244,7 @@ def test_functions_need_to_know_where_the_queries_stand():
 
 
 @pytest.mark.parametrize("broadcast", [True, False])
+@pytest.mark.leaks
 def test_linen_dropout_drops_what_dropout_mask_says(broadcast):
     """Each key's value is a unit vector, so the output of the attention is its weights."""
     key, rate, weights = jax.random.key(1), 0.3, []

@@ -31,11 +31,6 @@ class Layout(NamedTuple):
         keys = self._replace(shape=self.shape[1:], strides=self.strides[1:])
         return keys, keys._replace(offset=self.strides[0] * self.dtype.itemsize)
 
-    @property
-    def is_row_major(self) -> bool:
-        axes = zip(self.shape, self.strides, row_major(self.shape), strict=True)
-        return all(size == 1 or stride == wanted for size, stride, wanted in axes)
-
     def tokens(self) -> "Layout | None":
         """From `[sequences, q_len, heads, dim]` to one axis of tokens, if the kernels can take that view."""
         if len(self.shape) == 3:
@@ -137,9 +132,11 @@ def spread(x: Layout | int | None, shape: Sequence[int], absent: int | None = No
 
 def is_row_major(x: torch.Tensor) -> bool:
     """As `is_contiguous`, which a formula could not follow."""
-    return all(
-        [n == m or size == 1 for size, n, m in zip(x.shape, x.stride(), row_major(x.shape), strict=True)]
-    )
+    return are_row_major(x.shape, x.stride())
+
+
+def are_row_major(shape: Sequence[int], strides: Sequence[int]) -> bool:
+    return all([n == m or size == 1 for size, n, m in zip(shape, strides, row_major(shape), strict=True)])
 
 
 def is_far_apart(x: torch.Tensor) -> bool:

@@ -12,7 +12,7 @@ import torch
 from jaxflash._aot.kernel import Bound, Kernel, bind
 from jaxflash._aot.recording import Buffer, Recording, row_major
 from jaxflash._base.dynamic_size import Size
-from torch_bridge._runtime.direct.layouts import Layout
+from torch_bridge._runtime.direct.layouts import Layout, are_row_major
 from torch_bridge._runtime.driver import Gpu
 
 _ALIGNMENT = 256  # Of each buffer in the scratch memory.
@@ -112,7 +112,7 @@ def record(
         if result is None:
             continue
         if result != recording.written[result.memory]:
-            if buffer is not None and buffer.is_row_major:
+            if buffer is not None and are_row_major(buffer.shape, buffer.strides):
                 flat = dataclasses.replace(recording.written.pop(result.memory), memory=buffer.memory)
                 moved[result.memory] = results[i] = flat
         elif len(result.shape) > 2:

@@ -76,6 +76,22 @@ class Ramp:
         return self.first + self.step * sum(index)
 
 
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Shifted:
+    """`array + by`, which a kernel adds as it reads."""
+
+    array: Any
+    by: Any
+
+    @property
+    def shape(self) -> tuple[Any, ...]:
+        return self.array.shape
+
+    def __getitem__(self, index: tuple[Any, ...]) -> Any:
+        return self.array[index] + self.by
+
+
 def refuse_symbolic(name: str, shape: tuple[Any, ...]) -> None:
     """For the sizes of `jax.export`. Unlike a `Size`, such a one has no value yet."""
     if any(map(jax.export.is_symbolic_dim, shape)):

@@ -15,6 +15,7 @@ from tests.support.direct_offline import absent_gpu, compile_for_h100, general, 
 from torch_bridge._runtime.arguments import FP8
 from torch_bridge._runtime.checked_calls import check_attention, check_call
 from torch_bridge._runtime.direct import host_code, layouts, operands, steps
+from torch_bridge._runtime.direct.appending import AppendingPaged
 
 
 def empty(*shape, dtype=torch.bfloat16):
@@ -41,7 +42,7 @@ def training(q_rows, kv_rows, dim=128, group=4, learned=(), kv_heads=2, **option
     return [step(host_code.Forward, spec, *given), step(host_code.Backward, spec, *given, *saved)]
 
 
-def serving(batch, queries, keys, page_size=None):
+def serving(batch, queries, keys, page_size=None, together=False):
     width, size = -(-keys // (page_size or keys)), page_size or keys
     q, k, cache = (
         empty(batch, queries, 8, 64),
@@ -56,10 +57,10 @@ def serving(batch, queries, keys, page_size=None):
     layout, *caches, tokens = checked(
         append_call, k=k, v=k, q=q, rotary_interleaved=False, **rotary | places | absent
     )
-    return [
-        step(host_code.Paged, spec, *tensors, *extras),
-        step(host_code.Append, layout.rotary, *caches, *tokens[:-1], *tokens.places),
-    ]
+    reading, writing = (*tensors, *extras), (*caches, *tokens[:-1], *tokens.places)
+    if together:
+        return [step(AppendingPaged, (spec, layout.rotary), *reading, *writing)]
+    return [step(host_code.Paged, spec, *reading), step(host_code.Append, layout.rotary, *writing)]
 
 
 def in_fp8(batch, queries, keys, layout):
@@ -110,6 +111,7 @@ CALLS = {
         (b, q), (b, k), window=(k, 0), scale=1 / k, dropout_rate=1 / (q + 1), dropout_key=integers(2)
     ),
     "paged": lambda b, q, k: serving(b, q, k, page_size=16),
+    "paged, with the write": functools.partial(serving, page_size=16, together=True),
     "contiguous cache": serving,
     **{f"fp8, {x}": functools.partial(in_fp8, layout=x) for x in ("dense", "packed", "cache")},
 }
@@ -149,6 +151,7 @@ def test_the_general_kernels_are_the_same_for_all_sizes(call, gpu):
     [
         pytest.param("packed", (16, 4096, 4096), marks=pytest.mark.slow),
         pytest.param("contiguous cache", (4, 1, 4096), marks=pytest.mark.slow),
+        pytest.param("paged, with the write", (4, 1, 4096), marks=pytest.mark.slow),
         pytest.param("dense", (2, 512, 512), marks=pytest.mark.slow),
         pytest.param("segments", (2, 500, 500), marks=pytest.mark.slow),
         pytest.param("tables", (2, 500, 500), marks=pytest.mark.slow),

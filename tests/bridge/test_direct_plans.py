@@ -16,7 +16,7 @@ from torch.utils.checkpoint import checkpoint
 from jaxflash._aot.workers import Urgency
 from jaxflash._base.dynamic_size import Size, is_fixed
 from tests.support.direct_interpreter import forget_plans, keep_to_general_kernels, pretended_gpu
-from torch_bridge import append_kv, flash_attn, paged_attention, varlen_attention
+from torch_bridge import append_kv, flash_attn, flash_attn_with_kvcache, paged_attention, varlen_attention
 from torch_bridge._adapters import no_autograd
 from torch_bridge._runtime import autograd, checked_calls, serving, transport
 from torch_bridge._runtime.direct import kernel_cache, launch_plan, operands, steps
@@ -288,6 +288,12 @@ def cache():
     return empty(99, 16, 2, 64), empty(99, 16, 2, 64)
 
 
+def decode_step(batch, width):
+    options = {"cache_seqlens": integers(batch), "block_table": integers(batch, width)}
+    options |= dict.fromkeys(("rotary_cos", "rotary_sin"), empty(16 * width, 32))
+    return flash_attn_with_kvcache(empty(batch, 1, 8, 64), *cache(), *[empty(batch, 1, 2, 64)] * 2, **options)
+
+
 CALLS = {
     "dense": lambda b, n: dense(b, n, kv_lengths=integers(b)),
     "one query": lambda b, n: train(flash_attn, (b, 1), (b, n), causal=True, q_offset=n // 2),
@@ -295,6 +301,7 @@ CALLS = {
     "tables": lambda b, n: dense(b, n, bias=empty(8, n, n), mask=empty(b, 1, 1, n, dtype=torch.bool)),
     "paged": lambda b, n: [paged_attention(empty(b, 1, 8, 64), *cache(), integers(b, n), integers(b))],
     "append": lambda b, n: append_kv(*[empty(b, n, 2, 64)] * 2, *cache(), integers(b, n), integers(b)),
+    "both": lambda b, n: [decode_step(b, n)],
 }
 
 
@@ -303,7 +310,7 @@ def test_formulas_give_the_launches_that_host_code_would(call, launched, monkeyp
     monkeypatch.setenv("JAXFLASH_COMPILE_AHEAD", "0")
     draw, recordings, record = random.Random(0), [], steps.record
     sizes = [(draw.randint(1, 9), draw.randint(1, 400) * 16) for _ in range(60)] + [(1, 1), (2, 0), (1, 16)]
-    sizes = [(b, n) for b, n in sizes if n or call not in ("paged", "append")]
+    sizes = [(b, n) for b, n in sizes if n or call not in ("paged", "append", "both")]
 
     def outcome():
         launched.clear()

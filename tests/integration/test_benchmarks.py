@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import pytest
 import torch
 
-from benchmarks import accuracy, contenders, derivatives, rows, runner, table, timing
+from benchmarks import accuracy, contenders, decode_step, derivatives, rows, runner, table, timing
 from benchmarks.__main__ import main
 from benchmarks.accuracy import Reference, plain_attention
 from benchmarks.calls import bind, make_inputs, tensors_from
@@ -19,6 +19,7 @@ from benchmarks.compiling import Compiler
 from benchmarks.contenders import BACKENDS, PEERS, Contender, Job
 from benchmarks.results import Outcome, Race, Results
 from benchmarks.row import DIRECTIONS, Row
+from torch_bridge import fa3
 
 DEVICE = "cuda" if jax.default_backend() == "gpu" else "cpu"
 SMALL = Row("small", "dense", (96,), heads=4, kv_heads=2, d=32, dv=32, causal=True)
@@ -49,6 +50,20 @@ def test_the_derivatives_that_are_timed_run():
     out, with_max, pushed = (call() for call in derivatives.calls(SMALL, None).values())
     assert (with_max[0] == out).all() and (pushed[0] == out).all() and pushed[1].any()
     assert derivatives.hessian_vector_product(64, 2, 8)[1] > 0
+
+
+@pytest.mark.gpu_too
+@pytest.mark.parametrize("name", ["jaxflash", "jaxflash, `append_kv` apart", "fa3-split2-planned"])
+def test_the_decode_steps_that_are_timed_pass_their_check(name):
+    """The bridge stands in for FlashAttention-3, whose signatures it has."""
+    step, (layers, held) = decode_step.contenders(fa3)[name], decode_step.draw(2, 2, 40, DEVICE)
+    decode_step.check(name, lambda: step(layers, held), layers)
+    with pytest.raises(RuntimeError, match="did not write"):
+        decode_step.check(name, lambda: step(layers, held - 1), layers)
+    with pytest.raises(RuntimeError, match="wrong output"):
+        decode_step.check(name, lambda: step(layers, held)[::-1], layers)
+    if DEVICE == "cuda":
+        assert decode_step.microseconds({name: decode_step.captured(name, step, layers, held)})[name] > 0
 
 
 def test_rows_are_chosen_by_name_pattern_or_group():

@@ -1,12 +1,14 @@
 """Direct launch on CPU tensors, with the Mosaic interpreter in place of the compiler and the driver.
 
 Plans, addresses and arguments are the real ones. A kernel gets a copy of each array, and its integers as
-traced scalars. A paged cache does not fit, since kernels see it with 2^29 rows.
+traced scalars. Kernels are told that a cache has `FAR` rows, and get those that its storage holds.
 """
 
 import contextlib
 import ctypes
+import functools
 import types
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +17,7 @@ import pytest
 import torch
 
 from jaxflash._aot.kernel import ArrayArgument
+from jaxflash._core.seqlens import FAR
 from jaxflash._kernels.devices import Target
 from jaxflash._kernels.mosaic import ptx
 from jaxflash._kernels.mosaic.launch import ThroughXla
@@ -98,15 +101,27 @@ def launch_on_cpu_tensors(patch, gpu, stream=0):
 
 @contextlib.contextmanager
 def interpreted_gpu(capability="9.0"):
-    with checked_interpreter(), pretended_gpu(interpret, 1, capability):
+    storages, call = [], launch_plan.LaunchPlan.__call__
+
+    def noting_storages(plan, tensors):
+        storages[:] = [
+            range(x.data_ptr(), x.data_ptr() + x.nbytes()) for x in map(torch.Tensor.untyped_storage, tensors)
+        ]
+        return call(plan, tensors)
+
+    with (
+        checked_interpreter(),
+        pretended_gpu(functools.partial(interpret, storages), 1, capability),
+        mock.patch.object(launch_plan.LaunchPlan, "__call__", noting_storages),
+    ):
         yield
 
 
-def interpret(kernel, ctas, words):
+def interpret(storages, kernel, ctas, words):
     launch = kernel.launch
     arrays = [x for x in kernel.leaves if isinstance(x, ArrayArgument)]
     integers = np.array([*words[len(arrays) :], 0], np.int64)
-    views = {x: _view(x, address, integers) for x, address in zip(arrays, words, strict=False)}
+    views = {x: _view(x, int(address), integers, storages) for x, address in zip(arrays, words, strict=False)}
 
     def body(_, refs, __, *scratch):
         seen, numbers, reals = dict(zip(arrays, refs[0], strict=True)), *refs[1:]
@@ -128,8 +143,11 @@ def interpret(kernel, ctas, words):
             views[x][...] = results[x]
 
 
-def _view(array, address, integers):
+def _view(array, address, integers, storages):
     shape, strides = integers[array.first :][: 2 * len(array.shape)].reshape(2, -1)
     strides = strides * array.dtype.itemsize
+    if len(shape) == 4 and shape[1] == FAR:
+        room = next(x.stop for x in storages if address in x) - address - array.dtype.itemsize
+        shape = np.array([1, (room - (shape[2:] - 1) @ strides[2:]) // strides[1] + 1, *shape[2:]])
     size = int(np.maximum(shape - 1, 0) @ strides) + array.dtype.itemsize
-    return np.ndarray(shape, array.dtype, (ctypes.c_char * size).from_address(int(address)), strides=strides)
+    return np.ndarray(shape, array.dtype, (ctypes.c_char * size).from_address(address), strides=strides)

@@ -1,4 +1,4 @@
-"""Checks and runs the three calls on a cache, given their arguments by name."""
+"""Checks and runs the calls on a cache, given their arguments by name."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -20,6 +20,23 @@ def attend(arguments: dict[str, Any], into: Buffers = ()) -> Sequence[torch.Tens
 def append(arguments: dict[str, Any]) -> torch.Tensor | None:
     """Returns the rotated queries, if any."""
     return transport.checked_append(*check_call(append_call, device_of_cache, arguments))
+
+
+def append_and_attend(arguments: dict[str, Any]) -> Sequence[torch.Tensor] | None:
+    """`append` of dense k and v, then `attend`, in one step. Or else None, and nothing is written.
+
+    `kv_lengths` lie on the device, and lack the new tokens. With rotary tables, q turns as the keys do.
+    """
+    return transport.checked_append_and_forward(*check_call(_appending_call, device_of_cache, arguments))
+
+
+def _appending_call(k: Any, v: Any, **call: Any) -> tuple[Any, ...]:
+    rotary = {name: call.pop(name) for name in [*call] if name.startswith("rotary_")}
+    writing = {name: call[name] for name in ("k_pages", "v_pages", "page_table", "kv_lengths", "k_descale")}
+    writing["v_descale"] = None if v is None else call["v_descale"]
+    writing |= dict.fromkeys(("cu_seqlens_q", "kv_starts", "slots", "positions"))
+    written = append_call(k, v, q=None if rotary["rotary_cos"] is None else call["q"], **writing, **rotary)
+    return *paged_call(**call), *written
 
 
 def plan(arguments: dict[str, Any]) -> torch.Tensor:

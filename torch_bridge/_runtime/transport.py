@@ -59,6 +59,14 @@ def checked_append(checked: CheckedCall, tensors: Sequence[Tensor]) -> Tensor | 
     return _indirect(k_pages.device).append(spec, k_pages, v_pages, tokens)
 
 
+def checked_append_and_forward(checked: CheckedCall, tensors: Sequence[Tensor]) -> Sequence[Tensor] | None:
+    """`(out, lse)` of `serving.append_and_attend`, or None unless direct launch has a plan for it."""
+    if launch := _shortcut(ATTENTION, "appending_plan", checked, tensors, (), {}):
+        torch.autograd.graph.increment_version([tensors[n] for n in checked.numbered[2:4] if n is not None])
+        return launch([tensors[number] for number in checked.numbers.values()])
+    return None
+
+
 def checked_backward(
     checked: CheckedCall,
     tensors: Sequence[Tensor],

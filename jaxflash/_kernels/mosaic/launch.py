@@ -10,6 +10,7 @@ from typing import Any, ClassVar, NamedTuple, Protocol
 
 import jax
 import numpy as np
+from jax import lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxflash._base.indices import PyTree
@@ -54,6 +55,24 @@ class Launch(NamedTuple):
     def run(self) -> tuple[PyTree, PyTree]:
         """Returns the updated arrays, and the written ones."""
         return launcher.get().run(self)
+
+    def beside(self, other: "Launch") -> "Launch":
+        """One launch for both, in which a last CTA runs `other`. Neither may write what the other uses."""
+        assert self.grid is not None and other.grid is None and self.exact == other.exact
+        assert not (self.warpgroups or other.warpgroups or self.scratch or other.scratch)
+        return self._replace(
+            name=f"{self.name}_and_{other.name.removeprefix('jaxflash_')}",
+            body=_either,
+            operands=(self.grid, (self.body, other.body), (self.operands, other.operands)),
+            writes=(self.writes, other.writes),
+            updates=(self.updates, other.updates),
+            grid=self.grid + 1,
+        )
+
+
+def _either(operands: PyTree, updates: PyTree, writes: PyTree) -> None:
+    last, bodies, operands = operands
+    lax.cond(lax.axis_index("cta") < last, *map(functools.partial, bodies, operands, updates, writes))
 
 
 class Launcher(Protocol):

@@ -115,7 +115,7 @@ def test_decode(held):
 def test_where_queries_turn(queries, options, advancing, monkeypatch):
     monkeypatch.setattr(kvcache, "paged_attention", lambda q, *_, **__: q)
     (q, *rest), tables = problem(queries, 3), rotary() | {"rotary_interleaved": queries == 3}
-    turned = flash_attn_with_kvcache(q, *rest, cache_seqlens=HELD, **tables, **options)
+    turned = flash_attn_with_kvcache(q, *rest, cache_seqlens=HELD.cpu(), **tables, **options)
     positions = (HELD.cpu()[:, None] + advancing * torch.arange(queries)).flatten()
     exact, plain = (turn(x.flatten(0, 1).cpu(), positions, **tables) for x in (q.float(), q))
     assert_within_rule(*map(to_numpy, (turned.flatten(0, 1), exact, plain)), name="q")

@@ -9,7 +9,7 @@ from torch import Tensor
 from jaxflash import PagedPlan
 from torch_bridge._adapters.fa3 import arguments, pieces
 from torch_bridge._adapters.fa3.arguments import Sequences, Tuning
-from torch_bridge._adapters.flash_attn import kvcache, pages, scheduling
+from torch_bridge._adapters.flash_attn import kvcache, new_tokens, pages, scheduling
 from torch_bridge._adapters.flash_attn.arguments import Length, Names, check_axes, count_sequences
 from torch_bridge._api.paged import paged_attention
 from torch_bridge._runtime.arguments import number
@@ -83,19 +83,23 @@ def step(
             k, v = torch.cat([v, k], -1), None
 
     with Names(_CONTIGUOUS_NAMES if cache.page_table is None else _PAGED_NAMES):
-        if k is not None:
-            advancing = rotating and (chunk > 0 or _advances(q, new.max_seqlen_q, room, options))
-            turning = kvcache.Turning(new.cos, new.sin, new.interleaved, advancing, first, v_dim or 0)
-            with Names({} if new.cu_seqlens is None else {"cu_seqlens_q": "cu_seqlens_k_new"}):
-                q, lengths = kvcache.append(
-                    q, k, v, keys, values, table, lengths, turning, options, cu_q, new.cu_seqlens
-                )
-            _write_back(cache, keys, values)
         call = options | {"k_pages": keys, "v_pages": values, "v_dim": v_dim, "page_table": table}
         call |= {"cu_seqlens_q": cu_q, "kv_starts": starts, "kv_lengths": lengths}
-        if chunk or used_q is not None:
+        in_pieces, result = chunk or used_q is not None, None
+        if k is not None:
+            advancing = rotating and (chunk > 0 or _advances(q, new.max_seqlen_q, room, options))
+            turning = new_tokens.Turning(new.cos, new.sin, new.interleaved, advancing, first, v_dim or 0)
+            write = new_tokens.Write(k, v, new.cu_seqlens, turning)
+            if not (in_pieces or tuning.sm_margin):
+                result = new_tokens.in_one_step(q, write, call | {"plan": plan})
+            if result is None:
+                with Names({} if new.cu_seqlens is None else {"cu_seqlens_q": "cu_seqlens_k_new"}):
+                    q, call = new_tokens.append(q, write, call)
+            _write_back(cache, keys, values)
+        if in_pieces:
             q, plan, call = _in_pieces(q, used_q, chunk, room, plan, call)
-        result = paged_attention(q, plan=arguments.with_margin(plan, tuning.sm_margin, q, call), **call)
+        if result is None:
+            result = paged_attention(q, plan=arguments.with_margin(plan, tuning.sm_margin, q, call), **call)
     return arguments.results(result, like)
 
 

@@ -1,13 +1,14 @@
-"""`flash_attn_with_kvcache`: `append_kv`, and then `paged_attention`."""
+"""`flash_attn_with_kvcache`: `append_kv` and then `paged_attention`, in one step if it can be."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
 from jaxflash import PagedPlan
-from torch_bridge._adapters.flash_attn import arguments, pages, rotary, scheduling
+from torch_bridge._adapters.flash_attn import arguments, pages, scheduling
 from torch_bridge._adapters.flash_attn.arguments import DENSE, OFFSETS, PACKED, Length, Names, WindowSize
-from torch_bridge._api.paged import append_kv, paged_attention
+from torch_bridge._adapters.flash_attn.new_tokens import Turning, Write, append, in_one_step
+from torch_bridge._api.paged import paged_attention
 from torch_bridge._runtime.arguments import FP8, Reals
 
 NAMES = arguments.OPTION_NAMES | {
@@ -21,23 +22,6 @@ NAMES = arguments.OPTION_NAMES | {
 }
 _PAGED_NAMES = NAMES | {"page_table": "block_table"}
 CONTIGUOUS_NAMES = NAMES | {"page_table": "cache_batch_idx"}
-
-
-class Turning(NamedTuple):
-    """The rotary embedding of a step.
-
-    Attributes:
-        advancing: whether each query turns at a position of its own. If not, all turn at the first.
-        first: each sequence's first position. None means where its keys end before the step.
-        first_column: where in a head the columns that turn begin.
-    """
-
-    cos: Any
-    sin: Any
-    interleaved: bool
-    advancing: bool
-    first: Length | None = None
-    first_column: int = 0
 
 
 def flash_attn_with_kvcache(
@@ -106,66 +90,21 @@ def flash_attn_with_kvcache(
     keys, values = pages.usable("k_cache", k_cache), pages.usable("v_cache", v_cache)
 
     with Names(CONTIGUOUS_NAMES if block_table is None else _PAGED_NAMES):
+        call = options | {"k_pages": keys, "v_pages": values, "page_table": table, "kv_lengths": lengths}
+        call |= {"kv_starts": cache_leftpad, "plan": plan, "return_lse": bool(return_softmax_lse)}
+        result = None
         if k is not None:
             # flash-attn takes a window that reaches past the whole cache for no window.
             bounds = options["window"] or ()
             advancing = q.shape[1] == 1 or causal or any(x is not None and x < room for x in bounds)
-            turning = Turning(rotary_cos, rotary_sin, rotary_interleaved, advancing)
-            q, lengths = append(q, k, v, keys, values, table, lengths, turning, options)
+            new = Write(k, v, None, Turning(rotary_cos, rotary_sin, rotary_interleaved, advancing))
+            if (result := in_one_step(q, new, call)) is None:
+                q, call = append(q, new, call)
             write_back(k_cache, keys)
             write_back(v_cache, values)
-        options |= {"kv_starts": cache_leftpad, "plan": plan, "return_lse": bool(return_softmax_lse)}
-        result = paged_attention(q, keys, values, table, lengths, **options)
+        if result is None:
+            result = paged_attention(q, **call)
     return (result[0], arguments.heads_first(result[1])) if return_softmax_lse else result
-
-
-def append(
-    q: torch.Tensor,
-    k: torch.Tensor,
-    v: torch.Tensor | None,
-    keys: torch.Tensor,
-    values: torch.Tensor | None,
-    table: torch.Tensor | None,
-    held: Length,
-    turning: Turning,
-    options: dict[str, Any],
-    cu_seqlens_q: torch.Tensor | None = None,
-    cu_seqlens_k_new: torch.Tensor | None = None,
-) -> tuple[torch.Tensor, Length]:
-    """Writes k and v behind the keys that are `held`. Returns the turned queries, and the new lengths."""
-    cos, sin, interleaved, advancing, first, first_column = turning
-    k, k_divisor = _to_append(k, options["k_descale"])
-    v, v_divisor = (None, None) if v is None else _to_append(v, options["v_descale"])
-    if cu_seqlens_k_new is None:
-        lengths = scheduling.with_new_tokens(held, k.shape[1])
-    else:
-        new = arguments.summable("cu_seqlens_k_new", cu_seqlens_k_new).diff()
-        lengths = scheduling.with_new_tokens(arguments.per_sequence(held, new.shape[0], new.device), new)
-    with_keys = cos is not None and advancing and cu_seqlens_q is cu_seqlens_k_new
-    with_keys = with_keys and q.shape[:-2] == k.shape[:-2]
-    appended = append_kv(
-        k,
-        v,
-        keys,
-        values,
-        table,
-        lengths,
-        cu_seqlens_q=cu_seqlens_k_new,
-        q=q if with_keys else None,
-        rotary_cos=cos,
-        rotary_sin=sin,
-        rotary_interleaved=interleaved,
-        rotary_first_column=first_column,
-        positions=None if cos is None or first is None else rotary.positions(k, first, cu_seqlens_k_new),
-        k_descale=k_divisor,
-        v_descale=v_divisor,
-    )
-    if with_keys:
-        q = appended[2]
-    elif cos is not None:
-        first = held if first is None else first
-        q = rotary.rotate(q, cos, sin, interleaved, first, cu_seqlens_q, advancing, first_column)
-    return q, lengths
 
 
 def write_back(cache: torch.Tensor, written: torch.Tensor) -> None:
@@ -185,11 +124,6 @@ def table_and_room(
         raise ValueError("Pass block_table or cache_batch_idx, not both: each says where a sequence lies.")
     arguments.check_axes(pages.TABLE, block_table=block_table)
     return block_table, block_size * block_table.shape[1]
-
-
-def _to_append(x: torch.Tensor, descale: Reals | None) -> tuple[torch.Tensor, Reals | None]:
-    """New tokens as `append_kv` takes them, and what it is to divide them by. fp8 widens exactly."""
-    return (x.bfloat16(), None if descale is None else 1.0) if x.dtype == FP8 else (x, descale)
 
 
 def check_new_tokens(

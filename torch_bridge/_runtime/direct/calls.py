@@ -20,6 +20,7 @@ from jaxflash._transforms.jit import missing_columns
 from jaxflash._transforms.primitive import is_empty
 from torch_bridge._runtime.arguments import Buffers
 from torch_bridge._runtime.direct import broadcast_operands, host_code, operands, selection_lists
+from torch_bridge._runtime.direct.appending import AppendingPaged
 from torch_bridge._runtime.direct.launch_plan import LaunchPlan, plan_for, run, tensors_of
 from torch_bridge._runtime.direct.layouts import keys_of, obstacle
 from torch_bridge._runtime.driver import Gpu
@@ -102,12 +103,12 @@ def forward_plan(
             return None
         extras = extras._replace(selected=extras.selected[0])
     given = q, k, v, *extras
-    if not takes_as_they_are(spec, q, k, v, extras):
+    if not operands.are_writable(into, q.ndim):
         return None
     if spec.paging is not None:
-        takes_all = operands.are_writable(into, q.ndim) and all(host_code.Paged.takes(keys_of(given[:3])))
+        takes_all = _takes_paged(spec, q, k, v, extras)
         return plan_for(gpu, host_code.Paged, spec, given, into) if takes_all else None
-    if not (operands.is_plain(q, v) and operands.are_writable(into, q.ndim)):
+    if not (takes_as_they_are(spec, q, k, v, extras) and operands.is_plain(q, v)):
         return None
     return plan_for(gpu, host_code.Forward, spec, given, into, operands.is_training(q, k, v))
 
@@ -195,16 +196,41 @@ def append_plan(
     gpu: Gpu, layout: kv_append.AppendSpec, k_pages: Tensor, v_pages: Tensor | None, tokens: kv_append.Tokens
 ) -> LaunchPlan | None:
     """The launches that are all of `append`, or None if that would copy or reshape a tensor."""
-    arrays, (table, *_, slots, _) = (*tokens[:-1], *tokens.places), tokens.places
-    if (
-        _has_no_tokens(tokens)
-        or not operands.are_converted(_TOKEN_DTYPES, arrays)
-        or (table is not None and not table.numel())
-    ):
+    given = k_pages, v_pages, *tokens[:-1], *tokens.places
+    return plan_for(gpu, host_code.Append, layout.rotary, given) if _takes_tokens(tokens) else None
+
+
+def appending_plan(
+    gpu: Gpu,
+    spec: Spec,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor | None,
+    extras: Extras,
+    layout: kv_append.AppendSpec,
+    k_pages: Tensor,
+    v_pages: Tensor | None,
+    tokens: kv_append.Tokens,
+) -> LaunchPlan | None:
+    """The launches of `append` and then a paged `forward`, or None if either would copy a tensor."""
+    if not (_takes_tokens(tokens) and _takes_paged(spec, q, k, v, extras)):
         return None
-    if getattr(slots, "shape", None) not in (None, tokens.k.shape[:-2]):
-        return None
-    return plan_for(gpu, host_code.Append, layout.rotary, (k_pages, v_pages, *arrays))
+    given = q, k, v, *extras, k_pages, v_pages, *tokens[:-1], *tokens.places
+    return plan_for(gpu, AppendingPaged, (spec, layout.rotary), given)
+
+
+def _takes_tokens(tokens: kv_append.Tokens) -> bool:
+    table, slots = tokens.places.page_table, tokens.places.slots
+    return (
+        not _has_no_tokens(tokens)
+        and operands.are_converted(_TOKEN_DTYPES, (*tokens[:-1], *tokens.places))
+        and (table is None or table.numel() > 0)
+        and getattr(slots, "shape", None) in (None, tokens.k.shape[:-2])
+    )
+
+
+def _takes_paged(spec: Spec, q: Tensor, k: Tensor, v: Tensor | None, extras: Extras) -> bool:
+    return takes_as_they_are(spec, q, k, v, extras) and all(host_code.Paged.takes(keys_of((q, k, v))))
 
 
 def takes_as_they_are(spec: Spec, q: Tensor, k: Tensor, v: Tensor | None, extras: Extras) -> bool:

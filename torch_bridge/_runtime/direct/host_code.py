@@ -280,6 +280,9 @@ class Append(Step):
     """`append_kv`. Its operands are the cache, the arrays of `Tokens`, and their `Places`."""
 
     def launch(self, *sizes: int) -> Sequence[Any]:
+        return append(*self.operands())[1:]
+
+    def operands(self) -> tuple[Any, ...]:
         k_pages, v_pages, k, v, q, cos, sin, k_descale, v_descale, *places = self.given
         table, lengths, offsets, starts, slots, positions = places
         k_pages, v_pages = _halves(k_pages, v_pages)
@@ -303,7 +306,7 @@ class Append(Step):
             *(x and spread(x, (Size(x.shape[0]), x.shape[1])) for x in (cos, sin)),
             *(spread(x, (sequences, k.shape[-2])) for x in (k_descale, v_descale)),
         )
-        return append(self.static, caches, Tokens._make((*arrays, places)))[1:]
+        return self.static, caches, Tokens._make((*arrays, places))
 
     def shown(self, shape: tuple[int, ...]) -> tuple[int, ...]:
         return shape[-len(self.given[2].shape) :]

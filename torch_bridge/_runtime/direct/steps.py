@@ -12,6 +12,7 @@ import torch
 from jaxflash._aot.kernel import Bound, Kernel, bind
 from jaxflash._aot.recording import Buffer, Recording, row_major
 from jaxflash._base.dynamic_size import Size
+from jaxflash._kernels.mosaic.launch import Launch
 from torch_bridge._runtime.direct.layouts import Layout, are_row_major
 from torch_bridge._runtime.driver import Gpu
 
@@ -40,6 +41,10 @@ class Step(abc.ABC):
     @abc.abstractmethod
     def launch(self, *sizes: int) -> Sequence[Any]:
         """Launches on the tensors as they are, or as if they had one of the `other_sizes`."""
+
+    def merged(self, launches: list[Launch]) -> list[Launch]:
+        """What runs in place of the launches that `launch` has asked for."""
+        return launches
 
     def other_sizes(self) -> Iterator[tuple[int, ...]]:
         """Sizes that between them launch every kernel that any lengths would, to compile those ahead."""
@@ -127,5 +132,6 @@ def record(
     def move(x: Any) -> Any:
         return moved.get(x.memory, x) if isinstance(x, Buffer) else x
 
-    bound = [bind(jax.tree.map(move, x), str(gpu.target.capability)) for x in recording.launches]
+    launches = step.merged(recording.launches)
+    bound = [bind(jax.tree.map(move, x), str(gpu.target.capability)) for x in launches]
     return bound, results, recording.written

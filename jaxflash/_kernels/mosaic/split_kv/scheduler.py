@@ -18,6 +18,7 @@ from jaxflash._kernels.mosaic.launch import Launch
 from jaxflash._kernels.mosaic.split_kv.packed_gqa import GroupScheduler
 from jaxflash._kernels.mosaic.tile_scheduler import WorkTile
 
+NUMBERING = "jaxflash_split_plan"  # That first kernel. It reads lengths, offsets and a plan's splits alone.
 _TOGETHER = 4
 
 
@@ -92,7 +93,7 @@ class SplitScheduler(GroupScheduler):
         """The plan, `[sequences + 1, 4]` of `Entry`, and the scheduler's counter. See `Launch.after`."""
         shapes = (self.splitting.count + 1, len(Entry._fields)), (1,)
         writes = [jax.ShapeDtypeStruct(shape, jnp.int32) for shape in shapes]
-        return Launch("jaxflash_split_plan", type(self)._fill, self, writes, after=after).run()[1]
+        return Launch(NUMBERING, type(self)._fill, self, writes, after=after).run()[1]
 
     def _sequences_of_round(self, i: Index) -> tuple[Index, Index, Sequence]:
         """The number, the batch entry and the `Sequence` of each lane. Past the last come empty ones."""

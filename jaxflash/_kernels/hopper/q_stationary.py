@@ -1,10 +1,11 @@
 """What the Q-stationary kernels share: they hold a tile of queries while blocks of K and V stream by."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar
 
 import jax
+import jax.numpy as jnp
 from jax.experimental import pallas as pl
 
 from jaxflash._base.indices import Flag, Index, Typed
@@ -15,8 +16,10 @@ from jaxflash._kernels.hopper.score_operands import StagedScoring, operand_buffe
 from jaxflash._kernels.hopper.tuning import QueryTiles, Row
 from jaxflash._kernels.hopper.warp_specialized import Kernel
 from jaxflash._kernels.mosaic.tile_kernel import QueryRows
-from jaxflash._kernels.mosaic.tile_scheduler import WorkTile
+from jaxflash._kernels.mosaic.tile_scheduler import NextWork, WorkTile
 from jaxflash._kernels.mosaic.tile_scores import Patch
+
+type Stream = tuple[Pipeline, Any]  # A pipeline, and the array that fills it.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -56,7 +59,7 @@ class QueryKernel(QueryRows, Kernel[QueryTiles]):
         count = count if self.scheduler.ragged("kv") else None
         return extents.of_keys(self.scheduler, tile, kv_head, self.group, key, count, masked)
 
-    def fetch_queries(self, number: Index, tile: WorkTile, *streams: tuple[Pipeline, Any]) -> None:
+    def fetch_queries(self, number: Index, tile: WorkTile, *streams: Stream) -> None:
         """Fills every consumer's stage, in each pipeline from its array."""
 
         @pl.loop(0, self.sizes.consumers)
@@ -101,6 +104,39 @@ class QStationary(QueryKernel):
         if self.scoring.buffers:
             stage.full.await_copies()
         stage.fetch(self.k_gmem, self.keys_from(tile, key)[0], count)
+
+    def fetch_in_order(
+        self,
+        held: Sequence[Stream],
+        streamed: Sequence[Stream],
+        prefetched: Sequence[Any] = (),
+        after_tile: Callable[[Index, WorkTile], None] = lambda *_: None,
+    ) -> None:
+        """A whole producer. Queries' arrays are `held` for a tile, and keys' are `streamed` behind K."""
+
+        def fetch(number: Index, tile: WorkTile, next_work: NextWork, step: Index) -> tuple[Index, Index]:
+            self.prefetch(tile, *(source for _, source in held), *prefetched)
+
+            def block(visit: Index, _: None) -> None:
+                key = self.scheduler.block_row(tile, visit)
+                masked = visit < tile.range.masked_blocks
+                extent = self.extent_of_keys(tile, key, masked)
+                self.fetch_keys(step + visit, tile, key, masked, extent)
+                for pipeline, source in streamed:
+                    pipeline[step + visit].acquire().fetch(source, self.keys_from(tile, key)[0], extent)
+                # The tile is read anew, or its addresses would be worked out before the loop, and spill.
+                pl.when(visit == 0)(lambda: self.fetch_queries(number, self.tile(number), *held))
+
+            work_index, _ = next_work.during(tile.range.blocks, block, None)
+            after_tile(number, tile)
+            return work_index, step + tile.range.blocks
+
+        self.schedule_tiles(fetch, jnp.int32(0))
+
+    def patch_in_order(self, number: Index, consumer: Index, first: Index, block: Index) -> Patch:
+        """That of a block from `fetch_in_order`, in the tile that begins at step `first`."""
+        tile = self.tile(number)
+        return self.patch(tile, consumer, first + block, self.scheduler.block_row(tile, block))
 
 
 @dataclasses.dataclass(frozen=True)

@@ -9,11 +9,11 @@ for each work tile (64 queries a consumer):
 """
 
 import dataclasses
+import functools
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.experimental import pallas as pl
 
 from jaxflash._base.indices import Index, Typed
 from jaxflash._core import tangent
@@ -23,8 +23,6 @@ from jaxflash._kernels.hopper.pipeline import Pipeline, Stages, pass_over
 from jaxflash._kernels.hopper.q_stationary import QStationary
 from jaxflash._kernels.mosaic.lazy_softmax import partial_row_sums
 from jaxflash._kernels.mosaic.tangent_sums import Sums, TangentResults
-from jaxflash._kernels.mosaic.tile_scheduler import NextWork, WorkTile
-from jaxflash._kernels.mosaic.tile_scores import Patch
 
 _COLUMNS = 128  # The most of O and of O' that a consumer's registers hold.
 
@@ -59,24 +57,7 @@ class _Tangent(TangentResults, QStationary):
         given = self.given_gmem
         held = (self.queries, self.q_gmem), (self.query_dots, given.q_dot)
         streamed = (self.key_dots, given.k_dot), (self.value_dots, given.v_dot), (self.values, self.v_gmem)
-
-        def fetch(number: Index, tile: WorkTile, next_work: NextWork, step: Index) -> tuple[Index, Index]:
-            self.prefetch(tile, self.q_gmem, given.q_dot)
-
-            def block(visit: Index, _: None) -> None:
-                key = self.scheduler.block_row(tile, visit)
-                masked = visit < tile.range.masked_blocks
-                extent = self.extent_of_keys(tile, key, masked)
-                self.fetch_keys(step + visit, tile, key, masked, extent)
-                for pipeline, source in streamed:
-                    pipeline[step + visit].acquire().fetch(source, self.keys_from(tile, key)[0], extent)
-                # The tile is read anew, or its addresses would be worked out before the loop, and spill.
-                pl.when(visit == 0)(lambda: self.fetch_queries(number, self.tile(number), *held))
-
-            work_index, _ = next_work.during(tile.range.blocks, block, None)
-            return work_index, step + tile.range.blocks
-
-        self.schedule_tiles(fetch, jnp.int32(0))
+        self.fetch_in_order(held, streamed)
 
     def consume(self, consumer: Index) -> None:
         self.consume_tiles(lambda number, first: self.differentiate(consumer, number, first), jnp.int32(0))
@@ -91,10 +72,7 @@ class _Tangent(TangentResults, QStationary):
         held = [x[number * self.sizes.consumers + consumer].wait() for x in (self.queries, self.query_dots)]
         q, q_dot = (stage.factor(dim) for stage in held)
         streamed = self.keys, self.key_dots, self.values, self.value_dots
-
-        def patch(block: Index) -> Patch:
-            tile = self.tile(number)
-            return self.patch(tile, consumer, first + block, self.scheduler.block_row(tile, block))
+        patch = functools.partial(self.patch_in_order, number, consumer, first)
 
         def step(block: Index, sums: Sums) -> Sums:
             k, k_dot, v, v_dot = (x[first + block] for x in streamed)

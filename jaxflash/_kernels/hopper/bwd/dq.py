@@ -7,12 +7,12 @@ for each work tile (64 queries a consumer):
 """
 
 import dataclasses
+import functools
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.experimental import pallas as pl
 
 from jaxflash._base.indices import Index, Typed
 from jaxflash._core.spec import Extras, Saved, Spec
@@ -22,8 +22,6 @@ from jaxflash._kernels.hopper.pipeline import Stages, pass_over
 from jaxflash._kernels.hopper.q_stationary import GradientKernel
 from jaxflash._kernels.mosaic.lazy_softmax import partial_row_sums
 from jaxflash._kernels.mosaic.pre_post import row_terms
-from jaxflash._kernels.mosaic.tile_scheduler import NextWork, WorkTile
-from jaxflash._kernels.mosaic.tile_scores import Patch
 
 
 def run_dq(
@@ -46,24 +44,8 @@ class _Dq(DqResults, GradientKernel):
     name = "jaxflash_backward_dq"
 
     def produce(self, producer: Index) -> None:
-        def fetch(number: Index, tile: WorkTile, next_work: NextWork, step: Index) -> tuple[Index, Index]:
-            self.prefetch(tile, self.q_gmem, self.d_out_gmem, self.saved_gmem.out)
-
-            def block(visit: Index, _: None) -> None:
-                key = self.scheduler.block_row(tile, visit)
-                masked = visit < tile.range.masked_blocks
-                extent = self.extent_of_keys(tile, key, masked)
-                self.fetch_keys(step + visit, tile, key, masked, extent)
-                self.values[step + visit].acquire().fetch(self.v_gmem, self.keys_from(tile, key)[0], extent)
-                streams = (self.queries, self.q_gmem), (self.d_outs, self.d_out_gmem)
-                # The tile is read anew, or its addresses would be worked out before the loop, and spill.
-                pl.when(visit == 0)(lambda: self.fetch_queries(number, self.tile(number), *streams))
-
-            work_index, _ = next_work.during(tile.range.blocks, block, None)
-            self.fetch_centre(number, tile)
-            return work_index, step + tile.range.blocks
-
-        self.schedule_tiles(fetch, jnp.int32(0))
+        held = (self.queries, self.q_gmem), (self.d_outs, self.d_out_gmem)
+        self.fetch_in_order(held, [(self.values, self.v_gmem)], [self.saved_gmem.out], self.fetch_centre)
 
     def consume(self, consumer: Index) -> None:
         self.consume_tiles(lambda number, first: self.differentiate(consumer, number, first), jnp.int32(0))
@@ -82,10 +64,7 @@ class _Dq(DqResults, GradientKernel):
             for pipeline in (self.queries, self.d_outs)
         ]
         q, d_out = stages[0].factor(dim), stages[1].factor(v_dim)
-
-        def patch(block: Index) -> Patch:
-            tile = self.tile(number)
-            return self.patch(tile, consumer, first + block, self.scheduler.block_row(tile, block))
+        patch = functools.partial(self.patch_in_order, number, consumer, first)
 
         def step(block: Index, sums: tuple[Any, ...]) -> tuple[Any, ...]:
             dq, options, residue = sums

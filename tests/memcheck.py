@@ -73,6 +73,22 @@ def by_direct_launch(configuration):
     torch.cuda.synchronize()
 
 
+def decode_step():
+    """The write shares a launch with the numbering of the tiles."""
+    import torch
+
+    from torch_bridge import flash_attn_with_kvcache
+
+    ones, draw = functools.partial(torch.ones, dtype=torch.bfloat16, device="cuda"), random.Random(0)
+    tensors = ones(3, 2, 8, 64), *(ones(*rows, 2, 64) for rows in [(120, 16)] * 2 + [(3, 2)] * 2)
+    options = dict.fromkeys(("rotary_cos", "rotary_sin"), ones(640, 32)) | {"causal": True}
+    ragged = {"cache_seqlens": [0, 301, 638], "block_table": torch.arange(120).view(3, 40).tolist()}
+    for places in (ragged, *({name: wild(x, draw) for name, x in ragged.items()} for _ in range(SEEDS))):
+        given = {name: torch.tensor(x, dtype=torch.int32, device="cuda") for name, x in places.items()}
+        flash_attn_with_kvcache(*tensors, **given, **options)
+    torch.cuda.synchronize()
+
+
 def on_general_kernels(configuration):
     import pytest
 
@@ -145,7 +161,7 @@ def planted_fault():
     torch.cuda.synchronize()
 
 
-JOBS = {"planted-fault": planted_fault}
+JOBS = {"planted-fault": planted_fault, "decode-step": decode_step}
 JOBS |= {name: functools.partial(by_direct_launch, x) for name, x in CONFIGURATIONS.items()}
 JOBS |= {f"general-{name}": functools.partial(on_general_kernels, CONFIGURATIONS[name]) for name in GENERAL}
 JOBS |= {

@@ -254,6 +254,22 @@ def test_the_backward_of_a_known_call_goes_straight_to_its_plan(launched, monkey
     assert launched == expected
 
 
+@pytest.mark.parametrize("has_hooks", [False, True])
+def test_so_does_that_of_a_call_with_the_maxima_and_it_has_the_same_kernels(has_hooks, launched, monkeypatch):
+    def backward(**options):
+        train(lambda *qkv: flash_attn(*qkv, return_lse=True, **options)[0], (2, 300), (2, 300))
+        return [x for x in taken(launched) if "forward" not in x.launch.name]
+
+    monkeypatch.setenv("JAXFLASH_COMPILE_AHEAD", "0")
+    monkeypatch.setattr(transport, "backward", None)
+    with (
+        torch.autograd.graph.saved_tensors_hooks(*[torch.detach] * 2)
+        if has_hooks
+        else contextlib.nullcontext()
+    ):
+        assert backward(return_max=True) == backward() != []
+
+
 def test_a_saved_tensor_whose_data_was_replaced_is_read_with_its_new_strides(launched):
     for replaces in (False, True):
         q = torch.empty(2, 64, 3, 4, 64, dtype=torch.bfloat16)[:, :, 0].requires_grad_()

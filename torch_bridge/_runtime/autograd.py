@@ -80,11 +80,10 @@ def pull_back(
     """
     learned = {name: n for name, n in checked.learnable.items() if wanted[n]}
     changes = {"deterministic": True} if deterministic else {}
-    is_plain = not (learned or checked.spec.with_max)
-    if is_plain and (results := transport.checked_backward(checked, tensors, saved, (), op, **changes)):
+    if not learned and (results := transport.checked_backward(checked, tensors, saved, (), op, **changes)):
         return _of_qkv(checked, len(tensors), results)
     spec, q, k, v, extras = checked.call(tensors)
-    if not is_plain:
+    if learned or spec.with_max:
         spec = dataclasses.replace(spec, learned=frozenset(learned), with_max=False)
     shrunk = ("mask",) if whole_bias and "bias" in learned else ("bias", "mask")
     extras = expanded.without_repeats(extras, shrunk)
@@ -109,11 +108,10 @@ class _Attention(torch.autograd.Function):
     def forward(ctx: Any, call: tuple[Op, CheckedCall, bool], *tensors: torch.Tensor) -> Any:
         op, checked, only_out = call
         out, lse, *more = transport.checked_forward(checked, tensors, (), op)
-        with_max = checked.spec.with_max
-        ctx.save_for_backward(out, lse, more[0] if len(more) > with_max else None, *tensors)
+        ctx.save_for_backward(out, lse, more[0] if len(more) > checked.spec.with_max else None, *tensors)
         ctx.set_materialize_grads(False)  # An unused lse then costs the backward nothing.
         # Without hooks, a saved tensor that still has its address has its layout too.
-        is_plain = checked.shortcuts and not with_max and saved_tensor_hooks(True) is None
+        is_plain = checked.shortcuts and saved_tensor_hooks(True) is None
         addresses = [x.data_ptr() for x in (out, lse, *tensors)] if is_plain else None
         deterministic = torch.are_deterministic_algorithms_enabled()
         ctx.settings = op, checked, deterministic, _bias_is_summed(checked, tensors), addresses

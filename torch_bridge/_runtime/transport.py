@@ -84,8 +84,7 @@ def checked_backward(
         [is_wrapper(x) for x in (*tensors, *more) if x is not None and type(x) is not Tensor]
     ):
         return None
-    if torch.are_deterministic_algorithms_enabled():
-        changes["deterministic"] = True
+    changes |= _backward_changes(checked, torch.are_deterministic_algorithms_enabled())
     layouts = map(layout, tensors)  # A hook on saved tensors may have given back copies.
     if launch := _shortcut(op, "backward_plan", checked, tensors, more, changes, *layouts):
         given = [tensors[number] for number in checked.numbers.values()]
@@ -104,9 +103,15 @@ def plan_for_autograd(
     deterministic = deterministic or torch.are_deterministic_algorithms_enabled()
     key = deterministic, sm_carveout(), layout(saved.d_out)
     if (launch := checked.shortcuts.get(key)) is None:
-        changes = {"deterministic": True} if deterministic else {}
+        changes = _backward_changes(checked, deterministic)
         launch = checked.shortcuts[key] = _shortcut(op, "backward_plan", checked, tensors, saved, changes)
     return launch
+
+
+def _backward_changes(checked: CheckedCall, deterministic: bool) -> dict[str, bool]:
+    """To the call's `Spec`. Its backward kernels are the same with and without the rows' maxima."""
+    changes = {"deterministic": True} if deterministic else {}
+    return changes | {"with_max": False} if checked.spec.with_max else changes
 
 
 def _shortcut(

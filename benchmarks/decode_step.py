@@ -126,7 +126,13 @@ def main(argv: Sequence[str]) -> int:
     print(f"| µs a layer | {_OURS} | {_APART} | Best peer | Ratio |\n|---|--:|--:|--:|--:|")
     for sequences, tokens in SHAPES:
         inputs = draw(count, sequences, tokens, "cuda")
-        times = microseconds({name: captured(name, step, *inputs) for name, step in steps.items()})
+        graphs = {name: captured(name, steps[name], *inputs) for name in (_OURS, _APART)}
+        for name in steps.keys() - graphs.keys():
+            try:
+                graphs[name] = captured(name, steps[name], *inputs)
+            except RuntimeError as error:
+                print(f"{name} is left out: {error}", file=sys.stderr)
+        times = microseconds(graphs)
         ours, separate = times.pop(_OURS), times.pop(_APART)
         best, name = min((x, name) for name, x in times.items())
         cells = f"{ours / count:.1f} | {separate / count:.1f} | {best / count:.1f} ({name})"

@@ -11,7 +11,8 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 
-from jaxflash._base.indices import Index, divide
+from jaxflash._base.dynamic_size import Shifted
+from jaxflash._base.indices import Index, ceil_divide, divide
 from jaxflash._core.seqlens import FAR, entry
 from jaxflash._kernels.mosaic import ptx
 from jaxflash._kernels.mosaic.launch import Launch
@@ -33,6 +34,20 @@ def append(rotary: Any, caches: tuple[Any, Any], tokens: Any) -> tuple[tuple[Any
         rotated = jax.ShapeDtypeStruct(tokens.q.shape, tokens.q.dtype)
     operands, grid = (rotary, tokens, head_groups), batch * rows * head_groups
     return Launch("jaxflash_append", _append, operands, rotated, caches, grid=grid).run()
+
+
+def new_lengths(lengths: Shifted) -> Any:
+    """Writes out `[1, sequences]` lengths with their new tokens."""
+    return Launch("jaxflash_lengths", _copy, lengths, jax.ShapeDtypeStruct(lengths.shape, jnp.int32)).run()[1]
+
+
+def _copy(source: Shifted, _: Any, target: Any) -> None:
+    (thread, threads), count = ptx.threads(), target.shape[1]
+
+    @pl.loop(0, ceil_divide(count, threads))
+    def _one(run: Index) -> None:
+        i = run * threads + thread
+        ptx.store_value(target, (0, i), entry(source, 0, jnp.minimum(i, count - 1)), i < count)
 
 
 class _Target(NamedTuple):

@@ -3,9 +3,11 @@
 import contextlib
 import functools
 
+import jax
 import pytest
 import torch
 
+from jaxflash._base.dynamic_size import Shifted
 from tests.bridge.adapters.test_fa2_kvcache import HELD, TABLE, problem, rotary
 from tests.bridge.adapters.test_fa2_oracle import int32, randn
 from tests.support.direct_interpreter import interpreted_gpu, pretended_gpu
@@ -17,7 +19,9 @@ from torch_bridge._runtime.arguments import FP8
 
 pytestmark = one_worker
 ON_GPU = torch.device(DEVICE).type == "cuda"
-SHARED, WRITE, NUMBERING = "jaxflash_append_and_split_plan", "jaxflash_append", "jaxflash_split_plan"
+SHARED = "jaxflash_append_and_lengths_and_split_plan"
+WRITE, NUMBERING = "jaxflash_append", "jaxflash_split_plan"
+PRETENDS = "it pretends a GPU for tensors on the CPU"
 two = functools.partial(flash_attn_with_kvcache, return_softmax_lse=True)
 three = functools.partial(fa3.flash_attn_with_kvcache, return_softmax_lse=True)
 
@@ -69,7 +73,7 @@ def test_it_gives_what_two_calls_do(case, monkeypatch):
 def names():
     """Those of the kernels that were launched. None runs."""
     if ON_GPU:
-        pytest.skip("it pretends a GPU for tensors on the CPU")
+        pytest.skip(PRETENDS)
     names = []
     with pretended_gpu(lambda kernel, *_: names.append(kernel.launch.name)):
         yield names
@@ -84,6 +88,22 @@ def test_the_write_and_the_sum_of_the_lengths_take_no_launch(call, names, monkey
     assert (k_cache._version, v_cache._version, k._version, q._version) == (1, 1, 0, 0)
 
 
+@pytest.mark.skipif(ON_GPU, reason=PRETENDS)
+@pytest.mark.parametrize("capability", ["9.0", "8.6"])
+def test_its_forward_and_combine_are_those_of_a_call_without_new_tokens(capability):
+    kernels, call = [], functools.partial(two, cache_seqlens=HELD, num_splits=2)
+    with pretended_gpu(lambda kernel, *_: kernels.append(kernel), capability=capability):
+        call(*problem(), **rotary())
+        call(*problem()[:3])
+    assert len(kernels) == 6 and kernels[1:3] == kernels[4:]
+    parts = jax.tree.leaves(kernels[0].launch, is_leaf=lambda x: isinstance(x, Shifted))
+    assert sum(isinstance(x, Shifted) for x in parts) == 3, "no part of the first launch may read the sum"
+
+
+class Subclass(torch.Tensor):
+    pass
+
+
 @pytest.mark.parametrize(
     ("tensors", "options"),
     [
@@ -91,8 +111,13 @@ def test_the_write_and_the_sum_of_the_lengths_take_no_launch(call, names, monkey
         (problem, {"cache_seqlens": 3}),
         (functools.partial(problem, 3, 3), {"cache_seqlens": HELD, **rotary()}),
         (lambda: (problem()[0].requires_grad_(), *problem()[1:]), {"cache_seqlens": HELD}),
+        (
+            lambda: (*problem()[:3], *(x.as_subclass(Subclass) for x in problem()[3:])),
+            {"cache_seqlens": HELD},
+        ),
+        (problem, {"cache_seqlens": HELD, "cache_leftpad": [0, 0, 1]}),
     ],
-    ids=["int64", "an int", "queries at one position", "autograd"],
+    ids=["int64", "an int", "queries at one position", "autograd", "a subclass", "a list"],
 )
 def test_any_other_call_writes_once_by_itself(tensors, options, names):
     two(*tensors(), **options)

@@ -15,6 +15,8 @@ from torch_bridge._runtime import custom_ops, serving
 from torch_bridge._runtime.arguments import FP8, Reals, autocast_dtype
 from torch_bridge._runtime.distributed import refuse_context_parallel
 
+_INTEGERS = "kv_lengths", "kv_starts", "page_table", "cu_seqlens_q"
+
 
 class Turning(NamedTuple):
     """The rotary embedding of a step.
@@ -66,7 +68,9 @@ def in_one_step(q: torch.Tensor, new: Write, call: dict[str, Any]) -> Any:
 
 def _may_be_one_step(q: torch.Tensor, new: Write, call: dict[str, Any]) -> bool:
     """Whether nothing has to see the two calls, or to run between them."""
-    if custom_ops.is_watched(q) or functorch_is_active() or arguments.is_read_on_host(call["kv_lengths"]):
+    if custom_ops.is_watched(q) or custom_ops.is_watched(new.k) or functorch_is_active():
+        return False
+    if any([x is not None and arguments.is_read_on_host(x) for x in map(call.get, _INTEGERS)]):
         return False
     if autocast_dtype(q) is not None or is_differentiated(q, new.k, new.v, *new.turning, *call.values()):
         return False

@@ -1,18 +1,22 @@
 """A decode step's cache write and its paged forward as one step, in which the write has no launch of its own.
 
     apart:     lengths + new  ->  write  ->  number the tiles  ->  forward  ->  combine
-    together:                     write  ||  number the tiles  ->  forward  ->  combine
+    together:  lengths + new  ||  write  ||  number the tiles  ->  forward  ->  combine
 
-The numbering reads nothing that the write changes. Every kernel adds the new tokens as it reads a length.
+The write and the numbering each add the new tokens themselves, so none of the three waits for another. The
+forward and the combine are the kernels of any paged call.
 """
 
+import dataclasses
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from jaxflash._aot.recording import row_major
+import jax
+
+from jaxflash._aot.recording import Buffer, row_major
 from jaxflash._base.dynamic_size import Shifted, Size
 from jaxflash._core.spec import Extras
-from jaxflash._kernels.mosaic.append_kv_kernel import append
+from jaxflash._kernels.mosaic.append_kv_kernel import append, new_lengths
 from jaxflash._kernels.mosaic.launch import Launch
 from jaxflash._kernels.mosaic.split_kv.scheduler import NUMBERING
 from torch_bridge._runtime.direct import host_code
@@ -37,11 +41,18 @@ class AppendingPaged(Step):
         if rotated is not None:
             q = q._replace(memory=rotated.memory, strides=row_major(q.shape))
         *call, extras = host_code.Paged(self.static[0], (q, *others)).operands(sizes)
-        return host_code.forward(*call, extras._replace(kv_lengths=Shifted(extras.kv_lengths, new)))
+        lengths = new_lengths(Shifted(extras.kv_lengths, new))
+        lengths = dataclasses.replace(lengths, strides=(0, Size(1)))  # As `Paged` shows a caller's.
+        return host_code.forward(*call, extras._replace(kv_lengths=lengths))
 
     def merged(self, launches: list[Launch]) -> list[Launch]:
-        write, following, *others = launches
-        return [write.beside(following), *others] if following.name == NUMBERING else launches
+        write, lengths, numbering, *others = launches
+        assert numbering.name == NUMBERING
+
+        def before_the_sum(x: Any) -> Any:
+            return lengths.operands if isinstance(x, Buffer) and x.memory == lengths.writes.memory else x
+
+        return [write.beside(lengths).beside(jax.tree.map(before_the_sum, numbering)), *others]
 
     def other_sizes(self) -> Iterator[tuple[int, ...]]:
         return self._paged.other_sizes()

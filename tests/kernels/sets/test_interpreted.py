@@ -15,6 +15,7 @@ import pytest
 
 import jaxflash
 from jaxflash._api.checks.functions import trace_mask
+from jaxflash._base.dynamic_size import Shifted
 from jaxflash._core.kv_append import Places, Rotary, Tokens
 from jaxflash._core.spec import Extras, Spec
 from jaxflash._kernels.devices import Target
@@ -66,6 +67,11 @@ def append_as_jax_does():
     written, rotated = jax.jit(append_kv_kernel.append, static_argnums=0)(Rotary(False, 0), pages, tokens)
     for ours, theirs in zip((*written, rotated[0]), expected, strict=True):
         np.testing.assert_array_equal(ours, theirs)
+
+
+def lengths_with_new_tokens():
+    lengths = append_kv_kernel.new_lengths(Shifted(jnp.int32([[5, 0, 9]]), 2))
+    np.testing.assert_array_equal(lengths, [[7, 2, 11]])
 
 
 def kinds_of_blocks():
@@ -170,6 +176,7 @@ CASES = {  # What to run, and the kernels that it launches.
     ),
     "kinds": (kinds_of_blocks, "listed_kinds kinds lists"),
     "append": (append_as_jax_does, "append"),
+    "lengths": (lengths_with_new_tokens, "lengths"),
 }
 NEWEST = "fused-centred", "fp8", "split-kv", "mma-fused", "mma-split-kv"
 

@@ -3,8 +3,10 @@
 import contextlib
 import functools
 import threading
+from unittest import mock
 
 import jax
+import numpy as np
 from jax._src.pallas.mosaic.interpret import thread_map
 from jax._src.pallas.mosaic_gpu.interpret import gpu_callbacks, race_detection_state, shared_memory
 
@@ -58,7 +60,13 @@ def _run_compiled_once(jaxpr, consts, *arguments):
     found[0](consts, *arguments)
 
 
+def _on_numpy(*arguments, callback, **_):
+    """Each access to memory is a callback. JAX would make a device array of each of its arguments."""
+    return jax.tree.map(np.asarray, callback(*map(np.array, arguments)))
+
+
 thread_map._run_jaxpr = _run_compiled_once
+shared_memory._to_int = lambda x: x if isinstance(x, jax.core.Tracer) else int(x)
 _state = race_detection_state.GPURaceDetectionState
 _state.check_read, _state.check_write = _remembering(_state.check_read), _remembering(_state.check_write)
 shared_memory.Barrier.deallocate = _lenient(shared_memory.Barrier.deallocate)
@@ -69,9 +77,10 @@ def checked_interpreter():
     """Memory starts out as NaN, an access out of bounds raises, and a race fails on the way out."""
     _races.clear()
     try:
-        with ptx.interpreted(), jax.check_tracer_leaks(False):
-            yield
-        jax.effects_barrier()
+        with mock.patch("jax._src.callback.io_callback_impl", _on_numpy):
+            with ptx.interpreted(), jax.check_tracer_leaks(False):
+                yield
+            jax.effects_barrier()
     finally:
         gpu_callbacks.reset_gpu_interpret_mode_state()
     assert not _races, "the interpreter found a data race, and printed where"

@@ -1,7 +1,7 @@
 """A captured decode step with the cache write, beside FlashAttention-3's.
 
-Each layer has a cache of its own, so that none stays in the L2 cache. Those are contiguous, since no build
-of FlashAttention-3 for PyTorch on PyPI has both pages and the write. The time is that of the whole graph,
+Each layer has a cache of its own, so that none stays in the L2 cache. Those are contiguous, since the
+peer, `fa3-fwd`, is built without pages, and vLLM's build without the write. The time is the whole graph's,
 with the gaps between its kernels, and with the scheduler's metadata if a contender makes any.
 """
 

@@ -79,8 +79,9 @@ def pull_back(
             shares of their sum.
     """
     learned = {name: n for name, n in checked.learnable.items() if wanted[n]}
-    changes = {"deterministic": True} if deterministic else {}
-    if not learned and (results := transport.checked_backward(checked, tensors, saved, (), op, **changes)):
+    if not learned and (
+        results := transport.checked_backward(checked, tensors, saved, (), op, deterministic)
+    ):
         return _of_qkv(checked, len(tensors), results)
     spec, q, k, v, extras = checked.call(tensors)
     if learned or spec.with_max:

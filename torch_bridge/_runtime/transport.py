@@ -73,18 +73,19 @@ def checked_backward(
     saved: Saved,
     into: Buffers = (),
     op: Op = ATTENTION,
+    deterministic: bool = False,
     **changes: Any,
 ) -> Sequence[Tensor] | None:
     """`(dq, dk, dv)` of a call that learns nothing else, or None unless direct launch has a plan for it.
 
-    `changes` are to the call's `Spec`.
+    `deterministic` is as in `backward`, and `changes` are to the call's `Spec`.
     """
     more = *saved, *into
     if checked.shortcuts is None or any(
         [is_wrapper(x) for x in (*tensors, *more) if x is not None and type(x) is not Tensor]
     ):
         return None
-    changes |= _backward_changes(checked, torch.are_deterministic_algorithms_enabled())
+    changes |= _backward_changes(checked, deterministic or torch.are_deterministic_algorithms_enabled())
     layouts = map(layout, tensors)  # A hook on saved tensors may have given back copies.
     if launch := _shortcut(op, "backward_plan", checked, tensors, more, changes, *layouts):
         given = [tensors[number] for number in checked.numbers.values()]

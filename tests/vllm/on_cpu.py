@@ -1,31 +1,20 @@
-"""Importing this readies vLLM's Python files to run without its binaries, or skips the test's module.
+"""Importing this readies vLLM's Python files to run on a CPU without its binaries.
 
 vLLM's CPU platform would ignore `--attention-backend`, so here it chooses as the CUDA platform does. The
 bookkeeping kernels of its CPU model runner, which the CUDA wheel lacks, have stand-ins that decode greedily.
 """
 
-import importlib.util
 import os
 
-import pytest
 import torch
 
-if importlib.util.find_spec("vllm") is None:
-    pytest.skip("needs vLLM, which `make test-vllm` installs", allow_module_level=True)
-
-os.environ.update(VLLM_TARGET_DEVICE="cpu", VLLM_ENABLE_V1_MULTIPROCESSING="0", VLLM_CPU_CI_ENV="1")
-os.environ.update(VLLM_LOGGING_LEVEL="WARNING", TVM_FFI_DISABLE_TORCH_C_DLPACK="1")
-# Nothing is to leave this machine.
-os.environ.update(
-    VLLM_NO_USAGE_STATS="1", HF_HUB_OFFLINE="1", VLLM_HOST_IP="127.0.0.1", GLOO_SOCKET_IFNAME="lo"
-)
+os.environ.update(VLLM_TARGET_DEVICE="cpu", VLLM_CPU_CI_ENV="1")
 
 from vllm import _cpu_ops
 from vllm.config import CompilationMode
 from vllm.model_executor.layers import utils
 from vllm.platforms.cpu import CpuPlatform
 from vllm.platforms.interface import DeviceCapability
-from vllm.plugins import load_general_plugins
 
 
 def chosen_backend(selected_backend, attn_selector_config, num_heads=None):
@@ -108,6 +97,3 @@ utils.check_cpu_sgl_kernel = lambda *_: False
 CpuPlatform.get_attn_backend_cls = staticmethod(chosen_backend)
 CpuPlatform.check_and_update_config = staticmethod(configure)
 CpuPlatform.uses_standalone_cpu_model_runner = staticmethod(lambda: True)
-# vLLM registers its custom ops for the platform's device alone.
-CpuPlatform.opaque_attention_op = staticmethod(lambda: not torch.cuda.is_available())
-load_general_plugins()

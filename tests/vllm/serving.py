@@ -6,7 +6,7 @@ import types
 import torch
 
 from tests.support.tensors import DEVICE
-from tests.vllm import on_cpu  # noqa: F401
+from tests.vllm import prepared  # noqa: F401
 
 # isort: split
 from vllm.config import AttentionConfig, CacheConfig, DeviceConfig, VllmConfig, set_current_vllm_config

@@ -247,9 +247,9 @@ class LatentServer(Server):
         def make_layer(cache):
             projection = Projection(64, HEADS * 64, bias=False).requires_grad_(False)
             projection.weight.copy_(normal(HEADS * 64, 64, seed=3) / 8)
-            layer = MLAAttention(
-                HEADS, SCALE, 32, 16, 32, None, 64, projection, cache_config=cache, prefix=NAME
-            )
+            # On a GPU vLLM finds no prefill backend of its own for these sizes. It would go unused.
+            options = dict(cache_config=cache, prefix=NAME, prefill_backend_cls=lambda **_: None)
+            layer = MLAAttention(HEADS, SCALE, 32, 16, 32, None, 64, projection, **options)
             layer.process_weights_after_loading()
             return layer
 

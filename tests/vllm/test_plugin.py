@@ -8,7 +8,7 @@ import types
 import pytest
 
 import jaxflash_vllm
-from tests.vllm import on_cpu  # noqa: F401
+from tests.vllm import prepared  # noqa: F401
 
 # isort: split
 from vllm.config import AttentionConfig

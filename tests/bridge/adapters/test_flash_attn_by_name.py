@@ -219,6 +219,7 @@ def llama(implementation):
     return AutoModelForCausalLM.from_config(config, attn_implementation=implementation).to(DEVICE)
 
 
+@pytest.mark.gpu_too
 @pytest.mark.parametrize("implementation", ["flash_attention_2", "flash_attention_3"])
 def test_transformers_that_has_looked_for_flash_attn_before(implementation, calls, monkeypatch):
     monkeypatch.setattr("transformers.utils.import_utils.is_torch_cuda_available", lambda: True)
@@ -239,12 +240,13 @@ def test_transformers_that_has_looked_for_flash_attn_before(implementation, call
         llama(implementation)
 
 
+@pytest.mark.gpu_too
 @pytest.mark.parametrize(
     "backend", ["flash", "flash_varlen", "_flash_varlen_3", pytest.param("_flash_3", marks=pytest.mark.gpu)]
 )
 def test_diffusers_that_has_looked_for_flash_attn_before(backend, calls):
     """diffusers puts `_flash_3` into an operator that is for CUDA alone."""
-    pytest.importorskip("diffusers")
+    pytest.importorskip("diffusers", reason="needs diffusers")
     from diffusers import attention_backend
     from diffusers.models.transformers.transformer_flux import FluxAttention
 

@@ -37,7 +37,10 @@ SHAPES = [
 
 @pytest.mark.parametrize("problem", SHAPES)
 def test_shapes(problem, backend):
-    tangents.check(problem(), backend)
+    problem = problem()
+    if backend == "hopper" and problem.q.dtype == np.float32:
+        pytest.skip("float32 runs on the Ampere kernels")
+    tangents.check(problem, backend)
 
 
 @pytest.mark.exhaustive

@@ -56,7 +56,7 @@ def configure_xla() -> None:
 def measure(
     calls: Mapping[str, Call], *, rounds: int = 3, round_seconds: float = 0.02, pause: float = 0.1
 ) -> dict[str, Timing]:
-    """Times each call by the sum of every kernel, memset and copy that it launches.
+    """Times each call by how long its kernels, memsets and copies keep the device busy.
 
     The calls take turns in rotating order, with a pause before each turn, because a power-limited card
     slows down under sustained load. A JAX call must return its result, so that it can be waited for.
@@ -99,8 +99,10 @@ def summarise(schedule: Sequence[Round], bursts: Sequence[Sequence[Event]]) -> d
         if not burst:
             raise RuntimeError(f"{name} launched nothing on the GPU.")
         kernels: dict[str, float] = defaultdict(float)
-        for event in burst:
-            kernels[event.name] += event.duration_ns * 1e-9 / calls
+        busy_until = 0
+        for start, duration, kernel in burst:  # Time that two kernels share counts once, for the earlier.
+            start, busy_until = max(start, busy_until), max(start + duration, busy_until)
+            kernels[kernel] += (busy_until - start) * 1e-9 / calls
         breakdowns[name].append(dict(kernels))
     timings = {}
     for name, by_round in breakdowns.items():

@@ -123,6 +123,12 @@ def test_rounds_rotate_and_the_median_round_counts():
     assert timings["b"].rounds == pytest.approx([71e-9, 91e-9, 81e-9])
 
 
+def test_time_that_kernels_share_counts_once():
+    burst = [timing.Event(0, 10, "first"), timing.Event(4, 20, "waiting"), timing.Event(30, 5, "apart")]
+    kernels = timing.summarise([timing.Round("a", 1)], [burst])["a"].kernels
+    assert kernels == pytest.approx({"first": 10e-9, "waiting": 14e-9, "apart": 5e-9})
+
+
 @pytest.mark.parametrize("spoil", [0.0, math.nan])
 def test_one_bad_token_of_one_head_fails_the_check(spoil):
     inputs = make_inputs(SMALL, "cpu")

@@ -30,6 +30,7 @@ class Binary(NamedTuple):
     Attributes:
         parameters: the numbers of the words that are the other parameters.
         descriptors_at: how many of those come before the descriptors.
+        overlaps: whether it is for programmatic dependent launch.
     """
 
     symbol: str
@@ -39,15 +40,15 @@ class Binary(NamedTuple):
     parameters: list[int]
     cubin: bytes
     descriptors_at: int = 0
+    overlaps: bool = False
 
     def encode(self) -> bytes:
         """A line of JSON, and then the cubin."""
-        return json.dumps([*self[:-2], self.descriptors_at]).encode() + b"\n" + self.cubin
+        return json.dumps([*self[:5], *self[6:]]).encode() + b"\n" + self.cubin
 
     @staticmethod
     def decode(encoded: bytes) -> "Binary":
         line, _, cubin = encoded.partition(b"\n")
-        symbol, threads, smem_bytes, descriptors, parameters, at = json.loads(line)
-        return Binary(
-            symbol, threads, smem_bytes, [*map(Descriptor._make, descriptors)], parameters, cubin, at
-        )
+        symbol, threads, smem_bytes, descriptors, parameters, *rest = json.loads(line)
+        descriptors = [*map(Descriptor._make, descriptors)]
+        return Binary(symbol, threads, smem_bytes, descriptors, parameters, cubin, *rest)

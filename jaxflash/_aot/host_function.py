@@ -92,10 +92,9 @@ def _describe(number: int, target: _Pointer, address: _Word, element_type: int, 
 
 
 def _launch(symbol: str, operands: list[Any], descriptors: list[Descriptor], cubin: bytes) -> Binary:
-    _, _, *other_axes, threads, block_y, block_z, smem_bytes, overlaps_previous = operands[:12]
+    _, _, *other_axes, threads, block_y, block_z, smem_bytes, overlaps = operands[:12]
     assert other_axes == [1, 1, 0, 0, 0] and block_y == block_z == 1, "a launch has one axis, and no cluster"
-    assert not overlaps_previous
     parameters = [pointer.load() for pointer in operands[13].entries()]
     at = parameters.index(descriptors[0]) if descriptors else 0
     words = [word.number for word in parameters[:at] + parameters[at + bool(descriptors) :]]
-    return Binary(symbol, threads, smem_bytes, descriptors, words, cubin, at)
+    return Binary(symbol, threads, smem_bytes, descriptors, words, cubin, at, bool(overlaps))

@@ -1,6 +1,7 @@
 """The Hopper kernels, compiled for an H100 whether or not there is one, and read as machine code."""
 
 import functools
+import re
 
 import jax
 import jax.numpy as jnp
@@ -137,6 +138,17 @@ def test_paged_kernels_compile_cleanly_with_nothing_between_them(dim, queries, f
     program, multiplying = compiled_cleanly(two_layers, q, pages, pages, table, lengths)
     assert multiplying == 1
     assert offline.operations_in(program) - offline.NO_WORK - {"constant"} == {"custom-call"}
+
+
+@newest
+def test_a_decode_step_touches_no_memory_before_the_kernel_ahead_has_ended(clean_kernels):
+    """ptxas is free to move a load through the read-only cache, so this reads the machine code."""
+    shapes = (3, 1, 8, 64), (64, 16, 2, 64), (3, 128), (3,)
+    q, pages, table, lengths = map(jax.ShapeDtypeStruct, shapes, [jnp.bfloat16] * 2 + [jnp.int32] * 2)
+    attend = functools.partial(jaxflash.paged_attention, backend="hopper")
+    offline.compile_for_h100(attend, q, pages, pages, table, lengths)
+    firsts = [re.search(r"ACQBULK|LDG|STG|ATOMG|RED", x.sass)[0] for x in clean_kernels()]
+    assert firsts == ["ACQBULK"] * 3
 
 
 @pytest.mark.parametrize(

@@ -45,10 +45,10 @@ class Prepared:
     """A kernel stands for its own function."""
 
     def __init__(self, kernel, ctas, arrays, integers):
-        self.pointers, self.kernel, self.ctas, self.integers = 0, kernel, ctas, integers
+        self.kernel, self.ctas, self.integers = kernel, ctas, integers
 
-    def point_to(self, addresses):
-        self.head = self.kernel, self.ctas, [*addresses, *self.integers]
+    def point_to(self, addresses, stream):
+        self.arguments = self.kernel, self.ctas, [*addresses, *self.integers]
 
 
 @contextlib.contextmanager
@@ -57,7 +57,7 @@ def pretended_gpu(run, num_sms=132, capability="9.0"):
     gpu = types.new_class("Gpu")()
     gpu.device, gpu.num_sms, gpu.enter = torch.device("cuda", 0), num_sms, lambda: None
     gpu.target = Target("cuda", None, capability)
-    bindings = types.SimpleNamespace(cuLaunchKernel=lambda *given: (run(*given[:3]),))
+    bindings = types.SimpleNamespace(cuLaunchKernelEx=lambda *given: (run(*given),))
     with pytest.MonkeyPatch.context() as patch:
         forget_plans(patch)
         patch.setattr(kernel_cache, "Job", Job)

@@ -24,7 +24,7 @@ from torch_bridge._runtime.direct import calls, launch_plan, loading, steps
 from torch_bridge._runtime.driver import Gpu
 
 STREAM, PRIMARY, GREEN = 0x7F00_0000_5000, 0xC0, 0x61
-Launch = collections.namedtuple("Launch", "ctas threads smem stream context")
+Launch = collections.namedtuple("Launch", "ctas threads smem stream context overlaps")
 
 
 def variable(name):
@@ -40,7 +40,7 @@ def taken(table, counter, width):
 
 
 def launches():
-    return [Launch(*row) for row in taken("launches", "launch_count", 5)]
+    return [Launch(*row) for row in taken("launches", "launch_count", 6)]
 
 
 def descriptors():
@@ -84,7 +84,7 @@ def test_hard_cases_26_and_27_a_forward_compiles_loads_and_launches():
     q, k, v, _ = forward()
     *_, main = seen = launches()
     assert {(x.stream, x.context) for x in seen} == {(STREAM, PRIMARY)}
-    assert 0 < main.ctas <= 132 and main.threads in (256, 384, 512) and 48 * 1024 < main.smem <= 232448
+    assert not main.overlaps and 0 < main.ctas <= 132 and main.threads in (256, 384, 512) and 48 * 1024 < main.smem <= 232448
     sizes = descriptors()
     assert all({2, 300, 4} <= sizes[x.data_ptr()] for x in (q, k, v))
 
@@ -189,8 +189,8 @@ def assert_launched_as_by_mosaic(gpu, bound):
     arrays = len(bound.buffers)
     ready = loading.Prepared(loading.Function(gpu, binary), int(bound.ctas), arrays, words[arrays:])
     for shift in (4096, 0):  # Nothing may be left of the first addresses.
-        ready.point_to([address + shift for address in words[:arrays]])
-    ours = received(lambda: driver.call("cuLaunchKernel", *ready.head, STREAM, ready.pointers, 0))
+        ready.point_to([address + shift for address in words[:arrays]], STREAM + shift)
+    ours = received(lambda: driver.call("cuLaunchKernelEx", *ready.arguments))
     assert ours == received(by_mosaic(module, words)) and len(ours[0]) == 1
     return binary
 
@@ -199,3 +199,5 @@ def assert_launched_as_by_mosaic(gpu, bound):
 def test_the_driver_gets_the_bytes_that_mosaic_would_give_it(gpu):
     (*_, bound), *_ = steps.record(CALLS["dense"](3, 200, 333)[0], gpu)
     assert len(assert_launched_as_by_mosaic(gpu, bound).descriptors) >= 3
+    (bound, *_), *_ = steps.record(CALLS["paged"](3, 200, 333)[0], gpu)
+    assert assert_launched_as_by_mosaic(gpu, bound).overlaps

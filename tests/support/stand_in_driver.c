@@ -7,10 +7,11 @@
 #define PRIMARY_CONTEXT ((void *)0xc0)
 #define MOST 64
 
-struct config { unsigned grid[3], block[3], smem; void *stream, *attributes; unsigned attribute_count; };
+struct attribute { int id, padding, value; };
+struct config { unsigned grid[3], block[3], smem; void *stream; struct attribute *attributes; unsigned attribute_count; };
 
 // Rows of 64-bit words, which `on_stand_in_driver.py` reads and clears.
-uint64_t launches[MOST][5];     // CTAs, threads, shared memory, stream, context
+uint64_t launches[MOST][6];     // CTAs, threads, shared memory, stream, context, whether it overlaps
 uint64_t descriptors[MOST][6];  // address, then up to five sizes from the innermost on
 int launch_count, descriptor_count, modules_loaded;
 int refusal;                    // The CUresult of the next launch.
@@ -91,20 +92,16 @@ int cuLaunchKernelEx(struct config *config, void *function, void **pointers, voi
   int status = refusal;
   refusal = 0;
   if (status) return status;
-  if (function != EXPECTED_FUNCTION || !pointers || !pointers[0] || extras || config->attribute_count) return 1;
+  if (function != EXPECTED_FUNCTION || !pointers || !pointers[0] || extras || config->attribute_count > 1) return 1;
+  if (config->attribute_count && config->attributes->id != 6) return 1;  // Programmatic stream serialization.
   uint64_t *row = launches[launch_count++ % MOST];
   row[0] = (uint64_t)config->grid[0] * config->grid[1] * config->grid[2];
   row[1] = (uint64_t)config->block[0] * config->block[1] * config->block[2];
   row[2] = config->smem;
   row[3] = (uint64_t)config->stream;
   row[4] = (uint64_t)context;
+  row[5] = config->attribute_count && config->attributes->value;
   for (int i = 0, at = 0; parameter_bytes[i]; at += parameter_bytes[i++]) memcpy(parameters + at, pointers[i], parameter_bytes[i]);
   parameter_bytes[0] = 0;
   return 0;
-}
-
-int cuLaunchKernel(void *function, unsigned grid_x, unsigned grid_y, unsigned grid_z, unsigned block_x, unsigned block_y,
-                   unsigned block_z, unsigned smem, void *stream, void **pointers, void **extras) {
-  struct config config = {{grid_x, grid_y, grid_z}, {block_x, block_y, block_z}, smem, stream};
-  return cuLaunchKernelEx(&config, function, pointers, extras);
 }

@@ -196,6 +196,7 @@ class Kernel[Sizes: tuning.QueryTiles | tuning.KeyTiles](TileKernel):
             grid=scheduler.grid,
             warpgroups=sum(x.warpgroups for x in roles),
             scratch=[*jax.tree.map(_in_shared_memory, buffers), ptx.barrier_scratch(barriers)],
+            overlaps=scheduler.overlaps,
         ).run()
         return *(updated[key] for key in updates), *(written[key] for key in writes)
 

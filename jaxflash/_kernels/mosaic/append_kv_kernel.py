@@ -33,7 +33,7 @@ def append(rotary: Any, caches: tuple[Any, Any], tokens: Any) -> tuple[tuple[Any
         head_groups = max(head_groups, pl.cdiv(tokens.q.shape[2], _QUERY_HEADS))
         rotated = jax.ShapeDtypeStruct(tokens.q.shape, tokens.q.dtype)
     operands, grid = (rotary, tokens, head_groups), batch * rows * head_groups
-    return Launch("jaxflash_append", _append, operands, rotated, caches, grid=grid).run()
+    return Launch("jaxflash_append", _append, operands, rotated, caches, grid=grid, overlaps=True).run()
 
 
 def new_lengths(lengths: Shifted) -> Any:

@@ -39,6 +39,8 @@ class Launch(NamedTuple):
         warpgroups: likewise for each CTA, along the axis "warpgroup".
         after: arrays that it does not read. They keep XLA from sharing its results among several calls.
         exact: whether `tanh`, `exp` and their like must be good to fp32's last bits.
+        overlaps: whether on Hopper it may start while the kernel before it ends, and the next one likewise
+            (programmatic dependent launch). Its body still waits for all that came before.
     """
 
     name: str
@@ -51,6 +53,7 @@ class Launch(NamedTuple):
     scratch: Sequence[Any] = ()
     after: PyTree = ()
     exact: bool = False
+    overlaps: bool = False
 
     def run(self) -> tuple[PyTree, PyTree]:
         """Returns the updated arrays, and the written ones."""
@@ -108,12 +111,19 @@ class ThroughXla:
         operands, tree = jax.tree.flatten(launch.operands)
         writes, results = jax.tree.flatten(launch.writes)
         arrays = {i: x for i, x in enumerate(operands) if isinstance(x, jax.Array | np.ndarray)}
+        overlaps = launch.overlaps and self.target.is_hopper and not ptx.is_interpreted()
 
         def body(arrays: dict[int, Any], updates: Any, _: Any, *refs: Any) -> None:
             on_refs = jax.tree.unflatten(tree, [arrays.get(i, x) for i, x in enumerate(operands)])
+            if overlaps:
+                plgpu.griddepcontrol_wait()
+            if overlaps and launch.warpgroups is None:
+                plgpu.griddepcontrol_launch_dependents()
             launch.body(
                 on_refs, updates, jax.tree.unflatten(results, refs[: len(writes)]), *refs[len(writes) :]
             )
+            if overlaps and launch.warpgroups is not None:  # Sooner, waiting CTAs would crowd the idle SMs.
+                plgpu.griddepcontrol_launch_dependents()
 
         updates = jax.tree.map(jax.new_ref, launch.updates)
         written = plgpu.kernel(

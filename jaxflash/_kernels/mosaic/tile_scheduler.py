@@ -92,9 +92,11 @@ class TileScheduler:
         groups_per_kv: how many adjacent head groups read the same blocks, and so should run together.
         grid: how many CTAs run at once.
         lists: with any mask or with segment ids, the blocks that each tile meets.
+        parts: how many work indices a tile has. See `QuerySplits`.
     """
 
     meets_padding: ClassVar[bool] = False  # Whether a block of keys may begin before `kv_starts`.
+    overlaps: ClassVar[bool] = False  # As in `Launch`. It pays where the kernels take microseconds.
     spec: Spec
     extras: Extras
     batch: int
@@ -107,6 +109,7 @@ class TileScheduler:
     groups_per_kv: int
     grid: int = 1
     lists: BlockLists | None = None
+    parts: int = 1
 
     def planned(self, grid: int | None = None) -> Self:
         """This scheduler with its block lists if it needs any, and by default with a persistent grid."""
@@ -115,7 +118,7 @@ class TileScheduler:
     def _ctas(self) -> int:
         """At most one CTA an SM. Equal tiles take no more CTAs than fill every wave."""
         tiles = self._tiles_in(self._rows) + (self.extras.sequences + 1 if self.extras.packed else 0)
-        most, num_sms = self.batch * self.head_groups * tiles, usable_sms(self.spec)
+        most, num_sms = self.batch * self.head_groups * tiles * self.parts, usable_sms(self.spec)
         return least(most, num_sms) if self.uneven else pl.cdiv(most, pl.cdiv(most, num_sms))
 
     def _listed(self, group: int = 1) -> BlockLists | None:
@@ -202,16 +205,15 @@ class TileScheduler:
             return work_index, self._seek(work_index, cursor), state
 
         work_index = lax.axis_index("cta")
-        dense_end = self.batch * self.head_groups * self._tiles_in(self._rows)
-        start = _Cursor(*map(jnp.int32, (0, -2, 0, 0 if self.extras.packed else dense_end)))
+        start = _Cursor(*map(jnp.int32, (0, -2, 0, 0 if self.extras.packed else self.count)))
         carry = work_index, self._seek(work_index, start), state
         return lax.while_loop(lambda c: c[0] < c[1].end, step, carry)[2]
 
     @property
     def count(self) -> int:
-        """How many CTAs `own_tile` takes."""
+        """How many work indices a dense call has, and how many CTAs `own_tile` takes."""
         if not self.extras.packed:
-            return self.batch * self.head_groups * self._tiles_in(self._rows)
+            return self.batch * self.head_groups * self._tiles_in(self._rows) * self.parts
         slots = self._rows // self.tile_rows + (self.extras.sequences + 2) * (1 + self._has_spare_tile)
         return self.batch * self.head_groups * slots
 

@@ -41,7 +41,7 @@ class LaunchPlan:
     new: list[Allocation]
     results: list[int | None]
     meanwhile: Callable[[], "LaunchPlan | str"] = lambda: _NEW
-    # Launches with the addresses that they last had. Threads that call at once each take their own.
+    # Launches with their last addresses and stream. Threads that call at once each take their own.
     _spare: list[tuple[list[int], list[Prepared]]] = dataclasses.field(default_factory=list, init=False)
 
     @property
@@ -60,7 +60,8 @@ class LaunchPlan:
             return general([*tensors, limits])
         memories = [*tensors, *itertools.starmap(empty_strided_cuda, self.new)]
         addresses = [x.data_ptr() for x in memories]
-        launch, stream = driver.bindings().cuLaunchKernel, current_stream(index)
+        addresses.append(stream := current_stream(index))
+        launch = driver.bindings().cuLaunchKernelEx
         gpu.enter()
         try:
             before, prepared = self._spare.pop()
@@ -68,9 +69,9 @@ class LaunchPlan:
             before, prepared = [], self._prepare()
         if addresses != before:
             for x, (_, arrays, _) in zip(prepared, self.launches, strict=True):
-                x.point_to([addresses[memory] + offset for memory, offset in arrays])
+                x.point_to([addresses[memory] + offset for memory, offset in arrays], stream)
         for x in prepared:
-            if status := launch(*x.head, stream, x.pointers, 0)[0]:
+            if status := launch(*x.arguments)[0]:
                 raise driver.error(f"The launch of the kernel {x.symbol}", status)
         self._spare.append((addresses, prepared))
         return [None if memory is None else memories[memory] for memory in self.results]

@@ -4,6 +4,7 @@ import ctypes
 import functools
 import struct
 from collections.abc import Callable, Sequence
+from typing import Any
 
 from jaxflash._aot.binary import Binary, Descriptor
 from torch_bridge._runtime import driver
@@ -32,16 +33,28 @@ class Function:
         if binary.descriptors:
             self.offsets.insert(binary.descriptors_at, 0)
 
+    def config(self, ctas: int) -> Any:
+        """A `CUlaunchConfig` that lacks only its stream."""
+        cuda, binary = driver.bindings(), self.binary
+        config = cuda.CUlaunchConfig()
+        config.gridDimX, config.blockDimX, config.sharedMemBytes = ctas, binary.threads, binary.smem_bytes
+        config.gridDimY = config.gridDimZ = config.blockDimY = config.blockDimZ = 1
+        if binary.overlaps:
+            attribute = cuda.CUlaunchAttribute()
+            attribute.id = cuda.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+            attribute.value.programmaticStreamSerializationAllowed = 1
+            config.attrs, config.numAttrs = [attribute], 1
+        return config
+
 
 class Prepared:
     """A launch whose parameters lie ready. The driver copies them, so it serves again with other addresses.
 
     Attributes:
-        head: the arguments of `cuLaunchKernel` before the stream.
-        pointers: the address of the array that points to each parameter.
+        arguments: those of `cuLaunchKernelEx`, for the stream of the last `point_to`.
     """
 
-    __slots__ = "_descriptors", "_first", "_memory", "_pack", "head", "pointers", "symbol"
+    __slots__ = "_config", "_descriptors", "_first", "_memory", "_pack", "arguments", "symbol"
 
     def __init__(self, function: Function, ctas: int, arrays: int, integers: Sequence[int]) -> None:
         binary, words = function.binary, [0] * arrays + [*integers]
@@ -53,10 +66,11 @@ class Prepared:
         self._descriptors = [
             x.bound(base + _DESCRIPTOR_BYTES * i, words) for i, x in enumerate(function.encoders)
         ]
-        self.head = function.handle, ctas, 1, 1, binary.threads, 1, 1, binary.smem_bytes
-        self.pointers, self.symbol = address + self._first + 8 * len(words), binary.symbol
+        self._config, self.symbol = function.config(ctas), binary.symbol
+        self.arguments = self._config, function.handle, address + self._first + 8 * len(words), 0
 
-    def point_to(self, addresses: Sequence[int]) -> None:
+    def point_to(self, addresses: Sequence[int], stream: int) -> None:
+        self._config.hStream = stream
         self._pack(self._memory, self._first, *addresses)
         for array, address, encode in self._descriptors:
             if address.value != addresses[array]:

@@ -39,7 +39,7 @@ def combine(scheduler: SplitScheduler, table: jax.Array, partials: Results, resu
         most * (scheduler.v_dim // scheduler.patch_shapes[-1].width), tuning.COMBINE_CTAS * scheduler.grid
     )
     operands = scheduler, table, partials, grid
-    return Launch("jaxflash_combine", _combine, operands, updates=results, grid=grid).run()[0]
+    return Launch("jaxflash_combine", _combine, operands, updates=results, grid=grid, overlaps=True).run()[0]
 
 
 def _combine(operands: Any, results: Results, _: Any) -> None:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from typing import Any, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -53,6 +53,7 @@ class SplitScheduler(GroupScheduler):
         tall: whether a sequence may have more rows than one consumer takes.
     """
 
+    overlaps: ClassVar[bool] = True
     v_dim: int
     tall: bool
     most_splits: int
@@ -93,7 +94,7 @@ class SplitScheduler(GroupScheduler):
         """The plan, `[sequences + 1, 4]` of `Entry`, and the scheduler's counter. See `Launch.after`."""
         shapes = (self.splitting.count + 1, len(Entry._fields)), (1,)
         writes = [jax.ShapeDtypeStruct(shape, jnp.int32) for shape in shapes]
-        return Launch(NUMBERING, type(self)._fill, self, writes, after=after).run()[1]
+        return Launch(NUMBERING, type(self)._fill, self, writes, after=after, overlaps=True).run()[1]
 
     def _sequences_of_round(self, i: Index) -> tuple[Index, Index, Sequence]:
         """The number, the batch entry and the `Sequence` of each lane. Past the last come empty ones."""

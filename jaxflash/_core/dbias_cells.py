@@ -30,6 +30,7 @@ class Cells:
     Attributes:
         height, width: the queries and the keys of a block.
         enough: how many cells keep the device busy. A bias with fewer is summed in several parts.
+        pieces: in how many equal runs of keys the kernel takes a block.
     """
 
     bias: Broadcast
@@ -40,6 +41,7 @@ class Cells:
     height: int
     width: int
     enough: int
+    pieces: int = 1
 
     @property
     def count(self) -> int:
@@ -47,9 +49,10 @@ class Cells:
 
     @property
     def partial_sums(self) -> jax.ShapeDtypeStruct:
-        """What the kernel writes, `[planes, rows, columns]`. It has whole blocks of columns."""
-        q_blocks, kv_blocks = self._own[-2:]
-        shape = self._planes, least(q_blocks * self.height, self.q_rows), kv_blocks * self.width
+        """What the kernel writes, `[planes, rows, columns]`. It has whole pieces of columns."""
+        (q_blocks, kv_blocks), piece = self._own[-2:], self.width // self.pieces
+        columns = least(kv_blocks * self.pieces, pl.cdiv(self.kv_rows, piece)) * piece
+        shape = self._planes, least(q_blocks * self.height, self.q_rows), columns
         complete = self._parts == 1 and self.bias.data.shape[2:] == (self.q_rows, self.kv_rows)
         return jax.ShapeDtypeStruct(shape, self.bias.data.dtype if complete else jnp.float32)
 

@@ -25,6 +25,7 @@ from jaxflash._kernels.hopper.pipeline import WARPGROUP, Pipeline, Stage, Stages
 from jaxflash._kernels.hopper.score_operands import StagedScoring, operand_buffers
 from jaxflash._kernels.hopper.tuning import KeyTiles
 from jaxflash._kernels.hopper.warp_specialized import Kernel
+from jaxflash._kernels.mosaic.bwd.query_splits import QuerySplits
 from jaxflash._kernels.mosaic.launch import usable_sms
 from jaxflash._kernels.mosaic.pre_post import ORIGIN, SHIFT
 from jaxflash._kernels.mosaic.tile_kernel import KeyRows
@@ -74,6 +75,7 @@ class KeyKernel(KeyRows, Kernel[KeyTiles]):
     ) -> tuple[jax.Array, ...]:
         """Launches the kernel, with what a subclass adds to the fields above. See `gradient_type`."""
         scheduler = cls.scheduler_for(spec, q, k, extras, 64 * sizes.holders, sizes.queries, usable_sms(spec))
+        scheduler = QuerySplits.where_it_pays(scheduler, usable_sms(spec))
         reads = {"q_gmem": q, "k_gmem": k, "v_gmem": v, "d_out_gmem": d_out, "terms_gmem": terms, **reads}
         writes = {f"d{x}_gmem": cls.gradient_type(scheduler, k if x == "k" else v) for x in cls.gradients}
         return cls.launch(scheduler.planned(), sizes, reads, writes, updates)

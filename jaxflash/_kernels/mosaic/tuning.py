@@ -7,6 +7,8 @@ from jaxflash._base.dynamic_size import capped
 
 BIAS_WAVES = 4  # Of cells, below which their sums are split.
 LEAST_WAVES = 1.8  # Of key tiles, below which a GQA group is split. A causal tile costs up to twice the mean.
+QUERY_SPLITS = 16, 8, 4, 2  # Of a tile of keys, if cutting GQA groups still leaves SMs idle.
+LEAST_SPLIT_QUERIES = 512
 COMBINE_CTAS = 4  # On each SM.
 
 

@@ -10,6 +10,7 @@ import pytest
 
 from jaxflash._kernels.hopper import tuning
 from jaxflash._kernels.mosaic import launch
+from jaxflash._kernels.mosaic.bwd.query_splits import QuerySplits
 from tests.support import caches
 from tests.support.problems import (
     check,
@@ -138,6 +139,24 @@ def test_the_smaller_tiles_that_leave_room_for_tables(backend, dim, length, bias
 def test_score_options_in_long_sequences(backend, dims, keys):
     options = {"softcap": 3.0, "alibi_slopes": slopes(4), "sinks": normal(4), **dropout(0.2)}
     check(dense(500, 700, heads=(4, 2), dims=dims, causal=True, learn=("sinks",), **options), backend)
+
+
+@pytest.mark.parametrize("keys", [LONG])
+@pytest.mark.parametrize("shape", [(2, 150, 330), (2, 1, 1, 330), (150, 1)], ids=str)
+def test_a_bias_gradient_in_cells_of_several_pieces(backend, shape):
+    options = {"window": (70, 30), "kv_starts": [0, 131], "bias": normal(*shape), "learn": ("bias",)}
+    check(dense(150, 330, batch=(2,), heads=(2, 1), dims=(128, 128), **options), backend)
+
+
+@pytest.mark.parametrize(
+    ("dims", "keys"), [case(64, 64, LONG), case(128, 128, LONG), case(128, 128, SHORT), case(256, 256, LONG)]
+)
+@pytest.mark.parametrize("padded", [False, True])
+def test_the_queries_of_a_tile_in_splits(backend, dims, padded, monkeypatch):
+    """Under `causal`, the last tiles have fewer blocks than splits."""
+    monkeypatch.setattr(QuerySplits, "where_it_pays", lambda x, _: QuerySplits(**vars(x) | {"parts": 3}))
+    options = {"window": (200, 70), "q_lengths": [301], "kv_starts": [70], **dropout(0.2)}
+    check(dense(420, 330, heads=(2, 1), dims=dims, **(options if padded else {"causal": True})), backend)
 
 
 def banded_table(table):

@@ -52,9 +52,15 @@ class ForwardResults(QueryRows):
         row_max: jax.Array,
         row_sum: jax.Array,
         left: Index = 0,
+        highest: jax.Array | None = None,
     ) -> jax.Array:
-        """Normalises and stores a consumer's output, from column `left` on, and returns it."""
+        """Normalises and stores a consumer's output, from column `left` on, and returns it.
+
+        `highest` is each row's largest score, where that is wanted and `row_max` may lag behind it.
+        """
         factor, stats, exists = self.conclude(tile, consumer, row_max, row_sum)
+        if highest is not None:
+            stats = stats._replace(highest=jnp.where(exists, highest, -jnp.inf))
         out = out * softmax.across(factor, out)
         if traits(self.spec, self.extras).may_make_nan:  # In a padded row.
             out = jnp.where(softmax.across(exists, out), out, 0.0)

@@ -33,8 +33,6 @@ def may_reuse_max(spec: Spec, extras: Extras) -> bool:
     Scores that rise toward the diagonal do if its blocks are masked, and so come first. A mask function is
     taken to have an edge there, as `causal` has.
     """
-    if spec.with_max:
-        return False
     options, diagonal_first = traits(spec, extras), spec.causal or spec.mask_function is not None
     return not options.rises_anywhere and (diagonal_first or not options.rises_toward_diagonal)
 
@@ -42,6 +40,12 @@ def may_reuse_max(spec: Spec, extras: Extras) -> bool:
 def partial_row_sums(tile: jax.Array) -> jax.Array:
     """Each row's sum as `[64, 8]` parts, two a thread, which takes no shuffle."""
     return functools.reduce(jnp.add, [tile[:, i : i + 8] for i in range(0, tile.shape[1], 8)])
+
+
+def partial_row_maxima(scores: Scores) -> jax.Array:
+    """Likewise each row's largest score."""
+    parts = [scores.values[:, i : i + 8] for i in range(0, scores.values.shape[1], 8)]
+    return functools.reduce(jnp.maximum, parts) * scores.factor
 
 
 def _powers(scores: Scores, shift: jax.Array) -> jax.Array:

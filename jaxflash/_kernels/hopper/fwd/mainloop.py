@@ -15,7 +15,7 @@ As in FlashAttention-3 (Shah et al. 2024, arXiv:2407.08608), a block's softmax o
 
 import dataclasses
 from functools import partial
-from typing import ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -31,7 +31,7 @@ from jaxflash._kernels.hopper.q_stationary import QStationary
 from jaxflash._kernels.hopper.score_operands import StagedScoring
 from jaxflash._kernels.hopper.tuning import QueryTiles
 from jaxflash._kernels.mosaic.forward_results import ForwardResults
-from jaxflash._kernels.mosaic.lazy_softmax import Weights, may_reuse_max
+from jaxflash._kernels.mosaic.lazy_softmax import Weights, may_reuse_max, partial_row_maxima
 from jaxflash._kernels.mosaic.tile_scores import Patch
 
 
@@ -76,10 +76,16 @@ class ForwardKernel(ForwardResults, QStationary):
         )
 
     def epilogue(
-        self, number: Index, consumer: Index, out: jax.Array, row_max: jax.Array, row_sum: jax.Array
+        self,
+        number: Index,
+        consumer: Index,
+        out: jax.Array,
+        row_max: jax.Array,
+        row_sum: jax.Array,
+        highest: jax.Array | None = None,
     ) -> jax.Array:
         """Normalises and stores a consumer's `[64, v_dim]` output, and returns it. That releases the tile."""
-        out = self.normalise_and_store(self.tile(number), consumer, out, row_max, row_sum)
+        out = self.normalise_and_store(self.tile(number), consumer, out, row_max, row_sum, highest=highest)
         self.tiles[number].release()
         return out
 
@@ -92,6 +98,8 @@ class _State(NamedTuple):
         p_prev: `[64, keys]`, that last block's P, whose `P V` runs in the next step.
         row_max, row_sum: `[64]` and `[64, 8]`, the softmax's statistics with the last block.
         begun: False while the last block is the tile's first. `out` then holds what the tile before left.
+        highest: for `return_max`, the largest scores. They are `[64, 8]` while the maximum is reused, and
+            `[64]` once the tile's loops have ended.
     """
 
     out: jax.Array
@@ -99,6 +107,7 @@ class _State(NamedTuple):
     row_max: jax.Array
     row_sum: jax.Array
     begun: jax.Array
+    highest: Any = None
 
     def start_pv(self, values: Stage) -> ptx.Pending:
         return ptx.matmul(self.p_prev, values.matrix(self.out.shape[1]), onto=self.out, adds=self.begun)
@@ -109,7 +118,7 @@ class _State(NamedTuple):
         if rescale is not None:
             out, row_sum = out * softmax.across(rescale, out), row_sum * softmax.across(rescale, row_sum)
         p_prev = p.values.astype(self.p_prev.dtype)
-        return _State(out, p_prev, p.row_max, row_sum + p.sums, jnp.bool_(True))
+        return _State(out, p_prev, p.row_max, row_sum + p.sums, jnp.bool_(True), self.highest)
 
 
 def consume(kernel: ForwardKernel, consumer: Index) -> None:
@@ -121,11 +130,15 @@ def consume(kernel: ForwardKernel, consumer: Index) -> None:
         ptx.zeros(64, kernel.out_gmem.shape[-1]), p, ptx.zeros(64), ptx.zeros(64, 8), jnp.bool_(False)
     )
 
+    if kernel.spec.with_max:
+        blank = blank._replace(highest=ptx.zeros(64))
+
     def attend(number: Index, carry: tuple[Index, _State]) -> tuple[Index, _State]:
         return _Mainloop.of(kernel, consumer, number, carry[0]).run(carry[1])
 
     number, (step, last) = kernel.consume_tiles(attend, (jnp.int32(0), blank), first=1)
-    kernel.epilogue(number - 1, consumer, last.start_pv(kernel.values[step].wait()).result(), *last[2:4])
+    out = last.start_pv(kernel.values[step].wait()).result()
+    kernel.epilogue(number - 1, consumer, out, last.row_max, last.row_sum, last.highest)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -152,23 +165,30 @@ class _Mainloop:
 
     def run(self, before: _State) -> tuple[Index, _State]:
         """Finishes the tile `before`. Returns the next tile's first step, and this tile's state."""
+        state = self.other_steps(self.first_step(before))
+        if self.kernel.spec.with_max:
+            highest = state.row_max if state.highest is None else state.highest.max(axis=1)
+            state = state._replace(highest=highest)
+        return self.first + self.blocks, state
+
+    def other_steps(self, state: _State) -> _State:
         first, kernel = self.first, self.kernel
-        state = self.first_step(before)
         if kernel.is_general:
-            return first + self.blocks, lax.fori_loop(first + 1, first + self.blocks, self.any_step, state)
+            return lax.fori_loop(first + 1, first + self.blocks, self.any_step, state)
         state = lax.fori_loop(first + 1, first + self.masked_blocks, partial(self.online_step, True), state)
         unmasked = first + jnp.maximum(self.masked_blocks, 1), first + self.blocks
-        if may_reuse_max(kernel.spec, kernel.extras):
-            state, _ = lax.fori_loop(*unmasked, self.lazy_step, (state, ptx.any_large(state.row_max)))
-        else:
-            state = lax.fori_loop(*unmasked, partial(self.online_step, False), state)
-        return first + self.blocks, state
+        if not may_reuse_max(kernel.spec, kernel.extras):
+            return lax.fori_loop(*unmasked, partial(self.online_step, False), state)
+        if kernel.spec.with_max:
+            state = state._replace(highest=softmax.across(state.row_max, state.row_sum))
+        return lax.fori_loop(*unmasked, self.lazy_step, (state, ptx.any_large(state.row_max)))[0]
 
     def first_step(self, before: _State) -> _State:
         """Its `P V` is the previous tile's last, and the output's registers pass on after that epilogue."""
         out, p, _ = self.online(self.first, before, ptx.zeros(64) - jnp.inf, self.masked_blocks > 0)
         p_prev = p.values.astype(before.p_prev.dtype)
-        out = self.kernel.epilogue(self.number - 1, self.consumer, out, before.row_max, before.row_sum)
+        stats = before.row_max, before.row_sum, before.highest
+        out = self.kernel.epilogue(self.number - 1, self.consumer, out, *stats)
         return _State(out, p_prev, p.row_max, p.sums, jnp.bool_(False))
 
     def online_step(self, masked: Flag, step: Index, state: _State) -> _State:
@@ -182,6 +202,8 @@ class _Mainloop:
         state, large = carry
         qk, pv = self.start_matmuls(step, state)  # S = Q K^T || O += P V
         here, scores = self.score(qk, step, False)
+        if state.highest is not None:
+            state = state._replace(highest=ptx.settle(jnp.maximum(state.highest, partial_row_maxima(scores))))
         p = Weights.under(scores, state.row_max)  # P = exp2(S - m)
         outgrown = p.outgrown(self.consumer, large)
         out = pv.result()

@@ -89,7 +89,7 @@ class WideForward(ForwardResults, WideQueries):
             product = qk()
             q.release(when=step == end - 1)
             here, scores = score(step, product)
-            if step is first or not may_reuse_max(self.spec, self.extras):
+            if step is first or self.spec.with_max or not may_reuse_max(self.spec, self.extras):
                 p, rescale = Weights.online(scores, state.row_max)
             else:
                 p, rescale = Weights.lazily(scores, state.row_max)

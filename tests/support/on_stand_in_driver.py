@@ -84,7 +84,8 @@ def test_hard_cases_26_and_27_a_forward_compiles_loads_and_launches():
     q, k, v, _ = forward()
     *_, main = seen = launches()
     assert {(x.stream, x.context) for x in seen} == {(STREAM, PRIMARY)}
-    assert not main.overlaps and 0 < main.ctas <= 132 and main.threads in (256, 384, 512) and 48 * 1024 < main.smem <= 232448
+    assert not main.overlaps
+    assert 0 < main.ctas <= 132 and main.threads in (256, 384, 512) and 48 * 1024 < main.smem <= 232448
     sizes = descriptors()
     assert all({2, 300, 4} <= sizes[x.data_ptr()] for x in (q, k, v))
 

@@ -35,11 +35,13 @@ class Tools(NamedTuple):
         read: `(ref, row, index, axes)` gives `ref[row, index]`, for an index that has those axes.
         run: `(axes, node, *inputs)` does what `graph.run` does.
         alias: `(function, node, input)` gives an alias's value.
+        lay_out: gives a tile that was made from one scalar the layout that any other has.
     """
 
     read: Callable[[Any, Index, Any, Axes], jax.Array] = lambda ref, row, index, _: ref[row, index]
     run: Callable[..., jax.Array] = lambda _, *operands: run(*operands)
     alias: Callable[["OnTile", Node, Part], Part] = lambda _, __, x: x
+    lay_out: Callable[[jax.Array], jax.Array] = lambda x: x
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,7 +64,9 @@ class OnTile:
 
     def tile(self, node: Node | None = None) -> jax.Array:
         """By default the function's result."""
-        return self.part(node or self.function).over(TILE, self.shape)
+        part = self.part(node or self.function)
+        tile = part.over(TILE, self.shape)
+        return tile if part.axes or node else self.tools.lay_out(tile)
 
     def _compute(self, node: Node, *inputs: Part) -> Part:
         if node.op in ("constant", "alias"):

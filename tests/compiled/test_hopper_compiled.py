@@ -293,3 +293,12 @@ def test_forward_mode_compiles_cleanly(dims, options, compiled_cleanly):
     qkv = problems.dense(256, heads=(8, 4), dims=dims).arrays[:3]
     program, multiplying = compiled_cleanly(push, {x: options[x] for x in options.keys() - static}, qkv, qkv)
     assert multiplying >= 2 and "gemm" not in program.as_text()
+
+
+@pytest.mark.parametrize("backend_name", ["hopper", "ampere"])
+def test_a_score_function_may_ignore_the_score_and_the_positions(backend_name):
+    def attend(q, table):
+        return jaxflash.attention(q, q, q, score_mod=lambda s, b, h, i, j: table[h], backend=backend_name)
+
+    q, table = jax.ShapeDtypeStruct((1, 256, 2, 64), jnp.bfloat16), jax.ShapeDtypeStruct((2,), jnp.float32)
+    assert "mosaic_gpu" in jax.jit(attend).trace(q, table).lower(lowering_platforms=("cuda",)).as_text()

@@ -76,6 +76,7 @@ def prepared(table):
 
 
 DENSE = [
+    case("constant-score", lambda: dense(150, causal=True, **using(score_mod=lambda *_: 0.5))),
     case("documents", lambda: dense(500, batch=(2,), heads=(2, 1), **using(in_documents, table=IDS))),
     case("prepared", lambda: dense(500, batch=(2,), kv_starts=[0, 33], functions=prepared, table=IDS)),
     case("streaming", lambda: dense(333, 700, batch=(2,), heads=(4, 2), dims=(96, 96), **using(streaming))),

@@ -16,7 +16,7 @@ from jaxflash._kernels.mosaic import ptx
 from jaxflash._kernels.mosaic.tile_scheduler import TileScheduler, WorkTile
 from jaxflash._score_ir.on_tiles import Tools
 
-TOOLS = Tools(ptx.read_at, ptx.run_node)
+TOOLS = Tools(ptx.read_at, ptx.run_node, lay_out=ptx.laid_out)
 
 
 class Patch[Stage](NamedTuple):

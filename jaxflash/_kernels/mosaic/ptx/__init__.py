@@ -24,6 +24,7 @@ from jaxflash._kernels.mosaic.ptx.fragments import (
     any_but_one,
     column_index,
     hide_outside,
+    laid_out,
     rescale_and_add,
     rescaled,
     row_index,

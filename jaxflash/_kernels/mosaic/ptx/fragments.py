@@ -26,7 +26,12 @@ mad.lo.s32 row, scratch, 16, row;
 
 def zeros(*shape: int, dtype: Any = jnp.float32) -> jax.Array:
     """A column or a tile of zeros."""
-    return plgpu.layout_cast(jnp.zeros(shape, dtype), LAYOUTS[len(shape)])
+    return laid_out(jnp.zeros(shape, dtype))
+
+
+def laid_out(x: jax.Array) -> jax.Array:
+    """Mosaic keeps a broadcast scalar in one register, which neither a branch nor a reduction takes."""
+    return plgpu.layout_cast(x, LAYOUTS[x.ndim])
 
 
 def row_index() -> jax.Array:

@@ -85,6 +85,7 @@ CALLS = {
     ),
     "dense, dim 96, groups of 12": lambda b, q, k: training((b, q), (b, k), 96, 12),
     "dense, 32 heads": lambda b, q, k: training((b, q), (b, k), kv_heads=8),
+    "dense, not causal": lambda b, q, k: training((b, q), (b, k), 64, 1, kv_heads=8, causal=False),
     "segments": lambda b, q, k: training((b, q), (b, k), segment_ids=(integers(b, q), integers(b, k))),
     "packed": lambda b, q, k: training(
         (b * q,), (b * k,), cu_seqlens_q=integers(b + 1), cu_seqlens_k=integers(b + 1)
@@ -131,7 +132,8 @@ def test_the_first_call_compiles_the_kernels_of_all_sizes(call, gpu):
     assert len(ahead) <= 32
     drawn = [[round(most ** draw.random()) for most in (300, 100_000)] for _ in range(100)]
     for batch, keys in [*drawn, *((1, n) for n in range(256, 8192, 256) for _ in range(2))]:
-        sizes = batch, draw.choice([keys, round(keys ** draw.random())]), keys
+        more = [4096] * (call.startswith("dense") and keys < 4096)
+        sizes = batch, draw.choice([keys, round(keys ** draw.random()), *more]), keys
         assert {x for each in CALLS[call](*sizes) for x in kernels_of(each, gpu)} <= ahead, sizes
 
 

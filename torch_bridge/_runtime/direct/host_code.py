@@ -30,7 +30,7 @@ from torch_bridge._runtime.direct.steps import Step
 from torch_bridge._runtime.driver import Gpu
 from torch_bridge._runtime.formulas import cached
 
-_TUNED: list[Any] = [*tuning.FORWARD, *tuning.FP8_FORWARD, *tuning.FUSED_BACKWARD, *tuning.DQ]
+_TUNED: list[Any] = [*tuning.FORWARD, *tuning.FP8_FORWARD, *tuning.FUSED_BACKWARD, *tuning.DQ, *tuning.DBIAS]
 _THRESHOLDS = {row.keys * n for row in _TUNED for n in (1, 2)}
 # The lengths at which tiles change, with and without `causal`, and others close enough to meet every split.
 _LENGTHS = sorted({*_THRESHOLDS, *(round(128 * 1.3**n) for n in range(22))} - {0})
@@ -202,6 +202,8 @@ class Backward(Forward):
         packed = _records(self.given)[3].packed
         for count, length in itertools.product((1, 8, 64), _LENGTHS):
             yield count, length * count**packed, length * count**packed
+        if not packed:  # Many queries on few keys are split.
+            yield from ((1, _LENGTHS[-1], length) for length in _LENGTHS)
 
     def shown(self, shape: tuple[int, ...]) -> tuple[int, ...]:
         return super().shown(shape) if len(shape) == 4 else shape

@@ -45,7 +45,7 @@ class Cells:
 
     @property
     def count(self) -> int:
-        return self._parts * math.prod(self._own)
+        return self.parts * math.prod(self._own)
 
     @property
     def partial_sums(self) -> jax.ShapeDtypeStruct:
@@ -53,7 +53,7 @@ class Cells:
         (q_blocks, kv_blocks), piece = self._own[-2:], self.width // self.pieces
         columns = least(kv_blocks * self.pieces, pl.cdiv(self.kv_rows, piece)) * piece
         shape = self._planes, least(q_blocks * self.height, self.q_rows), columns
-        complete = self._parts == 1 and self.bias.data.shape[2:] == (self.q_rows, self.kv_rows)
+        complete = self.parts == 1 and self.bias.data.shape[2:] == (self.q_rows, self.kv_rows)
         return jax.ShapeDtypeStruct(shape, self.bias.data.dtype if complete else jnp.float32)
 
     def place(self, cell: Index) -> tuple[Index, Index, Index]:
@@ -64,7 +64,7 @@ class Cells:
     def members(self, cell: Index) -> tuple[Index, Index]:
         """The range of a cell's members."""
         members = math.prod(self._shared)
-        each = pl.cdiv(members, self._parts)
+        each = pl.cdiv(members, self.parts)
         first = divide(cell, math.prod(self._own))[0] * each
         return first, jnp.minimum(first + each, members)
 
@@ -98,12 +98,12 @@ class Cells:
         return self.bias.own or self.bias.data.shape[:1]
 
     @property
-    def _parts(self) -> int:
+    def parts(self) -> int:
         return least(math.prod(self._shared), pl.cdiv(self.enough, math.prod(self._own)))
 
     @property
     def _planes(self) -> int:
-        return self._parts * math.prod(self._own[:-2])
+        return self.parts * math.prod(self._own[:-2])
 
 
 def gradient(partial_sums: Any, shape: tuple[int, ...], kv_rows: int) -> Any:

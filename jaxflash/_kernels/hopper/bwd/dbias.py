@@ -54,7 +54,6 @@ class _DBias(CellSums, GradientKernel):
     """Both roles work a cell's members out for themselves."""
 
     name = "jaxflash_backward_dbias"
-    sizes: tuning.BiasTiles
 
     def produce(self, producer: Index) -> None:
         def fetch(tile: WorkTile, counts: _Counts) -> _Counts:
@@ -70,13 +69,15 @@ class _DBias(CellSums, GradientKernel):
                 return step + is_seen.astype(jnp.int32)
 
             held = (self.queries, self.q_gmem), (self.d_outs, self.d_out_gmem)
-            return _Counts(counts.members + 1, lax.fori_loop(0, self.sizes.pieces, block, counts.steps))
+            return _Counts(
+                counts.members + 1, lax.fori_loop(0, self.scheduler.cells.pieces, block, counts.steps)
+            )
 
         self.scheduler.each_cell(lambda cell, x: self.scheduler.each_member(cell, fetch, x), _Counts.none())
 
     def consume(self, consumer: Index) -> None:
         def one(cell: Index, counts: _Counts) -> _Counts:
-            zeros = [ptx.zeros(64, self.sizes.keys)] * self.sizes.pieces
+            zeros = [ptx.zeros(64, self.sizes.keys)] * self.scheduler.cells.pieces
             add = functools.partial(self.add_member, consumer)
             counts, totals = self.scheduler.each_member(cell, add, (counts, zeros))
             self.store_cell(cell, consumer, totals)
@@ -115,7 +116,7 @@ class _DBias(CellSums, GradientKernel):
             step, total = lax.cond(is_seen, add, lambda _, *unchanged: unchanged, key, step, total)
             return step, [*others, total]
 
-        step, totals = lax.fori_loop(0, self.sizes.pieces, block, (counts.steps, totals))
+        step, totals = lax.fori_loop(0, self.scheduler.cells.pieces, block, (counts.steps, totals))
         for stage in held:
             stage.release()
         return _Counts(counts.members + 1, step), totals

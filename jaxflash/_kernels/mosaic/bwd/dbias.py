@@ -42,10 +42,15 @@ class CellScheduler(TileScheduler):
         at_once: int,
         pieces: int = 1,
     ) -> "CellScheduler":
-        """For blocks of so many queries and keys, so many CTAs `at_once`, and cells of `pieces` blocks."""
+        """For blocks of so many queries and keys, and so many CTAs `at_once`.
+
+        A cell has `pieces` blocks, unless so few cells would then have to be summed in parts.
+        """
         (batch, q_rows, heads, _), (_, kv_rows, kv_heads, _) = q.shape, k.shape
         enough = tuning.BIAS_WAVES * at_once if tunes() else 1
         cells = Cells(extras.bias, batch, heads, q_rows, kv_rows, block[0], block[1] * pieces, enough, pieces)
+        if pieces > 1 and cells.parts > 1:
+            cells = dataclasses.replace(cells, width=block[1], pieces=1)
         grid = least(cells.count, at_once)
         return CellScheduler(
             spec, extras, batch, q_rows, kv_rows, "q", *block, heads, heads // kv_heads, grid, cells=cells

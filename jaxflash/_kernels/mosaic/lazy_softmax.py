@@ -37,15 +37,19 @@ def may_reuse_max(spec: Spec, extras: Extras) -> bool:
     return not options.rises_anywhere and (diagonal_first or not options.rises_toward_diagonal)
 
 
+def _within_threads(operation: Callable[..., jax.Array], tile: jax.Array) -> jax.Array:
+    """Reduces each row to `[64, 8]` parts, two a thread, which takes no shuffle."""
+    return functools.reduce(operation, [tile[:, i : i + 8] for i in range(0, tile.shape[1], 8)])
+
+
 def partial_row_sums(tile: jax.Array) -> jax.Array:
-    """Each row's sum as `[64, 8]` parts, two a thread, which takes no shuffle."""
-    return functools.reduce(jnp.add, [tile[:, i : i + 8] for i in range(0, tile.shape[1], 8)])
+    """Each row's sum, as `[64, 8]` parts."""
+    return _within_threads(jnp.add, tile)
 
 
 def partial_row_maxima(scores: Scores) -> jax.Array:
     """Likewise each row's largest score."""
-    parts = [scores.values[:, i : i + 8] for i in range(0, scores.values.shape[1], 8)]
-    return functools.reduce(jnp.maximum, parts) * scores.factor
+    return _within_threads(jnp.maximum, scores.values) * scores.factor
 
 
 def _powers(scores: Scores, shift: jax.Array) -> jax.Array:

@@ -30,7 +30,6 @@ class Cells:
     Attributes:
         height, width: the queries and the keys of a block.
         enough: how many cells keep the device busy. A bias with fewer is summed in several parts.
-        pieces: in how many equal runs of keys the kernel takes a block.
     """
 
     bias: Broadcast
@@ -41,19 +40,17 @@ class Cells:
     height: int
     width: int
     enough: int
-    pieces: int = 1
 
     @property
     def count(self) -> int:
-        return self.parts * math.prod(self._own)
+        return self._parts * math.prod(self._own)
 
     @property
     def partial_sums(self) -> jax.ShapeDtypeStruct:
-        """What the kernel writes, `[planes, rows, columns]`. It has whole pieces of columns."""
-        (q_blocks, kv_blocks), piece = self._own[-2:], self.width // self.pieces
-        columns = least(kv_blocks * self.pieces, pl.cdiv(self.kv_rows, piece)) * piece
-        shape = self._planes, least(q_blocks * self.height, self.q_rows), columns
-        complete = self.parts == 1 and self.bias.data.shape[2:] == (self.q_rows, self.kv_rows)
+        """What the kernel writes, `[planes, rows, columns]`. It has whole blocks of columns."""
+        q_blocks, kv_blocks = self._own[-2:]
+        shape = self._planes, least(q_blocks * self.height, self.q_rows), kv_blocks * self.width
+        complete = self._parts == 1 and self.bias.data.shape[2:] == (self.q_rows, self.kv_rows)
         return jax.ShapeDtypeStruct(shape, self.bias.data.dtype if complete else jnp.float32)
 
     def place(self, cell: Index) -> tuple[Index, Index, Index]:
@@ -64,7 +61,7 @@ class Cells:
     def members(self, cell: Index) -> tuple[Index, Index]:
         """The range of a cell's members."""
         members = math.prod(self._shared)
-        each = pl.cdiv(members, self.parts)
+        each = pl.cdiv(members, self._parts)
         first = divide(cell, math.prod(self._own))[0] * each
         return first, jnp.minimum(first + each, members)
 
@@ -98,12 +95,12 @@ class Cells:
         return self.bias.own or self.bias.data.shape[:1]
 
     @property
-    def parts(self) -> int:
+    def _parts(self) -> int:
         return least(math.prod(self._shared), pl.cdiv(self.enough, math.prod(self._own)))
 
     @property
     def _planes(self) -> int:
-        return self.parts * math.prod(self._own[:-2])
+        return self._parts * math.prod(self._own[:-2])
 
 
 def gradient(partial_sums: Any, shape: tuple[int, ...], kv_rows: int) -> Any:

@@ -32,11 +32,6 @@ class SplitTiles(QueryTiles):
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class BiasTiles(QueryTiles):
-    pieces: int = 1  # Steps that share one load of Q and dO. Each has a sum of its own in registers.
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
 class KeyTiles:
     """For a kernel that holds keys, and takes `queries` queries a step."""
 
@@ -166,11 +161,10 @@ DKV = [
     Row(256, 256, 0, KeyTiles(queries=32, stages=(2, 1, 1), split=True)),
 ]
 DBIAS = [
-    Row(128, 128, 512, BiasTiles(consumers=2, keys=64, stages=(2, 2, 1), pieces=4)),
-    Row(128, 128, 0, BiasTiles(consumers=2, keys=64, stages=(2, 2, 1))),
-    Row(256, 256, 0, BiasTiles(consumers=2, keys=64, stages=(1, 1, 1))),
-    Row(256, 256, 0, BiasTiles(consumers=2, keys=32, stages=(1, 1, 1))),
-    Row(576, 512, 0, BiasTiles(consumers=1, keys=32, stages=(1, 1, 1))),
+    Row(128, 128, 0, QueryTiles(consumers=2, keys=64, stages=(2, 2, 1))),
+    Row(256, 256, 0, QueryTiles(consumers=2, keys=64, stages=(1, 1, 1))),
+    Row(256, 256, 0, QueryTiles(consumers=2, keys=32, stages=(1, 1, 1))),
+    Row(576, 512, 0, QueryTiles(consumers=1, keys=32, stages=(1, 1, 1))),
 ]
 TANGENT = [  # Each pipeline has a second one beside it, for the tangent.
     Row(64, 64, 0, QueryTiles(consumers=2, keys=64, stages=(2, 3, 3))),

@@ -143,9 +143,7 @@ def test_score_options_in_long_sequences(backend, dims, keys):
 
 @pytest.mark.parametrize("keys", [LONG])
 @pytest.mark.parametrize("shape", [(2, 150, 330), (2, 1, 1, 330), (150, 1)], ids=str)
-def test_a_bias_gradient_in_cells_of_several_pieces(backend, shape, monkeypatch):
-    monkeypatch.setattr(launch.ThroughXla, "num_sms", 1)
-    monkeypatch.setattr("jaxflash._kernels.mosaic.tuning.BIAS_WAVES", 1)
+def test_a_bias_gradient_in_cells_that_a_window_and_padding_cut(backend, shape):
     options = {"window": (70, 30), "kv_starts": [0, 131], "bias": normal(*shape), "learn": ("bias",)}
     check(dense(150, 330, batch=(2,), heads=(2, 1), dims=(128, 128), **options), backend)
 

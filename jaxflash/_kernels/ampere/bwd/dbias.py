@@ -10,8 +10,10 @@ import dataclasses
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import lax
 
+from jaxflash._base.indices import Index
 from jaxflash._core.spec import Extras, Spec
 from jaxflash._kernels.ampere import ptx, tuning
 from jaxflash._kernels.ampere.bwd.dq import GradientKernel
@@ -42,9 +44,9 @@ class _DBias(CellSums, GradientKernel):
 
     def run(self) -> None:
         cell, zeros = lax.axis_index("cta"), ptx.zeros(64, self.sizes.block)
-        self.store_cell(cell, 0, [self.scheduler.each_member(cell, self.add, zeros)])
+        self.store_cell(cell, 0, self.scheduler.each_member(cell, self.add, jnp.int32(0), zeros)[1])
 
-    def add(self, tile: WorkTile, total: jax.Array) -> jax.Array:
+    def add(self, tile: WorkTile, _: Index, total: jax.Array) -> jax.Array:
         self.copy_held(tile)
         names = self.name_keys(tile, 0)
         for stream in self.streams(tile):

@@ -140,6 +140,11 @@ def options_on(spec: Any, extras: tuple[Any, ...]) -> list[Option]:
     return list(filter(is_on, _OPTIONS))
 
 
+def transforms_on(spec: Any, extras: Any) -> list[Option]:
+    """The options of a call that act on its scores and have no hand-written form."""
+    return [x for x in options_on(spec, extras) if x.on_scores and not x.by_hand]
+
+
 class Traits(NamedTuple):
     """The properties of the options that are on. Kernels ask for these, never for an option by name."""
 

@@ -118,6 +118,14 @@ def test_200_dense_shapes_wait_only_at_first(waits, dim, kernels):
             finish_the_background()
 
 
+@pytest.mark.parametrize(("batch", "length", "dim"), [(7, 1541, 64), (2, 3100, 128)])
+def test_head_groups_of_many_waves_prepare_and_round_each_other(batch, length, dim):
+    """Each run finds the last one's sums and counters in its scratch memory."""
+    for _ in range(3):
+        tensors = torch.randn(batch, length, 4, 20, dim, dtype=torch.bfloat16, device="cuda").unbind(2)
+        assert_causal(differentiate(flash_attn, *tensors, causal=True), *tensors)
+
+
 @on_each_set
 def test_hard_case_20_new_offsets_wait_for_neither_compiler_nor_device(waits, kernels):
     attend = functools.partial(varlen_attention, causal=True, backend=kernels)

@@ -108,6 +108,9 @@ CALLS = {
         bias=empty(2, 1, 2, q + 1, k + 1),
         mask=empty(b + 1, 1, q + 1, k + 1, dtype=torch.bool),
     ),
+    "a learned bias": lambda b, q, k: training(
+        (b, q + 1), (b, k + 1), 64, 1, ["bias"], bias=empty(2, q + 1, k + 1)
+    ),
     "numbers": lambda b, q, k: training(
         (b, q), (b, k), window=(k, 0), scale=1 / k, dropout_rate=1 / (q + 1), dropout_key=integers(2)
     ),
@@ -155,6 +158,8 @@ def test_the_general_kernels_are_the_same_for_all_sizes(call, gpu):
         pytest.param("contiguous cache", (4, 1, 4096), marks=pytest.mark.slow),
         pytest.param("paged, with the write", (4, 1, 4096), marks=pytest.mark.slow),
         pytest.param("dense", (2, 512, 512), marks=pytest.mark.slow),
+        pytest.param("dense, not causal", (5, 2000, 2000), marks=pytest.mark.slow),
+        pytest.param("a learned bias", (2, 511, 511), marks=pytest.mark.slow),
         pytest.param("segments", (2, 500, 500), marks=pytest.mark.slow),
         pytest.param("tables", (2, 500, 500), marks=pytest.mark.slow),
         pytest.param("fp8, dense", (2, 4096, 4096), marks=pytest.mark.slow),

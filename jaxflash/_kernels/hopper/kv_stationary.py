@@ -13,6 +13,7 @@ from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jax.experimental import pallas as pl
 
 from jaxflash._base.indices import Index, Typed
@@ -25,12 +26,14 @@ from jaxflash._kernels.hopper.pipeline import WARPGROUP, Pipeline, Stage, Stages
 from jaxflash._kernels.hopper.score_operands import StagedScoring, operand_buffers
 from jaxflash._kernels.hopper.tuning import KeyTiles
 from jaxflash._kernels.hopper.warp_specialized import Kernel
-from jaxflash._kernels.mosaic.bwd.query_splits import QuerySplits
+from jaxflash._kernels.mosaic.bwd.last_wave import LastWave
 from jaxflash._kernels.mosaic.launch import usable_sms
 from jaxflash._kernels.mosaic.pre_post import ORIGIN, SHIFT
 from jaxflash._kernels.mosaic.tile_kernel import KeyRows
-from jaxflash._kernels.mosaic.tile_scheduler import NextWork, WorkTile
+from jaxflash._kernels.mosaic.tile_scheduler import NextWork, TileScheduler, WorkTile
 from jaxflash._kernels.mosaic.tile_scores import Patch
+
+type Call = tuple[Spec, jax.Array, jax.Array, jax.Array, Extras, jax.Array]  # The arrays are q, k, v and dO.
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -40,6 +43,8 @@ class KeyKernel(KeyRows, Kernel[KeyTiles]):
     keys: Pipeline
     values: Any = None
     terms: Pipeline
+    dk_parts_gmem: Any = None  # See `LastWave`.
+    dv_parts_gmem: Any = None
 
     @abc.abstractmethod
     def guard(self, step: Index) -> Stage:
@@ -60,30 +65,48 @@ class KeyKernel(KeyRows, Kernel[KeyTiles]):
         """
 
     @classmethod
-    def run(
+    def schedule(cls, call: Call, sizes: KeyTiles) -> TileScheduler:
+        spec, q, k, _, extras, _ = call
+        whole = cls.scheduler_for(spec, q, k, extras, 64 * sizes.holders, sizes.queries, usable_sms(spec))
+        return LastWave.where_it_pays(whole, q.shape[2] // whole.head_groups).planned()
+
+    @classmethod
+    def run(cls, call: Call, terms: jax.Array, sizes: KeyTiles) -> tuple[jax.Array, ...]:
+        """Its `gradients`. See `gradient_type`."""
+        return cls.run_on(cls.schedule(call, sizes), call, sizes, {"terms_gmem": terms})
+
+    @classmethod
+    def run_on(
         cls,
-        spec: Spec,
-        q: jax.Array,
-        k: jax.Array,
-        v: jax.Array,
-        extras: Extras,
-        d_out: jax.Array,
-        terms: jax.Array,
+        scheduler: TileScheduler,
+        call: Call,
         sizes: KeyTiles,
-        reads: Mapping[str, jax.Array] = {},
+        reads: Mapping[str, Any],
+        writes: Mapping[str, jax.ShapeDtypeStruct] = {},
         updates: Mapping[str, jax.Array] = {},
+        counter: jax.Array | None = None,
     ) -> tuple[jax.Array, ...]:
-        """Launches the kernel, with what a subclass adds to the fields above. See `gradient_type`."""
-        scheduler = cls.scheduler_for(spec, q, k, extras, 64 * sizes.holders, sizes.queries, usable_sms(spec))
-        scheduler = QuerySplits.where_it_pays(scheduler, usable_sms(spec))
-        reads = {"q_gmem": q, "k_gmem": k, "v_gmem": v, "d_out_gmem": d_out, "terms_gmem": terms, **reads}
-        writes = {f"d{x}_gmem": cls.gradient_type(scheduler, k if x == "k" else v) for x in cls.gradients}
-        return cls.launch(scheduler.planned(), sizes, reads, writes, updates)
+        """`launch`, with what a subclass adds to the fields above. The `gradients` come last."""
+        _, q, k, v, _, d_out = call
+        inputs, own = {x: k if x == "k" else v for x in cls.gradients}, len(updates) + len(writes)
+        reads = {"q_gmem": q, "k_gmem": k, "v_gmem": v, "d_out_gmem": d_out, **reads}
+        writes = {
+            **writes,
+            **{f"d{name}_gmem": cls.gradient_type(scheduler, x) for name, x in inputs.items()},
+        }
+        if not isinstance(scheduler, LastWave):
+            return cls.launch(scheduler, sizes, reads, writes, updates, counter=counter)
+        writes |= {f"d{name}_parts_gmem": scheduler.parts_type(x) for name, x in inputs.items()}
+        results = cls.launch(scheduler, sizes, reads, writes, updates, counter=counter)
+        return *results[:own], *scheduler.summed(results[-len(inputs) :], results[own : -len(inputs)])
 
     def patch(self, tile: WorkTile, holder: Index, step: Index, left: Index) -> Patch:
         block, member = self.block(left)
         head, query = tile.head_group * self.heads + member, self.scheduler.block_row(tile, block)
         return Patch(tile, head, 64 * holder, query, self.guard(step), holder)
+
+    def before_tile(self, tile: WorkTile) -> None:
+        """The producer calls it before it fetches anything of a tile."""
 
     def produce(self, producer: Index) -> None:
         scheduler = self.scheduler
@@ -114,6 +137,7 @@ class KeyKernel(KeyRows, Kernel[KeyTiles]):
             held = [(self.keys, self.k_gmem), (self.values, self.v_gmem)][: 1 + ("k" in self.gradients)]
             for _, source in held:
                 ptx.prefetch_rows(source, place, scheduler.tile_rows)
+            self.before_tile(tile)
 
             def fetch_keys() -> None:
                 padded = scheduler.ragged("kv") or self.extras.kv_starts is not None
@@ -188,11 +212,19 @@ class KeyKernel(KeyRows, Kernel[KeyTiles]):
 
     def write_dk(self, number: Index, skip: Index, dk: jax.Array, left: int = 0) -> None:
         dk *= self.scorer(number).scale
-        self.store_gradient(self.dk_gmem, self.tile(number), skip, dk, left)
+        self.write(self.dk_gmem, self.dk_parts_gmem, self.tile(number), skip, dk, left)
 
     def write_dv(self, number: Index, skip: Index, dv: jax.Array, left: int = 0) -> None:
         dv = self.scorer(number).gain(dv)
-        self.store_gradient(self.dv_gmem, self.tile(number), skip, dv, left)
+        self.write(self.dv_gmem, self.dv_parts_gmem, self.tile(number), skip, dv, left)
+
+    def write(self, target: Any, parts: Any, tile: WorkTile, skip: Index, x: jax.Array, left: int) -> None:
+        def store_part() -> None:
+            part = ptx.columns_of(parts.at[tile.partial], left, x.shape[1])
+            ptx.store_rows(part, skip, tile.owned - skip, x)
+
+        whole = functools.partial(self.store_gradient, target, tile, skip, x, left)
+        whole() if parts is None else lax.cond(ptx.uniform(tile.partial) < 0, whole, store_part)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

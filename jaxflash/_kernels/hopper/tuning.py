@@ -86,6 +86,7 @@ class Row[T](NamedTuple):
 
 FORWARD = [
     Row(64, 64, 768, QueryTiles(consumers=4, keys=64, stages=(2, 4, 4))),
+    Row(64, 64, 768, QueryTiles(consumers=3, keys=96, stages=(2, 4, 4))),  # For `FORWARD_TILE_TIMES`.
     Row(64, 64, 0, QueryTiles(consumers=2, keys=128, stages=(2, 4, 4))),
     Row(96, 96, 1536, QueryTiles(consumers=3, keys=96, stages=(1, 3, 3))),
     Row(128, 128, 3072, QueryTiles(consumers=3, keys=64, stages=(2, 3, 3))),
@@ -97,8 +98,12 @@ FORWARD = [
     Row(256, 256, 0, QueryTiles(consumers=2, keys=64, stages=(1, 2, 2))),
     Row(256, 256, 0, QueryTiles(consumers=2, keys=32, stages=(1, 2, 2))),
 ]
+# If the consumers share a GQA group, a tile has only 64 queries. So many consumers then pay at any length.
+STACKED_FORWARD = [FORWARD[0]._replace(keys=1)]
+# By its consumers. A call of equal tiles takes the row whose waves of them end soonest.
+FORWARD_TILE_TIMES = {4: 39, 3: 30, 2: 22}
 FP8_FORWARD = [
-    Row(128, 128, 3072, QueryTiles(consumers=2, keys=256, stages=(2, 2, 3), raw=1, ping_pong=True)),
+    Row(128, 128, 1024, QueryTiles(consumers=2, keys=256, stages=(2, 2, 3), raw=1, ping_pong=True)),
     Row(128, 128, 0, QueryTiles(consumers=3, keys=128, stages=(2, 3, 3), raw=3)),
     Row(256, 128, 0, QueryTiles(consumers=3, keys=128, stages=(1, 2, 2), raw=2)),
     Row(256, 256, 0, QueryTiles(consumers=2, keys=128, stages=(1, 2, 3), raw=1)),
@@ -142,6 +147,12 @@ FUSED_BACKWARD: list[Row[KeyTiles | None]] = [
 CENTRED_FUSED_BACKWARD = [
     row._replace(tiles=row.tiles and dataclasses.replace(row.tiles, stages=(row.tiles.stages[0], 1, 1)))
     for row in FUSED_BACKWARD
+]
+# They spare the dBias kernel, which pays at any length that is known. A block of 128 queries would not fit.
+FUSED_BIAS_BACKWARD: list[Row[KeyTiles | None]] = [
+    Row(64, 64, 1, KeyTiles(queries=64, stages=(3, 2, 1))),
+    Row(128, 128, 1, KeyTiles(queries=64, stages=(2, 1, 1))),
+    Row(256, 256, 0, None),
 ]
 DQ = [
     Row(64, 64, 0, QueryTiles(consumers=3, keys=64, stages=(2, 4, 4))),
@@ -228,6 +239,10 @@ WIDE_DKV = [
 # A GQA group is cut into head groups of so many. With more, the sum of dQ falls out of the L2 cache. With
 # fewer, the fp32 parts of dK and dV cost most of what five matmuls gain.
 FUSED_BACKWARD_HEADS = 3, 4
+# For `RowsInTurn`: how long ago a turn is likely to have finished, if tiles are equal and if not.
+LAG_HALF_WAVES = 3, 7
+# So many terms of a bias's gradient are summed in 16 bits. That errs about as much as rounding P, dP and dS.
+NARROW_BIAS_SUMS = 8
 SPARSE_KEYS = 1024  # A guess at how many keys a mask or a document leaves a query.
 FUNCTION_KEYS = 2048  # The same for a mask function.
 

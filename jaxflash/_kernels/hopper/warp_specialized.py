@@ -10,7 +10,7 @@ into pipelines, and its consumer warpgroups compute, 64 rows each:
 import abc
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 import jax
@@ -149,16 +149,20 @@ class Kernel[Sizes: tuning.QueryTiles | tuning.KeyTiles](TileKernel):
 
     @classmethod
     def choose[T](cls, table: Sequence[tuning.Row[T]], spec: Spec, k: Typed, v: Typed, extras: Extras) -> T:
-        """The first tile sizes of a table that serve a call and fit shared memory, in whole kilobytes."""
+        return next(cls.fitting(table, spec, k, v, extras))
+
+    @classmethod
+    def fitting[T](
+        cls, table: Sequence[tuning.Row[T]], spec: Spec, k: Typed, v: Typed, extras: Extras
+    ) -> Iterator[T]:
+        """The tile sizes of a table that serve a call and fit shared memory, in whole kilobytes."""
 
         def fits(sizes: Any) -> bool:
             pipelines = [stages.buffer for stages in cls.pipelines(sizes, k, v).values()]
             buffers = *pipelines, *cls.operand_buffers(sizes, extras).values()
             return 1 + sum(pl.cdiv(x.size * x.dtype.itemsize, 1024) for x in buffers) <= _SHARED_KILOBYTES
 
-        return next(
-            sizes for sizes in tuning.look_up(table, spec, k, v, extras) if sizes is None or fits(sizes)
-        )
+        return (sizes for sizes in tuning.look_up(table, spec, k, v, extras) if sizes is None or fits(sizes))
 
     @classmethod
     def launch(

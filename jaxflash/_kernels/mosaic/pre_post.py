@@ -71,6 +71,23 @@ def _one_tile(given: Any, _: Any, writes: Any) -> None:
     body(RowTile((batch, 64 * tile, head), batch * rows + 64 * tile, rows - 64 * tile), operands, writes)
 
 
+def _over_heads(
+    name: str, body: Callable[..., None], like: Any, heads: tuple[int, int], operands: Any
+) -> Launch:
+    """Likewise for some heads, given as the first and their number, counted through the batch."""
+    _, rows, each, _ = like.shape
+    grid = heads[1] * pl.cdiv(rows, 64)
+    return Launch(name, _one_tile_of_heads, (body, rows, each, heads, operands), grid=grid)
+
+
+def _one_tile_of_heads(given: Any, updates: Any, writes: Any) -> None:
+    body, rows, heads, (first, count), operands = given
+    tile, head = divide(lax.axis_index("cta"), count)
+    batch, head = divide(first + head, heads)
+    place = RowTile((batch, 64 * tile, head), batch * rows + 64 * tile, rows - 64 * tile)
+    body(place, operands, writes or updates[0])
+
+
 def row_terms(saved: Saved, rows: RowTile, dtype: Any, terms: Any) -> tuple[jax.Array, ...]:
     """The numbers that the backward adds to a row's scores and to its `dO·V`, and the origin if there is one.
 
@@ -89,12 +106,17 @@ def row_terms(saved: Saved, rows: RowTile, dtype: Any, terms: Any) -> tuple[jax.
     delta = functools.reduce(jnp.add, map(products, _runs(saved.out.shape[-1])))
     if saved.d_lse is not None:
         delta -= ptx.load_column(*rows.of(saved.d_lse))
-    shift, origin = softmax.backward_shift(lse, delta, lse_error)
-    delta = jnp.where(shift == -jnp.inf, 0.0, -delta)  # An lse of -inf may well have a gradient of NaN.
-    columns = (shift, delta) if origin is None else (shift, delta, origin)
+    columns = terms_from(lse, delta, lse_error)
     for i, column in enumerate(columns):
         ptx.store_column(terms.at[rows.head, i], rows.token, rows.count, column)
     return columns
+
+
+def terms_from(lse: jax.Array, delta: jax.Array, lse_error: jax.Array | None = None) -> tuple[jax.Array, ...]:
+    """`row_terms`, given `delta = dO·O - d_lse`."""
+    shift, origin = softmax.backward_shift(lse, delta, lse_error)
+    delta = jnp.where(shift == -jnp.inf, 0.0, -delta)  # An lse of -inf may well have a gradient of NaN.
+    return (shift, delta) if origin is None else (shift, delta, origin)
 
 
 def weights_of_rows(scores: Scores, terms: Sequence[jax.Array]) -> jax.Array:
@@ -106,12 +128,20 @@ def weights_of_rows(scores: Scores, terms: Sequence[jax.Array]) -> jax.Array:
 
 def preprocess(q: jax.Array, saved: Saved, fused: bool = True, planar: bool = False) -> tuple[jax.Array, Any]:
     """The `row_terms` of every row, and for a `fused` backward dQ's sum: zeroed, chunked, head after head."""
-    batch, rows, heads, dim = q.shape
-    writes = (
-        jax.ShapeDtypeStruct((heads, count_terms(saved), batch * rows), jnp.float32),
-        ptx.chunked(heads * batch * rows, dim) if fused else None,
-    )
+    writes = _prepared(q, saved, fused)
     return _over_tiles("jaxflash_backward_preprocess", _preprocess, q, (saved, q.dtype, planar), writes)
+
+
+def preprocess_first(q: jax.Array, saved: Saved, heads: int) -> Launch:
+    """`preprocess` for the first so many `heads`, counted through the batch."""
+    launch = _over_heads("jaxflash_backward_preprocess", _preprocess, q, (0, heads), (saved, q.dtype, False))
+    return launch._replace(writes=_prepared(q, saved, True))
+
+
+def _prepared(q: jax.Array, saved: Saved, fused: bool) -> tuple[jax.ShapeDtypeStruct, Any]:
+    batch, rows, heads, dim = q.shape
+    terms = jax.ShapeDtypeStruct((heads, count_terms(saved), batch * rows), jnp.float32)
+    return terms, ptx.chunked(heads * batch * rows, dim) if fused else None
 
 
 def _preprocess(rows: RowTile, operands: Any, writes: Any) -> None:
@@ -121,14 +151,14 @@ def _preprocess(rows: RowTile, operands: Any, writes: Any) -> None:
         ptx.zero_chunks(dq_sum, rows.head * terms.shape[2] + rows.token, rows.count, planar)
 
 
-def zeroed(*shape: int) -> jax.Array:
-    """`[batch, rows, heads, columns]` in fp32, to which a kernel will add."""
-    zeros = jax.ShapeDtypeStruct(shape, jnp.float32)
+def zeroed(*shape: int, dtype: Any = jnp.float32) -> jax.Array:
+    """`[batch, rows, heads, columns]`, to which a kernel will add."""
+    zeros = jax.ShapeDtypeStruct(shape, dtype)
     return _over_tiles("jaxflash_zero", _zero, zeros, (), zeros)
 
 
 def _zero(rows: RowTile, _: Any, zeros: Any) -> None:
-    ptx.store_rows(*rows.of(zeros), ptx.zeros(64, zeros.shape[3]))
+    ptx.store_rows(*rows.of(zeros), ptx.zeros(64, zeros.shape[3], dtype=zeros.dtype))
 
 
 def rounded(x: jax.Array, like: jax.Array, width: int | None = None) -> jax.Array:
@@ -162,6 +192,13 @@ def postprocess(
     operands = spec, Extras(scale=extras.scale), dq_sum, planar
     dq = jax.ShapeDtypeStruct(q.shape, spec.dq_dtype(q))
     return _over_tiles("jaxflash_backward_postprocess", _postprocess, q, operands, dq)
+
+
+def postprocess_last(spec: Spec, extras: Extras, dq_sum: jax.Array, dq: jax.Array, heads: int) -> jax.Array:
+    """`postprocess` for the last so many `heads`, counted through the batch. `dq` has the others."""
+    operands, first = (spec, Extras(scale=extras.scale), dq_sum, False), dq.shape[0] * dq.shape[2] - heads
+    launch = _over_heads("jaxflash_backward_postprocess", _postprocess, dq, (first, heads), operands)
+    return launch._replace(updates=[dq]).run()[0][0]
 
 
 def _postprocess(rows: RowTile, operands: Any, dq: Any) -> None:

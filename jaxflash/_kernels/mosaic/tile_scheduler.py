@@ -34,6 +34,7 @@ class WorkTile(NamedTuple):
     """Rows `top` onwards of a sequence. It writes `owned` rows, and the first `existing` are no padding.
 
     In split-KV it has its `split`, and the first `partial` row of that split's results, or -1 for final ones.
+    A tile of keys has them in `LastWave`.
     """
 
     batch: Index
@@ -92,7 +93,8 @@ class TileScheduler:
         groups_per_kv: how many adjacent head groups read the same blocks, and so should run together.
         grid: how many CTAs run at once.
         lists: with any mask or with segment ids, the blocks that each tile meets.
-        parts: how many work indices a tile has. See `QuerySplits`.
+        cut: how many tiles go in splits. See `LastWave`.
+        draws_first: whether a CTA draws its first work index too, from a counter that starts at 0.
     """
 
     meets_padding: ClassVar[bool] = False  # Whether a block of keys may begin before `kv_starts`.
@@ -109,7 +111,8 @@ class TileScheduler:
     groups_per_kv: int
     grid: int = 1
     lists: BlockLists | None = None
-    parts: int = 1
+    cut: int = 0
+    draws_first: bool = False
 
     def planned(self, grid: int | None = None) -> Self:
         """This scheduler with its block lists if it needs any, and by default with a persistent grid."""
@@ -117,8 +120,8 @@ class TileScheduler:
 
     def _ctas(self) -> int:
         """At most one CTA an SM. Equal tiles take no more CTAs than fill every wave."""
-        tiles = self._tiles_in(self._rows) + (self.extras.sequences + 1 if self.extras.packed else 0)
-        most, num_sms = self.batch * self.head_groups * tiles * self.parts, usable_sms(self.spec)
+        tiles = self.tiles_each + (self.extras.sequences + 1 if self.extras.packed else 0)
+        most, num_sms = self.batch * self.head_groups * tiles, usable_sms(self.spec)
         return least(most, num_sms) if self.uneven else pl.cdiv(most, pl.cdiv(most, num_sms))
 
     def _listed(self, group: int = 1) -> BlockLists | None:
@@ -135,6 +138,11 @@ class TileScheduler:
     @property
     def _rows(self) -> Index:
         return self.q_rows if self.side == "q" else self.kv_rows
+
+    @property
+    def tiles_each(self) -> Index:
+        """How many tiles a head group has in one entry of a dense batch."""
+        return self._tiles_in(self._rows)
 
     @property
     def blank(self) -> WorkTile:
@@ -205,6 +213,8 @@ class TileScheduler:
             return work_index, self._seek(work_index, cursor), state
 
         work_index = lax.axis_index("cta")
+        if self.draws_first:
+            work_index = ptx.uniform(ptx.claim(counter, jnp.int32(0), jnp.bool_(True)))
         start = _Cursor(*map(jnp.int32, (0, -2, 0, 0 if self.extras.packed else self.count)))
         carry = work_index, self._seek(work_index, start), state
         return lax.while_loop(lambda c: c[0] < c[1].end, step, carry)[2]
@@ -213,7 +223,7 @@ class TileScheduler:
     def count(self) -> int:
         """How many work indices a dense call has, and how many CTAs `own_tile` takes."""
         if not self.extras.packed:
-            return self.batch * self.head_groups * self._tiles_in(self._rows) * self.parts
+            return self.batch * self.head_groups * self.tiles_each
         slots = self._rows // self.tile_rows + (self.extras.sequences + 2) * (1 + self._has_spare_tile)
         return self.batch * self.head_groups * slots
 
@@ -311,7 +321,7 @@ class TileScheduler:
             tiles = divide(cursor.end - cursor.first, self.head_groups)[0]
             head_group, rank = self._order(work_index - cursor.first, self.head_groups, tiles)
         else:
-            index, tiles = 0, self._tiles_in(self._rows)
+            index, tiles = 0, self.tiles_each
             head_group, rank = self._order(work_index, self.batch * self.head_groups, tiles)
             batch, head_group = self._batch_and_head_group(head_group)
         sequence = read_sequence(self.spec, self.extras, batch, index, self.q_rows, self.kv_rows)

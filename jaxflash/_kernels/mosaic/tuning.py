@@ -7,9 +7,22 @@ from jaxflash._base.dynamic_size import capped
 
 BIAS_WAVES = 4  # Of cells, below which their sums are split.
 LEAST_WAVES = 1.8  # Of key tiles, below which a GQA group is split. A causal tile costs up to twice the mean.
-QUERY_SPLITS = 16, 8, 4, 2  # Of a tile of keys, if cutting GQA groups still leaves SMs idle.
-LEAST_SPLIT_QUERIES = 512
+QUERY_SPLITS = 2, 3, 4, 6, 8, 16  # Of a tile of keys, in a last wave that leaves SMs idle.
+LEAST_SPLIT_QUERIES = 512  # If tiles differ in cost.
 COMBINE_CTAS = 4  # On each SM.
+
+
+class SplitCosts(NamedTuple):
+    """In units of 50 ns. `least_gain` says that splits must save one part in so many of the call."""
+
+    step: int = 40
+    tile: int = 100  # Its first loads and its epilogue.
+    part: int = 1  # To sum one split's dK and dV.
+    launch: int = 50
+    least_gain: int = 200
+
+
+SPLIT_COSTS = SplitCosts()
 
 
 class PatchShape(NamedTuple):

@@ -10,7 +10,7 @@ import pytest
 
 from jaxflash._kernels.hopper import tuning
 from jaxflash._kernels.mosaic import launch
-from jaxflash._kernels.mosaic.bwd.query_splits import QuerySplits
+from jaxflash._kernels.mosaic.bwd.last_wave import LastWave
 from tests.support import caches
 from tests.support.problems import (
     check,
@@ -154,9 +154,42 @@ def test_a_bias_gradient_in_cells_that_a_window_and_padding_cut(backend, shape):
 @pytest.mark.parametrize("padded", [False, True])
 def test_the_queries_of_a_tile_in_splits(backend, dims, padded, monkeypatch):
     """Under `causal`, the last tiles have fewer blocks than splits."""
-    monkeypatch.setattr(QuerySplits, "where_it_pays", lambda x, _: QuerySplits(**vars(x) | {"parts": 3}))
+    monkeypatch.setattr(LastWave, "where_it_pays", lambda x, _: LastWave.of(x, 2 + padded, 5 - 2 * padded))
     options = {"window": (200, 70), "q_lengths": [301], "kv_starts": [70], **dropout(0.2)}
     check(dense(420, 330, heads=(2, 1), dims=dims, **(options if padded else {"causal": True})), backend)
+
+
+@pytest.mark.parametrize("keys", [LONG])
+@pytest.mark.parametrize(
+    ("dims", "options"),
+    [
+        ((40, 56), {"dtype": np.float16, "q_lengths": [141, 3, 0, 77], "kv_starts": [0, 9, 128, 130]}),
+        ((128, 128), {"causal": True}),
+        ((88, 72), {"scale": np.float32(0.125)}),
+    ],
+    ids=["padded", "causal", "equal"],
+)
+def test_head_groups_prepare_and_round_each_other(backend, dims, options):
+    length, heads = (141, (2, 2)) if jax.default_backend() == "cpu" else (397, (12, 3))
+    check(dense(length, batch=(4,), heads=heads, dims=dims, **options), backend)
+
+
+@pytest.mark.parametrize("keys", [LONG])
+@pytest.mark.parametrize(
+    ("dim", "shape", "dtype"),
+    [
+        (128, (4, 1, 75, 150), jnp.bfloat16),
+        (32, (75, 150), jnp.bfloat16),
+        (64, (2, 75, 150), np.float32),
+        (72, (4, 2, 75, 150), np.float16),
+    ],
+    ids=str,
+)
+def test_a_bias_gradient_from_the_fused_backward(backend, dim, shape, dtype):
+    options = {"q_lengths": [75, 0, 9, 66], "kv_lengths": [150, 150, 129, 70], "q_offset": 60}
+    options |= {"bias": normal(*shape, dtype=dtype), "learn": ("bias",)}
+    options |= {"dtype": np.float16} if dtype == np.float16 else {}
+    check(dense(75, 150, batch=(4,), heads=(2, 1), dims=(dim, dim), causal=True, **options), backend)
 
 
 def banded_table(table):

@@ -21,6 +21,7 @@ from jaxflash._core.spec import Extras, Spec
 from jaxflash._kernels.devices import Target
 from jaxflash._kernels.hopper import tuning
 from jaxflash._kernels.mosaic import append_kv_kernel, block_lists_kernel, launch
+from jaxflash._kernels.mosaic.bwd.last_wave import LastWave
 from tests.support import caches, problems, selections, tangents
 from tests.support.problems import dense, documents, in_fp8, latent, normal, packed
 
@@ -43,7 +44,7 @@ class Recording(launch.ThroughXla):
         self.names = set()
 
     def run(self, launch):
-        self.names.add(launch.name.removeprefix("jaxflash_"))
+        self.names.update(launch.name.removeprefix("jaxflash_").split("_and_"))
         return super().run(launch)
 
 
@@ -96,6 +97,11 @@ def latent_decode(heads):
         caches.check(caches.paged([400, 9], 2, sinks=normal(heads), **options), "hopper")
 
 
+def last_wave():
+    with mock.patch.object(LastWave, "where_it_pays", lambda whole, _: LastWave.of(whole, 1, 2)):
+        problems.check(dense(70, 141, dims=(128, 128)), "hopper")
+
+
 TOKENS = {"heads": (33, 1), "dims": (576, 512), "block_size": 1, "choices": 70, "assume_unique": True}
 FUSED = "forward backward_preprocess backward backward_postprocess"
 MMA_FUSED = "mma_forward backward_preprocess mma_backward backward_postprocess"
@@ -103,10 +109,18 @@ MMA_TWO_PASSES = "mma_forward backward_preprocess mma_dq mma_dkv"
 BIAS = {"bias": normal(21, 72, dtype=jnp.bfloat16), "learn": ("bias",)}
 IDS = documents([(0, 5), (1, 11), (-1, 3)]), documents([(0, 130), (1, 14)])
 CASES = {  # What to run, and the kernels that it launches.
-    "fused-centred": (check(dense(70, 141, dims=(128, 128), causal=True)), f"{FUSED} counter centres"),
+    "fused-centred": (
+        check(dense(21, 70, heads=(7, 7), dims=(128, 128), causal=True)),
+        f"{FUSED} counter counters centres",
+    ),
+    "last-wave": (last_wave, f"{FUSED} counters centres sum_splits"),
     "fused-plain": (
         check(dense(21, 72, dims=(128, 128), lse_gradient=True, out_dtype=np.float32, **BIAS)),
-        f"{FUSED} round backward_dbias",
+        f"{FUSED} round zero",
+    ),
+    "bias-of-keys": (
+        check(dense(22, 72, bias=normal(1, 72), learn=("bias",), deterministic=True)),
+        "forward backward_dq backward_dkv backward_dbias",
     ),
     "two-passes-over-lists": (
         check(dense(19, 144, segment_ids=IDS, mask=normal(1, 144) < 1)),

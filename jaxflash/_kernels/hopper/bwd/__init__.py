@@ -14,10 +14,12 @@ from jaxflash._kernels.hopper.bwd.dbias import run_dbias
 from jaxflash._kernels.hopper.bwd.dkv import run_dkv
 from jaxflash._kernels.hopper.bwd.dq import run_dq
 from jaxflash._kernels.hopper.bwd.fused import CentredFusedBackward, FusedBackward
+from jaxflash._kernels.hopper.bwd.fused_dbias import FusedBiasBackward
+from jaxflash._kernels.hopper.bwd.rows_in_turn import RowsInTurn
 from jaxflash._kernels.hopper.wide import dkv as wide_dkv
 from jaxflash._kernels.hopper.wide import dq as wide_dq
 from jaxflash._kernels.mosaic import centres
-from jaxflash._kernels.mosaic.pre_post import postprocess, preprocess, rounded
+from jaxflash._kernels.mosaic.pre_post import rounded
 
 
 def launch_backward(
@@ -30,19 +32,23 @@ def launch_backward(
     needs_dq_kernel = spec.deterministic or sums_rows or extras.hides_by_tables
     key_centres = centres.find(k, extras) if centres.apply_to(spec, extras, saved.d_lse) else None
     reads = {} if key_centres is None else {"centres_gmem": key_centres}
-    kernel = CentredFusedBackward if reads else FusedBackward
-    table = tuning.CENTRED_FUSED_BACKWARD if reads else tuning.FUSED_BACKWARD
+    kernel: type[FusedBackward] = (
+        FusedBiasBackward if FusedBiasBackward.serves(spec, extras) else FusedBackward
+    )
+    if reads:
+        kernel = RowsInTurn if RowsInTurn.serves(spec, q, extras, saved) else CentredFusedBackward
     wide = tuning.is_wide(k.shape[-1], v.shape[-1])
-    sizes = None if needs_dq_kernel or wide else kernel.choose(table, spec, k, v, extras)
+    sizes = None if needs_dq_kernel or wide else kernel.choose(kernel.table, spec, k, v, extras)
+    d_slopes = d_bias = sums = None
     if sizes is not None and _sum_stays_in_cache(spec, extras, q.shape[2] // k.shape[2]):
-        terms, dq_sum = preprocess(q, saved)
-        dq_sum, dk, dv = kernel.run(*call, terms, sizes, reads, updates={"dq_gmem": dq_sum})
-        dq, d_slopes, sums = postprocess(spec, q, extras, dq_sum), None, None
+        terms, dq, dk, dv, *more = kernel.gradients_of(call, saved, sizes, reads)
+        d_bias = more[0] if more else None
     else:
         dq, terms, d_slopes, sums = (wide_dq.run_dq if wide else run_dq)(*call, saved, key_centres)
         dk, dv = (wide_dkv.run_dkv if wide else run_dkv)(*call, terms)
     delta = terms if options.wants_delta else None
-    d_bias = run_dbias(*call, terms) if options.wants_d_bias else None
+    if options.wants_d_bias and d_bias is None:
+        d_bias = run_dbias(*call, terms)
     return Gradients(dq, rounded(dk, k), rounded(dv, v), delta, d_slopes, d_bias, sums)
 
 

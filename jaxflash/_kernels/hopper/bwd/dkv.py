@@ -35,7 +35,7 @@ def run_dkv(
         kernel = _PackedOneGradientEach if seeks else OneGradientEach
     else:
         kernel = _PackedGradients if seeks and not sizes.tight else _BothGradients
-    return kernel.run(spec, q, k, v, extras, d_out, terms, sizes)
+    return kernel.run((spec, q, k, v, extras, d_out), terms, sizes)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -11,21 +11,24 @@ matmuls.
 """
 
 import dataclasses
+from collections.abc import Sequence
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
 from jaxflash._base.indices import Flag, Index, Typed
+from jaxflash._core.spec import Saved
 from jaxflash._kernels.hopper import ptx, tuning
-from jaxflash._kernels.hopper.kv_stationary import KvStationary
+from jaxflash._kernels.hopper.kv_stationary import Call, KvStationary
 from jaxflash._kernels.hopper.pipeline import PRODUCER, WARPGROUP, Pipeline, Stages
 from jaxflash._kernels.hopper.tuning import KeyTiles
 from jaxflash._kernels.hopper.warp_specialized import Role, with_idle_warps
 from jaxflash._kernels.mosaic import centres
-from jaxflash._kernels.mosaic.pre_post import DELTA
+from jaxflash._kernels.mosaic.pre_post import DELTA, postprocess, preprocess
 
-_IDLE_WARPS = WARPGROUP - PRODUCER
+IDLE_WARPS = WARPGROUP - PRODUCER
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,6 +36,7 @@ class FusedBackward(KvStationary):
     """`dq_gmem` is dQ's fp32 sum, `[heads * tokens, dim]` in the layout of `ptx.chunked`."""
 
     name = "jaxflash_backward"
+    table: ClassVar[Sequence[tuning.Row[KeyTiles | None]]] = tuning.FUSED_BACKWARD
     most_heads = max(tuning.FUSED_BACKWARD_HEADS)
     dq_gmem: ptx.Ref
     ds: Pipeline
@@ -45,6 +49,22 @@ class FusedBackward(KvStationary):
             "ds": Stages.of_matrices(2, 128, sizes.queries, k.dtype, both, both)
         }
 
+    @classmethod
+    def gradients_of(
+        cls, call: Call, saved: Saved, sizes: KeyTiles, reads: dict[str, Any]
+    ) -> tuple[jax.Array, ...]:
+        """The `row_terms`, dQ, dK and dV, and then any `other_sums`."""
+        spec, q, _, _, extras, _ = call
+        terms, dq_sum = preprocess(q, saved)
+        reads, updates = {"terms_gmem": terms, **reads}, {"dq_gmem": dq_sum, **cls.other_sums(call)}
+        dq_sum, *others, dk, dv = cls.run_on(cls.schedule(call, sizes), call, sizes, reads, {}, updates)
+        return terms, postprocess(spec, q, extras, dq_sum), dk, dv, *others
+
+    @staticmethod
+    def other_sums(call: Call) -> dict[str, jax.Array]:
+        """The zeroed arrays to which a subclass adds, by their fields."""
+        return {}
+
     def consume(self, consumer: Index) -> None:
         self.each_tile(lambda number, first, end: self.differentiate(consumer, number, first, end))
 
@@ -52,17 +72,21 @@ class FusedBackward(KvStationary):
         (dim, v_dim), dtype, skip = self.dims, self.q_gmem.dtype, 64 * consumer
         tile = self.tile(number)
         score = self.score_steps(number, consumer, self.scheduler.sub_range(tile, skip), end)
-        # A block's dQ is two squares of 64, above each other or side by side.
-        top, left = (skip, 0) if dim <= 64 else (0, skip)
+        # A block's dQ is two squares of 64, above each other or side by side. Or it is one, for the first.
+        top, left = skip if self.sizes.queries > 64 else 0, skip if dim > 64 else 0
         origin = top + (tile.range.origin if self.scheduler.lists is None else 0)
         tokens = self.terms_gmem.shape[2]
         corner = tile.head_group * self.heads * tokens + self.scheduler.token(tile, "q", origin)
-        corner, count = ptx.uniform(corner), ptx.uniform(tile.sequence.q.stop - origin)
+        count = tile.sequence.q.stop - origin
+        count = count if max(dim, self.sizes.queries) > 64 else jnp.where(consumer == 0, count, 0)
+        corner, count = ptx.uniform(corner), ptx.uniform(count)
         k_stage, v_stage = self.keys[number].wait(), self.values[number].wait()
         k, v = k_stage.factor(dim).rows(skip, 64), v_stage.factor(v_dim).rows(skip, 64)
-        dq_keys = k_stage if self.centred_keys is None else self.centred_keys[number].wait()
+        dq_keys = k_stage if self.centred_keys is None else self.centred_keys[number]
 
         def start_dq(step: Index, due: Flag) -> ptx.Pending:
+            if dq_keys is not k_stage:
+                dq_keys.wait(when=(step == first) & due)
             ds = self.ds[step].wait(when=due).matrix().columns(top, 64)
             return ptx.matmul(ds.T, dq_keys.matrix().columns(left, 64), needed=due)
 
@@ -121,14 +145,15 @@ class FusedBackward(KvStationary):
 class CentredFusedBackward(FusedBackward):
     """Makes dQ from the keys less their centre, which the producer's idle warps work out once a tile."""
 
+    table = tuning.CENTRED_FUSED_BACKWARD
     centres_gmem: ptx.Ref
 
     @classmethod
     def pipelines(cls, sizes: KeyTiles, k: Typed, v: Typed) -> dict[str, Stages]:
         pipelines = super().pipelines(sizes, k, v)
         return pipelines | {
-            "keys": dataclasses.replace(pipelines["keys"], readers=pipelines["keys"].readers + _IDLE_WARPS),
-            "centred_keys": dataclasses.replace(pipelines["keys"], writers=_IDLE_WARPS),
+            "keys": dataclasses.replace(pipelines["keys"], readers=pipelines["keys"].readers + IDLE_WARPS),
+            "centred_keys": dataclasses.replace(pipelines["keys"], writers=IDLE_WARPS),
         }
 
     @classmethod
@@ -140,11 +165,20 @@ class CentredFusedBackward(FusedBackward):
             assert self.centred_keys is not None
             tile = self.tile(number)
             row = centres.row_of(tile, self.extras, self.kv_head(tile), self.k_gmem.shape[2])
-            keys, centred = self.keys[number].wait(), self.centred_keys[number].acquire()
-            ptx.subtract_vector(keys.ref, self.centres_gmem.at[row], centred.ref, _IDLE_WARPS)
+            keys, centred = self.keys[number].wait(), self.centred_keys[number]
+            ptx.subtract_vector(keys.ref, self.centres_gmem.at[row], centred.ref, IDLE_WARPS)
             ptx.commit_writes()
             centred.publish()
             keys.release()
+            self.during_tile(number)
+            self.centred_keys[number + 1].acquire()
+            self.after_tile(number)
             self.tiles[number].release()
 
         self.consume_tiles(one, None)
+
+    def during_tile(self, number: Index) -> None:
+        """What else the idle warps do while the consumers work,"""
+
+    def after_tile(self, number: Index) -> None:
+        """and once those have added the tile's last dQ."""

@@ -23,7 +23,7 @@ from jaxflash._kernels.hopper.fwd.mainloop import ForwardKernel, consume
 from jaxflash._kernels.hopper.fwd.mainloop_fp8 import Fp8Mainloop, convert
 from jaxflash._kernels.hopper.warp_specialized import Role, with_idle_warps
 from jaxflash._kernels.mosaic.forward_results import result_types
-from jaxflash._kernels.mosaic.launch import tunes
+from jaxflash._kernels.mosaic.launch import tunes, usable_sms
 from jaxflash._kernels.mosaic.tile_scheduler import NextWork, WorkTile
 
 
@@ -31,12 +31,41 @@ def dense_forward(
     spec: Spec, q: jax.Array, k: jax.Array, v: jax.Array, extras: Extras
 ) -> tuple[jax.Array, ...]:
     """The output `[batch, q_rows, heads, v_dim]`, the lse `[batch, q_rows, heads]`, and perhaps its error."""
-    kernel, table = (_Fp8Forward, tuning.FP8_FORWARD) if q.dtype.itemsize == 1 else (_Forward, tuning.FORWARD)
-    writes, is_general = (
-        result_types(spec, extras, q.shape[:3], v.shape[-1]),
-        kernel is _Forward and not tunes(),
-    )
-    return kernel.run(spec, q, k, v, extras, table, writes, {"is_general": is_general})
+    call, writes = (spec, q, k, v, extras), result_types(spec, extras, q.shape[:3], v.shape[-1])
+    if q.dtype.itemsize == 1:
+        return _Fp8Forward.run(*call, tuning.FP8_FORWARD, writes)
+    return _Forward.run(*call, _rows_for(*call), writes, {"is_general": not tunes()})
+
+
+def _rows_for(spec: Spec, q: jax.Array, k: jax.Array, v: jax.Array, extras: Extras) -> list[tuning.Row[Any]]:
+    """`FORWARD`, or in front of it the tile that suits the call's GQA group or its number of waves."""
+    if not tunes() or spec.learned_arrays:
+        return tuning.FORWARD
+    group = q.shape[2] // k.shape[2]
+    table = [x for x in tuning.STACKED_FORWARD if group % x.tiles.consumers == 0] + tuning.FORWARD
+    if not _has_equal_tiles(spec, q, k, extras):
+        return table
+    best, least_time = None, 0
+    for consumers, time in tuning.FORWARD_TILE_TIMES.items():
+        rows = [x for x in table if x.tiles.consumers == consumers and x.dim <= pl.cdiv(k.shape[3], 64) * 64]
+        if sizes := next(_Forward.fitting(rows, spec, k, v, extras), None):
+            tiles = _Forward.scheduler_for(spec, q, k, extras, 64 * consumers, sizes.keys).count
+            time *= pl.cdiv(tiles, usable_sms(spec))
+            if best is None or time < least_time:
+                best, least_time = sizes, time
+    return table if best is None else [tuning.Row(k.shape[3], v.shape[3], 0, best)]
+
+
+def _has_equal_tiles(spec: Spec, q: jax.Array, k: jax.Array, extras: Extras) -> bool:
+    """Whether all see about as many keys, as do those of a causal chunk at the end of many more."""
+    cut = spec.window_left, spec.window_right, extras.window_left, extras.window_right, extras.kv_starts
+    if (
+        extras.packed
+        or extras.sparse
+        or any(x is not None for x in (*cut, extras.q_lengths, extras.kv_lengths))
+    ):
+        return False
+    return not spec.causal or 4 * q.shape[1] <= k.shape[1]
 
 
 @dataclasses.dataclass(frozen=True)

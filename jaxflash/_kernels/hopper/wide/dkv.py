@@ -30,8 +30,8 @@ def run_dkv(
     spec: Spec, q: jax.Array, k: jax.Array, v: jax.Array, extras: Extras, d_out: jax.Array, terms: jax.Array
 ) -> tuple[Any, ...]:
     """dK and dV. They may be in fp32 and in parts, which `rounded` sums."""
-    call = spec, q, k, v, extras, d_out, terms
-    return tuple(x.run(*call, x.choose(tuning.WIDE_DKV, spec, k, v, extras))[0] for x in (_Dk, _Dv))
+    call = spec, q, k, v, extras, d_out
+    return tuple(x.run(call, terms, x.choose(tuning.WIDE_DKV, spec, k, v, extras))[0] for x in (_Dk, _Dv))
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -69,6 +69,7 @@ from jaxflash._kernels.mosaic.ptx.warp import (
     gather_column,
     lanes,
     last_at_most,
+    last_warps,
     least_of_lanes,
     look_up,
     over_lanes,

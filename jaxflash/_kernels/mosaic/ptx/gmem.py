@@ -19,7 +19,7 @@ from jaxflash._base.indices import Index
 from jaxflash._kernels.mosaic.ptx.fragments import PLACE, zeros
 from jaxflash._kernels.mosaic.ptx.inline import ATOMIC, Pointer, asm, group, like, twin
 
-_CHUNK = 16
+CHUNK = 16
 
 type Place = tuple[Index, Index, Index]  # The batch, the first row and the head.
 
@@ -106,10 +106,10 @@ def load_column(ref: Any, first: Index, count: Index) -> jax.Array:
 
 # A thread's two adjacent 16-bit values are only 4 bytes. Transposing four such pairs within the quad
 # gives each thread 16 adjacent bytes.
-_QUAD_STATE = """
+QUAD_STATE = """
     .reg .b32 w<4>, traded; .reg .pred bit<3>;
     and.b32 scratch, place, 1; setp.ne.s32 bit1, scratch, 0; setp.gt.s32 bit2, place, 1;"""
-_TRANSPOSE_IN_QUAD = "".join(
+TRANSPOSE_IN_QUAD = "".join(
     f"""
     selp.b32 traded, w{low}, w{low + bit}, bit{bit};
     shfl.sync.bfly.b32 traded, traded, {bit}, 31, 0xffffffff;
@@ -138,10 +138,10 @@ def store_rows(ref: Any, first: Index, count: Index, tile: jax.Array) -> None:
             yield f"@counts{i % 2} st.global.v2.f32 [at{i % 2} + {i // 2 * 32}], {group(pair)};"
 
     def store_16_bit(count: str, tile: list[str], base: Pointer, *rows: Any) -> Iterator[str]:
-        yield _locate(base, count, base.strides[0], 16, *rows) + _QUAD_STATE
+        yield _locate(base, count, base.strides[0], 16, *rows) + QUAD_STATE
         for guard, address, pairs in _quad_runs(tile, ref.shape[1]):
             yield from (f"mov.b32 w{i}, {pairs[i % len(pairs)]};" for i in range(4))
-            yield _TRANSPOSE_IN_QUAD + guard + f"@go st.global.v4.b32 {address}, {{w0, w1, w2, w3}};"
+            yield TRANSPOSE_IN_QUAD + guard + f"@go st.global.v4.b32 {address}, {{w0, w1, w2, w3}};"
 
     asm(store_fp32 if ref.dtype == jnp.float32 else store_16_bit, count, tile, *_from(ref, first))
 
@@ -207,10 +207,10 @@ def scatter_add(ref: Any, first: Index, row: jax.Array, tile: jax.Array) -> None
 
 
 def chunked(rows: int, columns: int) -> jax.ShapeDtypeStruct:
-    return jax.ShapeDtypeStruct((pl.cdiv(rows, 8) * 8, pl.cdiv(columns, _CHUNK) * _CHUNK), jnp.float32)
+    return jax.ShapeDtypeStruct((pl.cdiv(rows, 8) * 8, pl.cdiv(columns, CHUNK) * CHUNK), jnp.float32)
 
 
-def _from_group(ref: Any, first: Index, left: Index = 0) -> tuple[Any, Index]:
+def from_group(ref: Any, first: Index, left: Index = 0) -> tuple[Any, Index]:
     """Where the group of 8 rows that holds the first has column `left`, and which of them that row is."""
     if isinstance(left, int) and left:  # Pallas would refuse a known column that lies past the row's end.
         down, across = divmod(8 * left, ref.shape[1])
@@ -221,7 +221,7 @@ def _from_group(ref: Any, first: Index, left: Index = 0) -> tuple[Any, Index]:
 def _chunk_accesses(
     instruction: str, planar: bool, tile: list[str], base: Pointer, first: str, count: str, columns: Any
 ) -> Iterator[str]:
-    """For no more than so many `columns`. See `_from_group`."""
+    """For no more than so many `columns`. See `from_group`."""
     size = 4 if planar else 16
     yield f"""{PLACE}
         .reg .b64 at; .reg .b32 piece; .reg .pred go;
@@ -236,7 +236,7 @@ def _chunk_accesses(
                 8 * half * base.strides[0] + 512 * chunk,
                 [both[i + 2 * half] for i in (0, 1, 4, 5)],
             )
-            yield f"setp.le.s32 go, {columns}, {_CHUNK * chunk}; @go bra next{half};"
+            yield f"setp.le.s32 go, {columns}, {CHUNK * chunk}; @go bra next{half};"
             for i, x in enumerate(values if planar else [group(values)]):
                 yield instruction.format(
                     kind="f32" if planar else "v4.f32", at=f"[at + {offset + 128 * i}]", x=x
@@ -251,11 +251,11 @@ def _add_chunks(
     def visit(top: Index, size: int) -> None:
         rows = lax.dynamic_slice_in_dim(tile, top, size)
 
-        @pl.loop(0, jnp.minimum(tile.shape[1], ref.shape[1] - left) // _CHUNK)
+        @pl.loop(0, jnp.minimum(tile.shape[1], ref.shape[1] - left) // CHUNK)
         def _(chunk: Index) -> None:
-            values = lax.dynamic_slice_in_dim(rows, chunk * _CHUNK, _CHUNK, 1)
+            values = lax.dynamic_slice_in_dim(rows, chunk * CHUNK, CHUNK, 1)
             with jax.named_scope(ATOMIC):
-                ref[pl.ds(first + top, size), pl.ds(left + chunk * _CHUNK, _CHUNK)] += values
+                ref[pl.ds(first + top, size), pl.ds(left + chunk * CHUNK, CHUNK)] += values
 
     _in_pieces(count, visit)
 
@@ -267,13 +267,13 @@ def add_chunks(
     """Adds a tile to a chunked array from column `left`, atomically. Columns past the array's are dropped."""
     add = functools.partial(_chunk_accesses, "red.global.add.{kind} {at}, {x};", planar)
     columns = ref.shape[1] - left if ref.shape[1] % tile.shape[1] else tile.shape[1]
-    asm(add, tile, *_from_group(ref, first, left), count, columns)
+    asm(add, tile, *from_group(ref, first, left), count, columns)
 
 
 @twin(lambda ref, first, count, planar: _store(ref, first, count, jnp.zeros((64, ref.shape[1]), jnp.float32)))
 def zero_chunks(ref: Any, first: Index, count: Index, planar: bool) -> None:
     store = functools.partial(_chunk_accesses, "st.global.{kind} {at}, {x};", planar)
-    asm(store, zeros(64, ref.shape[1]), *_from_group(ref, first), count, ref.shape[1])
+    asm(store, zeros(64, ref.shape[1]), *from_group(ref, first), count, ref.shape[1])
 
 
 @twin(lambda ref, first, count, planar: _load(ref, first, count))
@@ -281,4 +281,4 @@ def load_chunks(ref: Any, first: Index, count: Index, planar: bool) -> jax.Array
     """Rows from `count` on are 0."""
     load = functools.partial(_chunk_accesses, "ld.global.nc.{kind} {x}, {at};", planar)
     tile = zeros(64, ref.shape[1])
-    return asm(load, *_from_group(ref, first), count, ref.shape[1], updates=tile, read_only=True)
+    return asm(load, *from_group(ref, first), count, ref.shape[1], updates=tile, read_only=True)

@@ -230,6 +230,12 @@ def first_warp() -> jax.Array:
     return uniform(asm(lambda thread: f"mov.b32 {thread}, %tid.x;", returns=INT) & 96) == 0
 
 
+@twin(lambda count: (0, 1))
+def last_warps(count: int) -> tuple[Index, int]:
+    """This warp's number among the last `count` of its warpgroup, and how many those are."""
+    return uniform(~threads()[0] >> 5 & 3), count
+
+
 @jax.named_scope(ATOMIC)
 def _claim(counter: Any, index: jax.Array, now: Any) -> jax.Array:
     taken = counter[0]

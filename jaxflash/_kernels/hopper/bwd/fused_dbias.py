@@ -1,0 +1,72 @@
+"""A fused backward that also makes a bias's gradient, which is the dS that it has anyway.
+
+    for each step:  dBias[block, keys] += dS, atomically, by the producer's idle warps
+
+It serves a bias with a value for each query and key. `dbias.py` serves any, but computes dS again.
+"""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+from jax.experimental import pallas as pl
+
+from jaxflash._base.dynamic_size import is_single
+from jaxflash._base.indices import Index, Typed
+from jaxflash._core.options import traits, transforms_on
+from jaxflash._core.spec import Extras, Spec
+from jaxflash._kernels.hopper import ptx, tuning
+from jaxflash._kernels.hopper.bwd.fused import IDLE_WARPS, FusedBackward
+from jaxflash._kernels.hopper.kv_stationary import Call
+from jaxflash._kernels.hopper.pipeline import Stages
+from jaxflash._kernels.hopper.warp_specialized import Role, with_idle_warps
+from jaxflash._kernels.mosaic.pre_post import zeroed
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class FusedBiasBackward(FusedBackward):
+    """`d_bias_gmem` is `[planes, q_rows, columns]`, as `Cells.partial_sums` is."""
+
+    table = tuning.FUSED_BIAS_BACKWARD
+    d_bias_gmem: ptx.Ref
+
+    @staticmethod
+    def serves(spec: Spec, extras: Extras) -> bool:
+        """Only sums may lie between `Q K^T` and the bias. After `kv_starts`, tiles would not be aligned."""
+        options, transforms = traits(spec, extras), transforms_on(spec, extras)
+        if not options.wants_d_bias or spec.softcap is not None or transforms or extras.kv_starts is not None:
+            return False
+        return not any(map(is_single, extras.bias.data.shape[2:]))
+
+    @classmethod
+    def pipelines(cls, sizes: tuning.KeyTiles, k: Typed, v: Typed) -> dict[str, Stages]:
+        pipelines = super().pipelines(sizes, k, v)
+        ds = pipelines["ds"]
+        return pipelines | {"ds": dataclasses.replace(ds, readers=ds.readers + IDLE_WARPS)}
+
+    @classmethod
+    def roles(cls, sizes: tuning.KeyTiles) -> list[Role]:
+        return with_idle_warps(super().roles(sizes), cls.add_to_bias)
+
+    @staticmethod
+    def other_sums(call: Call) -> dict[str, jax.Array]:
+        _, q, k, _, extras, _ = call
+        bias, (batch, rows, heads, _) = extras.bias.data, q.shape
+        planes, runs = bias.shape[0] * bias.shape[1], pl.cdiv(k.shape[1], 64)
+        is_narrow = bias.dtype == q.dtype and batch * heads <= tuning.NARROW_BIAS_SUMS * planes
+        zeros = zeroed(planes, rows * runs, 1, 64, dtype=q.dtype if is_narrow else jnp.float32)
+        return {"d_bias_gmem": zeros.reshape(planes, rows, 64 * runs)}
+
+    def add_to_bias(self, _: Index) -> None:
+        def one(number: Index, first: Index, end: Index) -> None:
+            @pl.loop(first, end)
+            def _(step: Index) -> None:
+                patch, bias = self.patch(self.tile(number), 0, step, end - 1 - step), self.extras.bias
+                tile, (entry, head) = patch.tile, bias.plane(patch.tile.batch, patch.head)
+                plane = self.d_bias_gmem.at[entry * bias.data.shape[1] + head]
+                corner, counts = (patch.block, tile.top), (tile.sequence.q.stop - patch.block, tile.existing)
+                stage = self.ds[step].wait()
+                ptx.add_transposed(stage.matrix(), plane, corner, counts, IDLE_WARPS)
+                stage.release()
+
+        self.each_tile(one)

@@ -94,7 +94,7 @@ class KeyKernel(KeyRows, Kernel[KeyTiles]):
             **writes,
             **{f"d{name}_gmem": cls.gradient_type(scheduler, x) for name, x in inputs.items()},
         }
-        if not isinstance(scheduler, LastWave):
+        if not isinstance(scheduler, LastWave) or scheduler.uneven:
             return cls.launch(scheduler, sizes, reads, writes, updates, counter=counter)
         writes |= {f"d{name}_parts_gmem": scheduler.parts_type(x) for name, x in inputs.items()}
         results = cls.launch(scheduler, sizes, reads, writes, updates, counter=counter)

@@ -86,7 +86,7 @@ class Row[T](NamedTuple):
 
 FORWARD = [
     Row(64, 64, 768, QueryTiles(consumers=4, keys=64, stages=(2, 4, 4))),
-    Row(64, 64, 768, QueryTiles(consumers=3, keys=96, stages=(2, 4, 4))),  # For `FORWARD_TILE_TIMES`.
+    Row(64, 64, 768, QueryTiles(consumers=3, keys=128, stages=(2, 3, 3))),  # For `FORWARD_TILE_TIMES`.
     Row(64, 64, 0, QueryTiles(consumers=2, keys=128, stages=(2, 4, 4))),
     Row(96, 96, 1536, QueryTiles(consumers=3, keys=96, stages=(1, 3, 3))),
     Row(128, 128, 3072, QueryTiles(consumers=3, keys=64, stages=(2, 3, 3))),
@@ -147,6 +147,10 @@ FUSED_BACKWARD: list[Row[KeyTiles | None]] = [
 CENTRED_FUSED_BACKWARD = [
     row._replace(tiles=row.tiles and dataclasses.replace(row.tiles, stages=(row.tiles.stages[0], 1, 1)))
     for row in FUSED_BACKWARD
+]
+# With no preprocess and postprocess to speak of, it pays sooner.
+FUSED_BACKWARD_IN_TURN = [
+    row._replace(keys={768: 544, 1536: 1024}.get(row.keys, 0)) for row in CENTRED_FUSED_BACKWARD
 ]
 # They spare the dBias kernel, which pays at any length that is known. A block of 128 queries would not fit.
 FUSED_BIAS_BACKWARD: list[Row[KeyTiles | None]] = [
@@ -239,10 +243,11 @@ WIDE_DKV = [
 # A GQA group is cut into head groups of so many. With more, the sum of dQ falls out of the L2 cache. With
 # fewer, the fp32 parts of dK and dV cost most of what five matmuls gain.
 FUSED_BACKWARD_HEADS = 3, 4
-# For `RowsInTurn`: how long ago a turn is likely to have finished, if tiles are equal and if not.
-LAG_HALF_WAVES = 3, 7
+# For `RowsInTurn`: how long ago a turn has likely begun, and ended if tiles are equal and if not.
+LEAD_HALF_WAVES, LAG_HALF_WAVES = 2, (3, 7)
+TRANSPOSED_ONCE_QUERIES = 8192  # That see an fp8 value, from which transposing it beforehand pays.
 # So many terms of a bias's gradient are summed in 16 bits. That errs about as much as rounding P, dP and dS.
-NARROW_BIAS_SUMS = 8
+FUSED_BIAS_TERMS = 8
 SPARSE_KEYS = 1024  # A guess at how many keys a mask or a document leaves a query.
 FUNCTION_KEYS = 2048  # The same for a mask function.
 

@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
 
+from jaxflash._base.dynamic_size import is_single
 from jaxflash._base.indices import Index, divide
 from jaxflash._core.spec import Extras, Spec
 from jaxflash._kernels.mosaic import ptx, tuning
@@ -128,9 +129,10 @@ class KeyRows(TileKernel):
 
     @staticmethod
     def gradient_type(scheduler: TileScheduler, x: Any) -> jax.ShapeDtypeStruct:
-        """That of dK or dV. With cut groups, fp32 `[batch, kv_rows, head_groups, dim]`, to be summed."""
-        dtype = x.dtype if scheduler.head_groups == x.shape[2] else jnp.float32
-        return jax.ShapeDtypeStruct((*x.shape[:2], scheduler.head_groups, x.shape[3]), dtype)
+        """That of dK or dV. With cut groups or splits, fp32 `[batch, kv_rows, parts, dim]`, to be summed."""
+        parts = scheduler.head_groups * scheduler.parts
+        dtype = x.dtype if parts == x.shape[2] else jnp.float32
+        return jax.ShapeDtypeStruct((*x.shape[:2], parts, x.shape[3]), dtype)
 
     @property
     def heads(self) -> int:
@@ -152,6 +154,8 @@ class KeyRows(TileKernel):
         self, target: ptx.Ref, tile: WorkTile, skip: Index, gradient: jax.Array, left: Index
     ) -> None:
         """Stores a consumer's rows of dK or dV, from column `left` on."""
-        place = tile.batch, tile.sequence.kv.first + tile.top + skip, tile.head_group
+        parts = self.scheduler.parts
+        part = tile.head_group if is_single(parts) else tile.head_group * parts + tile.split
+        place = tile.batch, tile.sequence.kv.first + tile.top + skip, part
         rows = ptx.from_place(ptx.columns_of(target, left, gradient.shape[1]), place)
         ptx.store_rows(*rows, tile.owned - skip, gradient.astype(target.dtype))

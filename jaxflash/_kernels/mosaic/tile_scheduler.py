@@ -145,6 +145,16 @@ class TileScheduler:
         return self._tiles_in(self._rows)
 
     @property
+    def parts(self) -> int:
+        """In how many parts every tile of keys stores its gradients."""
+        return 1
+
+    @property
+    def late_tiles(self) -> int:
+        """So many of the last tiles, rounded up to whole head groups, are reordered. See `_order`."""
+        return _LATE_WAVES * self.grid if self.uneven else 0
+
+    @property
     def blank(self) -> WorkTile:
         """A tile that owns nothing."""
         spec, extras = self.spec, self.extras
@@ -295,7 +305,7 @@ class TileScheduler:
         work_index, member = divide(work_index, self.groups_per_kv)
         kv_group, rank = divide(work_index, tiles)
         if self.uneven:
-            late = jnp.minimum(ceil_divide(_LATE_WAVES * self.grid, tiles * self.groups_per_kv), kv_groups)
+            late = jnp.minimum(ceil_divide(self.late_tiles, tiles * self.groups_per_kv), kv_groups)
             early, band = kv_groups - late, jnp.minimum(ceil_divide(tiles, _BAND), _BAND)
             bands, within = divide(work_index - early * tiles, late * band)
             side, row = divide(within, jnp.minimum(band, tiles - bands * band))

@@ -19,7 +19,7 @@ class SplitCosts(NamedTuple):
     tile: int = 100  # Its first loads and its epilogue.
     part: int = 1  # To sum one split's dK and dV.
     launch: int = 50
-    least_gain: int = 200
+    least_gain: int = 70
 
 
 SPLIT_COSTS = SplitCosts()

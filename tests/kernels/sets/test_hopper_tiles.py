@@ -153,10 +153,10 @@ def test_a_bias_gradient_in_cells_that_a_window_and_padding_cut(backend, shape):
 )
 @pytest.mark.parametrize("padded", [False, True])
 def test_the_queries_of_a_tile_in_splits(backend, dims, padded, monkeypatch):
-    """Under `causal`, the last tiles have fewer blocks than splits."""
-    monkeypatch.setattr(LastWave, "where_it_pays", lambda x, _: LastWave.of(x, 2 + padded, 5 - 2 * padded))
+    """Some tiles have fewer blocks than splits."""
+    monkeypatch.setattr(LastWave, "where_it_pays", lambda x, _: LastWave.of(x, x.count if padded else 2, 5))
     options = {"window": (200, 70), "q_lengths": [301], "kv_starts": [70], **dropout(0.2)}
-    check(dense(420, 330, heads=(2, 1), dims=dims, **(options if padded else {"causal": True})), backend)
+    check(dense(420, 330, heads=(2, 1), dims=dims, **(options if padded else {})), backend)
 
 
 @pytest.mark.parametrize("keys", [LONG])
@@ -180,15 +180,13 @@ def test_head_groups_prepare_and_round_each_other(backend, dims, options):
     [
         (128, (4, 1, 75, 150), jnp.bfloat16),
         (32, (75, 150), jnp.bfloat16),
-        (64, (2, 75, 150), np.float32),
         (72, (4, 2, 75, 150), np.float16),
     ],
     ids=str,
 )
 def test_a_bias_gradient_from_the_fused_backward(backend, dim, shape, dtype):
     options = {"q_lengths": [75, 0, 9, 66], "kv_lengths": [150, 150, 129, 70], "q_offset": 60}
-    options |= {"bias": normal(*shape, dtype=dtype), "learn": ("bias",)}
-    options |= {"dtype": np.float16} if dtype == np.float16 else {}
+    options |= {"bias": normal(*shape, dtype=dtype), "learn": ("bias",), "dtype": dtype}
     check(dense(75, 150, batch=(4,), heads=(2, 1), dims=(dim, dim), causal=True, **options), backend)
 
 
@@ -221,6 +219,13 @@ FP8_PROBLEMS = {
 )
 def test_fp8_in_long_sequences(backend, name):
     check(in_fp8(FP8_PROBLEMS[name]), backend)
+
+
+@pytest.mark.parametrize(("dims", "keys"), [case(96, 80, LONG), case(128, 128, SHORT), case(256, 256, LONG)])
+def test_fp8_values_that_are_transposed_once(backend, dims, monkeypatch):
+    """The first queries see no key."""
+    monkeypatch.setattr(tuning, "TRANSPOSED_ONCE_QUERIES", 0)
+    check(in_fp8(dense(730, 530, batch=(2,), heads=(4, 2), dims=dims, causal=True)), backend)
 
 
 @pytest.mark.parametrize("keys", [LONG])

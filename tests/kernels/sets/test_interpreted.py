@@ -131,6 +131,10 @@ CASES = {  # What to run, and the kernels that it launches.
         "counter forward centres backward_dq backward_wide_dkv round",
     ),
     "fp8": (check(in_fp8(dense(33, 300, dims=(128, 128), kv_starts=[9]))), "counter fp8_forward"),
+    "fp8-transposed-once": (
+        mock.patch.object(tuning, "TRANSPOSED_ONCE_QUERIES", 0)(check(in_fp8(dense(9, 301, dims=(96, 80))))),
+        "transpose_values fp8_forward",
+    ),
     "split-kv": (
         check(caches.planned(caches.paged([141, 9], 2, heads=(4, 2), causal=True), num_splits=2), caches),
         "split_plan split_forward combine",

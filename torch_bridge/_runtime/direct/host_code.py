@@ -30,7 +30,8 @@ from torch_bridge._runtime.direct.steps import Step
 from torch_bridge._runtime.driver import Gpu
 from torch_bridge._runtime.formulas import cached
 
-_TUNED: list[Any] = [*tuning.FORWARD, *tuning.FP8_FORWARD, *tuning.FUSED_BACKWARD, *tuning.DQ, *tuning.DBIAS]
+_TUNED: list[Any] = [*tuning.FORWARD, *tuning.FP8_FORWARD, *tuning.FUSED_BACKWARD, *tuning.DQ]
+_TUNED += tuning.FUSED_BACKWARD_IN_TURN
 _THRESHOLDS = {row.keys * n for row in _TUNED for n in (1, 2)}
 # The lengths at which tiles change, with and without `causal`, and others close enough to meet every split.
 _LENGTHS = sorted({*_THRESHOLDS, *(round(128 * 1.3**n) for n in range(22))} - {0})

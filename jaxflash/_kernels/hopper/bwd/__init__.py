@@ -33,7 +33,7 @@ def launch_backward(
     key_centres = centres.find(k, extras) if centres.apply_to(spec, extras, saved.d_lse) else None
     reads = {} if key_centres is None else {"centres_gmem": key_centres}
     kernel: type[FusedBackward] = (
-        FusedBiasBackward if FusedBiasBackward.serves(spec, extras) else FusedBackward
+        FusedBiasBackward if FusedBiasBackward.serves(spec, q, extras) else FusedBackward
     )
     if reads:
         kernel = RowsInTurn if RowsInTurn.serves(spec, q, extras, saved) else CentredFusedBackward

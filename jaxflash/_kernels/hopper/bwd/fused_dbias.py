@@ -2,7 +2,8 @@
 
     for each step:  dBias[block, keys] += dS, atomically, by the producer's idle warps
 
-It serves a bias with a value for each query and key. `dbias.py` serves any, but computes dS again.
+The sum is in 16 bits, so it serves a bias with a value for each query and key that only a few heads or batch
+entries share. `dbias.py` serves any, but computes dS again.
 """
 
 import dataclasses
@@ -18,7 +19,7 @@ from jaxflash._core.spec import Extras, Spec
 from jaxflash._kernels.hopper import ptx, tuning
 from jaxflash._kernels.hopper.bwd.fused import IDLE_WARPS, FusedBackward
 from jaxflash._kernels.hopper.kv_stationary import Call
-from jaxflash._kernels.hopper.pipeline import Stages
+from jaxflash._kernels.hopper.pipeline import Pipeline, Stages
 from jaxflash._kernels.hopper.warp_specialized import Role, with_idle_warps
 from jaxflash._kernels.mosaic.pre_post import zeroed
 
@@ -29,20 +30,26 @@ class FusedBiasBackward(FusedBackward):
 
     table = tuning.FUSED_BIAS_BACKWARD
     d_bias_gmem: ptx.Ref
+    transposed: Pipeline  # Its one stage belongs to the idle warps.
 
     @staticmethod
-    def serves(spec: Spec, extras: Extras) -> bool:
+    def serves(spec: Spec, q: Typed, extras: Extras) -> bool:
         """Only sums may lie between `Q K^T` and the bias. After `kv_starts`, tiles would not be aligned."""
         options, transforms = traits(spec, extras), transforms_on(spec, extras)
         if not options.wants_d_bias or spec.softcap is not None or transforms or extras.kv_starts is not None:
             return False
-        return not any(map(is_single, extras.bias.data.shape[2:]))
+        entries, heads, *scores = extras.bias.data.shape
+        is_few = q.shape[0] * q.shape[2] <= tuning.FUSED_BIAS_TERMS * entries * heads
+        return extras.bias.data.dtype == q.dtype and not any(map(is_single, scores)) and is_few
 
     @classmethod
     def pipelines(cls, sizes: tuning.KeyTiles, k: Typed, v: Typed) -> dict[str, Stages]:
         pipelines = super().pipelines(sizes, k, v)
         ds = pipelines["ds"]
-        return pipelines | {"ds": dataclasses.replace(ds, readers=ds.readers + IDLE_WARPS)}
+        return pipelines | {
+            "ds": dataclasses.replace(ds, readers=ds.readers + IDLE_WARPS),
+            "transposed": Stages(1, ptx.TRANSPOSED_SHAPE, k.dtype, 1),
+        }
 
     @classmethod
     def roles(cls, sizes: tuning.KeyTiles) -> list[Role]:
@@ -51,10 +58,9 @@ class FusedBiasBackward(FusedBackward):
     @staticmethod
     def other_sums(call: Call) -> dict[str, jax.Array]:
         _, q, k, _, extras, _ = call
-        bias, (batch, rows, heads, _) = extras.bias.data, q.shape
+        bias, rows = extras.bias.data, q.shape[1]
         planes, runs = bias.shape[0] * bias.shape[1], pl.cdiv(k.shape[1], 64)
-        is_narrow = bias.dtype == q.dtype and batch * heads <= tuning.NARROW_BIAS_SUMS * planes
-        zeros = zeroed(planes, rows * runs, 1, 64, dtype=q.dtype if is_narrow else jnp.float32)
+        zeros = zeroed(planes, rows * runs, 1, 64, dtype=q.dtype)
         return {"d_bias_gmem": zeros.reshape(planes, rows, 64 * runs)}
 
     def add_to_bias(self, _: Index) -> None:
@@ -63,10 +69,12 @@ class FusedBiasBackward(FusedBackward):
             def _(step: Index) -> None:
                 patch, bias = self.patch(self.tile(number), 0, step, end - 1 - step), self.extras.bias
                 tile, (entry, head) = patch.tile, bias.plane(patch.tile.batch, patch.head)
-                plane = self.d_bias_gmem.at[entry * bias.data.shape[1] + head]
+                plane = self.d_bias_gmem.at[ptx.uniform(entry * bias.data.shape[1] + head)]
                 corner, counts = (patch.block, tile.top), (tile.sequence.q.stop - patch.block, tile.existing)
-                stage = self.ds[step].wait()
-                ptx.add_transposed(stage.matrix(), plane, corner, counts, IDLE_WARPS)
+                counts = ptx.uniform(jnp.where(counts[1] > 0, counts[0], 0)), ptx.uniform(counts[1])
+                corner, stage = (ptx.uniform(corner[0]), ptx.uniform(corner[1])), self.ds[step].wait()
+                ptx.add_transposed(stage.matrix(), self.transposed[0].ref, plane, corner, counts, IDLE_WARPS)
                 stage.release()
 
         self.each_tile(one)
+        ptx.finish_additions()

@@ -15,15 +15,18 @@ import jax
 import jax.numpy as jnp
 from jax.experimental import pallas as pl
 
-from jaxflash._base.indices import Index
+from jaxflash._base.indices import Index, Typed
 from jaxflash._core.padding import tables_pad_keys
 from jaxflash._core.spec import Extras, Spec
 from jaxflash._kernels.hopper import ptx, tuning
 from jaxflash._kernels.hopper.fwd.mainloop import ForwardKernel, consume
 from jaxflash._kernels.hopper.fwd.mainloop_fp8 import Fp8Mainloop, convert
+from jaxflash._kernels.hopper.fwd.transposed_values import block_of, transpose_values
+from jaxflash._kernels.hopper.fwd.variants import forward_rows, transposes_once
+from jaxflash._kernels.hopper.pipeline import PRODUCER, Stages
 from jaxflash._kernels.hopper.warp_specialized import Role, with_idle_warps
 from jaxflash._kernels.mosaic.forward_results import result_types
-from jaxflash._kernels.mosaic.launch import tunes, usable_sms
+from jaxflash._kernels.mosaic.launch import tunes
 from jaxflash._kernels.mosaic.tile_scheduler import NextWork, WorkTile
 
 
@@ -32,51 +35,23 @@ def dense_forward(
 ) -> tuple[jax.Array, ...]:
     """The output `[batch, q_rows, heads, v_dim]`, the lse `[batch, q_rows, heads]`, and perhaps its error."""
     call, writes = (spec, q, k, v, extras), result_types(spec, extras, q.shape[:3], v.shape[-1])
-    if q.dtype.itemsize == 1:
+    if q.dtype.itemsize > 1:
+        return _Forward.run(*call, forward_rows(_Forward, *call), writes, {"is_general": not tunes()})
+    if not transposes_once(spec, q, k, extras):
         return _Fp8Forward.run(*call, tuning.FP8_FORWARD, writes)
-    return _Forward.run(*call, _rows_for(*call), writes, {"is_general": not tunes()})
-
-
-def _rows_for(spec: Spec, q: jax.Array, k: jax.Array, v: jax.Array, extras: Extras) -> list[tuning.Row[Any]]:
-    """`FORWARD`, or in front of it the tile that suits the call's GQA group or its number of waves."""
-    if not tunes() or spec.learned_arrays:
-        return tuning.FORWARD
-    group = q.shape[2] // k.shape[2]
-    table = [x for x in tuning.STACKED_FORWARD if group % x.tiles.consumers == 0] + tuning.FORWARD
-    if not _has_equal_tiles(spec, q, k, extras):
-        return table
-    best, least_time = None, 0
-    for consumers, time in tuning.FORWARD_TILE_TIMES.items():
-        rows = [x for x in table if x.tiles.consumers == consumers and x.dim <= pl.cdiv(k.shape[3], 64) * 64]
-        if sizes := next(_Forward.fitting(rows, spec, k, v, extras), None):
-            tiles = _Forward.scheduler_for(spec, q, k, extras, 64 * consumers, sizes.keys).count
-            time *= pl.cdiv(tiles, usable_sms(spec))
-            if best is None or time < least_time:
-                best, least_time = sizes, time
-    return table if best is None else [tuning.Row(k.shape[3], v.shape[3], 0, best)]
-
-
-def _has_equal_tiles(spec: Spec, q: jax.Array, k: jax.Array, extras: Extras) -> bool:
-    """Whether all see about as many keys, as do those of a causal chunk at the end of many more."""
-    cut = spec.window_left, spec.window_right, extras.window_left, extras.window_right, extras.kv_starts
-    if (
-        extras.packed
-        or extras.sparse
-        or any(x is not None for x in (*cut, extras.q_lengths, extras.kv_lengths))
-    ):
-        return False
-    return not spec.causal or 4 * q.shape[1] <= k.shape[1]
+    blocks = transpose_values(v, _TransposedOnce.choose(tuning.FP8_FORWARD, spec, k, v, extras).keys)
+    return _TransposedOnce.run(*call, tuning.FP8_FORWARD, writes, {"blocks_gmem": blocks})
 
 
 @dataclasses.dataclass(frozen=True)
 class _Forward(ForwardKernel):
     name = "jaxflash_forward"
 
-    def produce(self, producer: Index) -> None:
-        sizes = self.sizes
+    def fetch_values(self, step: Index, rows: tuple[ptx.Place, ptx.Extent]) -> None:
+        (self.raw_values or self.values)[step].acquire().fetch(self.v_gmem, *rows)
 
-        def fetch_values(step: Index, rows: tuple[ptx.Place, ptx.Extent]) -> None:
-            (self.raw_values or self.values)[step].acquire().fetch(self.v_gmem, *rows)
+    def produce(self, producer: Index) -> None:
+        sizes, fetch_values = self.sizes, self.fetch_values
 
         def fetch(number: Index, tile: WorkTile, next_work: NextWork, state: Any) -> Any:
             step, v_rows = state
@@ -130,3 +105,23 @@ class _Fp8Forward(_Forward):
 
     def transpose(self, _: Index) -> None:
         convert(self, (self.raw_values, self.values))
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class _TransposedOnce(_Forward):
+    """In fp8, with the `blocks_gmem` of `transpose_values` in place of V."""
+
+    name = _Fp8Forward.name
+    converting_warps = PRODUCER
+    blocks_gmem: ptx.Ref
+
+    @classmethod
+    def pipelines(cls, sizes: tuning.QueryTiles, k: Typed, v: Typed) -> dict[str, Stages]:
+        return {name: x for name, x in super().pipelines(sizes, k, v).items() if name != "raw_values"}
+
+    def fetch_values(self, step: Index, rows: tuple[ptx.Place, ptx.Extent]) -> None:
+        stage, block = self.values[step].acquire(), block_of(rows[0], self.v_gmem, self.sizes.keys)
+        ptx.restore_stage(self.blocks_gmem.at[block], stage.ref, stage.full)
+
+    def consume(self, consumer: Index) -> None:
+        Fp8Mainloop(self, consumer).run()

@@ -20,12 +20,12 @@ from typing import Any, ClassVar, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.experimental import pallas as pl
 
 from jaxflash._base.indices import Flag, Index, Typed
 from jaxflash._core import softmax
 from jaxflash._core.scores import Scorer, Scores
 from jaxflash._kernels.hopper import ptx
+from jaxflash._kernels.hopper.fwd.transposed_values import transposed_stages
 from jaxflash._kernels.hopper.pipeline import Pipeline, Stage, Stages, wait_for
 from jaxflash._kernels.hopper.q_stationary import QStationary
 from jaxflash._kernels.hopper.score_operands import StagedScoring
@@ -57,12 +57,9 @@ class ForwardKernel(ForwardResults, QStationary):
     def pipelines(cls, sizes: QueryTiles, k: Typed, v: Typed) -> dict[str, Stages]:
         pipelines = super().pipelines(sizes, k, v)
         if v.dtype.itemsize == 1:
-            values, rows = pipelines["values"], pl.cdiv(v.shape[-1], 32) * 32
-            warps = cls.converting_warps
+            values, warps = pipelines["values"], cls.converting_warps
             pipelines["raw_values"] = dataclasses.replace(values, count=sizes.raw, readers=warps)
-            pipelines["values"] = Stages.of_matrices(
-                values.count, rows, sizes.keys, v.dtype, values.readers, warps
-            )
+            pipelines["values"] = transposed_stages(values.count, sizes.keys, v, values.readers, warps)
         return pipelines
 
     def q_stage(self, number: Index, consumer: Index) -> Stage:

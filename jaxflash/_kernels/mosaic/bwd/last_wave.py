@@ -57,6 +57,11 @@ class LastWave(TileScheduler):
         return super().blank._replace(split=0, partial=0)
 
     @property
+    def parts(self) -> int:
+        """Unequal tiles are all cut, or none. Their parts are then summed with those of a cut GQA group."""
+        return self.splits if self.uneven else 1
+
+    @property
     def count(self) -> int:
         return self._uncut + self.cut * self.splits
 

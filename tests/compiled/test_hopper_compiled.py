@@ -77,9 +77,10 @@ def test_kernels_compile_cleanly_with_nothing_between_them(call, compiled_cleanl
         pytest.param({"softcap": 30.0, "sinks": normal(2)}, 2, marks=slow),
         pytest.param({"alibi_slopes": slopes(2), "segment_ids": documents([(0, 4096)])}, 3, marks=slow),
         pytest.param(dropout(0.1), 2, marks=slow),
-        ({"bias": np.zeros((4096, 4096), jnp.bfloat16), "learn": ("bias",)}, 3),
+        ({"bias": np.zeros((4096, 4096), jnp.bfloat16), "learn": ("bias",)}, 2),
+        pytest.param({"bias": np.zeros((1, 4096), jnp.bfloat16), "learn": ("bias",)}, 3, marks=slow),
     ],
-    ids=["softcap-sinks", "alibi-segments", "dropout", "bias"],
+    ids=["softcap-sinks", "alibi-segments", "dropout", "bias", "bias-of-keys"],
 )
 def test_options_compile_cleanly(options, kernels, compiled_cleanly):
     problem = problems.dense(4096, heads=(2, 2), dims=(128, 128), causal=True, **options)

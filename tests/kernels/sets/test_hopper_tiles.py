@@ -228,6 +228,15 @@ def test_fp8_values_that_are_transposed_once(backend, dims, monkeypatch):
     check(in_fp8(dense(730, 530, batch=(2,), heads=(4, 2), dims=dims, causal=True)), backend)
 
 
+@pytest.mark.interpret
+@pytest.mark.parametrize("keys", [SHORT])
+def test_an_fp8_tile_without_keys_reads_no_transposed_value(backend, monkeypatch):
+    monkeypatch.setattr(tuning, "TRANSPOSED_ONCE_QUERIES", 0)
+    problem = in_fp8(dense(9, 140, batch=(2,), q_lengths=[9, 0]))
+    problem.v[1] = np.nan
+    assert not np.asarray(run(problem, backend)["out"][1], np.float32).any()
+
+
 @pytest.mark.parametrize("keys", [LONG])
 @pytest.mark.parametrize("queries", [2, [1, 150, 0, 1, 1, 3, 1, 40]], ids=["decode", "prefill"])
 @pytest.mark.parametrize(

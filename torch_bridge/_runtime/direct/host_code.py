@@ -166,7 +166,7 @@ class Forward(Step):
 
     def other_sizes(self) -> Iterator[tuple[int, ...]]:
         counts = _query_counts(self.given[0], self.given[1], (16, 64))
-        return ((1, queries, keys) for keys in _LENGTHS for queries in (*counts, 65, keys))
+        return ((1, queries, keys) for keys in _LENGTHS for queries in (*counts, 65, keys, _LENGTHS[-1]))
 
     @staticmethod
     def likely_backward(

@@ -27,7 +27,7 @@ def transpose_values(v: jax.Array, keys: int) -> jax.Array:
     """`[batch * blocks * kv_heads, *stage]`, for blocks of so many `keys`. See `block_of`."""
     (batch, rows, heads, dim), control = v.shape, plgpu.SMEM((1, 32), jnp.int32)
     stages = Stages.of_matrices(1, keys, dim, v.dtype, 0), transposed_stages(1, keys, v, 0, 0)
-    count = batch * pl.cdiv(rows, keys) * heads
+    count = batch * (pl.cdiv(rows, keys) + 1) * heads
     scratch = [
         *(plgpu.SMEM(x.buffer.shape, x.dtype) for x in stages),
         control,
@@ -38,15 +38,16 @@ def transpose_values(v: jax.Array, keys: int) -> jax.Array:
 
 
 def block_of(place: ptx.Place, v: Any, keys: int) -> Index:
-    """The block that holds a key. A tile that meets none asks for the sequence's end, and hides it all."""
+    """The block that holds a key. A tile that meets none asks for the sequence's end, and gets zeros."""
     (batch, key, head), (_, rows, heads, _) = place, v.shape
-    return (batch * ceil_divide(rows, keys) + divide(jnp.minimum(key, rows - 1), keys)[0]) * heads + head
+    spare = ceil_divide(rows, keys)
+    return (batch * (spare + 1) + jnp.where(key < rows, divide(key, keys)[0], spare)) * heads + head
 
 
 def _transpose(v: Any, _: Any, blocks: Any, raw: Any, ready: Any, control: Any, twins: Any) -> None:
     (_, rows, heads, _), (_, keys, columns), cta = v.shape, raw.shape, lax.axis_index("cta")
     block, head = divide(cta, heads)
-    batch, block = divide(block, ceil_divide(rows, keys))
+    batch, block = divide(block, ceil_divide(rows, keys) + 1)
     landed, transposed = ptx.init_barriers(control, twins, _BARRIERS)
     target = ptx.Matrix(raw, 0, keys, columns)
     pl.when(ptx.first_warp())(lambda: ptx.fetch_rows(v, (batch, block * keys, head), None, target, landed))

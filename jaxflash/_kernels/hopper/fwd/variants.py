@@ -5,6 +5,7 @@ from typing import Any
 from jax.experimental import pallas as pl
 
 from jaxflash._base.indices import Typed
+from jaxflash._core.options import traits
 from jaxflash._core.spec import Extras, Spec
 from jaxflash._kernels.hopper import tuning
 from jaxflash._kernels.hopper.q_stationary import QueryKernel
@@ -19,7 +20,7 @@ def forward_rows(
         return tuning.FORWARD
     group = q.shape[2] // k.shape[2]
     table = [x for x in tuning.STACKED_FORWARD if group % x.tiles.consumers == 0] + tuning.FORWARD
-    if not _has_equal_tiles(spec, q, k, extras):
+    if traits(spec, extras).takes_registers or not _has_equal_tiles(spec, q, k, extras):
         return table
     best, least_time = None, 0
     for consumers, time in tuning.FORWARD_TILE_TIMES.items():

@@ -43,7 +43,7 @@ class Contender:
     def refusal(self, row: Row, direction: Direction) -> str | None:
         """Why this contender does not run the row, or None if it does."""
         if self.ours:
-            return None
+            return "leaves float32 to ampere" if row.float32 and self.name == "hopper" else None
         if not row.has_peers:
             return NO_PEERS
         if self.kind != row.kind:
@@ -176,6 +176,8 @@ def _fa3(row: Row, q: Any, k: Any, v: Any, extras: Any) -> Any:
 def _fa3_limits(row: Row, direction: Direction) -> str | None:
     if direction == "backward":
         return "built without a backward"
+    if max(row.d, row.dv) > 256:
+        return "takes head dims up to 256"
     return None if row.window_left is None else "built without windows"
 
 

@@ -91,6 +91,14 @@ def test_options_compile_cleanly(options, kernels, compiled_cleanly):
 
 
 @slow
+def test_dropout_at_head_dim_64_keeps_off_the_tiles_that_would_spill(compiled_cleanly):
+    static, arguments = problems.split_arguments(
+        problems.dense(3072, heads=(8, 8), dims=(64, 64), **dropout(0.1)), "hopper"
+    )
+    assert compiled_cleanly(functools.partial(problems.forward_and_backward, static), *arguments)[1] == 3
+
+
+@slow
 @pytest.mark.parametrize("dim", [64, 256])
 def test_padding_by_tables_compiles_cleanly(dim, compiled_cleanly):
     tables = {"segment_ids": documents([(0, 4096)]), "mask": np.ones((4, 1, 4096), bool)}

@@ -243,8 +243,8 @@ WIDE_DKV = [
 # A GQA group is cut into head groups of so many. With more, the sum of dQ falls out of the L2 cache. With
 # fewer, the fp32 parts of dK and dV cost most of what five matmuls gain.
 FUSED_BACKWARD_HEADS = 3, 4
-# For `RowsInTurn`: how long ago a turn has likely begun, and ended if tiles are equal and if not.
-LEAD_HALF_WAVES, LAG_HALF_WAVES = 2, (3, 7)
+# For `RowsInTurn`: how long ago a turn is likely to have finished, if tiles are equal and if not.
+LAG_HALF_WAVES = 3, 7
 TRANSPOSED_ONCE_QUERIES = 8192  # That see an fp8 value, from which transposing it beforehand pays.
 # So many terms of a bias's gradient are summed in 16 bits. That errs about as much as rounding P, dP and dS.
 FUSED_BIAS_TERMS = 8

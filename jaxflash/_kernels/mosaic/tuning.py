@@ -8,7 +8,7 @@ from jaxflash._base.dynamic_size import capped
 BIAS_WAVES = 4  # Of cells, below which their sums are split.
 LEAST_WAVES = 1.8  # Of key tiles, below which a GQA group is split. A causal tile costs up to twice the mean.
 QUERY_SPLITS = 2, 3, 4, 6, 8, 16  # Of a tile of keys, in a last wave that leaves SMs idle.
-LEAST_SPLIT_QUERIES = 512  # If tiles differ in cost.
+LEAST_SPLIT_QUERIES = 1024  # If tiles differ in cost. Fewer hardly repay the launches that sum them.
 COMBINE_CTAS = 4  # On each SM.
 
 

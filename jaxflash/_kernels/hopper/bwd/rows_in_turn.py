@@ -3,13 +3,13 @@
 As kernels of their own those run at the speed of memory, with the tensor cores idle. Here head groups take
 turns, and during each tile the producer's idle warps do its share of the rows of two other turns:
 
-    tile of turn t:  wait until turn t - lead has done its rows, and turn t - lag its tiles
+    tile of turn t:  wait until turn t - lag has finished
                      consumers:   dK, dV and dQ, as in `fused.py`
-                     idle warps:  zero the sum and find the terms of turn t + lead;  round the dQ of t - lag
+                     idle warps:  round the dQ of turn t - lag;  zero the sum and find the terms of t + lag
 
-So two counts for each turn are all that CTAs share. The first `lead` and the last `lag` turns are left to the
-ordinary kernels. A tile waits only for lower work indices, and a CTA draws even its first from the counter,
-so no wait is for a CTA that has yet to get an SM.
+So one count for each turn is all that CTAs share. The first and the last `lag` turns are left to the ordinary
+kernels. A tile waits only for lower work indices, and a CTA draws even its first from the counter, so no wait
+is for a CTA that has yet to get an SM.
 """
 
 import dataclasses
@@ -34,18 +34,15 @@ from jaxflash._kernels.mosaic.launch import Launch
 from jaxflash._kernels.mosaic.pre_post import RowTile
 from jaxflash._kernels.mosaic.tile_scheduler import WorkTile
 
-_ROWS, _TILES = range(2)
-
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class RowsInTurn(CentredFusedBackward):
-    """For each turn, `counts_gmem` counts the idle warps that have done a tile's rows, and seen it end."""
+    """`finished_gmem` counts, for each turn, the idle warps that have seen one of its tiles to the end."""
 
     table = tuning.FUSED_BACKWARD_IN_TURN
-    lead: Index
     lag: Index
     saved_gmem: Saved
-    counts_gmem: ptx.Ref
+    finished_gmem: ptx.Ref
     rounded_gmem: ptx.Ref
     landings: Pipeline  # Each idle warp has a stage to itself.
 
@@ -65,35 +62,28 @@ class RowsInTurn(CentredFusedBackward):
         spec, q, k, _, extras, _ = call
         scheduler = dataclasses.replace(cls.schedule(call, sizes), draws_first=True)
         turns, heads = scheduler.batch * scheduler.head_groups, q.shape[2] // scheduler.head_groups
-
-        def turns_in(half_waves: int) -> int:
-            """No tile may wait for one that counts once for each of its splits, or that goes beside it."""
-            tiles = greatest(half_waves * scheduler.grid // 2, scheduler.cut, scheduler.late_tiles)
-            return least(pl.cdiv(tiles, pl.cdiv(k.shape[1], scheduler.tile_rows)) + 1, turns)
-
-        lead, lag = turns_in(tuning.LEAD_HALF_WAVES), turns_in(tuning.LAG_HALF_WAVES[scheduler.uneven])
-        counters = [jax.ShapeDtypeStruct((n,), jnp.int32) for n in (2 * turns, 1)]
-        first = pre_post.preprocess_first(q, saved, lead * heads)
-        (terms, dq_sum), (counts, counter) = first.beside(
+        # No tile may wait for one that counts once for each of its splits, or that goes beside it.
+        likely = tuning.LAG_HALF_WAVES[scheduler.uneven] * scheduler.grid // 2
+        between = greatest(likely, scheduler.cut, scheduler.late_tiles)
+        lag = least(pl.cdiv(between, pl.cdiv(k.shape[1], scheduler.tile_rows)) + 1, turns)
+        counters = [jax.ShapeDtypeStruct((n,), jnp.int32) for n in (turns, 1)]
+        first = pre_post.preprocess_first(q, saved, lag * heads)
+        (terms, dq_sum), (finished, counter) = first.beside(
             Launch("jaxflash_counters", _zero, (), counters)
         ).run()[1]
-        reads = reads | {"saved_gmem": saved, "lead": lead, "lag": lag}
+        reads = reads | {"saved_gmem": saved, "lag": lag}
         writes = {"rounded_gmem": jax.ShapeDtypeStruct(q.shape, q.dtype)}
-        updates = {"terms_gmem": terms, "dq_gmem": dq_sum, "counts_gmem": counts}
+        updates = {"terms_gmem": terms, "dq_gmem": dq_sum, "finished_gmem": finished}
         terms, dq_sum, _, dq, dk, dv = cls.run_on(scheduler, call, sizes, reads, writes, updates, counter)
         return terms, pre_post.postprocess_last(spec, extras, dq_sum, dq, lag * heads), dk, dv
 
     def turn_of(self, tile: WorkTile) -> Index:
         return tile.batch * self.scheduler.head_groups + tile.head_group
 
-    def count_of(self, turn: Index, which: int) -> Any:
-        return self.counts_gmem.at[pl.ds(2 * turn + which, 1)]
-
     def before_tile(self, tile: WorkTile) -> None:
-        complete = ptx.last_warps(IDLE_WARPS)[1] * self.scheduler.tiles_each
-        for which, distance in ((_ROWS, self.lead), (_TILES, self.lag)):
-            earlier = self.turn_of(tile) - distance
-            ptx.await_count(self.count_of(jnp.maximum(earlier, 0), which), complete, earlier >= 0)
+        earlier = self.turn_of(tile) - self.lag
+        counter = self.finished_gmem.at[pl.ds(jnp.maximum(earlier, 0), 1)]
+        ptx.await_count(counter, ptx.last_warps(IDLE_WARPS)[1] * self.scheduler.tiles_each, earlier >= 0)
 
     def during_tile(self, number: Index) -> None:
         tile, (warp, warps) = self.tile(number), ptx.last_warps(IDLE_WARPS)
@@ -107,18 +97,17 @@ class RowsInTurn(CentredFusedBackward):
             return run + warps
 
         lax.while_loop(lambda run: run < end, step, ptx.uniform(begin + warp))
-        ptx.count_up(self.count_of(self.turn_of(self.tile(number)), _ROWS))
 
     def rows_of(self, number: Index, turns_on: Index, run: Index) -> RowTile:
         """One of the runs of eight rows that another turn has in its heads. It is empty if there is none."""
         (_, rows, heads, _), turn = self.q_gmem.shape, ptx.uniform(self.turn_of(self.tile(number))) + turns_on
-        exists = (turn >= 0) & (2 * turn < self.counts_gmem.shape[0])
+        exists = (turn >= 0) & (turn < self.finished_gmem.shape[0])
         member, run = divide(run, ceil_divide(rows, 8))
         batch, head = divide(jnp.where(exists, turn, 0) * self.heads + member, heads)
         return RowTile((batch, 8 * run, head), batch * rows + 8 * run, jnp.where(exists, rows - 8 * run, 0))
 
     def do_rows(self, number: Index, warp: Index, run: Index) -> None:
-        ahead, behind = self.rows_of(number, self.lead, run), self.rows_of(number, -self.lag, run)
+        ahead, behind = self.rows_of(number, self.lag, run), self.rows_of(number, -self.lag, run)
         saved, tokens = self.saved_gmem, self.terms_gmem.shape[2]
 
         def sums(rows: RowTile) -> tuple[Any, Index, Index]:
@@ -135,7 +124,7 @@ class RowsInTurn(CentredFusedBackward):
         landing.store_sums(read_scale(self.spec, self.extras, behind.place[0]), behind.of(self.rounded_gmem))
 
     def after_tile(self, number: Index) -> None:
-        ptx.count_up(self.count_of(self.turn_of(self.tile(number)), _TILES))
+        ptx.count_up(self.finished_gmem.at[pl.ds(self.turn_of(self.tile(number)), 1)])
 
 
 def _zero(_: Any, __: Any, counters: Any) -> None:

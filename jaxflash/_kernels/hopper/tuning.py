@@ -149,8 +149,11 @@ CENTRED_FUSED_BACKWARD = [
     for row in FUSED_BACKWARD
 ]
 # With no preprocess and postprocess to speak of, it pays sooner.
-FUSED_BACKWARD_IN_TURN = [
-    row._replace(keys={768: 544, 1536: 1024}.get(row.keys, 0)) for row in CENTRED_FUSED_BACKWARD
+FUSED_BACKWARD_IN_TURN: list[Row[KeyTiles | None]] = [
+    Row(64, 64, 544, KeyTiles(queries=128, stages=(3, 1, 1), tight=True)),
+    Row(64, 128, 0, None),
+    Row(128, 128, 1024, KeyTiles(queries=64, stages=(2, 1, 1))),
+    Row(256, 256, 0, None),
 ]
 # They spare the dBias kernel, which pays at any length that is known. A block of 128 queries would not fit.
 FUSED_BIAS_BACKWARD: list[Row[KeyTiles | None]] = [

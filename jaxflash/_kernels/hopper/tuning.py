@@ -99,7 +99,7 @@ FORWARD = [
     Row(256, 256, 0, QueryTiles(consumers=2, keys=32, stages=(1, 2, 2))),
 ]
 # If the consumers share a GQA group, a tile has only 64 queries. So many consumers then pay at any length.
-STACKED_FORWARD = [FORWARD[0]._replace(keys=1)]
+STACKED_FORWARD = [FORWARD[0]._replace(keys=0)]
 # By its consumers. A call of equal tiles takes the row whose waves of them end soonest.
 FORWARD_TILE_TIMES = {4: 39, 3: 30, 2: 22}
 FP8_FORWARD = [
@@ -155,10 +155,10 @@ FUSED_BACKWARD_IN_TURN: list[Row[KeyTiles | None]] = [
     Row(128, 128, 1024, KeyTiles(queries=64, stages=(2, 1, 1))),
     Row(256, 256, 0, None),
 ]
-# They spare the dBias kernel, which pays at any length that is known. A block of 128 queries would not fit.
+# They spare the dBias kernel, which pays at any length. A block of 128 queries would not fit.
 FUSED_BIAS_BACKWARD: list[Row[KeyTiles | None]] = [
-    Row(64, 64, 1, KeyTiles(queries=64, stages=(3, 2, 1))),
-    Row(128, 128, 1, KeyTiles(queries=64, stages=(2, 1, 1))),
+    Row(64, 64, 0, KeyTiles(queries=64, stages=(3, 2, 1))),
+    Row(128, 128, 0, KeyTiles(queries=64, stages=(2, 1, 1))),
     Row(256, 256, 0, None),
 ]
 DQ = [

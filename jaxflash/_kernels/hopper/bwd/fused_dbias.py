@@ -21,6 +21,7 @@ from jaxflash._kernels.hopper.bwd.fused import IDLE_WARPS, FusedBackward
 from jaxflash._kernels.hopper.kv_stationary import Call
 from jaxflash._kernels.hopper.pipeline import Pipeline, Stages
 from jaxflash._kernels.hopper.warp_specialized import Role, with_idle_warps
+from jaxflash._kernels.mosaic.launch import tunes
 from jaxflash._kernels.mosaic.pre_post import zeroed
 
 
@@ -40,7 +41,7 @@ class FusedBiasBackward(FusedBackward):
             return False
         entries, heads, *scores = extras.bias.data.shape
         is_few = q.shape[0] * q.shape[2] <= tuning.FUSED_BIAS_TERMS * entries * heads
-        return extras.bias.data.dtype == q.dtype and not any(map(is_single, scores)) and is_few
+        return extras.bias.data.dtype == q.dtype and not any(map(is_single, scores)) and tunes() and is_few
 
     @classmethod
     def pipelines(cls, sizes: tuning.KeyTiles, k: Typed, v: Typed) -> dict[str, Stages]:

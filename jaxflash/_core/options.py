@@ -31,6 +31,7 @@ class Effect(enum.Flag):
     NONE = 0
     NEEDS_SCORES = enum.auto()
     TAKES_REGISTERS = enum.auto()
+    TAKES_A_TILE = enum.auto()
     UNBALANCES_DS = enum.auto()
     RISES_TOWARD_DIAGONAL = enum.auto()
     RISES_ANYWHERE = enum.auto()
@@ -120,9 +121,9 @@ _OPTIONS = (
         gradient=lambda rows, sink: -rows.xp.exp(sink - rows.lse - rows.lse_error) * rows.result,
     ),
     Option("bias", axes=("heads", "q", "kv"), effects=Effect.RISES_ANYWHERE, needs="d_bias"),
-    Option("score_function", effects=~(Effect.NEEDS_SCORES | Effect.RISES_ANYWHERE)),
+    Option("score_function", effects=~(Effect.NEEDS_SCORES | Effect.TAKES_A_TILE | Effect.RISES_ANYWHERE)),
     Option("mask_function", effects=Effect.TAKES_REGISTERS),
-    Number("dropout_rate", within=(0, 1), off=0.0, effects=Effect.TAKES_REGISTERS),
+    Number("dropout_rate", within=(0, 1), off=0.0, effects=Effect.TAKES_REGISTERS | Effect.TAKES_A_TILE),
 )
 OPTIONS = {option.name: option for option in _OPTIONS}
 NUMBERS = {option.name: option for option in _OPTIONS if isinstance(option, Number)}
@@ -140,16 +141,13 @@ def options_on(spec: Any, extras: tuple[Any, ...]) -> list[Option]:
     return list(filter(is_on, _OPTIONS))
 
 
-def transforms_on(spec: Any, extras: Any) -> list[Option]:
-    """The options of a call that act on its scores and have no hand-written form."""
-    return [x for x in options_on(spec, extras) if x.on_scores and not x.by_hand]
-
-
 class Traits(NamedTuple):
     """The properties of the options that are on. Kernels ask for these, never for an option by name."""
 
     needs_scores_in_backward: bool  # `Scores.to_qk` reads the scores, so hidden ones must be -inf by then.
     takes_registers: bool  # A consumer has none to spare for its producer.
+    takes_a_tile: bool  # The backward holds one more tile of registers, which a `tight` kernel lacks.
+    ds_is_d_bias: bool  # Only sums lie between `scale * Q K^T` and the bias, so both have one gradient.
     rows_of_ds_sum_to_zero: bool  # The gradient of `Q K^T` sums to 0 over a row's keys.
     rises_toward_diagonal: bool  # Scores are expected to grow as keys near the query's position.
     rises_anywhere: bool  # Any block of keys may hold scores far above those of the others.
@@ -166,10 +164,16 @@ def traits(spec: Any, extras: Any) -> Traits:
     effects = {effect for option in options for effect in option.effects}
     if spec.score_function is not None and "score" in derivative(spec.score_function, SCORE).arguments:
         effects.add(Effect.NEEDS_SCORES)
+    if spec.score_function is not None and Effect.NEEDS_SCORES in effects:
+        effects.add(Effect.TAKES_A_TILE)
     wanted = {option.needs for option in _OPTIONS if option.name in spec.learned}
     return Traits(
         needs_scores_in_backward=Effect.NEEDS_SCORES in effects,
         takes_registers=Effect.TAKES_REGISTERS in effects,
+        takes_a_tile=Effect.TAKES_A_TILE in effects,
+        ds_is_d_bias=not any(
+            x.on_scores and (Effect.NEEDS_SCORES in x.effects or not x.by_hand) for x in options
+        ),
         rows_of_ds_sum_to_zero=Effect.UNBALANCES_DS not in effects,
         rises_toward_diagonal=Effect.RISES_TOWARD_DIAGONAL in effects,
         rises_anywhere=Effect.RISES_ANYWHERE in effects,

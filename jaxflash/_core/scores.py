@@ -19,7 +19,7 @@ from jaxflash._base.broadcast import entry_of
 from jaxflash._base.dynamic_size import Ramp
 from jaxflash._base.indices import Index
 from jaxflash._core import dropout, softmax
-from jaxflash._core.options import OPTIONS, transforms_on
+from jaxflash._core.options import OPTIONS, options_on
 from jaxflash._core.seqlens import Sequence, entry, read_first_key, read_scale
 from jaxflash._core.spec import Extras, Spec
 from jaxflash._score_ir.derivatives import ONE, derivative, reads_of
@@ -259,7 +259,7 @@ def _transform(
     spec: Spec, extras: Extras, batch: Index, sequence: Sequence, head: Index, gather: Gather, tools: Tools
 ) -> OnTile | None:
     """The options that have no hand-written form, as one graph that knows this head's values."""
-    options = transforms_on(spec, extras)
+    options = [x for x in options_on(spec, extras) if x.on_scores and not x.by_hand]
     known, index = {}, {"sequences": sequence.number, "heads": head}
     for option in (x for x in options if x.axes):
         value = gather(getattr(extras, option.name), batch, *(index[axis] for axis in option.axes or ()))

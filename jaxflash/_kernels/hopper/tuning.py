@@ -155,7 +155,7 @@ FUSED_BACKWARD_IN_TURN: list[Row[KeyTiles | None]] = [
     Row(128, 128, 1024, KeyTiles(queries=64, stages=(2, 1, 1))),
     Row(256, 256, 0, None),
 ]
-# They spare the dBias kernel, which pays at any length. A block of 128 queries would not fit.
+# Sparing the dBias kernel pays at any length. A block of 128 queries would not fit.
 FUSED_BIAS_BACKWARD: list[Row[KeyTiles | None]] = [
     Row(64, 64, 0, KeyTiles(queries=64, stages=(3, 2, 1))),
     Row(128, 128, 0, KeyTiles(queries=64, stages=(2, 1, 1))),

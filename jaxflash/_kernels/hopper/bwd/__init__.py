@@ -38,7 +38,7 @@ def launch_backward(
     wide, group = tuning.is_wide(k.shape[-1], v.shape[-1]), q.shape[2] // k.shape[2]
     sizes = None if needs_dq_kernel or wide else kernel.choose(kernel.table, spec, k, v, extras)
     d_slopes = d_bias = sums = None
-    if sizes and not _spills(spec, extras, sizes) and _sum_stays_in_cache(spec, extras, group):
+    if sizes and not (sizes.tight and options.takes_a_tile) and _sum_stays_in_cache(spec, extras, group):
         terms, dq, dk, dv, *more = kernel.gradients_of(call, saved, sizes, reads)
         d_bias = more[0] if more else None
     else:
@@ -48,12 +48,6 @@ def launch_backward(
     if options.wants_d_bias and d_bias is None:
         d_bias = run_dbias(*call, terms)
     return Gradients(dq, rounded(dk, k), rounded(dv, v), delta, d_slopes, d_bias, sums)
-
-
-def _spills(spec: Spec, extras: Extras, sizes: tuning.KeyTiles) -> bool:
-    """Whether an option needs one more tile of registers, which a `tight` kernel lacks."""
-    keeps_scores = spec.score_function is not None and traits(spec, extras).needs_scores_in_backward
-    return sizes.tight and (bool(spec.dropout_rate) or keeps_scores)
 
 
 def _sum_stays_in_cache(spec: Spec, extras: Extras, group: int) -> bool:

@@ -14,7 +14,7 @@ from jax.experimental import pallas as pl
 
 from jaxflash._base.dynamic_size import is_single
 from jaxflash._base.indices import Index, Typed
-from jaxflash._core.options import traits, transforms_on
+from jaxflash._core.options import traits
 from jaxflash._core.spec import Extras, Spec
 from jaxflash._kernels.hopper import ptx, tuning
 from jaxflash._kernels.hopper.bwd.fused import IDLE_WARPS, FusedBackward
@@ -35,9 +35,9 @@ class FusedBiasBackward(FusedBackward):
 
     @staticmethod
     def serves(spec: Spec, q: Typed, extras: Extras) -> bool:
-        """Only sums may lie between `Q K^T` and the bias. After `kv_starts`, tiles would not be aligned."""
-        options, transforms = traits(spec, extras), transforms_on(spec, extras)
-        if not options.wants_d_bias or spec.softcap is not None or transforms or extras.kv_starts is not None:
+        """After `kv_starts`, tiles would not be aligned."""
+        options = traits(spec, extras)
+        if not (options.wants_d_bias and options.ds_is_d_bias) or extras.kv_starts is not None:
             return False
         entries, heads, *scores = extras.bias.data.shape
         is_few = q.shape[0] * q.shape[2] <= tuning.FUSED_BIAS_TERMS * entries * heads

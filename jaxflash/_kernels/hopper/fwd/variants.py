@@ -1,5 +1,6 @@
 """Which variant of the dense forward suits a call's shape. The figures are in `tuning.py`."""
 
+import dataclasses
 from typing import Any
 
 from jax.experimental import pallas as pl
@@ -10,6 +11,7 @@ from jaxflash._core.spec import Extras, Spec
 from jaxflash._kernels.hopper import tuning
 from jaxflash._kernels.hopper.q_stationary import QueryKernel
 from jaxflash._kernels.mosaic.launch import tunes, usable_sms
+from jaxflash._kernels.mosaic.tile_scheduler import TileScheduler
 
 
 def forward_rows(
@@ -35,20 +37,19 @@ def forward_rows(
 
 def _has_equal_tiles(spec: Spec, q: Typed, k: Typed, extras: Extras) -> bool:
     """Whether all see about as many keys, as do those of a causal chunk at the end of many more."""
-    cut = spec.window_left, spec.window_right, extras.window_left, extras.window_right, extras.kv_starts
-    if (
-        extras.packed
-        or extras.sparse
-        or any(x is not None for x in (*cut, extras.q_lengths, extras.kv_lengths))
-    ):
-        return False
-    return not spec.causal or 4 * q.shape[1] <= k.shape[1]
+    uneven = _any_schedule(dataclasses.replace(spec, causal=False), q, k, extras).uneven
+    return not uneven and (not spec.causal or 4 * q.shape[1] <= k.shape[1])
 
 
 def transposes_once(spec: Spec, q: Typed, k: Typed, extras: Extras) -> bool:
     """Whether many queries see each fp8 value, in blocks that are aligned and hold no padding."""
-    cuts = spec.window_left, extras.window_left, extras.kv_starts, extras.kv_lengths
-    if not tunes() or extras.packed or extras.sparse or any(x is not None for x in cuts):
+    scheduler = _any_schedule(spec, q, k, extras)
+    if not tunes() or extras.sparse or scheduler.ragged("kv") or not scheduler.keys_aligned:
         return False
     queries = q.shape[1] * (q.shape[2] // k.shape[2])
     return queries >= tuning.TRANSPOSED_ONCE_QUERIES * (1 + spec.causal)
+
+
+def _any_schedule(spec: Spec, q: Typed, k: Typed, extras: Extras) -> TileScheduler:
+    """For the questions that no tile size changes."""
+    return QueryKernel.scheduler_for(spec, q, k, extras, 64, 64)

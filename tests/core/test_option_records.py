@@ -73,7 +73,14 @@ def check_the_toy_options():
         jaxflash.attention(q, k, v, fade=fade[:3])
     assert {"bend", "fade"} & inspect.signature(jaxflash.ring_attention).parameters.keys() == {"bend", "fade"}
     cautious = traits(Spec(out_dtype=q.dtype, scale=1.0, bend=0.5), Extras())
-    assert cautious[:6] == (True, True, False, True, True, True)
+    assert {name for name, holds in cautious._asdict().items() if holds} == {
+        "needs_scores_in_backward",
+        "takes_registers",
+        "takes_a_tile",
+        "rises_toward_diagonal",
+        "rises_anywhere",
+        "may_make_nan",
+    }
 
 
 @pytest.mark.parametrize(

@@ -15,7 +15,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 
-from jaxflash._base.dynamic_size import Ramp, is_fixed, least
+from jaxflash._base.dynamic_size import Ramp, is_fixed, is_single, least
 from jaxflash._base.indices import Flag, Index, ceil_divide, divide
 from jaxflash._core.block_lists import BlockLists, first_tile, list_blocks
 from jaxflash._core.block_range import Band, BlockRange, SubRange
@@ -28,6 +28,7 @@ from jaxflash._score_ir.on_tiles import Part
 
 _LATE_WAVES = 2  # So many waves of tiles are reordered, so that a call ends on cheap ones.
 _LATE_LISTED_WAVES = 8  # The same with block lists, where any tile may be a costly one.
+_SHARERS = 4  # So many tiles that read the same part of a bias start together.
 _BAND = 8  # Those go in bands of an eighth of a sequence's tiles, and of at most eight.
 
 
@@ -303,18 +304,29 @@ class TileScheduler:
             group 1  4  5  8  9
             group 2  6  7 10 11
         """
-        kv_groups = divide(head_groups, self.groups_per_kv)[0]
-        work_index, member = divide(work_index, self.groups_per_kv)
+        together = self._together(head_groups)
+        kv_groups = divide(head_groups, together)[0]
+        work_index, member = divide(work_index, together)
         kv_group, rank = divide(work_index, tiles)
         if self.uneven:
-            late = jnp.minimum(ceil_divide(self.late_tiles, tiles * self.groups_per_kv), kv_groups)
+            late = jnp.minimum(ceil_divide(self.late_tiles, tiles * together), kv_groups)
             early, band = kv_groups - late, jnp.minimum(ceil_divide(tiles, _BAND), _BAND)
             bands, within = divide(work_index - early * tiles, late * band)
             side, row = divide(within, jnp.minimum(band, tiles - bands * band))
             is_early = kv_group < early
             kv_group = jnp.where(is_early, kv_group, early + side)
             rank = jnp.where(is_early, rank, bands * band + row)
-        return kv_group * self.groups_per_kv + member, rank
+        return kv_group * together + member, rank
+
+    def _together(self, head_groups: Index) -> Index:
+        """How many adjacent head groups take their tiles of one rank in a row, since those read the same."""
+        bias = self.extras.bias
+        if bias is None or any(map(is_single, bias.data.shape[2:])):
+            return self.groups_per_kv
+        entries, heads = bias.data.shape[:2]
+        kv_groups = divide(head_groups, self.groups_per_kv)[0]
+        is_shared = (entries < self.batch) | (heads < self.head_groups)
+        return self.groups_per_kv * jnp.where(is_shared, jnp.minimum(kv_groups & -kv_groups, _SHARERS), 1)
 
     def _batch_and_head_group(self, head_group: Index) -> tuple[Index, Index]:
         """Batch entries that share a bias run together, to meet it in the L2 cache."""

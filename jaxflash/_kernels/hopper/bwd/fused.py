@@ -40,14 +40,14 @@ class FusedBackward(KvStationary):
     table: ClassVar[Sequence[tuning.Row[KeyTiles | None]]] = tuning.FUSED_BACKWARD
     most_heads = max(tuning.FUSED_BACKWARD_HEADS)
     dq_gmem: ptx.Ref
-    ds: Pipeline
+    ds: Pipeline  # A stage is `[queries, keys]`, which wgmma reads a little faster than the transpose.
     centred_keys: Pipeline | None = None
 
     @classmethod
     def pipelines(cls, sizes: KeyTiles, k: Typed, v: Typed) -> dict[str, Stages]:
         both = 2 * WARPGROUP
         return super().pipelines(sizes, k, v) | {
-            "ds": Stages.of_matrices(2, 128, sizes.queries, k.dtype, both, both)
+            "ds": Stages.of_matrices(2, sizes.queries, 128, k.dtype, both, both)
         }
 
     @classmethod
@@ -89,8 +89,8 @@ class FusedBackward(KvStationary):
         def start_dq(step: Index, due: Flag) -> ptx.Pending:
             if dq_keys is not k_stage:
                 dq_keys.wait(when=(step == first) & due)
-            ds = self.ds[step].wait(when=due).matrix().columns(top, 64)
-            return ptx.matmul(ds.T, dq_keys.matrix().columns(left, 64), needed=due)
+            ds = self.ds[step].wait(when=due).matrix().rows(top, 64)
+            return ptx.matmul(ds, dq_keys.matrix().columns(left, 64), needed=due)
 
         def add_dq(step: Index, dq: jax.Array, due: Flag) -> None:
             self.ds[step].release(when=due)
@@ -115,7 +115,7 @@ class FusedBackward(KvStationary):
             previous, due = jnp.maximum(step - 1, first), step > first
             shared, dq = self.ds[step], start_dq(previous, due)
             nothing = ptx.zeros(64, self.sizes.queries, dtype=dtype)
-            shared.acquire(vote=False).matrix().rows(skip, 64).write(nothing)
+            shared.acquire(vote=False).matrix().columns(skip, 64).T.write(nothing)
             ptx.commit_writes()
             shared.publish()
             add_dq(previous, dq.result(), due)
@@ -138,7 +138,7 @@ class FusedBackward(KvStationary):
 
             shared, previous, due = self.ds[step], jnp.maximum(step - 1, first), step > first
             early = None if self.sizes.tight else start_dq(previous, due)
-            shared.acquire(vote=False).matrix().rows(skip, 64).write(ds)
+            shared.acquire(vote=False).matrix().columns(skip, 64).T.write(ds)
             dq = early or start_dq(previous, due)
             dv = ptx.matmul(kept.astype(dtype), do_stage.matrix(v_dim), onto=sums[1])
             dk = ptx.matmul(ds, q_stage.matrix(dim), onto=sums[0])

@@ -1,6 +1,6 @@
 """A fused backward that also makes a bias's gradient, which is the dS that it has anyway.
 
-    for each step:  dBias[block, keys] += dS, atomically, by the producer's idle warps
+    for each step:  dBias[block, keys] += dS, atomically, by TMA
 
 The sum is in 16 bits, so it serves a bias with a value for each query and key that only a few heads or batch
 entries share. `dbias.py` serves any, but computes dS again.
@@ -10,6 +10,7 @@ import dataclasses
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jax.experimental import pallas as pl
 
 from jaxflash._base.dynamic_size import is_single
@@ -19,7 +20,7 @@ from jaxflash._core.spec import Extras, Spec
 from jaxflash._kernels.hopper import ptx, tuning
 from jaxflash._kernels.hopper.bwd.fused import IDLE_WARPS, FusedBackward
 from jaxflash._kernels.hopper.kv_stationary import Call
-from jaxflash._kernels.hopper.pipeline import Pipeline, Stages
+from jaxflash._kernels.hopper.pipeline import Stages
 from jaxflash._kernels.hopper.warp_specialized import Role, with_idle_warps
 from jaxflash._kernels.mosaic.launch import tunes
 from jaxflash._kernels.mosaic.pre_post import zeroed
@@ -31,7 +32,6 @@ class FusedBiasBackward(FusedBackward):
 
     table = tuning.FUSED_BIAS_BACKWARD
     d_bias_gmem: ptx.Ref
-    transposed: Pipeline  # Its one stage belongs to the idle warps.
 
     @staticmethod
     def serves(spec: Spec, q: Typed, extras: Extras) -> bool:
@@ -47,10 +47,7 @@ class FusedBiasBackward(FusedBackward):
     def pipelines(cls, sizes: tuning.KeyTiles, k: Typed, v: Typed) -> dict[str, Stages]:
         pipelines = super().pipelines(sizes, k, v)
         ds = pipelines["ds"]
-        return pipelines | {
-            "ds": dataclasses.replace(ds, readers=ds.readers + IDLE_WARPS),
-            "transposed": Stages(1, ptx.TRANSPOSED_SHAPE, k.dtype, 1),
-        }
+        return pipelines | {"ds": dataclasses.replace(ds, readers=ds.readers + IDLE_WARPS)}
 
     @classmethod
     def roles(cls, sizes: tuning.KeyTiles) -> list[Role]:
@@ -65,17 +62,23 @@ class FusedBiasBackward(FusedBackward):
         return {"d_bias_gmem": zeros.reshape(planes, rows, 64 * runs)}
 
     def add_to_bias(self, _: Index) -> None:
+        """The idle warps share out the consumers' parts. dS is 0 wherever a query or a key is padding."""
+        warp, warps = ptx.last_warps(IDLE_WARPS)
+
         def one(number: Index, first: Index, end: Index) -> None:
             @pl.loop(first, end)
             def _(step: Index) -> None:
                 patch, bias = self.patch(self.tile(number), 0, step, end - 1 - step), self.extras.bias
                 tile, (entry, head) = patch.tile, bias.plane(patch.tile.batch, patch.head)
-                plane = self.d_bias_gmem.at[ptx.uniform(entry * bias.data.shape[1] + head)]
-                corner, counts = (patch.block, tile.top), (tile.sequence.q.stop - patch.block, tile.existing)
-                counts = ptx.uniform(jnp.where(counts[1] > 0, counts[0], 0)), ptx.uniform(counts[1])
-                corner, stage = (ptx.uniform(corner[0]), ptx.uniform(corner[1])), self.ds[step].wait()
-                ptx.add_transposed(stage.matrix(), self.transposed[0].ref, plane, corner, counts, IDLE_WARPS)
+                plane, stage = entry * bias.data.shape[1] + head, self.ds[step].wait()
+                keys = ptx.uniform(jnp.where(patch.block < tile.sequence.q.stop, tile.existing, 0))
+
+                def add(skip: Index) -> Index:
+                    corner = plane, patch.block, tile.top + skip
+                    ptx.add_panel(stage.matrix().columns(skip, 64), self.d_bias_gmem, corner)
+                    return skip + 64 * warps
+
+                lax.while_loop(lambda skip: skip < keys, add, jnp.int32(64 * warp))
                 stage.release()
 
         self.each_tile(one)
-        ptx.finish_additions()

@@ -8,6 +8,6 @@ from jaxflash._kernels.hopper.ptx.eight_rows import Landing, load_eight, store_e
 from jaxflash._kernels.hopper.ptx.fp8 import to_fp8, transpose
 from jaxflash._kernels.hopper.ptx.mbarrier import Barrier, PingPong, barrier_scratch, init_barriers
 from jaxflash._kernels.hopper.ptx.tma import Extent, Present, fetch_rows, fetch_vector, prefetch_rows
-from jaxflash._kernels.hopper.ptx.transposed_sums import TRANSPOSED_SHAPE, add_transposed, finish_additions
+from jaxflash._kernels.hopper.ptx.tma_sums import add_panel
 from jaxflash._kernels.hopper.ptx.wgmma import Pending, matmul, wait_for_matmuls
 from jaxflash._kernels.mosaic.ptx import *

@@ -138,12 +138,12 @@ def _copy(
         for panel in range(panels):
             copy(
                 gmem_slice=(
-                    _index(batch),
-                    mgpu.ds(_index(first), height),
-                    _index(head),
-                    mgpu.ds(_index(left + panel * width), width),
+                    as_index(batch),
+                    mgpu.ds(as_index(first), height),
+                    as_index(head),
+                    mgpu.ds(as_index(left + panel * width), width),
                 ),
-                dst_ref=mgpu.memref_slice(lines, mgpu.ds(_index(line + panel * rows), height)),
+                dst_ref=mgpu.memref_slice(lines, mgpu.ds(as_index(line + panel * rows), height)),
                 swizzle=ROW_BYTES,
             )
 
@@ -156,7 +156,7 @@ def copy_box(source: Any, corner: tuple[Index, ...], target: Any, barrier: Barri
     """Fills a plain matrix by TMA, from the last two axes of `source`. The bytes must be expected."""
 
     def issue(copy: Any, buffer: Any, *corner: Any) -> None:
-        *plane, top, left = map(_index, corner)
+        *plane, top, left = map(as_index, corner)
         copy(gmem_slice=(*plane, *map(mgpu.ds, (top, left), target.shape)), dst_ref=buffer)
 
     _with_tma(issue, source, target, barrier, *corner)
@@ -182,7 +182,7 @@ def _with_tma(
     emit(dynamic_ref.whole(source), buffer, barrier.storage, *map(jnp.int32, (barrier.index, *scalars)))
 
 
-def _index(x: Any) -> Any:
+def as_index(x: Any) -> Any:
     return arith.index_cast(ir.IndexType.get(), x.registers.item())
 
 

@@ -89,7 +89,7 @@ class Matrix:
         return self.plain[...].T if self.transposed else self.plain[...]
 
     def _write(self, tile: jax.Array) -> None:
-        self.plain[...] = tile
+        self.plain[...] = tile.T if self.transposed else tile
 
     @twin(_write)
     def write(self, tile: jax.Array) -> None:
@@ -114,7 +114,25 @@ class Matrix:
                 yield f"xor.b32 at, origin, {i % 4 * 32};"
                 yield f"stmatrix.sync.aligned.m8n8.x4.shared.b16 {address}, {group(registers)};"
 
-        asm(store, tile, self.buffer, self.offset())
+        def store_transposed(tile: list[str], base: Any, offset: str) -> Iterator[str]:
+            """The tile's 64 rows become the columns of one panel."""
+            yield f"""{PLACE}
+                .reg .b32 at;
+                bfe.u32 at, thread, 3, 1;
+                bfe.u32 scratch, thread, 5, 2;
+                mad.lo.s32 at, scratch, 2, at;
+                and.b32 row, thread, 7;
+                xor.b32 at, at, row;
+                bfe.u32 scratch, thread, 4, 1;
+                mad.lo.s32 row, scratch, 8, row;
+                mad.lo.s32 at, at, 16, {base};
+                mad.lo.s32 at, row, {ROW_BYTES}, at;
+                add.s32 at, at, {offset};"""
+            for i, registers in enumerate(itertools.batched(tile, 4)):
+                address = f"[at + {16 * i * ROW_BYTES}]"
+                yield f"stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {address}, {group(registers)};"
+
+        asm(store_transposed if self.transposed else store, tile, self.buffer, self.offset())
 
 
 @twin(lambda: None)

@@ -13,6 +13,7 @@ from jax.stages import Compiled
 from benchmarks import fp8, latent, selection
 from benchmarks.contenders import Job
 from benchmarks.row import Row
+from torch_bridge._runtime.xla.loans import lend
 
 # Returns `(out,)` or `(dq, dk, dv, *gradients of Row.learned)`, as arrays of the contender's framework.
 # A latent row's dv is None.
@@ -127,7 +128,7 @@ def as_jax(inputs: Inputs) -> Any:
     """Views the inputs as JAX arrays."""
     # XLA has its own stream, and must not read the inputs before PyTorch has written them.
     synchronize(inputs.q.device.type)
-    return jax.tree.map(jax.dlpack.from_dlpack, inputs)
+    return jax.tree.map(lend, inputs)
 
 
 def _bind_jax(job: Job, inputs: Inputs, compiler: Programs) -> Bound:

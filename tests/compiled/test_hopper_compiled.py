@@ -268,6 +268,11 @@ def test_which_groups_take_five_matmuls(group, is_fused):
     assert ("jaxflash_backward" in dict(tiles_taken([(128, 128, 8192, group, False)]))) == is_fused
 
 
+@pytest.mark.parametrize(("length", "is_fused"), [(1024, False), (1536, True)])
+def test_short_causal_sequences_of_head_dim_64_take_two_passes(length, is_fused):
+    assert ("jaxflash_backward" in dict(tiles_taken([(64, 64, length, 1, False)]))) == is_fused
+
+
 @pytest.mark.parametrize(("mean_length", "is_fused"), [(1024, False), (2048, True)])
 def test_packed_sequences_count_as_longer_than_their_mean(mean_length, is_fused):
     assert ("jaxflash_backward" in dict(tiles_taken([(128, 128, mean_length, 4, True)]))) == is_fused

@@ -17,9 +17,11 @@ from jax import lax
 from jax.experimental import pallas as pl
 
 from jaxflash._base.indices import Index, Typed
+from jaxflash._core import softmax
 from jaxflash._core.block_range import SubRange
 from jaxflash._core.options import traits
 from jaxflash._core.scores import Scorer, Scores
+from jaxflash._core.seqlens import read_scale
 from jaxflash._core.spec import Extras, Spec
 from jaxflash._kernels.hopper import extents, ptx
 from jaxflash._kernels.hopper.pipeline import WARPGROUP, Pipeline, Stage, Stages
@@ -28,7 +30,7 @@ from jaxflash._kernels.hopper.tuning import KeyTiles
 from jaxflash._kernels.hopper.warp_specialized import Kernel
 from jaxflash._kernels.mosaic.bwd.last_wave import LastWave
 from jaxflash._kernels.mosaic.launch import usable_sms
-from jaxflash._kernels.mosaic.pre_post import ORIGIN, SHIFT
+from jaxflash._kernels.mosaic.pre_post import DELTA, ORIGIN, SHIFT
 from jaxflash._kernels.mosaic.tile_kernel import KeyRows
 from jaxflash._kernels.mosaic.tile_scheduler import NextWork, TileScheduler, WorkTile
 from jaxflash._kernels.mosaic.tile_scores import Patch
@@ -120,11 +122,7 @@ class KeyKernel(KeyRows, Kernel[KeyTiles]):
             extent = extents.of_queries(scheduler, tile, shifts, query, existing, masked)
 
             def note() -> None:
-                stage, (_, terms, tokens) = self.guard(step).acquire(), self.terms_gmem.shape
-                for i in range(terms):
-                    first = (terms * head + i) * tokens + scheduler.token(tile, "q", query)
-                    fill = -math.inf if i == SHIFT else 0.0
-                    ptx.fetch_vector(self.terms_gmem, first, count, self.terms[step].ref.at[i], fill)
+                stage = self.fetch_terms(step, head, scheduler.token(tile, "q", query), count)
                 self.scoring.fetch(lambda i: self.patch(tile, i, step, left), masked)
                 stage.full.await_copies()
 
@@ -152,6 +150,22 @@ class KeyKernel(KeyRows, Kernel[KeyTiles]):
             return next_work.during(steps, step, None)[0], first + steps
 
         self.schedule_tiles(fetch, jnp.int32(0))
+
+    def fetch_terms(self, step: Index, head: Index, token: Index, count: Index) -> Stage:
+        """Acquires a step's `guard`, and sends the row terms of `count` queries on their way under it."""
+        (_, terms, tokens), target = self.terms_gmem.shape, self.terms[step].ref
+        runs = [((terms * head + i) * tokens + token, -math.inf if i == SHIFT else 0.0) for i in range(terms)]
+        if not self.sizes.folds_terms:
+            stage = self.guard(step).acquire()
+            for i, (first, fill) in enumerate(runs):
+                ptx.fetch_vector(self.terms_gmem, first, count, target.at[i], fill)
+            return stage
+        shift, delta = (ptx.load_addend(self.terms_gmem, i, count, self.sizes.queries, x) for i, x in runs)
+        stage = self.guard(step).acquire()
+        ptx.store_addend(target.at[SHIFT], shift, read_scale(self.spec, self.extras, 0) * softmax.TWO.unit)
+        ptx.store_addend(target.at[DELTA], delta, 1.0)
+        ptx.commit_lanes()
+        return stage
 
     def each_tile(self, differentiate: Callable[[Index, Index, Index], None]) -> None:
         """A consumer's loop: `differentiate(number, first, end)` for each tile and its steps."""
@@ -188,8 +202,15 @@ class KeyKernel(KeyRows, Kernel[KeyTiles]):
 
         return score
 
-    def term(self, step: Index, which: int) -> Callable[[], jax.Array]:
-        """A row term of the step's queries, as a tile. Matmuls keep shared memory busy, so it loads early."""
+    def start_product(self, step: Index, which: int, held: ptx.Matrix, block: ptx.Matrix) -> ptx.Pending:
+        """Starts `K Q^T` or `V dO^T`. If the kernel `folds_terms`, that adds the shift or `-delta`."""
+        term = self.terms[step].ref.at[which] if self.sizes.folds_terms else None
+        return ptx.matmul(held, block.T, plus=term)
+
+    def term(self, step: Index, which: int) -> Callable[[], Any]:
+        """What is left to add of a row term. Matmuls keep shared memory busy, so it loads early."""
+        if self.sizes.folds_terms:
+            return lambda: -0.0  # Unlike 0, it changes no value, and so costs no instruction.
         load = functools.partial(ptx.read_across, self.terms[step].ref.at[which])
         if self.sizes.tight:
             return load
@@ -239,12 +260,13 @@ class KvStationary(KeyKernel):
     def pipelines(cls, sizes: KeyTiles, k: Typed, v: Typed) -> dict[str, Stages]:
         (q_stages, k_stages, v_stages), dim, v_dim = sizes.stages, k.shape[-1], v.shape[-1]
         keys, holders, both = 64 * sizes.holders, WARPGROUP * sizes.holders, 2 * WARPGROUP
+        terms = (2, sizes.queries, ptx.WORDS) if sizes.folds_terms else (3, sizes.queries)
         return {
             "keys": Stages.of_matrices(k_stages, keys, dim, k.dtype, holders),
             "values": Stages.of_matrices(v_stages, keys, v_dim, v.dtype, holders),
             "queries": Stages.of_matrices(q_stages, sizes.queries, dim, k.dtype, both),
             "d_outs": Stages.of_matrices(q_stages, sizes.queries, v_dim, v.dtype, both),
-            "terms": Stages(q_stages, (3, sizes.queries), jnp.float32, both),
+            "terms": Stages(q_stages, terms, jnp.float32, both),
         }
 
     @classmethod

@@ -7,10 +7,11 @@ would hide leaves more room for a bias or a mask. Tiles must leave 26 of a consu
 import dataclasses
 import math
 from collections.abc import Sequence
-from typing import ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 from jaxflash._base.indices import Typed
 from jaxflash._core.options import traits
+from jaxflash._core.scores import LEAST_FACTOR
 from jaxflash._core.spec import Extras, Spec
 from jaxflash._kernels.mosaic.launch import tunes
 
@@ -39,6 +40,7 @@ class KeyTiles:
     stages: tuple[int, int, int]  # For Q and dO, for K and for V.
     tight: bool = False  # Registers are short, so nothing is loaded or started before it is needed.
     split: bool = False  # The two consumers hold the same keys, and one gradient each.
+    folds_terms: bool = False  # Whether the matmuls add the row terms, where `_may_fold_terms`.
     consumers: ClassVar[int] = 2
 
     @property
@@ -138,9 +140,9 @@ FP8_PREFILL = [
     FP8_DECODE[1],
 ]
 FUSED_BACKWARD: list[Row[KeyTiles | None]] = [
-    Row(64, 64, 768, KeyTiles(queries=128, stages=(3, 2, 1), tight=True)),
+    Row(64, 64, 768, KeyTiles(queries=128, stages=(2, 2, 1), tight=True, folds_terms=True)),
     Row(64, 128, 0, None),  # dQ would be too narrow to share out.
-    Row(128, 128, 1280, KeyTiles(queries=64, stages=(2, 2, 1))),
+    Row(128, 128, 1280, KeyTiles(queries=64, stages=(2, 2, 1), folds_terms=True)),
     Row(128, 128, 1280, KeyTiles(queries=64, stages=(2, 1, 1))),
     Row(256, 256, 0, None),
 ]
@@ -151,9 +153,9 @@ CENTRED_FUSED_BACKWARD = [
 ]
 # With no preprocess and postprocess to speak of, it pays sooner.
 FUSED_BACKWARD_IN_TURN: list[Row[KeyTiles | None]] = [
-    Row(64, 64, 512, KeyTiles(queries=128, stages=(3, 1, 1), tight=True)),
+    Row(64, 64, 576, KeyTiles(queries=128, stages=(2, 1, 1), tight=True, folds_terms=True)),
     Row(64, 128, 0, None),
-    Row(128, 128, 1024, KeyTiles(queries=64, stages=(2, 1, 1))),
+    Row(128, 128, 1024, KeyTiles(queries=64, stages=(2, 1, 1), folds_terms=True)),
     Row(256, 256, 0, None),
 ]
 # Sparing the dBias kernel pays at any length. A block of 128 queries would not fit.
@@ -175,8 +177,8 @@ DQ = [
 DKV = [
     Row(64, 64, 0, KeyTiles(queries=64, stages=(4, 2, 2))),
     Row(128, 128, 0, KeyTiles(queries=64, stages=(3, 2, 1))),
-    Row(192, 128, 0, KeyTiles(queries=64, stages=(3, 1, 1), tight=True)),
-    Row(256, 256, 0, KeyTiles(queries=64, stages=(2, 1, 1), split=True)),
+    Row(192, 128, 0, KeyTiles(queries=64, stages=(3, 1, 1), tight=True, folds_terms=True)),
+    Row(256, 256, 0, KeyTiles(queries=64, stages=(2, 1, 1), split=True, folds_terms=True)),
     Row(256, 256, 0, KeyTiles(queries=32, stages=(2, 1, 1), split=True)),
 ]
 DBIAS = [
@@ -267,7 +269,16 @@ def look_up[T](table: Sequence[Row[T]], spec: Spec, k: Typed, v: Typed, extras: 
     dim, keys = k.shape[-1], min(keys, SPARSE_KEYS) if extras.hides_by_tables else keys
     if spec.learned_arrays:  # Their sums need the registers that small tiles leave.
         dim, keys = max(dim, 128), 0
-    return [r.tiles for r in table if dim <= r.dim and v.shape[-1] <= r.v_dim and keys >= r.keys]
+    found: list[Any] = [r.tiles for r in table if dim <= r.dim and v.shape[-1] <= r.v_dim and keys >= r.keys]
+    if not _may_fold_terms(spec, extras):
+        found = [dataclasses.replace(x, folds_terms=False) if isinstance(x, KeyTiles) else x for x in found]
+    return found
+
+
+def _may_fold_terms(spec: Spec, extras: Extras) -> bool:
+    """A score must be `q·k` times a positive constant. A producer that fetches tables has no time for it."""
+    is_positive = spec.scale is not None and spec.scale > LEAST_FACTOR
+    return is_positive and traits(spec, extras).leaves_scores and not extras.hides_by_tables
 
 
 def split_forward(few_rows: bool, q: Typed, k: Typed) -> list[Row[SplitTiles]]:

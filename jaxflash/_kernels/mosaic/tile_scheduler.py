@@ -21,14 +21,13 @@ from jaxflash._core.block_lists import BlockLists, first_tile, list_blocks
 from jaxflash._core.block_range import Band, BlockRange, SubRange
 from jaxflash._core.seqlens import Rows, Sequence, owned_rows, read_sequence
 from jaxflash._core.spec import Extras, Spec
-from jaxflash._kernels.mosaic import block_lists_kernel, ptx
+from jaxflash._kernels.mosaic import block_lists_kernel, ptx, tuning
 from jaxflash._kernels.mosaic.launch import launcher, usable_sms
 from jaxflash._score_ir.graph import KV, Node, Q
 from jaxflash._score_ir.on_tiles import Part
 
 _LATE_WAVES = 2  # So many waves of tiles are reordered, so that a call ends on cheap ones.
 _LATE_LISTED_WAVES = 8  # The same with block lists, where any tile may be a costly one.
-_SHARERS = 4  # So many tiles that read the same part of a bias start together.
 _BAND = 8  # Those go in bands of an eighth of a sequence's tiles, and of at most eight.
 
 
@@ -305,28 +304,31 @@ class TileScheduler:
             group 2  6  7 10 11
         """
         together = self._together(head_groups)
-        kv_groups = divide(head_groups, together)[0]
+        teams = divide(head_groups, together)[0]
         work_index, member = divide(work_index, together)
-        kv_group, rank = divide(work_index, tiles)
+        team, rank = divide(work_index, tiles)
         if self.uneven:
-            late = jnp.minimum(ceil_divide(self.late_tiles, tiles * together), kv_groups)
-            early, band = kv_groups - late, jnp.minimum(ceil_divide(tiles, _BAND), _BAND)
+            late = jnp.minimum(ceil_divide(self.late_tiles, tiles * together), teams)
+            early, band = teams - late, jnp.minimum(ceil_divide(tiles, _BAND), _BAND)
             bands, within = divide(work_index - early * tiles, late * band)
             side, row = divide(within, jnp.minimum(band, tiles - bands * band))
-            is_early = kv_group < early
-            kv_group = jnp.where(is_early, kv_group, early + side)
+            is_early = team < early
+            team = jnp.where(is_early, team, early + side)
             rank = jnp.where(is_early, rank, bands * band + row)
-        return kv_group * together + member, rank
+        return team * together + member, rank
 
     def _together(self, head_groups: Index) -> Index:
-        """How many adjacent head groups take their tiles of one rank in a row, since those read the same."""
+        """How many adjacent head groups form a team, whose tiles of one rank have adjacent work indices.
+
+        They read the same keys, or the same part of a bias, and add to the same part of its gradient.
+        """
         bias = self.extras.bias
         if bias is None or any(map(is_single, bias.data.shape[2:])):
             return self.groups_per_kv
-        entries, heads = bias.data.shape[:2]
+        is_shared = (bias.data.shape[0] < self.batch) | (bias.data.shape[1] < self.head_groups)
         kv_groups = divide(head_groups, self.groups_per_kv)[0]
-        is_shared = (entries < self.batch) | (heads < self.head_groups)
-        return self.groups_per_kv * jnp.where(is_shared, jnp.minimum(kv_groups & -kv_groups, _SHARERS), 1)
+        sharers = jnp.minimum(kv_groups & -kv_groups, tuning.BIAS_SHARERS)  # It must divide `kv_groups`.
+        return self.groups_per_kv * jnp.where(is_shared, sharers, 1)
 
     def _batch_and_head_group(self, head_group: Index) -> tuple[Index, Index]:
         """Batch entries that share a bias run together, to meet it in the L2 cache."""

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from jaxflash._base.dynamic_size import capped
 
 BIAS_WAVES = 4  # Of cells, below which their sums are split.
+BIAS_SHARERS = 4  # So many tiles that read the same part of a bias start together. A power of two.
 LEAST_WAVES = 1.8  # Of key tiles, below which a GQA group is split. A causal tile costs up to twice the mean.
 QUERY_SPLITS = 2, 3, 4, 6, 8, 16  # Of a tile of keys, in a last wave that leaves SMs idle.
 LEAST_SPLIT_QUERIES = 1024  # If tiles differ in cost. Fewer hardly repay the launches that sum them.

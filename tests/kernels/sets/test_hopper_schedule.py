@@ -1,5 +1,6 @@
 """The arithmetic that turns tickets into tiles, and tiles into blocks. It runs as plain JAX."""
 
+import dataclasses
 import itertools
 
 import jax
@@ -7,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from jaxflash._base.broadcast import Broadcast
 from jaxflash._core.seqlens import Rows, Sequence
 from jaxflash._core.spec import Extras, Spec
 from jaxflash._kernels.mosaic.tile_scheduler import TileScheduler
@@ -30,6 +32,26 @@ def test_tickets_reach_every_tile_once(head_groups, groups_per_kv, tiles):
     assert sorted(zip(head_group.tolist(), rank.tolist(), strict=True)) == sorted(
         np.ndindex(head_groups, tiles)
     )
+
+
+@pytest.mark.parametrize(
+    ("batch", "heads", "planes", "team"),
+    [
+        (4, 16, (1, 16), [(0, 0), (1, 0), (2, 0), (3, 0)]),
+        (3, 8, (3, 1), [(0, 0), (0, 1), (0, 2), (0, 3)]),
+        (2, 3, (1, 3), [(0, 0), (1, 0)]),
+        (3, 5, (1, 1), [(0, 0)]),
+        (4, 16, (4, 16), [(0, 0)]),
+    ],
+)
+def test_tiles_that_share_a_part_of_a_bias_start_together(batch, heads, planes, team):
+    """`team` has the batch entry and the head of the tiles that go before any second rank."""
+    bias = Broadcast(jax.ShapeDtypeStruct((*planes, 4096, 4096), jnp.bfloat16), (), ())
+    sharing = dataclasses.replace(scheduler(head_groups=heads), batch=batch, extras=Extras(bias=bias))
+    head_group, rank = sharing._order(jnp.arange(batch * heads * 999), batch * heads, 999)
+    tiles = np.stack([*sharing._batch_and_head_group(head_group), rank], axis=1).tolist()
+    assert tiles[: len(team) + 1] == [*([*x, 0] for x in team), [0, 0, 1]]
+    assert sorted(map(tuple, tiles)) == sorted(np.ndindex(batch, heads, 999))
 
 
 def test_edge_blocks_hold_every_hidden_key_and_give_every_query_a_maximum():

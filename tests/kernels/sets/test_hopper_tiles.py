@@ -13,7 +13,7 @@ from jaxflash._kernels.hopper import tuning
 from jaxflash._kernels.mosaic import launch
 from jaxflash._kernels.mosaic.bwd.last_wave import LastWave
 from tests.support import caches
-from tests.support.accuracy import on_cpu
+from tests.support.accuracy import assert_strictly_accurate, on_cpu
 from tests.support.problems import (
     check,
     dense,
@@ -100,6 +100,43 @@ def test_climbing_scores_in_float16_with_a_learned_scale(backend, dims, keys):
     problem.k[0, :, 0, 0] = np.linspace(0, 64, 700)
     problem.q[0, :, 0, 0] = np.repeat([0, 12, 1, -80, 80], 60)
     check(problem, backend)
+
+
+@pytest.mark.parametrize(
+    ("dims", "keys"),
+    [
+        case(64, 64, LONG),
+        case(128, 128, LONG, pytest.mark.interpret),
+        case(192, 128, LONG),
+        case(256, 256, LONG),
+    ],
+)
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, np.float16])
+def test_row_terms_of_any_size_in_the_matmuls(backend, dims, dtype):
+    """All scores of a row lie near one level. The first rows see no key, and so have a shift of -inf."""
+    problem = dense(150, 140, dims=dims, dtype=dtype, causal=True, scale=0.11)
+    problem.k[..., 0], problem.q[0, :, 0, 0] = 96, np.resize([0, 1, -7, 90, -300], 150)
+    results = run(problem, backend)
+    # A level changes no weight, so the gradients are those without it, but for the column that makes it.
+    problem.k[..., 0] = problem.q[..., 0] = 0
+    without = check(problem, backend)
+    for name in ("dq", "dk", "dv"):
+        ours, expected = (x[name][..., 1:].astype(np.float32) for x in (results, without))
+        assert np.linalg.norm(ours - expected) <= 2 * float(jnp.finfo(dtype).eps) * np.linalg.norm(expected)
+
+
+@pytest.mark.parametrize(("dims", "keys"), [case(128, 128, LONG, pytest.mark.interpret)])
+def test_a_void_row_and_a_sink_that_takes_all_in_the_matmuls(backend, dims):
+    problem = dense(9, 5, heads=(2, 1), dims=dims, causal=True, sinks=np.float32([-1e9, 1e9]))
+    assert_strictly_accurate(run(problem, backend), *problem.arrays, **problem.options)
+    problem.q[0, -1], problem.k[:] = 30_000, 30_000
+    assert not np.isfinite(run(problem, backend)["dv"].astype(np.float32)).any()
+
+
+@pytest.mark.parametrize(("dims", "keys"), [case(128, 128, LONG)])
+@pytest.mark.parametrize("scale", [0.0, -0.09])
+def test_a_scale_that_no_shift_can_be_divided_by(backend, dims, scale):
+    check(dense(70, 150, dims=dims, causal=True, scale=scale), backend)
 
 
 @pytest.mark.parametrize(("dims", "keys"), [case(64, 64, LONG), case(256, 256, LONG, gpu_too)])

@@ -21,7 +21,7 @@ from jaxflash._kernels.hopper import ptx, tuning
 from jaxflash._kernels.hopper.kv_stationary import KvStationary
 from jaxflash._kernels.hopper.pipeline import WARPGROUP, Pipeline, Stages, pass_over, wait_for
 from jaxflash._kernels.hopper.tuning import KeyTiles
-from jaxflash._kernels.mosaic.pre_post import DELTA
+from jaxflash._kernels.mosaic.pre_post import DELTA, SHIFT
 
 
 def run_dkv(
@@ -58,10 +58,10 @@ class _BothGradients(KvStationary):
             q_stage, do_stage = self.queries[step].wait(), self.d_outs[step]
 
             def start_dp() -> ptx.Pending:
-                return ptx.matmul(v, do_stage.wait().factor(v_dim).T)
+                return self.start_product(step, DELTA, v, do_stage.wait().factor(v_dim))
 
             p_of = self.weights_in(step)
-            qk = ptx.matmul(k, q_stage.factor(dim).T)
+            qk = self.start_product(step, SHIFT, k, q_stage.factor(dim))
             dp = None if self.sizes.tight else start_dp()
             here, scores = score(step, qk.result(later=int(dp is not None)))
             p = p_of(scores)
@@ -119,7 +119,7 @@ class OneGradientEach(KvStationary):
         def block(step: Index, dv: jax.Array) -> jax.Array:
             q_stage, do_stage = self.queries[step], self.d_outs[step]
             wait_for(q_stage, do_stage) if do_stage.fenced else q_stage.wait()  # One fence serves both.
-            qk = ptx.matmul(k_stage.factor(dim), q_stage.factor(dim).T)
+            qk = self.start_product(step, SHIFT, k_stage.factor(dim), q_stage.factor(dim))
             p_of = self.weights_in(step)
             here, scores = score(step, qk.result())
             p = p_of(scores)
@@ -143,8 +143,8 @@ class OneGradientEach(KvStationary):
         def block(step: Index, dk: jax.Array) -> jax.Array:
             q_stage, do_stage = self.queries[step], self.d_outs[step]
             wait_for(q_stage, do_stage) if do_stage.fenced else do_stage.wait()
-            product = ptx.matmul(v_stage.factor(v_dim), do_stage.factor(v_dim).T)
             q_stage.wait(when=not q_stage.fenced)
+            product = self.start_product(step, DELTA, v_stage.factor(v_dim), do_stage.factor(v_dim))
             delta = self.term(step, DELTA)
             patch = self.patch(self.tile(number), 0, step, end - 1 - step)
             here = self.scoring.place(self.scoring.scorer(patch.tile, patch.head), patch)

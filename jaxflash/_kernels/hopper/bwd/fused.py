@@ -27,7 +27,7 @@ from jaxflash._kernels.hopper.pipeline import PRODUCER, WARPGROUP, Pipeline, Sta
 from jaxflash._kernels.hopper.tuning import KeyTiles
 from jaxflash._kernels.hopper.warp_specialized import Role, with_idle_warps
 from jaxflash._kernels.mosaic import centres
-from jaxflash._kernels.mosaic.pre_post import DELTA, postprocess, preprocess
+from jaxflash._kernels.mosaic.pre_post import DELTA, SHIFT, postprocess, preprocess
 
 IDLE_WARPS = WARPGROUP - PRODUCER
 
@@ -123,8 +123,8 @@ class FusedBackward(KvStationary):
         def block(step: Index, sums: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
             q_stage, do_stage = self.queries[step].wait(), self.d_outs[step]
             p_of = self.weights_in(step)
-            qk = ptx.matmul(k, q_stage.factor(dim).T)
-            dp = ptx.matmul(v, do_stage.wait().factor(v_dim).T)
+            qk = self.start_product(step, SHIFT, k, q_stage.factor(dim))
+            dp = self.start_product(step, DELTA, v, do_stage.wait().factor(v_dim))
             here, scores = score(step, qk.result(later=1))
             p = p_of(scores)
             delta = self.term(step, DELTA)

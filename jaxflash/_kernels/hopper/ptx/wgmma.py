@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxflash._kernels.hopper.ptx.addends import add_addend, describe_addend
 from jaxflash._kernels.mosaic.ptx.inline import HALVES, asm, group, like, twin
 from jaxflash._kernels.mosaic.ptx.smem import ROW_BYTES, Matrix
 
@@ -33,10 +34,16 @@ class Pending:
 
 
 def _matmul(
-    a: Matrix | jax.Array, b: Matrix, onto: jax.Array | None = None, adds: Any = True, needed: Any = True
+    a: Matrix | jax.Array,
+    b: Matrix,
+    onto: jax.Array | None = None,
+    adds: Any = True,
+    needed: Any = True,
+    plus: Any = None,
 ) -> Pending:
     def multiply() -> jax.Array:
-        return jnp.dot(a.read() if isinstance(a, Matrix) else a, b.read(), preferred_element_type=jnp.float32)
+        x = jnp.dot(a.read() if isinstance(a, Matrix) else a, b.read(), preferred_element_type=jnp.float32)
+        return x if plus is None else x + plus[:, 0]
 
     def product() -> jax.Array:
         if needed is True:
@@ -52,7 +59,12 @@ def _matmul(
 
 @twin(_matmul)
 def matmul(
-    a: Matrix | jax.Array, b: Matrix, onto: jax.Array | None = None, adds: Any = True, needed: Any = True
+    a: Matrix | jax.Array,
+    b: Matrix,
+    onto: jax.Array | None = None,
+    adds: Any = True,
+    needed: Any = True,
+    plus: Any = None,
 ) -> Pending:
     """Starts `onto + a @ b` in fp32. `a` has 64 rows, and is a tile or lies in shared memory.
 
@@ -61,14 +73,18 @@ def matmul(
     A tile must not serve as `a` in more than one step of a loop: ptxas 13.0 overwrites its registers.
     The result is undefined unless it is `needed`. The matmul runs all the same, since ptxas would
     serialise every matmul if one stood in a branch.
+    `plus` is a vector from `store_addend`, which is added to each row of a product in 16 bits.
     """
     depth, width = b.shape
     size = b.dtype.itemsize
     kind = "e4m3" if size == 1 else HALVES[b.dtype.name]
     instruction = f"wgmma.mma_async.sync.aligned.m64n{width}k{_STEP // size}.f32.{kind}.{kind}"
 
-    def issue(acc: list[str], adds: Any, b_base: Any, b_offset: str, *a_operands: Any) -> Iterator[str]:
+    def issue(acc: list[str], adds: Any, b_base: Any, b_offset: str, *others: Any) -> Iterator[str]:
+        a_operands = others if plus is None else others[:-1]
         yield _describe("b", b, b_base, b_offset)
+        if plus is not None:
+            yield describe_addend(others[-1])
         if isinstance(a, Matrix):
             yield _describe("a", a, *a_operands)
         yield "wgmma.fence.sync.aligned;"
@@ -81,9 +97,12 @@ def matmul(
                 left, transposes = group(a_operands[0][4 * step : 4 * step + 4]), f", {int(not b.transposed)}"
             options = f"{1 if step else adds}, 1, 1{transposes if size == 2 else ''}"
             yield f"{instruction} {group(acc)}, {left}, b, {options};"
+        if plus is not None:
+            yield add_addend(acc)
         yield "wgmma.commit_group.sync.aligned;"
 
     operands = (b.buffer, b.offset(_UNIT), *((a.buffer, a.offset(_UNIT)) if isinstance(a, Matrix) else (a,)))
+    operands += () if plus is None else (plus,)
     adds = int(onto is not None) if adds is True else adds
     fresh = like((64, width), jnp.float32) if onto is None else None
     acc = asm(issue, adds, *operands, updates=onto, returns=fresh)

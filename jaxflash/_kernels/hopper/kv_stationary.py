@@ -260,7 +260,7 @@ class KvStationary(KeyKernel):
     def pipelines(cls, sizes: KeyTiles, k: Typed, v: Typed) -> dict[str, Stages]:
         (q_stages, k_stages, v_stages), dim, v_dim = sizes.stages, k.shape[-1], v.shape[-1]
         keys, holders, both = 64 * sizes.holders, WARPGROUP * sizes.holders, 2 * WARPGROUP
-        terms = (2, sizes.queries, ptx.WORDS) if sizes.folds_terms else (3, sizes.queries)
+        terms = (2, sizes.queries, ptx.ADDEND_WORDS) if sizes.folds_terms else (3, sizes.queries)
         return {
             "keys": Stages.of_matrices(k_stages, keys, dim, k.dtype, holders),
             "values": Stages.of_matrices(v_stages, keys, v_dim, v.dtype, holders),

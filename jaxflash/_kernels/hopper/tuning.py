@@ -40,7 +40,7 @@ class KeyTiles:
     stages: tuple[int, int, int]  # For Q and dO, for K and for V.
     tight: bool = False  # Registers are short, so nothing is loaded or started before it is needed.
     split: bool = False  # The two consumers hold the same keys, and one gradient each.
-    folds_terms: bool = False  # Whether the matmuls add the row terms, where `_may_fold_terms`.
+    folds_terms: bool = False  # Whether the matmuls add the row terms. See `_folding_if_possible`.
     consumers: ClassVar[int] = 2
 
     @property
@@ -269,16 +269,20 @@ def look_up[T](table: Sequence[Row[T]], spec: Spec, k: Typed, v: Typed, extras: 
     dim, keys = k.shape[-1], min(keys, SPARSE_KEYS) if extras.hides_by_tables else keys
     if spec.learned_arrays:  # Their sums need the registers that small tiles leave.
         dim, keys = max(dim, 128), 0
-    found: list[Any] = [r.tiles for r in table if dim <= r.dim and v.shape[-1] <= r.v_dim and keys >= r.keys]
-    if not _may_fold_terms(spec, extras):
-        found = [dataclasses.replace(x, folds_terms=False) if isinstance(x, KeyTiles) else x for x in found]
-    return found
+    rows = [r for r in table if dim <= r.dim and v.shape[-1] <= r.v_dim and keys >= r.keys]
+    return [_folding_if_possible(r.tiles, spec, extras) for r in rows]
 
 
-def _may_fold_terms(spec: Spec, extras: Extras) -> bool:
-    """A score must be `q·k` times a positive constant. A producer that fetches tables has no time for it."""
-    is_positive = spec.scale is not None and spec.scale > LEAST_FACTOR
-    return is_positive and traits(spec, extras).leaves_scores and not extras.hides_by_tables
+def _folding_if_possible(tiles: Any, spec: Spec, extras: Extras) -> Any:
+    """To fold the row terms, a score must be `q·k` times a positive constant.
+
+    A producer that fetches tables has no time for it, and a `tight` kernel whose mask reads arrays spills.
+    """
+    if not isinstance(tiles, KeyTiles):
+        return tiles
+    is_plain = traits(spec, extras).leaves_scores and spec.scale is not None and spec.scale > LEAST_FACTOR
+    is_busy = extras.hides_by_tables or (tiles.tight and extras.mask_arrays)
+    return tiles if is_plain and not is_busy else dataclasses.replace(tiles, folds_terms=False)
 
 
 def split_forward(few_rows: bool, q: Typed, k: Typed) -> list[Row[SplitTiles]]:

@@ -1,7 +1,7 @@
 """The instructions of sm_90a (wgmma, TMA, mbarrier), in one namespace with those of `mosaic/ptx`."""
 
 # ruff: noqa: F401, F403
-from jaxflash._kernels.hopper.ptx.addends import WORDS, commit_lanes, load_addend, store_addend
+from jaxflash._kernels.hopper.ptx.addends import ADDEND_WORDS, commit_lanes, load_addend, store_addend
 from jaxflash._kernels.hopper.ptx.bias_tiles import Window
 from jaxflash._kernels.hopper.ptx.bulk import restore_stage, save_stage
 from jaxflash._kernels.hopper.ptx.counters import await_count, count_up

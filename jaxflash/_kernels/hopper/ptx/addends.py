@@ -14,7 +14,7 @@ from jax.experimental import pallas as pl
 from jaxflash._base.indices import Index
 from jaxflash._kernels.mosaic.ptx.inline import Pointer, asm, group, like, twin
 
-WORDS = 4  # An addend's buffer is fp32 `[size, WORDS]`. The twins keep the value whole, in the first.
+ADDEND_WORDS = 4  # A buffer is fp32 `[size, ADDEND_WORDS]`. The twins keep a value whole, in its first word.
 
 
 def _load(source: Any, first: Index, count: Index, size: int, fill: float) -> list[jax.Array]:

@@ -8,7 +8,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jaxflash._base.indices import Index
+from jaxflash._base.indices import Index, divide
 from jaxflash._kernels.hopper.ptx.tma import as_index
 from jaxflash._kernels.mosaic.ptx import dynamic_ref
 from jaxflash._kernels.mosaic.ptx.dynamic_ref import READ_ONLY, SCALAR
@@ -47,5 +47,6 @@ def add_panel(source: Matrix, target: Any, corner: Corner) -> None:
             predicate=mgpu.single_thread_predicate(mgpu.ThreadSubset.WARP),
         )
 
-    emit(source.buffer, dynamic_ref.whole(target), *map(jnp.int32, (source.offset() >> 7, *corner)))
+    line = divide(source.offset(), ROW_BYTES)[0]
+    emit(source.buffer, dynamic_ref.whole(target), line, *map(jnp.int32, corner))
     asm(lambda: "cp.async.bulk.wait_group.read 0; bar.warp.sync 0xffffffff;")

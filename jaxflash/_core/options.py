@@ -153,7 +153,7 @@ class Traits(NamedTuple):
     rises_anywhere: bool  # Any block of keys may hold scores far above those of the others.
     may_make_nan: bool  # The score of a padded query or key may become NaN.
     is_elementwise: bool  # A score follows from its `q·k` by hand, whatever its head and its positions.
-    leaves_scores: bool  # No option changes a score or drops a weight, though some may hide keys.
+    is_plain: bool  # No option changes a score or drops a weight, though some may hide keys.
     wants_row_gradient: bool  # The backward is to give `Gradients.d_slopes`,
     wants_delta: bool  # `Gradients.delta`,
     wants_d_bias: bool  # or `Gradients.d_bias`.
@@ -181,7 +181,7 @@ def traits(spec: Any, extras: Any) -> Traits:
         may_make_nan=Effect.MAKES_NAN in effects,
         is_elementwise=not (spec.functions or spec.dropout_rate or extras.shifts_scores)
         and all(x.by_hand and not (x.axes or x.uses_positions) for x in options if x.on_scores),
-        leaves_scores=not (extras.shifts_scores or spec.dropout_rate or any(x.on_scores for x in options)),
+        is_plain=not (extras.shifts_scores or spec.dropout_rate or any(x.on_scores for x in options)),
         wants_row_gradient="d_slopes" in wanted,
         wants_delta="delta" in wanted,
         wants_d_bias="d_bias" in wanted,

@@ -160,9 +160,10 @@ class KeyKernel(KeyRows, Kernel[KeyTiles]):
             for i, (first, fill) in enumerate(runs):
                 ptx.fetch_vector(self.terms_gmem, first, count, target.at[i], fill)
             return stage
-        shift, delta = (ptx.load_addend(self.terms_gmem, i, count, self.sizes.queries, x) for i, x in runs)
-        stage = self.guard(step).acquire()
-        ptx.store_addend(target.at[SHIFT], shift, read_scale(self.spec, self.extras, 0) * softmax.TWO.unit)
+        size, factor = self.sizes.queries, read_scale(self.spec, self.extras, 0) * softmax.TWO.unit
+        shift, delta = (ptx.load_addend(self.terms_gmem, first, count, size, fill) for first, fill in runs)
+        stage = self.guard(step).acquire()  # The wait hides the loads' latency.
+        ptx.store_addend(target.at[SHIFT], shift, factor)  # The softmax multiplies it by that, with `K Q^T`.
         ptx.store_addend(target.at[DELTA], delta, 1.0)
         ptx.commit_lanes()
         return stage
@@ -203,13 +204,13 @@ class KeyKernel(KeyRows, Kernel[KeyTiles]):
         return score
 
     def start_product(self, step: Index, which: int, held: ptx.Matrix, block: ptx.Matrix) -> ptx.Pending:
-        """Starts `K Q^T` or `V dO^T`. If the kernel `folds_terms`, that adds the shift or `-delta`."""
+        """Starts `K Q^T` or `V dO^T`. If the kernel `folds_terms`, that adds the term `which`."""
         term = self.terms[step].ref.at[which] if self.sizes.folds_terms else None
         return ptx.matmul(held, block.T, plus=term)
 
     def term(self, step: Index, which: int) -> Callable[[], Any]:
         """What is left to add of a row term. Matmuls keep shared memory busy, so it loads early."""
-        if self.sizes.folds_terms:
+        if self.sizes.folds_terms and which in (SHIFT, DELTA):
             return lambda: -0.0  # Unlike 0, it changes no value, and so costs no instruction.
         load = functools.partial(ptx.read_across, self.terms[step].ref.at[which])
         if self.sizes.tight:

@@ -274,15 +274,15 @@ def look_up[T](table: Sequence[Row[T]], spec: Spec, k: Typed, v: Typed, extras: 
 
 
 def _folding_if_possible(tiles: Any, spec: Spec, extras: Extras) -> Any:
-    """To fold the row terms, a score must be `q·k` times a positive constant.
+    """To fold the row terms, a score must be `q·k` times a positive scale that is no array, with no dropout.
 
     A producer that fetches tables has no time for it, and a `tight` kernel whose mask reads arrays spills.
     """
     if not isinstance(tiles, KeyTiles):
         return tiles
-    is_plain = traits(spec, extras).leaves_scores and spec.scale is not None and spec.scale > LEAST_FACTOR
+    can_fold = traits(spec, extras).is_plain and spec.scale is not None and spec.scale > LEAST_FACTOR
     is_busy = extras.hides_by_tables or (tiles.tight and extras.mask_arrays)
-    return tiles if is_plain and not is_busy else dataclasses.replace(tiles, folds_terms=False)
+    return tiles if can_fold and not is_busy else dataclasses.replace(tiles, folds_terms=False)
 
 
 def split_forward(few_rows: bool, q: Typed, k: Typed) -> list[Row[SplitTiles]]:

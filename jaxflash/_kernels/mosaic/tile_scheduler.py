@@ -152,7 +152,7 @@ class TileScheduler:
 
     @property
     def late_tiles(self) -> int:
-        """So many of the last tiles, rounded up to whole head groups, are reordered. See `_order`."""
+        """So many of the last tiles, rounded up to whole teams, are reordered. See `_order`."""
         waves = _LATE_LISTED_WAVES if self.extras.sparse else _LATE_WAVES
         return waves * self.grid if self.uneven else 0
 
@@ -294,30 +294,30 @@ class TileScheduler:
     def _order(self, work_index: Index, head_groups: Index, tiles: Index) -> tuple[Index, Index]:
         """The head group of a work index, and the tile's rank within it. Rank 0 is the costliest.
 
-        Head groups go one after another, so that CTAs which read the same rows meet them in the L2 cache. The
-        last few go side by side, a band of ranks at a time, which leaves the cheap tiles for the end. The
-        work indices of 3 head groups with 4 tiles each, if two groups are late and a band is 2 ranks:
+        Teams of head groups go one after another, so that CTAs which read the same rows meet them in the L2
+        cache. The last few go side by side, a band of ranks at a time, which leaves the cheap tiles for the
+        end. The work indices of 3 teams of one with 4 tiles each, if two are late and a band is 2 ranks:
 
             rank     0  1  2  3
-            group 0  0  1  2  3
-            group 1  4  5  8  9
-            group 2  6  7 10 11
+            team 0   0  1  2  3
+            team 1   4  5  8  9
+            team 2   6  7 10 11
         """
-        together = self._together(head_groups)
-        teams = divide(head_groups, together)[0]
-        work_index, member = divide(work_index, together)
+        size = self._team_size(head_groups)
+        teams = divide(head_groups, size)[0]
+        work_index, member = divide(work_index, size)
         team, rank = divide(work_index, tiles)
         if self.uneven:
-            late = jnp.minimum(ceil_divide(self.late_tiles, tiles * together), teams)
+            late = jnp.minimum(ceil_divide(self.late_tiles, tiles * size), teams)
             early, band = teams - late, jnp.minimum(ceil_divide(tiles, _BAND), _BAND)
             bands, within = divide(work_index - early * tiles, late * band)
             side, row = divide(within, jnp.minimum(band, tiles - bands * band))
             is_early = team < early
             team = jnp.where(is_early, team, early + side)
             rank = jnp.where(is_early, rank, bands * band + row)
-        return team * together + member, rank
+        return team * size + member, rank
 
-    def _together(self, head_groups: Index) -> Index:
+    def _team_size(self, head_groups: Index) -> Index:
         """How many adjacent head groups form a team, whose tiles of one rank have adjacent work indices.
 
         They read the same keys, or the same part of a bias, and add to the same part of its gradient.

@@ -260,6 +260,27 @@ def test_a_bias_gradient_from_the_fused_backward(backend, dim, shape, dtype):
     check(dense(75, 150, batch=(4,), heads=(2, 1), dims=(dim, dim), causal=True, **options), backend)
 
 
+@pytest.mark.interpret
+@pytest.mark.parametrize("keys", [LONG])
+def test_a_padded_query_adds_nothing_to_a_bias_gradient_beside_a_value_that_is_not_finite(backend):
+    bias = normal(2, 1, 72, 64, dtype=jnp.bfloat16)
+    problem = dense(72, 64, batch=(2,), q_lengths=[9, 72], bias=bias, learn=("bias",))
+    problem.v[0, 5, 0, 0] = np.inf
+    d_bias = run(problem, backend)["d_bias"].astype(np.float32)
+    assert not d_bias[0, 0, 9:].any() and np.isfinite(d_bias[1]).all() and d_bias[1].all()
+
+
+@pytest.mark.parametrize("keys", [LONG])
+def test_a_bias_gradient_in_float16_keeps_its_subnormal_terms(backend):
+    bias = normal(150, 200, dtype=np.float16)
+    problem = dense(150, 200, batch=(2,), dtype=np.float16, bias=bias, learn=("bias",))
+    expected = run(problem, backend)["d_bias"].astype(np.float32) / 1024
+    problem.d_out[:] /= 1024
+    error = run(problem, backend)["d_bias"] - expected
+    assert np.median(abs(expected)) < np.finfo(np.float16).smallest_normal
+    assert np.linalg.norm(error) < 0.01 * np.linalg.norm(expected)
+
+
 def banded_table(table):
     return {
         "mask": lambda b, h, q, kv: abs(q - kv) < 200 + 150 * h,

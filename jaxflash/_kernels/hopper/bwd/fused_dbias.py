@@ -62,7 +62,7 @@ class FusedBiasBackward(FusedBackward):
         return {"d_bias_gmem": zeros.reshape(planes, rows, 64 * runs)}
 
     def add_to_bias(self, _: Index) -> None:
-        """The idle warps share out the consumers' parts. dS is 0 wherever a query or a key is padding."""
+        """A stage has a panel for each consumer's keys, and two of the idle warps take one each."""
         warp, warps = ptx.last_warps(IDLE_WARPS)
 
         def one(number: Index, first: Index, end: Index) -> None:
@@ -71,11 +71,13 @@ class FusedBiasBackward(FusedBackward):
                 patch, bias = self.patch(self.tile(number), 0, step, end - 1 - step), self.extras.bias
                 tile, (entry, head) = patch.tile, bias.plane(patch.tile.batch, patch.head)
                 plane, stage = entry * bias.data.shape[1] + head, self.ds[step].wait()
-                keys = ptx.uniform(jnp.where(patch.block < tile.sequence.q.stop, tile.existing, 0))
+                queries = ptx.uniform(tile.sequence.q.stop - patch.block)
+                keys = ptx.uniform(jnp.where(queries > 0, tile.existing, 0))
+                count = queries if self.scheduler.ragged("q") else None
 
                 def add(skip: Index) -> Index:
                     corner = plane, patch.block, tile.top + skip
-                    ptx.add_panel(stage.matrix().columns(skip, 64), self.d_bias_gmem, corner)
+                    ptx.add_panel(stage.matrix().columns(skip, 64), self.d_bias_gmem, corner, count)
                     return skip + 64 * warps
 
                 lax.while_loop(lambda skip: skip < keys, add, jnp.int32(64 * warp))

@@ -70,15 +70,16 @@ def commit_lanes() -> None:
 def describe_addend(addend: Pointer) -> str:
     """Declares the factors of `add_addend`, before the matmul's fence.
 
-    The descriptor has no swizzle, and reads each row twice to fill a step, so the ones are halves. They
-    depend on the address, or ptxas would keep them across the loop, and might overwrite them there.
+    The descriptor has no swizzle, and 8 x 16 bytes from 8 rows to the next. It reads each row twice to fill
+    a step, so the other factor is 0.5 throughout. Adding the address's top bit, which is 0, keeps ptxas from
+    holding that factor across the loop, where it might overwrite it.
     """
     return f"""
-        .reg .b64 addend; .reg .b32 addend_low, halves;
+        .reg .b64 addend; .reg .b32 addend_low, weights;
         bfe.u32 addend_low, {addend}, 4, 14; mov.b64 addend, {{addend_low, 8}};
-        shr.u32 halves, {addend}, 31; add.s32 halves, halves, 0x3f003f00;"""
+        shr.u32 weights, {addend}, 31; add.s32 weights, weights, 0x3f003f00;"""
 
 
 def add_addend(sums: list[str]) -> str:
     instruction = f"wgmma.mma_async.sync.aligned.m64n{2 * len(sums)}k16.f32.bf16.bf16"
-    return f"{instruction} {group(sums)}, {group(['halves'] * 4)}, addend, 1, 1, 1, 0;"
+    return f"{instruction} {group(sums)}, {group(['weights'] * 4)}, addend, 1, 1, 1, 0;"

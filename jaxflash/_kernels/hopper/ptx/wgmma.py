@@ -73,7 +73,7 @@ def matmul(
     A tile must not serve as `a` in more than one step of a loop: ptxas 13.0 overwrites its registers.
     The result is undefined unless it is `needed`. The matmul runs all the same, since ptxas would
     serialise every matmul if one stood in a branch.
-    `plus` is a vector from `store_addend`, which is added to each row of a product in 16 bits.
+    `plus` is a vector from `store_addend`, which is added to each row. `a` and `b` must then have 16 bits.
     """
     depth, width = b.shape
     size = b.dtype.itemsize

@@ -93,7 +93,10 @@ class Matrix:
 
     @twin(_write)
     def write(self, tile: jax.Array) -> None:
-        """Stores a tile, so that wgmma may read it after `commit_writes` and a barrier."""
+        """Stores a tile, so that wgmma may read it after `commit_writes` and a barrier.
+
+        A transposed matrix must be one panel wide.
+        """
 
         def store(tile: list[str], base: Any, offset: str) -> Iterator[str]:
             """Each 16 columns take one instruction, in which a lane names one 16-byte piece."""

@@ -278,7 +278,7 @@ def _folding_if_possible(tiles: Any, spec: Spec, extras: Extras) -> Any:
 
     A producer that fetches tables has no time for it, and a `tight` kernel whose mask reads arrays spills.
     """
-    if not isinstance(tiles, KeyTiles):
+    if not (isinstance(tiles, KeyTiles) and tiles.folds_terms):
         return tiles
     can_fold = traits(spec, extras).is_plain and spec.scale is not None and spec.scale > LEAST_FACTOR
     is_busy = extras.hides_by_tables or (tiles.tight and extras.mask_arrays)

@@ -12,15 +12,14 @@ import numpy as np
 from jax.experimental import pallas as pl
 
 from jaxflash._base.indices import Index
+from jaxflash._kernels.hopper.ptx.tma import read_vector
 from jaxflash._kernels.mosaic.ptx.inline import Pointer, asm, group, like, twin
 
 ADDEND_WORDS = 4  # A buffer is fp32 `[size, ADDEND_WORDS]`. The twins keep a value whole, in its first word.
 
 
 def _load(source: Any, first: Index, count: Index, size: int, fill: float) -> list[jax.Array]:
-    places = jnp.arange(size)
-    values = jnp.take(source[...].ravel(), first + places, mode="clip")
-    return jnp.split(jnp.where(places < count, values, fill), size // 32)
+    return jnp.split(read_vector(source, first, count, size, fill), size // 32)
 
 
 @twin(_load)

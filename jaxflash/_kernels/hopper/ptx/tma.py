@@ -231,9 +231,13 @@ def prefetch_rows(source: Any, place: Place, height: int) -> None:
         plgpu.async_prefetch(dynamic_ref.whole(source).at[batch, pl.ds(first, height), head, columns])
 
 
+def read_vector(source: Any, first: Index, count: Index, size: int, fill: float) -> jax.Array:
+    """The `size` values that `fetch_vector` brings, for the twins."""
+    return jnp.where(jnp.arange(size) < count, _leading(source[...].ravel(), first, count, size), fill)
+
+
 def _fetch_vector(source: Any, first: Index, count: Index, target: Any, fill: float) -> None:
-    size = target.shape[0]
-    target[...] = jnp.where(jnp.arange(size) < count, _leading(source[...].ravel(), first, count, size), fill)
+    target[...] = read_vector(source, first, count, target.shape[0], fill)
 
 
 @twin(_fetch_vector)
